@@ -1,0 +1,2 @@
+//! Map types.
+#![no_std]

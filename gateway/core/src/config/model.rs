@@ -1,0 +1,181 @@
+//! The configuration, after it has been read, checked and merged.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::problem::Place;
+
+/// The most exits that one route's `via` may list.
+pub const MAX_VIA: usize = 4;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub cluster: Vec<IpNet>,
+    pub exits: BTreeMap<String, Exit>,
+    /// Sorted by id; ids are unique.
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    pub interface: String,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    /// `configmap/name` or `file/name`.
+    pub id: String,
+    pub name: String,
+    pub place: Place,
+    pub matches: Vec<Destination>,
+    pub except: Vec<Destination>,
+    /// Empty: all TCP and UDP, and ping.
+    pub ports: Vec<PortRange>,
+    pub from: Selector,
+    pub to: Option<Target>,
+    pub via: Via,
+    pub on_failure: OnFailure,
+    pub standing: Standing,
+}
+
+/// How the route in force relates to its text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    #[default]
+    Current,
+    /// The text is broken, and this is its last good version.
+    LastGood,
+    /// The text is broken and never was good: what it matches is rejected.
+    Broken,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Destination {
+    /// Has no host bits.
+    Cidr(IpNet),
+    /// Lower-case ASCII, with no trailing dot.
+    Name(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Ping,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PortRange {
+    /// `None`: TCP and UDP.
+    pub protocol: Option<Protocol>,
+    pub first: u16,
+    pub last: u16,
+}
+
+/// A route's `from`. The default is every pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Selector {
+    pub cidrs: Vec<IpNet>,
+    pub host: Host,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Host {
+    #[default]
+    No,
+    Also,
+    Only,
+}
+
+/// A route's `to`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    pub server: Server,
+    pub port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Server {
+    Address(IpAddr),
+    Name(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Via {
+    Direct,
+    /// Exit names, at most [`MAX_VIA`]. Empty only in a [`Standing::Broken`] route.
+    Exits(Vec<String>),
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum OnFailure {
+    #[default]
+    Reject,
+    Direct,
+}
+
+impl PortRange {
+    pub fn contains(&self, protocol: Protocol, port: u16) -> bool {
+        protocol != Protocol::Ping
+            && self.protocol.is_none_or(|only| only == protocol)
+            && (self.first..=self.last).contains(&port)
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cidr(net) if net.prefix_len() == net.max_prefix_len() => net.addr().fmt(f),
+            Self::Cidr(net) => net.fmt(f),
+            Self::Name(name) => f.write_str(name),
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Ping => "ping",
+        })
+    }
+}
+
+impl fmt::Display for PortRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.first)?;
+        if self.last != self.first {
+            write!(f, "-{}", self.last)?;
+        }
+        self.protocol
+            .map_or(Ok(()), |protocol| write!(f, "/{protocol}"))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.server {
+            Server::Address(IpAddr::V6(address)) if self.port.is_some() => {
+                write!(f, "[{address}]")?
+            }
+            Server::Address(address) => address.fmt(f)?,
+            Server::Name(name) => f.write_str(name)?,
+        }
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
