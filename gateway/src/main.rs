@@ -1,1 +1,7 @@
-fn main() {}
+//! The `byway` binary. Imports point one way: `cli`, `agent`, the adapters, `byway_core`.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}
