@@ -1,1 +1,60 @@
-fn main() {}
+//! The one entry point for work on byway. Each task installs what it needs first.
+
+mod process;
+mod setup;
+mod tasks;
+mod tools;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use setup::Need;
+use tools::Tools;
+
+const USAGE: &str = "\
+Usage: cargo xtask TASK
+
+  setup [NEED...]   install tools for: build (the default), lint, lab, bench, kube, vm, all
+  lint              rustfmt, clippy and shellcheck, with warnings denied
+  test [ARG...]     every test; arguments go to `cargo test`
+  demo              a git clone through a tunnel, in a throwaway lab
+  bench [ARG...]    byway beside its alternatives; see `bench --help`
+
+Tools are kept in $BYWAY_TOOLS, else $XDG_CACHE_HOME/byway, else ~/.cache/byway.";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match arguments.as_slice() {
+        ["setup"] => run(|tools| setup::provide(tools, &[Need::Build])),
+        ["setup", names @ ..] => match Need::named(names) {
+            Some(needs) => run(|tools| setup::provide(tools, &needs)),
+            None => wrong_call(),
+        },
+        ["lint"] => run(tasks::lint),
+        ["test", rest @ ..] => run(|tools| tasks::test(tools, rest)),
+        ["demo"] => run(tasks::demo),
+        ["bench", rest @ ..] => run(|tools| tasks::bench(tools, rest)),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            ExitCode::SUCCESS
+        }
+        _ => wrong_call(),
+    }
+}
+
+fn run(task: impl FnOnce(&Tools) -> Result<()>) -> ExitCode {
+    match Tools::locate().and_then(|tools| task(&tools)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn wrong_call() -> ExitCode {
+    eprintln!("{USAGE}");
+    ExitCode::from(2)
+}

@@ -1,0 +1,57 @@
+//! qemu, and the kernels that the tests boot in it.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::apt;
+use crate::process::{Run, announce, is_root};
+use crate::tools::Tools;
+
+/// Debian 12's metapackages for the newest revisions of Linux 6.1 and 6.12.
+const KERNELS: &str = "linux-image-cloud-amd64,linux-image-6.12-cloud-amd64";
+const QEMU: [&str; 5] = [
+    "qemu-system-x86",
+    "qemu-system-common",
+    "qemu-system-data",
+    "seabios",
+    "busybox-static",
+];
+
+pub fn provide(tools: &Tools) -> Result<()> {
+    apt::install(&["kmod"])?;
+    apt::unpack(tools, &QEMU)?;
+    // Part of qemu up to its release 7, and a package of its own since.
+    if !tools.join("root/usr/lib/qemu/virtiofsd").exists() {
+        apt::unpack(tools, &["virtiofsd"])?;
+    }
+    tools
+        .install_once("kernels", KERNELS, |folder| unpack_kernels(tools, folder))
+        .map(drop)
+}
+
+/// mmdebstrap reaches Debian 12's archive from any distribution, and leaves apt's sources alone.
+fn unpack_kernels(tools: &Tools, folder: &Path) -> Result<()> {
+    apt::install(&["mmdebstrap", "debian-archive-keyring"])?;
+    announce(&format!(
+        "Unpacking Debian's 6.1 and 6.12 kernels into {}",
+        folder.display()
+    ));
+    let mode = if is_root() { "root" } else { "chrootless" };
+    Command::new("mmdebstrap")
+        .args(["--mode", mode, "--variant=extract", "--architectures=amd64"])
+        .args(["--include", KERNELS, "bookworm"])
+        .arg(folder)
+        .run()?;
+    for modules in fs::read_dir(folder.join("lib/modules"))? {
+        Command::new("depmod")
+            .env("PATH", tools.search_path())
+            .arg("--basedir")
+            .arg(folder)
+            .arg(modules?.file_name())
+            .run()?;
+    }
+    Ok(())
+}

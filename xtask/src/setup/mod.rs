@@ -1,0 +1,87 @@
+//! What each task needs on the machine.
+
+mod apt;
+mod conda;
+mod kernels;
+mod sshd;
+mod toolchain;
+
+use anyhow::Result;
+
+use crate::tools::Tools;
+
+const LAB_CLIENTS: [&str; 12] = [
+    "conntrack",
+    "ethtool",
+    "git",
+    "iproute2",
+    "iptables",
+    "iputils-ping",
+    "nftables",
+    "openssh-client",
+    "procps",
+    "tcpdump",
+    "wireguard-go",
+    "wireguard-tools",
+];
+
+const KUBERNETES: [&str; 2] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3"];
+
+#[derive(Clone, Copy)]
+pub enum Need {
+    Build,
+    Lint,
+    Lab,
+    Bench,
+    Kube,
+    Vm,
+}
+
+impl Need {
+    pub fn named(names: &[&str]) -> Option<Vec<Self>> {
+        use Need::*;
+        let mut needs = Vec::new();
+        for name in names {
+            needs.extend_from_slice(match *name {
+                "build" => &[Build],
+                "lint" => &[Lint],
+                "lab" => &[Lab],
+                "bench" => &[Bench],
+                "kube" => &[Kube],
+                "vm" => &[Vm],
+                "all" => &[Build, Lint, Lab, Bench, Kube, Vm],
+                _ => return None,
+            });
+        }
+        Some(needs)
+    }
+}
+
+/// Installs what is missing, and says nothing about what is there.
+pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
+    let _lock = tools.lock()?;
+    for need in needs {
+        match need {
+            Need::Build => {
+                toolchain::provide_rust_source(tools)?;
+                toolchain::provide_linker(tools)?;
+            }
+            Need::Lint => {
+                toolchain::provide_linters()?;
+                apt::install(&["git", "shellcheck"])?;
+            }
+            Need::Lab => {
+                apt::install(&LAB_CLIENTS)?;
+                sshd::provide(tools)?;
+            }
+            Need::Bench => apt::unpack(tools, &["microsocks"])?,
+            Need::Kube => {
+                apt::install(&["openssl"])?;
+                apt::unpack(tools, &["etcd-server"])?;
+                conda::provide(tools, "kubernetes", &KUBERNETES, conda::Dependencies::Skip)?;
+            }
+            Need::Vm => kernels::provide(tools)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! What Rust lacks out of the box: the source of `core` and a linker, both for the eBPF target.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::conda::{self, Dependencies};
+use crate::process::{Run, announce};
+use crate::tools::Tools;
+
+const LINKER: &str = "bpf-linker@0.13.0";
+/// The LLVM releases that both this linker and a Rust new enough for byway can use.
+const LLVM_RELEASES: [&str; 2] = ["22", "23"];
+
+pub fn provide_rust_source(tools: &Tools) -> Result<()> {
+    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
+    let source = Path::new(sysroot.trim()).join("lib/rustlib/src");
+    if source.join("rust/library/core").is_dir() {
+        return Ok(());
+    }
+    if source.is_symlink() {
+        // Left dangling by a tools folder that was deleted.
+        fs::remove_file(&source)?;
+    }
+    announce("Adding the rust-src component with rustup");
+    if Command::new("rustup")
+        .args(["component", "add", "rust-src"])
+        .succeeds()
+    {
+        return Ok(());
+    }
+    announce("rustup could not add it");
+    let release = rustc_version("release")?;
+    let package = format!("rust-src={release}");
+    let prefix = conda::provide(
+        tools,
+        &format!("rust-src-{release}"),
+        &[&package],
+        Dependencies::Skip,
+    )?;
+    announce(&format!("Linking it as {}", source.display()));
+    symlink(prefix.join("lib/rustlib/src"), &source).with_context(|| {
+        format!(
+            "cannot create {}: install this toolchain's rust-src yourself",
+            source.display()
+        )
+    })
+}
+
+/// The linker reads rustc's bitcode, so it is built against the same LLVM release.
+pub fn provide_linker(tools: &Tools) -> Result<()> {
+    let version = rustc_version("LLVM version")?;
+    let llvm = version.split('.').next().unwrap_or_default();
+    ensure!(
+        LLVM_RELEASES.contains(&llvm),
+        "{LINKER} cannot link for a Rust built on LLVM {llvm}: run `rustup override set 1.95`"
+    );
+    let root = tools.join("bpf-linker");
+    let feature = format!("llvm-{llvm}");
+    let receipt = fs::read_to_string(root.join(".crates2.json")).unwrap_or_default();
+    if receipt.contains(&LINKER.replace('@', " "))
+        && receipt.contains(&feature)
+        && Command::new(root.join("bin/bpf-linker"))
+            .arg("--version")
+            .succeeds()
+    {
+        return Ok(());
+    }
+
+    // Few distributions carry the newest LLVM, so every machine takes it from one place.
+    let prefix = conda::provide(
+        tools,
+        &feature,
+        &[&format!("libllvm{llvm}")],
+        Dependencies::Include,
+    )?;
+    let unversioned = prefix.join("lib/libLLVM.so");
+    if !unversioned.exists() {
+        symlink(format!("libLLVM-{llvm}.so"), unversioned)?;
+    }
+    announce(&format!(
+        "Compiling {LINKER} into {} (about two minutes)",
+        root.display()
+    ));
+    Command::new("cargo")
+        .args([
+            "install",
+            LINKER,
+            "--locked",
+            "--force",
+            "--no-default-features",
+        ])
+        .args(["--features", &feature, "--root"])
+        .arg(root)
+        .env("LLVM_PREFIX", prefix)
+        .env("PATH", tools.search_path())
+        .run()
+}
+
+pub fn provide_linters() -> Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if !Command::new("cargo")
+            .args([subcommand, "--version"])
+            .succeeds()
+        {
+            announce(&format!("Adding the {component} component with rustup"));
+            Command::new("rustup")
+                .args(["component", "add", component])
+                .run()?;
+        }
+    }
+    Ok(())
+}
+
+fn rustc_version(field: &str) -> Result<String> {
+    let report = Command::new("rustc")
+        .args(["--version", "--verbose"])
+        .read()?;
+    report
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(": "))
+        .map(str::to_owned)
+        .with_context(|| format!("`rustc --version --verbose` does not give its {field}"))
+}
