@@ -1,0 +1,224 @@
+//! The product, driven from outside as an operator drives it.
+
+use std::{
+    env, fs,
+    path::{self, Path, PathBuf},
+    process::Command,
+    thread,
+};
+
+use serde::de::DeserializeOwned;
+
+use super::{Exit, Host, Lab, Pod, Process, report, run, wait_for, wait_until};
+
+const LOG_LINES_SHOWN: usize = 80;
+
+/// `BYWAY_BIN`, or else the workspace's debug build.
+pub fn binary() -> PathBuf {
+    let built = || Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target/debug/byway");
+    let binary = env::var_os("BYWAY_BIN").map_or_else(built, PathBuf::from);
+    assert!(
+        binary.is_file(),
+        "{} is missing: run `cargo build`, or set BYWAY_BIN",
+        binary.display()
+    );
+    // Commands in a host start in `/`.
+    path::absolute(binary).expect("the working directory")
+}
+
+/// byway on the lab's node. Dropped in a panic, it prints the agent's log and state.
+pub struct Byway {
+    pub config_file: PathBuf,
+    pub state_dir: PathBuf,
+    pub pin_dir: PathBuf,
+    /// Added to `byway agent` at its next start.
+    pub flags: Vec<String>,
+    log_file: PathBuf,
+    node: Host,
+    agent: Option<Process>,
+}
+
+impl Byway {
+    pub(super) fn new(lab: &Lab, flags: &[&str]) -> Self {
+        let config_dir = lab.dir().join("config");
+        fs::create_dir_all(&config_dir).expect("a folder for the configuration");
+        let mut flags: Vec<String> = flags.iter().map(|flag| (*flag).to_owned()).collect();
+        if !flags.iter().any(|flag| flag == "--resolver") {
+            flags.extend(["--resolver".to_owned(), lab.dns.address.to_string()]);
+        }
+        Self {
+            config_file: config_dir.join("routes.yaml"),
+            state_dir: lab.dir().join("state"),
+            pin_dir: lab.bpffs().join("byway"),
+            flags,
+            log_file: lab.dir().join("agent.log"),
+            node: lab.node.clone(),
+            agent: None,
+        }
+    }
+
+    /// `byway SUBCOMMAND` on the node, with the lab's folders.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = self.node.command(binary());
+        command.arg(subcommand).env("NO_COLOR", "1");
+        command.arg("--state-dir").arg(&self.state_dir);
+        command.arg("--pin-dir").arg(&self.pin_dir);
+        command
+    }
+
+    /// An agent that the caller owns. It reads the file, unless the flags say `--kube`.
+    pub fn spawn_agent(&self) -> Process {
+        let mut command = self.command("agent");
+        if !self.flags.iter().any(|flag| flag == "--kube") {
+            command.arg("--config").arg(&self.config_file);
+        }
+        command.args(&self.flags);
+        Process::start(command, &self.log_file)
+    }
+
+    /// Starts the agent and waits until it is ready.
+    #[track_caller]
+    pub fn start(&mut self) {
+        self.adopt(self.spawn_agent());
+    }
+
+    /// Takes `agent` as the one to stop and kill, and waits until it is ready.
+    #[track_caller]
+    pub fn adopt(&mut self, mut agent: Process) {
+        wait_until("the agent is ready", || {
+            assert_eq!(agent.exit_status(), None, "the agent ended");
+            self.is_ready()
+        });
+        self.agent = Some(agent);
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        let mut agent = self.agent.take().expect("a running agent");
+        assert_eq!(agent.exit_status(), None, "the agent had ended already");
+    }
+
+    /// SIGTERM, which must end the agent cleanly.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        let status = self.agent.take().expect("a running agent").terminate();
+        assert!(status.success(), "the agent ended with {status}");
+    }
+
+    #[track_caller]
+    pub fn cleanup(&self) {
+        run(&mut self.command("cleanup"), "");
+    }
+
+    /// Replaces the file in one step.
+    pub fn write_config(&self, text: &str) {
+        let draft = self.log_file.with_file_name("draft");
+        fs::write(&draft, text).expect("writing the configuration");
+        fs::rename(&draft, &self.config_file).expect("saving the configuration");
+    }
+
+    /// Saves a changed configuration, and waits until it is in the kernel.
+    #[track_caller]
+    pub fn apply(&self, text: &str) {
+        let before = self.status().revision;
+        self.write_config(text);
+        wait_until("the edit is in the kernel", || {
+            self.status().revision > before
+        });
+    }
+
+    /// Waits until the pod's new flows take the fast path.
+    #[track_caller]
+    pub fn wait_for_pod(&self, pod: &Pod) {
+        let index = self.node.index_of(&pod.interface);
+        let addresses = pod.address.both();
+        wait_until(&format!("{} is attached", pod.name()), || {
+            self.status().interfaces.iter().any(|found| {
+                (found.index, found.role.as_str()) == (index, "pod")
+                    && addresses.iter().all(|own| found.addresses.contains(own))
+            })
+        });
+    }
+
+    /// Waits until the kernel's maps have the exit as it is now.
+    #[track_caller]
+    pub fn wait_for_exit(&self, exit: &Exit) -> report::Exit {
+        let index = self.node.index_of(&exit.interface);
+        let addresses = exit.address.both();
+        wait_for(&format!("{} is in use", exit.interface), || {
+            self.exits().into_iter().find(|found| {
+                (found.up, found.index, found.mtu) == (true, Some(index), Some(exit.mtu.into()))
+                    && addresses.iter().all(|own| found.addresses.contains(own))
+            })
+        })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let output = self.command("status").output();
+        output.expect("running byway status").status.success()
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> report::Status {
+        self.json("status")
+    }
+
+    #[track_caller]
+    pub fn routes(&self) -> Vec<report::Route> {
+        self.json("routes")
+    }
+
+    #[track_caller]
+    pub fn exits(&self) -> Vec<report::Exit> {
+        self.json("exits")
+    }
+
+    #[track_caller]
+    pub fn flows(&self) -> Vec<report::Flow> {
+        self.json("flows")
+    }
+
+    #[track_caller]
+    pub fn drops(&self, reason: &str) -> u64 {
+        self.status().drops.get(reason).copied().unwrap_or(0)
+    }
+
+    /// What every agent in this lab has printed.
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log_file).unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn json<T: DeserializeOwned>(&self, subcommand: &str) -> T {
+        let output = self.command(subcommand).args(["-o", "json"]).output();
+        let output = output.expect("running byway");
+        match serde_json::from_slice(&output.stdout) {
+            Ok(report) => report,
+            Err(error) => panic!("byway {subcommand}: {error}\n{output:?}"),
+        }
+    }
+}
+
+impl Drop for Byway {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            return;
+        }
+        let log = self.log();
+        let lines: Vec<_> = log.lines().collect();
+        let tail = &lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..];
+        eprintln!("── the agent's log\n{}", tail.join("\n"));
+        if lines.is_empty() && self.agent.is_none() {
+            return;
+        }
+        // `status` includes the drop counters.
+        for subcommand in ["status", "routes", "exits", "flows"] {
+            if let Ok(output) = self.command(subcommand).output() {
+                let text = [output.stdout, output.stderr].concat();
+                let text = String::from_utf8_lossy(&text);
+                let head: Vec<_> = text.lines().take(LOG_LINES_SHOWN).collect();
+                eprintln!("── byway {subcommand}\n{}", head.join("\n"));
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Exits, and the servers behind them.
+
+use super::{
+    Dual, Host, Lab, Process,
+    addresses::{PRIVATE, PRIVATE_NET, PUBLIC_NET, exit_link, server_link},
+    wireguard::Tunnel,
+};
+
+/// The far end of the exit's link, where that is a veth.
+const FAR_DEVICE: &str = "node";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitKind {
+    /// A wireguard-go tun. The node has no route into it.
+    WireGuard,
+    /// A veth to a router. The node's only route by it is a default that the uplink's outranks.
+    Ethernet,
+    /// A veth straight to the servers, with [`PRIVATE`] on the link.
+    OnLink,
+}
+
+pub struct Exit {
+    pub interface: String,
+    /// The node's address on the exit. [`Exit::create`] applies it.
+    pub address: Dual,
+    /// [`Exit::create`] applies it.
+    pub mtu: u16,
+    /// The far end of the link. Its device toward the servers is `servers`.
+    pub router: Host,
+    pub router_address: Dual,
+    /// Answers for [`PRIVATE_NET`] and [`PUBLIC_NET`]. Its name is `behind-INTERFACE`.
+    pub servers: Host,
+    kind: ExitKind,
+    number: u8,
+    node: Host,
+    tunnel: Option<Tunnel>,
+    node_daemon: Option<Process>,
+}
+
+impl Exit {
+    pub(super) fn new(lab: &Lab, kind: ExitKind, interface: &str, number: u8) -> Self {
+        let servers = lab.host(&format!("behind-{interface}"));
+        servers.answer_for(PRIVATE_NET);
+        servers.answer_for(PUBLIC_NET);
+        let (router, router_address) = if kind == ExitKind::OnLink {
+            (servers.clone(), PRIVATE)
+        } else {
+            let router = lab.host(&format!("router-{interface}"));
+            put_behind(&router, &servers, server_link(number));
+            (router, exit_link(number))
+        };
+        let is_tunnel = kind == ExitKind::WireGuard;
+        Self {
+            interface: interface.to_owned(),
+            address: router_address.sibling(2),
+            mtu: if is_tunnel { 1280 } else { 1500 },
+            tunnel: is_tunnel.then(|| Tunnel::listen(&lab.internet, &router, number)),
+            node_daemon: None,
+            router,
+            router_address,
+            servers,
+            kind,
+            number,
+            node: lab.node.clone(),
+        }
+    }
+
+    /// Makes the device on the node, with a new index each time.
+    pub fn create(&mut self) {
+        let (node, interface, mtu) = (&self.node, &self.interface, self.mtu);
+        if let Some(tunnel) = &self.tunnel {
+            self.node_daemon = Some(tunnel.dial(node, interface, mtu));
+            node.ip(&self.address_commands("add"));
+            return;
+        }
+        node.wire(interface, &self.router, FAR_DEVICE);
+        self.router.bring_up(FAR_DEVICE, self.router_address);
+        node.ip(&format!("link set dev {interface} mtu {mtu} up"));
+        self.router.wait_for_link(FAR_DEVICE);
+        node.wait_for_link(interface);
+        node.ip(&(self.address_commands("add") + &self.route_commands()));
+    }
+
+    /// Removes the device from the node.
+    pub fn delete(&mut self) {
+        self.node.ip(&format!("link delete dev {}", self.interface));
+        self.node_daemon = None;
+    }
+
+    /// Gives the device another address in the same subnet.
+    pub fn renumber(&mut self, host: u8) {
+        let delete = self.address_commands("delete");
+        self.address = self.address.sibling(host);
+        let add = self.address_commands("add");
+        self.node.ip(&(delete + &add + &self.route_commands()));
+    }
+
+    pub fn set_mtu(&mut self, mtu: u16) {
+        self.mtu = mtu;
+        let interface = &self.interface;
+        self.node.ip(&format!("link set dev {interface} mtu {mtu}"));
+    }
+
+    /// The router's end of the exit's link.
+    pub fn far_device(&self) -> &str {
+        self.tunnel.as_ref().map_or(FAR_DEVICE, Tunnel::far_device)
+    }
+
+    fn address_commands(&self, verb: &str) -> String {
+        let (interface, Dual { v4, v6 }) = (&self.interface, self.address);
+        let (bits4, bits6) = match self.kind {
+            ExitKind::WireGuard => (32, 128),
+            ExitKind::Ethernet | ExitKind::OnLink => (24, 64),
+        };
+        format!(
+            "address {verb} {v4}/{bits4} dev {interface}
+             address {verb} {v6}/{bits6} dev {interface} nodad\n"
+        )
+    }
+
+    fn route_commands(&self) -> String {
+        if self.kind != ExitKind::Ethernet {
+            return String::new();
+        }
+        let (interface, Dual { v4, v6 }) = (&self.interface, self.router_address);
+        let metric = 2000 + u32::from(self.number);
+        format!(
+            "route replace 0.0.0.0/0 via {v4} dev {interface} metric {metric}
+             route replace ::/0 via {v6} dev {interface} metric {metric}\n"
+        )
+    }
+}
+
+fn put_behind(router: &Host, servers: &Host, link: Dual) {
+    let far = link.sibling(2);
+    router.forward();
+    router.wire("servers", servers, "eth0");
+    router.bring_up("servers", link);
+    servers.bring_up("eth0", far);
+    servers.route_by_default(link);
+    let routes = [PRIVATE_NET, PUBLIC_NET].map(|net| {
+        format!(
+            "route add {} via {}\nroute add {} via {}\n",
+            net.v4, far.v4, net.v6, far.v6
+        )
+    });
+    router.ip(&routes.concat());
+    router.wait_for_link("servers");
+    servers.wait_for_link("eth0");
+}

@@ -1,0 +1,183 @@
+//! A node, its pods and the world around them, built from network namespaces.
+//!
+//! ```text
+//!  pods                        node                          internet
+//! ┌─────────────┐       ┌──────────────────┐       ┌───────────────────────────┐
+//! │ 10.244.1.N  ├─veth──┤ podN        eth0 ├─veth──┤ PUBLIC_NET, the resolver  │
+//! └─────────────┘       │ (routed, or      │default│ counts and refuses what   │
+//!                       │  on cni0)        │ route │ comes for PRIVATE_NET     │
+//!                       │ masquerade       │       └─────────────┬─────────────┘
+//!                       │                  │                     ┊ WireGuard's transport
+//!                       │                  │                ┌────┴───┐      ┌─────────────┐
+//!                       │             exit ╞═ tun or veth ══╡ router ├─veth─┤ servers     │
+//!                       └──────────────────┘                └────────┘      │ PRIVATE_NET │
+//!                                                                           │ PUBLIC_NET  │
+//!                                                                           └─────────────┘
+//! ```
+//!
+//! Every link is dual stack; [`addresses`] has the plan. The namespaces have no name and no way
+//! out, and last only while this process holds them, so labs run side by side and leave nothing
+//! on the machine. Whatever cannot be set up panics.
+
+pub mod addresses;
+mod agent;
+mod counter;
+mod dns;
+mod exit;
+mod host;
+mod pod;
+mod process;
+pub mod report;
+mod server;
+mod traffic;
+mod wait;
+mod wireguard;
+
+use std::{
+    path::Path,
+    sync::atomic::{AtomicU8, Ordering},
+};
+
+use tempfile::TempDir;
+
+use self::addresses::{INTERNET, NODE, POD_NET, PRIVATE_NET, PUBLIC_NET, RESOLVER};
+pub use self::{
+    addresses::{Dual, Family},
+    agent::{Byway, binary},
+    counter::Counter,
+    dns::Dns,
+    exit::{Exit, ExitKind},
+    host::Host,
+    pod::{Pod, PodNetwork},
+    process::{Process, Worker, run},
+    server::{Seen, Server},
+    traffic::{Connection, Ping, Transport, bind},
+    wait::{PATIENCE, eventually, wait_for, wait_until},
+};
+
+pub struct Lab {
+    pub node: Host,
+    pub internet: Host,
+    pub dns: Dns,
+    pod_network: PodNetwork,
+    leaks: Counter,
+    pods_made: AtomicU8,
+    exits_made: AtomicU8,
+    mounts: host::Mounts,
+    dir: TempDir,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        Self::new(PodNetwork::Routed)
+    }
+}
+
+impl Lab {
+    /// A node and the internet, with no pod and no exit yet.
+    pub fn new(pod_network: PodNetwork) -> Self {
+        let dir = TempDir::with_prefix("byway-lab-").expect("a temporary folder");
+        let mounts = host::Mounts::new(dir.path());
+        let node = Host::new("node", &mounts);
+        let internet = Host::new("internet", &mounts);
+
+        node.wire("eth0", &internet, "node");
+        internet.forward();
+        internet.bring_up("node", INTERNET);
+        internet.answer_for(PUBLIC_NET);
+        let private = format!("ip daddr {}; ip6 daddr {}", PRIVATE_NET.v4, PRIVATE_NET.v6);
+        let leaks = Counter::refusing(&internet, &private);
+
+        node.forward();
+        node.bring_up("eth0", NODE);
+        node.route_by_default(INTERNET);
+        node.nft(&format!(
+            "table inet masquerading {{
+                chain postrouting {{
+                    type nat hook postrouting priority srcnat
+                    oifname eth0 ip saddr {} masquerade fully-random
+                    oifname eth0 ip6 saddr {} masquerade fully-random
+                }}
+            }}",
+            POD_NET.v4, POD_NET.v6
+        ));
+        pod_network.prepare(&node);
+        node.wait_for_link("eth0");
+        internet.wait_for_link("node");
+
+        Self {
+            dns: Dns::start(&internet, (RESOLVER.v4, 53).into()),
+            node,
+            internet,
+            pod_network,
+            leaks,
+            pods_made: AtomicU8::new(0),
+            exits_made: AtomicU8::new(0),
+            mounts,
+            dir,
+        }
+    }
+
+    /// A host with only a loopback device.
+    pub fn host(&self, name: &str) -> Host {
+        Host::new(name, &self.mounts)
+    }
+
+    /// A running pod. The first is 10.244.1.2, the next 10.244.1.3.
+    pub fn pod(&self) -> Pod {
+        let pod = self.unplugged_pod();
+        pod.plug();
+        pod
+    }
+
+    /// A pod that has no network until [`Pod::plug`].
+    pub fn unplugged_pod(&self) -> Pod {
+        let number = 2 + self.pods_made.fetch_add(1, Ordering::Relaxed);
+        Pod::new(self, number)
+    }
+
+    /// A working exit: the device `interface` on the node, and servers behind it.
+    pub fn exit(&self, kind: ExitKind, interface: &str) -> Exit {
+        let mut exit = self.absent_exit(kind, interface);
+        exit.create();
+        exit
+    }
+
+    /// An exit whose device is not on the node until [`Exit::create`].
+    pub fn absent_exit(&self, kind: ExitKind, interface: &str) -> Exit {
+        let number = 1 + self.exits_made.fetch_add(1, Ordering::Relaxed);
+        Exit::new(self, kind, interface, number)
+    }
+
+    /// A ready agent that runs from `config`.
+    pub fn agent(&self, config: &str) -> Byway {
+        self.agent_with(config, &[])
+    }
+
+    pub fn agent_with(&self, config: &str, flags: &[&str]) -> Byway {
+        let mut byway = self.byway(flags);
+        byway.write_config(config);
+        byway.start();
+        byway
+    }
+
+    /// The product on the node, with no agent running yet.
+    pub fn byway(&self, agent_flags: &[&str]) -> Byway {
+        Byway::new(self, agent_flags)
+    }
+
+    /// How many packets for [`PRIVATE_NET`] have left by the default route.
+    pub fn leaked(&self) -> u64 {
+        self.leaks.packets()
+    }
+
+    /// A folder that this process and every host see, removed with the lab.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// The lab's own bpffs. Only hosts see it.
+    pub fn bpffs(&self) -> &Path {
+        &self.mounts.bpffs
+    }
+}

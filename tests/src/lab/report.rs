@@ -1,0 +1,90 @@
+//! What the CLI prints with `-o json`, declared apart from the product so that a change shows.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use serde::Deserialize;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub running: bool,
+    pub ready: bool,
+    pub blockers: Vec<String>,
+    pub problems: Vec<Problem>,
+    pub attach: Option<String>,
+    pub interfaces: Vec<Interface>,
+    pub drops: BTreeMap<String, u64>,
+    pub flows: u64,
+    pub max_flows: u64,
+    pub revision: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Problem {
+    pub severity: String,
+    pub file: Option<String>,
+    pub configmap: Option<String>,
+    pub key: Option<String>,
+    pub line: Option<u64>,
+    pub message: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub role: String,
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Route {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "match")]
+    pub matches: Vec<String>,
+    pub destinations: Vec<String>,
+    pub via: Vec<String>,
+    pub standing: String,
+    pub flows: u64,
+    pub refused: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Exit {
+    pub name: String,
+    pub interface: String,
+    pub up: bool,
+    pub index: Option<u32>,
+    pub mtu: Option<u32>,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Flow {
+    pub protocol: String,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub translated_source: SocketAddr,
+    pub translated_destination: SocketAddr,
+    pub route: String,
+    pub exit: String,
+    pub state: String,
+    pub path: String,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub struct Traffic {
+    pub packets_out: u64,
+    pub bytes_out: u64,
+    pub packets_in: u64,
+    pub bytes_in: u64,
+}
