@@ -15,7 +15,7 @@ pub enum ExitKind {
     WireGuard,
     /// A veth to a router. The node's only route by it is a default that the uplink's outranks.
     Ethernet,
-    /// A veth straight to the servers, with [`PRIVATE`] on the link.
+    /// A veth straight to the servers, with [`PRIVATE`] on the link and no other private address.
     OnLink,
 }
 
@@ -40,11 +40,11 @@ pub struct Exit {
 impl Exit {
     pub(super) fn new(lab: &Lab, kind: ExitKind, interface: &str, number: u8) -> Self {
         let servers = lab.host(&format!("behind-{interface}"));
-        servers.answer_for(PRIVATE_NET);
         servers.answer_for(PUBLIC_NET);
         let (router, router_address) = if kind == ExitKind::OnLink {
             (servers.clone(), PRIVATE)
         } else {
+            servers.answer_for(PRIVATE_NET);
             let router = lab.host(&format!("router-{interface}"));
             put_behind(&router, &servers, server_link(number));
             (router, exit_link(number))

@@ -41,7 +41,7 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("ipv6/conf/all/accept_dad", "0"),
     ("ipv6/conf/default/accept_dad", "0"),
     ("ipv6/conf/default/router_solicitations", "0"),
-    ("ipv6/icmp/ratelimit", "0"),
+    ("ipv6/icmp/ratemask", "\n"),
 ];
 
 /// The mounts that a lab's hosts share: an empty `/run`, and a bpffs.
