@@ -1,5 +1,6 @@
 //! The command line.
 
+mod check;
 mod output;
 
 use std::process::ExitCode;
@@ -14,9 +15,23 @@ struct Cli {
     /// How to print
     #[arg(short, long, global = true, value_enum, default_value = "text")]
     output: Format,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Validate configuration offline
+    Check(check::Args),
 }
 
 pub fn run() -> ExitCode {
-    Cli::parse();
-    ExitCode::SUCCESS
+    let cli = Cli::parse();
+    let outcome = match &cli.command {
+        Command::Check(args) => check::run(args, cli.output),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {}", output::plain(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
 }

@@ -1,0 +1,31 @@
+//! What one load leaves for the next to fall back on.
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Exit, Route};
+use crate::problem::Place;
+
+/// The last good version of every entry.
+///
+/// Its JSON is a stored format that every later release must open. A field that is added here, or
+/// to a type that this holds, needs `#[serde(default)]`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LastGood {
+    pub(super) cluster: Vec<ClusterRanges>,
+    pub(super) exits: BTreeMap<String, Exit>,
+    /// Includes the routes that never were good, so that they go on rejecting when their source
+    /// stops parsing.
+    pub(super) routes: Vec<Route>,
+}
+
+/// What one source adds to `cluster`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct ClusterRanges {
+    pub place: Place,
+    pub ranges: Vec<IpNet>,
+}

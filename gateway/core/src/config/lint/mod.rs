@@ -1,0 +1,132 @@
+//! Warnings about routes that are valid, but probably not what was meant.
+
+mod rivals;
+mod scope;
+
+use std::collections::HashSet;
+
+use ipnet::IpNet;
+
+use super::{Config, Destination, Route, Standing, Via, ranges::Ranges, report::Report};
+use crate::matching;
+use rivals::Rivals;
+
+/// The blocks that clusters take their addresses from, each with the longest prefix that counts as
+/// wide in it.
+const PRIVATE: [(&str, u8); 5] = [
+    ("10.0.0.0/8", 12),
+    ("100.64.0.0/10", 12),
+    ("172.16.0.0/12", 12),
+    ("192.168.0.0/16", 16),
+    ("fc00::/7", 16),
+];
+
+pub fn check(config: &Config, report: &mut Report) {
+    let routes: Vec<&Route> = config
+        .routes
+        .iter()
+        .filter(|route| route.standing != Standing::Broken)
+        .collect();
+    let protected: Ranges = matching::reserved()
+        .chain(config.cluster.iter().copied())
+        .collect();
+    let private: Vec<(IpNet, u8)> = PRIVATE
+        .into_iter()
+        .filter_map(|(block, longest)| Some((block.parse().ok()?, longest)))
+        .collect();
+    let mut rivals = Rivals::new(&routes);
+    for (index, route) in routes.iter().enumerate() {
+        lost_matches(route, index, &protected, &mut rivals, report);
+        stray_exceptions(route, report);
+        if config.cluster.is_empty() {
+            wide_match(route, &private, report);
+        }
+    }
+}
+
+fn lost_matches(
+    route: &Route,
+    index: usize,
+    protected: &Ranges,
+    rivals: &mut Rivals,
+    report: &mut Report,
+) {
+    let mut lost = Vec::new();
+    for destination in &route.matches {
+        let why = if cidr(destination).is_some_and(|net| protected.cover(net)) {
+            Some("is inside `cluster` or a reserved range, which byway never captures".to_owned())
+        } else {
+            rivals.why_lost(index, destination, report)
+        };
+        lost.extend(why.map(|why| format!("`{destination}` {why}")));
+    }
+    let id = &route.id;
+    if let Some(first) = lost.first()
+        && lost.len() == route.matches.len()
+    {
+        report.warning(
+            route.place.clone(),
+            format!("route `{id}` can never win: {first}; change or remove the route"),
+        );
+    } else {
+        for why in lost {
+            report.warning(
+                route.place.clone(),
+                format!("route `{id}`: {why}; remove it from `match`"),
+            );
+        }
+    }
+}
+
+/// A name may stand for any address, so only like is compared with like.
+fn stray_exceptions(route: &Route, report: &mut Report) {
+    if route.except.is_empty() {
+        return;
+    }
+    let ranges: Ranges = route.matches.iter().filter_map(cidr).collect();
+    let names: HashSet<_> = route
+        .matches
+        .iter()
+        .filter(|each| cidr(each).is_none())
+        .collect();
+    for exception in &route.except {
+        let is_stray = match exception {
+            Destination::Cidr(net) => names.is_empty() && !ranges.overlap(*net),
+            Destination::Name(_) => {
+                names.len() == route.matches.len() && !names.contains(exception)
+            }
+        };
+        if is_stray {
+            let message = format!(
+                "route `{}`: `{exception}` in `except` is outside every `match`; correct or remove it",
+                route.id
+            );
+            report.warning(route.place.clone(), message);
+        }
+    }
+}
+
+fn wide_match(route: &Route, private: &[(IpNet, u8)], report: &mut Report) {
+    let is_wide = |net: &IpNet| {
+        private.iter().any(|(block, longest)| {
+            net.prefix_len() <= *longest && (block.contains(net) || net.contains(block))
+        })
+    };
+    if route.via != Via::Direct
+        && let Some(net) = route.matches.iter().filter_map(cidr).find(is_wide)
+    {
+        let message = format!(
+            "route `{}`: `{net}` is wide enough to take in the cluster's own traffic; list the pod, \
+             Service and node ranges under `cluster`",
+            route.id
+        );
+        report.warning(route.place.clone(), message);
+    }
+}
+
+fn cidr(destination: &Destination) -> Option<IpNet> {
+    match destination {
+        Destination::Cidr(net) => Some(*net),
+        Destination::Name(_) => None,
+    }
+}

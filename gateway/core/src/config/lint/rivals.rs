@@ -1,0 +1,154 @@
+//! Finds the routes that tie for a destination, or always lose it.
+
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
+
+use ipnet::IpNet;
+
+use super::{cidr, scope::Scope};
+use crate::{
+    config::{Destination, Host, Route, Selector, ranges::Ranges, report::Report},
+    matching::Rank,
+};
+
+/// How many of a destination's routes each of the others is compared with. It keeps the work
+/// linear, at the price of a missed warning where more than this many list the same destination.
+const MAX_RIVALS: usize = 32;
+
+pub struct Rivals<'a> {
+    contenders: Vec<Contender<'a>>,
+    /// The strongest first.
+    by_destination: HashMap<&'a Destination, Vec<usize>>,
+    /// The prefixes that longer ones take over completely.
+    split: HashSet<IpNet>,
+    /// The relations of the stronger routes to the route that is being judged.
+    relations: HashMap<usize, Relation>,
+    judged: usize,
+}
+
+struct Contender<'a> {
+    route: &'a Route,
+    scope: Scope<'a>,
+    excepted_ranges: Ranges,
+    excepted: HashSet<&'a Destination>,
+}
+
+struct Relation {
+    covers: bool,
+    has_unreported_overlap: bool,
+}
+
+impl Contender<'_> {
+    fn excepts(&self, destination: &Destination) -> bool {
+        self.excepted.contains(destination)
+            || cidr(destination).is_some_and(|net| self.excepted_ranges.cover(net))
+    }
+}
+
+impl<'a> Rivals<'a> {
+    /// `routes` are sorted by id.
+    pub fn new(routes: &[&'a Route]) -> Self {
+        let total = routes.iter().map(|route| route.matches.len()).sum();
+        let mut by_destination: HashMap<_, Vec<usize>> = HashMap::with_capacity(total);
+        for (index, route) in routes.iter().enumerate() {
+            for destination in &route.matches {
+                by_destination.entry(destination).or_default().push(index);
+            }
+        }
+        for (destination, indexes) in &mut by_destination {
+            indexes.sort_by_key(|index| Reverse(Rank::of(routes[*index], destination)));
+        }
+        let contenders = routes.iter().map(|route| Contender {
+            route,
+            scope: Scope::of(route),
+            excepted_ranges: route.except.iter().filter_map(cidr).collect(),
+            excepted: route.except.iter().collect(),
+        });
+        Self {
+            contenders: contenders.collect(),
+            by_destination,
+            split: split_prefixes(routes),
+            relations: HashMap::new(),
+            judged: 0,
+        }
+    }
+
+    /// Why the route at `index` never gets `destination`, if so. Reports the ties that it loses in
+    /// part.
+    pub fn why_lost(
+        &mut self,
+        index: usize,
+        destination: &Destination,
+        report: &mut Report,
+    ) -> Option<String> {
+        if self.judged != index {
+            self.judged = index;
+            self.relations.clear();
+        }
+        let ours = &self.contenders[index];
+        if ours.excepts(destination) {
+            return Some("is taken out by the route's own `except`".to_owned());
+        }
+        if ours.route.from.host == Host::No
+            && cidr(destination).is_some_and(|net| self.split.contains(&net))
+        {
+            return Some("is wholly taken by longer prefixes".to_owned());
+        }
+        let stronger = self
+            .by_destination
+            .get(destination)?
+            .iter()
+            .take_while(|other| **other != index);
+        for &other in stronger.take(MAX_RIVALS) {
+            let theirs = &self.contenders[other];
+            let relation = self.relations.entry(other).or_insert_with(|| Relation {
+                covers: theirs.route.except.is_empty() && theirs.scope.covers(&ours.scope),
+                has_unreported_overlap: theirs.scope.overlaps(&ours.scope),
+            });
+            let is_tie = Rank::of(theirs.route, destination) == Rank::of(ours.route, destination);
+            let rival = &theirs.route.id;
+            if relation.covers && is_tie {
+                return Some(format!(
+                    "is a tie with route `{rival}`, which wins by its id"
+                ));
+            } else if relation.covers {
+                return Some(format!(
+                    "always goes to route `{rival}`, which has a `from`"
+                ));
+            } else if is_tie && relation.has_unreported_overlap && !theirs.excepts(destination) {
+                relation.has_unreported_overlap = false;
+                let message = format!(
+                    "route `{}`: `{destination}` is a tie with route `{rival}`, which wins by its \
+                     id where both apply; set them apart with `ports`, `from` or `except`",
+                    ours.route.id
+                );
+                report.warning(ours.route.place.clone(), message);
+            }
+        }
+        None
+    }
+}
+
+/// The prefixes both of whose halves go to routes that apply to every pod and port.
+fn split_prefixes(routes: &[&Route]) -> HashSet<IpNet> {
+    let (mut taken, mut split) = (HashSet::new(), HashSet::new());
+    let mut half_taken = HashSet::new();
+    let unconditional = routes.iter().filter(|route| {
+        route.ports.is_empty() && route.except.is_empty() && route.from == Selector::default()
+    });
+    for mut net in unconditional
+        .flat_map(|route| &route.matches)
+        .filter_map(cidr)
+    {
+        while taken.insert(net)
+            && let Some(parent) = net.supernet()
+            && !half_taken.insert(parent)
+        {
+            split.insert(parent);
+            net = parent;
+        }
+    }
+    split
+}

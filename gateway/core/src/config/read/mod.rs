@@ -1,0 +1,101 @@
+//! From text to entries, each judged by itself.
+
+mod address;
+mod exit;
+mod fields;
+mod manifest;
+mod port;
+mod reader;
+mod route;
+
+pub use exit::ExitEntry;
+pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
+pub use route::RouteEntry;
+
+use super::{
+    Source,
+    last_good::ClusterRanges,
+    report::Report,
+    source::SourceSet,
+    yaml::{self, Budget, Node},
+};
+use crate::problem::Place;
+use fields::Schema;
+use reader::{Lines, Reader};
+
+/// All that the sources say, in the order of their places.
+#[derive(Default)]
+pub struct Written {
+    pub cluster: Vec<ClusterEntry>,
+    pub exits: Vec<ExitEntry>,
+    pub routes: Vec<RouteEntry>,
+    /// The sources that exist.
+    pub present: SourceSet,
+    /// The sources with a part that could not be made out. What is missing from one of them may be
+    /// in that part, so it does not count as deleted.
+    pub doubts: SourceSet,
+}
+
+pub struct ClusterEntry {
+    pub readable: ClusterRanges,
+    pub is_broken: bool,
+}
+
+const DOCUMENT: Schema = Schema {
+    what: "a mapping with `routes`, `exits` or `cluster`",
+    fields: &["routes", "exits", "cluster"],
+    unsupported: &[],
+};
+
+pub fn source(source: &Source, written: &mut Written, report: &mut Report) {
+    let mut reader = Reader::new(source.origin.place(), Lines::After(0), written, report);
+    text(&mut reader, &source.text, &mut Budget::default());
+}
+
+fn text(reader: &mut Reader, text: &str, budget: &mut Budget) {
+    reader.written.present.add(&reader.source);
+    for parsed in yaml::parse(text, budget) {
+        match parsed {
+            Ok(node) if node.is_null() => {}
+            Ok(node) if manifest::is_manifest(&node) => manifest::read(reader, &node, budget),
+            Ok(node) => document(reader, &node),
+            Err(error) => {
+                let place = Place {
+                    line: error.line.map(|line| reader.lines.locate(line)),
+                    ..reader.source.clone()
+                };
+                reader.report.error(place, error.message);
+                reader.doubt();
+            }
+        }
+    }
+}
+
+fn document(reader: &mut Reader, node: &Node) {
+    let errors_before = reader.errors;
+    let fields = reader.fields(node, &DOCUMENT);
+    if reader.errors > errors_before {
+        reader.doubt();
+    }
+    if let Some(node) = fields.get("cluster") {
+        cluster(reader, node);
+    }
+    if let Some(node) = fields.get("exits") {
+        exit::read_all(reader, node);
+    }
+    for node in fields.get("routes").into_iter().flat_map(Node::items) {
+        route::read(reader, node);
+    }
+}
+
+fn cluster(reader: &mut Reader, node: &Node) {
+    let errors_before = reader.errors;
+    let ranges = reader.list("cluster", node, address::cidr);
+    reader.written.cluster.push(ClusterEntry {
+        readable: ClusterRanges {
+            place: reader.source.clone(),
+            ranges,
+        },
+        is_broken: reader.errors > errors_before,
+    });
+}

@@ -1,0 +1,264 @@
+//! One item of `routes`.
+
+use super::{
+    address, exit,
+    fields::{Fields, Schema, Unsupported},
+    port,
+    reader::{Reader, boolean},
+};
+use crate::{
+    config::{
+        Destination, Host, MAX_VIA, OnFailure, PortRange, Route, Selector, Standing, Via,
+        source::owner,
+        wording::quote,
+        yaml::{Node, Value},
+    },
+    problem::Place,
+};
+
+pub struct RouteEntry {
+    /// As much as could be read. Its id and name are empty unless it has a `name`.
+    pub route: Route,
+    pub is_broken: bool,
+    /// Its author wants its traffic left alone, so it must not reject when it is broken.
+    pub is_hands_off: bool,
+    pub via_line: Option<usize>,
+    pub to_line: Option<usize>,
+}
+
+impl RouteEntry {
+    pub fn is_named(&self) -> bool {
+        !self.route.name.is_empty()
+    }
+
+    pub fn place_at(&self, line: Option<usize>) -> Place {
+        Place {
+            line,
+            ..self.route.place.clone()
+        }
+    }
+}
+
+const ROUTE: Schema = Schema {
+    what: "a route, with `match` and `via`",
+    fields: &[
+        "name",
+        "match",
+        "except",
+        "ports",
+        "from",
+        "to",
+        "via",
+        "onFailure",
+    ],
+    unsupported: &[
+        Unsupported::field("nodes"),
+        Unsupported::unless("mode", "enforce"),
+        Unsupported::unless("door", "false"),
+        Unsupported::unless("address", "real"),
+    ],
+};
+
+const FROM: Schema = Schema {
+    what: "`cidrs` or `host` under `from`",
+    fields: &["cidrs", "host"],
+    unsupported: &[
+        Unsupported::field("namespaces"),
+        Unsupported::field("labels"),
+    ],
+};
+
+pub fn read(reader: &mut Reader, node: &Node) {
+    let errors_before = reader.errors;
+    let fields = reader.fields(node, &ROUTE);
+    if !matches!(node.value, Value::Map(_)) {
+        return;
+    }
+    let name = optional(reader, &fields, "name", name).unwrap_or_default();
+    let (matches, has_first_match) = matches(reader, node, &fields);
+    let is_name_lost = fields.meant("name").is_some_and(|node| !node.is_null());
+    if name.is_empty() && (is_name_lost || !has_first_match) {
+        reader.doubt();
+    }
+    let place = reader.place(node);
+    let route = Route {
+        id: if name.is_empty() {
+            String::new()
+        } else {
+            format!("{}/{name}", owner(&place))
+        },
+        name,
+        place,
+        matches,
+        except: fields
+            .meant("except")
+            .map(|node| reader.list("except", node, address::destination))
+            .unwrap_or_default(),
+        ports: fields
+            .meant("ports")
+            .map(|node| ports(reader, node))
+            .unwrap_or_default(),
+        from: fields
+            .meant("from")
+            .map(|node| from(reader, node))
+            .unwrap_or_default(),
+        to: optional(reader, &fields, "to", address::target),
+        via: via(reader, node, &fields),
+        on_failure: optional(reader, &fields, "onFailure", on_failure).unwrap_or_default(),
+        standing: Standing::Current,
+    };
+    if let (Via::Direct, Some(to)) = (&route.via, fields.get("to")) {
+        reader.error(
+            to,
+            "`to` does not go with `via: direct`; remove `to`, or name an exit in `via`",
+        );
+    }
+    let mode = fields.meant("mode").and_then(Node::text);
+    let line_of = |field| fields.get(field).map(|node| reader.lines.locate(node.line));
+    let entry = RouteEntry {
+        is_broken: reader.errors > errors_before,
+        is_hands_off: route.via == Via::Direct
+            || mode.is_some_and(|mode| mode.eq_ignore_ascii_case("observe")),
+        via_line: line_of("via"),
+        to_line: line_of("to"),
+        route,
+    };
+    reader.written.routes.push(entry);
+}
+
+fn optional<T>(
+    reader: &mut Reader,
+    fields: &Fields,
+    field: &str,
+    parse: fn(&str) -> Result<T, String>,
+) -> Option<T> {
+    reader.value(field, fields.get(field)?, parse)
+}
+
+fn name(text: &str) -> Result<String, String> {
+    if text.len() > 253 || text.contains(['\n', '\t']) {
+        return Err("too long; use one line of at most 253 bytes".to_owned());
+    }
+    Ok(text.to_owned())
+}
+
+/// Also tells whether the first match, which an unnamed route is known by, could be read.
+fn matches(reader: &mut Reader, route: &Node, fields: &Fields) -> (Vec<Destination>, bool) {
+    let node = fields.get("match");
+    let Some((node, first)) = node.zip(node.and_then(|node| node.items().next())) else {
+        let fix = "list a name, an address or a CIDR, as in `match: git.example.com`";
+        match fields.meant("match") {
+            _ if fields.is_misspelt("match") => {}
+            Some(empty) => reader.error(empty, format!("`match` is empty; {fix}")),
+            None => reader.error(route, format!("this route has no `match`; {fix}")),
+        }
+        return (Vec::new(), false);
+    };
+    let errors_before = reader.errors;
+    let matches = reader.list("match", node, address::destination);
+    let has_first = reader.errors == errors_before
+        || first
+            .text()
+            .is_some_and(|text| address::destination(text.trim_ascii()).is_ok());
+    (matches, has_first)
+}
+
+fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {
+    if node.is_null() {
+        reader.warning(
+            node,
+            "`ports` has no value, so the route takes every port; list some, or remove it",
+        );
+    } else if node.items().next().is_none() {
+        reader.error(node, "`ports` is an empty list, which could mean none or all; list some, or remove it for all");
+    }
+    reader.list("ports", node, port::range)
+}
+
+fn from(reader: &mut Reader, node: &Node) -> Selector {
+    if node.is_null() || matches!(&node.value, Value::Map(pairs) if pairs.is_empty()) {
+        reader.warning(
+            node,
+            "`from` has no value, so the route takes every pod; fill it in, or remove it",
+        );
+        return Selector::default();
+    }
+    if node.items().all(|item| item.text().is_some()) {
+        reader.error(
+            node,
+            "`from` takes a mapping; write it as in `from: {cidrs: [10.244.1.0/24]}`",
+        );
+        return Selector::default();
+    }
+    let fields = reader.fields(node, &FROM);
+    let mut selector = Selector {
+        cidrs: Vec::new(),
+        host: optional(reader, &fields, "host", host).unwrap_or_default(),
+    };
+    if let Some(cidrs) = fields.meant("cidrs") {
+        if cidrs.items().next().is_none() {
+            reader.error(cidrs, "`cidrs` is empty, which could mean no pod or every pod; list some, or remove it for every pod");
+        } else if selector.host == Host::Only {
+            reader.error(cidrs, "`cidrs` selects pods, and `host: only` leaves out every pod; remove `cidrs`, or write `host: true`");
+        }
+        selector.cidrs = reader.list("cidrs", cidrs, address::cidr);
+    }
+    selector
+}
+
+fn host(text: &str) -> Result<Host, String> {
+    match boolean(text) {
+        Some(true) => Ok(Host::Also),
+        Some(false) => Ok(Host::No),
+        None if text.eq_ignore_ascii_case("only") => Ok(Host::Only),
+        None => Err(format!(
+            "unknown value {}; use `true`, `false` or `only`",
+            quote(text)
+        )),
+    }
+}
+
+fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
+    let node = fields.meant("via");
+    let Some(node) = node.filter(|node| node.items().next().is_some()) else {
+        reader.error(
+            node.unwrap_or(route),
+            "this route has no exit; name one in `via`, or write `via: direct`",
+        );
+        return Via::Exits(Vec::new());
+    };
+    let names = reader.list("via", node, |text| {
+        if text.eq_ignore_ascii_case("direct") {
+            return Ok("direct".to_owned());
+        }
+        exit::check_name(text).map(|()| text.to_owned())
+    });
+    if names == ["direct"] && node.items().count() == 1 {
+        return Via::Direct;
+    }
+    if names.iter().any(|name| name == "direct") {
+        reader.error(
+            node,
+            "`direct` cannot be listed beside exits; to fall back to it, write `onFailure: direct`",
+        );
+    } else if names.len() > MAX_VIA {
+        reader.error(
+            node,
+            format!("`via` lists {} exits; keep at most {MAX_VIA}", names.len()),
+        );
+    } else {
+        return Via::Exits(names);
+    }
+    Via::Exits(Vec::new())
+}
+
+fn on_failure(text: &str) -> Result<OnFailure, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "reject" => Ok(OnFailure::Reject),
+        "direct" => Ok(OnFailure::Direct),
+        _ => Err(format!(
+            "unknown value {}; use `reject` or `direct`",
+            quote(text)
+        )),
+    }
+}

@@ -1,0 +1,131 @@
+//! `byway check`: validates configuration with no agent and no cluster.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use byway_core::{
+    config::{self, Exit, LastGood, Loaded, Route, Standing},
+    problem::{Place, Problem, Severity},
+};
+use serde::Serialize;
+
+use super::output::{self, Format};
+use crate::files::{self, Files};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Files, folders or ConfigMap manifests, checked as one configuration; `-` is standard input
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Verdict<'a> {
+    ok: bool,
+    routes: &'a [Route],
+    exits: &'a BTreeMap<String, Exit>,
+    cluster: Vec<String>,
+    problems: &'a [Problem],
+}
+
+pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
+    let files = gather(&args.paths);
+    let Loaded {
+        config,
+        mut problems,
+        ..
+    } = config::load(&files.sources, &files.unreadable, &LastGood::default());
+    let ok = problems
+        .iter()
+        .all(|problem| problem.severity != Severity::Error);
+    if ok && config.routes.is_empty() {
+        let message = "found no routes; they go under `routes`, in a file or in a labelled \
+                       ConfigMap (of a folder, only *.yaml, *.yml and *.json are read)";
+        problems.push(Problem::warning(Place::default(), message));
+    }
+    let verdict = Verdict {
+        ok,
+        routes: &config.routes,
+        exits: &config.exits,
+        cluster: config.cluster.iter().map(ToString::to_string).collect(),
+        problems: &problems,
+    };
+    match format {
+        Format::Json => output::print_json(&verdict)?,
+        Format::Text => {
+            for problem in &problems {
+                output::print(&output::problem_line(problem))?;
+            }
+            output::print(&summary(&verdict))?;
+        }
+    }
+    Ok(if ok {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn gather(paths: &[PathBuf]) -> Files {
+    let mut all = Files::default();
+    for path in paths.iter().collect::<BTreeSet<_>>() {
+        if path == Path::new("-") {
+            all.add_stream(Path::new("stdin"), io::stdin().lock());
+        } else if let Some(pipe) = open_shell_pipe(path) {
+            all.add_stream(path, pipe);
+        } else {
+            let found = files::read(path);
+            all.sources.extend(found.sources);
+            all.unreadable.extend(found.unreadable);
+        }
+    }
+    all
+}
+
+/// What a shell passes for `<(command)`. Unlike a named FIFO, it has its writer already.
+fn open_shell_pipe(path: &Path) -> Option<File> {
+    let is_inherited = ["/dev/fd", "/proc/self/fd", "/dev/stdin"]
+        .iter()
+        .any(|prefix| path.starts_with(prefix));
+    let is_pipe = is_inherited && fs::metadata(path).ok()?.file_type().is_fifo();
+    is_pipe.then(|| File::open(path).ok())?
+}
+
+fn summary(verdict: &Verdict) -> String {
+    let problems = |severity| {
+        verdict
+            .problems
+            .iter()
+            .filter(|problem| problem.severity == severity)
+            .count()
+    };
+    let routes = verdict
+        .routes
+        .iter()
+        .filter(|route| route.standing == Standing::Current);
+    let mut parts = vec![
+        counted(routes.count(), "valid route"),
+        counted(verdict.exits.len(), "exit"),
+    ];
+    for (severity, noun) in [(Severity::Error, "error"), (Severity::Warning, "warning")] {
+        if problems(severity) > 0 {
+            parts.push(counted(problems(severity), noun));
+        }
+    }
+    format!(
+        "{}: {}",
+        if verdict.ok { "ok" } else { "failed" },
+        parts.join(", ")
+    )
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
