@@ -1,3 +1,7 @@
 //! The lab of network namespaces that the suites, the demo and the benchmark run in.
 
+pub mod git;
+pub mod kube;
 pub mod lab;
+pub mod scratch;
+pub mod vm;

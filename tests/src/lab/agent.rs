@@ -33,6 +33,8 @@ pub struct Byway {
     pub pin_dir: PathBuf,
     /// Added to `byway agent` at its next start.
     pub flags: Vec<String>,
+    /// A program and its arguments, such as `env` or `setpriv`, to run every command through.
+    pub launcher: Vec<String>,
     log_file: PathBuf,
     node: Host,
     agent: Option<Process>,
@@ -51,6 +53,7 @@ impl Byway {
             state_dir: lab.dir().join("state"),
             pin_dir: lab.bpffs().join("byway"),
             flags,
+            launcher: Vec::new(),
             log_file: lab.dir().join("agent.log"),
             node: lab.node.clone(),
             agent: None,
@@ -59,7 +62,9 @@ impl Byway {
 
     /// `byway SUBCOMMAND` on the node, with the lab's folders.
     pub fn command(&self, subcommand: &str) -> Command {
-        let mut command = self.node.command(binary());
+        let mut words = self.launcher.iter().map(PathBuf::from).chain([binary()]);
+        let mut command = self.node.command(words.next().expect("a program"));
+        command.args(words);
         command.arg(subcommand).env("NO_COLOR", "1");
         command.arg("--state-dir").arg(&self.state_dir);
         command.arg("--pin-dir").arg(&self.pin_dir);

@@ -13,6 +13,8 @@ const FAR_DEVICE: &str = "node";
 pub enum ExitKind {
     /// A wireguard-go tun. The node has no route into it.
     WireGuard,
+    /// The same with the kernel's own WireGuard, which the guests of [`crate::vm`] have.
+    KernelWireGuard,
     /// A veth to a router. The node's only route by it is a default that the uplink's outranks.
     Ethernet,
     /// A veth straight to the servers, with [`PRIVATE`] on the link and no other private address.
@@ -49,12 +51,12 @@ impl Exit {
             put_behind(&router, &servers, server_link(number));
             (router, exit_link(number))
         };
-        let is_tunnel = kind == ExitKind::WireGuard;
+        let is_tunnel = matches!(kind, ExitKind::WireGuard | ExitKind::KernelWireGuard);
         Self {
             interface: interface.to_owned(),
             address: router_address.sibling(2),
             mtu: if is_tunnel { 1280 } else { 1500 },
-            tunnel: is_tunnel.then(|| Tunnel::listen(&lab.internet, &router, number)),
+            tunnel: is_tunnel.then(|| Tunnel::listen(kind, &lab.internet, &router, number)),
             node_daemon: None,
             router,
             router_address,
@@ -69,7 +71,7 @@ impl Exit {
     pub fn create(&mut self) {
         let (node, interface, mtu) = (&self.node, &self.interface, self.mtu);
         if let Some(tunnel) = &self.tunnel {
-            self.node_daemon = Some(tunnel.dial(node, interface, mtu));
+            self.node_daemon = tunnel.dial(node, interface, mtu);
             node.ip(&self.address_commands("add"));
             return;
         }
@@ -109,7 +111,7 @@ impl Exit {
     fn address_commands(&self, verb: &str) -> String {
         let (interface, Dual { v4, v6 }) = (&self.interface, self.address);
         let (bits4, bits6) = match self.kind {
-            ExitKind::WireGuard => (32, 128),
+            ExitKind::WireGuard | ExitKind::KernelWireGuard => (32, 128),
             ExitKind::Ethernet | ExitKind::OnLink => (24, 64),
         };
         format!(

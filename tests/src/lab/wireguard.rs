@@ -3,7 +3,7 @@
 use std::{net::SocketAddrV4, path::Path};
 
 use super::{
-    Host, Process,
+    ExitKind, Host, Process,
     addresses::{NODE, exit_link, transport_link},
     run, wait_until,
 };
@@ -11,11 +11,12 @@ use super::{
 const PORT: u16 = 51820;
 
 pub(super) struct Tunnel {
+    kind: ExitKind,
     endpoint: SocketAddrV4,
     far_device: String,
     far_key: Key,
     node_key: Key,
-    _far_daemon: Process,
+    _far_daemon: Option<Process>,
 }
 
 struct Key {
@@ -33,7 +34,7 @@ impl Key {
 
 impl Tunnel {
     /// Connects `router` to the internet and starts its end.
-    pub fn listen(internet: &Host, router: &Host, number: u8) -> Self {
+    pub fn listen(kind: ExitKind, internet: &Host, router: &Host, number: u8) -> Self {
         // Hosts share /run/wireguard, so device names are unique in the lab.
         let far_device = format!("far{number}");
         let transport = transport_link(number);
@@ -50,12 +51,13 @@ impl Tunnel {
              [Peer]\nPublicKey = {}\nAllowedIPs = {}/24, {}/64\n",
             far_key.private, node_key.public, link.v4, link.v6
         );
-        let daemon = start(router, &far_device, &config);
+        let daemon = start(kind, router, &far_device, &config);
         router.bring_up(&far_device, exit_link(number));
         wait_until("WireGuard listens", || {
             router.run("ss -Hlun").contains(&format!(":{PORT}"))
         });
         Self {
+            kind,
             endpoint: SocketAddrV4::new(transport.sibling(2).v4, PORT),
             far_device,
             far_key,
@@ -65,14 +67,14 @@ impl Tunnel {
     }
 
     /// Starts the node's end, and waits for the handshake.
-    pub fn dial(&self, node: &Host, interface: &str, mtu: u16) -> Process {
+    pub fn dial(&self, node: &Host, interface: &str, mtu: u16) -> Option<Process> {
         let config = format!(
             "[Interface]\nPrivateKey = {}\n\
              [Peer]\nPublicKey = {}\nAllowedIPs = 0.0.0.0/0, ::/0\n\
              Endpoint = {}\nPersistentKeepalive = 25\n",
             self.node_key.private, self.far_key.public, self.endpoint
         );
-        let daemon = start(node, interface, &config);
+        let daemon = start(self.kind, node, interface, &config);
         node.ip(&format!("link set dev {interface} mtu {mtu} up"));
         wait_until("the WireGuard handshake", || {
             let latest = node.run(&format!("wg show {interface} latest-handshakes"));
@@ -86,7 +88,21 @@ impl Tunnel {
     }
 }
 
-fn start(host: &Host, device: &str, config: &str) -> Process {
+fn start(kind: ExitKind, host: &Host, device: &str, config: &str) -> Option<Process> {
+    let daemon = if kind == ExitKind::KernelWireGuard {
+        host.ip(&format!("link add name {device} type wireguard"));
+        None
+    } else {
+        Some(start_daemon(host, device))
+    };
+    run(
+        host.command("wg").args(["setconf", device, "/dev/stdin"]),
+        config,
+    );
+    daemon
+}
+
+fn start_daemon(host: &Host, device: &str) -> Process {
     let socket = format!("/run/wireguard/{device}.sock");
     // A killed daemon leaves its socket behind, which would pass for the new one's.
     let _ = host.enter(|| std::fs::remove_file(&socket));
@@ -98,9 +114,5 @@ fn start(host: &Host, device: &str, config: &str) -> Process {
         host.enter(|| Path::new(&socket).exists())
             && host.run("wg show interfaces").contains(device)
     });
-    run(
-        host.command("wg").args(["setconf", device, "/dev/stdin"]),
-        config,
-    );
     daemon
 }

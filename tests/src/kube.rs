@@ -1,0 +1,179 @@
+//! A real Kubernetes API server, with its etcd, on the lab's node.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::lab::addresses::{NODE, SERVICE_NET};
+use crate::lab::{Byway, Host, Lab, Process, eventually, run};
+
+pub const NODE_NAME: &str = "node1";
+
+const ETCD: &str = "http://127.0.0.1:2379";
+const TOKEN: &str = "lab-admin";
+/// The API server needs seconds of processor time to start, so it gets several times the usual wait.
+const WAITS_FOR_START: usize = 5;
+
+pub struct Cluster {
+    node: Host,
+    dir: PathBuf,
+    api_server: Option<Process>,
+    etcd: Process,
+}
+
+impl Cluster {
+    /// A ready API server that knows the node [`NODE_NAME`].
+    pub fn start(lab: &Lab) -> Self {
+        let (node, dir) = (lab.node.clone(), lab.dir().join("kube"));
+        fs::create_dir(&dir).expect("the cluster's folder");
+        let mut etcd = node.command("etcd");
+        // In the lab's /run, which is in memory.
+        etcd.args(["--data-dir", "/run/etcd", "--logger", "zap"]);
+        etcd.args([
+            "--listen-client-urls",
+            ETCD,
+            "--advertise-client-urls",
+            ETCD,
+        ]);
+        etcd.args(["--listen-peer-urls", "http://127.0.0.1:2380"]);
+        let etcd = node.spawn("etcd", etcd);
+
+        let mut cluster = Self {
+            node,
+            dir,
+            api_server: None,
+            etcd,
+        };
+        cluster.write_credentials();
+        cluster.start_api_server();
+        cluster
+            .apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}}));
+        cluster
+    }
+
+    /// Starts the API server on what etcd holds, and waits until it is ready.
+    pub fn start_api_server(&mut self) {
+        let dir = self.dir.display();
+        let mut command = self.node.command("kube-apiserver");
+        command.args([
+            format!("--etcd-servers={ETCD}"),
+            format!("--advertise-address={}", NODE.v4),
+            format!("--service-cluster-ip-range={}", SERVICE_NET.v4),
+            format!("--cert-dir={dir}"),
+            format!("--token-auth-file={dir}/tokens.csv"),
+            format!("--service-account-key-file={dir}/accounts.key"),
+            format!("--service-account-signing-key-file={dir}/accounts.key"),
+            "--service-account-issuer=https://kubernetes.default.svc".to_owned(),
+            "--authorization-mode=Node,RBAC".to_owned(),
+        ]);
+        let mut server = self.node.spawn("kube-apiserver", command);
+        let mut is_ready = || {
+            assert_eq!(self.etcd.exit_status(), None, "etcd: {}", self.etcd.log());
+            assert_eq!(
+                server.exit_status(),
+                None,
+                "kube-apiserver: {}",
+                server.log()
+            );
+            // kubectl is costly to start, so ask only once there is someone to answer.
+            let listens = !self.node.run("ss -Hltn sport = :6443").is_empty();
+            let answer =
+                listens.then(|| self.command().args(["get", "--raw", "/readyz"]).output())?;
+            answer
+                .expect("running kubectl")
+                .status
+                .success()
+                .then_some(())
+        };
+        let ready = (0..WAITS_FOR_START).any(|_| eventually(&mut is_ready).is_some());
+        assert!(ready, "kube-apiserver is not ready: {}", server.log());
+        self.api_server = Some(server);
+    }
+
+    pub fn kill_api_server(&mut self) {
+        self.api_server.take().expect("a running API server");
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.dir.join("kubeconfig")
+    }
+
+    /// Runs kubectl with `arguments`, split at white space. It must succeed.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        run(self.command().args(arguments.split_whitespace()), "")
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifest: &Value) {
+        run(
+            self.command()
+                .args(["apply", "--validate=false", "-f", "-"]),
+            &manifest.to_string(),
+        );
+    }
+
+    /// Creates or replaces a ConfigMap that is labelled for byway.
+    #[track_caller]
+    pub fn apply_routes(&self, namespace: &str, name: &str, keys: &[(&str, &str)]) {
+        self.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"namespace": namespace, "name": name, "labels": {"byway/routes": "true"}},
+            "data": keys.iter().copied().collect::<BTreeMap<_, _>>(),
+        }));
+    }
+
+    /// byway, set to run from the ConfigMaps in `namespace`. No agent runs yet.
+    pub fn byway(&self, lab: &Lab, namespace: &str) -> Byway {
+        let mut byway = lab.byway(&["--kube", "--namespace", namespace, "--node-name", NODE_NAME]);
+        // Without the caller's proxy settings, which name a host outside the lab.
+        byway.launcher = vec![
+            "env".to_owned(),
+            "--ignore-environment".to_owned(),
+            "NO_COLOR=1".to_owned(),
+            format!("KUBECONFIG={}", self.kubeconfig().display()),
+        ];
+        byway
+    }
+
+    fn command(&self) -> Command {
+        let mut kubectl = self.node.command("kubectl");
+        kubectl
+            .env("KUBECONFIG", self.kubeconfig())
+            .env("HOME", &self.dir)
+            .env("NO_PROXY", "*");
+        kubectl
+    }
+
+    fn write_credentials(&self) {
+        let key = self
+            .node
+            .run("openssl ecparam -name prime256v1 -genkey -noout");
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "admin"}}],
+            "users": [{"name": "admin", "user": {"token": TOKEN}}],
+            "clusters": [{"name": "lab", "cluster": {
+                "server": format!("https://{}:6443", NODE.v4),
+                // The API server makes this when it first starts, and includes its authority.
+                "certificate-authority": self.dir.join("apiserver.crt"),
+            }}],
+        });
+        for (name, text) in [
+            ("accounts.key", key),
+            (
+                "tokens.csv",
+                format!("{TOKEN},admin,admin,system:masters\n"),
+            ),
+            ("kubeconfig", kubeconfig.to_string()),
+        ] {
+            fs::write(self.dir.join(name), text).expect("a file in the cluster's folder");
+        }
+    }
+}

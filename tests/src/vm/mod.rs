@@ -1,0 +1,196 @@
+//! Runs programs on other kernels, in qemu.
+//!
+//! The guest has no network device. It sees the host's files at their usual paths, and what it
+//! writes stays in its memory, so any program that runs on the host runs in it unchanged.
+
+mod initramfs;
+mod kernel;
+
+use std::env;
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+pub use kernel::Kernel;
+
+const IN_GUEST: &str = "BYWAY_IN_GUEST";
+const EXIT_MARK: &str = "guest program exited with ";
+const MEMORY: &str = "2G";
+/// Ends a guest that hangs.
+const TIME_LIMIT: &str = "15m";
+
+pub struct Outcome {
+    pub exit_code: u8,
+    /// The program's output, mixed with the kernel's warnings.
+    pub console: String,
+}
+
+/// Runs `body` on `kernel`, by running the calling test again in a guest.
+pub fn test_on(kernel: Kernel, body: impl FnOnce()) {
+    if env::var_os(IN_GUEST).is_some() {
+        return body();
+    }
+    let thread = std::thread::current();
+    let test = thread.name().expect("a test's thread has the test's name");
+    let mut again = Command::new(env::current_exe().expect("the test program's path"));
+    again.args([test, "--exact", "--nocapture"]);
+    let Outcome { exit_code, console } = run(kernel, &again).expect("cannot run the guest");
+    println!("{}", console.replace("test result:", "in the guest:"));
+    assert_eq!(exit_code, 0, "{test} failed on {kernel:?}");
+    assert!(
+        console.contains(" 1 passed;"),
+        "the guest did not run {test}"
+    );
+}
+
+/// Boots `kernel` and runs `command` in it as root, with this process's `PATH` and `BYWAY_*`.
+pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
+    let tools = tools_folder()?;
+    let image = kernel.find(&tools)?;
+    let scratch = tempfile::tempdir()?;
+    let initramfs = initramfs::build(scratch.path(), &image, &job(&image, command)?)?;
+    let socket = scratch.path().join("files.sock");
+    let host_log = scratch.path().join("host.log");
+    let log = File::create(&host_log)?;
+    let _files = FileServer::start(&tools, &socket, log.try_clone()?)?;
+
+    let qemu = Command::new("timeout")
+        .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
+        .args([
+            "-nodefaults",
+            "-no-reboot",
+            "-display",
+            "none",
+            "-nic",
+            "none",
+            "-serial",
+            "stdio",
+        ])
+        // Emulated everywhere, so that a run does not depend on the host's virtualisation.
+        .args([
+            "-accel",
+            "tcg",
+            "-cpu",
+            "qemu64,+rdrand",
+            "-smp",
+            "2",
+            "-m",
+            MEMORY,
+        ])
+        .args(["-machine", "q35,memory-backend=ram", "-object"])
+        .arg(format!(
+            "memory-backend-memfd,id=ram,share=on,size={MEMORY}"
+        ))
+        .arg("-chardev")
+        .arg(format!("socket,id=files,path={}", socket.display()))
+        .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"])
+        .arg("-L")
+        .arg(tools.join("root/usr/share/seabios"))
+        .arg("-L")
+        .arg(tools.join("root/usr/share/qemu"))
+        .arg("-kernel")
+        .arg(image.vmlinuz())
+        .arg("-initrd")
+        .arg(initramfs)
+        .args([
+            "-append",
+            "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests",
+        ])
+        .env(
+            "QEMU_MODULE_DIR",
+            tools.join("root/usr/lib/x86_64-linux-gnu/qemu"),
+        )
+        .stderr(log)
+        .output()?;
+
+    let console = String::from_utf8_lossy(&qemu.stdout).replace('\r', "");
+    let exit_code = console
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix(EXIT_MARK)?.parse().ok());
+    match exit_code {
+        Some(exit_code) => Ok(Outcome { exit_code, console }),
+        None => bail!(
+            "the guest ended before its program did (qemu: {})\n{console}\n{}",
+            qemu.status,
+            fs::read_to_string(host_log)?
+        ),
+    }
+}
+
+/// The script that the guest runs once the host's files are its root.
+fn job(image: &kernel::Image, command: &Command) -> Result<String> {
+    let inherited = env::vars_os().filter(|(name, _)| {
+        name == "PATH"
+            || name == "HOME"
+            || name == "RUST_BACKTRACE"
+            || name.to_string_lossy().starts_with("BYWAY_")
+    });
+    let own = command
+        .get_envs()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())));
+    let mut words: Vec<String> = inherited
+        .chain(own)
+        .map(|(name, value)| format!("{}={}", name.display(), value.display()))
+        .collect();
+    words.push(format!("{IN_GUEST}=1"));
+    words.push(command.get_program().display().to_string());
+    words.extend(command.get_args().map(|word| word.display().to_string()));
+
+    let line = shlex::try_join(words.iter().map(String::as_str))?;
+    let quote = |path: &Path| shlex::try_quote(&path.to_string_lossy()).map(String::from);
+    let folder = quote(command.get_current_dir().unwrap_or(&env::current_dir()?))?;
+    let modules = quote(&image.modules())?;
+    Ok(format!(
+        "mkdir -p /lib/modules && mount --bind {modules} /lib/modules && cd {folder} &&\n\
+         /usr/bin/env {line} </dev/null\n\
+         printf '\\n{EXIT_MARK}%s\\n' $?\n\
+         stty sane # returns once the console has sent everything\n\
+         /run/busybox reboot -f\n"
+    ))
+}
+
+fn tools_folder() -> Result<PathBuf> {
+    let folder =
+        env::var_os("BYWAY_TOOLS").context("BYWAY_TOOLS is not set: use `cargo xtask test`")?;
+    Ok(folder.into())
+}
+
+/// Serves the host's files to one guest.
+struct FileServer(Child);
+
+impl FileServer {
+    fn start(tools: &Path, socket: &Path, log: File) -> Result<Self> {
+        let program = ["root/usr/libexec/virtiofsd", "root/usr/lib/qemu/virtiofsd"]
+            .map(|path| tools.join(path))
+            .into_iter()
+            .find(|path| path.exists())
+            .context("no virtiofsd: run `cargo xtask setup vm`")?;
+        // Handed a socket that already listens, so qemu need not wait for it.
+        let listener = OwnedFd::from(UnixListener::bind(socket)?);
+        let server = Command::new(program)
+            .args([
+                "--fd=0",
+                "--rlimit-nofile=0",
+                "-o",
+                "source=/,sandbox=chroot,cache=always",
+            ])
+            .stdin(listener)
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()?;
+        Ok(Self(server))
+    }
+}
+
+impl Drop for FileServer {
+    fn drop(&mut self) {
+        // It has usually ended by itself, when qemu hung up.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

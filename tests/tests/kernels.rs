@@ -1,0 +1,105 @@
+//! The programs load and carry traffic on older kernels, whose verifiers are stricter.
+
+use std::fs;
+
+use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET, PUBLIC};
+use byway_tests::lab::{Byway, Counter, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport};
+use byway_tests::vm::{self, Kernel};
+
+const PORT: u16 = 7;
+/// CAP_NET_ADMIN, CAP_PERFMON and CAP_BPF.
+const CAPABILITIES: u64 = 1 << 12 | 1 << 38 | 1 << 39;
+
+#[test]
+fn linux_6_1_carries_traffic_with_classic_tc() {
+    vm::test_on(Kernel::Linux6_1, || carries_traffic("tc"));
+}
+
+#[test]
+fn linux_6_12_carries_traffic_with_tcx() {
+    vm::test_on(Kernel::Linux6_12, || carries_traffic("tcx"));
+}
+
+fn carries_traffic(attach: &str) {
+    let lab = Lab::default();
+    let pod = lab.pod();
+    let tunnel = lab.exit(ExitKind::KernelWireGuard, "wg0");
+    let wire = lab.exit(ExitKind::Ethernet, "wire0");
+    let _servers = [
+        Server::start(&tunnel.servers, PRIVATE, PORT),
+        Server::start(&wire.servers, PUBLIC, PORT),
+        Server::start(&lab.internet, PUBLIC, PORT),
+    ];
+
+    let mut byway = lab.byway(&[]);
+    byway.write_config(&format!(
+        "exits: {{tunnel: {{interface: wg0}}, wire: {{interface: wire0}}}}\n\
+         routes:\n\
+         - {{name: tunnel, match: [{}, '{}'], via: tunnel}}\n\
+         - {{name: wire, match: [{}, '{}'], via: wire}}\n",
+        PRIVATE_NET.v4, PRIVATE_NET.v6, PUBLIC.v4, PUBLIC.v6
+    ));
+    start_with_least_privilege(&mut byway);
+    assert_eq!(byway.status().attach.as_deref(), Some(attach));
+    byway.wait_for_pod(&pod);
+
+    for (exit, server) in [(&tunnel, PRIVATE), (&wire, PUBLIC)] {
+        byway.wait_for_exit(exit);
+        for family in Family::BOTH {
+            exchange(&byway, &pod, exit, server, family);
+        }
+    }
+    assert_eq!(lab.leaked(), 0);
+
+    byway.stop();
+    byway.cleanup();
+    assert!(!lab.node.enter(|| byway.pin_dir.exists()), "pins are left");
+    for family in Family::BOTH {
+        let connection = pod.connect(Transport::Tcp, PUBLIC.at(family, PORT));
+        assert_eq!(
+            connection.expect("a direct connection").seen.host,
+            "internet"
+        );
+    }
+}
+
+fn start_with_least_privilege(byway: &mut Byway) {
+    let launcher = [
+        "setpriv",
+        "--inh-caps=-all",
+        "--bounding-set=-all,+net_admin,+perfmon,+bpf",
+    ];
+    byway.launcher = launcher.map(String::from).into();
+    let agent = byway.spawn_agent();
+    let process = format!("/proc/{}/status", agent.id());
+    byway.adopt(agent);
+    let process = fs::read_to_string(process).expect("the agent's process");
+    assert!(
+        process.contains(&format!("CapPrm:\t{CAPABILITIES:016x}")),
+        "{process}"
+    );
+}
+
+fn exchange(byway: &Byway, pod: &Pod, exit: &Exit, server: Dual, family: Family) {
+    let case = format!("{family:?} through {}", exit.interface);
+    for (transport, length) in [(Transport::Tcp, 200_000), (Transport::Udp, 1_000)] {
+        let case = format!("{transport:?} over {case}");
+        let connection = pod
+            .connect(transport, server.at(family, PORT))
+            .expect(&case);
+        assert_eq!(connection.seen.host, exit.servers.name(), "{case}");
+        assert_eq!(connection.seen.from.ip(), exit.address.of(family), "{case}");
+        connection.echo(length).expect(&case);
+        let flows = byway.flows();
+        let flow = flows.iter().find(|flow| flow.source == connection.local());
+        assert_eq!(flow.expect(&case).path, "fast", "{case}");
+    }
+
+    // The internet answers for one of the servers' addresses too, so see where the ping went.
+    let pings = Counter::new(
+        &exit.servers,
+        "icmp type echo-request; icmpv6 type echo-request",
+    );
+    pod.ping(server.of(family)).expect(&case);
+    assert_eq!(pings.packets(), 1, "ping over {case}");
+}

@@ -1,0 +1,111 @@
+//! The demo and the benchmark, run as their users run them.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use byway_tests::git;
+use byway_tests::lab::{binary, eventually};
+
+#[test]
+fn the_demo_fails_then_clones_and_leaves_nothing() {
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_demo"), &[], &binary());
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8_lossy(&output.stdout);
+    let mut rest = &*text;
+    for expected in [
+        "ssh: connect to host git.example.com",
+        "byway agent",
+        git::README,
+        "byway routes",
+        git::NAME,
+        "byway flows",
+        ":22",
+    ] {
+        let found = rest.split_once(expected);
+        rest = found
+            .unwrap_or_else(|| panic!("{expected:?} is not where it belongs in\n{text}"))
+            .1;
+    }
+}
+
+#[test]
+fn an_interrupted_demo_leaves_nothing() {
+    // Interrupts the demo when it asks for the flows, with everything running.
+    let folder = tempfile::tempdir().unwrap();
+    let product = folder.path().join("byway");
+    let script = format!(
+        "#!/bin/sh\n[ \"$1\" != flows ] || kill -INT $PPID\nexec '{}' \"$@\"\n",
+        binary().display()
+    );
+    fs::write(&product, script).unwrap();
+    fs::set_permissions(&product, Permissions::from_mode(0o755)).unwrap();
+
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_demo"), &[], &product);
+    assert_eq!(output.status.signal(), Some(libc::SIGINT), "{output:?}");
+}
+
+#[test]
+fn the_benchmark_measures_every_path() {
+    let arguments = ["--rounds", "1", "--milliseconds", "20"];
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_bench"), &arguments, &binary());
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8_lossy(&output.stdout);
+    for (path, measures) in [
+        ("bare wire", 4),
+        ("byway", 4),
+        ("iptables masquerade", 4),
+        ("proxy pod with DNAT", 4),
+        ("SOCKS5 sidecar", 3),
+    ] {
+        let row = text
+            .lines()
+            .find(|line| line.starts_with(&format!("| {path} |")));
+        let cells = row
+            .unwrap_or_else(|| panic!("no {path} in\n{text}"))
+            .split('|');
+        let figures = cells.filter(|cell| cell.trim().replace(',', "").parse::<f64>().is_ok());
+        assert_eq!(figures.count(), measures, "{path} in\n{text}");
+    }
+}
+
+/// Runs `program`, and checks that none of its processes or temporary files remain.
+fn run_leaving_nothing(program: &str, arguments: &[&str], product: &Path) -> Output {
+    let temporary = tempfile::tempdir().unwrap();
+    let shared_memory = labs_in(Path::new("/dev/shm"));
+    // A shell makes its background jobs ignore SIGINT, and their children inherit that.
+    let child = Command::new("env")
+        .args(["--default-signal=INT", program])
+        .args(arguments)
+        .env("BYWAY_BIN", product)
+        .env("TMPDIR", temporary.path())
+        .process_group(0)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let group = child.id().to_string();
+    let output = child.wait_with_output().unwrap();
+
+    let survivors = || {
+        let mut pgrep = Command::new("pgrep");
+        pgrep.args(["--list-full", "--runstates", "D,R,S,T", "--pgroup", &group]);
+        String::from_utf8(pgrep.output().unwrap().stdout).unwrap()
+    };
+    eventually(|| survivors().is_empty().then_some(()));
+    assert_eq!(survivors(), "");
+    assert_eq!(labs_in(temporary.path()), 0);
+    assert_eq!(labs_in(Path::new("/dev/shm")), shared_memory);
+    output
+}
+
+fn labs_in(folder: &Path) -> usize {
+    let names = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
+    names
+        .filter(|name| name.to_string_lossy().starts_with("byway-"))
+        .count()
+}
