@@ -19,5 +19,8 @@ for module in /modules/*; do /busybox insmod "$module"; done
 /busybox ln -s fd/0 /guest/dev/stdin
 /busybox mkdir /guest/dev/shm
 /busybox mount -t tmpfs -o mode=755 run /guest/run
+# It may be a link into the /run that is now empty.
+/busybox rm -f /guest/etc/resolv.conf
+/busybox touch /guest/etc/resolv.conf
 /busybox cp /busybox /job /guest/run
 exec /busybox switch_root /guest /run/busybox sh /run/job

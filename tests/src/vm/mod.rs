@@ -3,18 +3,18 @@
 //! The guest has no network device. It sees the host's files at their usual paths, and what it
 //! writes stays in its memory, so any program that runs on the host runs in it unchanged.
 
+mod file_server;
 mod initramfs;
 mod kernel;
 
 use std::env;
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
+use file_server::FileServer;
 pub use kernel::Kernel;
 
 const IN_GUEST: &str = "BYWAY_IN_GUEST";
@@ -158,39 +158,4 @@ fn tools_folder() -> Result<PathBuf> {
     let folder =
         env::var_os("BYWAY_TOOLS").context("BYWAY_TOOLS is not set: use `cargo xtask test`")?;
     Ok(folder.into())
-}
-
-/// Serves the host's files to one guest.
-struct FileServer(Child);
-
-impl FileServer {
-    fn start(tools: &Path, socket: &Path, log: File) -> Result<Self> {
-        let program = ["root/usr/libexec/virtiofsd", "root/usr/lib/qemu/virtiofsd"]
-            .map(|path| tools.join(path))
-            .into_iter()
-            .find(|path| path.exists())
-            .context("no virtiofsd: run `cargo xtask setup vm`")?;
-        // Handed a socket that already listens, so qemu need not wait for it.
-        let listener = OwnedFd::from(UnixListener::bind(socket)?);
-        let server = Command::new(program)
-            .args([
-                "--fd=0",
-                "--rlimit-nofile=0",
-                "-o",
-                "source=/,sandbox=chroot,cache=always",
-            ])
-            .stdin(listener)
-            .stdout(Stdio::null())
-            .stderr(log)
-            .spawn()?;
-        Ok(Self(server))
-    }
-}
-
-impl Drop for FileServer {
-    fn drop(&mut self) {
-        // It has usually ended by itself, when qemu hung up.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }

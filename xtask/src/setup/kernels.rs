@@ -34,7 +34,7 @@ pub fn provide(tools: &Tools) -> Result<()> {
 
 /// mmdebstrap reaches Debian 12's archive from any distribution, and leaves apt's sources alone.
 fn unpack_kernels(tools: &Tools, folder: &Path) -> Result<()> {
-    apt::install(&["mmdebstrap", "debian-archive-keyring"])?;
+    apt::install(&["mmdebstrap", "debian-archive-keyring", "gpg"])?;
     announce(&format!(
         "Unpacking Debian's 6.1 and 6.12 kernels into {}",
         folder.display()
