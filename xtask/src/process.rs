@@ -60,12 +60,11 @@ pub fn require_root(purpose: &str) -> Result<()> {
     if is_root() {
         return Ok(());
     }
+    let refusal =
+        format!("root is needed to {purpose}: run this as root, or as a user who may use sudo");
+    ensure!(find_program("sudo").is_some(), refusal);
     announce(&format!("Using sudo to {purpose}"));
-    ensure!(
-        find_program("sudo").is_some() && Command::new("sudo").arg("true").run().is_ok(),
-        "root is needed to {purpose}: run this as root, or as a user who may use sudo"
-    );
-    Ok(())
+    Command::new("sudo").arg("true").run().context(refusal)
 }
 
 /// `env`, run as root. sudo drops the environment, so variables follow as `NAME=VALUE` arguments.

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::apt;
 use crate::process::{Run, announce, find_program};
-use crate::tools::Tools;
+use crate::tools::{Tools, remove_folder};
 
 const MICROMAMBA_URL: &str = "https://github.com/mamba-org/micromamba-releases/releases/download/2.9.0-0/micromamba-linux-64";
 const MICROMAMBA_SHA256: &str = "366cd9cd8be14df1ab8ed50352a82111082a36686b2d389fdb79a92c3fafb3e3";
@@ -52,7 +52,8 @@ pub fn provide(
         if let Dependencies::Skip = dependencies {
             create.arg("--no-deps");
         }
-        create.run()
+        create.run()?;
+        remove_folder(&cache)
     })
 }
 
