@@ -1,11 +1,11 @@
 //! What one load leaves for the next to fall back on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Exit, Route};
+use super::{Destination, Exit, PortRange, Route, Selector, source::owner};
 use crate::problem::Place;
 
 /// The last good version of every entry.
@@ -20,6 +20,9 @@ pub struct LastGood {
     /// Includes the routes that never were good, so that they go on rejecting when their source
     /// stops parsing.
     pub(super) routes: Vec<Route>,
+    /// The broken entries that have no last good version, so that a route which is deleted later is
+    /// not mistaken for it.
+    pub(super) never_good: BTreeSet<Traffic>,
 }
 
 /// What one source adds to `cluster`.
@@ -28,4 +31,25 @@ pub struct LastGood {
 pub(super) struct ClusterRanges {
     pub place: Place,
     pub ranges: Vec<IpNet>,
+}
+
+/// What tells one entry from another when names do not.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Traffic {
+    owner: String,
+    matches: Vec<Destination>,
+    ports: Vec<PortRange>,
+    from: Selector,
+}
+
+impl Traffic {
+    pub fn of(route: &Route) -> Self {
+        Self {
+            owner: owner(&route.place).to_owned(),
+            matches: route.matches.clone(),
+            ports: route.ports.clone(),
+            from: route.from.clone(),
+        }
+    }
 }

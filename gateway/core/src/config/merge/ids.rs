@@ -10,8 +10,9 @@ use crate::config::{Host, Route, Standing, source::owner};
 /// Of the ports, and of the ranges in `from`, that a name spells out.
 const MAX_LISTED: usize = 3;
 
-pub fn assign(routes: &mut [Route]) {
-    let mut taken: HashSet<String> = routes.iter().map(|route| route.id.clone()).collect();
+/// `taken` holds the ids that a `name` claims, whether or not its route is in force.
+pub fn assign(routes: &mut [Route], mut taken: HashSet<String>) {
+    taken.extend(routes.iter().map(|route| route.id.clone()));
     let mut sharers: HashMap<String, usize> = HashMap::new();
     for route in routes
         .iter()

@@ -21,8 +21,9 @@ pub fn merge(written: Written, previous: &LastGood, report: &mut Report) -> (Con
     references::check_names(&mut entries, &previous.routes, report);
     references::check_exits(&mut entries, &written.exits, &exits, report);
     references::check_targets(&mut entries, &cluster, report);
-    let mut routes = succession::settle(entries, &previous.routes, &written.doubts);
-    ids::assign(&mut routes);
+    let named_ids = entries.iter().map(|entry| entry.route.id.clone()).collect();
+    let (mut routes, never_good) = succession::settle(entries, previous, &written.doubts);
+    ids::assign(&mut routes, named_ids);
     routes.sort_by(|a, b| a.id.cmp(&b.id));
     exits::keep_for(&routes, &mut exits, &written.present, previous, report);
 
@@ -38,6 +39,7 @@ pub fn merge(written: Written, previous: &LastGood, report: &mut Report) -> (Con
         cluster: cluster_by_source,
         exits,
         routes,
+        never_good,
     };
     (config, last_good)
 }

@@ -3,42 +3,50 @@
 //! An id is not enough to go by: the edit may have broken the very field that the id comes from.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     hash::Hash,
 };
 
 use super::rejecting;
 use crate::config::{
-    Destination, Route, Standing,
+    Destination, LastGood, Route, Standing,
+    last_good::Traffic,
     read::RouteEntry,
     source::{SourceSet, owner},
 };
 
-/// The routes to keep. New ones that have no `name` still lack an id.
-pub fn settle(entries: Vec<RouteEntry>, previous: &[Route], doubts: &SourceSet) -> Vec<Route> {
+/// The routes to keep, and the broken entries that have nothing to fall back on. New routes that
+/// have no `name` still lack an id.
+pub fn settle(
+    entries: Vec<RouteEntry>,
+    last_good: &LastGood,
+    doubts: &SourceSet,
+) -> (Vec<Route>, BTreeSet<Traffic>) {
+    let previous = &last_good.routes;
     let is_all_clear = entries.iter().all(|entry| !entry.is_broken)
         && !previous.iter().any(|route| doubts.covers(&route.place));
     if is_all_clear {
-        return entries.into_iter().map(|entry| entry.route).collect();
+        return (
+            entries.into_iter().map(|entry| entry.route).collect(),
+            BTreeSet::new(),
+        );
     }
 
+    let (rejecting_before, mut good_before): (Vec<&Route>, Vec<&Route>) = previous
+        .iter()
+        .partition(|route| route.standing == Standing::Broken);
+    // Of two equal routes, a sound entry takes the current one and a broken entry the kept one.
+    good_before.sort_by_key(|route| route.standing == Standing::LastGood);
     let mut pairing = Pairing {
         entries: &entries,
-        previous,
+        previous: &good_before,
         forebears: vec![None; entries.len()],
-        is_paired: vec![false; previous.len()],
+        is_paired: vec![false; good_before.len()],
     };
     pairing.pair_by(|route| (!route.id.is_empty()).then_some(&route.id));
-    pairing.pair_by(|route| {
-        Some((
-            owner(&route.place),
-            &route.matches,
-            &route.ports,
-            &route.from,
-        ))
-    });
+    pairing.pair_by(|route| Some(Traffic::of(route)));
     pairing.pair_by(|route| Some((first_match(route)?, &route.ports, &route.from)));
-    let kin = pairing.take_kin();
+    let kin = pairing.take_kin(&last_good.never_good);
     pairing.pair_by(|route| {
         first_match(route)
             .filter(|(_, first)| route.name.is_empty() || route.name == first.to_string())
@@ -49,42 +57,84 @@ pub fn settle(entries: Vec<RouteEntry>, previous: &[Route], doubts: &SourceSet) 
         ..
     } = pairing;
 
-    let vanished = previous
+    let vanished = good_before
         .iter()
         .zip(is_paired)
         .filter(|(route, is_paired)| !is_paired && doubts.covers(&route.place));
     let mut routes: Vec<Route> = vanished
         .map(|(route, _)| route)
-        .chain(kin.iter().copied())
-        .map(kept)
+        .chain(&kin)
+        .map(|route| kept(route))
         .collect();
     let held_by_kin: HashSet<_> = kin.into_iter().flat_map(destinations).collect();
-    let mut never_good = Vec::new();
-    for (entry, forebear) in entries.into_iter().zip(forebears) {
-        let can_reject = !entry.route.matches.is_empty();
-        match forebear {
-            _ if !entry.is_broken => routes.push(entry.route),
-            Some(old)
-                if old.standing != Standing::Broken || !(can_reject || entry.is_hands_off) =>
-            {
-                routes.push(Route {
-                    place: entry.route.place,
-                    ..kept(old)
-                });
+    let (mut never_good, mut rejecters) = (BTreeSet::new(), Vec::new());
+    for (entry, forebear) in entries.iter().zip(&forebears) {
+        if !entry.is_broken {
+            routes.push(entry.route.clone());
+        } else if let Some(old) = forebear {
+            routes.push(Route {
+                place: entry.route.place.clone(),
+                ..kept(old)
+            });
+        } else if last_good.never_good.contains(&Traffic::of(&entry.route))
+            || !destinations(&entry.route).any(|each| held_by_kin.contains(&each))
+        {
+            never_good.insert(Traffic::of(&entry.route));
+            if !entry.is_hands_off {
+                rejecters.push(rejecting(entry.route.clone()));
             }
-            None if destinations(&entry.route).any(|each| held_by_kin.contains(&each)) => {}
-            _ if can_reject && !entry.is_hands_off => never_good.push(rejecting(entry.route)),
-            _ => {}
         }
     }
-    yield_to_working(&mut never_good, &routes);
-    routes.extend(never_good);
-    routes
+    yield_to_working(&mut rejecters, &routes);
+    let mut stale = rejecting_before.into_iter().cloned().collect();
+    yield_to_working(&mut stale, &routes);
+    keep_unaccounted_for(&mut stale, &entries, &forebears, doubts);
+    routes.extend(stale.into_iter().chain(rejecters));
+    (routes, never_good)
+}
+
+/// Of the routes that were rejecting, keeps those whose text can no longer be made out.
+fn keep_unaccounted_for(
+    before: &mut Vec<Route>,
+    entries: &[RouteEntry],
+    forebears: &[Option<&Route>],
+    doubts: &SourceSet,
+) {
+    let mut is_replaced_by_id = HashMap::new();
+    let mut restated: HashMap<_, HashSet<_>> = HashMap::new();
+    let mut mended = HashSet::new();
+    for (entry, forebear) in entries.iter().zip(forebears) {
+        let route = &entry.route;
+        is_replaced_by_id.insert(
+            &route.id,
+            !route.matches.is_empty() || entry.is_hands_off || forebear.is_some(),
+        );
+        if entry.is_broken {
+            restated
+                .entry((&route.ports, &route.from))
+                .or_default()
+                .extend(destinations(route));
+        } else if forebear.is_none() {
+            mended.extend(first_match(route));
+        }
+    }
+    let is_restated = |route: &Route| {
+        let again = restated.get(&(&route.ports, &route.from));
+        again.is_some_and(|again| destinations(route).all(|each| again.contains(&each)))
+    };
+    before.retain(|route| match is_replaced_by_id.get(&route.id) {
+        Some(is_replaced) => !is_replaced,
+        None => {
+            doubts.covers(&route.place)
+                && !is_restated(route)
+                && !first_match(route).is_some_and(|first| mended.contains(&first))
+        }
+    });
 }
 
 struct Pairing<'e, 'p> {
     entries: &'e [RouteEntry],
-    previous: &'p [Route],
+    previous: &'e [&'p Route],
     /// For each entry.
     forebears: Vec<Option<&'p Route>>,
     /// For each previous route.
@@ -110,48 +160,44 @@ impl<'e, 'p: 'e> Pairing<'e, 'p> {
                         key(&entry.route).and_then(|key| singles.get_mut(&key)?.pop())
                 {
                     self.is_paired[index] = true;
-                    *forebear = Some(&self.previous[index]);
+                    *forebear = Some(self.previous[index]);
                 }
             }
         }
     }
 
-    /// The vanished good routes that share a destination with a broken entry that is still single.
+    /// The vanished routes that share a destination with a newly broken entry that is still single.
     /// It may be an edit of any of them.
-    fn take_kin(&mut self) -> Vec<&'p Route> {
+    fn take_kin(&mut self, never_good: &BTreeSet<Traffic>) -> Vec<&'p Route> {
         let entries = self.entries.iter().zip(&self.forebears);
         let wanted: HashSet<_> = entries
             .filter(|(entry, forebear)| entry.is_broken && forebear.is_none())
+            .filter(|(entry, _)| !never_good.contains(&Traffic::of(&entry.route)))
             .flat_map(|(entry, _)| destinations(&entry.route))
             .collect();
         let mut kin = Vec::new();
         for (route, is_paired) in self.previous.iter().zip(&mut self.is_paired) {
-            if !*is_paired
-                && route.standing != Standing::Broken
-                && destinations(route).any(|each| wanted.contains(&each))
-            {
+            if !*is_paired && destinations(route).any(|each| wanted.contains(&each)) {
                 *is_paired = true;
-                kin.push(route);
+                kin.push(*route);
             }
         }
         kin
     }
 }
 
-/// A broken copy of a working route must not tie with it, and perhaps win.
-fn yield_to_working(never_good: &mut Vec<Route>, others: &[Route]) {
-    let mut working: HashMap<_, HashSet<&Destination>> = HashMap::new();
-    for route in others
-        .iter()
-        .filter(|route| route.standing != Standing::Broken)
-    {
-        working
+/// A broken copy of a working route must not tie with it, and perhaps win. Also drops the routes
+/// that have nothing to reject.
+fn yield_to_working(rejecters: &mut Vec<Route>, working: &[Route]) {
+    let mut carried: HashMap<_, HashSet<&Destination>> = HashMap::new();
+    for route in working {
+        carried
             .entry((route.ports.clone(), route.from.clone()))
             .or_default()
             .extend(&route.matches);
     }
-    never_good.retain_mut(|route| {
-        if let Some(taken) = working.get(&(route.ports.clone(), route.from.clone())) {
+    rejecters.retain_mut(|route| {
+        if let Some(taken) = carried.get(&(route.ports.clone(), route.from.clone())) {
             route
                 .matches
                 .retain(|destination| !taken.contains(destination));
@@ -161,11 +207,10 @@ fn yield_to_working(never_good: &mut Vec<Route>, others: &[Route]) {
 }
 
 fn kept(route: &Route) -> Route {
-    let mut route = route.clone();
-    if route.standing == Standing::Current {
-        route.standing = Standing::LastGood;
+    Route {
+        standing: Standing::LastGood,
+        ..route.clone()
     }
-    route
 }
 
 fn destinations(route: &Route) -> impl Iterator<Item = (&str, &Destination)> {

@@ -56,9 +56,8 @@ fn object(reader: &mut Reader, node: &Node, budget: &mut Budget) {
                 object(reader, item, budget);
             }
         }
-        kind if label.is_some()
-            && kind.is_none_or(|kind| closest(kind, ["ConfigMap"]).is_some()) =>
-        {
+        Some("Secret") => {}
+        _ if label.is_some() && node.get("data").is_some() => {
             let place = node.get("kind").unwrap_or(node);
             reader.error(
                 place,

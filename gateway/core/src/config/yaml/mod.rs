@@ -5,12 +5,13 @@
 
 mod build;
 mod diagnose;
+mod json;
 
 use std::{borrow::Cow, rc::Rc};
 
 pub use build::Budget;
 
-use super::limits::{self, MAX_DOCUMENTS, MAX_SOURCE_BYTES};
+use super::limits::{self, MAX_DOCUMENTS, MAX_SOURCE_BYTES, MAX_VALUES};
 
 /// Cheap to clone: an alias shares its anchor's value.
 #[derive(Clone)]
@@ -84,6 +85,12 @@ pub fn parse(text: &str, budget: &mut Budget) -> Vec<Result<Node, SyntaxError>> 
     if text.len() > MAX_SOURCE_BYTES {
         return refuse(limits::too_large());
     }
+    // The parser holds a whole `[...]` in memory before it yields the first value to count.
+    if text.bytes().filter(|byte| *byte == b',').count() > MAX_VALUES {
+        return refuse(format!(
+            "more than the limit of {MAX_VALUES} values; split it into several files"
+        ));
+    }
     let text = normalise(text);
     let Some(documents) = split(&text) else {
         return refuse(format!(
@@ -92,7 +99,11 @@ pub fn parse(text: &str, budget: &mut Budget) -> Vec<Result<Node, SyntaxError>> 
     };
     let mut parsed = Vec::new();
     for (lines_before, document) in documents {
-        parsed.push(build::document(&untab_json(document), lines_before, budget));
+        parsed.push(build::document(
+            &json::as_yaml(document),
+            lines_before,
+            budget,
+        ));
         if budget.is_spent() {
             break;
         }
@@ -108,16 +119,6 @@ fn normalise(text: &str) -> Cow<'_, str> {
     }
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     text.replace("\n\u{feff}", "\n").into()
-}
-
-/// JSON allows a tab wherever it allows a space. YAML does not.
-fn untab_json(document: &str) -> Cow<'_, str> {
-    let body = document.trim_start_matches("---").trim_start();
-    if body.starts_with('{') && body.contains('\t') {
-        document.replace('\t', " ").into()
-    } else {
-        document.into()
-    }
 }
 
 /// Each document with the number of lines before it, or `None` if there are too many. YAML allows

@@ -1,0 +1,181 @@
+//! `byway check`, and with it the reading of files and folders.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::symlink,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const GOOD: &str =
+    "exits:\n  t: {interface: tun0}\nroutes:\n  - match: git.example.com\n    via: t\n";
+
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn path(&self, name: &str) -> std::path::PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+
+    /// The exit code and the standard output.
+    fn check(&self, args: &[&str], input: &str) -> (i32, String) {
+        let mut child = Command::new(env!("CARGO_BIN_EXE_byway"))
+            .arg("check")
+            .args(args)
+            .current_dir(&self.0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(input.as_bytes())
+            .unwrap();
+        let output = child.wait_with_output().unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8(output.stdout).unwrap(),
+        )
+    }
+
+    fn verdict(&self, path: &str) -> Value {
+        serde_json::from_str(&self.check(&["-o", "json", path], "").1).unwrap()
+    }
+}
+
+#[test]
+fn a_good_configuration_passes_from_a_file_or_a_pipe() {
+    let folder = Folder::new();
+    folder.write("routes", GOOD);
+    let passed = (0, "ok: 1 valid route, 1 exit\n".to_owned());
+    assert_eq!(folder.check(&["routes", "routes"], ""), passed);
+    assert_eq!(folder.check(&["-"], GOOD), passed);
+    assert_eq!(folder.check(&["/dev/stdin"], GOOD), passed);
+}
+
+#[test]
+fn an_error_exits_1_and_names_its_place() {
+    let folder = Folder::new();
+    folder.write(
+        "r.yaml",
+        format!("{GOOD}  - mtach: a.example\n    via: t\n"),
+    );
+    let message = "unknown field `mtach`, did you mean `match`?";
+    let printed =
+        format!("error: r.yaml, line 6: {message}\nfailed: 1 valid route, 1 exit, 1 error\n");
+    assert_eq!(folder.check(&["r.yaml"], ""), (1, printed));
+
+    let verdict = folder.verdict("r.yaml");
+    assert_eq!(verdict["ok"], false);
+    assert_eq!(verdict["routes"][0]["id"], "r.yaml/git.example.com");
+    assert_eq!(verdict["exits"]["t"]["interface"], "tun0");
+    assert_eq!(
+        verdict["problems"],
+        json!([{"severity": "error", "file": "r.yaml", "line": 6, "message": message}])
+    );
+}
+
+#[test]
+fn warnings_exit_0_and_a_wrong_call_2() {
+    let folder = Folder::new();
+    let (code, printed) = folder.check(&["-"], "kind: ConfigMap\nmetadata: {name: git}");
+    assert_eq!(code, 0);
+    assert!(
+        printed.contains("lacks the label") && printed.contains("found no routes"),
+        "{printed}"
+    );
+    assert_eq!(folder.check(&[], "").0, 2);
+}
+
+#[test]
+fn a_folder_is_read_as_kubelet_and_editors_leave_it() {
+    let folder = Folder::new();
+    folder.write("..2026_01_01/a.yaml", GOOD);
+    symlink("..2026_01_01", folder.path("..data")).unwrap();
+    symlink("..data/a.yaml", folder.path("a.yaml")).unwrap();
+    symlink("nobody@host.1", folder.path(".#a.yaml")).unwrap();
+    folder.write("b.YML", "routes: {match: b.example, via: t}");
+    folder.write(
+        "c.json",
+        r#"{"routes": {"match": "c.example", "via": "t"}}"#,
+    );
+    for ignored in [
+        "a.yaml~",
+        ".a.yaml.swp",
+        "a.yaml.bak",
+        "#a.yaml#",
+        "README.md",
+        "old.yaml/a.yaml",
+    ] {
+        folder.write(ignored, "[");
+    }
+    assert_eq!(
+        folder.check(&["."], ""),
+        (0, "ok: 3 valid routes, 1 exit\n".to_owned())
+    );
+}
+
+#[test]
+fn utf16_is_decoded() {
+    let folder = Folder::new();
+    folder.write("r.yaml", GOOD);
+    let expected = folder.verdict("r.yaml");
+    for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes: Vec<u8> = format!("\u{feff}{GOOD}")
+            .encode_utf16()
+            .flat_map(encode)
+            .collect();
+        folder.write("r.yaml", bytes);
+        assert_eq!(folder.verdict("r.yaml"), expected);
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_an_error_that_spares_the_rest() {
+    let folder = Folder::new();
+    folder.write("good.yaml", GOOD);
+    folder.write("latin1.yaml", b"routes:\n# caf\xe9\n");
+    folder.write("\x1b[2J.yaml", "[");
+    File::create(folder.path("huge.yaml"))
+        .unwrap()
+        .set_len(1 << 30)
+        .unwrap();
+    symlink("nowhere", folder.path("link.yaml")).unwrap();
+    assert!(
+        Command::new("mkfifo")
+            .arg(folder.path("fifo.yaml"))
+            .status()
+            .unwrap()
+            .success()
+    );
+
+    let (code, printed) = folder.check(&[".", "missing"], "");
+    assert_eq!(code, 1);
+    for part in [
+        "latin1.yaml: line 2 is not UTF-8",
+        "\\u{1b}[2J.yaml, line 1",
+        "huge.yaml: larger than the limit",
+        "link.yaml: no such file",
+        "fifo.yaml: not a regular file",
+        "missing: no such file",
+        "failed: 1 valid route, 1 exit, 6 errors",
+    ] {
+        assert!(printed.contains(part), "no {part:?} in {printed}");
+    }
+}
