@@ -51,7 +51,7 @@ pub use self::{
     pod::{Pod, PodNetwork},
     process::{Process, Worker, run},
     server::{Seen, Server},
-    traffic::{Connection, Ping, Transport, bind},
+    traffic::{Connection, Ping, Transport, bind, echo},
     wait::{PATIENCE, eventually, wait_for, wait_until},
 };
 

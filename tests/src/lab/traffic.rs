@@ -90,26 +90,31 @@ impl Connection {
         address.as_socket().expect("an IP socket")
     }
 
-    /// Sends `length` bytes, as one datagram in UDP, and checks that the same come back.
+    /// See [`echo`].
     pub fn echo(&self, length: usize) -> io::Result<()> {
-        let sent = pattern(length);
-        let mut received = vec![0; length];
-        if self.socket.r#type()? == Type::DGRAM {
-            self.socket.send(&sent)?;
-            let length = (&self.socket).read(&mut received)?;
-            received.truncate(length);
-        } else {
-            let stream = &TcpStream::from(self.socket.try_clone()?);
-            // Neither side reads on while its writes are blocked, so the two must overlap.
-            thread::scope(|scope| {
-                let writer = scope.spawn(|| { stream }.write_all(&sent));
-                let read = { stream }.read_exact(&mut received);
-                writer.join().expect("the writer").and(read)
-            })?;
-        }
-        assert!(sent == received, "the echo of {length} bytes is corrupt");
-        Ok(())
+        echo(&self.socket, length)
     }
+}
+
+/// Sends `length` bytes, as one datagram in UDP, and checks that the same come back.
+pub fn echo(socket: &Socket, length: usize) -> io::Result<()> {
+    let sent = pattern(length);
+    let mut received = vec![0; length];
+    if socket.r#type()? == Type::DGRAM {
+        socket.send(&sent)?;
+        let length = { socket }.read(&mut received)?;
+        received.truncate(length);
+    } else {
+        let stream = &TcpStream::from(socket.try_clone()?);
+        // Neither side reads on while its writes are blocked, so the two must overlap.
+        thread::scope(|scope| {
+            let writer = scope.spawn(|| { stream }.write_all(&sent));
+            let read = { stream }.read_exact(&mut received);
+            writer.join().expect("the writer").and(read)
+        })?;
+    }
+    assert!(sent == received, "the echo of {length} bytes is corrupt");
+    Ok(())
 }
 
 /// A ping session: one identifier, so one flow.

@@ -1,7 +1,8 @@
 //! The lab without byway: what the other suites take for granted.
 
-use byway_tests::lab::{
-    addresses::{NODE, PRIVATE, PUBLIC},
+use crate::support::{
+    packet::{Capture, Checksums},
+    snapshot::Snapshot,
     *,
 };
 
@@ -79,4 +80,36 @@ fn pods_resolve_names_at_the_labs_server() {
     for address in PRIVATE.both() {
         assert!(answer.contains(&address.to_string()), "{answer}");
     }
+}
+
+#[test]
+fn captures_tell_offloaded_complete_and_wrong_checksums_apart() {
+    let scene = Scene::new(Routed, Ethernet);
+    for expected in [Checksums::LeftToTheDevice, Checksums::Complete] {
+        for (family, transport) in families_and_transports() {
+            let (capture, to) = (
+                Capture::new(&scene.lab.internet, family),
+                PUBLIC.at(family, PORT),
+            );
+            let from = direct(&scene.pod, transport, to).seen.from;
+            let mut packet = capture.first("the first packet", |it| it.ends() == Some((from, to)));
+            assert_eq!(packet.checksums(), expected);
+            // In either family, this byte is part of an address.
+            packet.0[15] ^= 1;
+            assert_eq!(packet.checksums(), Checksums::Wrong);
+        }
+        scene.pod.disable_offloads("eth0");
+    }
+}
+
+#[test]
+fn snapshots_ignore_traffic_and_notice_changes() {
+    let scene = Scene::new(Bridged, WireGuard);
+    let before = Snapshot::of_node(&scene);
+    scene.assert_internet_works();
+    assert_eq!(Snapshot::of_node(&scene).changes_since(&before), [""; 0]);
+
+    scene.lab.node.run("tc qdisc add dev eth0 clsact");
+    scene.lab.node.sysctl("ipv4/conf/eth0/rp_filter", "2");
+    assert_eq!(Snapshot::of_node(&scene).changes_since(&before).len(), 3);
 }

@@ -1,0 +1,131 @@
+//! A flow's life: TCP states, idle expiry, and a full table.
+
+use std::{
+    net::{Shutdown, SocketAddr},
+    time::Duration,
+};
+
+use crate::support::{load::Load, *};
+
+#[track_caller]
+fn wait_for_state(scene: &Scene, source: SocketAddr, state: &str) {
+    wait_until(&format!("the flow is {state}"), || {
+        match scene.find_flow(Tcp, source) {
+            Some(flow) => flow.state == state,
+            // A closed flow may be swept at any time.
+            None => state == "closed",
+        }
+    });
+}
+
+#[test]
+fn tcp_goes_from_opening_to_closed() {
+    let scene = Scene::running(Ethernet);
+    let servers = &scene.exit.servers;
+    for family in Family::BOTH {
+        let listener = bind(servers, Type::STREAM, PRIVATE.at(family, 81));
+        listener.listen(1).unwrap();
+        firewall(servers, "input", PRIVATE, "tcp dport 81 drop");
+        let client = knock(&scene.pod, Tcp, PRIVATE.at(family, 81));
+        let source = local_address(&client);
+        wait_for_state(&scene, source, "opening");
+
+        servers.nft("delete table inet firewall");
+        let (server, _) = listener.accept().unwrap();
+        wait_for_state(&scene, source, "open");
+        client.shutdown(Shutdown::Write).unwrap();
+        wait_for_state(&scene, source, "closing");
+
+        server.send(b"half open").unwrap();
+        client.set_nonblocking(false).unwrap();
+        std::io::Read::read_exact(&mut &client, &mut [0; 9]).unwrap();
+        server.shutdown(Shutdown::Write).unwrap();
+        wait_for_state(&scene, source, "closed");
+    }
+    scene.assert_no_leak();
+}
+
+#[test]
+fn a_reset_closes_the_flow_and_its_port_can_be_used_again() {
+    let scene = Scene::running(Ethernet);
+    for family in Family::BOTH {
+        let source = scene.pod.address.at(family, 5000);
+        for _ in 0..3 {
+            let socket = bind(&scene.pod, Type::STREAM, source);
+            let connection = Connection::open(socket, PRIVATE.at(family, PORT)).unwrap();
+            assert_eq!(scene.flow_of(&connection).state, "open");
+            connection.socket.set_linger(Some(Duration::ZERO)).unwrap();
+            drop(connection);
+            wait_for_state(&scene, source, "closed");
+        }
+    }
+    scene.assert_no_leak();
+}
+
+#[test]
+fn idle_flows_expire_and_busy_ones_stay() {
+    let scene = Scene::new(Routed, Ethernet).flags(&["--tcp-idle", "3", "--udp-idle", "3"]);
+    let scene = scene.start(&private_route("via: tunnel"));
+    let busy = Transport::BOTH.map(|transport| scene.connect(V4, transport));
+    let streams = busy.each_ref().map(Load::numbered_stream);
+    let idle = scene.connect_all();
+    scene.pod.ping(PRIVATE.of(V4)).unwrap();
+
+    wait_until("only the busy flows are left", || {
+        scene.byway.flows().len() == busy.len()
+    });
+    for (connection, stream) in busy.iter().zip(&streams) {
+        stream.advance();
+        assert_eq!(
+            scene.flow_of(connection).translated_source,
+            connection.seen.from
+        );
+    }
+    for (connection, (_, transport)) in idle.iter().zip(families_and_transports()) {
+        match transport {
+            Tcp => assert_refused(connection.echo(1)),
+            Udp => connection.echo(1).unwrap(),
+        }
+    }
+    scene.assert_no_leak();
+}
+
+#[test]
+fn a_full_table_refuses_new_flows_and_keeps_the_open_ones() {
+    const ROOM: usize = 16;
+    let scene = Scene::new(Routed, Ethernet).flags(&["--max-flows", &ROOM.to_string()]);
+    let scene = scene.start(&private_route("via: tunnel"));
+    let mut open: Vec<_> = (0..ROOM).map(|_| scene.connect(V4, Tcp)).collect();
+    let status = scene.byway.status();
+    assert_eq!((status.flows, status.max_flows), (ROOM as u64, ROOM as u64));
+
+    scene.assert_refuses();
+    assert!(scene.byway.drops("table_full") >= 6);
+    for connection in &open {
+        connection.echo(100).unwrap();
+    }
+    scene.assert_internet_works();
+
+    let ended = open.pop().unwrap();
+    ended.socket.set_linger(Some(Duration::ZERO)).unwrap();
+    drop(ended);
+    wait_until("the closed flow's place is free", || {
+        scene.pod.connect(Tcp, PRIVATE.at(V6, PORT)).is_ok()
+    });
+    scene.assert_no_leak();
+}
+
+#[test]
+fn a_deleted_pods_successor_inherits_no_flow() {
+    let scene = Scene::running(Ethernet);
+    let source = scene.pod.address.at(V4, 5000);
+    let open = || Connection::open(bind(&scene.pod, Type::DGRAM, source), PRIVATE.at(V4, PORT));
+    open().unwrap();
+
+    scene.pod.unplug();
+    wait_until("the pod's flow is gone", || scene.byway.flows().is_empty());
+    scene.pod.plug();
+    scene.byway.wait_for_pod(&scene.pod);
+    let flow = scene.flow_of(&open().unwrap());
+    assert_eq!((flow.path.as_str(), flow.traffic.packets_out), ("fast", 1));
+}

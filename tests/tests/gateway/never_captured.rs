@@ -1,0 +1,137 @@
+//! What even a route for everything leaves alone.
+
+use crate::support::*;
+
+const ELSEWHERE_IN_THE_CLUSTER: Dual = Dual::new([203, 0, 113, 7], [0x2001, 0xdb8, 0x113]);
+const LINK_LOCAL: &str = "169.254.20.10";
+
+fn everything(from: &str) -> String {
+    config(&[&format!("match: {EVERYTHING}, via: tunnel{from}")])
+}
+
+fn entering_the_tunnel(scene: &Scene) -> Counter {
+    let device = scene.exit.far_device();
+    Counter::new(
+        &scene.exit.router,
+        &format!("iifname {device} meta l4proto {{ tcp, udp }}"),
+    )
+}
+
+#[test]
+fn pods_services_and_the_node_are_left_alone_with_no_cluster_line() {
+    for network in [Routed, Bridged] {
+        let scene = Scene::new(network, WireGuard);
+        let (neighbour, node) = (scene.lab.pod(), scene.lab.node.clone());
+        add_service(&node, neighbour.address);
+        let own = [NODE, POD_GATEWAY, scene.exit.address];
+        let _node_servers = own.map(|address| Server::start(&node, address, PORT));
+        let _neighbour_server = Server::start(&neighbour, neighbour.address, PORT);
+        // On a bridge, replies from a Service's backend must pass conntrack.
+        node.sysctl("bridge/bridge-nf-call-iptables", "1");
+        node.sysctl("bridge/bridge-nf-call-ip6tables", "1");
+        let scene = scene.start(&everything(""));
+        let tunnelled = entering_the_tunnel(&scene);
+
+        for (family, transport) in families_and_transports() {
+            let in_pods = [neighbour.address, SERVICE].map(|address| (address, neighbour.name()));
+            for (address, host) in own
+                .map(|address| (address, "node"))
+                .into_iter()
+                .chain(in_pods)
+            {
+                let connection = connected(&scene.pod, transport, address.at(family, PORT));
+                assert_eq!(connection.seen.host, host);
+                assert_eq!(connection.seen.from, connection.local());
+                connection.echo(1000).unwrap();
+            }
+        }
+        assert_eq!((tunnelled.packets(), scene.byway.flows().len()), (0, 0));
+        scene.assert_carries(&scene.pod);
+        assert!(tunnelled.packets() > 0);
+    }
+}
+
+#[test]
+fn cluster_ranges_and_link_local_addresses_are_left_alone() {
+    let scene = Scene::new(Routed, WireGuard);
+    let (internet, remote) = (&scene.lab.internet, ELSEWHERE_IN_THE_CLUSTER);
+    internet.answer_for(DualNet {
+        v4: "203.0.113.0/24",
+        v6: "2001:db8:113::/48",
+    });
+    internet.ip(&format!("address add {LINK_LOCAL} dev lo"));
+    let link_local = Dual {
+        v4: LINK_LOCAL.parse().unwrap(),
+        ..remote
+    };
+    let _servers = [
+        Server::start(internet, remote, PORT),
+        Server::start(internet, link_local, 81),
+    ];
+    add_service(&scene.lab.node, remote);
+    let cluster = "cluster: [203.0.113.0/24, \"2001:db8:113::/48\"]\n".to_owned();
+    let scene = scene.start(&(cluster + &everything(", from: {host: true}")));
+    let tunnelled = entering_the_tunnel(&scene);
+
+    for (family, transport) in families_and_transports() {
+        direct(&scene.pod, transport, SERVICE.at(family, PORT))
+            .echo(1000)
+            .unwrap();
+        for sender in [&scene.pod, &scene.lab.node] {
+            direct(sender, transport, remote.at(family, PORT));
+            direct(sender, transport, link_local.at(V4, 81));
+        }
+    }
+    assert_eq!(tunnelled.packets(), 0);
+    scene.assert_carries(&scene.pod);
+}
+
+#[test]
+fn the_tunnels_transport_and_the_agents_lookups_are_left_alone() {
+    const NAME: &str = "git.example.com";
+    let scene = Scene::new(Routed, WireGuard);
+    scene.lab.dns.set(NAME, &PRIVATE.both());
+    let mut scene = scene.start(&config(&[
+        &format!("match: {EVERYTHING}, from: {{host: true}}, via: tunnel"),
+        &format!("match: {NAME}, via: tunnel"),
+    ]));
+    scene.assert_carries(&scene.lab.node);
+
+    // A new tunnel shakes hands while the route refuses everything else.
+    scene.exit.delete();
+    scene.exit.create();
+    scene.byway.wait_for_exit(&scene.exit);
+    scene.assert_carries(&scene.pod);
+    scene.assert_carries(&scene.lab.node);
+
+    let asked = scene.lab.dns.queries_for(NAME);
+    wait_until("the agent asks again", || {
+        scene.lab.dns.queries_for(NAME) > asked
+    });
+    let flows = scene.byway.flows();
+    assert!(
+        flows
+            .iter()
+            .all(|flow| PRIVATE.both().contains(&flow.destination.ip())),
+        "{flows:?}"
+    );
+    scene.assert_no_leak();
+}
+
+#[test]
+fn a_name_that_resolves_into_the_cluster_captures_nothing() {
+    let scene = Scene::new(Routed, Ethernet);
+    let neighbour = scene.lab.pod();
+    let _server = Server::start(&neighbour, neighbour.address, PORT);
+    let answer = [neighbour.address.both(), PUBLIC.both(), PRIVATE.both()].concat();
+    scene.lab.dns.set("git.example.com", &answer);
+    let cluster = format!("cluster: {}\n", list(PUBLIC));
+    let scene = scene.start(&(cluster + &config(&["match: git.example.com, via: tunnel"])));
+
+    scene.assert_carries(&scene.pod);
+    scene.assert_internet_works();
+    for (family, transport) in families_and_transports() {
+        let connection = connected(&scene.pod, transport, neighbour.address.at(family, PORT));
+        assert_eq!(connection.seen.from, connection.local());
+    }
+}

@@ -1,0 +1,133 @@
+//! Another tool's view of a tcx hook, through the bpf system call.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
+
+use super::Host;
+
+// From linux/bpf.h.
+const PROG_LOAD: u32 = 5;
+const PROG_ATTACH: u32 = 8;
+const PROG_DETACH: u32 = 9;
+const PROG_QUERY: u32 = 16;
+const LINK_GET_FD_BY_ID: u32 = 30;
+const LINK_DETACH: u32 = 34;
+const PROG_TYPE_SCHED_CLS: u32 = 3;
+const F_BEFORE: u32 = 1 << 3;
+
+const MOST_PROGRAMS: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    Ingress = 46,
+    Egress = 47,
+}
+
+/// Both end the chain, as Cilium's programs do. Classic tc uses the same numbers.
+#[derive(Clone, Copy)]
+pub enum Verdict {
+    Pass = 0,
+    Drop = 2,
+}
+
+/// A program on a hook, by its id and its link's. A foreign one has no link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attached {
+    pub program: u32,
+    pub link: u32,
+}
+
+pub struct Hook {
+    host: Host,
+    index: u32,
+    direction: Direction,
+}
+
+impl Hook {
+    pub fn new(host: &Host, device: &str, direction: Direction) -> Self {
+        Self {
+            host: host.clone(),
+            index: host.index_of(device),
+            direction,
+        }
+    }
+
+    /// Loads a program that always returns `verdict`, and puts it before all others.
+    pub fn attach_first(&self, verdict: Verdict) -> OwnedFd {
+        let set_r0_and_exit = [
+            [0xb7, 0, 0, 0],
+            (verdict as u32).to_ne_bytes(),
+            [0x95, 0, 0, 0],
+            [0; 4],
+        ];
+        let ([code0, code1], [licence0, licence1]) =
+            (words(set_r0_and_exit.as_ptr()), words(c"MIT".as_ptr()));
+        let mut load = [PROG_TYPE_SCHED_CLS, 2, code0, code1, licence0, licence1];
+        // SAFETY: both pointers are to live data that the kernel only reads; it returns a new descriptor.
+        let program = unsafe { OwnedFd::from_raw_fd(bpf(PROG_LOAD, &mut load).unwrap()) };
+        self.change(PROG_ATTACH, &program, F_BEFORE);
+        program
+    }
+
+    pub fn detach(&self, program: &OwnedFd) {
+        self.change(PROG_DETACH, program, 0);
+    }
+
+    /// Breaks the link of every program on the hook, as `bpftool link detach` does.
+    pub fn detach_links(&self) {
+        for Attached { link, .. } in self.programs().unwrap() {
+            // SAFETY: neither command takes a pointer, and the first returns a new descriptor.
+            unsafe {
+                let link = OwnedFd::from_raw_fd(bpf(LINK_GET_FD_BY_ID, &mut [link]).unwrap());
+                bpf(LINK_DETACH, &mut [link.as_raw_fd().cast_unsigned()]).unwrap();
+            }
+        }
+    }
+
+    /// In the order in which they run. Fails where the kernel has no tcx.
+    pub fn programs(&self) -> io::Result<Vec<Attached>> {
+        self.host.enter(|| {
+            let (mut programs, mut links) = ([0u32; MOST_PROGRAMS], [0u32; MOST_PROGRAMS]);
+            let mut query = [0; 16];
+            query[..2].copy_from_slice(&[self.index, self.direction as u32]);
+            query[4..6].copy_from_slice(&words(programs.as_mut_ptr()));
+            query[6] = MOST_PROGRAMS as u32;
+            query[10..12].copy_from_slice(&words(links.as_mut_ptr()));
+            // SAFETY: both arrays have room for the stated count, and `query` for all the results.
+            unsafe { bpf(PROG_QUERY, &mut query) }?;
+            let found = programs.into_iter().zip(links).take(query[6] as usize);
+            Ok(found
+                .map(|(program, link)| Attached { program, link })
+                .collect())
+        })
+    }
+
+    fn change(&self, command: u32, program: &OwnedFd, flags: u32) {
+        let program = program.as_raw_fd().cast_unsigned();
+        let mut attributes = [self.index, program, self.direction as u32, flags];
+        // SAFETY: attaching and detaching take no pointer.
+        let outcome = self.host.enter(|| unsafe { bpf(command, &mut attributes) });
+        outcome.unwrap();
+    }
+}
+
+/// A pointer as it lies in `union bpf_attr`.
+fn words<T>(pointer: *const T) -> [u32; 2] {
+    let [a, b, c, d, e, f, g, h] = (pointer.expose_provenance() as u64).to_ne_bytes();
+    [[a, b, c, d], [e, f, g, h]].map(u32::from_ne_bytes)
+}
+
+/// # Safety
+///
+/// `attributes` must be the start of a `union bpf_attr`, with room for what `command` writes to
+/// it, and its pointers must be valid for what `command` does with them.
+unsafe fn bpf(command: u32, attributes: &mut [u32]) -> io::Result<i32> {
+    let size = size_of_val(attributes);
+    // SAFETY: the caller vouches for the contents, and `size` is their true size.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}
