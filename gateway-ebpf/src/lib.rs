@@ -1,2 +1,14 @@
-//! Map types.
+//! The types in byway's eBPF maps, defined once for the programs and the agent.
+//!
+//! [`flow`] is a stored format. Everything else is derived, and may change in any release.
 #![no_std]
+
+pub mod address;
+pub mod control;
+pub mod flow;
+pub mod reason;
+pub mod routing;
+pub mod settings;
+
+/// Raise it when the key or value of a map that agents hand on changes, and they start afresh.
+pub const KEPT_LAYOUT: u32 = 1;

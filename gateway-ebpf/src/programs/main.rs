@@ -1,1 +1,89 @@
-fn main() {}
+//! byway's tc programs. ARCHITECTURE.md draws the path that a packet takes through them.
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+mod answer;
+mod atomic;
+mod carry;
+mod checksum;
+mod control;
+mod flows;
+mod fragments;
+mod inbound;
+mod maps;
+mod mss;
+mod packet;
+mod pod;
+mod ports;
+mod reply;
+mod rewrite;
+mod route;
+mod skb;
+mod split;
+mod ticket;
+mod uplink;
+mod verdict;
+mod work;
+
+use aya_ebpf::{macros::classifier, programs::TcContext};
+
+use crate::{
+    skb::Skb,
+    verdict::{Action, Hook, Outcome, conclude},
+    work::Work,
+};
+
+/// Ingress of a pod's interface.
+#[classifier]
+fn byway_from_pod(context: TcContext) -> i32 {
+    run(&context, Hook::Pod, pod::from_pod)
+}
+
+/// Egress of a pod's interface.
+#[classifier]
+fn byway_to_pod(context: TcContext) -> i32 {
+    run(&context, Hook::Reply, pod::to_pod)
+}
+
+/// Egress of every uplink and exit.
+#[classifier]
+fn byway_to_net(context: TcContext) -> i32 {
+    match uplink::already_judged(Skb::from(&context)) {
+        Some(verdict) => verdict,
+        None => run(&context, Hook::Uplink, uplink::to_net),
+    }
+}
+
+/// Ingress of every uplink and exit.
+#[classifier]
+fn byway_from_net(context: TcContext) -> i32 {
+    run(&context, Hook::Reply, reply::from_net)
+}
+
+/// Never attached: the agent runs it.
+#[classifier]
+fn byway_control(context: TcContext) -> i32 {
+    control::obey(Skb::from(&context)).is_err().into()
+}
+
+#[inline(always)]
+fn run(context: &TcContext, hook: Hook, handle: fn(Skb, &mut Work) -> Outcome) -> i32 {
+    let skb = Skb::from(context);
+    let Some(work) = Work::for_hook().filter(|_| skb.is_ip()) else {
+        return Action::Next as i32;
+    };
+    let outcome = handle(skb, work);
+    conclude(skb, work, hook, outcome)
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can get here.
+    loop {}
+}
+
+/// `bpf_check_mtu` is open only to programs that declare a GPL-compatible licence.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,30 @@
+//! The agent's commands to the flow table.
+//!
+//! They run as a program, since an update from user space would race with packets.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::address::Address;
+
+pub mod operation {
+    /// Frees the expired flows among `count` slots.
+    pub const SWEEP: u32 = 0;
+    /// Ends one flow, and resets its sender.
+    pub const END: u32 = 1;
+    /// Gives one flow a new next hop.
+    pub const REPOINT: u32 = 2;
+}
+
+/// Where the command lies in the test packet: after an Ethernet and an IP header.
+pub const COMMAND_OFFSET: usize = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Command {
+    pub operation: u32,
+    pub slot: u32,
+    pub count: u64,
+    /// Tells the flow that is meant from a later one in its slot.
+    pub opened: u64,
+    pub next_hop: Address,
+}

@@ -1,0 +1,189 @@
+//! Turning a packet into the TCP reset or ICMP error that answers it.
+
+use byway_ebpf::{
+    address::{Tuple, family, protocol},
+    reason::Reason,
+};
+
+use crate::{
+    checksum::Sum,
+    packet::{DONT_FRAGMENT, ICMP_V4, ICMP_V6, Ipv4, Ipv6, Kind, Transport, tcp},
+    skb::Skb,
+    work::Work,
+};
+
+const QUOTE_LEN: usize = 96;
+const PAYLOAD_LEN: usize = 8 + QUOTE_LEN;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Refusal,
+    TooBig,
+    NoRoute,
+}
+
+/// Room for the parts of a packet that is being built or examined.
+#[repr(C)]
+pub struct Buffer {
+    ipv6: Ipv6,
+    ipv4: Ipv4,
+    macs: [u32; 3],
+    pub words: [u32; PAYLOAD_LEN / 4],
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        for word in &mut self.words {
+            // SAFETY: `word` is a valid reference. Volatile keeps this from becoming a byte-wise memset.
+            unsafe { core::ptr::write_volatile(word, 0) };
+        }
+    }
+
+    #[inline(always)]
+    pub fn bytes(&mut self) -> &mut [u8; PAYLOAD_LEN] {
+        bytemuck::must_cast_mut(&mut self.words)
+    }
+}
+
+/// The answer comes from the address that was dialled, which passes any reverse-path check that a
+/// true reply would.
+#[inline(never)]
+pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason> {
+    let packet = &work.packet;
+    if !matches!(packet.kind, Kind::Tcp | Kind::Udp | Kind::EchoRequest)
+        || packet.has_flag(tcp::RST)
+    {
+        return Err(Reason::Malformed);
+    }
+    let l3 = packet.l3;
+    if l3 != 0 {
+        skb.reversed_macs(&mut work.buffer.macs)?;
+        skb.store(0, &work.buffer.macs)?;
+    }
+    work.target = packet.tuple.reversed(0);
+    if answer == Answer::Refusal && packet.kind == Kind::Tcp {
+        let sequence = if packet.has_flag(tcp::ACK) {
+            u32::from_be(packet.transport.ack)
+        } else {
+            0
+        };
+        let ack = packet.sequence_end(skb);
+        write_reset(skb, work, l3, sequence, ack)
+    } else {
+        write_icmp_error(skb, work, answer)
+    }
+}
+
+/// Makes the packet a reset with the tuple `work.target`.
+#[inline(always)]
+pub fn write_reset(
+    skb: Skb,
+    work: &mut Work,
+    l3: u32,
+    sequence: u32,
+    ack: u32,
+) -> Result<(), Reason> {
+    work.buffer.clear();
+    let header = work
+        .buffer
+        .words
+        .first_chunk_mut::<5>()
+        .ok_or(Reason::Malformed)?;
+    *bytemuck::must_cast_mut(header) = Transport {
+        source_port: work.target.source_port.to_be(),
+        destination_port: work.target.destination_port.to_be(),
+        sequence: sequence.to_be(),
+        ack: ack.to_be(),
+        data_offset: 5 << 4,
+        flags: tcp::RST | tcp::ACK,
+        window: 0,
+        checksum: 0,
+        urgent: 0,
+    };
+    work.target.protocol = protocol::TCP;
+    replace(skb, &mut work.buffer, &work.target, l3, 20)
+}
+
+#[inline(always)]
+fn write_icmp_error(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason> {
+    let (is_v4, l3) = (work.packet.is_v4(), work.packet.l3);
+    let quote_len = (skb.len() - l3).min(QUOTE_LEN as u32);
+    work.buffer.clear();
+    let quote = work
+        .buffer
+        .bytes()
+        .last_chunk_mut::<QUOTE_LEN>()
+        .ok_or(Reason::Malformed)?;
+    skb.load_some(l3, quote, quote_len)?;
+    let (message, code) = match (answer, is_v4) {
+        (Answer::Refusal, true) => (3, 3),
+        (Answer::TooBig, true) => (3, 4),
+        (Answer::NoRoute, true) => (3, 0),
+        (Answer::Refusal, false) => (1, 4),
+        (Answer::TooBig, false) => (2, 0),
+        (Answer::NoRoute, false) => (1, 0),
+    };
+    work.buffer.words[0] = u32::from_ne_bytes([message, code, 0, 0]);
+    if answer == Answer::TooBig {
+        work.buffer.words[1] = work.mtu.to_be();
+    }
+    work.target.protocol = if is_v4 { ICMP_V4 } else { ICMP_V6 };
+    replace(skb, &mut work.buffer, &work.target, l3, 8 + quote_len)
+}
+
+/// Replaces everything from `l3` on by an IP header and the first `len` bytes of the buffer.
+#[inline(never)]
+fn replace(skb: Skb, buffer: &mut Buffer, tuple: &Tuple, l3: u32, len: u32) -> Result<(), Reason> {
+    // The old packet may have left its checksum to the network card, which would then write into the
+    // new one. Cutting out more than its headers is the one way to make the kernel forget that.
+    const SLACK: u32 = 256;
+    const TTL: u8 = 64;
+
+    let mut sum = Sum::of(&buffer.words);
+    if tuple.protocol != ICMP_V4 {
+        sum = sum
+            .plus_address(tuple.source)
+            .plus_address(tuple.destination);
+        sum = sum
+            .plus(len.to_be())
+            .plus(u32::from(tuple.protocol).to_be());
+    }
+    let halves = bytemuck::must_cast_mut::<_, [u16; PAYLOAD_LEN / 2]>(&mut buffer.words);
+    halves[if tuple.protocol == protocol::TCP {
+        8
+    } else {
+        1
+    }] = sum.field();
+
+    let l4 = l3 + if tuple.family == family::V4 { 20 } else { 40 };
+    skb.resize(l4 + SLACK + len)?;
+    skb.cut_after_ip_header(SLACK)?;
+    skb.store_some(l4, buffer.bytes(), len)?;
+    if tuple.family == family::V4 {
+        buffer.ipv4 = Ipv4 {
+            version_and_len: 0x45,
+            class: 0,
+            total_len: (20 + len as u16).to_be(),
+            id: 0,
+            fragment: DONT_FRAGMENT.to_be(),
+            ttl: TTL,
+            protocol: tuple.protocol,
+            checksum: 0,
+            source: tuple.source.v4(),
+            destination: tuple.destination.v4(),
+        };
+        buffer.ipv4.seal();
+        skb.store_summed(l3, &buffer.ipv4)
+    } else {
+        buffer.ipv6 = Ipv6 {
+            version_and_flow: (6u32 << 28).to_be(),
+            payload_len: (len as u16).to_be(),
+            next_header: tuple.protocol,
+            ttl: TTL,
+            source: tuple.source,
+            destination: tuple.destination,
+        };
+        skb.store_summed(l3, &buffer.ipv6)
+    }
+}

@@ -1,0 +1,20 @@
+//! Atomic operations, which `core` does not offer for the BPF target.
+
+use core::arch::asm;
+
+#[inline(always)]
+pub fn add(counter: &mut u64, amount: u64) {
+    // SAFETY: the instruction touches only the aligned word that `counter` refers to.
+    unsafe { asm!("lock *(u64 *)({} + 0) += {}", in(reg) counter, in(reg) amount) }
+}
+
+/// Stores `new` if the word holds `old`, and says whether it did. It is a full barrier.
+#[inline(always)]
+pub fn exchange(word: &mut u64, old: u64, new: u64) -> bool {
+    let mut found = old;
+    // SAFETY: the instruction touches only the aligned word that `word` refers to, and r0.
+    unsafe {
+        asm!("r0 = cmpxchg_64(r1 + 0, r0, r2)", in("r1") word, in("r2") new, inout("r0") found)
+    }
+    found == old
+}

@@ -1,0 +1,121 @@
+//! Sending a flow's packet into its exit.
+
+use byway_ebpf::{
+    flow::{Flow, Traffic, delivery, seen},
+    reason::Reason,
+};
+
+use crate::{
+    atomic, flows, mss,
+    packet::{Kind, Packet, tcp},
+    rewrite,
+    skb::{Skb, note},
+    split,
+    verdict::{Action, Outcome},
+    work::{self, Work},
+};
+
+/// Whether the flow's exit still exists. If not, the flow ends here, with or without an agent.
+#[inline(always)]
+pub fn has_exit(skb: Skb, work: &mut Work, flow: &mut Flow) -> bool {
+    let mtu = skb.mtu_of(flow.exit_ifindex);
+    match mtu {
+        Some(mtu) => work.mtu = mtu,
+        None => flows::release(flow, work.slot),
+    }
+    mtu.is_some()
+}
+
+/// The flow that [`flows::open`] has just left in `work.slot`.
+#[inline(always)]
+pub fn open(skb: Skb, work: &mut Work) -> Result<&'static mut Flow, Reason> {
+    flows::open(skb, work)?;
+    let flow = flows::at(work.slot).ok_or(Reason::TableFull)?;
+    if has_exit(skb, work, flow) {
+        Ok(flow)
+    } else {
+        Err(Reason::ExitDown)
+    }
+}
+
+/// Call [`has_exit`] first. `hops` is 1 where the stack has not counted this node already.
+#[inline(always)]
+pub fn send(skb: Skb, work: &mut Work, flow: &mut Flow, hops: u8) -> Outcome {
+    work.route = flow.route;
+    flow.sent |= progress(&work.packet);
+    if work.packet.has_flag(tcp::ACK) {
+        flow.last_ack = u32::from_be(work.packet.transport.ack);
+    }
+    if work.packet.has_flag(tcp::FIN) {
+        flow.fin_end = work.packet.sequence_end(skb);
+    }
+    flows::refresh(flow);
+    if flow.delivery == delivery::IN_PLACE {
+        skb.set_note(note::JUDGED);
+    } else {
+        fit_exit(skb, work, flow)?;
+    }
+    work::copy(&flow.translated, &mut work.target);
+    translate(skb, work, &mut flow.out, hops)?;
+
+    match flow.delivery {
+        delivery::IN_PLACE => return Ok(Action::Next),
+        delivery::LAYER3 => skb.redirect(flow.exit_ifindex, 0),
+        _ => {
+            if work.packet.l3 == 0 {
+                skb.set_ethernet_header(0, &[0; 3])?;
+            }
+            skb.redirect_to_neighbour(flow.exit_ifindex, flow.next_hop);
+        }
+    }
+    Ok(Action::Redirected)
+}
+
+/// A redirect skips the kernel's MTU check, so this is it.
+#[inline(always)]
+fn fit_exit(skb: Skb, work: &mut Work, flow: &Flow) -> Result<(), Reason> {
+    let packet = &work.packet;
+    let len = match skb.gso_size() {
+        0 => skb.len() - packet.l3,
+        segment => packet.l4 - packet.l3 + packet.transport_header_len() + segment,
+    };
+    skb.set_note(note::JUDGED);
+    if len <= work.mtu {
+        return Ok(());
+    }
+    match split::fitness(skb, packet) {
+        split::Fitness::Splittable => skb.set_note(note::OVERSIZE),
+        // A tunnel takes it whole, and its own transport is fragmented.
+        split::Fitness::OnlyWhole if flow.delivery == delivery::LAYER3 => {}
+        _ => return Err(Reason::TooBig),
+    }
+    Ok(())
+}
+
+/// The part that both directions share: clamp, count, and rewrite to `work.target`.
+#[inline(always)]
+pub fn translate(skb: Skb, work: &mut Work, traffic: &mut Traffic, hops: u8) -> Result<(), Reason> {
+    if work.packet.has_flag(tcp::SYN) {
+        mss::clamp(skb, &mut work.packet, work.mtu);
+    }
+    work.is_carried = true;
+    atomic::add(&mut traffic.packets, 1);
+    atomic::add(&mut traffic.bytes, (skb.len() - work.packet.l3).into());
+    rewrite::translate(skb, work, hops)
+}
+
+/// What the packet shows of its direction, as bits of [`seen`].
+#[inline(always)]
+pub fn progress(packet: &Packet) -> u8 {
+    match packet.kind {
+        Kind::Tcp => {
+            let shows = |flag: u8, bit: u8| u8::from(packet.transport.flags & flag != 0) * bit;
+            seen::PACKET
+                | shows(tcp::ACK, seen::ACK)
+                | shows(tcp::FIN, seen::FIN)
+                | shows(tcp::RST, seen::RESET)
+        }
+        Kind::IcmpError => 0,
+        _ => seen::PACKET,
+    }
+}

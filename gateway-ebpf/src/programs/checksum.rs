@@ -1,0 +1,59 @@
+//! The Internet checksum. Words are summed as they lie in memory, so byte order does not matter.
+
+use byway_ebpf::address::Address;
+
+#[derive(Clone, Copy, Default)]
+pub struct Sum(u64);
+
+impl Sum {
+    #[inline(always)]
+    pub fn plus(self, word: u32) -> Self {
+        Self(self.0 + u64::from(word))
+    }
+
+    #[inline(always)]
+    pub fn minus(self, word: u32) -> Self {
+        self.plus(!word)
+    }
+
+    #[inline(always)]
+    pub fn plus_address(self, address: Address) -> Self {
+        let low = self.plus(address.0 as u32).plus((address.0 >> 32) as u32);
+        low.plus(address.1 as u32).plus((address.1 >> 32) as u32)
+    }
+
+    #[inline(always)]
+    pub fn minus_address(self, address: Address) -> Self {
+        self.plus_address(Address(!address.0, !address.1))
+    }
+
+    #[inline(always)]
+    pub fn word(self) -> u32 {
+        let once = (self.0 & 0xffff_ffff) + (self.0 >> 32);
+        (once + (once >> 32)) as u32
+    }
+
+    /// The value of a checksum field over what was summed.
+    #[inline(always)]
+    pub fn field(self) -> u16 {
+        let word = self.word();
+        let once = (word & 0xffff) + (word >> 16);
+        !((once + (once >> 16)) as u16)
+    }
+
+    /// The field `old`, after its data has changed by this sum.
+    #[inline(always)]
+    pub fn applied_to(self, old: u16) -> u16 {
+        self.plus((!old).into()).field()
+    }
+
+    #[inline(always)]
+    pub fn of<const WORDS: usize>(words: &[u32; WORDS]) -> Self {
+        let data = words.as_ptr().cast_mut();
+        // SAFETY: the helper only reads `words`, whose size it is given.
+        let sum = unsafe {
+            aya_ebpf::helpers::bpf_csum_diff(core::ptr::null_mut(), 0, data, 4 * WORDS as u32, 0)
+        };
+        Self((sum as u32).into())
+    }
+}

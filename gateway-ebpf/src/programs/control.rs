@@ -1,0 +1,61 @@
+//! Carrying out the agent's commands to the flow table.
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use byway_ebpf::{
+    control::{COMMAND_OFFSET, Command, operation},
+    flow::{Flow, side, slot},
+    reason::Reason,
+};
+
+use crate::{
+    answer, flows,
+    skb::{ETHERNET_LEN, Skb, repeat},
+    work::{self, Work},
+};
+
+#[inline(always)]
+pub fn obey(skb: Skb) -> Result<(), Reason> {
+    let mut command = Command::default();
+    skb.load(COMMAND_OFFSET as u32, &mut command)?;
+    if command.operation == operation::SWEEP {
+        repeat(command.count as u32, &mut command.slot, sweep);
+        return Ok(());
+    }
+    let flow = flows::at(command.slot)
+        .filter(|flow| flow.state == slot::LIVE && flow.opened == command.opened)
+        .ok_or(Reason::FlowGone)?;
+    if command.operation == operation::REPOINT {
+        flow.next_hop = command.next_hop;
+        return Ok(());
+    }
+    end(skb, flow, command.slot)
+}
+
+extern "C" fn sweep(index: u64, first: &mut u32) -> u64 {
+    let slot = first.wrapping_add(index as u32);
+    flows::at(slot)
+        .map(|flow| flows::release_if_expired(flow, slot))
+        .is_none()
+        .into()
+}
+
+/// An idle sender would wait for ever, so it is sent a reset, made from the command's packet.
+#[inline(always)]
+fn end(skb: Skb, flow: &mut Flow, slot: u32) -> Result<(), Reason> {
+    let work = Work::for_control().ok_or(Reason::KernelRefused)?;
+    work::copy(flow, &mut work.draft);
+    flows::release(flow, slot);
+    if !work.draft.sender_may_continue() {
+        return Ok(());
+    }
+    work.target = work.draft.original.reversed(side::REPLY);
+    answer::write_reset(skb, work, ETHERNET_LEN, work.draft.last_ack, 0)?;
+    let origin = &work.draft.origin;
+    skb.store(0, &origin.macs)?;
+    let direction = if work.draft.original.side == side::POD {
+        0
+    } else {
+        BPF_F_INGRESS
+    };
+    skb.send_copy(origin.ifindex, direction)
+}

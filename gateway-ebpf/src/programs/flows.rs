@@ -1,0 +1,211 @@
+//! The flow table: finding, making and freeing flows.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use byway_ebpf::{
+    address::{Tuple, protocol},
+    flow::{Flow, Phase, seen, side, slot},
+    reason::Reason,
+};
+
+use crate::{
+    atomic,
+    maps::{
+        ENDED, FLOW_INDEX, FLOW_TABLE, FLOWS, ROUTE_COUNTERS, SECOND, entry, now, random, setting,
+    },
+    packet::{Kind, Packet},
+    ports,
+    skb::{Skb, repeat},
+    verdict,
+    work::{self, NO_SLOT, Work},
+};
+
+/// At most four in five slots are taken, so this many probes all fail less than once in 10^12.
+const SLOT_PROBES: u32 = 128;
+
+#[inline(always)]
+pub fn at(slot: u32) -> Option<&'static mut Flow> {
+    entry(FLOWS.get_ptr_mut(slot))
+}
+
+#[inline(always)]
+fn slot_of(key: &Tuple) -> Option<u32> {
+    entry(FLOW_INDEX.get_ptr_mut(key)).copied()
+}
+
+/// The flow of the packet, or of the one that it quotes, as seen at `side`.
+#[inline(always)]
+pub fn of_packet(work: &mut Work, side: u8) -> Option<&'static mut Flow> {
+    work.packet.tuple.side = side;
+    if work.packet.kind == Kind::IcmpError {
+        work.key = work.quoted.tuple.reversed(side);
+        return find(&work.key, &mut work.slot);
+    }
+    find(&work.packet.tuple, &mut work.slot)
+}
+
+/// The flow under `key`, unless it has expired. Its place goes into `found_at`.
+#[inline(always)]
+pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
+    let slot = slot_of(key)?;
+    let flow = at(slot)?;
+    // Another CPU may have given the slot to a new flow since the lookup. One that is only being
+    // freed still serves: its segments would otherwise pass for those of an older connection.
+    let same_ports = if key.side == side::REPLY {
+        flow.translated.source_port == key.destination_port
+    } else {
+        flow.original.source_port == key.source_port
+    };
+    if !same_ports || flow.state == slot::FREE {
+        return None;
+    }
+    if now() >= flow.expires {
+        release(flow, slot);
+        return None;
+    }
+    *found_at = slot;
+    Some(flow)
+}
+
+/// Whether the packet starts a new connection on the tuple of `flow`, which the firewall must see.
+#[inline(always)]
+pub fn is_superseded(flow: &Flow, packet: &Packet) -> bool {
+    packet.is_syn()
+        && (packet.transport.sequence != flow.first_sequence
+            || (flow.sent | flow.received) & seen::RESET != 0)
+}
+
+/// A TCP segment with no flow is either from a connection that byway never carried, or from one
+/// whose flow has ended. The second kind must not leave by the default route.
+#[inline(always)]
+pub fn refuse_if_ended(packet: &Packet) -> Result<(), Reason> {
+    if packet.kind == Kind::Tcp && ENDED.get_ptr(&packet.tuple).is_some() {
+        return Err(Reason::FlowGone);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+pub fn forget_ended(packet: &Packet) {
+    if packet.kind == Kind::Tcp && ENDED.get_ptr(&packet.tuple).is_some() {
+        let _ = ENDED.remove(&packet.tuple);
+    }
+}
+
+/// Puts off the flow's expiry, by as long as its phase allows.
+#[inline(always)]
+pub fn refresh(flow: &mut Flow) {
+    let seconds = match (flow.original.protocol, flow.phase()) {
+        (protocol::TCP, Phase::Open) => setting!(tcp_idle_seconds),
+        (protocol::TCP, Phase::Closing) => setting!(tcp_idle_seconds).min(3600),
+        (protocol::TCP, Phase::Opening) => setting!(tcp_idle_seconds).min(60),
+        (protocol::TCP, Phase::Closed) => setting!(tcp_idle_seconds).min(5),
+        (protocol::UDP, Phase::Open) => setting!(udp_idle_seconds),
+        _ => setting!(udp_idle_seconds).min(30),
+    };
+    flow.expires = now() + u64::from(seconds) * SECOND;
+}
+
+/// Makes `work.draft` a live flow with a source port of its own, and leaves its place in `work.slot`.
+#[inline(never)]
+pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+    // What holds the key belongs to an earlier pod or connection, unless another CPU has just made it.
+    if let Some(holder) = find(&work.draft.original, &mut work.slot) {
+        if is_same_connection(holder, work) {
+            return Ok(());
+        }
+        release(holder, work.slot);
+    }
+    work.slot = NO_SLOT;
+    repeat(SLOT_PROBES, &mut &mut *work, probe_slot);
+    let flow = at(work.slot).ok_or(Reason::TableFull)?;
+
+    work.draft.state = slot::BUSY;
+    work.draft.opened = now();
+    work.draft.first_sequence = work.packet.transport.sequence;
+    work.draft.expires = work.draft.opened + SECOND;
+    let has_port = ports::allocate(skb, work);
+    work::copy(&work.draft, flow);
+    atomic::exchange(&mut flow.state, slot::BUSY, slot::LIVE);
+    if !has_port {
+        release(flow, work.slot);
+        return Err(Reason::NoFreePort);
+    }
+    if FLOW_INDEX
+        .insert(&flow.original, &work.slot, BPF_NOEXIST.into())
+        .is_err()
+    {
+        release(flow, work.slot);
+        let holder = find(&work.draft.original, &mut work.slot).ok_or(Reason::TableFull)?;
+        return if is_same_connection(holder, work) {
+            Ok(())
+        } else {
+            Err(Reason::TableFull)
+        };
+    }
+    if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
+        atomic::add(&mut counters.flows, 1);
+    }
+    verdict::log(skb, &flow.original, None);
+    Ok(())
+}
+
+#[inline(always)]
+fn is_same_connection(flow: &Flow, work: &Work) -> bool {
+    flow.origin.generation == work.draft.origin.generation
+        && flow.exit_ifindex == work.draft.exit_ifindex
+        && !is_superseded(flow, &work.packet)
+}
+
+/// Expired flows are freed on the way, so the table renews itself with no agent.
+extern "C" fn probe_slot(_: u64, work: &mut &mut Work) -> u64 {
+    let slot = ((u64::from(random()) * u64::from(setting!(slots))) >> 32) as u32;
+    let (Some(flow), Some(table)) = (at(slot), entry(FLOW_TABLE.get_ptr_mut(0))) else {
+        return 1;
+    };
+    release_if_expired(flow, slot);
+    if table.taken >= table.max_flows.into()
+        || !atomic::exchange(&mut flow.state, slot::FREE, slot::BUSY)
+    {
+        return 0;
+    }
+    atomic::add(&mut table.taken, 1);
+    work.slot = slot;
+    1
+}
+
+#[inline(always)]
+pub fn release_if_expired(flow: &mut Flow, slot: u32) {
+    if flow.state == slot::LIVE && now() >= flow.expires {
+        release(flow, slot);
+    }
+}
+
+#[inline(never)]
+pub fn release(flow: &mut Flow, slot: u32) {
+    if !atomic::exchange(&mut flow.state, slot::LIVE, slot::BUSY) {
+        return;
+    }
+    // Before the key goes, so that no segment finds neither.
+    if flow.sender_may_continue() {
+        let _ = ENDED.insert(&flow.original, &flow.route, 0);
+    }
+    unindex(&flow.original, slot);
+    unindex(&flow.translated.reversed(side::REPLY), slot);
+    if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
+        atomic::add(&mut counters.out.packets, flow.out.packets);
+        atomic::add(&mut counters.out.bytes, flow.out.bytes);
+        atomic::add(&mut counters.back.packets, flow.back.packets);
+        atomic::add(&mut counters.back.bytes, flow.back.bytes);
+    }
+    if let Some(table) = entry(FLOW_TABLE.get_ptr_mut(0)) {
+        atomic::add(&mut table.taken, 1u64.wrapping_neg());
+    }
+    atomic::exchange(&mut flow.state, slot::BUSY, slot::FREE);
+}
+
+#[inline(always)]
+fn unindex(key: &Tuple, slot: u32) {
+    if slot_of(key) == Some(slot) {
+        let _ = FLOW_INDEX.remove(key);
+    }
+}

@@ -1,0 +1,87 @@
+//! Only a datagram's first fragment has ports, so the later ones share its fate.
+
+use byway_ebpf::{
+    address::Address,
+    flow::{Flow, slot},
+    reason::Reason,
+};
+
+use crate::{
+    carry, flows,
+    maps::{FRAGMENTS, SECOND, entry, now},
+    skb::Skb,
+    work::{NO_SLOT, Work},
+};
+
+const LIFETIME: u64 = 5 * SECOND;
+
+#[repr(C)]
+pub struct Datagram {
+    source: Address,
+    destination: Address,
+    id: u32,
+    ifindex: u32,
+}
+
+#[repr(C)]
+pub struct Fate {
+    recorded: u64,
+    /// The flow's slot, or [`NO_SLOT`].
+    slot: u32,
+    was_dropped: u32,
+}
+
+#[inline(always)]
+fn datagram(skb: Skb, work: &Work) -> Datagram {
+    let packet = &work.packet;
+    let (source, destination) = (packet.tuple.source, packet.tuple.destination);
+    Datagram {
+        source,
+        destination,
+        id: packet.fragment_id,
+        ifindex: skb.ifindex(),
+    }
+}
+
+#[inline(never)]
+pub fn record(skb: Skb, work: &Work, dropped: Option<Reason>) {
+    let slot = if work.is_carried { work.slot } else { NO_SLOT };
+    let fate = Fate {
+        recorded: now(),
+        slot,
+        was_dropped: dropped.is_some().into(),
+    };
+    let _ = FRAGMENTS.insert(datagram(skb, work), &fate, 0);
+}
+
+#[inline(never)]
+fn fate(skb: Skb, work: &Work) -> Option<&'static mut Fate> {
+    entry(FRAGMENTS.get_ptr_mut(datagram(skb, work)))
+        .filter(|fate| now() < fate.recorded + LIFETIME)
+}
+
+#[inline(always)]
+pub fn first_was_seen(skb: Skb, work: &Work) -> bool {
+    fate(skb, work).is_some()
+}
+
+/// The flow that carried the first fragment of this one's datagram, if one did.
+#[inline(always)]
+pub fn flow(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reason> {
+    let Some(fate) = fate(skb, work) else {
+        return Ok(None);
+    };
+    if fate.was_dropped != 0 {
+        return Err(Reason::StrayFragment);
+    }
+    work.slot = fate.slot;
+    let Some(flow) = flows::at(fate.slot) else {
+        return Ok(None);
+    };
+    let is_same_flow = flow.state == slot::LIVE && flow.opened <= fate.recorded;
+    if is_same_flow && carry::has_exit(skb, work, flow) {
+        Ok(Some(flow))
+    } else {
+        Err(Reason::StrayFragment)
+    }
+}

@@ -1,0 +1,153 @@
+//! Every map, and the ways into them.
+
+use core::ptr;
+
+use aya_ebpf::{
+    Global,
+    bindings::BPF_F_NO_PREALLOC,
+    helpers,
+    macros::map,
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+};
+use byway_ebpf::{
+    address::{Address, Tuple},
+    flow::{Flow, FlowTable},
+    reason::MAX_REASONS,
+    routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink},
+    settings::Settings,
+};
+
+use crate::{
+    fragments::{Datagram, Fate},
+    ports::NodePort,
+    ticket::Ticket,
+    work::Work,
+};
+
+#[unsafe(no_mangle)]
+static SETTINGS: Global<Settings> = Global::new(Settings {
+    secret: 0,
+    tcp_idle_seconds: 0,
+    udp_idle_seconds: 0,
+    slots: 0,
+    skipped_ports_first: 0,
+    skipped_ports_len: 0,
+});
+
+/// Reads one field of [`Settings`].
+macro_rules! setting {
+    ($field:ident) => {
+        $crate::maps::read_setting(|settings| &settings.$field)
+    };
+}
+pub(crate) use setting;
+
+#[inline(always)]
+pub fn read_setting<T: Copy>(field: impl FnOnce(&Settings) -> &T) -> T {
+    // SAFETY: `Global` is transparent and initialised. The read is volatile because the loader
+    // sets the value.
+    unsafe { ptr::read_volatile(field(&*ptr::from_ref(&SETTINGS).cast())) }
+}
+
+// Stored. The agent sets the sizes.
+#[map]
+pub static FLOW_TABLE: Array<FlowTable> = Array::with_max_entries(1, 0);
+#[map]
+pub static FLOWS: Array<Flow> = Array::with_max_entries(1, 0);
+#[map]
+pub static FLOW_INDEX: HashMap<Tuple, u32> = HashMap::with_max_entries(1, 0);
+
+// Derived: each agent fills a set of its own.
+#[map]
+static DESTINATIONS: LpmTrie<[u8; 20], Destination> = LpmTrie::with_max_entries(1 << 22, 0);
+#[map]
+static RULES: LpmTrie<[u8; 12], Rule> = LpmTrie::with_max_entries(1 << 22, 0);
+#[map]
+static NEXT_HOPS: LpmTrie<[u8; 20], Address> = LpmTrie::with_max_entries(1 << 20, 0);
+#[map]
+pub static SOURCES: HashMap<Prefix, Source> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
+#[map]
+pub static EXITS: HashMap<ExitKey, Exit> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
+#[map]
+pub static UPLINKS: HashMap<u32, Uplink> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
+#[map]
+pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(2, 0);
+
+// Handed on to a new agent while their layout stays the same.
+#[map]
+pub static ROUTE_COUNTERS: HashMap<u64, RouteCounters> =
+    HashMap::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
+#[map]
+pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 0);
+#[map]
+pub static TICKETS: LruHashMap<u32, Ticket> = LruHashMap::with_max_entries(8192, 0);
+/// Until when a pod may open flows to a destination and port without asking the firewall again.
+#[map]
+pub static ADMISSIONS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(8192, 0);
+/// TCP flows that ended while their sender may still speak.
+#[map]
+pub static ENDED: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(16384, 0);
+/// Until when a UDP tuple counts as the reply to an inbound datagram.
+#[map]
+pub static INBOUND: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(32768, 0);
+#[map]
+pub static NODE_PORTS: LruHashMap<Tuple, NodePort> = LruHashMap::with_max_entries(8192, 0);
+#[map]
+pub static FRAGMENTS: LruHashMap<Datagram, Fate> = LruHashMap::with_max_entries(4096, 0);
+/// The cookies of the agent's own sockets.
+#[map]
+pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);
+
+/// Turns what a lookup returned into a reference.
+#[inline(always)]
+pub fn entry<V>(found: Option<*mut V>) -> Option<&'static mut V> {
+    // SAFETY: the kernel keeps a value's memory valid until the program ends. Other CPUs may write
+    // it too, but every value is plain numbers, and words that are contended go through `atomic`.
+    found.map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+fn longest_match<'a, K, const LEN: usize, V>(
+    trie: &'a LpmTrie<[u8; LEN], V>,
+    key: &K,
+) -> Option<&'a V> {
+    const { assert!(size_of::<K>() == 4 + LEN) };
+    // SAFETY: `Key` is packed, has the same size, and any bytes are a valid one.
+    trie.get(unsafe { &*ptr::from_ref(key).cast::<Key<[u8; LEN]>>() })
+}
+
+#[inline(always)]
+pub fn destination(key: &Prefix) -> Option<&'static Destination> {
+    longest_match(&DESTINATIONS, key)
+}
+
+#[inline(always)]
+pub fn rule(key: &RuleKey) -> Option<&'static Rule> {
+    longest_match(&RULES, key)
+}
+
+#[inline(always)]
+pub fn next_hop(key: &Prefix) -> Option<&'static Address> {
+    longest_match(&NEXT_HOPS, key)
+}
+
+pub const SECOND: u64 = 1_000_000_000;
+
+/// The monotonic clock, to a timer tick.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { helpers::bpf_ktime_get_coarse_ns() }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no argument.
+    unsafe { helpers::bpf_get_prandom_u32() }
+}
+
+/// Whether a map of deadlines has one for `key` that is still ahead.
+#[inline(always)]
+pub fn is_current(deadlines: &LruHashMap<Tuple, u64>, key: &Tuple) -> bool {
+    entry(deadlines.get_ptr_mut(key)).is_some_and(|deadline| now() < *deadline)
+}

@@ -1,0 +1,74 @@
+//! The hook on the ingress of every uplink and exit.
+
+use byway_ebpf::{
+    flow::{Flow, seen, side},
+    reason::Reason,
+};
+
+use crate::{
+    carry, flows, fragments, inbound,
+    packet::{self, Kind, tcp},
+    skb::Skb,
+    uplink,
+    verdict::{Action, Outcome},
+    work::Work,
+};
+
+#[inline(always)]
+pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
+    skb.clear_foreign_note();
+    work.device = uplink::device(skb);
+    if skb.vlan_present() != 0
+        || packet::parse(skb, work, work.device.link_header_len.into()).is_err()
+    {
+        return Ok(Action::Next);
+    }
+    let flow = match work.packet.kind {
+        _ if work.device.is_exit == 0 => None,
+        Kind::Other | Kind::EchoRequest => None,
+        Kind::LaterFragment => fragments::flow(skb, work)?,
+        _ => flows::of_packet(work, side::REPLY),
+    };
+    match flow {
+        Some(flow) if flow.exit_ifindex == skb.ifindex() => hand_back(skb, work, flow),
+        _ => {
+            inbound::note(work, side::STACK);
+            Ok(Action::Next)
+        }
+    }
+}
+
+#[inline(always)]
+fn hand_back(skb: Skb, work: &mut Work, flow: &mut Flow) -> Outcome {
+    let packet = &work.packet;
+    work.route = flow.route;
+    let goes_round_stack = flow.original.side == side::POD;
+    if goes_round_stack && packet.ttl <= 1 {
+        return Err(Reason::TtlExpired);
+    }
+    // A server that goes on after a reset did not mean it, or did not send it.
+    let kept = if packet.kind == Kind::Tcp {
+        !seen::RESET
+    } else {
+        !0
+    };
+    flow.received = flow.received & kept | carry::progress(packet);
+    if flow.sent & seen::FIN != 0
+        && packet.has_flag(tcp::ACK)
+        && u32::from_be(packet.transport.ack) == flow.fin_end
+    {
+        flow.received |= seen::FIN_ACK;
+    }
+    flows::refresh(flow);
+    if packet.has_flag(tcp::SYN) {
+        work.mtu = skb.mtu_of(skb.ifindex()).unwrap_or(u32::MAX);
+    }
+    work.target = flow.original.reversed(side::REPLY);
+    carry::translate(skb, work, &mut flow.back, goes_round_stack.into())?;
+    if !goes_round_stack {
+        return Ok(Action::Next);
+    }
+    skb.set_ethernet_header(work.packet.l3, &flow.origin.macs)?;
+    skb.redirect_to_peer(flow.origin.ifindex);
+    Ok(Action::Redirected)
+}

@@ -1,0 +1,122 @@
+//! Address and port translation.
+
+use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use byway_ebpf::{
+    address::{Address, Tuple},
+    flow::side,
+    reason::Reason,
+};
+
+use crate::{
+    checksum::Sum,
+    packet::{Kind, Packet},
+    skb::Skb,
+    work::Work,
+};
+
+/// Gives the packet the tuple `work.target`, and takes `hops` off its TTL.
+#[inline(always)]
+pub fn translate(skb: Skb, work: &mut Work, hops: u8) -> Result<(), Reason> {
+    if work.packet.kind == Kind::IcmpError {
+        translate_quote(skb, work)?;
+    }
+    rewrite(skb, &work.packet, &work.target, hops)
+}
+
+/// The quoted packet went the other way, so it gets the reverse of the target.
+#[inline(never)]
+fn translate_quote(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+    work.key = work.target.reversed(0);
+    let before = sum_of_quote(skb, work);
+    rewrite(skb, &work.quoted, &work.key, 0)?;
+    let change = Sum::default().plus(sum_of_quote(skb, work)).minus(before);
+    let checksum = change.applied_to(work.packet.transport.destination_port);
+    skb.store_summed(work.packet.l4 + 2, &checksum)?;
+
+    // An error from a router on the way in keeps that router's address.
+    let from_router = work.packet.tuple.source != work.quoted.tuple.destination;
+    if from_router && work.target.side == side::REPLY {
+        work.target.source = work.packet.tuple.source;
+    }
+    Ok(())
+}
+
+/// Covers every byte that [`rewrite`] changes: the start of each of the two quoted headers.
+#[inline(never)]
+fn sum_of_quote(skb: Skb, work: &mut Work) -> u32 {
+    let quoted = &work.quoted;
+    work.buffer.clear();
+    let (ip, transport) = work.buffer.bytes().split_at_mut(40);
+    if let (Some(ip), Some(transport)) = (
+        ip.first_chunk_mut::<40>(),
+        transport.first_chunk_mut::<20>(),
+    ) {
+        // The parser has read these bytes already.
+        let _ = skb.load_some(quoted.l3, ip, (quoted.l4 - quoted.l3).min(40));
+        let _ = skb.load_some(quoted.l4, transport, (skb.len() - quoted.l4).min(20));
+    }
+    Sum::of(&work.buffer.words).word()
+}
+
+#[inline(never)]
+fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<(), Reason> {
+    let old = &packet.tuple;
+    let addresses = Sum::default()
+        .minus_address(old.source)
+        .minus_address(old.destination);
+    let addresses = addresses
+        .plus_address(target.source)
+        .plus_address(target.destination)
+        .word();
+    if packet.is_v4() {
+        let header = &packet.ipv4;
+        let before = u16::from_ne_bytes([packet.ttl, header.protocol]);
+        let after = u16::from_ne_bytes([packet.ttl.wrapping_sub(hops), header.protocol]);
+        let change = Sum::default()
+            .plus(addresses)
+            .minus(before.into())
+            .plus(after.into());
+        let first = bytemuck::must_cast([after, change.applied_to(header.checksum)]);
+        skb.store(
+            packet.l3 + 8,
+            &[first, target.source.v4(), target.destination.v4()],
+        )?;
+    } else {
+        let tuple = bytemuck::must_cast_ref::<_, [u64; 5]>(target);
+        let both = tuple
+            .first_chunk::<{ 2 * size_of::<Address>() / 8 }>()
+            .ok_or(Reason::Malformed)?;
+        skb.store_summed(packet.l3 + 8, both)?;
+        skb.store_summed(packet.l3 + 7, &packet.ttl.wrapping_sub(hops))?;
+    }
+
+    let (checksum_at, flags) = match packet.kind {
+        Kind::Tcp => (packet.l4 + 16, 0),
+        Kind::Udp => (packet.l4 + 6, BPF_F_MARK_MANGLED_0),
+        Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => (packet.l4 + 2, 0),
+        Kind::LaterFragment | Kind::Other => return Ok(()),
+    };
+    let has_ports = matches!(packet.kind, Kind::Tcp | Kind::Udp);
+    let ports = [target.source_port.to_be(), target.destination_port.to_be()];
+    if has_ports {
+        skb.store(packet.l4, &ports)?;
+    } else if packet.kind != Kind::IcmpError {
+        skb.store(packet.l4 + 4, &(ports[0] | ports[1]))?;
+    }
+    // A quoted TCP header may end before its checksum.
+    if checksum_at + 2 > skb.len() {
+        return Ok(());
+    }
+    if has_ports || !packet.is_v4() {
+        skb.adjust_checksum(checksum_at, addresses, flags | BPF_F_PSEUDO_HDR)?;
+    }
+    if packet.kind != Kind::IcmpError {
+        let old_ports =
+            bytemuck::must_cast([old.source_port.to_be(), old.destination_port.to_be()]);
+        let change = Sum::default()
+            .minus(old_ports)
+            .plus(bytemuck::must_cast(ports));
+        skb.adjust_checksum(checksum_at, change.word(), flags)?;
+    }
+    Ok(())
+}

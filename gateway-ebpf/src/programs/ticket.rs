@@ -1,0 +1,123 @@
+//! Tickets: how the uplink hook knows a packet that the pod hook let into the stack.
+//!
+//! The ticket's number travels as the packet's hash. The number alone proves nothing, since other
+//! packets carry arbitrary hashes: it must match a pending entry.
+
+use byway_ebpf::{
+    address::{Address, Tuple},
+    flow::Origin,
+};
+
+use crate::{
+    atomic,
+    maps::{ADMISSIONS, SECOND, TICKETS, entry, is_current, now, setting},
+    skb::Skb,
+    work::Work,
+};
+
+/// Long enough for a firewall that decides in user space, and short of a second.
+const LIFETIME: u64 = SECOND * 9 / 10;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Ticket {
+    /// As the pod sent it.
+    pub tuple: Tuple,
+    pub origin: Origin,
+    expires: u64,
+    /// One for each stamped packet that has not reached an uplink.
+    uses: u64,
+    /// The pod has received a datagram from this peer.
+    pub is_reply: u64,
+}
+
+/// Stamps the packet. `work.ticket` holds its origin.
+#[inline(never)]
+pub fn issue(skb: Skb, work: &mut Work, is_reply: bool) {
+    let ticket = &mut work.ticket;
+    ticket.tuple = work.packet.tuple;
+    ticket.is_reply = is_reply.into();
+    ticket.expires = now() + LIFETIME;
+    ticket.uses = 1;
+    let number = number_of(ticket);
+    skb.set_hash(number);
+    match entry(TICKETS.get_ptr_mut(number)) {
+        Some(pending) if is_same_flow(pending, ticket) => {
+            if now() >= pending.expires {
+                pending.uses = 0;
+            }
+            (pending.expires, pending.is_reply) = (ticket.expires, ticket.is_reply);
+            atomic::add(&mut pending.uses, 1);
+        }
+        _ => drop(TICKETS.insert(number, &*ticket, 0)),
+    }
+}
+
+#[inline(always)]
+fn is_same_flow(a: &Ticket, b: &Ticket) -> bool {
+    a.origin.generation == b.origin.generation
+        && a.tuple.source_port == b.tuple.source_port
+        && has_same_destination(&a.tuple, &b.tuple)
+}
+
+#[inline(always)]
+pub fn has_same_destination(a: &Tuple, b: &Tuple) -> bool {
+    a.destination == b.destination
+        && a.destination_port == b.destination_port
+        && a.protocol == b.protocol
+}
+
+/// The same for all of a flow's packets, since the hash also picks queues and paths.
+#[inline(always)]
+fn number_of(ticket: &Ticket) -> u32 {
+    let words = bytemuck::must_cast_ref::<_, [u64; 5]>(&ticket.tuple);
+    let mixed = words.iter().fold(
+        setting!(secret) ^ u64::from(ticket.origin.generation),
+        |mixed, word| {
+            let product = (mixed ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            product ^ product >> 29
+        },
+    );
+    ((mixed.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).max(1)
+}
+
+/// Uses up the packet's ticket, if it has one, and copies it to `work.ticket`.
+#[inline(always)]
+pub fn redeem(skb: Skb, work: &mut Work) -> bool {
+    let Some(pending) = entry(TICKETS.get_ptr_mut(skb.hash())) else {
+        return false;
+    };
+    let tuple = &work.packet.tuple;
+    let fits = pending.tuple.protocol == tuple.protocol && pending.tuple.family == tuple.family;
+    if !fits || pending.uses as i64 <= 0 || now() >= pending.expires {
+        return false;
+    }
+    atomic::add(&mut pending.uses, 1u64.wrapping_neg());
+    work.ticket = *pending;
+    skb.clear_hash();
+    true
+}
+
+/// Leaves in `work.key` who, by generation, dials what.
+#[inline(always)]
+fn admission_key(work: &mut Work) {
+    work.key = Tuple {
+        source_port: 0,
+        ..work.draft.original
+    };
+    work.key.source = Address::from_v4(work.draft.origin.generation);
+}
+
+/// Each packet that the stack admits leaves a conntrack entry that is never answered. Remembering
+/// the admission bounds those to about one a second for each pod, destination and port.
+#[inline(always)]
+pub fn remember_admission(work: &mut Work) {
+    admission_key(work);
+    let _ = ADMISSIONS.insert(&work.key, &work.ticket.expires, 0);
+}
+
+#[inline(always)]
+pub fn was_just_admitted(work: &mut Work) -> bool {
+    admission_key(work);
+    is_current(&ADMISSIONS, &work.key)
+}

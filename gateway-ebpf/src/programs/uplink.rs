@@ -1,0 +1,283 @@
+//! The hook on the egress of every uplink and exit: the last stop before a packet leaves the node.
+
+use byway_ebpf::{
+    flow::{Flow, Origin, delivery, generation, side},
+    reason::Reason,
+    routing::{Prefix, Uplink, class},
+};
+
+use crate::{
+    carry, flows, fragments, inbound,
+    maps::{OWN_SOCKETS, SOURCES, UPLINKS, entry},
+    packet::{self, Kind},
+    ports,
+    route::{self, Way},
+    skb::{ETHERNET_LEN, Skb, note},
+    split, ticket,
+    verdict::{self, Action, Outcome},
+    work::Work,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sender {
+    /// `work.ticket` says which pod.
+    Pod,
+    UnidentifiedPod,
+    Host,
+    /// Passing through from another uplink, a tunnel's transport, or the agent's own.
+    Exempt,
+}
+
+/// The verdict for a packet that one of our hooks has dealt with.
+#[inline(always)]
+pub fn already_judged(skb: Skb) -> Option<i32> {
+    match skb.note() & !0xff {
+        note::JUDGED => Some(Action::Next as i32),
+        note::OVERSIZE | note::PIECE => {
+            let l3 = device(skb).link_header_len.into();
+            Some(split::cut(skb, l3).map_or_else(verdict::discard, |()| Action::Next as i32))
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+pub fn device(skb: Skb) -> Uplink {
+    let plain = Uplink {
+        link_header_len: ETHERNET_LEN as u16,
+        is_exit: 0,
+        is_last_resort: 0,
+    };
+    entry(UPLINKS.get_ptr_mut(skb.ifindex())).map_or(plain, |uplink| *uplink)
+}
+
+#[inline(always)]
+pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
+    // The VLAN device above this one has its own hook.
+    if skb.vlan_present() != 0 {
+        return Ok(Action::Next);
+    }
+    work.device = device(skb);
+    let is_readable = packet::parse(skb, work, work.device.link_header_len.into()).is_ok();
+    let flow = if is_readable {
+        flow_for(skb, work)?
+    } else {
+        drop_if_routed(skb, work, Reason::Malformed)?
+    };
+    match flow {
+        Some(flow) => carry::send(skb, work, flow, 0),
+        None if work.device.is_last_resort != 0 => Err(Reason::NoRoute),
+        None => Ok(Action::Next),
+    }
+}
+
+#[inline(always)]
+fn flow_for(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reason> {
+    match work.packet.kind {
+        Kind::Other | Kind::EchoReply => return Ok(None),
+        Kind::LaterFragment if fragments::first_was_seen(skb, work) => {
+            return fragments::flow(skb, work);
+        }
+        Kind::LaterFragment => return drop_if_routed(skb, work, Reason::StrayFragment),
+        _ => {}
+    }
+    let known = flows::of_packet(work, side::STACK);
+    let may_open = work.packet.may_open();
+    let is_covered = may_open && route::covers(work, work.packet.tuple.destination);
+    let sender = if is_covered {
+        identify(skb, work)
+    } else {
+        Sender::Exempt
+    };
+    if let Some(flow) = known {
+        if flows::is_superseded(flow, &work.packet)
+            || (is_covered && has_other_owner(flow, work, sender))
+        {
+            flows::release(flow, work.slot);
+        } else if carry::has_exit(skb, work, flow) {
+            return Ok(Some(flow));
+        }
+    }
+    if may_open {
+        flows::forget_ended(&work.packet);
+    } else {
+        flows::refuse_if_ended(&work.packet)?;
+    }
+    let is_captured = sender != Sender::Exempt && admit(skb, work, sender)? == Way::Exit;
+    if is_captured || (work.device.is_exit != 0 && needs_another_port(skb, work)) {
+        return carry::open(skb, work).map(Some);
+    }
+    Ok(None)
+}
+
+/// With no ports to go by, a packet that some route might match must not go direct.
+#[inline(always)]
+fn drop_if_routed(
+    skb: Skb,
+    work: &mut Work,
+    reason: Reason,
+) -> Result<Option<&'static mut Flow>, Reason> {
+    if is_from_pod(skb) && route::covers(work, work.packet.tuple.destination) {
+        Err(reason)
+    } else {
+        Ok(None)
+    }
+}
+
+#[inline(always)]
+fn is_from_pod(skb: Skb) -> bool {
+    let arrived_by = skb.ingress_ifindex();
+    arrived_by != 0 && UPLINKS.get_ptr(arrived_by).is_none()
+}
+
+#[inline(never)]
+fn identify(skb: Skb, work: &mut Work) -> Sender {
+    let cookie = if skb.ingress_ifindex() == 0 {
+        skb.socket_cookie()
+    } else {
+        0
+    };
+    // When the stack fragments an IPv6 packet anew, the fragments forget where it arrived.
+    let is_refragmented =
+        skb.ingress_ifindex() == 0 && cookie == 0 && work.packet.is_first_fragment;
+    if is_from_pod(skb) || (is_refragmented && !work.packet.is_v4()) {
+        return if ticket::redeem(skb, work) {
+            Sender::Pod
+        } else {
+            Sender::UnidentifiedPod
+        };
+    }
+    // Tailscale and wg-quick mark their own sockets, to keep them out of their own tunnels.
+    let is_exempt = skb.ingress_ifindex() != 0
+        || skb.socket_mark() != 0
+        || OWN_SOCKETS.get_ptr(cookie).is_some()
+        || is_wireguard(skb, work);
+    if is_exempt {
+        Sender::Exempt
+    } else {
+        Sender::Host
+    }
+}
+
+/// Known by its message type, three zero bytes, and its length or the empty half of its counter.
+#[inline(always)]
+fn is_wireguard(skb: Skb, work: &Work) -> bool {
+    let payload = work.packet.l4 + 8;
+    let mut words = [0u32; 4];
+    if work.packet.kind != Kind::Udp || skb.load(payload, &mut words).is_err() {
+        return false;
+    }
+    match (u32::from_le(words[0]), skb.len() - payload) {
+        (1, 148) | (2, 92) | (3, 64) => true,
+        (4, 32..) => words[3] == 0,
+        _ => false,
+    }
+}
+
+#[inline(always)]
+fn generation_of(work: &Work, sender: Sender) -> u32 {
+    match sender {
+        Sender::Pod => work.ticket.origin.generation,
+        Sender::Host => generation::HOST,
+        Sender::UnidentifiedPod | Sender::Exempt => generation::UNIDENTIFIED,
+    }
+}
+
+/// The masquerade may give a tuple to another sender while its flow is still here.
+#[inline(always)]
+fn has_other_owner(flow: &Flow, work: &Work, sender: Sender) -> bool {
+    match flow.origin.generation {
+        _ if flow.delivery == delivery::IN_PLACE => false,
+        generation::UNIDENTIFIED => !matches!(sender, Sender::Pod | Sender::UnidentifiedPod),
+        owner => owner != generation_of(work, sender),
+    }
+}
+
+/// Decides a new connection to a routed address. With [`Way::Exit`], `work.draft` is its flow.
+#[inline(never)]
+fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Result<Way, Reason> {
+    let may_be_reply =
+        work.packet.kind == Kind::Udp && (sender != Sender::Pod || work.ticket.is_reply != 0);
+    if (may_be_reply && inbound::is_reply(&work.packet.tuple)) || is_below_exit(skb, work) {
+        return Ok(Way::Direct);
+    }
+    let class = match sender {
+        Sender::Pod => class_of_ticket(work),
+        Sender::Host => class::HOST,
+        Sender::UnidentifiedPod | Sender::Exempt => class::UNIDENTIFIED,
+    };
+    if route::choose(skb, work, class)? == Way::Direct {
+        // The ticket is spent, so a device below this one must not judge the packet again.
+        if sender == Sender::Pod && work.device.is_last_resort == 0 {
+            skb.set_note(note::JUDGED);
+        }
+        return Ok(Way::Direct);
+    }
+    if sender == Sender::Pod && ticket::has_same_destination(&work.ticket.tuple, &work.packet.tuple)
+    {
+        (work.draft.original, work.draft.origin) = (work.ticket.tuple, work.ticket.origin);
+        ticket::remember_admission(work);
+    } else {
+        return_through_stack(skb, work, generation_of(work, sender));
+    }
+    Ok(Way::Exit)
+}
+
+/// Looked up anew, since the ticket may be from the programs of the agent before this one.
+#[inline(always)]
+fn class_of_ticket(work: &mut Work) -> u32 {
+    let ticket = &work.ticket;
+    work.prefix = Prefix::host(
+        ticket.origin.ifindex,
+        ticket.tuple.family,
+        ticket.tuple.source,
+    );
+    entry(SOURCES.get_ptr_mut(&work.prefix)).map_or(class::UNIDENTIFIED, |source| source.class)
+}
+
+#[inline(always)]
+fn return_through_stack(skb: Skb, work: &mut Work, generation: u32) {
+    let link_header_len = work.packet.l3;
+    work.draft.origin = Origin {
+        ifindex: skb.ifindex(),
+        generation,
+        macs: [0; 3],
+        link_header_len,
+    };
+    if link_header_len != 0 {
+        // The parser has read past this header.
+        let _ = skb.reversed_macs(&mut work.draft.origin.macs);
+    }
+}
+
+/// The flow whose translated packets look just like this one.
+#[inline(always)]
+fn lookalike(work: &mut Work) -> Option<&'static mut Flow> {
+    work.key = work.packet.tuple.reversed(side::REPLY);
+    flows::find(&work.key, &mut 0)
+}
+
+/// Whether this is a carried packet at the device below its exit, after another program wiped our note.
+#[inline(always)]
+fn is_below_exit(skb: Skb, work: &mut Work) -> bool {
+    lookalike(work).is_some_and(|flow| flow.exit_ifindex != skb.ifindex())
+}
+
+/// For what the node sends into an exit by its own routing. If a flow holds the same tuple, this
+/// drafts one that moves the newcomer to another port.
+#[inline(never)]
+fn needs_another_port(skb: Skb, work: &mut Work) -> bool {
+    if work.packet.kind == Kind::IcmpError || !ports::is_shared(work.packet.tuple.source_port) {
+        return false;
+    }
+    let Some(flow) = lookalike(work) else {
+        ports::note_node_use(&work.key, &work.packet);
+        return false;
+    };
+    if flow.exit_ifindex != skb.ifindex() || !work.packet.may_open() {
+        return false;
+    }
+    route::start_draft(work, skb.ifindex(), delivery::IN_PLACE);
+    return_through_stack(skb, work, generation::HOST);
+    true
+}

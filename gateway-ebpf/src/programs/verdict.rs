@@ -1,0 +1,104 @@
+//! From what a hook decided to what the kernel is told. Every drop passes through here.
+
+use aya_ebpf::{
+    bindings::{BPF_F_INGRESS, TC_ACT_SHOT},
+    programs::TcContext,
+};
+use aya_log_ebpf::debug;
+use byway_ebpf::{address::Tuple, reason::Reason};
+
+use crate::{
+    answer::{self, Answer},
+    atomic, fragments,
+    maps::{DROPS, ROUTE_COUNTERS, entry},
+    skb::Skb,
+    work::Work,
+};
+
+#[repr(i32)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    /// On to the next program, then the stack: `TCX_NEXT`, and `TC_ACT_UNSPEC` in classic tc.
+    Next = -1,
+    Redirected = 7,
+}
+
+pub type Outcome = Result<Action, Reason>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hook {
+    Pod,
+    Uplink,
+    /// Packets on their way in, which are never answered.
+    Reply,
+}
+
+#[inline(always)]
+pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 {
+    if work.packet.is_first_fragment {
+        fragments::record(skb, work, outcome.err());
+    }
+    let reason = match outcome {
+        Ok(action) => return action as i32,
+        Err(reason) => reason,
+    };
+    if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(work.route)) {
+        atomic::add(&mut counters.refused, 1);
+    }
+    log(skb, &work.packet.tuple, Some(reason));
+    let answer = match reason {
+        Reason::ExitDown
+        | Reason::BrokenRoute
+        | Reason::NoTarget
+        | Reason::TableFull
+        | Reason::NoFreePort
+        | Reason::FlowGone => Answer::Refusal,
+        Reason::TooBig => Answer::TooBig,
+        Reason::NoRoute => Answer::NoRoute,
+        Reason::UnidentifiedPod
+        | Reason::StrayFragment
+        | Reason::Malformed
+        | Reason::TtlExpired
+        | Reason::KernelRefused => return discard(reason),
+    };
+    let dropped = discard(reason);
+    if hook == Hook::Reply || answer::turn_into(skb, work, answer).is_err() {
+        return dropped;
+    }
+    if hook == Hook::Pod {
+        skb.redirect_to_peer(skb.ifindex());
+    } else {
+        // Back in through the stack, which undoes its own translation.
+        skb.redirect(skb.ifindex(), BPF_F_INGRESS);
+    }
+    Action::Redirected as i32
+}
+
+/// Counts a drop, and returns its verdict.
+#[inline(always)]
+pub fn discard(reason: Reason) -> i32 {
+    if let Some(count) = entry(DROPS.get_ptr_mut(reason as u32)) {
+        *count += 1;
+    }
+    TC_ACT_SHOT
+}
+
+/// Logs a drop or a new flow. Unless the agent loads the programs for debugging, the verifier removes it.
+#[inline(never)]
+pub fn log(skb: Skb, tuple: &Tuple, dropped: Option<Reason>) {
+    let context = TcContext::new(skb.raw());
+    let source = bytemuck::cast_ref::<_, [u8; 16]>(&tuple.source);
+    let destination = bytemuck::cast_ref::<_, [u8; 16]>(&tuple.destination);
+    // The agent turns these fields into words: formatting here would cost more stack than there is.
+    debug!(
+        &context,
+        "{} {} {} {:i} {} {:i} {}",
+        dropped.map_or(u8::MAX, |reason| reason as u8),
+        tuple.family,
+        tuple.protocol,
+        *source,
+        tuple.source_port,
+        *destination,
+        tuple.destination_port
+    );
+}

@@ -1,0 +1,76 @@
+//! One packet's working memory.
+//!
+//! It lives in a per-CPU map: the stack has only 512 bytes, and the verifier does not track a map's
+//! contents, which keeps the number of states that it walks small.
+
+use bytemuck::Pod;
+use byway_ebpf::{
+    address::Tuple,
+    flow::Flow,
+    routing::{Destination, Prefix, Uplink},
+};
+
+use crate::{
+    answer::Buffer,
+    maps::{WORK, entry},
+    packet::Packet,
+    ticket::Ticket,
+};
+
+pub const NO_SLOT: u32 = u32::MAX;
+
+#[repr(C)]
+pub struct Work {
+    pub packet: Packet,
+    /// The packet that an ICMP error quotes.
+    pub quoted: Packet,
+    /// The key being looked up.
+    pub key: Tuple,
+    pub prefix: Prefix,
+    /// What the packet is being rewritten to.
+    pub target: Tuple,
+    /// The flow being made. Its counters and TCP state are never written, so they stay zero.
+    pub draft: Flow,
+    /// The ticket being issued, or the one that the packet came with.
+    pub ticket: Ticket,
+    pub destination: Destination,
+    pub device: Uplink,
+    /// The route that a drop counts against, or zero.
+    pub route: u64,
+    /// The slot of the packet's flow, or [`NO_SLOT`].
+    pub slot: u32,
+    /// The packet was translated by the flow in `slot`.
+    pub is_carried: bool,
+    /// For a too-big error.
+    pub mtu: u32,
+    pub buffer: Buffer,
+}
+
+impl Work {
+    #[inline(always)]
+    pub fn for_hook() -> Option<&'static mut Self> {
+        let work = entry(WORK.get_ptr_mut(0))?;
+        work.route = 0;
+        work.slot = NO_SLOT;
+        work.is_carried = false;
+        work.packet.forget();
+        Some(work)
+    }
+
+    /// Hooks can interrupt the control program, so it has memory of its own.
+    #[inline(always)]
+    pub fn for_control() -> Option<&'static mut Self> {
+        entry(WORK.get_ptr_mut(1))
+    }
+}
+
+/// Copies by words. An assignment between two maps would become a `memmove`, which goes by bytes.
+#[inline(always)]
+pub fn copy<T: Pod>(from: &T, to: &mut T) {
+    let from: &[u64] = bytemuck::must_cast_slice(core::slice::from_ref(from));
+    let to: &mut [u64] = bytemuck::must_cast_slice_mut(core::slice::from_mut(to));
+    for (from, to) in from.iter().zip(to) {
+        // SAFETY: `to` is a valid reference.
+        unsafe { core::ptr::write_volatile(to, *from) };
+    }
+}

@@ -1,0 +1,171 @@
+//! The tables that the agent derives: who sends, which route applies, and where its exit is.
+//!
+//! A lookup has two steps. `DESTINATIONS` maps an address to a group, which stands for the routes
+//! that cover it. `RULES` maps a group, a class of sender and a port to the route that wins.
+
+use core::net::IpAddr;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    address::{Address, family},
+    flow::Traffic,
+};
+
+pub const MAX_VIA: usize = 4;
+
+/// Senders of one class get the same verdicts.
+pub mod class {
+    /// Applies to each pod whose own class has no rule in the group.
+    pub const ANY_POD: u32 = 0;
+    pub const HOST: u32 = 1;
+    pub const UNIDENTIFIED: u32 = 2;
+    pub const FIRST_POD: u32 = 3;
+}
+
+pub mod action {
+    pub const DIRECT: u8 = 0;
+    pub const CARRY: u8 = 1;
+    /// Drop with no answer until the pod is known.
+    pub const HOLD: u8 = 2;
+    pub const REFUSE_BROKEN: u8 = 3;
+    pub const REFUSE_NO_TARGET: u8 = 4;
+}
+
+/// The key of `DESTINATIONS` and `NEXT_HOPS`, and, at full length, of `SOURCES`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct Prefix {
+    /// Counts the bits of `scope` too.
+    pub bits: u32,
+    /// The interface, if any, and the family in the lowest bit.
+    pub scope: u32,
+    pub address: Address,
+}
+
+impl Prefix {
+    #[inline(always)]
+    pub fn host(ifindex: u32, family: u8, address: Address) -> Self {
+        Self {
+            bits: 32 + 128,
+            scope: ifindex << 1 | u32::from(family),
+            address,
+        }
+    }
+
+    pub fn new(ifindex: u32, address: IpAddr, len: u8) -> Self {
+        Self {
+            bits: 32 + u32::from(len),
+            ..Self::host(ifindex, family::of(address), address.into())
+        }
+    }
+
+    pub fn ifindex(&self) -> u32 {
+        self.scope >> 1
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        self.address.to_ip((self.scope & 1) as u8)
+    }
+
+    pub fn prefix_len(&self) -> u8 {
+        self.bits.saturating_sub(32) as u8
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Destination {
+    /// Zero: no route covers it.
+    pub group: u32,
+    /// The uplink hook may need to know the pod, so even what goes direct takes a ticket.
+    pub identify: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct RuleKey {
+    /// How much of the rest must match.
+    pub bits: u32,
+    pub group: u32,
+    pub class: u32,
+    pub protocol: u16,
+    pub port: [u8; 2],
+}
+
+impl RuleKey {
+    /// Group and class: every protocol and port.
+    pub const ALL_PORTS: u32 = 64;
+    pub const ONE_PORT: u32 = 96;
+
+    #[inline(always)]
+    pub fn new(bits: u32, group: u32, class: u32, protocol: u8, port: u16) -> Self {
+        Self {
+            bits,
+            group,
+            class,
+            protocol: protocol.into(),
+            port: port.to_be_bytes(),
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct Rule {
+    pub route: u64,
+    /// In order of preference; zero ends the list.
+    pub exits: [u64; MAX_VIA],
+    /// Unset or zero: as dialled.
+    pub to: Address,
+    pub to_port: u16,
+    /// One of [`action`].
+    pub action: u8,
+    pub direct_on_failure: u8,
+    pub padding: u32,
+}
+
+/// A pod's verified address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Source {
+    pub class: u32,
+    pub generation: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct ExitKey {
+    pub exit: u64,
+    pub family: u64,
+}
+
+/// An exit that can carry a family. One that cannot has no entry.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Exit {
+    pub address: Address,
+    pub ifindex: u32,
+    /// One of [`crate::flow::delivery`].
+    pub delivery: u32,
+}
+
+/// A device by which traffic leaves the node. What arrives by any other comes from a pod.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Uplink {
+    pub link_header_len: u16,
+    pub is_exit: u8,
+    /// byway's own device, which stands in for a missing default route.
+    pub is_last_resort: u8,
+}
+
+/// A route's totals. A flow's traffic is added when the flow ends.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct RouteCounters {
+    pub flows: u64,
+    pub refused: u64,
+    pub out: Traffic,
+    pub back: Traffic,
+}

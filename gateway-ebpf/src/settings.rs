@@ -1,0 +1,19 @@
+//! What the agent fixes when it loads the programs.
+
+use bytemuck::{Pod, Zeroable};
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Settings {
+    /// Keys the tickets, so that no sender can work out another's.
+    pub secret: u64,
+    pub tcp_idle_seconds: u32,
+    pub udp_idle_seconds: u32,
+    pub slots: u32,
+    /// Source ports are 1024 and up, less these, which the node hands to its own sockets.
+    pub skipped_ports_first: u16,
+    pub skipped_ports_len: u16,
+}
+
+pub const FIRST_PORT: u32 = 1024;
+pub const ALL_PORTS: u32 = 65536 - FIRST_PORT;
