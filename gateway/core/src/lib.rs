@@ -1,5 +1,15 @@
 //! byway's decisions. Nothing here reads a file, a clock, the network or the kernel.
 
 pub mod config;
+pub mod exits;
+pub mod ids;
+pub mod layout;
 pub mod matching;
+pub mod names;
+pub mod network;
+pub mod ownership;
+pub mod plan;
 pub mod problem;
+pub mod review;
+pub mod rules;
+pub mod tables;

@@ -10,7 +10,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::config::{Destination, Host, PortRange, Protocol, Route, Selector, Server};
+use crate::config::{Destination, Host, PortRange, Protocol, Route, Selector, Server, Standing};
 
 /// The addresses that each name stands for.
 pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
@@ -36,6 +36,7 @@ pub struct Rank {
     by_name: bool,
     prefix_len: u8,
     has_from: bool,
+    is_sound: bool,
 }
 
 impl Rank {
@@ -48,6 +49,7 @@ impl Rank {
             by_name,
             prefix_len,
             has_from: route.from != Selector::default(),
+            is_sound: route.standing != Standing::Broken,
         }
     }
 }

@@ -1,0 +1,222 @@
+//! Which of the node's interfaces lead to pods, and which lead out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    network::{
+        Framing, KernelRoute, LAST_RESORT, LAST_RESORT_PEER, Link, LinkKind, Network, is_link_local,
+    },
+    problem::{Place, Problem},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Pod,
+    Uplink,
+    Exit,
+    LastResort,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// The interfaces that get hooks.
+    pub roles: BTreeMap<u32, Role>,
+    /// For each pod's interface, what the node routes to it or to its bridge.
+    pub pod_ranges: BTreeMap<u32, Vec<IpNet>>,
+    /// The node's and its pods' addresses, and its tunnels' far ends.
+    pub protected: BTreeSet<IpNet>,
+    pub problems: Vec<Problem>,
+}
+
+struct Survey<'a> {
+    network: &'a Network,
+    exits: &'a BTreeSet<&'a str>,
+    uplinks: &'a [String],
+    routes: BTreeMap<u32, Vec<&'a KernelRoute>>,
+}
+
+impl Layout {
+    /// `exits` and `uplinks` name the interfaces that the user has said are such.
+    pub fn of(network: &Network, exits: &BTreeSet<&str>, uplinks: &[String]) -> Self {
+        let mut survey = Survey {
+            network,
+            exits,
+            uplinks,
+            routes: BTreeMap::new(),
+        };
+        for route in &network.routes {
+            survey.routes.entry(route.ifindex).or_default().push(route);
+        }
+        let mut layout = Self::default();
+        layout
+            .protected
+            .extend(network.own_addresses().map(IpNet::from));
+        for link in network.links.values() {
+            layout.protected.extend(link.remote.map(IpNet::from));
+            let role = survey.role(link);
+            layout.roles.extend(role.map(|role| (link.index, role)));
+            if role == Some(Role::Pod) {
+                layout.pod_ranges.insert(
+                    link.index,
+                    survey.on_link(link.controller.unwrap_or(link.index)),
+                );
+            }
+            if role == Some(Role::Pod) || survey.faces_pods(link) {
+                layout.protected.extend(survey.on_link(link.index));
+            }
+            if role.is_none() {
+                layout.problems.extend(survey.unsupported(link));
+            }
+        }
+        // One line for a kind of layout, however many pods have it.
+        layout.problems.sort();
+        layout.problems.dedup();
+        layout
+    }
+}
+
+impl Survey<'_> {
+    fn routes(&self, ifindex: u32) -> impl Iterator<Item = &&KernelRoute> {
+        self.routes.get(&ifindex).into_iter().flatten()
+    }
+
+    fn on_link(&self, ifindex: u32) -> Vec<IpNet> {
+        let is_direct =
+            |route: &&&KernelRoute| route.gateway.is_none() && route.prefix.prefix_len() > 0;
+        let prefixes = self
+            .routes(ifindex)
+            .filter(is_direct)
+            .map(|route| route.prefix);
+        prefixes
+            .filter(|prefix| !is_link_local(prefix.addr()))
+            .collect()
+    }
+
+    fn controller(&self, link: &Link) -> Option<&Link> {
+        self.network
+            .links
+            .get(&link.controller?)
+            .filter(|controller| controller.kind != LinkKind::Vrf)
+    }
+
+    fn role(&self, link: &Link) -> Option<Role> {
+        if link.kind == LinkKind::Loopback
+            || link.framing == Framing::Unknown
+            || link.name == LAST_RESORT_PEER
+        {
+            return None;
+        }
+        if link.name == LAST_RESORT {
+            return Some(Role::LastResort);
+        }
+        if self.exits.contains(link.name.as_str()) {
+            return Some(Role::Exit);
+        }
+        if let Some(controller) = self.controller(link) {
+            let is_pod = link.kind == LinkKind::Veth
+                && controller.kind == LinkKind::Bridge
+                && self.faces_pods(controller);
+            return (is_pod && link.peer.is_some()).then_some(Role::Pod);
+        }
+        match link.kind {
+            _ if self.leads_out(link) => Some(Role::Uplink),
+            LinkKind::Veth if link.peer.is_some() => Some(Role::Pod),
+            _ => None,
+        }
+    }
+
+    /// Whether it is a device with pods behind it that is not one pod's own veth.
+    fn faces_pods(&self, link: &Link) -> bool {
+        matches!(
+            link.kind,
+            LinkKind::Bridge | LinkKind::Netkit | LinkKind::OpenVswitch
+        ) && !self.leads_out(link)
+    }
+
+    fn leads_out(&self, link: &Link) -> bool {
+        let is_named = self.uplinks.contains(&link.name) || self.exits.contains(link.name.as_str());
+        if is_named
+            || self
+                .routes(link.index)
+                .any(|route| route.prefix.prefix_len() == 0)
+        {
+            return true;
+        }
+        match link.kind {
+            LinkKind::Bridge => {
+                let mut ports = self
+                    .network
+                    .links
+                    .values()
+                    .filter(|port| port.controller == Some(link.index));
+                ports.any(|port| {
+                    port.kind != LinkKind::Veth
+                        || (port.peer.is_some() && is_named_like_uplink(&port.name))
+                })
+            }
+            LinkKind::Veth => {
+                self.has_gateway(link) || (has_subnet(link) && is_named_like_uplink(&link.name))
+            }
+            LinkKind::Netkit | LinkKind::OpenVswitch | LinkKind::Loopback | LinkKind::Vrf => false,
+            LinkKind::Other => true,
+        }
+    }
+
+    fn has_gateway(&self, link: &Link) -> bool {
+        // Cilium routes its pod range by way of its own address.
+        let is_own = |gateway| {
+            link.addresses
+                .iter()
+                .any(|address| address.net.addr() == gateway)
+        };
+        self.routes(link.index)
+            .filter_map(|route| route.gateway)
+            .any(|gateway| !is_own(gateway))
+    }
+
+    fn unsupported(&self, link: &Link) -> Option<Problem> {
+        let controller = self
+            .controller(link)
+            .filter(|_| link.peer.is_some() && !is_named_like_uplink(&link.name));
+        let slow = "byway carries their traffic only on its slower path, and drops what a route with `from` matches";
+        let message = match controller {
+            _ if link.kind == LinkKind::Netkit => {
+                format!("pods use netkit devices: {slow}; set the CNI to use veth")
+            }
+            Some(bridge) if bridge.kind == LinkKind::Bridge && self.leads_out(bridge) => format!(
+                "pods on {} share that bridge with an uplink, so their traffic is not routed by this node and byway cannot capture it",
+                bridge.name
+            ),
+            Some(switch) if switch.kind == LinkKind::OpenVswitch => {
+                format!("pods are on Open vSwitch: {slow}")
+            }
+            _ if link.framing == Framing::Unknown && self.routes(link.index).next().is_some() => {
+                format!(
+                    "{} has a link type that byway cannot read, so what leaves by it is not captured",
+                    link.name
+                )
+            }
+            _ => return None,
+        };
+        Some(Problem::warning(Place::default(), message))
+    }
+}
+
+/// No CNI gives a pod's veth a subnet on the node's side, but a hand-made network may.
+fn has_subnet(link: &Link) -> bool {
+    link.addresses
+        .iter()
+        .any(|address| address.is_usable && address.net.prefix_len() < address.net.max_prefix_len())
+}
+
+/// Decides only where the routes cannot. `eni` is the prefix of pods' veths on EKS.
+fn is_named_like_uplink(name: &str) -> bool {
+    ["eth", "en", "up", "wan", "lan"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+        && !name.starts_with("eni")
+}

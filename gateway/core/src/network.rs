@@ -1,0 +1,104 @@
+//! The node's network, as the kernel describes it.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+
+/// byway's own veth pair, for nodes with no default route.
+pub const LAST_RESORT: &str = "byway0";
+pub const LAST_RESORT_PEER: &str = "byway1";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    pub links: BTreeMap<u32, Link>,
+    /// Unicast routes of every table but byway's own; one entry for each next hop.
+    pub routes: Vec<KernelRoute>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub kind: LinkKind,
+    pub framing: Framing,
+    /// Set up, and with a carrier.
+    pub is_up: bool,
+    pub mtu: u32,
+    /// The bridge or bond that it is a port of.
+    pub controller: Option<u32>,
+    /// A veth's other end, if that is in another network namespace.
+    pub peer: Option<Peer>,
+    pub addresses: Vec<LinkAddress>,
+    /// Where a kernel tunnel sends its own packets.
+    pub remote: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum LinkKind {
+    Loopback,
+    Veth,
+    Bridge,
+    Vrf,
+    Netkit,
+    OpenVswitch,
+    #[default]
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    #[default]
+    Ethernet,
+    Layer3,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub netns: i32,
+    pub index: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkAddress {
+    pub net: IpNet,
+    /// Fit to be an exit's source: not link-local, temporary, or refused as a duplicate.
+    pub is_usable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelRoute {
+    pub prefix: IpNet,
+    pub ifindex: u32,
+    pub gateway: Option<IpAddr>,
+    pub is_main: bool,
+    pub metric: u32,
+}
+
+impl Network {
+    pub fn link_named(&self, name: &str) -> Option<&Link> {
+        self.links.values().find(|link| link.name == name)
+    }
+
+    pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.links
+            .values()
+            .flat_map(|link| &link.addresses)
+            .map(|address| address.net.addr())
+    }
+
+    pub fn has_default_route(&self, family: u8) -> bool {
+        self.routes.iter().any(|route| {
+            route.is_main
+                && route.prefix.prefix_len() == 0
+                && byway_ebpf::address::family::of(route.prefix.addr()) == family
+        })
+    }
+}
+
+pub fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}

@@ -1,0 +1,237 @@
+//! Flattens overlapping routes, so that one longest-prefix lookup finds all that cover an address.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use byway_ebpf::routing::{Rule, action};
+use ipnet::IpNet;
+
+use crate::{
+    config::{OnFailure, PortRange, Route, Selector, Via},
+    exits::enclosing,
+    ids::id_of,
+    matching::{Answers, Rank, reserved},
+};
+
+const _: () = assert!(crate::config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
+
+/// A route, as it applies to one destination.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Candidate {
+    pub from: Selector,
+    pub ports: Vec<PortRange>,
+    pub rule: Rule,
+}
+
+/// The routes that cover a destination, the strongest first.
+pub type Group = Vec<Candidate>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Coverage {
+    /// An index into [`Plan::groups`].
+    pub group: Option<usize>,
+    /// Whether the uplink hook may have to know which pod sent a packet.
+    pub identify: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub groups: Vec<Group>,
+    pub destinations: BTreeMap<IpNet, Coverage>,
+}
+
+pub struct Inputs<'a> {
+    pub routes: &'a [Route],
+    /// Routes that an edit removed, kept below all others until the edit's new names are resolved.
+    pub outgoing: &'a [Route],
+    /// The addresses that names match.
+    pub routed: &'a Answers,
+    /// The addresses that a `to` may lead to.
+    pub current: &'a Answers,
+    /// Never captured, and where Services may be.
+    pub cluster: &'a [IpNet],
+    /// Never captured.
+    pub protected: &'a BTreeSet<IpNet>,
+}
+
+/// What is said of one prefix, or, once inherited, of all that enclose it too.
+#[derive(Clone, Default)]
+struct Marks {
+    claims: Vec<(usize, Rank)>,
+    exceptions: Vec<usize>,
+    is_protected: bool,
+    is_cluster: bool,
+}
+
+/// A route's index, and whether the destination is one of its `to`'s own addresses.
+type Members = Vec<(usize, bool)>;
+
+impl Plan {
+    pub fn compile(inputs: &Inputs<'_>) -> Self {
+        let routes: Vec<&Route> = inputs.routes.iter().chain(inputs.outgoing).collect();
+        let any_selective = routes.iter().any(|route| route.from.tells_pods_apart());
+        let mut plan = Self::default();
+        let mut known_groups: BTreeMap<(bool, Members), usize> = BTreeMap::new();
+        let mut enclosing: Vec<(IpNet, Marks, Coverage)> = Vec::new();
+
+        // The order of prefixes puts each straight after those that enclose it.
+        for (prefix, mut marks) in marks_by_prefix(&routes, inputs) {
+            while enclosing
+                .pop_if(|(outer, ..)| !outer.contains(&prefix))
+                .is_some()
+            {}
+            let mut inherited = Coverage::default();
+            if let Some((_, outer, coverage)) = enclosing.last() {
+                marks.inherit(outer);
+                inherited = *coverage;
+            }
+            let members = marks.members(prefix, &routes, inputs);
+            let is_selective = members
+                .iter()
+                .any(|(index, _)| routes[*index].from.tells_pods_apart());
+            let is_ipv4 = prefix.addr().is_ipv4();
+            let group = (!members.is_empty()).then(|| {
+                *known_groups
+                    .entry((is_ipv4, members))
+                    .or_insert_with_key(|(_, members)| {
+                        let candidates = members.iter().map(|&(index, is_target)| {
+                            candidate(routes[index], is_ipv4, is_target, inputs)
+                        });
+                        plan.groups.push(candidates.collect());
+                        plan.groups.len() - 1
+                    })
+            });
+            // A Service in the cluster's ranges may lead to a routed address.
+            let coverage = Coverage {
+                group,
+                identify: is_selective || (marks.is_cluster && any_selective),
+            };
+            if coverage != inherited {
+                plan.destinations.insert(prefix, coverage);
+            }
+            enclosing.push((prefix, marks, coverage));
+        }
+        plan
+    }
+
+    pub fn candidates(&self, destination: IpAddr) -> &[Candidate] {
+        let coverage = enclosing(destination).find_map(|prefix| self.destinations.get(&prefix));
+        coverage
+            .and_then(|coverage| self.groups.get(coverage.group?))
+            .map_or(&[], Vec::as_slice)
+    }
+
+    /// The prefixes for which some route does more than go direct.
+    pub fn captured(&self) -> impl Iterator<Item = IpNet> {
+        let captures = |group: usize| {
+            self.groups[group]
+                .iter()
+                .any(|candidate| candidate.rule.action != action::DIRECT)
+        };
+        self.destinations
+            .iter()
+            .filter(move |(_, coverage)| coverage.group.is_some_and(captures))
+            .map(|(prefix, _)| *prefix)
+    }
+}
+
+fn marks_by_prefix(routes: &[&Route], inputs: &Inputs<'_>) -> BTreeMap<IpNet, Marks> {
+    let mut marks: BTreeMap<IpNet, Marks> = BTreeMap::new();
+    for (index, route) in routes.iter().enumerate() {
+        for (prefix, rank) in route.claims(inputs.routed) {
+            marks.entry(prefix).or_default().claims.push((index, rank));
+        }
+        for prefix in route.exceptions(inputs.routed) {
+            marks.entry(prefix).or_default().exceptions.push(index);
+        }
+    }
+    for prefix in never_captured(inputs) {
+        marks.entry(prefix.trunc()).or_default().is_protected = true;
+    }
+    for prefix in inputs.cluster {
+        marks.entry(prefix.trunc()).or_default().is_cluster = true;
+    }
+    marks
+}
+
+fn never_captured(inputs: &Inputs<'_>) -> impl Iterator<Item = IpNet> {
+    reserved().chain(inputs.cluster.iter().chain(inputs.protected).copied())
+}
+
+impl Marks {
+    fn inherit(&mut self, outer: &Self) {
+        self.claims.extend(&outer.claims);
+        self.exceptions.extend(&outer.exceptions);
+        self.is_protected |= outer.is_protected;
+        self.is_cluster |= outer.is_cluster;
+    }
+
+    fn members(&mut self, prefix: IpNet, routes: &[&Route], inputs: &Inputs<'_>) -> Members {
+        if self.is_protected {
+            return Members::new();
+        }
+        self.claims.sort_by_key(|&(index, rank)| {
+            (
+                index >= inputs.routes.len(),
+                Reverse(rank),
+                &routes[index].id,
+            )
+        });
+        let mut seen: BTreeSet<usize> = self.exceptions.iter().copied().collect();
+        self.claims.retain(|(index, _)| seen.insert(*index));
+        let is_target = |route: &Route| {
+            let addresses = route
+                .to
+                .iter()
+                .flat_map(|to| to.server.addresses(inputs.current));
+            addresses.map(IpNet::from).any(|address| address == prefix)
+        };
+        self.claims
+            .iter()
+            .map(|&(index, _)| (index, is_target(routes[index])))
+            .collect()
+    }
+}
+
+fn candidate(route: &Route, is_ipv4: bool, is_target: bool, inputs: &Inputs<'_>) -> Candidate {
+    let mut rule = Rule {
+        route: id_of(&route.id),
+        ..Rule::default()
+    };
+    if let Via::Exits(exits) = &route.via {
+        rule.action = if exits.is_empty() {
+            action::REFUSE_BROKEN
+        } else {
+            action::CARRY
+        };
+        rule.direct_on_failure = (route.on_failure == OnFailure::Direct).into();
+        for (slot, exit) in rule.exits.iter_mut().zip(exits) {
+            *slot = id_of(exit);
+        }
+    }
+    if let (Some(to), action::CARRY) = (&route.to, rule.action) {
+        rule.to_port = to.port.unwrap_or(0);
+        let is_usable = |address: &IpAddr| {
+            address.is_ipv4() == is_ipv4
+                && !never_captured(inputs).any(|prefix| prefix.contains(address))
+        };
+        match to
+            .server
+            .addresses(inputs.current)
+            .into_iter()
+            .find(is_usable)
+        {
+            _ if is_target => {}
+            Some(address) => rule.to = address.into(),
+            None => rule.action = action::REFUSE_NO_TARGET,
+        }
+    }
+    Candidate {
+        from: route.from.clone(),
+        ports: route.ports.clone(),
+        rule,
+    }
+}

@@ -1,0 +1,105 @@
+//! What a change means for the flows that are open.
+
+use std::collections::BTreeMap;
+
+use byway_ebpf::{
+    address::{Address, protocol},
+    flow::{Flow, delivery, generation},
+    routing::{ExitKey, Rule},
+};
+
+use crate::{
+    config::{Host, Protocol},
+    exits::Exits,
+    matching::{Sender, ports_cover},
+    plan::Plan,
+    tables::PodSource,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ruling {
+    Keep,
+    /// Its pod or exit is gone, or no route sends it there any more.
+    End,
+    /// The exit's routes now lead by this next hop.
+    Repoint(Address),
+}
+
+pub struct Review<'a> {
+    plan: &'a Plan,
+    exits: &'a Exits,
+    senders: BTreeMap<u32, Option<&'a Sender>>,
+}
+
+impl<'a> Review<'a> {
+    pub fn new(plan: &'a Plan, exits: &'a Exits, sources: &'a [PodSource]) -> Self {
+        let pods = sources
+            .iter()
+            .map(|source| (source.generation, source.sender.as_ref()));
+        let others = [
+            (generation::HOST, Some(&Sender::Host)),
+            (generation::UNIDENTIFIED, None),
+        ];
+        Self {
+            plan,
+            exits,
+            senders: pods.chain(others).collect(),
+        }
+    }
+
+    pub fn rule_on(&self, flow: &Flow) -> Ruling {
+        if flow.delivery == delivery::IN_PLACE {
+            return Ruling::Keep;
+        }
+        let Some(sender) = self.senders.get(&flow.origin.generation) else {
+            return Ruling::End;
+        };
+        let dialled = flow.original.receiver();
+        let protocol = Protocol::from_number(flow.original.protocol);
+        let candidates = self.plan.candidates(dialled.ip()).iter();
+        let mut candidates =
+            candidates.filter(|candidate| ports_cover(&candidate.ports, protocol, dialled.port()));
+        let is_still_sent = match sender {
+            Some(sender) => candidates
+                .find(|candidate| candidate.from.selects(sender))
+                .is_some_and(|winner| self.leads_to_exit(&winner.rule, flow)),
+            // Not knowing the pod is no reason to cut its connection.
+            None => candidates.any(|candidate| {
+                candidate.from.host != Host::Only && self.leads_to_exit(&candidate.rule, flow)
+            }),
+        };
+        if !is_still_sent {
+            return Ruling::End;
+        }
+        let next_hop = self
+            .exits
+            .next_hop(flow.exit_ifindex, flow.translated.receiver().ip());
+        if flow.delivery == delivery::ETHERNET && next_hop != flow.next_hop {
+            Ruling::Repoint(next_hop)
+        } else {
+            Ruling::Keep
+        }
+    }
+
+    /// By device and address, so that renaming an exit cuts nothing.
+    fn leads_to_exit(&self, rule: &Rule, flow: &Flow) -> bool {
+        let family = flow.original.family.into();
+        let mut exits = rule
+            .exits
+            .iter()
+            .filter_map(|&exit| self.exits.up.get(&ExitKey { exit, family }));
+        exits
+            .any(|exit| exit.ifindex == flow.exit_ifindex && exit.address == flow.translated.source)
+    }
+}
+
+impl Protocol {
+    /// The protocol of a tuple in the kernel's maps.
+    pub fn from_number(number: u8) -> Self {
+        match number {
+            protocol::TCP => Self::Tcp,
+            protocol::UDP => Self::Udp,
+            _ => Self::Ping,
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! The writes that take the kernel's tables from one state to the next.
+//!
+//! They are ordered so that after each, every packet gets its old verdict or its new one:
+//! rules are written before anything points to them, and deleted a while after nothing does.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use byway_ebpf::{
+    address::Address,
+    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, Source, Uplink, class},
+};
+
+use crate::{
+    exits::Exits,
+    matching::Sender,
+    plan::{Group, Plan},
+    rules::{Audience, rules_for},
+};
+
+/// Far longer than a packet takes between its two lookups.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// `None` deletes the key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    Rule(RuleKey, Option<Rule>),
+    Destination(Prefix, Option<Destination>),
+    Source(Prefix, Option<Source>),
+    Exit(ExitKey, Option<Exit>),
+    NextHop(Prefix, Option<Address>),
+    Uplink(u32, Option<Uplink>),
+}
+
+/// A pod's verified address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodSource {
+    pub key: Prefix,
+    pub generation: u32,
+    /// `None` while routes need to know more of the pod than is known.
+    pub sender: Option<Sender>,
+}
+
+pub struct Wanted<'a> {
+    pub plan: &'a Plan,
+    pub sources: &'a [PodSource],
+    pub exits: &'a Exits,
+    pub uplinks: &'a BTreeMap<u32, Uplink>,
+}
+
+/// A mirror of one set of maps, which start empty.
+#[derive(Default)]
+pub struct Tables {
+    groups: Numbered<Group>,
+    classes: Numbered<Sender>,
+    /// The keys written for each group and class.
+    rules: BTreeMap<(u32, u32), Vec<RuleKey>>,
+    destinations: BTreeMap<Prefix, Destination>,
+    sources: BTreeMap<Prefix, Source>,
+    exits: BTreeMap<ExitKey, Exit>,
+    next_hops: BTreeMap<Prefix, Address>,
+    uplinks: BTreeMap<u32, Uplink>,
+}
+
+impl Tables {
+    pub fn advance(&mut self, wanted: &Wanted<'_>, now: Duration) -> Vec<Write> {
+        let (known_groups, known_classes) = (self.groups.last, self.classes.last);
+        let group_ids = self.groups.keep_only(wanted.plan.groups.iter(), now);
+        let senders = wanted
+            .sources
+            .iter()
+            .filter_map(|source| source.sender.as_ref());
+        let mut class_ids = self.classes.keep_only(senders, now).into_iter();
+
+        let destinations = wanted.plan.destinations.iter().map(|(prefix, coverage)| {
+            let group = coverage.group.map_or(0, |index| group_ids[index]);
+            (
+                Prefix::new(0, prefix.addr(), prefix.prefix_len()),
+                Destination {
+                    group,
+                    identify: coverage.identify.into(),
+                },
+            )
+        });
+        let sources = wanted.sources.iter().map(|source| {
+            let class = source
+                .sender
+                .as_ref()
+                .and_then(|_| class_ids.next())
+                .unwrap_or(class::UNIDENTIFIED);
+            (
+                source.key,
+                Source {
+                    class,
+                    generation: source.generation,
+                },
+            )
+        });
+        let destinations =
+            Changes::between(&mut self.destinations, destinations.collect()).in_prefix_order();
+        let sources = Changes::between(&mut self.sources, sources.collect());
+        let exits = Changes::between(&mut self.exits, wanted.exits.up.clone());
+        let next_hops =
+            Changes::between(&mut self.next_hops, wanted.exits.next_hops.clone()).in_prefix_order();
+        let uplinks = Changes::between(&mut self.uplinks, wanted.uplinks.clone());
+
+        let mut writes = self.new_rules(known_groups, known_classes);
+        writes.extend(
+            uplinks
+                .set(Write::Uplink)
+                .chain(next_hops.set(Write::NextHop))
+                .chain(exits.set(Write::Exit)),
+        );
+        writes.extend(
+            destinations
+                .set(Write::Destination)
+                .chain(destinations.deleted(Write::Destination)),
+        );
+        writes.extend(
+            sources
+                .deleted(Write::Source)
+                .chain(sources.set(Write::Source)),
+        );
+        writes.extend(
+            exits
+                .deleted(Write::Exit)
+                .chain(next_hops.deleted(Write::NextHop))
+                .chain(uplinks.deleted(Write::Uplink)),
+        );
+        writes
+    }
+
+    /// Deletes the rules that nothing has pointed to for a while.
+    pub fn tidy(&mut self, now: Duration) -> Vec<Write> {
+        let (groups, classes) = (
+            self.groups.forget_unused(now),
+            self.classes.forget_unused(now),
+        );
+        if groups.is_empty() && classes.is_empty() {
+            return Vec::new();
+        }
+        let unused = self.rules.extract_if(.., |(group, class), _| {
+            groups.contains(group) || classes.contains(class)
+        });
+        unused
+            .flat_map(|(_, keys)| keys)
+            .map(|key| Write::Rule(key, None))
+            .collect()
+    }
+
+    /// Lingering groups and classes count too: midway, an old one meets a new one.
+    fn new_rules(&mut self, known_groups: u32, known_classes: u32) -> Vec<Write> {
+        let fixed = [
+            (class::ANY_POD, Audience::AnyPod),
+            (class::HOST, Audience::Known(&Sender::Host)),
+            (class::UNIDENTIFIED, Audience::Unidentified),
+        ];
+        let pods: Vec<_> = self
+            .classes
+            .iter()
+            .map(|(id, sender)| (id, Audience::Known(sender)))
+            .collect();
+        let mut writes = Vec::new();
+        for (group_id, group) in self.groups.iter() {
+            let is_new = group_id > known_groups;
+            let is_selective = group
+                .iter()
+                .any(|candidate| candidate.from.tells_pods_apart());
+            let pods = if is_selective { &pods[..] } else { &[] };
+            for &(class, audience) in fixed
+                .iter()
+                .chain(pods)
+                .filter(|(class, _)| is_new || *class > known_classes)
+            {
+                for (key, rule) in rules_for(group, audience) {
+                    let key = RuleKey {
+                        group: group_id,
+                        class,
+                        ..key
+                    };
+                    self.rules.entry((group_id, class)).or_default().push(key);
+                    writes.push(Write::Rule(key, Some(rule)));
+                }
+            }
+        }
+        writes
+    }
+}
+
+/// Gives each distinct value a number that is never used for another.
+struct Numbered<T> {
+    /// With the time since which each is unused.
+    ids: BTreeMap<T, (u32, Option<Duration>)>,
+    last: u32,
+}
+
+impl<T> Default for Numbered<T> {
+    fn default() -> Self {
+        Self {
+            ids: BTreeMap::new(),
+            last: class::FIRST_POD - 1,
+        }
+    }
+}
+
+impl<T: Ord + Clone> Numbered<T> {
+    fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        self.ids.iter().map(|(value, (id, _))| (*id, value))
+    }
+
+    /// Returns the numbers of `values`, and marks all others as unused.
+    fn keep_only<'a>(&mut self, values: impl Iterator<Item = &'a T>, now: Duration) -> Vec<u32>
+    where
+        T: 'a,
+    {
+        for (_, unused_since) in self.ids.values_mut() {
+            unused_since.get_or_insert(now);
+        }
+        let number = |value: &T| {
+            if let Some((id, unused_since)) = self.ids.get_mut(value) {
+                *unused_since = None;
+                return *id;
+            }
+            self.last += 1;
+            self.ids.insert(value.clone(), (self.last, None));
+            self.last
+        };
+        values.map(number).collect()
+    }
+
+    fn forget_unused(&mut self, now: Duration) -> BTreeSet<u32> {
+        let unused = self.ids.extract_if(.., |_, (_, since)| {
+            since.is_some_and(|since| since + LINGER <= now)
+        });
+        unused.map(|(_, (id, _))| id).collect()
+    }
+}
+
+struct Changes<K, V> {
+    set: Vec<(K, V)>,
+    deleted: Vec<K>,
+}
+
+impl<K: Ord + Copy, V: PartialEq + Copy> Changes<K, V> {
+    /// Also brings `mirror` up to date.
+    fn between(mirror: &mut BTreeMap<K, V>, wanted: BTreeMap<K, V>) -> Self {
+        let set = wanted
+            .iter()
+            .filter(|(key, value)| mirror.get(key) != Some(value))
+            .map(|(key, value)| (*key, *value))
+            .collect();
+        let deleted = mirror
+            .keys()
+            .filter(|key| !wanted.contains_key(key))
+            .copied()
+            .collect();
+        *mirror = wanted;
+        Self { set, deleted }
+    }
+
+    fn set(&self, write: fn(K, Option<V>) -> Write) -> impl Iterator<Item = Write> {
+        self.set
+            .iter()
+            .map(move |(key, value)| write(*key, Some(*value)))
+    }
+
+    fn deleted(&self, write: fn(K, Option<V>) -> Write) -> impl Iterator<Item = Write> {
+        self.deleted.iter().map(move |key| write(*key, None))
+    }
+}
+
+impl<V> Changes<Prefix, V> {
+    /// Longest first for setting and shortest first for deleting: then no address ever falls to a
+    /// prefix that is neither its old nor its new match.
+    fn in_prefix_order(mut self) -> Self {
+        self.set.sort_by_key(|(key, _)| Reverse(key.bits));
+        self.deleted.sort_by_key(|key| key.bits);
+        self
+    }
+}
