@@ -66,7 +66,7 @@ fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// The first character rules out kubelet's `..data` and editors' lock files; the extension, their
 /// backups.
-fn has_configuration_name(path: &Path) -> bool {
+pub fn has_configuration_name(path: &Path) -> bool {
     let first = path.file_name().and_then(|name| name.as_bytes().first());
     let extension = path.extension().unwrap_or_default();
     !matches!(first, Some(b'.' | b'#' | b'~'))

@@ -1,0 +1,179 @@
+//! Whether the agent is ready, and what is wrong.
+
+use anyhow::Result;
+use byway_core::{
+    config::Via,
+    layout::Role,
+    problem::{Place, Problem, Severity},
+};
+
+use super::reconcile::Agent;
+use crate::{
+    report::{Interface, Report},
+    text::plain,
+};
+
+impl Agent {
+    /// Writes the report if it has changed, and logs what is new in it.
+    pub(super) fn publish_report(&mut self) -> Result<()> {
+        let problems = self.problems();
+        let report = Report {
+            blockers: self.blockers(&problems),
+            problems,
+            attach: Some(self.hooks.attach),
+            interfaces: self.interfaces(),
+            revision: self.revision,
+        };
+        if report == self.report {
+            return Ok(());
+        }
+        log_changes(&self.report, &report);
+        self.state
+            .write(&report)
+            .inspect_err(|error| tracing::error!("{error:#}"))?;
+        self.report = report;
+        Ok(())
+    }
+
+    fn blockers(&self, problems: &[Problem]) -> Vec<String> {
+        let mut blockers: Vec<String> = self.failure.iter().cloned().collect();
+        if !self.configuration.is_synced {
+            blockers.push("the configuration has not been read yet".to_owned());
+        }
+        // Once ready, an edit that brings a new name is no reason to stop being so.
+        if let Some(name) = self
+            .names
+            .unsettled()
+            .next()
+            .filter(|_| !self.report.blockers.is_empty())
+        {
+            blockers.push(format!("{name} has not been resolved yet"));
+        }
+        if !self.is_in_force {
+            blockers.push("the programs are not attached yet".to_owned());
+            return blockers;
+        }
+        let roles = &self.topology.layout.roles;
+        // A pod with no hook is still caught at the uplink; an uplink with none catches nothing.
+        for (ifindex, failure) in self
+            .hooks
+            .failures
+            .iter()
+            .filter(|(ifindex, _)| roles.get(ifindex) != Some(&Role::Pod))
+        {
+            blockers.push(format!(
+                "cannot hook {}: {failure}",
+                self.topology.name_of(*ifindex)
+            ));
+        }
+        if roles.values().all(|role| *role == Role::Pod) {
+            blockers.push(
+                "found no interface by which traffic leaves the node; name it with --uplink"
+                    .to_owned(),
+            );
+        }
+        let routes = &self.configuration.config.routes;
+        let is_meant_to_capture = routes.iter().any(|route| route.via != Via::Direct)
+            || problems
+                .iter()
+                .any(|problem| problem.severity == Severity::Error);
+        if blockers.is_empty()
+            && is_meant_to_capture
+            && self.plan.captured().next().is_none()
+            && self.names.unsettled().next().is_none()
+        {
+            blockers.push("no route captures any address; see the problems".to_owned());
+        }
+        blockers
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let warning = |message: String| Problem::warning(Place::default(), message);
+        let mut problems: Vec<Problem> = self.configuration.problems().collect();
+        problems.extend(
+            self.exits
+                .problems
+                .iter()
+                .chain(&self.topology.layout.problems)
+                .cloned(),
+        );
+        problems.extend(self.names.problems(&self.configuration.config.routes));
+        for (ifindex, failure) in self
+            .hooks
+            .failures
+            .iter()
+            .filter(|(ifindex, _)| self.topology.layout.roles.get(ifindex) == Some(&Role::Pod))
+        {
+            problems.push(warning(format!(
+                "cannot hook {}, so its pod takes the slower path: {failure}",
+                self.topology.name_of(*ifindex)
+            )));
+        }
+        for name in self
+            .hooks
+            .outranked
+            .iter()
+            .map(|ifindex| self.topology.name_of(*ifindex))
+        {
+            problems.push(warning(format!("another tc filter on {name} has priority 1 and can keep packets from byway; give it a later priority")));
+        }
+        let (wanted, actual) = (self.options.datapath.max_flows, self.datapath.max_flows);
+        if wanted != actual {
+            problems.push(warning(format!("the flow table keeps its size of {actual}; --max-flows {wanted} applies after `byway cleanup` or a reboot")));
+        }
+        if self.configuration.is_synced && self.configuration.config.routes.is_empty() {
+            problems.push(warning(
+                "there are no routes, so nothing is captured".to_owned(),
+            ));
+        }
+        problems.sort();
+        problems.dedup();
+        problems
+    }
+
+    fn interfaces(&self) -> Vec<Interface> {
+        let hooked = self
+            .topology
+            .layout
+            .roles
+            .iter()
+            .filter(|(ifindex, _)| self.hooks.complete.contains(ifindex));
+        let mut interfaces: Vec<Interface> = hooked
+            .map(|(&index, &role)| Interface {
+                name: self.topology.name_of(index).to_owned(),
+                index,
+                role,
+                addresses: Vec::new(),
+            })
+            .collect();
+        for (address, owner) in self.topology.owners.iter() {
+            if let Ok(position) =
+                interfaces.binary_search_by_key(&owner.ifindex, |interface| interface.index)
+            {
+                interfaces[position].addresses.push(address);
+            }
+        }
+        interfaces
+    }
+}
+
+fn log_changes(before: &Report, after: &Report) {
+    for problem in after
+        .problems
+        .iter()
+        .filter(|problem| before.problems.binary_search(problem).is_err())
+    {
+        tracing::warn!("{}", plain(&problem.to_string()));
+    }
+    if after.revision != before.revision {
+        tracing::info!(
+            "revision {} of the configuration is in the kernel",
+            after.revision
+        );
+    }
+    match &after.blockers[..] {
+        _ if after.blockers == before.blockers => {}
+        [] => tracing::info!("ready"),
+        blockers => tracing::info!("not ready: {}", plain(&blockers.join("; "))),
+    }
+}

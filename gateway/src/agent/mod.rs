@@ -1,0 +1,134 @@
+//! The agent: one loop that takes in what changed, and brings the kernel in line.
+
+mod cleanup;
+mod configuration;
+mod health;
+mod lookups;
+mod reconcile;
+mod topology;
+
+use std::{future, net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result};
+use byway_core::names::Resolution;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+    time::{Instant, MissedTickBehavior, interval, sleep, sleep_until},
+};
+
+pub use self::cleanup::cleanup;
+use self::reconcile::Agent;
+use crate::{
+    clock,
+    datapath::{self, Attach, Pins},
+    file_watch,
+    files::Files,
+    kube::{self, Cluster},
+    net,
+    state::{Lock, StateDir},
+};
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub enum Input {
+    Files(PathBuf),
+    /// The namespace, if not the agent's own.
+    Cluster(Option<String>),
+}
+
+pub struct Options {
+    pub input: Input,
+    pub resolver: Option<SocketAddr>,
+    pub attach: Attach,
+    pub uplinks: Vec<String>,
+    pub datapath: datapath::Options,
+}
+
+enum Event {
+    Files(Files),
+    Cluster(kube::Update),
+    Resolved(String, Resolution),
+    NetworkChanged,
+    /// Time to look at what sends no event: tcx hooks, expiries, and anything that failed.
+    Tick,
+}
+
+type Events = mpsc::UnboundedSender<Event>;
+
+/// Returns on SIGTERM or SIGINT, and leaves the datapath running.
+pub async fn run(options: Options, state: StateDir, pins: Pins) -> Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    tokio::select! {
+        outcome = serve(options, state, pins) => return outcome,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; the routes stay in force until `byway cleanup`");
+    Ok(())
+}
+
+async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
+    let _ownership = take_ownership(&state).await?;
+    let network_changes = net::Changes::subscribe().context("cannot follow the node's network")?;
+    let (events, mut inbox) = mpsc::unbounded_channel();
+    follow(&options.input, events.clone()).await?;
+    let mut agent = Agent::start(options, state, pins, events)?;
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        let event = tokio::select! {
+            Some(event) = inbox.recv() => Some(event),
+            changed = network_changes.next() => Some(changed.map(|()| Event::NetworkChanged)?),
+            _ = ticks.tick() => Some(Event::Tick),
+            () = alarm(agent.next_alarm()) => None,
+        };
+        for event in event
+            .into_iter()
+            .chain(std::iter::from_fn(|| inbox.try_recv().ok()))
+        {
+            agent.take_in(event);
+        }
+        agent.reconcile().await;
+    }
+}
+
+/// During a rollout the old agent may still be running.
+async fn take_ownership(state: &StateDir) -> Result<Lock> {
+    let mut has_said_so = false;
+    loop {
+        if let Some(lock) = state.try_own()? {
+            return Ok(lock);
+        }
+        if !std::mem::replace(&mut has_said_so, true) {
+            tracing::info!(
+                "waiting for the other agent that uses {} to stop",
+                state.path().display()
+            );
+        }
+        sleep(Duration::from_millis(50)).await;
+    }
+}
+
+async fn follow(input: &Input, events: Events) -> Result<()> {
+    match input {
+        Input::Files(path) => file_watch::spawn(path.clone(), move |files| {
+            events.send(Event::Files(files)).is_ok()
+        }),
+        Input::Cluster(namespace) => {
+            let cluster = Cluster::connect(namespace.clone()).await?;
+            tokio::spawn(cluster.follow(move |update| drop(events.send(Event::Cluster(update)))));
+            Ok(())
+        }
+    }
+}
+
+async fn alarm(at: Option<Duration>) {
+    match at {
+        Some(at) => sleep_until(Instant::now() + at.saturating_sub(clock::now())).await,
+        None => future::pending().await,
+    }
+}

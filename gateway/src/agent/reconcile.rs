@@ -1,0 +1,423 @@
+//! One pass from what is known to what the kernel holds.
+
+use std::{collections::BTreeSet, mem::take, net::IpAddr, time::Duration};
+
+use anyhow::{Context, Result};
+use byway_core::{
+    exits::Exits,
+    ids::id_of,
+    layout::Role,
+    names::Names,
+    network::LAST_RESORT,
+    plan::{Inputs, Plan},
+    review::{Review, Ruling},
+    tables::{Tables, Wanted, Write},
+};
+use byway_ebpf::address::family;
+use ipnet::IpNet;
+
+use super::{
+    Event, Events, Input, Options, configuration::Configuration, lookups::Lookups,
+    topology::Topology,
+};
+use crate::{
+    clock,
+    datapath::{Datapath, Hooks, Pins},
+    kube,
+    net::{self, LastResort, Netlink},
+    report::Report,
+    state::{Lock, StateDir},
+};
+
+const TICKS_PER_SWEEP: u64 = 5;
+
+/// The steps that are due. One that fails stays due, and is tried again.
+#[derive(Default)]
+struct Due {
+    network: bool,
+    layout: bool,
+    plan: bool,
+    counters: bool,
+    tables: bool,
+    hooks: bool,
+    routing: bool,
+    review: bool,
+    /// A packet that was in flight during a review may have made a flow by the old tables.
+    second_review: bool,
+    names: bool,
+    chores: bool,
+    report: bool,
+}
+
+pub struct Agent {
+    pub(super) options: Options,
+    pub(super) state: StateDir,
+    pub(super) configuration: Configuration,
+    pub(super) names: Names,
+    pub(super) topology: Topology,
+    pub(super) plan: Plan,
+    pub(super) exits: Exits,
+    pub(super) datapath: Datapath,
+    pub(super) hooks: Hooks,
+    pub(super) report: Report,
+    /// Whether this agent's programs have taken the place of any that were there.
+    pub(super) is_in_force: bool,
+    pub(super) failure: Option<String>,
+    pub(super) revision: u64,
+    has_new_text: bool,
+    pins: Pins,
+    netlink: Netlink,
+    lookups: Lookups,
+    tables: Tables,
+    api_server: Vec<IpAddr>,
+    due: Due,
+    ticks: u64,
+    _running: Option<Lock>,
+}
+
+impl Agent {
+    pub(super) fn start(
+        options: Options,
+        state: StateDir,
+        pins: Pins,
+        events: Events,
+    ) -> Result<Self> {
+        let revision = state.read_or_set_aside::<Report>().revision;
+        let report = Report {
+            blockers: vec!["the agent is starting".to_owned()],
+            revision,
+            ..Report::default()
+        };
+        state.write(&report)?;
+        let running = state.announce_running()?;
+        let datapath = Datapath::load(&pins, &options.datapath)?;
+        Ok(Self {
+            configuration: Configuration::resume(
+                &state,
+                matches!(options.input, Input::Cluster(_)),
+            ),
+            names: state.read_or_set_aside(),
+            topology: Topology::resume(&pins, &datapath.flows)?,
+            plan: Plan::default(),
+            exits: Exits::default(),
+            hooks: Hooks::new(&pins, options.attach)?,
+            lookups: Lookups::new(options.resolver, datapath.own_sockets.clone(), events),
+            netlink: Netlink::connect()?,
+            tables: Tables::default(),
+            api_server: Vec::new(),
+            due: Due {
+                network: true,
+                report: true,
+                ..Due::default()
+            },
+            is_in_force: false,
+            failure: None,
+            has_new_text: false,
+            ticks: 0,
+            _running: running,
+            options,
+            state,
+            pins,
+            datapath,
+            report,
+            revision,
+        })
+    }
+
+    pub(super) fn take_in(&mut self, event: Event) {
+        self.due.report |= !matches!(event, Event::Tick | Event::Resolved(..));
+        match event {
+            Event::Files(files) => self.configuration.take_files(files),
+            Event::Cluster(kube::Update::ConfigMaps(configmaps)) => {
+                self.configuration.take_configmaps(configmaps)
+            }
+            Event::Cluster(kube::Update::Failed(failure)) => {
+                self.configuration.take_api_failure(failure)
+            }
+            Event::Cluster(kube::Update::ClusterDns(address)) => {
+                self.lookups.cluster_dns = Some(address)
+            }
+            Event::Cluster(kube::Update::ApiServer(addresses)) => {
+                (self.api_server, self.due.plan) = (addresses, true)
+            }
+            Event::Resolved(name, resolution) => {
+                let has_changed = self.names.record(&name, resolution, clock::now());
+                self.due.plan |= has_changed;
+                self.due.names |= has_changed;
+            }
+            Event::NetworkChanged => self.due.network = true,
+            Event::Tick => {
+                self.ticks += 1;
+                self.due.chores = true;
+                self.due.review |= take(&mut self.due.second_review);
+                self.due.hooks |= self.hooks.need_polling();
+            }
+        }
+    }
+
+    pub(super) fn next_alarm(&self) -> Option<Duration> {
+        let is_working = self.configuration.is_loaded() && self.failure.is_none();
+        self.names
+            .next_due()
+            .into_iter()
+            .chain(self.topology.next_poll())
+            .min()
+            .filter(|_| is_working)
+    }
+
+    pub(super) async fn reconcile(&mut self) {
+        let failure = self
+            .converge()
+            .await
+            .err()
+            .map(|error| format!("{error:#}"));
+        self.due.report |= failure != self.failure;
+        self.failure = failure;
+        if self.due.report {
+            self.due.report = self.publish_report().is_err();
+        }
+    }
+
+    async fn converge(&mut self) -> Result<()> {
+        let now = clock::now();
+        self.follow_configuration(now);
+        if !self.configuration.is_loaded() {
+            return Ok(());
+        }
+        self.follow_network(now).await?;
+        // An earlier agent's tables may know addresses that this one has yet to learn.
+        if !self.is_in_force && self.names.unsettled().next().is_some() && self.pins.are_in_use()? {
+            return Ok(());
+        }
+        if self.due.plan {
+            self.compile();
+        }
+        if self.due.counters {
+            let routes = self
+                .configuration
+                .config
+                .routes
+                .iter()
+                .map(|route| id_of(&route.id));
+            self.datapath.count_routes(&routes.collect())?;
+            self.due.counters = false;
+        }
+        self.write_tables(now)?;
+        self.ensure_hooks(now).await?;
+        self.review_flows()?;
+        self.adjust_routing().await?;
+        self.do_chores(now)?;
+        self.store()
+    }
+
+    fn follow_configuration(&mut self, now: Duration) {
+        let configuration = &mut self.configuration;
+        let has_changed = configuration.load();
+        if !configuration.is_loaded() {
+            return;
+        }
+        if has_changed {
+            self.names.track(
+                configuration
+                    .config
+                    .routes
+                    .iter()
+                    .chain(&configuration.outgoing),
+            );
+            (
+                self.has_new_text,
+                self.due.layout,
+                self.due.counters,
+                self.due.plan,
+            ) = (true, true, true, true);
+        }
+        if self.has_new_text && self.names.unsettled().next().is_none() {
+            configuration.outgoing.clear();
+            self.names.track(&configuration.config.routes);
+            (self.due.plan, self.due.names) = (true, true);
+        }
+        self.lookups.start(self.names.take_due(now));
+    }
+
+    async fn follow_network(&mut self, now: Duration) -> Result<()> {
+        if self.due.network {
+            self.topology.network = self.netlink.network().await?;
+            (self.due.network, self.due.layout) = (false, true);
+        }
+        let is_laid_out_anew = take(&mut self.due.layout);
+        if is_laid_out_anew {
+            let protected = take(&mut self.topology.layout.protected);
+            self.topology
+                .lay_out(&self.configuration.config, &self.options.uplinks);
+            self.due.plan |= protected != self.topology.layout.protected;
+            (self.due.tables, self.due.hooks, self.due.routing) = (true, true, true);
+        }
+        if is_laid_out_anew || self.topology.next_poll().is_some_and(|at| at <= now) {
+            self.due.tables |= self.topology.verify_addresses(&self.netlink, now).await;
+        }
+        Ok(())
+    }
+
+    fn compile(&mut self) {
+        let mut protected = self.topology.layout.protected.clone();
+        protected.extend(self.api_server.iter().copied().map(IpNet::from));
+        self.plan = Plan::compile(&Inputs {
+            routes: &self.configuration.config.routes,
+            outgoing: &self.configuration.outgoing,
+            routed: &self.names.routed(),
+            current: &self.names.current(),
+            cluster: &self.configuration.config.cluster,
+            protected: &protected,
+        });
+        (self.due.plan, self.due.tables, self.due.routing) = (false, true, true);
+    }
+
+    fn write_tables(&mut self, now: Duration) -> Result<()> {
+        if !self.due.tables {
+            return Ok(());
+        }
+        // Before the first attach nothing reads these tables, and exits get their hooks first.
+        let is_hooked = |ifindex| !self.is_in_force || self.hooks.complete.contains(&ifindex);
+        self.exits = Exits::of(
+            &self.configuration.config,
+            &self.topology.network,
+            is_hooked,
+        );
+        let (sources, uplinks) = (self.topology.sources(), self.topology.uplinks());
+        let writes = self.tables.advance(
+            &Wanted {
+                plan: &self.plan,
+                sources: &sources,
+                exits: &self.exits,
+                uplinks: &uplinks,
+            },
+            now,
+        );
+        let may_end_flows = |write: &Write| !matches!(write, Write::Rule(..) | Write::Uplink(..));
+        if !self.is_in_force || writes.iter().any(may_end_flows) {
+            (self.due.review, self.due.second_review) = (true, true);
+        }
+        self.due.report = true;
+        self.datapath.write(writes)?;
+        self.due.tables = false;
+        Ok(())
+    }
+
+    async fn ensure_hooks(&mut self, now: Duration) -> Result<()> {
+        if !self.due.hooks {
+            return Ok(());
+        }
+        let before = (self.hooks.complete.clone(), self.hooks.outranked.clone());
+        let Topology {
+            layout, network, ..
+        } = &self.topology;
+        self.hooks
+            .ensure(
+                &mut self.datapath.programs,
+                &layout.roles,
+                network,
+                &self.netlink,
+                &self.state,
+            )
+            .await?;
+        if !self.is_in_force {
+            self.datapath.publish()?;
+            self.is_in_force = true;
+        }
+        self.due.hooks = false;
+        self.due.tables |= before != (self.hooks.complete.clone(), self.hooks.outranked.clone());
+        self.write_tables(now)
+    }
+
+    fn review_flows(&mut self) -> Result<()> {
+        if !self.due.review {
+            return Ok(());
+        }
+        let sources = self.topology.sources();
+        let review = Review::new(&self.plan, &self.exits, &sources);
+        let mut outcome = Ok(());
+        self.datapath.flows.for_each(|slot, flow| {
+            let done = match review.rule_on(flow) {
+                Ruling::Keep => return,
+                Ruling::End => self.datapath.control.end(slot, flow),
+                Ruling::Repoint(next_hop) => self.datapath.control.repoint(slot, flow, next_hop),
+            };
+            if done.is_err() {
+                outcome = done;
+            }
+        })?;
+        self.due.review = outcome.is_err();
+        outcome.context("cannot end a flow that no route sends any more")
+    }
+
+    /// The two things that byway may need of the node's own routing.
+    async fn adjust_routing(&mut self) -> Result<()> {
+        if !self.due.routing {
+            return Ok(());
+        }
+        let Topology {
+            layout, network, ..
+        } = &self.topology;
+        let exits = layout
+            .roles
+            .iter()
+            .filter(|(_, role)| **role == Role::Exit)
+            .map(|(ifindex, _)| *ifindex);
+        net::loosen_only(&exits.collect(), network, &self.netlink, &self.state).await?;
+
+        let has_default = [family::V4, family::V6].map(|family| network.has_default_route(family));
+        let unroutable: BTreeSet<IpNet> = self
+            .plan
+            .captured()
+            .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
+            .collect();
+        let last_resort = LastResort(&self.netlink);
+        match network.link_named(LAST_RESORT) {
+            None if unroutable.is_empty() => {}
+            Some(_) if unroutable.is_empty() => last_resort.remove(network).await?,
+            Some(device) if self.hooks.complete.contains(&device.index) => {
+                last_resort.route(network, device, &unroutable).await?
+            }
+            Some(_) => {}
+            None => {
+                last_resort.add_device().await?;
+                self.due.network = true;
+                return Box::pin(self.converge()).await;
+            }
+        }
+        self.due.routing = false;
+        Ok(())
+    }
+
+    fn do_chores(&mut self, now: Duration) -> Result<()> {
+        if !take(&mut self.due.chores) {
+            return Ok(());
+        }
+        self.datapath.write(self.tables.tidy(now))?;
+        if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
+            self.datapath.flows.sweep(&self.datapath.control)?;
+        }
+        if self.names.has_overdue_addresses(now) {
+            let mut in_use = BTreeSet::new();
+            self.datapath
+                .flows
+                .for_each(|_, flow| in_use.extend([flow.original.receiver().ip()]))?;
+            self.names.expire(now, &in_use);
+            (self.due.plan, self.due.names) = (true, true);
+        }
+        Ok(())
+    }
+
+    fn store(&mut self) -> Result<()> {
+        self.configuration.store(&self.state)?;
+        if self.due.names {
+            self.state.write(&self.names)?;
+            self.due.names = false;
+        }
+        if self.has_new_text && self.names.unsettled().next().is_none() {
+            (self.has_new_text, self.due.report) = (false, true);
+            self.revision += 1;
+        }
+        Ok(())
+    }
+}

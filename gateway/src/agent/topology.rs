@@ -1,0 +1,154 @@
+//! The node's interfaces and pods, as last read.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use byway_core::{
+    config::Config,
+    layout::{Layout, Role},
+    matching::Sender,
+    network::{Framing, Network},
+    ownership::{Claims, Owner, Owners},
+    tables::PodSource,
+};
+use byway_ebpf::{
+    flow::side,
+    routing::{Prefix, Uplink},
+};
+
+use crate::{
+    datapath::{FlowTable, Inspector, Pins},
+    net::Netlink,
+};
+
+/// Nothing tells the node when a pod on a bridge gets its address, so it asks, less and less often.
+const FIRST_POLL: Duration = Duration::from_millis(10);
+const LAST_POLL: Duration = Duration::from_secs(2);
+
+pub struct Topology {
+    pub network: Network,
+    pub layout: Layout,
+    pub owners: Owners,
+    claims: Claims,
+    /// When to ask the pods that have no address yet, and how long the wait until then is.
+    poll: Option<(Duration, Duration)>,
+}
+
+impl Topology {
+    /// Pods keep their generations, or their flows would be taken for those of pods that are gone.
+    pub fn resume(pins: &Pins, flows: &FlowTable) -> Result<Self> {
+        let mut owners = BTreeMap::new();
+        flows.for_each(|_, flow| {
+            if flow.original.side == side::POD {
+                owners.insert(
+                    flow.original.sender().ip(),
+                    Owner {
+                        ifindex: flow.origin.ifindex,
+                        generation: flow.origin.generation,
+                    },
+                );
+            }
+        })?;
+        // Another release may have laid this table out differently; the flows then have to do.
+        for (key, source) in Inspector::open(pins)
+            .and_then(|kernel| kernel.sources())
+            .unwrap_or_default()
+        {
+            owners.insert(
+                key.ip(),
+                Owner {
+                    ifindex: key.ifindex(),
+                    generation: source.generation,
+                },
+            );
+        }
+        let (network, layout, claims) = Default::default();
+        Ok(Self {
+            network,
+            layout,
+            owners: Owners::resume(owners, rand::random()),
+            claims,
+            poll: None,
+        })
+    }
+
+    pub fn lay_out(&mut self, config: &Config, uplinks: &[String]) {
+        let exits = config
+            .exits
+            .values()
+            .map(|exit| exit.interface.as_str())
+            .collect();
+        let layout = Layout::of(&self.network, &exits, uplinks);
+        if layout.pod_ranges != self.layout.pod_ranges {
+            self.poll = Some((Duration::ZERO, FIRST_POLL / 2));
+        }
+        self.layout = layout;
+    }
+
+    pub fn next_poll(&self) -> Option<Duration> {
+        self.poll.map(|(at, _)| at)
+    }
+
+    /// Returns whether an address changed hands.
+    pub async fn verify_addresses(&mut self, netlink: &Netlink, now: Duration) -> bool {
+        let before = self.owners.clone();
+        let Some((_, waited)) = self.poll.filter(|(at, _)| *at <= now) else {
+            self.owners.update(&self.layout, &self.claims);
+            return self.owners != before;
+        };
+        self.claims.clear();
+        for ifindex in Owners::needs_claims(&self.layout) {
+            if let Some(peer) = self.network.links.get(&ifindex).and_then(|link| link.peer) {
+                self.claims
+                    .insert(ifindex, netlink.addresses_of(peer).await);
+            }
+        }
+        self.owners.update(&self.layout, &self.claims);
+        let wait = (waited * 2).min(LAST_POLL);
+        self.poll = self
+            .owners
+            .await_addresses(&self.layout)
+            .then_some((now + wait, wait));
+        self.owners != before
+    }
+
+    pub fn sources(&self) -> Vec<PodSource> {
+        let source = |(address, owner): (std::net::IpAddr, Owner)| PodSource {
+            key: Prefix::new(owner.ifindex, address, 128),
+            generation: owner.generation,
+            sender: Some(Sender::Pod { address }),
+        };
+        self.owners.iter().map(source).collect()
+    }
+
+    pub fn uplinks(&self) -> BTreeMap<u32, Uplink> {
+        let uplink = |(ifindex, role): (&u32, &Role)| {
+            let link = self
+                .network
+                .links
+                .get(ifindex)
+                .filter(|_| *role != Role::Pod)?;
+            let link_header_len = if link.framing == Framing::Ethernet {
+                14
+            } else {
+                0
+            };
+            Some((
+                *ifindex,
+                Uplink {
+                    link_header_len,
+                    is_exit: (*role == Role::Exit).into(),
+                    is_last_resort: (*role == Role::LastResort).into(),
+                },
+            ))
+        };
+        self.layout.roles.iter().filter_map(uplink).collect()
+    }
+
+    pub fn name_of(&self, ifindex: u32) -> &str {
+        self.network
+            .links
+            .get(&ifindex)
+            .map_or("?", |link| &link.name)
+    }
+}

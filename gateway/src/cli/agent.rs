@@ -1,0 +1,96 @@
+//! `byway agent`.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::value_parser;
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use super::{Node, block_on};
+use crate::{
+    agent::{self, Input, Options},
+    datapath::{self, Attach},
+    dns,
+};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("input").required(true).args(["config", "kube"]))]
+pub struct Args {
+    /// Run from a file or a folder, and apply edits as they are saved
+    #[arg(long, value_name = "PATH")]
+    config: Option<PathBuf>,
+    /// Run from the ConfigMaps labelled byway/routes=true, in a pod or with KUBECONFIG
+    #[arg(long)]
+    kube: bool,
+    /// The namespace of the ConfigMaps [default: the pod's or the context's]
+    #[arg(long, conflicts_with = "config")]
+    namespace: Option<String>,
+    /// This node's name in the cluster
+    #[arg(long, env = "NODE_NAME")]
+    node_name: Option<String>,
+    /// The DNS server for routed names [default: cluster DNS, else resolv.conf]
+    #[arg(long, value_name = "ADDR", value_parser = parse_resolver)]
+    resolver: Option<SocketAddr>,
+    /// The most flows at once
+    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
+    max_flows: u32,
+    /// End a TCP flow after this much silence
+    #[arg(long, value_name = "SECONDS", default_value_t = 86_400, value_parser = value_parser!(u32).range(1..))]
+    tcp_idle: u32,
+    /// End a UDP flow after this much silence
+    #[arg(long, value_name = "SECONDS", default_value_t = 180, value_parser = value_parser!(u32).range(1..))]
+    udp_idle: u32,
+    /// How to attach the programs
+    #[arg(long, value_enum, default_value = "auto")]
+    attach: Attach,
+    /// An interface that does not lead to pods, where byway takes it for one that does
+    #[arg(long, value_name = "NAME")]
+    uplink: Vec<String>,
+    /// error, warn, info or debug; debug also logs each new flow and each drop
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log: Level,
+}
+
+pub fn run(args: Args, node: Node) -> Result<ExitCode> {
+    // Libraries stay quiet: their failures reach the report, and their debug lines may hold secrets.
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), args.log);
+    tracing_subscriber::registry()
+        .with(fmt::layer().with_writer(io::stderr).with_target(false))
+        .with(ours)
+        .init();
+    let on_node = args
+        .node_name
+        .map(|name| format!(" on {}", crate::text::plain(&name)))
+        .unwrap_or_default();
+    tracing::info!("byway {} is starting{on_node}", env!("CARGO_PKG_VERSION"));
+    let options = Options {
+        input: args
+            .config
+            .map_or(Input::Cluster(args.namespace), Input::Files),
+        resolver: args.resolver,
+        attach: args.attach,
+        uplinks: args.uplink,
+        datapath: datapath::Options {
+            max_flows: args.max_flows,
+            tcp_idle_seconds: args.tcp_idle,
+            udp_idle_seconds: args.udp_idle,
+            debug: args.log >= Level::DEBUG,
+        },
+    };
+    block_on(agent::run(options, node.state, node.pins))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {
+    let bare = text
+        .parse()
+        .map(|address: IpAddr| SocketAddr::new(address, dns::PORT));
+    bare.or_else(|_| text.parse())
+        .map_err(|_| "give an address such as 10.96.0.10, 10.96.0.10:53 or [fd00::a]:53")
+}

@@ -1,0 +1,181 @@
+//! The pinned flow table: its format, its flows, and commands to it.
+
+use std::{fs, os::fd::AsFd, time::Duration};
+
+use anyhow::{Result, bail, ensure};
+use aya::{
+    maps::{Array, MapData},
+    programs::{SchedClassifier, TestRun, TestRunOptions},
+};
+use byway_ebpf::{
+    address::{Address, family},
+    control::{COMMAND_OFFSET, Command, operation},
+    flow::{self, Flow, slot},
+};
+
+use super::{pins::Pins, sys, typed::Plain};
+
+/// Few enough that one run of the control program holds its CPU for well under a millisecond.
+const SLOTS_PER_SWEEP: usize = 8192;
+
+pub struct FlowTable {
+    header: Array<MapData, Plain<flow::FlowTable>>,
+    flows: MapData,
+    slots: u32,
+}
+
+impl FlowTable {
+    /// The size of the table that an earlier agent left, if one did.
+    pub fn stored_size(pins: &Pins) -> Result<Option<u32>> {
+        let format = if pins.path("FLOW_TABLE").exists() {
+            stored_format(pins)?
+        } else {
+            0
+        };
+        if format == 0 {
+            // No hook is attached before the format is written, so these maps were never used.
+            super::pins::entries(&pins.stored())?
+                .iter()
+                .try_for_each(fs::remove_file)?;
+            return Ok(None);
+        }
+        Ok(Some(Self::open(pins)?.header()?.max_flows))
+    }
+
+    /// Marks maps that the loader has just made as in use.
+    pub fn initialise(pins: &Pins, max_flows: u32) -> Result<()> {
+        let mut header: Array<_, Plain<flow::FlowTable>> = pins.open("FLOW_TABLE")?.try_into()?;
+        Ok(header.set(
+            0,
+            Plain(flow::FlowTable {
+                format: flow::FORMAT,
+                max_flows,
+                taken: 0,
+            }),
+            0,
+        )?)
+    }
+
+    pub fn open(pins: &Pins) -> Result<Self> {
+        let format = stored_format(pins)?;
+        if format != flow::FORMAT {
+            bail!(
+                "the flows in {} have format {format}, and this byway reads format {}: run the version that wrote them, or `byway cleanup`, which ends them",
+                pins.root().display(),
+                flow::FORMAT
+            );
+        }
+        let flows = MapData::from_pin(pins.path("FLOWS"))?;
+        let info = flows.info()?;
+        let is_as_expected =
+            (info.key_size(), info.value_size() as usize) == (4, size_of::<Flow>());
+        ensure!(
+            is_as_expected,
+            "{} is not a flow table: run `byway cleanup`",
+            pins.path("FLOWS").display()
+        );
+        Ok(Self {
+            header: pins.open("FLOW_TABLE")?.try_into()?,
+            flows,
+            slots: info.max_entries(),
+        })
+    }
+
+    pub fn header(&self) -> Result<flow::FlowTable> {
+        Ok(self.header.get(&0, 0)?.0)
+    }
+
+    /// Visits each flow that holds a slot, also those that have expired.
+    pub fn for_each(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<()> {
+        if self.header()?.taken == 0 {
+            return Ok(());
+        }
+        let visit_live = |slot: u32, flow: &Flow| {
+            if flow.state == slot::LIVE {
+                visit(slot, flow);
+            }
+        };
+        // SAFETY: `open` has checked the sizes of the key and the value.
+        Ok(unsafe { sys::for_each_value(self.flows.fd().as_fd(), visit_live) }?)
+    }
+
+    pub fn sweep(&self, control: &Control) -> Result<()> {
+        if self.header()?.taken == 0 {
+            return Ok(());
+        }
+        (0..self.slots)
+            .step_by(SLOTS_PER_SWEEP)
+            .try_for_each(|slot| {
+                let command = Command {
+                    operation: operation::SWEEP,
+                    slot,
+                    count: SLOTS_PER_SWEEP as u64,
+                    ..Command::default()
+                };
+                control.run(command, family::V4)
+            })
+    }
+}
+
+pub fn has_expired(flow: &Flow, now: Duration) -> bool {
+    u128::from(flow.expires) <= now.as_nanos()
+}
+
+fn stored_format(pins: &Pins) -> Result<u32> {
+    let header = MapData::from_pin(pins.path("FLOW_TABLE"))?;
+    let info = header.info()?;
+    ensure!(
+        info.key_size() == 4 && info.value_size() as usize == size_of::<flow::FlowTable>(),
+        "the flows in {} have a format that this byway does not know: run the version that wrote them, or `byway cleanup`, which ends them",
+        pins.root().display()
+    );
+    let header: Array<_, Plain<flow::FlowTable>> = pins.open("FLOW_TABLE")?.try_into()?;
+    Ok(header.get(&0, 0)?.0.format)
+}
+
+/// The program that changes the flow table.
+pub struct Control(pub(super) SchedClassifier);
+
+impl Control {
+    pub fn from_pin(pins: &Pins) -> Result<Self> {
+        Ok(Self(SchedClassifier::from_pin(
+            pins.path(super::pins::CONTROL_PROGRAM),
+        )?))
+    }
+
+    pub fn end(&self, slot: u32, flow: &Flow) -> Result<()> {
+        self.run(
+            Command {
+                operation: operation::END,
+                slot,
+                opened: flow.opened,
+                ..Command::default()
+            },
+            flow.original.family,
+        )
+    }
+
+    pub fn repoint(&self, slot: u32, flow: &Flow, next_hop: Address) -> Result<()> {
+        let command = Command {
+            operation: operation::REPOINT,
+            slot,
+            opened: flow.opened,
+            next_hop,
+            count: 0,
+        };
+        self.run(command, flow.original.family)
+    }
+
+    /// The program's own result is of no use: it fails when the flow or its pod has already gone.
+    fn run(&self, command: Command, family: u8) -> Result<()> {
+        let ethertype: u16 = if family == family::V4 { 0x0800 } else { 0x86dd };
+        let mut packet = [0u8; COMMAND_OFFSET + size_of::<Command>()];
+        packet[12..14].copy_from_slice(&ethertype.to_be_bytes());
+        packet[COMMAND_OFFSET..].copy_from_slice(bytemuck::bytes_of(&command));
+        self.0.test_run(TestRunOptions {
+            data_in: Some(&packet),
+            ..TestRunOptions::new()
+        })?;
+        Ok(())
+    }
+}

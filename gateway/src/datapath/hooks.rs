@@ -1,0 +1,177 @@
+//! Keeping our programs first on the interfaces that need them, by tcx or by classic tc.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd,
+};
+
+use anyhow::{Result, ensure};
+use byway_core::{layout::Role, network::Network};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Pins,
+    programs::{FROM_NET, FROM_POD, Programs, TO_NET, TO_POD},
+    tcx,
+};
+use crate::{
+    net::{ClassicTc, Direction, HookPoint, Netlink, Position},
+    state::StateDir,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Attach {
+    /// tcx where the kernel has it
+    Auto,
+    Tcx,
+    /// Classic tc filters
+    Tc,
+}
+
+pub struct Hooks {
+    pins: Pins,
+    pub attach: Attach,
+    /// The interfaces that have both of their hooks.
+    pub complete: BTreeSet<u32>,
+    /// By interface, why a hook is missing.
+    pub failures: BTreeMap<u32, String>,
+    /// The interfaces on which another classic filter holds the first place.
+    pub outranked: BTreeSet<u32>,
+    /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
+    hooked: Option<BTreeSet<u32>>,
+}
+
+impl Hooks {
+    pub fn new(pins: &Pins, wanted: Attach) -> Result<Self> {
+        let has_tcx = tcx::is_supported();
+        ensure!(
+            has_tcx || wanted != Attach::Tcx,
+            "this kernel has no tcx, which came with Linux 6.6: leave out --attach"
+        );
+        let attach = if has_tcx && wanted != Attach::Tc {
+            Attach::Tcx
+        } else {
+            Attach::Tc
+        };
+        let (complete, failures, outranked) = Default::default();
+        Ok(Self {
+            pins: pins.clone(),
+            attach,
+            complete,
+            failures,
+            outranked,
+            hooked: None,
+        })
+    }
+
+    /// The kernel announces changes to classic filters, but not to tcx programs.
+    pub fn need_polling(&self) -> bool {
+        self.attach == Attach::Tcx || !self.failures.is_empty()
+    }
+
+    pub async fn ensure(
+        &mut self,
+        programs: &mut Programs,
+        roles: &BTreeMap<u32, Role>,
+        network: &Network,
+        netlink: &Netlink,
+        state: &StateDir,
+    ) -> Result<()> {
+        let mut classic = match self.attach {
+            Attach::Tc => Some(ClassicTc::survey(netlink, state).await?),
+            _ => None,
+        };
+        (self.failures, self.outranked) = Default::default();
+        let wanted = wanted_hooks(roles);
+        for &(point, name) in &wanted {
+            let outcome = match &mut classic {
+                Some(classic) => ensure_classic(classic, programs, point, name).await,
+                None => tcx::ensure(&self.pins, programs, point, name).map(|()| Position::First),
+            };
+            match outcome {
+                Ok(Position::First) => {}
+                Ok(Position::Later) => drop(self.outranked.insert(point.ifindex)),
+                Err(error) => drop(self.failures.insert(point.ifindex, format!("{error:#}"))),
+            }
+        }
+        self.complete = roles
+            .keys()
+            .filter(|ifindex| !self.failures.contains_key(ifindex))
+            .copied()
+            .collect();
+
+        let hooked: BTreeSet<u32> = roles.keys().copied().collect();
+        if self.hooked.as_ref() == Some(&hooked) {
+            return Ok(());
+        }
+        let by_tcx = wanted
+            .iter()
+            .map(|(point, _)| *point)
+            .filter(|_| classic.is_none());
+        tcx::remove_except(&self.pins, by_tcx)?;
+        let may_have_filters = |ifindex: &u32| match &self.hooked {
+            None => classic.is_none() || !hooked.contains(ifindex),
+            Some(before) => {
+                classic.is_some() && before.contains(ifindex) && !hooked.contains(ifindex)
+            }
+        };
+        let stale: Vec<u32> = network
+            .links
+            .keys()
+            .copied()
+            .filter(may_have_filters)
+            .collect();
+        if !stale.is_empty() {
+            ClassicTc::survey(netlink, state)
+                .await?
+                .remove(&stale)
+                .await?;
+        }
+        self.hooked = Some(hooked);
+        Ok(())
+    }
+}
+
+/// Replies must have a way back before anything is carried, and tickets a reader before any is issued.
+fn wanted_hooks(roles: &BTreeMap<u32, Role>) -> Vec<(HookPoint, &'static str)> {
+    let mut hooks = Vec::new();
+    for (for_pods, direction, name) in [
+        (false, Direction::Ingress, FROM_NET),
+        (false, Direction::Egress, TO_NET),
+        (true, Direction::Egress, TO_POD),
+        (true, Direction::Ingress, FROM_POD),
+    ] {
+        let interfaces = roles
+            .iter()
+            .filter(|(_, role)| (**role == Role::Pod) == for_pods);
+        hooks.extend(interfaces.map(|(&ifindex, _)| (HookPoint { ifindex, direction }, name)));
+    }
+    hooks
+}
+
+async fn ensure_classic(
+    classic: &mut ClassicTc<'_>,
+    programs: &mut Programs,
+    point: HookPoint,
+    name: &'static str,
+) -> Result<Position> {
+    let program = programs.other_than(name, &[])?;
+    classic
+        .ensure(point, program.fd.as_fd(), program.id, name)
+        .await
+}
+
+pub async fn remove_hooks(
+    pins: &Pins,
+    network: &Network,
+    netlink: &Netlink,
+    state: &StateDir,
+) -> Result<()> {
+    tcx::remove_except(pins, std::iter::empty())?;
+    let everywhere: Vec<u32> = network.links.keys().copied().collect();
+    ClassicTc::survey(netlink, state)
+        .await?
+        .remove(&everywhere)
+        .await
+}

@@ -1,0 +1,82 @@
+//! Reading the pinned maps, with or without an agent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use aya::maps::PerCpuArray;
+use byway_ebpf::{
+    reason::Reason,
+    routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source},
+};
+use ipnet::IpNet;
+
+use super::{
+    FlowTable, Pins,
+    typed::{Hash, Trie},
+};
+
+pub struct Inspector<'a>(&'a Pins);
+
+impl<'a> Inspector<'a> {
+    pub fn open(pins: &'a Pins) -> Result<Self> {
+        ensure!(
+            pins.are_in_use()?,
+            "nothing is pinned in {}: start `byway agent`, or give the --pin-dir that it uses",
+            pins.root().display()
+        );
+        Ok(Self(pins))
+    }
+
+    pub fn flows(&self) -> Result<FlowTable> {
+        FlowTable::open(self.0)
+    }
+
+    pub fn sources(&self) -> Result<Vec<(Prefix, Source)>> {
+        Hash::new(self.0.open("SOURCES")?)?.entries()
+    }
+
+    pub fn exits(&self) -> Result<Vec<(ExitKey, Exit)>> {
+        Hash::new(self.0.open("EXITS")?)?.entries()
+    }
+
+    pub fn route_counters(&self) -> Result<Vec<(u64, RouteCounters)>> {
+        Hash::new(self.0.open("ROUTE_COUNTERS")?)?.entries()
+    }
+
+    /// For each route, the prefixes at which it wins for some sender and port.
+    pub fn destinations(&self) -> Result<BTreeMap<u64, BTreeSet<IpNet>>> {
+        let mut routes_by_group: BTreeMap<u32, BTreeSet<u64>> = BTreeMap::new();
+        for (key, rule) in Trie::<RuleKey, 12, Rule>::new(self.0.open("RULES")?)?.entries()? {
+            if rule.route != 0 {
+                routes_by_group
+                    .entry(key.group)
+                    .or_default()
+                    .insert(rule.route);
+            }
+        }
+        let mut destinations: BTreeMap<u64, BTreeSet<IpNet>> = BTreeMap::new();
+        for (prefix, destination) in
+            Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?.entries()?
+        {
+            for route in routes_by_group
+                .get(&destination.group)
+                .into_iter()
+                .flatten()
+            {
+                destinations
+                    .entry(*route)
+                    .or_default()
+                    .insert(IpNet::new(prefix.ip(), prefix.prefix_len())?);
+            }
+        }
+        Ok(destinations)
+    }
+
+    pub fn drops(&self) -> Result<Vec<(Reason, u64)>> {
+        let drops: PerCpuArray<_, u64> = self.0.open("DROPS")?.try_into()?;
+        Reason::ALL
+            .iter()
+            .map(|reason| Ok((*reason, drops.get(&(*reason as u32), 0)?.iter().sum())))
+            .collect()
+    }
+}

@@ -1,0 +1,226 @@
+//! The eBPF programs and their maps. This is the only module that uses aya.
+
+mod debug_log;
+mod flow_table;
+mod hooks;
+mod inspect;
+mod pins;
+mod programs;
+mod sys;
+mod tcx;
+mod typed;
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fs,
+    ops::RangeInclusive,
+    os::fd::BorrowedFd,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, EbpfLoader, maps::Map};
+use byway_core::tables::Write;
+use byway_ebpf::{
+    address::Address,
+    flow::slots_for,
+    routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink},
+    settings::{ALL_PORTS, FIRST_PORT, Settings},
+};
+
+pub use self::{
+    flow_table::{Control, FlowTable, has_expired},
+    hooks::{Attach, Hooks, remove_hooks},
+    inspect::Inspector,
+    pins::Pins,
+    programs::Programs,
+};
+use self::{
+    pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
+    typed::{Hash, Plain, Trie},
+};
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/byway-programs"));
+/// With fewer ports than this outside the node's ephemeral range, flows share that range.
+const FEWEST_PORTS: u32 = 8192;
+
+pub struct Options {
+    pub max_flows: u32,
+    pub tcp_idle_seconds: u32,
+    pub udp_idle_seconds: u32,
+    pub debug: bool,
+}
+
+/// Newly loaded programs with empty tables of their own, and the node's one flow table.
+pub struct Datapath {
+    pub programs: Programs,
+    pub flows: FlowTable,
+    pub control: Control,
+    pub own_sockets: OwnSockets,
+    /// It differs from the option if an earlier agent made the table.
+    pub max_flows: u32,
+    pins: Pins,
+    tables: Tables,
+    counters: Hash<u64, RouteCounters>,
+    /// Writes that failed or came after one that did. Their order matters, so none is skipped.
+    backlog: VecDeque<Write>,
+}
+
+struct Tables {
+    destinations: Trie<Prefix, 20, Destination>,
+    rules: Trie<RuleKey, 12, Rule>,
+    next_hops: Trie<Prefix, 20, Address>,
+    sources: Hash<Prefix, Source>,
+    exits: Hash<ExitKey, Exit>,
+    uplinks: Hash<u32, Uplink>,
+}
+
+impl Datapath {
+    /// Attaches nothing, so a failure leaves an earlier agent's datapath running.
+    pub fn load(pins: &Pins, options: &Options) -> Result<Self> {
+        pins.prepare()?;
+        let stored_size = FlowTable::stored_size(pins)?;
+        let max_flows = stored_size.unwrap_or(options.max_flows);
+        let skipped = skipped_ports();
+        let settings = Plain(Settings {
+            secret: rand::random(),
+            tcp_idle_seconds: options.tcp_idle_seconds,
+            udp_idle_seconds: options.udp_idle_seconds,
+            slots: slots_for(max_flows),
+            skipped_ports_first: *skipped.start(),
+            skipped_ports_len: skipped.len() as u16,
+        });
+        let log_level: u8 = if options.debug { u8::MAX } else { 0 };
+
+        let mut loader = EbpfLoader::new();
+        // The programs read no kernel structure, and parsing the kernel's BTF costs megabytes.
+        loader.btf(None);
+        loader
+            .override_global("SETTINGS", &settings, true)
+            .override_global(aya_log::LEVEL, &log_level, true);
+        loader
+            .map_max_entries("FLOWS", slots_for(max_flows))
+            .map_max_entries("FLOW_INDEX", 2 * max_flows + 64);
+        for name in STORED_MAPS.into_iter().chain(KEPT_MAPS) {
+            loader.map_pin_path(name, pins.path(name));
+        }
+        let mut ebpf = loader.load(OBJECT).context(
+            "cannot make the eBPF maps; the agent needs CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON",
+        )?;
+        if stored_size.is_none() {
+            FlowTable::initialise(pins, max_flows)?;
+        }
+        if options.debug {
+            debug_log::forward(&mut ebpf)?;
+        }
+        let tables = Tables {
+            destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
+            rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
+            next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
+            sources: Hash::new(duplicate(&ebpf, "SOURCES")?)?,
+            exits: Hash::new(duplicate(&ebpf, "EXITS")?)?,
+            uplinks: Hash::new(duplicate(&ebpf, "UPLINKS")?)?,
+        };
+        let mut programs = Programs::load(ebpf)?;
+        Ok(Self {
+            control: programs.control(&pins.path("staged-control"))?,
+            programs,
+            flows: FlowTable::open(pins)?,
+            own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
+            max_flows,
+            pins: pins.clone(),
+            tables,
+            counters: Hash::new(pins.open("ROUTE_COUNTERS")?)?,
+            backlog: VecDeque::new(),
+        })
+    }
+
+    pub fn write(&mut self, writes: Vec<Write>) -> Result<()> {
+        self.backlog.extend(writes);
+        while let Some(write) = self.backlog.front() {
+            let tables = &mut self.tables;
+            match *write {
+                Write::Rule(key, value) => tables.rules.write(key, value),
+                Write::Destination(key, value) => tables.destinations.write(key, value),
+                Write::Source(key, value) => tables.sources.write(key, value),
+                Write::Exit(key, value) => tables.exits.write(key, value),
+                Write::NextHop(key, value) => tables.next_hops.write(key, value),
+                Write::Uplink(key, value) => tables.uplinks.write(key, value),
+            }
+            .context("cannot write to the kernel's tables")?;
+            self.backlog.pop_front();
+        }
+        self.backlog.shrink_to_fit();
+        Ok(())
+    }
+
+    /// Keeps counters for just these routes.
+    pub fn count_routes(&mut self, routes: &BTreeSet<u64>) -> Result<()> {
+        let counted: BTreeSet<u64> = self
+            .counters
+            .entries()?
+            .into_iter()
+            .map(|(route, _)| route)
+            .collect();
+        for route in counted.difference(routes) {
+            self.counters.write(*route, None)?;
+        }
+        for route in routes.difference(&counted) {
+            self.counters
+                .write(*route, Some(RouteCounters::default()))?;
+        }
+        Ok(())
+    }
+
+    /// Makes these tables the ones that the CLI reads.
+    pub fn publish(&mut self) -> Result<()> {
+        for name in DERIVED_MAPS {
+            let map = self.programs.map(name)?;
+            Pins::replace(&self.pins.path(name), |path| map.pin(path))?;
+        }
+        Pins::replace(&self.pins.path(CONTROL_PROGRAM), |path| {
+            self.control.0.pin(path)
+        })?;
+        self.pins.remove_other_layouts()
+    }
+}
+
+/// A second handle on a map, which the loader goes on holding for later loads of a program.
+fn duplicate(ebpf: &Ebpf, name: &str) -> Result<Map> {
+    use std::os::fd::AsFd;
+    let (Some(Map::HashMap(data)) | Some(Map::LpmTrie(data))) = ebpf.map(name) else {
+        anyhow::bail!("the programs have no table {name}");
+    };
+    Ok(Map::from_map_data(aya::maps::MapData::from_fd(
+        data.fd().as_fd().try_clone_to_owned()?,
+    )?)?)
+}
+
+/// The node's ephemeral ports, which flows stay off while enough others remain.
+fn skipped_ports() -> RangeInclusive<u16> {
+    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let ports: Vec<u16> = text.split_whitespace().flat_map(str::parse).collect();
+    let range = match ports[..] {
+        [first, last] => first.max(FIRST_PORT as u16)..=last,
+        _ => 32768..=60999,
+    };
+    if ALL_PORTS - range.len() as u32 >= FEWEST_PORTS {
+        range
+    } else {
+        RangeInclusive::new(1, 0)
+    }
+}
+
+/// Tells the programs which sockets are the agent's, so that a `from.host` route leaves them alone.
+#[derive(Clone)]
+pub struct OwnSockets(Arc<Mutex<Hash<u64, u8>>>);
+
+impl OwnSockets {
+    pub fn add(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        let cookie = rustix::net::sockopt::socket_cookie(socket)?;
+        self.0
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
+            .write(cookie, Some(1))
+    }
+}

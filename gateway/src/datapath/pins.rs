@@ -1,0 +1,179 @@
+//! The pin folder: what keeps the datapath alive with no agent.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{Map, MapData};
+
+/// A stored format: see [`byway_ebpf::flow`].
+pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
+/// Worth handing on to the next agent, but safe to lose.
+pub const KEPT_MAPS: [&str; 9] = [
+    "ROUTE_COUNTERS",
+    "DROPS",
+    "TICKETS",
+    "ADMISSIONS",
+    "ENDED",
+    "INBOUND",
+    "NODE_PORTS",
+    "FRAGMENTS",
+    "OWN_SOCKETS",
+];
+/// Each agent fills its own, and pins them for the CLI to read.
+pub const DERIVED_MAPS: [&str; 6] = [
+    "DESTINATIONS",
+    "RULES",
+    "SOURCES",
+    "EXITS",
+    "NEXT_HOPS",
+    "UPLINKS",
+];
+pub const CONTROL_PROGRAM: &str = "byway_control";
+
+const KEPT_PREFIX: &str = "kept-";
+const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+#[derive(Clone, Debug)]
+pub struct Pins {
+    root: PathBuf,
+}
+
+impl Pins {
+    pub fn new(root: &Path) -> Self {
+        Self {
+            root: root.to_owned(),
+        }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn stored(&self) -> PathBuf {
+        self.root.join("flows")
+    }
+
+    fn kept(&self) -> PathBuf {
+        self.root
+            .join(format!("{KEPT_PREFIX}{}", byway_ebpf::KEPT_LAYOUT))
+    }
+
+    fn derived(&self) -> PathBuf {
+        self.root.join("tables")
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.root.join("links")
+    }
+
+    /// Where a map or the control program is pinned.
+    pub fn path(&self, name: &str) -> PathBuf {
+        match name {
+            _ if STORED_MAPS.contains(&name) => self.stored(),
+            _ if KEPT_MAPS.contains(&name) => self.kept(),
+            _ => self.derived(),
+        }
+        .join(name)
+    }
+
+    pub fn open(&self, name: &str) -> Result<Map> {
+        let path = self.path(name);
+        let data =
+            MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Map::from_map_data(data)?)
+    }
+
+    /// Whether an agent has put a datapath in force.
+    pub fn are_in_use(&self) -> Result<bool> {
+        let is_pinned = self.path(CONTROL_PROGRAM).try_exists();
+        is_pinned
+            .with_context(|| format!("cannot look into {}; run this as root", self.root.display()))
+    }
+
+    pub fn prepare(&self) -> Result<()> {
+        let existing = self
+            .root
+            .ancestors()
+            .find(|folder| folder.exists())
+            .unwrap_or(Path::new("."));
+        let filesystem = rustix::fs::statfs(existing)
+            .with_context(|| format!("cannot examine {}", existing.display()))?;
+        if filesystem.f_type as u32 != BPF_FS_MAGIC {
+            bail!(
+                "{} is not on a BPF filesystem: run `mount -t bpf bpf /sys/fs/bpf` on the node, or point --pin-dir into one",
+                self.root.display()
+            );
+        }
+        for folder in [self.stored(), self.kept(), self.derived(), self.links()] {
+            fs::create_dir_all(&folder).with_context(|| {
+                format!("cannot make {}; run the agent as root", folder.display())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Puts a new pin in the place of an old one, with no moment in which there is neither.
+    pub fn replace<E>(path: &Path, pin: impl FnOnce(&Path) -> Result<(), E>) -> Result<()>
+    where
+        E: std::error::Error + Send + Sync + 'static,
+    {
+        let mut staged = path.as_os_str().to_owned();
+        staged.push("-new");
+        ignore_missing(fs::remove_file(&staged))?;
+        pin(staged.as_ref()).with_context(|| format!("cannot pin {}", path.display()))?;
+        Ok(fs::rename(&staged, path)?)
+    }
+
+    pub fn remove_other_layouts(&self) -> Result<()> {
+        self.remove_kept(|folder| folder != self.kept())
+    }
+
+    fn remove_kept(&self, is_unwanted: impl Fn(&Path) -> bool) -> Result<()> {
+        for folder in entries(&self.root)? {
+            let is_kept = folder
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(KEPT_PREFIX));
+            if is_kept && is_unwanted(&folder) {
+                fs::remove_dir_all(folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves what is not byway's, and the folder itself if it holds any of that.
+    pub fn remove_all(&self) -> Result<()> {
+        let is_bpffs =
+            rustix::fs::statfs(&self.root).is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC);
+        if !is_bpffs {
+            return Ok(());
+        }
+        self.remove_kept(|_| true)?;
+        for folder in [self.links(), self.derived(), self.stored()] {
+            ignore_missing(fs::remove_dir_all(&folder))
+                .with_context(|| format!("cannot remove {}", folder.display()))?;
+        }
+        let _ = fs::remove_dir(&self.root);
+        Ok(())
+    }
+}
+
+/// What a folder holds; nothing if there is no such folder.
+pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        listing => listing?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
+pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
+}

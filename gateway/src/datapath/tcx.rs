@@ -1,0 +1,61 @@
+//! Hooks as pinned tcx links, on Linux 6.6 and later.
+
+use std::{fs, os::fd::AsFd, path::PathBuf};
+
+use anyhow::Result;
+
+use super::{
+    pins::{self, Pins},
+    programs::Programs,
+    sys::{self, Link},
+};
+use crate::net::{Direction, HookPoint};
+
+pub fn is_supported() -> bool {
+    const LOOPBACK: u32 = 1;
+    sys::tcx_programs(LOOPBACK, Direction::Ingress).is_ok()
+}
+
+fn pin_path(pins: &Pins, point: HookPoint) -> PathBuf {
+    pins.links()
+        .join(format!("{}-{}", point.ifindex, point.direction))
+}
+
+/// Makes `name` the first program on the hook, with no moment in which none of ours is there.
+pub fn ensure(
+    pins: &Pins,
+    programs: &mut Programs,
+    point: HookPoint,
+    name: &'static str,
+) -> Result<()> {
+    let attached = sys::tcx_programs(point.ifindex, point.direction)?;
+    let first = attached.first().copied();
+    let path = pin_path(pins, point);
+    if first.is_some_and(|id| programs.is_copy_of(name, id)) && path.exists() {
+        return Ok(());
+    }
+    let program = programs.other_than(name, &attached)?.fd.as_fd();
+    let old = Link::from_pin(&path).ok();
+    if let Some(old) = &old
+        && first.is_some()
+        && old.attached_program()? == first
+    {
+        return Ok(old.swap_program(program)?);
+    }
+    let new = Link::attach_first(program, point.ifindex, point.direction)?;
+    Pins::replace(&path, |path| new.pin(path))?;
+    Ok(old.map_or(Ok(()), |old| old.detach())?)
+}
+
+pub fn remove_except(pins: &Pins, wanted: impl Iterator<Item = HookPoint>) -> Result<()> {
+    let wanted: std::collections::BTreeSet<PathBuf> =
+        wanted.map(|point| pin_path(pins, point)).collect();
+    for path in pins::entries(&pins.links())?
+        .iter()
+        .filter(|path| !wanted.contains(*path))
+    {
+        Link::from_pin(path)?.detach()?;
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! aya's maps, with the shared types as their keys and values.
+
+use anyhow::Result;
+use aya::maps::{self, Map, MapData, MapError, lpm_trie::Key};
+use bytemuck::Pod;
+
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: `bytemuck::Pod` promises all that `aya::Pod` asks: no padding, and any bytes are valid.
+unsafe impl<T: Pod> aya::Pod for Plain<T> {}
+
+pub struct Hash<K, V>(maps::HashMap<MapData, Plain<K>, Plain<V>>);
+
+impl<K: Pod, V: Pod> Hash<K, V> {
+    pub fn new(map: Map) -> Result<Self> {
+        Ok(Self(map.try_into()?))
+    }
+
+    pub fn write(&mut self, key: K, value: Option<V>) -> Result<()> {
+        match value {
+            Some(value) => self.0.insert(Plain(key), Plain(value), 0)?,
+            None => self.0.remove(&Plain(key))?,
+        }
+        Ok(())
+    }
+
+    pub fn entries(&self) -> Result<Vec<(K, V)>> {
+        collect(
+            self.0
+                .iter()
+                .map(|entry| entry.map(|(key, value)| (key.0, value.0))),
+        )
+    }
+}
+
+/// `K` starts with the prefix length, and `DATA` is the size of the rest.
+pub struct Trie<K, const DATA: usize, V>(
+    maps::LpmTrie<MapData, Plain<[u8; DATA]>, Plain<V>>,
+    std::marker::PhantomData<K>,
+);
+
+impl<K: Pod, const DATA: usize, V: Pod> Trie<K, DATA, V> {
+    pub fn new(map: Map) -> Result<Self> {
+        const { assert!(size_of::<K>() == 4 + DATA) };
+        Ok(Self(map.try_into()?, std::marker::PhantomData))
+    }
+
+    pub fn write(&mut self, key: K, value: Option<V>) -> Result<()> {
+        let (bits, data) = bytemuck::bytes_of(&key).split_at(4);
+        let key = Key::new(bytemuck::pod_read_unaligned(bits), Plain(data.try_into()?));
+        match value {
+            Some(value) => self.0.insert(&key, Plain(value), 0)?,
+            None => self.0.remove(&key)?,
+        }
+        Ok(())
+    }
+
+    pub fn entries(&self) -> Result<Vec<(K, V)>> {
+        let joined = |key: Key<Plain<[u8; DATA]>>| {
+            bytemuck::pod_read_unaligned(
+                &[&key.prefix_len().to_ne_bytes()[..], &key.data().0].concat(),
+            )
+        };
+        collect(
+            self.0
+                .iter()
+                .map(|entry| entry.map(|(key, value)| (joined(key), value.0))),
+        )
+    }
+}
+
+/// An entry may be deleted between reading its key and reading its value.
+fn collect<T>(entries: impl Iterator<Item = Result<T, MapError>>) -> Result<Vec<T>> {
+    Ok(entries
+        .filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)))
+        .collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,171 @@
+//! A way to an uplink hook on a node that has no default route.
+//!
+//! A flow's first packet must pass the firewall, and the stack refuses it before that if it has no
+//! route. So routed prefixes lead to a veth of byway's own, in a table that is consulted last.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use anyhow::{Context, Result};
+use byway_core::network::{LAST_RESORT, LAST_RESORT_PEER, Link, Network};
+use ipnet::IpNet;
+use rtnetlink::{
+    LinkUnspec, LinkVeth, RouteMessageBuilder,
+    packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE},
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Message,
+        link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkMessage},
+        route::RouteMessage,
+        rule::{RuleAction, RuleAttribute, RuleMessage},
+    },
+};
+
+use super::{
+    Netlink,
+    snapshot::{routes_of, table_of},
+    unless,
+};
+
+pub(super) const TABLE: u32 = 0xb7b7;
+/// After `main` and `default`, at 32766 and 32767.
+const RULE_PRIORITY: u32 = 47031;
+/// The exit's MTU is the one that counts, and the hook checks that.
+const MTU: u32 = 65535;
+
+pub struct LastResort<'a>(pub &'a Netlink);
+
+impl LastResort<'_> {
+    /// Makes the device, down, so that its hooks are there before any packet is.
+    pub async fn add_device(&self) -> Result<()> {
+        let pair = LinkVeth::new(LAST_RESORT, LAST_RESORT_PEER)
+            .mtu(MTU)
+            .arp(false)
+            .build();
+        let added = self
+            .0
+            .change(Message::NewLink(pair), NLM_F_CREATE | NLM_F_EXCL)
+            .await;
+        unless(&[libc::EEXIST], added).with_context(|| {
+            format!("cannot make {LAST_RESORT}, which stands in for a default route")
+        })
+    }
+
+    pub async fn route(
+        &self,
+        network: &Network,
+        device: &Link,
+        prefixes: &BTreeSet<IpNet>,
+    ) -> Result<()> {
+        if !device.is_up {
+            for link in network
+                .link_named(LAST_RESORT_PEER)
+                .into_iter()
+                .chain([device])
+            {
+                self.bring_up(link.index).await?;
+            }
+        }
+        let ours = self
+            .0
+            .routes()
+            .await?
+            .into_iter()
+            .filter(|message| table_of(message) == TABLE);
+        let present: BTreeSet<IpNet> = ours
+            .flat_map(|message| routes_of(&message))
+            .map(|route| route.prefix)
+            .collect();
+        for prefix in prefixes.difference(&present) {
+            let added = self
+                .0
+                .change(
+                    Message::NewRoute(route_message(*prefix, device.index)?),
+                    NLM_F_CREATE | NLM_F_REPLACE,
+                )
+                .await;
+            // With IPv6 turned off, no packet needs the route.
+            unless(&[libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT], added)
+                .with_context(|| format!("cannot route {prefix} to {LAST_RESORT}"))?;
+        }
+        for prefix in present.difference(prefixes) {
+            unless(
+                &[libc::ESRCH],
+                self.0
+                    .change(Message::DelRoute(route_message(*prefix, device.index)?), 0)
+                    .await,
+            )?;
+        }
+        for (family, is_ipv4) in [(AddressFamily::Inet, true), (AddressFamily::Inet6, false)] {
+            self.set_rule(
+                family,
+                prefixes
+                    .iter()
+                    .any(|prefix| prefix.addr().is_ipv4() == is_ipv4),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// The routes go with the device.
+    pub async fn remove(&self, network: &Network) -> Result<()> {
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            self.set_rule(family, false).await?;
+        }
+        let Some(device) = network.link_named(LAST_RESORT) else {
+            return Ok(());
+        };
+        let mut message = LinkMessage::default();
+        message.header.index = device.index;
+        unless(
+            &[libc::ENODEV],
+            self.0.change(Message::DelLink(message), 0).await,
+        )
+        .with_context(|| format!("cannot remove {LAST_RESORT}"))
+    }
+
+    async fn bring_up(&self, ifindex: u32) -> Result<()> {
+        // With no link-local address, it sends no solicitations to be counted as drops.
+        let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+        let quiet = LinkUnspec::new_with_index(ifindex)
+            .append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![no_address]));
+        unless(
+            &[libc::EAFNOSUPPORT],
+            self.0.change(Message::SetLink(quiet.build()), 0).await,
+        )?;
+        let up = LinkUnspec::new_with_index(ifindex).up().build();
+        self.0
+            .change(Message::SetLink(up), 0)
+            .await
+            .with_context(|| format!("cannot bring {LAST_RESORT} up"))
+    }
+
+    async fn set_rule(&self, family: AddressFamily, is_wanted: bool) -> Result<()> {
+        let mut rule = RuleMessage::default();
+        rule.header.family = family;
+        rule.header.action = RuleAction::ToTable;
+        rule.attributes = vec![
+            RuleAttribute::Priority(RULE_PRIORITY),
+            RuleAttribute::Table(TABLE),
+        ];
+        let changed = if is_wanted {
+            self.0
+                .change(Message::NewRule(rule), NLM_F_CREATE | NLM_F_EXCL)
+                .await
+        } else {
+            self.0.change(Message::DelRule(rule), 0).await
+        };
+        let needless = [
+            libc::EEXIST,
+            libc::ENOENT,
+            libc::EAFNOSUPPORT,
+            libc::EOPNOTSUPP,
+        ];
+        unless(&needless, changed).with_context(|| format!("cannot change ip rule {RULE_PRIORITY}"))
+    }
+}
+
+fn route_message(prefix: IpNet, ifindex: u32) -> Result<RouteMessage> {
+    let route = RouteMessageBuilder::<IpAddr>::new()
+        .destination_prefix(prefix.addr(), prefix.prefix_len())?;
+    Ok(route.output_interface(ifindex).table_id(TABLE).build())
+}

@@ -1,0 +1,100 @@
+//! What the agent tells the CLI, through the state folder.
+
+use std::net::IpAddr;
+
+use byway_core::{
+    config::{Config, OnFailure, Route, Selector, Standing, Via},
+    layout::Role,
+    problem::{Place, Problem},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::datapath::Attach;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// Why the agent is not ready. It is ready when there are none.
+    pub blockers: Vec<String>,
+    pub problems: Vec<Problem>,
+    pub attach: Option<Attach>,
+    pub interfaces: Vec<Interface>,
+    /// Grows each time changed configuration text is in the kernel.
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub role: Role,
+    /// A pod's verified addresses.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+}
+
+/// The words for the numbers in the kernel's maps.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Labels {
+    pub routes: Vec<RouteLabel>,
+    pub exits: Vec<ExitLabel>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteLabel {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "match")]
+    pub matches: Vec<String>,
+    pub except: Vec<String>,
+    pub ports: Vec<String>,
+    pub from: Selector,
+    pub to: Option<String>,
+    pub via: Vec<String>,
+    pub on_failure: OnFailure,
+    pub standing: Standing,
+    pub place: Place,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ExitLabel {
+    pub name: String,
+    pub interface: String,
+}
+
+impl From<&Config> for Labels {
+    fn from(config: &Config) -> Self {
+        let exits = config.exits.iter().map(|(name, exit)| ExitLabel {
+            name: name.clone(),
+            interface: exit.interface.clone(),
+        });
+        Self {
+            routes: config.routes.iter().map(RouteLabel::from).collect(),
+            exits: exits.collect(),
+        }
+    }
+}
+
+impl From<&Route> for RouteLabel {
+    fn from(route: &Route) -> Self {
+        Self {
+            id: route.id.clone(),
+            name: route.name.clone(),
+            matches: route.matches.iter().map(ToString::to_string).collect(),
+            except: route.except.iter().map(ToString::to_string).collect(),
+            ports: route.ports.iter().map(ToString::to_string).collect(),
+            from: route.from.clone(),
+            to: route.to.as_ref().map(ToString::to_string),
+            via: match &route.via {
+                Via::Direct => vec!["direct".to_owned()],
+                Via::Exits(exits) => exits.clone(),
+            },
+            on_failure: route.on_failure,
+            standing: route.standing,
+            place: route.place.clone(),
+        }
+    }
+}

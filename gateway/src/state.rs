@@ -1,0 +1,176 @@
+//! The state folder: what an agent leaves for the next one, for `cleanup`, and for the CLI.
+//!
+//! Each file is JSON, and a stored format: add fields with defaults, and rename or remove none.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, DirBuilder, File},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use byway_core::{config::LastGood, names::Names};
+use rustix::{
+    fs::{FlockOperation, fcntl_lock},
+    io::Errno,
+    process::{Flock, FlockType, fcntl_getlk},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    kube::ConfigMaps,
+    report::{Labels, Report},
+};
+
+pub trait Stored: Default + Serialize + DeserializeOwned {
+    const FILE: &str;
+}
+
+macro_rules! stored {
+    ($($type:ty: $file:literal,)*) => {
+        $(impl Stored for $type {
+            const FILE: &str = $file;
+        })*
+        const FILES: &[&str] = &[$($file,)*];
+    };
+}
+
+stored! {
+    LastGood: "last-good.json",
+    Names: "names.json",
+    ConfigMaps: "configmaps.json",
+    NodeChanges: "node-changes.json",
+    Report: "status.json",
+    Labels: "routes.json",
+}
+
+/// Held by an agent or by `cleanup`, so that only one of them changes the node.
+const OWNER_LOCK: &str = "lock";
+/// Held by an agent once the report is its own.
+const RUNNING_LOCK: &str = "running";
+
+/// What `cleanup` must undo and cannot tell from looking at the node. Each is noted before it is done.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeChanges {
+    pub added_clsact: BTreeSet<u32>,
+    pub rp_filter_before: BTreeMap<u32, u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StateDir(PathBuf);
+
+/// The kernel releases it when the process ends, however it ends.
+pub struct Lock {
+    _file: File,
+}
+
+impl StateDir {
+    pub fn new(path: &Path) -> Self {
+        Self(path.to_owned())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The default value if the file is not there.
+    pub fn read<T: Stored>(&self) -> Result<T> {
+        let path = self.0.join(T::FILE);
+        match fs::read(&path) {
+            Ok(bytes) => serde_json::from_slice(&bytes)
+                .with_context(|| format!("{} is damaged; move it away", path.display())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
+            Err(error) => Err(error)
+                .with_context(|| format!("cannot read {}; run this as root", path.display())),
+        }
+    }
+
+    /// For the agent, which must start whatever it finds. A damaged file is kept beside the new one.
+    pub fn read_or_set_aside<T: Stored>(&self) -> T {
+        self.read().unwrap_or_else(|error| {
+            let aside = self.0.join(T::FILE).with_extension("damaged");
+            tracing::error!(
+                "starting without {}, now at {}: {}",
+                T::FILE,
+                aside.display(),
+                error.root_cause()
+            );
+            let _ = fs::rename(self.0.join(T::FILE), aside);
+            T::default()
+        })
+    }
+
+    pub fn write<T: Stored>(&self, value: &T) -> Result<()> {
+        let path = self.0.join(T::FILE);
+        let staged = path.with_extension("new");
+        let written = fs::write(&staged, serde_json::to_vec(value)?)
+            .and_then(|()| fs::rename(&staged, &path));
+        written.with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub fn update<T: Stored>(&self, change: impl FnOnce(&mut T)) -> Result<()> {
+        let mut value = self.read()?;
+        change(&mut value);
+        self.write(&value)
+    }
+
+    /// `None` if another process holds the folder.
+    pub fn try_own(&self) -> Result<Option<Lock>> {
+        let made = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0);
+        made.with_context(|| {
+            format!(
+                "cannot make {}; run this as root, or give another --state-dir",
+                self.0.display()
+            )
+        })?;
+        self.try_lock(OWNER_LOCK)
+    }
+
+    pub fn announce_running(&self) -> Result<Option<Lock>> {
+        self.try_lock(RUNNING_LOCK)
+    }
+
+    pub fn is_agent_running(&self) -> bool {
+        let holder = File::open(self.0.join(RUNNING_LOCK))
+            .ok()
+            .and_then(|file| fcntl_getlk(file, &Flock::from(FlockType::WriteLock)).ok());
+        holder.flatten().is_some()
+    }
+
+    fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
+        let path = self.0.join(name);
+        let file = File::create(&path)
+            .with_context(|| format!("cannot write {}; run this as root", path.display()))?;
+        match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Some(Lock { _file: file })),
+            Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+        }
+    }
+
+    /// Leaves what is not byway's, and the folder itself if it holds any of that.
+    pub fn remove_all(&self) -> Result<()> {
+        let files = FILES.iter().map(|file| self.0.join(file));
+        let variants = files.flat_map(|path| {
+            [
+                path.with_extension("new"),
+                path.with_extension("damaged"),
+                path,
+            ]
+        });
+        for path in variants
+            .chain([RUNNING_LOCK, OWNER_LOCK].map(|lock| self.0.join(lock)))
+            .filter(|path| path.exists())
+        {
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        let _ = fs::remove_dir(&self.0);
+        Ok(())
+    }
+}
