@@ -1,0 +1,190 @@
+//! Telling pods from uplinks, and whose address is whose, on the shapes that CNIs leave.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use byway_core::{
+    layout::{Layout, Role},
+    network::{KernelRoute, Link, LinkAddress, LinkKind, Network, Peer},
+    ownership::Owners,
+};
+
+#[derive(Default)]
+struct Node(Network);
+
+impl Node {
+    fn link(
+        &mut self,
+        name: &str,
+        kind: LinkKind,
+        controller: Option<u32>,
+        address: Option<&str>,
+    ) -> u32 {
+        let index = self.0.links.len() as u32 + 2;
+        let peer = (kind == LinkKind::Veth).then_some(Peer {
+            netns: index as i32,
+            index: 2,
+        });
+        let addresses = address
+            .iter()
+            .map(|net| LinkAddress {
+                net: net.parse().unwrap(),
+                is_usable: true,
+            })
+            .collect();
+        self.0.links.insert(
+            index,
+            Link {
+                index,
+                name: name.to_owned(),
+                kind,
+                controller,
+                peer,
+                addresses,
+                ..Link::default()
+            },
+        );
+        index
+    }
+
+    fn route(&mut self, prefix: &str, ifindex: u32, gateway: Option<&str>) {
+        let gateway = gateway.map(|gateway| gateway.parse().unwrap());
+        self.0.routes.push(KernelRoute {
+            prefix: prefix.parse().unwrap(),
+            ifindex,
+            gateway,
+            is_main: true,
+            metric: 0,
+        });
+    }
+
+    fn layout(&self) -> Layout {
+        Layout::of(&self.0, &BTreeSet::new(), &[])
+    }
+
+    fn with_bridge() -> (Self, u32) {
+        let mut node = Self::default();
+        let bridge = node.link("cni0", LinkKind::Bridge, None, Some("10.244.0.1/24"));
+        node.route("10.244.0.0/24", bridge, None);
+        (node, bridge)
+    }
+}
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn holders(owners: &Owners) -> Vec<(IpAddr, u32)> {
+    owners
+        .iter()
+        .map(|(address, owner)| (address, owner.ifindex))
+        .collect()
+}
+
+#[test]
+fn a_veth_with_a_gateway_is_an_uplink_whatever_its_name() {
+    let mut node = Node::default();
+    let uplink = node.link("veth0", LinkKind::Veth, None, Some("172.18.0.2/16"));
+    node.route("0.0.0.0/0", uplink, Some("172.18.0.1"));
+    let pod = node.link("eni1a2b", LinkKind::Veth, None, None);
+    node.route("10.0.3.7/32", pod, None);
+
+    let layout = node.layout();
+    assert_eq!(
+        layout.roles,
+        BTreeMap::from([(uplink, Role::Uplink), (pod, Role::Pod)])
+    );
+    let protected = ["10.0.3.7/32", "172.18.0.2/32"].map(|net| net.parse().unwrap());
+    assert_eq!(layout.protected, BTreeSet::from(protected));
+}
+
+#[test]
+fn with_no_gateway_the_name_or_the_flag_decides() {
+    let mut node = Node::default();
+    let named = node.link("eth0", LinkKind::Veth, None, Some("192.0.2.2/24"));
+    let other = node.link("link1", LinkKind::Veth, None, Some("10.244.1.1/24"));
+    assert_eq!(
+        node.layout().roles,
+        BTreeMap::from([(named, Role::Uplink), (other, Role::Pod)])
+    );
+    assert_eq!(
+        Layout::of(&node.0, &BTreeSet::new(), &["link1".to_owned()]).roles[&other],
+        Role::Uplink
+    );
+}
+
+#[test]
+fn a_bond_is_hooked_and_its_ports_are_not() {
+    let mut node = Node::default();
+    let bond = node.link("bond0", LinkKind::Other, None, Some("192.0.2.2/24"));
+    node.link("eno1", LinkKind::Other, Some(bond), None);
+    assert_eq!(node.layout().roles, BTreeMap::from([(bond, Role::Uplink)]));
+}
+
+#[test]
+fn layouts_that_byway_cannot_serve_are_reported_once() {
+    let (mut node, bridge) = Node::with_bridge();
+    node.link("eno1", LinkKind::Other, Some(bridge), None);
+    for number in 0..2 {
+        node.link(&format!("veth{number}"), LinkKind::Veth, Some(bridge), None);
+        node.link(&format!("lxc{number}"), LinkKind::Netkit, None, None);
+    }
+    let layout = node.layout();
+    assert_eq!(layout.roles, BTreeMap::from([(bridge, Role::Uplink)]));
+    let messages: Vec<_> = layout
+        .problems
+        .iter()
+        .map(|problem| &problem.message)
+        .collect();
+    assert!(
+        matches!(messages[..], [shared, netkit] if shared.contains("cni0") && netkit.contains("netkit")),
+        "{messages:?}"
+    );
+}
+
+#[test]
+fn a_pod_on_a_bridge_keeps_its_first_address_and_gains_no_other() {
+    let (mut node, bridge) = Node::with_bridge();
+    let [first, second] =
+        ["veth1", "veth2"].map(|name| node.link(name, LinkKind::Veth, Some(bridge), None));
+    let (layout, mut owners) = (node.layout(), Owners::resume(BTreeMap::new(), 0));
+    let (a, b, free) = (ip("10.244.0.2"), ip("10.244.0.3"), ip("10.244.0.9"));
+
+    owners.update(&layout, &[(first, vec![a, ip("192.0.2.1")])].into());
+    assert!(owners.await_addresses(&layout));
+    owners.update(&layout, &[(first, vec![a]), (second, vec![b, a])].into());
+    assert!(!owners.await_addresses(&layout));
+    for claimed in [vec![b, free], vec![], vec![free]] {
+        owners.update(&layout, &[(first, vec![a]), (second, claimed)].into());
+        assert_eq!(holders(&owners), [(a, first), (b, second)]);
+    }
+}
+
+#[test]
+fn an_address_that_two_new_pods_claim_is_neither_s() {
+    let (mut node, bridge) = Node::with_bridge();
+    let pods = ["veth1", "veth2"].map(|name| node.link(name, LinkKind::Veth, Some(bridge), None));
+    let mut owners = Owners::resume(BTreeMap::new(), 0);
+    owners.update(
+        &node.layout(),
+        &pods.map(|pod| (pod, vec![ip("10.244.0.2")])).into(),
+    );
+    assert_eq!(holders(&owners), []);
+}
+
+#[test]
+fn a_reused_address_gets_a_new_generation() {
+    let mut node = Node::default();
+    let [old, new] = ["cali1", "cali2"].map(|name| node.link(name, LinkKind::Veth, None, None));
+    let mut owners = Owners::resume(BTreeMap::new(), u32::MAX);
+    let generations = [old, old, new].map(|pod| {
+        node.0.routes.clear();
+        node.route("10.244.0.2/32", pod, None);
+        owners.update(&node.layout(), &BTreeMap::new());
+        assert_eq!(holders(&owners), [(ip("10.244.0.2"), pod)]);
+        owners.iter().next().unwrap().1.generation
+    });
+    assert_eq!(generations, [16, 16, 17]);
+}
