@@ -6,8 +6,7 @@ use byway_tests::git::{self, GitServer};
 use byway_tests::kube::Cluster;
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{
-    Byway, Counter, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_for,
-    wait_until,
+    Byway, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_for, wait_until,
 };
 use serde_json::json;
 
@@ -239,7 +238,7 @@ fn a_broken_edit_keeps_the_last_good_route_across_a_restart() {
             let mut problems = node.byway.status().problems.into_iter();
             problems.find(|problem| problem.message.contains("mtach"))
         });
-        assert_eq!(problem.configmap.as_deref(), Some("team"));
+        assert_eq!(problem.configmap.as_deref(), Some("byway/team"));
         assert_eq!(
             (problem.key.as_deref(), problem.line),
             (Some("git.yaml"), Some(3))
@@ -278,13 +277,12 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
 
     node.byway.kill();
     node.cluster.kill_api_server();
-    let attempts = Counter::new(&node.lab.node, "tcp dport 6443 tcp flags == syn");
     let agent = node.byway.spawn_agent();
-    // More than one for each thing that it watches, so it has seen a failure and tried again.
-    wait_until("the agent retries the API server", || {
-        attempts.packets() > 4
+    wait_until("the agent is ready, and says that it is cut off", || {
+        let status = node.byway.status();
+        let mut problems = status.problems.iter();
+        status.ready && problems.any(|problem| problem.message.contains("cannot follow"))
     });
-    assert!(node.byway.status().running);
     node.assert_routed(PRIVATE);
     assert_eq!(node.lab.leaked(), 0);
 

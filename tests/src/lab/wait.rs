@@ -5,20 +5,29 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long anything may take before it counts as never. Long, for busy and emulated machines.
+use crate::vm;
+
+/// How long anything may take before it counts as never. Long, for busy machines.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Polls until `probe` gives a value, or until [`PATIENCE`] runs out.
+/// An emulated processor is slower by more than this, above all in the verifier.
+const GUEST_SLOWDOWN: u32 = 10;
+
+/// Polls until `probe` gives a value, or until [`PATIENCE`] runs out. In a guest, time runs slower.
 pub fn eventually<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
+    let slowdown = if vm::is_guest() { GUEST_SLOWDOWN } else { 1 };
     loop {
-        let last_try = start.elapsed() > PATIENCE;
+        let last_try = start.elapsed() > PATIENCE * slowdown;
         let found = probe();
         if found.is_some() || last_try {
             return found;
         }
         let pause = start.elapsed() / 4;
-        thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_millis(100)));
+        thread::sleep(pause.clamp(
+            Duration::from_millis(2),
+            Duration::from_millis(100) * slowdown,
+        ));
     }
 }
 
@@ -26,7 +35,7 @@ pub fn eventually<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     match eventually(probe) {
         Some(found) => found,
-        None => panic!("waited {PATIENCE:?} in vain: {what}"),
+        None => panic!("waited in vain: {what}"),
     }
 }
 

@@ -29,9 +29,13 @@ pub struct Outcome {
     pub console: String,
 }
 
+pub fn is_guest() -> bool {
+    env::var_os(IN_GUEST).is_some()
+}
+
 /// Runs `body` on `kernel`, by running the calling test again in a guest.
 pub fn test_on(kernel: Kernel, body: impl FnOnce()) {
-    if env::var_os(IN_GUEST).is_some() {
+    if is_guest() {
         return body();
     }
     let thread = std::thread::current();
@@ -125,10 +129,7 @@ pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
 /// The script that the guest runs once the host's files are its root.
 fn job(image: &kernel::Image, command: &Command) -> Result<String> {
     let inherited = env::vars_os().filter(|(name, _)| {
-        name == "PATH"
-            || name == "HOME"
-            || name == "RUST_BACKTRACE"
-            || name.to_string_lossy().starts_with("BYWAY_")
+        name == "PATH" || name == "HOME" || name.to_string_lossy().starts_with("BYWAY_")
     });
     let own = command
         .get_envs()
