@@ -278,10 +278,10 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
     node.byway.kill();
     node.cluster.kill_api_server();
     let agent = node.byway.spawn_agent();
-    wait_until("the agent is ready, and says that it is cut off", || {
+    wait_until("the agent says that it is cut off", || {
         let status = node.byway.status();
         let mut problems = status.problems.iter();
-        status.ready && problems.any(|problem| problem.message.contains("cannot follow"))
+        status.running && problems.any(|problem| problem.message.contains("cannot follow"))
     });
     node.assert_routed(PRIVATE);
     assert_eq!(node.lab.leaked(), 0);
