@@ -171,7 +171,11 @@ fn route() -> impl Strategy<Value = Route> {
         cidrs,
         select(&[Host::No, Host::No, Host::Also, Host::Only][..]),
     )
-        .prop_map(|(cidrs, host)| Selector { cidrs, host });
+        .prop_map(|(cidrs, host)| Selector {
+            cidrs,
+            host,
+            ..Selector::default()
+        });
     (
         vec(destination(), 1..3),
         vec(destination(), 0..2),
@@ -195,6 +199,9 @@ fn route() -> impl Strategy<Value = Route> {
             },
             on_failure: OnFailure::Reject,
             standing: Standing::Current,
+            nodes: Default::default(),
+            mode: Default::default(),
+            team: None,
         })
 }
 

@@ -8,6 +8,8 @@ pub const MAX_DEPTH: usize = 64;
 pub const MAX_VALUES: usize = 1_000_000;
 /// The text of all keys and values, counted likewise.
 pub const MAX_EXPANDED_BYTES: usize = 2 * MAX_SOURCE_BYTES;
+/// In one label selector: each key, or each of its values where it has several.
+pub const MAX_SELECTOR_TERMS: usize = 64;
 /// Of each severity. Further ones are only counted.
 pub const MAX_PROBLEMS: usize = 100;
 

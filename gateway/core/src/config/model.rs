@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::LabelSelector;
 use crate::problem::Place;
 
 /// The most exits that one route's `via` may list.
@@ -22,11 +23,17 @@ pub struct Config {
 pub struct Exit {
     pub interface: String,
     pub place: Place,
+    /// The namespaces whose teams may route through it. Sorted.
+    #[serde(default)]
+    pub delegate_to: Vec<String>,
+    /// What those teams may reach. Sorted.
+    #[serde(default)]
+    pub allow: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
-    /// `configmap/name` or `file/name`.
+    /// `configmap/name` or `file/name`; a team's is `namespace/configmap/name`.
     pub id: String,
     pub name: String,
     pub place: Place,
@@ -39,6 +46,35 @@ pub struct Route {
     pub via: Via,
     pub on_failure: OnFailure,
     pub standing: Standing,
+    /// The nodes on which it applies.
+    #[serde(default)]
+    pub nodes: LabelSelector,
+    #[serde(default)]
+    pub mode: Mode,
+    /// `None`: it is the operator's.
+    #[serde(default)]
+    pub team: Option<Team>,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Counts the new connections that it would have won, and changes nothing, whatever its
+    /// [`Standing`].
+    Observe,
+}
+
+/// Whose a route is, if not the operator's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Team {
+    pub namespace: String,
+    /// What every exit in the route's `via` allows now. Its CIDRs and an address in `to` lie within
+    /// this; the addresses of its names are still to be held against it.
+    pub allow: Vec<IpNet>,
 }
 
 /// How the route in force relates to its text.
@@ -83,6 +119,11 @@ pub struct PortRange {
 pub struct Selector {
     pub cidrs: Vec<IpNet>,
     pub host: Host,
+    /// Sorted. Empty: every namespace.
+    #[serde(default)]
+    pub namespaces: Vec<String>,
+    #[serde(default)]
+    pub labels: LabelSelector,
 }
 
 #[derive(
@@ -126,6 +167,15 @@ pub enum OnFailure {
     #[default]
     Reject,
     Direct,
+}
+
+impl Exit {
+    /// Whether the two differ at most in where they are written.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        let mut moved = self.clone();
+        moved.place = other.place.clone();
+        moved == *other
+    }
 }
 
 impl PortRange {

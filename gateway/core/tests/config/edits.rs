@@ -186,7 +186,8 @@ fn a_broken_route_that_was_to_leave_traffic_alone_rejects_nothing() {
     for fields in [
         "via: direct, ports: x",
         "vai: direct",
-        "via: t, mode: observe",
+        "via: nowhere, mode: observe",
+        "via: t, mode: obsreve",
     ] {
         let loaded = read(&routes(&[&format!("match: a.example, {fields}")]));
         assert_eq!(

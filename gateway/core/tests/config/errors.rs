@@ -143,23 +143,13 @@ fn to_cannot_point_into_another_source_s_cluster() {
 #[test]
 fn what_this_version_lacks_is_refused() {
     let unsupported = "not supported by this version";
-    for field in [
-        "except: '*.example'",
-        "from: {namespaces: a}",
-        "from: {labels: {a: b}}",
-        "nodes: a=b",
-        "mode: observe",
-        "door: true",
-        "address: virtual",
-    ] {
+    for field in ["except: '*.example'", "door: true", "address: virtual"] {
         assert_breaks(&format!("match: a.example\nvia: t\n{field}"), unsupported);
     }
     for field in [
         "resolver",
         "probe",
         "exclusive",
-        "delegateTo",
-        "allow",
         "wireguard",
         "proxy",
         "credentials",

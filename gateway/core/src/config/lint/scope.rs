@@ -51,7 +51,16 @@ impl<'a> Scope<'a> {
                 self.span_reaching(*first)
                     .is_some_and(|(start, _)| start <= *last)
             });
-        (share_host || share_pods) && share_ports
+        let share_identity = ours.labels.overlaps(&theirs.labels)
+            && (ours.namespaces.is_empty()
+                || theirs.namespaces.is_empty()
+                || theirs
+                    .namespaces
+                    .iter()
+                    .any(|name| self.names_namespace(name)));
+        (share_host || (share_pods && share_identity))
+            && share_ports
+            && self.route.nodes.overlaps(&other.route.nodes)
     }
 
     /// Whether every connection in `other` is in this too.
@@ -60,15 +69,27 @@ impl<'a> Scope<'a> {
         let has_host = ours.host != Host::No || theirs.host == Host::No;
         let has_ranges =
             !theirs.cidrs.is_empty() && theirs.cidrs.iter().all(|net| self.pods.cover(*net));
+        let has_namespaces = !theirs.namespaces.is_empty()
+            && theirs
+                .namespaces
+                .iter()
+                .all(|name| self.names_namespace(name));
         let has_pods = theirs.host == Host::Only
-            || (ours.host != Host::Only && (ours.cidrs.is_empty() || has_ranges));
+            || (ours.host != Host::Only
+                && (ours.cidrs.is_empty() || has_ranges)
+                && (ours.namespaces.is_empty() || has_namespaces)
+                && ours.labels.covers(&theirs.labels));
         let has_span = |(first, last): &(Port, Port)| {
             self.span_reaching(*first)
                 .is_some_and(|(start, end)| start <= *first && *last <= end)
         };
         let has_ports =
             self.ports.is_empty() || (!other.ports.is_empty() && other.ports.iter().all(has_span));
-        has_host && has_pods && has_ports
+        has_host && has_pods && has_ports && self.route.nodes.covers(&other.route.nodes)
+    }
+
+    fn names_namespace(&self, name: &String) -> bool {
+        self.route.from.namespaces.binary_search(name).is_ok()
     }
 
     fn span_reaching(&self, port: Port) -> Option<(Port, Port)> {

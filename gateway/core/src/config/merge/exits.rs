@@ -24,7 +24,7 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Exi
         match (agreed, last_good) {
             // A stray second definition must not take over from one that is being edited.
             (Some(exit), last_good)
-                if is_all_sound || last_good.is_none_or(|last| is_same(last, exit)) =>
+                if is_all_sound || last_good.is_none_or(|last| last.is_same(exit)) =>
             {
                 exits.insert((*name).to_owned(), exit.clone());
             }
@@ -69,7 +69,7 @@ fn agreed<'a>(name: &str, entries: &[&'a ExitEntry], report: &mut Report) -> Opt
     let mut sound = entries.iter().filter_map(|entry| entry.exit.as_ref());
     let first = sound.next()?;
     let mut agreed = Some(first);
-    for other in sound.filter(|other| !is_same(first, other)) {
+    for other in sound.filter(|other| !first.is_same(other)) {
         let message = format!(
             "exit `{name}` is defined differently in {}; make the two the same, or rename one",
             first.place
@@ -78,12 +78,6 @@ fn agreed<'a>(name: &str, entries: &[&'a ExitEntry], report: &mut Report) -> Opt
         agreed = None;
     }
     agreed
-}
-
-fn is_same(a: &Exit, b: &Exit) -> bool {
-    let mut moved = a.clone();
-    moved.place = b.place.clone();
-    moved == *b
 }
 
 fn keep(name: &str, exit: &Exit, exits: &mut Exits, report: &mut Report) {

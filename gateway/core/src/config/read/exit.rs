@@ -1,8 +1,12 @@
 //! The `exits` section.
 
+use ipnet::IpNet;
+
 use super::{
-    fields::{Pair, Schema, Unsupported},
+    address,
+    fields::{Fields, Pair, Schema, Unsupported},
     reader::Reader,
+    selector,
 };
 use crate::{
     config::{
@@ -22,13 +26,11 @@ pub struct ExitEntry {
 
 const EXIT: Schema = Schema {
     what: "an exit, such as `{interface: tailscale0}`",
-    fields: &["interface"],
+    fields: &["interface", "delegateTo", "allow"],
     unsupported: &[
         Unsupported::field("resolver"),
         Unsupported::field("probe"),
         Unsupported::unless("exclusive", "false"),
-        Unsupported::field("delegateTo"),
-        Unsupported::field("allow"),
         Unsupported::field("wireguard"),
         Unsupported::field("proxy"),
         Unsupported::field("credentials"),
@@ -60,18 +62,44 @@ pub fn read_all(reader: &mut Reader, node: &Node) {
 fn read(reader: &mut Reader, key: &Node, node: &Node) -> Option<Exit> {
     let errors_before = reader.errors;
     let fields = (!node.is_null()).then(|| reader.fields(node, &EXIT));
-    let interface = fields.and_then(|fields| fields.get("interface"));
+    let interface = fields.as_ref().and_then(|fields| fields.get("interface"));
     if interface.is_none() && reader.errors == errors_before {
         reader.error(
             key,
             "this exit has no `interface`; name its device, as in `interface: tailscale0`",
         );
     }
+    let (delegate_to, allow) = delegation(reader, &fields?);
     let exit = Exit {
         interface: reader.value("interface", interface?, device)?,
         place: reader.place(key),
+        delegate_to,
+        allow,
     };
     (reader.errors == errors_before).then_some(exit)
+}
+
+fn delegation(reader: &mut Reader, fields: &Fields) -> (Vec<String>, Vec<IpNet>) {
+    let filled = |field| {
+        fields
+            .meant(field)
+            .filter(|node| node.items().next().is_some())
+    };
+    let (mut namespaces, mut allow) = (Vec::new(), Vec::new());
+    if let Some(node) = filled("allow") {
+        allow = reader.list("allow", node, address::cidr);
+    }
+    if let Some(node) = filled("delegateTo") {
+        namespaces = reader.list("delegateTo", node, selector::namespace);
+        if filled("allow").is_none() {
+            reader.error(node, "`delegateTo` needs `allow`; list what the teams may reach, as in `allow: [100.64.0.0/24]`");
+        }
+    } else if let Some(node) = filled("allow") {
+        reader.warning(node, "`allow` limits only teams' routes, and this exit has no `delegateTo`; add that, or remove `allow`");
+    }
+    namespaces.sort();
+    allow.sort();
+    (namespaces, allow)
 }
 
 pub fn check_name(name: &str) -> Result<(), String> {

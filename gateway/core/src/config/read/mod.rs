@@ -7,6 +7,7 @@ mod manifest;
 mod port;
 mod reader;
 mod route;
+mod selector;
 
 pub use exit::ExitEntry;
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};

@@ -4,13 +4,14 @@ use super::{
     address, exit,
     fields::{Fields, Schema, Unsupported},
     port,
-    reader::{Reader, boolean},
+    reader::Reader,
+    selector,
 };
 use crate::{
     config::{
-        Destination, Host, MAX_VIA, OnFailure, PortRange, Route, Selector, Standing, Via,
+        Destination, MAX_VIA, Mode, OnFailure, PortRange, Route, Standing, Via,
         source::owner,
-        wording::quote,
+        wording::{closest, quote},
         yaml::{Node, Value},
     },
     problem::Place,
@@ -50,21 +51,12 @@ const ROUTE: Schema = Schema {
         "to",
         "via",
         "onFailure",
+        "nodes",
+        "mode",
     ],
     unsupported: &[
-        Unsupported::field("nodes"),
-        Unsupported::unless("mode", "enforce"),
         Unsupported::unless("door", "false"),
         Unsupported::unless("address", "real"),
-    ],
-};
-
-const FROM: Schema = Schema {
-    what: "`cidrs` or `host` under `from`",
-    fields: &["cidrs", "host"],
-    unsupported: &[
-        Unsupported::field("namespaces"),
-        Unsupported::field("labels"),
     ],
 };
 
@@ -100,12 +92,18 @@ pub fn read(reader: &mut Reader, node: &Node) {
             .unwrap_or_default(),
         from: fields
             .meant("from")
-            .map(|node| from(reader, node))
+            .map(|node| selector::from(reader, node))
             .unwrap_or_default(),
         to: optional(reader, &fields, "to", address::target),
         via: via(reader, node, &fields),
         on_failure: optional(reader, &fields, "onFailure", on_failure).unwrap_or_default(),
         standing: Standing::Current,
+        nodes: fields
+            .meant("nodes")
+            .map(|node| selector::nodes(reader, node))
+            .unwrap_or_default(),
+        mode: optional(reader, &fields, "mode", mode).unwrap_or_default(),
+        team: None,
     };
     if let (Via::Direct, Some(to)) = (&route.via, fields.get("to")) {
         reader.error(
@@ -118,7 +116,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
     let entry = RouteEntry {
         is_broken: reader.errors > errors_before,
         is_hands_off: route.via == Via::Direct
-            || mode.is_some_and(|mode| mode.eq_ignore_ascii_case("observe")),
+            || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
         via_line: line_of("via"),
         to_line: line_of("to"),
         route,
@@ -175,44 +173,12 @@ fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {
     reader.list("ports", node, port::range)
 }
 
-fn from(reader: &mut Reader, node: &Node) -> Selector {
-    if node.is_null() || matches!(&node.value, Value::Map(pairs) if pairs.is_empty()) {
-        reader.warning(
-            node,
-            "`from` has no value, so the route takes every pod; fill it in, or remove it",
-        );
-        return Selector::default();
-    }
-    if node.items().all(|item| item.text().is_some()) {
-        reader.error(
-            node,
-            "`from` takes a mapping; write it as in `from: {cidrs: [10.244.1.0/24]}`",
-        );
-        return Selector::default();
-    }
-    let fields = reader.fields(node, &FROM);
-    let mut selector = Selector {
-        cidrs: Vec::new(),
-        host: optional(reader, &fields, "host", host).unwrap_or_default(),
-    };
-    if let Some(cidrs) = fields.meant("cidrs") {
-        if cidrs.items().next().is_none() {
-            reader.error(cidrs, "`cidrs` is empty, which could mean no pod or every pod; list some, or remove it for every pod");
-        } else if selector.host == Host::Only {
-            reader.error(cidrs, "`cidrs` selects pods, and `host: only` leaves out every pod; remove `cidrs`, or write `host: true`");
-        }
-        selector.cidrs = reader.list("cidrs", cidrs, address::cidr);
-    }
-    selector
-}
-
-fn host(text: &str) -> Result<Host, String> {
-    match boolean(text) {
-        Some(true) => Ok(Host::Also),
-        Some(false) => Ok(Host::No),
-        None if text.eq_ignore_ascii_case("only") => Ok(Host::Only),
-        None => Err(format!(
-            "unknown value {}; use `true`, `false` or `only`",
+fn mode(text: &str) -> Result<Mode, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "enforce" => Ok(Mode::Enforce),
+        "observe" => Ok(Mode::Observe),
+        _ => Err(format!(
+            "unknown value {}; use `enforce` or `observe`",
             quote(text)
         )),
     }
