@@ -6,13 +6,14 @@ use byway_ebpf::reason::Reason;
 
 use crate::{
     packet::{DONT_FRAGMENT, Ipv4, Kind, MORE_FRAGMENTS, Packet},
-    skb::{Skb, note},
+    skb::{Skb, note, repeat},
+    verdict,
 };
 
 const HEADER_LEN: u32 = 20;
 /// The most that one cut can take out, in whole fragment units.
 const MAX_PIECE_LEN: u32 = 4088;
-const MAX_PIECES: u32 = 32;
+const MAX_PIECES: u32 = 128;
 
 #[derive(Clone, Copy)]
 pub enum Fitness {
@@ -68,10 +69,7 @@ pub fn cut(skb: Skb, l3: u32) -> Result<(), Reason> {
     }
     let mut piece = skb.note() & 0xff;
     if skb.note() == note::OVERSIZE {
-        for earlier in (0..MAX_PIECES).take_while(|earlier| *earlier < last) {
-            skb.set_note(note::PIECE | earlier);
-            skb.send_copy(skb.ifindex(), 0)?;
-        }
+        repeat(last, &mut { skb }, send_piece);
         piece = last;
     }
     skb.set_note(note::JUDGED);
@@ -80,8 +78,10 @@ pub fn cut(skb: Skb, l3: u32) -> Result<(), Reason> {
     skb.load(l3, &mut header)?;
     let start = piece * piece_len;
     skb.resize(l3 + HEADER_LEN + payload_len.min(start + piece_len))?;
-    for _ in (0..MAX_PIECES).take_while(|earlier| *earlier < piece) {
-        skb.cut_after_ip_header(piece_len)?;
+    let rest = skb.len().wrapping_sub(start);
+    repeat(piece, &mut (skb, piece_len), cut_one_piece);
+    if skb.len() != rest {
+        return Err(Reason::KernelRefused);
     }
     let more = if piece < last { MORE_FRAGMENTS } else { 0 };
     header.fragment =
@@ -89,4 +89,16 @@ pub fn cut(skb: Skb, l3: u32) -> Result<(), Reason> {
     header.total_len = ((skb.len() - l3) as u16).to_be();
     header.seal();
     skb.store_summed(l3, &header)
+}
+
+extern "C" fn send_piece(piece: u64, skb: &mut Skb) -> u64 {
+    skb.set_note(note::PIECE | piece as u32);
+    skb.send_copy(skb.ifindex(), 0)
+        .map_err(verdict::discard)
+        .is_err()
+        .into()
+}
+
+extern "C" fn cut_one_piece(_: u64, (skb, piece_len): &mut (Skb, u32)) -> u64 {
+    skb.cut_after_ip_header(*piece_len).is_err().into()
 }

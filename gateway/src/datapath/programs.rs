@@ -8,7 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, maps::Map, programs::SchedClassifier};
+use aya::{
+    Ebpf,
+    maps::Map,
+    programs::{ProgramError, SchedClassifier},
+};
 
 use super::{
     Control,
@@ -94,7 +98,7 @@ impl Programs {
             .program_mut(name)
             .with_context(|| format!("there is no program {name}"))?;
         let program: &mut SchedClassifier = program.try_into()?;
-        program.load().with_context(|| {
+        program.load().map_err(shorten).with_context(|| {
             format!("the kernel refused {name}; byway needs Linux 6.1 or later, and CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON")
         })?;
         let instructions = program.info()?.verified_instruction_count();
@@ -104,4 +108,25 @@ impl Programs {
         );
         Ok(program)
     }
+}
+
+/// The verifier's log runs to megabytes, and its verdict is at the end.
+fn shorten(error: ProgramError) -> anyhow::Error {
+    const LINES: usize = 60;
+    let ProgramError::LoadError {
+        io_error,
+        verifier_log,
+    } = error
+    else {
+        return error.into();
+    };
+    let log = verifier_log.to_string();
+    let lines: Vec<&str> = log
+        .lines()
+        .filter(|line| !line.starts_with("subprog "))
+        .collect();
+    anyhow::anyhow!(
+        "{io_error}\n{}",
+        lines[lines.len().saturating_sub(LINES)..].join("\n")
+    )
 }
