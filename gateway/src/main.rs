@@ -1,5 +1,6 @@
 //! The `byway` binary. Imports point one way: `cli`, `agent`, the adapters, `byway_core`.
 
+mod admin;
 mod agent;
 mod cli;
 mod clock;

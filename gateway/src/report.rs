@@ -21,6 +21,8 @@ pub struct Report {
     pub interfaces: Vec<Interface>,
     /// Grows each time changed configuration text is in the kernel.
     pub revision: u64,
+    /// When the agent last knew itself in sync with the API server, in Unix seconds.
+    pub last_sync_at: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ use rustix::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    kube::ConfigMaps,
+    kube::{Announced, ClusterView},
     report::{Labels, Report},
 };
 
@@ -40,7 +40,8 @@ macro_rules! stored {
 stored! {
     LastGood: "last-good.json",
     Names: "names.json",
-    ConfigMaps: "configmaps.json",
+    ClusterView: "cluster.json",
+    Announced: "events.json",
     NodeChanges: "node-changes.json",
     Report: "status.json",
     Labels: "routes.json",

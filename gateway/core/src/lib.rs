@@ -9,6 +9,7 @@ pub mod names;
 pub mod network;
 pub mod ownership;
 pub mod plan;
+pub mod pods;
 pub mod problem;
 pub mod review;
 pub mod rules;

@@ -1,60 +1,57 @@
 //! The configuration in force, from files or from the cluster.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use byway_core::{
-    config::{self, Config, LastGood, Route},
-    problem::{Place, Problem},
+    config::{self, Accepted, Config, LastGood, Route, Source},
+    problem::Problem,
 };
 
-use crate::{files::Files, kube::ConfigMaps, state::StateDir};
+use crate::{files::Files, kube::ClusterView, state::StateDir};
+
+#[derive(PartialEq)]
+struct Text {
+    own: Files,
+    teams: Vec<Source>,
+}
 
 #[derive(Default)]
 pub struct Configuration {
     pub config: Config,
     /// The routes before the last edit, until that edit's names are resolved.
     pub outgoing: Vec<Route>,
-    problems: Vec<Problem>,
+    /// Those of the text alone, which are the same on every node.
+    pub problems: Vec<Problem>,
+    /// By ConfigMap.
+    pub accepted: BTreeMap<String, Accepted>,
     last_good: LastGood,
     /// The text that `config` came from. `None` until there is any.
-    text: Option<Files>,
+    text: Option<Text>,
     /// Text that has arrived and is not loaded yet.
-    arrived: Option<Files>,
-    configmaps: ConfigMaps,
+    arrived: Option<Text>,
     /// Whether this agent has read the source itself, and not only what the last one stored.
     pub is_synced: bool,
-    api_failure: Option<String>,
     needs_storing: bool,
 }
 
 impl Configuration {
     /// With the API server down, an agent carries on from the ConfigMaps that the last one saw.
-    pub fn resume(state: &StateDir, is_in_cluster: bool) -> Self {
-        let configmaps: ConfigMaps = if is_in_cluster {
-            state.read_or_set_aside()
-        } else {
-            ConfigMaps::default()
-        };
+    pub fn resume(state: &StateDir, view: &ClusterView) -> Self {
         Self {
             last_good: state.read_or_set_aside(),
-            arrived: configmaps.is_listed.then(|| text_of(&configmaps)),
-            configmaps,
+            arrived: view.configmaps.is_some().then(|| text_of(view)),
             ..Self::default()
         }
     }
 
-    pub fn take_files(&mut self, files: Files) {
-        self.arrived = Some(files);
-        self.is_synced = true;
+    pub fn take_files(&mut self, own: Files) {
+        let teams = Vec::new();
+        (self.arrived, self.is_synced) = (Some(Text { own, teams }), true);
     }
 
-    pub fn take_configmaps(&mut self, configmaps: ConfigMaps) {
-        self.take_files(text_of(&configmaps));
-        self.configmaps = configmaps;
-        self.api_failure = None;
-    }
-
-    pub fn take_api_failure(&mut self, failure: String) {
-        self.api_failure = Some(failure);
+    pub fn take_configmaps(&mut self, view: &ClusterView) {
+        (self.arrived, self.is_synced) = (Some(text_of(view)), true);
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -70,7 +67,9 @@ impl Configuration {
         else {
             return false;
         };
-        let loaded = config::load(&text.sources, &text.unreadable, &self.last_good);
+        let Text { own, teams } = &text;
+        let loaded = config::load_with_teams(&own.sources, &own.unreadable, teams, &self.last_good);
+        self.accepted = loaded.accepted;
         let before = std::mem::replace(&mut self.config, loaded.config);
         // Through several quick edits, the routes to fall back on are those from before the first.
         if self.outgoing.is_empty() {
@@ -85,29 +84,20 @@ impl Configuration {
     pub fn store(&mut self, state: &StateDir) -> Result<()> {
         if self.needs_storing {
             state.write(&self.last_good)?;
-            state.write(&self.configmaps)?;
             state.write(&crate::report::Labels::from(&self.config))?;
             self.needs_storing = false;
         }
         Ok(())
     }
-
-    pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let unreachable = self.api_failure.iter().map(|failure| {
-            Problem::warning(
-                Place::default(),
-                format!(
-                    "cannot follow the ConfigMaps, so the last routes stay in force: {failure}"
-                ),
-            )
-        });
-        self.problems.iter().cloned().chain(unreachable)
-    }
 }
 
-fn text_of(configmaps: &ConfigMaps) -> Files {
-    Files {
-        sources: configmaps.sources(),
+fn text_of(view: &ClusterView) -> Text {
+    let own = Files {
+        sources: view.sources(),
         unreadable: Vec::new(),
+    };
+    Text {
+        own,
+        teams: view.team_sources(),
     }
 }

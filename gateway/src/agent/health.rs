@@ -23,6 +23,7 @@ impl Agent {
             attach: Some(self.hooks.attach),
             interfaces: self.interfaces(),
             revision: self.revision,
+            last_sync_at: self.cluster.last_sync(),
         };
         if report == self.report {
             return Ok(());
@@ -40,6 +41,7 @@ impl Agent {
         if !self.configuration.is_synced {
             blockers.push("the configuration has not been read yet".to_owned());
         }
+        blockers.extend(self.cluster.blockers());
         // Once ready, an edit that brings a new name is no reason to stop being so.
         if let Some(name) = self
             .names
@@ -89,7 +91,8 @@ impl Agent {
 
     fn problems(&self) -> Vec<Problem> {
         let warning = |message: String| Problem::warning(Place::default(), message);
-        let mut problems: Vec<Problem> = self.configuration.problems().collect();
+        let mut problems = self.configuration.problems.clone();
+        problems.extend(self.cluster.problems());
         problems.extend(
             self.exits
                 .problems

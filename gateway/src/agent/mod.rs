@@ -1,6 +1,7 @@
 //! The agent: one loop that takes in what changed, and brings the kernel in line.
 
 mod cleanup;
+mod cluster;
 mod configuration;
 mod health;
 mod lookups;
@@ -18,14 +19,14 @@ use tokio::{
 };
 
 pub use self::cleanup::cleanup;
-use self::reconcile::Agent;
+use self::{cluster::Cluster, reconcile::Agent};
 use crate::{
+    admin::{self, Health, Listen},
     clock,
     datapath::{self, Attach, Pins},
     file_watch,
     files::Files,
-    kube::{self, Cluster},
-    net,
+    kube, net,
     state::{Lock, StateDir},
 };
 
@@ -33,13 +34,13 @@ const TICK: Duration = Duration::from_secs(1);
 
 pub enum Input {
     Files(PathBuf),
-    /// The namespace, if not the agent's own.
-    Cluster(Option<String>),
+    Cluster(kube::Settings),
 }
 
 pub struct Options {
     pub input: Input,
     pub resolver: Option<SocketAddr>,
+    pub health_listen: Option<Listen>,
     pub attach: Attach,
     pub uplinks: Vec<String>,
     pub datapath: datapath::Options,
@@ -72,11 +73,16 @@ pub async fn run(options: Options, state: StateDir, pins: Pins) -> Result<()> {
 }
 
 async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
-    let _ownership = take_ownership(&state).await?;
+    let health = Health::default();
+    if let Some(listen) = options.health_listen {
+        admin::spawn(listen, health.clone())?;
+    }
+    let _ownership = take_ownership(&state, &health).await?;
     let network_changes = net::Changes::subscribe().context("cannot follow the node's network")?;
     let (events, mut inbox) = mpsc::unbounded_channel();
-    follow(&options.input, events.clone()).await?;
-    let mut agent = Agent::start(options, state, pins, events)?;
+    follow_files(&options.input, events.clone())?;
+    let cluster = Cluster::follow(&options.input, &state, events.clone()).await?;
+    let mut agent = Agent::start(options, state, pins, cluster, events)?;
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -93,36 +99,36 @@ async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
             agent.take_in(event);
         }
         agent.reconcile().await;
+        health.beat(&agent.report.blockers);
+        agent.cluster.set_ready(agent.report.blockers.is_empty());
     }
 }
 
 /// During a rollout the old agent may still be running.
-async fn take_ownership(state: &StateDir) -> Result<Lock> {
+async fn take_ownership(state: &StateDir, health: &Health) -> Result<Lock> {
+    let blocker = [format!(
+        "waiting for the other agent that uses {} to stop",
+        state.path().display()
+    )];
     let mut has_said_so = false;
     loop {
         if let Some(lock) = state.try_own()? {
             return Ok(lock);
         }
         if !std::mem::replace(&mut has_said_so, true) {
-            tracing::info!(
-                "waiting for the other agent that uses {} to stop",
-                state.path().display()
-            );
+            tracing::info!("{}", blocker[0]);
         }
+        health.beat(&blocker);
         sleep(Duration::from_millis(50)).await;
     }
 }
 
-async fn follow(input: &Input, events: Events) -> Result<()> {
+fn follow_files(input: &Input, events: Events) -> Result<()> {
     match input {
         Input::Files(path) => file_watch::spawn(path.clone(), move |files| {
             events.send(Event::Files(files)).is_ok()
         }),
-        Input::Cluster(namespace) => {
-            let cluster = Cluster::connect(namespace.clone()).await?;
-            tokio::spawn(cluster.follow(move |update| drop(events.send(Event::Cluster(update)))));
-            Ok(())
-        }
+        Input::Cluster(_) => Ok(()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! One pass from what is known to what the kernel holds.
 
-use std::{collections::BTreeSet, mem::take, net::IpAddr, time::Duration};
+use std::{collections::BTreeSet, mem::take, time::Duration};
 
 use anyhow::{Context, Result};
 use byway_core::{
@@ -17,13 +17,15 @@ use byway_ebpf::address::family;
 use ipnet::IpNet;
 
 use super::{
-    Event, Events, Input, Options, configuration::Configuration, lookups::Lookups,
+    Event, Events, Options,
+    cluster::{Change, Cluster},
+    configuration::Configuration,
+    lookups::Lookups,
     topology::Topology,
 };
 use crate::{
     clock,
     datapath::{Datapath, Hooks, Pins},
-    kube,
     net::{self, LastResort, Netlink},
     report::Report,
     state::{Lock, StateDir},
@@ -53,6 +55,7 @@ pub struct Agent {
     pub(super) options: Options,
     pub(super) state: StateDir,
     pub(super) configuration: Configuration,
+    pub(super) cluster: Cluster,
     pub(super) names: Names,
     pub(super) topology: Topology,
     pub(super) plan: Plan,
@@ -69,7 +72,6 @@ pub struct Agent {
     netlink: Netlink,
     lookups: Lookups,
     tables: Tables,
-    api_server: Vec<IpAddr>,
     due: Due,
     ticks: u64,
     _running: Option<Lock>,
@@ -80,31 +82,32 @@ impl Agent {
         options: Options,
         state: StateDir,
         pins: Pins,
+        cluster: Cluster,
         events: Events,
     ) -> Result<Self> {
         let revision = state.read_or_set_aside::<Report>().revision;
         let report = Report {
             blockers: vec!["the agent is starting".to_owned()],
             revision,
+            last_sync_at: cluster.last_sync(),
             ..Report::default()
         };
         state.write(&report)?;
         let running = state.announce_running()?;
         let datapath = Datapath::load(&pins, &options.datapath)?;
+        let mut lookups = Lookups::new(options.resolver, datapath.own_sockets.clone(), events);
+        lookups.cluster_dns = cluster.view.cluster_dns;
         Ok(Self {
-            configuration: Configuration::resume(
-                &state,
-                matches!(options.input, Input::Cluster(_)),
-            ),
+            configuration: Configuration::resume(&state, &cluster.view),
             names: state.read_or_set_aside(),
             topology: Topology::resume(&pins, &datapath.flows)?,
             plan: Plan::default(),
             exits: Exits::default(),
             hooks: Hooks::new(&pins, options.attach)?,
-            lookups: Lookups::new(options.resolver, datapath.own_sockets.clone(), events),
+            lookups,
+            cluster,
             netlink: Netlink::connect()?,
             tables: Tables::default(),
-            api_server: Vec::new(),
             due: Due {
                 network: true,
                 report: true,
@@ -128,18 +131,14 @@ impl Agent {
         self.due.report |= !matches!(event, Event::Tick | Event::Resolved(..));
         match event {
             Event::Files(files) => self.configuration.take_files(files),
-            Event::Cluster(kube::Update::ConfigMaps(configmaps)) => {
-                self.configuration.take_configmaps(configmaps)
-            }
-            Event::Cluster(kube::Update::Failed(failure)) => {
-                self.configuration.take_api_failure(failure)
-            }
-            Event::Cluster(kube::Update::ClusterDns(address)) => {
-                self.lookups.cluster_dns = Some(address)
-            }
-            Event::Cluster(kube::Update::ApiServer(addresses)) => {
-                (self.api_server, self.due.plan) = (addresses, true)
-            }
+            Event::Cluster(update) => match self.cluster.take(update) {
+                Change::ConfigMaps => self.configuration.take_configmaps(&self.cluster.view),
+                Change::Node | Change::Addresses => {
+                    self.lookups.cluster_dns = self.cluster.view.cluster_dns;
+                    self.due.plan = true;
+                }
+                Change::Pods | Change::OnlyTheReport => {}
+            },
             Event::Resolved(name, resolution) => {
                 let has_changed = self.names.record(&name, resolution, clock::now());
                 self.due.plan |= has_changed;
@@ -184,6 +183,7 @@ impl Agent {
         if !self.configuration.is_loaded() {
             return Ok(());
         }
+        self.cluster.announce(&self.configuration);
         self.follow_network(now).await?;
         // An earlier agent's tables may know addresses that this one has yet to learn.
         if !self.is_in_force && self.names.unsettled().next().is_some() && self.pins.are_in_use()? {
@@ -260,13 +260,15 @@ impl Agent {
 
     fn compile(&mut self) {
         let mut protected = self.topology.layout.protected.clone();
-        protected.extend(self.api_server.iter().copied().map(IpNet::from));
+        protected.extend(self.cluster.view.protected());
+        let mut cluster = self.configuration.config.cluster.clone();
+        cluster.extend(self.cluster.view.ranges());
         self.plan = Plan::compile(&Inputs {
             routes: &self.configuration.config.routes,
             outgoing: &self.configuration.outgoing,
             routed: &self.names.routed(),
             current: &self.names.current(),
-            cluster: &self.configuration.config.cluster,
+            cluster: &cluster,
             protected: &protected,
         });
         (self.due.plan, self.due.tables, self.due.routing) = (false, true, true);
@@ -410,6 +412,7 @@ impl Agent {
 
     fn store(&mut self) -> Result<()> {
         self.configuration.store(&self.state)?;
+        self.cluster.store(&self.state)?;
         if self.due.names {
             self.state.write(&self.names)?;
             self.due.names = false;

@@ -14,9 +14,10 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use super::{Node, block_on};
 use crate::{
+    admin::Listen,
     agent::{self, Input, Options},
     datapath::{self, Attach},
-    dns,
+    dns, kube,
 };
 
 #[derive(clap::Args)]
@@ -31,12 +32,18 @@ pub struct Args {
     /// The namespace of the ConfigMaps [default: the pod's or the context's]
     #[arg(long, conflicts_with = "config")]
     namespace: Option<String>,
-    /// This node's name in the cluster
+    /// Also take teams' own routes, from the labelled ConfigMaps of other namespaces
+    #[arg(long, conflicts_with = "config")]
+    teams: bool,
+    /// This node's name in the cluster [default: the host name]
     #[arg(long, env = "NODE_NAME")]
     node_name: Option<String>,
     /// The DNS server for routed names [default: cluster DNS, else resolv.conf]
     #[arg(long, value_name = "ADDR", value_parser = parse_resolver)]
     resolver: Option<SocketAddr>,
+    /// Serve /healthz and /readyz here; :PORT is every address
+    #[arg(long, value_name = "ADDR")]
+    health_listen: Option<Listen>,
     /// The most flows at once
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
     max_flows: u32,
@@ -66,13 +73,23 @@ pub fn run(args: Args, node: Node) -> Result<ExitCode> {
         .init();
     let on_node = args
         .node_name
-        .map(|name| format!(" on {}", crate::text::plain(&name)))
+        .as_ref()
+        .map(|name| format!(" on {}", crate::text::plain(name)))
         .unwrap_or_default();
     tracing::info!("byway {} is starting{on_node}", env!("CARGO_PKG_VERSION"));
+    let cluster = || {
+        Input::Cluster(kube::Settings {
+            namespace: args.namespace,
+            node_name: args
+                .node_name
+                .filter(|name| !name.is_empty())
+                .unwrap_or_else(host_name),
+            teams: args.teams,
+        })
+    };
     let options = Options {
-        input: args
-            .config
-            .map_or(Input::Cluster(args.namespace), Input::Files),
+        input: args.config.map_or_else(cluster, Input::Files),
+        health_listen: args.health_listen,
         resolver: args.resolver,
         attach: args.attach,
         uplinks: args.uplink,
@@ -85,6 +102,12 @@ pub fn run(args: Args, node: Node) -> Result<ExitCode> {
     };
     block_on(agent::run(options, node.state, node.pins))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// In lower case, as the kubelet names its Node.
+fn host_name() -> String {
+    let system = rustix::system::uname();
+    system.nodename().to_string_lossy().to_lowercase()
 }
 
 fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {

@@ -25,6 +25,7 @@ struct Status {
     in_force: bool,
     #[serde(flatten)]
     report: Report,
+    last_sync_age_seconds: Option<u64>,
     drops: BTreeMap<&'static str, u64>,
     flows: u64,
     max_flows: u32,
@@ -67,6 +68,9 @@ fn gather(node: &Node) -> Result<Status> {
         running,
         ready,
         in_force,
+        last_sync_age_seconds: report
+            .last_sync_at
+            .map(|at| clock::unix_seconds().saturating_sub(at)),
         report,
         drops: BTreeMap::new(),
         flows: 0,
@@ -96,6 +100,9 @@ fn lines(status: &Status) -> Vec<String> {
     lines.extend(report.problems.iter().map(output::problem_line));
     if status.ready {
         lines.push("ready".to_owned());
+    }
+    if let Some(age) = status.last_sync_age_seconds {
+        lines.push(format!("synced   {age} s ago"));
     }
     if !status.in_force {
         return lines;

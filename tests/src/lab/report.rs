@@ -20,6 +20,7 @@ pub struct Status {
     pub flows: u64,
     pub max_flows: u64,
     pub revision: u64,
+    pub last_sync_age_seconds: Option<u64>,
 }
 
 #[derive(Debug, Deserialize)]

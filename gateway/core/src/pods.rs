@@ -1,0 +1,20 @@
+//! The node's pods, as the API server describes them.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// A pod on the pod network that has not finished.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    /// As the container runtime knows it, which for a static pod is not its mirror's uid.
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub addresses: Vec<IpAddr>,
+    /// When `PodReadyToStartContainers` turned true, in Unix seconds.
+    pub network_ready_at: Option<i64>,
+    pub is_terminating: bool,
+}

@@ -1,0 +1,141 @@
+//! What the agent knows of the cluster, and what it tells it. Empty when it runs from files.
+
+use anyhow::Result;
+use byway_core::problem::{Place, Problem};
+
+use super::{Event, Events, Input, configuration::Configuration};
+use crate::{
+    clock,
+    kube::{self, Announced, ClusterView, Contact, Content, Subject, Update, Verdict},
+    report::Report,
+    state::StateDir,
+};
+
+#[derive(Default)]
+pub struct Cluster {
+    pub view: ClusterView,
+    contact: Contact,
+    api: Option<kube::Cluster>,
+    has_new_view: bool,
+    has_new_configmaps: bool,
+    to_store: Option<Announced>,
+}
+
+/// What an update bears on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    ConfigMaps,
+    Pods,
+    /// Its labels or its ranges.
+    Node,
+    /// What is never captured, or cluster DNS.
+    Addresses,
+    OnlyTheReport,
+}
+
+impl Cluster {
+    /// With the API server down, an agent carries on from what the last one saw.
+    pub(super) async fn follow(input: &Input, state: &StateDir, events: Events) -> Result<Self> {
+        let Input::Cluster(settings) = input else {
+            return Ok(Self::default());
+        };
+        let view: ClusterView = state.read_or_set_aside();
+        let deliver = move |update| drop(events.send(Event::Cluster(update)));
+        let announced = state.read_or_set_aside();
+        let api = kube::Cluster::follow(settings.clone(), view.clone(), announced, deliver).await?;
+        Ok(Self {
+            view,
+            contact: Contact::resume(state.read_or_set_aside::<Report>().last_sync_at),
+            api: Some(api),
+            ..Self::default()
+        })
+    }
+
+    pub fn take(&mut self, update: Update) -> Change {
+        let change = match update {
+            Update::Watched(content, version) => {
+                let change = match content {
+                    Content::ConfigMaps { .. } => Change::ConfigMaps,
+                    Content::Pods(_) => Change::Pods,
+                    Content::Node(_) => Change::Node,
+                };
+                self.view.take_content(content, version);
+                change
+            }
+            Update::Survey(survey) => {
+                self.view.take_survey(survey);
+                Change::Addresses
+            }
+            Update::Dialled(addresses) => {
+                self.view.api_server = addresses;
+                Change::Addresses
+            }
+            Update::Condition(subject, condition) => {
+                self.contact.note(subject, condition, clock::unix_seconds());
+                Change::OnlyTheReport
+            }
+            Update::Announced(announced) => {
+                self.to_store = Some(announced);
+                Change::OnlyTheReport
+            }
+        };
+        self.has_new_view |= change != Change::OnlyTheReport;
+        self.has_new_configmaps |= change == Change::ConfigMaps;
+        change
+    }
+
+    /// Once the ConfigMaps that last came from the API server are loaded.
+    pub fn announce(&mut self, configuration: &Configuration) {
+        let (Some(api), true) = (&self.api, std::mem::take(&mut self.has_new_configmaps)) else {
+            return;
+        };
+        let own = self.view.configmaps.iter().flatten();
+        let verdicts = own.chain(&self.view.team_configmaps).map(|(id, it)| {
+            let problems = configuration.problems.iter();
+            let problems = problems.filter(|it| it.place.configmap.as_ref() == Some(id));
+            Verdict {
+                configmap: id.clone(),
+                uid: it.uid.clone(),
+                version: it.version.clone(),
+                accepted: configuration.accepted.get(id).copied().unwrap_or_default(),
+                problems: problems.cloned().collect(),
+            }
+        });
+        api.announce(verdicts.collect());
+    }
+
+    pub fn set_ready(&self, is_ready: bool) {
+        if let Some(api) = &self.api {
+            api.set_ready(is_ready);
+        }
+    }
+
+    pub fn store(&mut self, state: &StateDir) -> Result<()> {
+        if self.has_new_view {
+            state.write(&self.view)?;
+            self.has_new_view = false;
+        }
+        if let Some(announced) = &self.to_store {
+            state.write(announced)?;
+            self.to_store = None;
+        }
+        Ok(())
+    }
+
+    pub fn last_sync(&self) -> Option<u64> {
+        self.contact.last_sync()
+    }
+
+    /// The ConfigMaps are not named here, since the configuration has a blocker of its own.
+    pub fn blockers(&self) -> impl Iterator<Item = String> {
+        self.contact
+            .awaited()
+            .filter(|subject| self.api.is_some() && *subject != Subject::ConfigMaps)
+            .map(|subject| format!("the API server has not listed {subject} yet"))
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        let warnings = self.contact.warnings();
+        warnings.map(|message| Problem::warning(Place::default(), message))
+    }
+}

@@ -1,0 +1,114 @@
+//! How well the agent is in touch with the API server.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use super::client::Failure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    ConfigMaps,
+    Pods,
+    Node,
+    NodeName,
+    Taint,
+    Events,
+}
+
+const WATCHES: [Subject; 3] = [Subject::ConfigMaps, Subject::Pods, Subject::Node];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    InSync,
+    Failing(String),
+    Forbidden(String),
+}
+
+impl From<&Failure> for Condition {
+    fn from(failure: &Failure) -> Self {
+        if failure.is_forbidden() {
+            Self::Forbidden(failure.to_string())
+        } else {
+            Self::Failing(failure.to_string())
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Contact {
+    conditions: BTreeMap<Subject, Condition>,
+    /// In Unix seconds. `None` for what the agent does without, since it is forbidden.
+    synced_at: BTreeMap<Subject, Option<u64>>,
+    earlier_agents_sync: Option<u64>,
+}
+
+impl Contact {
+    pub fn resume(earlier_agents_sync: Option<u64>) -> Self {
+        Self {
+            earlier_agents_sync,
+            ..Self::default()
+        }
+    }
+
+    pub fn note(&mut self, subject: Subject, condition: Condition, now: u64) {
+        match condition {
+            Condition::InSync => drop(self.synced_at.insert(subject, Some(now))),
+            Condition::Forbidden(_) if subject != Subject::ConfigMaps => {
+                self.synced_at.entry(subject).or_default();
+            }
+            _ => {}
+        }
+        self.conditions.insert(subject, condition);
+    }
+
+    /// The watches that this agent has yet to list, unless it may not.
+    pub fn awaited(&self) -> impl Iterator<Item = Subject> {
+        WATCHES
+            .into_iter()
+            .filter(|subject| !self.synced_at.contains_key(subject))
+    }
+
+    /// When the watch that has been quiet the longest was last known to be in sync.
+    pub fn last_sync(&self) -> Option<u64> {
+        if self.awaited().next().is_some() {
+            return self.earlier_agents_sync;
+        }
+        WATCHES
+            .iter()
+            .filter_map(|subject| *self.synced_at.get(subject)?)
+            .min()
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.conditions.iter().filter_map(|(subject, condition)| {
+            let (cause, fix) = match condition {
+                Condition::InSync => return None,
+                Condition::Failing(cause) => (cause, ""),
+                Condition::Forbidden(cause) => (cause, "; allow it in the agent's role"),
+            };
+            let effect = match subject {
+                Subject::NodeName => return Some(cause.clone()),
+                Subject::ConfigMaps => "follow the ConfigMaps, so the last routes stay in force",
+                Subject::Pods => "follow this node's pods, so new pods and labels are not seen",
+                Subject::Node => "follow this Node, so changes to its labels are not seen",
+                Subject::Taint => "remove the taint byway/not-ready from this Node",
+                Subject::Events => "put Events on the ConfigMaps",
+            };
+            Some(format!("cannot {effect}: {cause}{fix}"))
+        })
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ConfigMaps => "the ConfigMaps",
+            Self::Pods => "this node's pods",
+            Self::Node | Self::NodeName => "this Node",
+            Self::Taint => "the taint",
+            Self::Events => "the Events",
+        })
+    }
+}

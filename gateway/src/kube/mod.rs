@@ -1,0 +1,178 @@
+//! The API server. This is the only module that uses kube.
+//!
+//! It runs on a thread of its own, so that nothing the API server does can hold up the agent's loop.
+
+mod backoff;
+mod client;
+mod contact;
+mod events;
+mod objects;
+mod proxy;
+mod survey;
+mod taint;
+mod view;
+mod watch;
+
+use std::{net::IpAddr, thread, time::Duration};
+
+use anyhow::Result;
+use byway_core::{
+    config::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE},
+    pods::Pod,
+};
+use k8s_openapi::api::core::v1 as api;
+use tokio::{
+    sync::{mpsc, watch::Sender},
+    time::timeout,
+};
+
+pub use self::{
+    contact::{Condition, Contact, Subject},
+    events::{Announced, Verdict},
+    view::{ClusterView, ConfigMaps, NodeFacts, Survey},
+};
+use self::{objects::OwnNode, watch::Watch};
+
+/// How long the first ConfigMaps wait for the ranges that their routes must not capture.
+const SURVEY_WAIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Settings {
+    /// If not the agent's own.
+    pub namespace: Option<String>,
+    pub node_name: String,
+    /// Whether to follow the labelled ConfigMaps of every namespace.
+    pub teams: bool,
+}
+
+pub enum Update {
+    /// Content, with the resource version at which a watch saw it. Only sent when it has changed.
+    Watched(Content, String),
+    Survey(Survey),
+    /// The addresses that the agent dials: the API server's, and its proxy's.
+    Dialled(Vec<IpAddr>),
+    Condition(Subject, Condition),
+    /// To be stored for the next agent.
+    Announced(Announced),
+}
+
+pub enum Content {
+    ConfigMaps { own: ConfigMaps, teams: ConfigMaps },
+    Pods(Vec<Pod>),
+    Node(NodeFacts),
+}
+
+type Deliver<'a> = &'a dyn Fn(Update);
+
+/// What the agent tells the cluster. Nothing here waits.
+pub struct Cluster {
+    is_ready: Sender<bool>,
+    verdicts: mpsc::UnboundedSender<Vec<Verdict>>,
+}
+
+impl Cluster {
+    /// Fails if there are no credentials. Whatever fails later is retried for ever.
+    pub async fn follow(
+        settings: Settings,
+        known: ClusterView,
+        announced: Announced,
+        deliver: impl Fn(Update) + Send + 'static,
+    ) -> Result<Self> {
+        let namespace = client::connect().await?.default_namespace().to_owned();
+        let namespace = settings.namespace.clone().unwrap_or(namespace);
+        let (verdicts, to_announce) = mpsc::unbounded_channel();
+        let is_ready = Sender::new(false);
+        let readiness = is_ready.subscribe();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let work = move || {
+            let (is_surveyed, taints) = (Sender::new(false), Sender::new(Vec::new()));
+            let node_name = &settings.node_name;
+            runtime.block_on(async {
+                tokio::join!(
+                    survey::repeat(known.survey(), &is_surveyed, &deliver),
+                    survey::follow_dialled(&deliver),
+                    configmaps(&settings, &namespace, &known, &is_surveyed, &deliver),
+                    pods(node_name, &known, &deliver),
+                    node(node_name, &known, &taints, &deliver),
+                    taint::remove_when_ready(node_name, taints.subscribe(), readiness, &deliver),
+                    events::announce(announced, to_announce, &deliver),
+                )
+            });
+        };
+        thread::Builder::new().name("kube".to_owned()).spawn(work)?;
+        Ok(Self { is_ready, verdicts })
+    }
+
+    /// A ready agent takes the `byway/not-ready` taint off its node.
+    pub fn set_ready(&self, is_ready: bool) {
+        self.is_ready
+            .send_if_modified(|was| std::mem::replace(was, is_ready) != is_ready);
+    }
+
+    /// Takes a verdict for every ConfigMap, and makes an Event of each that is new.
+    pub fn announce(&self, verdicts: Vec<Verdict>) {
+        let _ = self.verdicts.send(verdicts);
+    }
+}
+
+async fn configmaps(
+    settings: &Settings,
+    namespace: &str,
+    known: &ClusterView,
+    is_surveyed: &Sender<bool>,
+    deliver: Deliver<'_>,
+) {
+    let scope = if settings.teams {
+        kube::core::Request::new("/api/v1/configmaps")
+    } else {
+        kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"))
+    };
+    let watch = Watch::new(Subject::ConfigMaps, scope, known, deliver)
+        .labels(format!("{CONFIGMAP_LABEL}={CONFIGMAP_LABEL_VALUE}"));
+    let own_prefix = format!("{namespace}/");
+    let publish = async |all: &ConfigMaps, version: String| {
+        let _ = timeout(SURVEY_WAIT, is_surveyed.subscribe().wait_for(|is| *is)).await;
+        let (own, teams) = all
+            .clone()
+            .into_iter()
+            .partition(|(id, _)| id.starts_with(&own_prefix));
+        deliver(Update::Watched(Content::ConfigMaps { own, teams }, version));
+    };
+    watch
+        .run::<api::ConfigMap, _>(objects::configmap, publish)
+        .await;
+}
+
+async fn pods(node_name: &str, known: &ClusterView, deliver: Deliver<'_>) {
+    let scope = kube::core::Request::new("/api/v1/pods");
+    Watch::new(Subject::Pods, scope, known, deliver)
+        .fields(format!("spec.nodeName={node_name}"))
+        .run::<api::Pod, _>(objects::pod, async |pods, version| {
+            let pods = Content::Pods(pods.values().cloned().collect());
+            deliver(Update::Watched(pods, version));
+        })
+        .await;
+}
+
+async fn node(name: &str, known: &ClusterView, taints: &Sender<Vec<String>>, deliver: Deliver<'_>) {
+    let scope = kube::core::Request::new("/api/v1/nodes");
+    Watch::new(Subject::Node, scope, known, deliver)
+        .fields(format!("metadata.name={name}"))
+        .run::<api::Node, _>(objects::node, async |nodes, version| {
+            let node = nodes.values().next().cloned();
+            let condition = match node {
+                Some(_) => Condition::InSync,
+                None => Condition::Failing(format!(
+                    "the cluster has no Node named {name}, so its labels and pods are not known; \
+                     give its name with --node-name"
+                )),
+            };
+            deliver(Update::Condition(Subject::NodeName, condition));
+            let OwnNode { facts, taint_keys } = node.unwrap_or_default();
+            taints.send_replace(taint_keys);
+            deliver(Update::Watched(Content::Node(facts), version));
+        })
+        .await;
+}

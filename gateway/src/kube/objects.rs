@@ -1,0 +1,124 @@
+//! What matters of each watched object. A change to anything else goes unnoticed.
+
+use std::net::IpAddr;
+
+use byway_core::pods::Pod;
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as api;
+
+use super::view::{ConfigMap, NodeFacts};
+
+/// On a static pod's mirror: the uid that the kubelet gives the container runtime.
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+#[derive(Clone, Default, PartialEq)]
+pub struct OwnNode {
+    pub facts: NodeFacts,
+    /// In the order of the Node's list.
+    pub taint_keys: Vec<String>,
+}
+
+/// `kubectl create configmap --from-file` puts a file that is not UTF-8 under `binaryData`.
+pub fn configmap(object: api::ConfigMap) -> Option<ConfigMap> {
+    let binary = object
+        .binary_data
+        .into_iter()
+        .flatten()
+        .map(|(key, bytes)| (key, String::from_utf8_lossy(&bytes.0).into_owned()));
+    Some(ConfigMap {
+        uid: object.metadata.uid.unwrap_or_default(),
+        version: object.metadata.resource_version.unwrap_or_default(),
+        keys: object.data.into_iter().flatten().chain(binary).collect(),
+    })
+}
+
+pub fn pod(object: api::Pod) -> Option<Pod> {
+    let (metadata, status) = (object.metadata, object.status.unwrap_or_default());
+    let is_on_host_network = object.spec.and_then(|spec| spec.host_network) == Some(true);
+    if is_on_host_network || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
+        return None;
+    }
+    let mirrored = metadata
+        .annotations
+        .and_then(|mut annotations| annotations.remove(MIRROR_ANNOTATION));
+    let addresses = status.pod_ips.into_iter().flatten();
+    let network_ready = (status.conditions.into_iter().flatten())
+        .find(|it| it.type_ == "PodReadyToStartContainers" && it.status == "True");
+    Some(Pod {
+        uid: mirrored.or(metadata.uid).unwrap_or_default(),
+        namespace: metadata.namespace.unwrap_or_default(),
+        name: metadata.name.unwrap_or_default(),
+        labels: metadata.labels.unwrap_or_default(),
+        addresses: addresses.filter_map(|it| it.ip.parse().ok()).collect(),
+        network_ready_at: network_ready.and_then(|it| Some(it.last_transition_time?.0.as_second())),
+        is_terminating: metadata.deletion_timestamp.is_some(),
+    })
+}
+
+pub fn node(object: api::Node) -> Option<OwnNode> {
+    let spec = object.spec.unwrap_or_default();
+    let pod_ranges = spec.pod_cidrs.iter().flatten();
+    let addresses = object.status.and_then(|status| status.addresses);
+    let addresses = (addresses.iter().flatten())
+        .filter_map(|it| it.address.parse::<IpAddr>().ok())
+        .map(IpNet::from);
+    let ranges = pod_ranges.filter_map(|range| range.parse().ok());
+    let taints = spec.taints.into_iter().flatten();
+    Some(OwnNode {
+        facts: NodeFacts {
+            labels: object.metadata.labels.unwrap_or_default(),
+            ranges: ranges.chain(addresses).collect(),
+        },
+        taint_keys: taints.map(|taint| taint.key).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn digest(object: Value) -> Option<Pod> {
+        pod(serde_json::from_value(object).unwrap())
+    }
+
+    #[test]
+    fn a_static_pod_is_known_by_the_uid_that_the_runtime_has() {
+        let found = digest(json!({
+            "metadata": {
+                "uid": "of-the-mirror", "namespace": "a", "name": "b", "labels": {"app": "c"},
+                "annotations": {MIRROR_ANNOTATION: "of-the-runtime"},
+                "deletionTimestamp": "1970-01-01T00:02:00Z",
+            },
+            "status": {
+                "podIPs": [{"ip": "10.0.0.2"}, {"ip": "fd00::2"}],
+                "conditions": [
+                    {"type": "Ready", "status": "True", "lastTransitionTime": "1970-01-01T00:00:09Z"},
+                    {"type": "PodReadyToStartContainers", "status": "True",
+                     "lastTransitionTime": "1970-01-01T00:01:00Z"},
+                ],
+            },
+        }));
+        let wanted = Pod {
+            uid: "of-the-runtime".into(),
+            namespace: "a".into(),
+            name: "b".into(),
+            labels: [("app".into(), "c".into())].into(),
+            addresses: vec!["10.0.0.2".parse().unwrap(), "fd00::2".parse().unwrap()],
+            network_ready_at: Some(60),
+            is_terminating: true,
+        };
+        assert_eq!(found, Some(wanted));
+    }
+
+    #[test]
+    fn pods_with_no_address_of_their_own_are_left_out() {
+        let on_host = json!({"spec": {"containers": [], "hostNetwork": true}});
+        assert_eq!(digest(on_host), None);
+        for (phase, is_kept) in [("Succeeded", false), ("Failed", false), ("Pending", true)] {
+            let found = digest(json!({"status": {"phase": phase}}));
+            assert_eq!(found.is_some(), is_kept, "{phase}");
+        }
+    }
+}

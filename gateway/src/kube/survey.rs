@@ -1,0 +1,144 @@
+//! What changes too seldom to be worth a watch from every node.
+
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+
+use ipnet::IpNet;
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Service},
+    discovery::v1::EndpointSlice,
+    networking::v1::ServiceCIDR,
+};
+use kube::{
+    Api,
+    api::{GetParams, ListParams},
+};
+use serde_json::Value;
+use tokio::{net::lookup_host, sync::watch::Sender, time::sleep};
+
+use super::{
+    Deliver, Survey, Update,
+    backoff::{self, Backoff},
+    client::{self, Connection, Failure, host_of},
+};
+
+const INTERVAL: Duration = Duration::from_secs(600);
+/// A role may be granted just after the agent starts, and cluster DNS installed.
+const SECOND_LOOK: Duration = Duration::from_secs(60);
+const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
+
+pub async fn repeat(mut known: Survey, is_surveyed: &Sender<bool>, deliver: Deliver<'_>) {
+    let (mut backoff, mut interval) = (Backoff::default(), SECOND_LOOK);
+    loop {
+        let mut found = known.clone();
+        let outcome = read_into(&mut found).await;
+        if found != known {
+            known = found.clone();
+            deliver(Update::Survey(found));
+        }
+        match outcome {
+            Err(failure) => {
+                tracing::debug!("cannot read the cluster's ranges: {failure}");
+                backoff.wait_after(&failure).await;
+            }
+            Ok(()) => {
+                is_surveyed.send_replace(true);
+                sleep(backoff::between(interval * 3 / 4, interval * 5 / 4)).await;
+                (backoff, interval) = (Backoff::default(), INTERVAL);
+            }
+        }
+    }
+}
+
+/// What is forbidden or not there keeps its last value.
+async fn read_into(survey: &mut Survey) -> Result<(), Failure> {
+    let mut connection = Connection::default();
+    let (cached, cached_list) = (GetParams::any(), ListParams::default().match_any());
+
+    let dns = connection.ask(async |client| {
+        let services = Api::<Service>::namespaced(client, "kube-system");
+        services.get_with("kube-dns", &cached).await
+    });
+    if let Some(service) = optional(dns.await)? {
+        survey.cluster_dns = service.spec.and_then(|spec| spec.cluster_ip?.parse().ok());
+    }
+
+    let (mut pod_ranges, mut service_ranges) = (BTreeSet::new(), BTreeSet::new());
+    for name in ["kube-proxy", "kubeadm-config"] {
+        let configmap = connection.ask(async |client| {
+            let configmaps = Api::<ConfigMap>::namespaced(client, "kube-system");
+            configmaps.get_with(name, &cached).await
+        });
+        let keys = optional(configmap.await)?.and_then(|configmap| configmap.data);
+        for text in keys.iter().flat_map(|keys| keys.values()) {
+            let settings: Value = serde_saphyr::from_str(text).unwrap_or_default();
+            pod_ranges.extend(ranges_in(&settings["clusterCIDR"]));
+            pod_ranges.extend(ranges_in(&settings["networking"]["podSubnet"]));
+            service_ranges.extend(ranges_in(&settings["networking"]["serviceSubnet"]));
+        }
+    }
+    let cidrs =
+        connection.ask(async |client| Api::<ServiceCIDR>::all(client).list(&cached_list).await);
+    let cidrs = optional(cidrs.await)?.into_iter().flatten();
+    let cidrs = cidrs.filter_map(|cidr| cidr.spec?.cidrs).flatten();
+    service_ranges.extend(cidrs.filter_map(|range| range.parse::<IpNet>().ok()));
+    for (known, found) in [
+        (&mut survey.pod_ranges, pod_ranges),
+        (&mut survey.service_ranges, service_ranges),
+    ] {
+        if !found.is_empty() {
+            *known = found.into_iter().collect();
+        }
+    }
+
+    let slice = connection.ask(async |client| {
+        let slices = Api::<EndpointSlice>::namespaced(client, "default");
+        slices.get_with("kubernetes", &cached).await
+    });
+    if let Some(slice) = optional(slice.await)? {
+        let endpoints = slice.endpoints.into_iter();
+        let addresses = endpoints.flat_map(|endpoint| endpoint.addresses);
+        survey.api_endpoints = addresses.filter_map(|it| it.parse().ok()).collect();
+    }
+    Ok(())
+}
+
+fn optional<T>(answer: Result<T, Failure>) -> Result<Option<T>, Failure> {
+    match answer {
+        Err(failure) if matches!(failure.code, Some(403 | 404)) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+/// A `clusterCIDR` of everything only turns kube-proxy's masquerading off; it names no pod range.
+fn ranges_in(list: &Value) -> impl Iterator<Item = IpNet> {
+    let ranges = list.as_str().unwrap_or_default().split(',');
+    ranges
+        .filter_map(|range| range.trim().parse::<IpNet>().ok())
+        .filter(|range| range.prefix_len() > 0)
+}
+
+/// Asks only DNS, so it works while a route or an outage keeps the agent from the API server.
+pub async fn follow_dialled(deliver: Deliver<'_>) {
+    let mut known = Vec::new();
+    loop {
+        if let Some(found) = dialled().await.filter(|found| *found != known) {
+            known.clone_from(&found);
+            deliver(Update::Dialled(found));
+        }
+        sleep(LOOKUP_INTERVAL).await;
+    }
+}
+
+/// `None` if the first hop does not resolve. Behind a proxy, the API server's name need not.
+async fn dialled() -> Option<Vec<IpAddr>> {
+    let config = client::config().await.ok()?;
+    let mut addresses = BTreeSet::new();
+    for url in config.proxy_url.iter().chain([&config.cluster_url]) {
+        let found = lookup_host((host_of(url), 0)).await;
+        addresses.extend(found.into_iter().flatten().map(|address| address.ip()));
+        if addresses.is_empty() {
+            return None;
+        }
+    }
+    Some(addresses.into_iter().collect())
+}

@@ -1,0 +1,135 @@
+//! All that the agent knows of the cluster, as one plain value.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use byway_core::{
+    config::{Origin, Source},
+    pods::Pod,
+};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Content, Subject};
+
+/// Stored, so that an agent that starts with the API server down carries on from it.
+/// `None` stands for what has never been listed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterView {
+    /// The labelled ConfigMaps of the agent's own namespace.
+    pub configmaps: Option<ConfigMaps>,
+    pub team_configmaps: ConfigMaps,
+    /// This node's.
+    pub pods: Option<Vec<Pod>>,
+    /// Empty if the cluster has no such Node.
+    pub node: Option<NodeFacts>,
+    pub service_ranges: Vec<IpNet>,
+    pub pod_ranges: Vec<IpNet>,
+    /// What the agent dials to reach the API server, a proxy included.
+    pub api_server: Vec<IpAddr>,
+    /// Where the `kubernetes` Service leads.
+    pub api_endpoints: Vec<IpAddr>,
+    pub cluster_dns: Option<IpAddr>,
+    /// The resource version at which each watch last changed this view.
+    pub(super) versions: BTreeMap<Subject, String>,
+}
+
+/// By `namespace/name`.
+pub type ConfigMaps = BTreeMap<String, ConfigMap>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConfigMap {
+    pub uid: String,
+    pub version: String,
+    pub keys: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeFacts {
+    pub labels: BTreeMap<String, String>,
+    /// Its pod ranges and its addresses.
+    pub ranges: Vec<IpNet>,
+}
+
+/// The part of the view that is read now and then, and not watched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Survey {
+    pub service_ranges: Vec<IpNet>,
+    pub pod_ranges: Vec<IpNet>,
+    pub api_endpoints: Vec<IpAddr>,
+    pub cluster_dns: Option<IpAddr>,
+}
+
+impl ClusterView {
+    pub fn take_content(&mut self, content: Content, version: String) {
+        let subject = match content {
+            Content::ConfigMaps { own, teams } => {
+                (self.configmaps, self.team_configmaps) = (Some(own), teams);
+                Subject::ConfigMaps
+            }
+            Content::Pods(pods) => {
+                self.pods = Some(pods);
+                Subject::Pods
+            }
+            Content::Node(node) => {
+                self.node = Some(node);
+                Subject::Node
+            }
+        };
+        self.versions.insert(subject, version);
+    }
+
+    pub fn take_survey(&mut self, survey: Survey) {
+        Survey {
+            service_ranges: self.service_ranges,
+            pod_ranges: self.pod_ranges,
+            api_endpoints: self.api_endpoints,
+            cluster_dns: self.cluster_dns,
+        } = survey;
+    }
+
+    pub(super) fn survey(&self) -> Survey {
+        Survey {
+            service_ranges: self.service_ranges.clone(),
+            pod_ranges: self.pod_ranges.clone(),
+            api_endpoints: self.api_endpoints.clone(),
+            cluster_dns: self.cluster_dns,
+        }
+    }
+
+    pub fn sources(&self) -> Vec<Source> {
+        self.configmaps.iter().flat_map(sources_of).collect()
+    }
+
+    pub fn team_sources(&self) -> Vec<Source> {
+        sources_of(&self.team_configmaps).collect()
+    }
+
+    /// The cluster's Service and pod ranges.
+    pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.service_ranges.iter().chain(&self.pod_ranges).copied()
+    }
+
+    /// The node's ranges, and every address of the API server.
+    pub fn protected(&self) -> impl Iterator<Item = IpNet> {
+        let api_server = self.api_server.iter().chain(&self.api_endpoints).copied();
+        let node = self.node.iter().flat_map(|node| &node.ranges).copied();
+        node.chain(api_server.map(IpNet::from))
+    }
+}
+
+fn sources_of(configmaps: &ConfigMaps) -> impl Iterator<Item = Source> {
+    configmaps.iter().flat_map(|(id, configmap)| {
+        let (namespace, name) = id.split_once('/').unwrap_or(("", id));
+        configmap.keys.iter().map(move |(key, text)| Source {
+            origin: Origin::ConfigMap {
+                namespace: namespace.to_owned(),
+                name: name.to_owned(),
+                key: key.clone(),
+            },
+            text: text.clone(),
+        })
+    })
+}
