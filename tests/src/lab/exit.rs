@@ -47,6 +47,8 @@ impl Exit {
             (servers.clone(), PRIVATE)
         } else {
             servers.answer_for(PRIVATE_NET);
+            // A local route is not enough for IPv6 to send errors from this address.
+            servers.ip(&format!("address add {} dev lo", PRIVATE.v6));
             let router = lab.host(&format!("router-{interface}"));
             put_behind(&router, &servers, server_link(number));
             (router, exit_link(number))

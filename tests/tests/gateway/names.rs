@@ -13,12 +13,17 @@ fn scene_with_two_paths() -> (Scene, Server) {
 }
 
 #[track_caller]
-fn wait_for_destination(scene: &Scene, address: Dual, present: bool) {
-    wait_until(&format!("{address:?} is routed: {present}"), || {
-        let destinations = &scene.byway.routes()[0].destinations;
+fn wait_for_destination(scene: &Scene, address: Dual) {
+    wait_until(&format!("{address:?} is routed"), || {
+        let routes = scene.byway.routes();
+        let destinations = &routes
+            .iter()
+            .find(|it| it.name == NAME)
+            .unwrap()
+            .destinations;
         address.both().iter().all(|address| {
             let is_it = |prefix: &String| prefix.split('/').next() == Some(&address.to_string());
-            destinations.iter().any(is_it) == present
+            destinations.iter().any(is_it)
         })
     });
 }
@@ -46,11 +51,14 @@ fn a_name_added_by_an_edit_is_routed_as_soon_as_the_edit_is() {
 #[test]
 fn a_name_is_followed_as_it_appears_and_moves() {
     let (scene, _server) = scene_with_two_paths();
-    let scene = scene.start(&config(&[BY_NAME]));
+    let scene = scene.start(&config(&[
+        BY_NAME,
+        "name: other, match: 100.64.9.9, via: tunnel",
+    ]));
     scene.assert_internet_works();
 
     scene.lab.dns.set(NAME, &PUBLIC.both());
-    wait_for_destination(&scene, PUBLIC, true);
+    wait_for_destination(&scene, PUBLIC);
     let open = families_and_transports().map(|(family, transport)| {
         through(&scene.exit, &scene.pod, transport, PUBLIC.at(family, PORT))
     });
@@ -59,7 +67,7 @@ fn a_name_is_followed_as_it_appears_and_moves() {
         .lab
         .dns
         .set(NAME, &[PUBLIC.both(), PRIVATE.both()].concat());
-    wait_for_destination(&scene, PRIVATE, true);
+    wait_for_destination(&scene, PRIVATE);
     scene.assert_carries(&scene.pod);
     for connection in open {
         connection.echo(100).unwrap();

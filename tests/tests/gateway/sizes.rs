@@ -78,10 +78,9 @@ fn one_byte_too_many_gets_a_too_big_error() {
 fn a_flows_first_packet_can_be_too_big() {
     let scene = narrow_exit(WireGuard);
     for family in Family::BOTH {
-        let error = Ping::new(&scene.pod, PRIVATE.of(family))
-            .exchange(1420)
-            .unwrap_err();
-        assert_eq!(error.raw_os_error(), Some(libc::EMSGSIZE), "{error}");
+        Ping::new(&scene.pod, PRIVATE.of(family))
+            .send(1420)
+            .unwrap();
         wait_for_path_mtu(&scene, family, EXIT_MTU);
     }
     scene.assert_no_leak();

@@ -1,10 +1,15 @@
 //! Source ports on the exit collide neither between pods nor with the node's sockets.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::UdpSocket, ops::RangeInclusive};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use socket2::Domain;
 
 use crate::support::*;
 
 const EPHEMERAL: &str = "ipv4/ip_local_port_range";
+/// The fewest ports with which byway still keeps out of the ephemeral range.
+const LEFT_OVER: RangeInclusive<u16> = 57_344..=65_535;
 
 #[test]
 fn pods_that_use_the_same_port_get_different_ones() {
@@ -42,56 +47,81 @@ fn pods_that_ping_with_the_same_identifier_get_their_own_replies() {
     }
 }
 
-#[test]
-fn ports_avoid_the_ephemeral_range_and_the_nodes_sockets_until_none_is_left() {
-    const LAST_EPHEMERAL: u16 = 65_471;
+/// A node whose own sockets pick any port but the `LEFT_OVER`.
+fn scene_with_few_ports() -> Scene {
     let scene = Scene::new(Routed, Ethernet);
-    let node = scene.lab.node.clone();
-    node.sysctl(EPHEMERAL, &format!("1024 {LAST_EPHEMERAL}"));
-    let scene = scene.start(&private_route("via: tunnel"));
-    let taken: Vec<u16> = (LAST_EPHEMERAL + 1..=u16::MAX).step_by(2).collect();
+    scene
+        .lab
+        .node
+        .sysctl(EPHEMERAL, &format!("1024 {}", LEFT_OVER.start() - 1));
+    scene.start(&private_route("via: tunnel"))
+}
+
+#[test]
+fn ports_avoid_the_ephemeral_range_and_the_nodes_sockets() {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    let scene = scene_with_few_ports();
+    // One in eight, so that a hundred flows cannot miss them all by luck.
+    let taken: Vec<u16> = LEFT_OVER.step_by(8).collect();
 
     for (family, transport) in families_and_transports() {
         let occupy = |port: &u16| {
-            let socket = bind(
-                &node,
-                transport.socket_type(),
-                scene.exit.address.at(family, *port),
-            );
+            let address = scene.exit.address.at(family, *port);
+            let socket =
+                Socket::new(Domain::for_address(address), transport.socket_type(), None).unwrap();
+            socket.bind(&address.into()).unwrap();
             if transport == Tcp {
                 socket.listen(1).unwrap();
             }
             socket
         };
-        let _node_sockets: Vec<_> = taken.iter().map(occupy).collect();
-        let refusals = scene.byway.drops("no_free_port");
-        let mut open = Vec::new();
-        let refusal = loop {
-            match scene.pod.connect(transport, PRIVATE.at(family, PORT)) {
-                Ok(connection) => {
-                    let port = connection.seen.from.port();
-                    assert!(port > LAST_EPHEMERAL && !taken.contains(&port), "{port}");
-                    assert!(
-                        open.iter()
-                            .all(|other: &Connection| other.seen.from.port() != port)
-                    );
-                    open.push(connection);
-                }
-                refusal => break refusal,
-            }
-        };
-        assert_refused(refusal);
-        assert!(scene.byway.drops("no_free_port") > refusals);
-        assert!(
-            open.len() >= 8,
-            "only {} of 32 free ports were used",
-            open.len()
-        );
-        for connection in open {
-            connection.echo(100).unwrap();
+        let _node_sockets: Vec<_> = scene.lab.node.enter(|| taken.iter().map(occupy).collect());
+        for _ in 0..100 {
+            let port = scene.connect(family, transport).seen.from.port();
+            assert!(
+                LEFT_OVER.contains(&port) && !taken.contains(&port),
+                "{port}"
+            );
         }
     }
+}
+
+#[test]
+fn with_no_port_left_new_flows_are_refused_and_open_ones_stay() {
+    let scene = scene_with_few_ports();
+    let open = scene.connect(V4, Udp);
+    let server = open.seen.to;
+    firewall(&scene.exit.servers, "input", PRIVATE, "udp length 8 drop");
+    scene.pod.enter(|| {
+        for port in (2000..).take(LEFT_OVER.len() + 100) {
+            let socket = UdpSocket::bind(ANY.at(V4, port)).unwrap();
+            socket.send_to(&[], server).unwrap();
+        }
+    });
+    assert!(scene.byway.drops("no_free_port") > 100);
+    let flows = scene.byway.flows();
+    let ports = BTreeSet::from_iter(flows.iter().map(|flow| flow.translated_source.port()));
+    assert_eq!(ports.len(), flows.len());
+    assert!(
+        ports.len() > LEFT_OVER.len() * 9 / 10,
+        "only {} ports were used",
+        ports.len()
+    );
+
+    let refusal = wait_for("a refusal", || scene.pod.connect(Udp, server).err());
+    assert!(is_refusal(&refusal), "{refusal}");
+    open.echo(100).unwrap();
+    scene.connect(V4, Tcp);
     scene.assert_no_leak();
+}
+
+#[test]
+fn an_ephemeral_range_that_leaves_nothing_over_is_shared() {
+    let scene = Scene::new(Routed, Ethernet);
+    scene.lab.node.sysctl(EPHEMERAL, "1024 65535");
+    let scene = scene.start(&private_route("via: tunnel"));
+    scene.assert_carries(&scene.pod);
 }
 
 #[test]

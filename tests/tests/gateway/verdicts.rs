@@ -10,7 +10,7 @@ use std::{
 };
 
 use byway_core::{
-    config::{self, Config, LastGood, OnFailure, Origin, Protocol, Source, Standing, Via},
+    config::{self, Config, LastGood, Loaded, OnFailure, Origin, Protocol, Source, Standing, Via},
     matching::{self, Answers, Sender},
 };
 use fastrand::Rng;
@@ -67,9 +67,11 @@ fn compare(network: PodNetwork, seed: u64) {
         places.map(|(by, host)| (by, Family::BOTH.map(|family| Capture::new(host, family))));
 
     let answers = publish_names(&lab.dns, &mut random);
-    let byway = lab.agent(&config(&["match: 100.64.9.9, via: tunnel"]));
+    let first = config(&["match: 100.64.9.9, via: tunnel"]);
+    let byway = lab.agent(&first);
     // Each packet has its own, so that none falls into an earlier one's flow.
     let mut source_ports = 10_000..;
+    let mut last_good = load(&byway, &first, &LastGood::default()).last_good;
     let mut occurred = BTreeMap::<Outcome, u32>::new();
 
     for round in 0..CONFIGURATIONS {
@@ -82,7 +84,12 @@ fn compare(network: PodNetwork, seed: u64) {
         }
         let text = random_config::generate(&mut random, round, &pods);
         byway.apply(&text);
-        let config = load(&byway, &text);
+        let Loaded {
+            config,
+            last_good: next,
+            ..
+        } = load(&byway, &text, &last_good);
+        last_good = next;
 
         for source_port in source_ports.by_ref().take(PACKETS_EACH) {
             let family = random.choice(Family::BOTH).unwrap();
@@ -142,13 +149,13 @@ fn publish_names(dns: &Dns, random: &mut Rng) -> Answers {
     NAMES.map(publish).into()
 }
 
-fn load(byway: &Byway, text: &str) -> Config {
+fn load(byway: &Byway, text: &str, last_good: &LastGood) -> Loaded {
     let path = byway.config_file.display().to_string();
     let source = Source {
         origin: Origin::File { path },
         text: text.to_owned(),
     };
-    config::load(&[source], &[], &LastGood::default()).config
+    config::load(&[source], &[], last_good)
 }
 
 fn expected(

@@ -97,6 +97,27 @@ fn status_is_ready_only_while_an_agent_runs() {
 }
 
 #[test]
+fn an_agent_that_captures_nothing_is_not_ready() {
+    let mut scene = Scene::new(Routed, Ethernet);
+    scene
+        .byway
+        .write_config(&config(&["match: git.example.com, via: tunnel"]));
+    let agent = scene.byway.spawn_agent();
+    wait_until("a problem names the name that does not resolve", || {
+        let status = scene.byway.status();
+        assert!(!status.ready, "{status:?}");
+        status
+            .problems
+            .iter()
+            .any(|it| it.message.contains("git.example.com"))
+    });
+
+    scene.lab.dns.set("git.example.com", &PRIVATE.both());
+    scene.byway.adopt(agent);
+    scene.assert_carries(&scene.pod);
+}
+
+#[test]
 fn an_agent_that_cannot_attach_names_the_blocker_until_it_can() {
     let mut scene = Scene::new(Routed, Ethernet).flags(&["--attach", "tc"]);
     // An ingress qdisc takes the place of clsact, and has no egress hook.

@@ -41,7 +41,7 @@ pub fn destination(random: &mut Rng) -> Dual {
     PUBLIC.sibling(random.u8(16..32))
 }
 
-/// No route has a name from another `round`, so none has a last good version.
+/// Routes are named after `round`, so that the text always changes.
 pub fn generate(random: &mut Rng, round: usize, pods: &[Pod]) -> String {
     let mut text = EXITS.to_owned();
     if random.u8(..4) == 0 {
