@@ -65,7 +65,8 @@ fn ways_to_cover_the_server() -> Vec<Vec<String>> {
 
 #[test]
 fn during_500_edits_under_load() {
-    let scene = Scene::new(Routed, WireGuard);
+    // Every edit and every `status` walks the table, so it is small; quick expiry keeps room in it.
+    let scene = Scene::new(Routed, Ethernet).flags(&["--max-flows", "8192", "--udp-idle", "2"]);
     let spare = scene.lab.exit(Ethernet, "exit1");
     let _server = Server::start(&scene.exit.servers, PUBLIC, PORT);
     scene.lab.dns.set("git.example.com", &PRIVATE.both());

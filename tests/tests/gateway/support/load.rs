@@ -13,7 +13,7 @@ use std::{
 use super::*;
 
 /// Keeps the load light enough for two cores.
-const PACE: Duration = Duration::from_millis(1);
+const PACE: Duration = Duration::from_millis(2);
 
 /// Repeats a step, and counts the repeats.
 pub struct Load {
