@@ -44,4 +44,5 @@ reasons! {
     Malformed "malformed" "The headers of a packet to a routed address cannot be read.",
     TtlExpired "ttl_expired" "A reply had no hop left to reach the pod.",
     KernelRefused "kernel_refused" "The kernel could not change the packet, as when short of memory.",
+    NotAllowed "not_allowed" "A team's route leads outside what its exit allows.",
 }

@@ -30,6 +30,7 @@ pub mod action {
     pub const HOLD: u8 = 2;
     pub const REFUSE_BROKEN: u8 = 3;
     pub const REFUSE_NO_TARGET: u8 = 4;
+    pub const REFUSE_NOT_ALLOWED: u8 = 5;
 }
 
 /// The key of `DESTINATIONS` and `NEXT_HOPS`, and, at full length, of `SOURCES`.
@@ -79,7 +80,9 @@ pub struct Destination {
     /// Zero: no route covers it.
     pub group: u32,
     /// The uplink hook may need to know the pod, so even what goes direct takes a ticket.
-    pub identify: u32,
+    pub identify: u16,
+    /// Some route does more with pods' packets than count them or let them go direct.
+    pub captures_pods: u16,
 }
 
 #[repr(C)]
@@ -114,6 +117,8 @@ impl RuleKey {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Rule {
     pub route: u64,
+    /// A route in `observe` mode that would have won, or zero.
+    pub observer: u64,
     /// In order of preference; zero ends the list.
     pub exits: [u64; MAX_VIA],
     /// Unset or zero: as dialled.
@@ -168,4 +173,22 @@ pub struct RouteCounters {
     pub refused: u64,
     pub out: Traffic,
     pub back: Traffic,
+}
+
+/// A connection that a route in `observe` mode would have won.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Observation {
+    pub route: u64,
+    pub first_seen: u64,
+    /// Of a TCP connection, only the SYN is seen.
+    pub last_seen: u64,
+    pub first_sequence: u64,
+}
+
+impl Observation {
+    #[inline(always)]
+    pub fn expires(&self) -> u64 {
+        self.last_seen + 120 * 1_000_000_000
+    }
 }

@@ -4,6 +4,7 @@ mod admin;
 mod agent;
 mod cli;
 mod clock;
+mod cni;
 mod datapath;
 mod dns;
 mod file_watch;

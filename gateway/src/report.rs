@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use byway_core::{
-    config::{Config, OnFailure, Route, Selector, Standing, Via},
+    config::{Config, LabelSelector, Mode, OnFailure, Route, Selector, Standing, Via},
     layout::Role,
     problem::{Place, Problem},
 };
@@ -33,6 +33,9 @@ pub struct Interface {
     /// A pod's verified addresses.
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
+    /// `namespace/name`, once it is known.
+    #[serde(default)]
+    pub pod: Option<String>,
 }
 
 /// The words for the numbers in the kernel's maps.
@@ -57,6 +60,8 @@ pub struct RouteLabel {
     pub via: Vec<String>,
     pub on_failure: OnFailure,
     pub standing: Standing,
+    pub mode: Mode,
+    pub nodes: LabelSelector,
     pub place: Place,
 }
 
@@ -96,6 +101,8 @@ impl From<&Route> for RouteLabel {
             },
             on_failure: route.on_failure,
             standing: route.standing,
+            mode: route.mode,
+            nodes: route.nodes.clone(),
             place: route.place.clone(),
         }
     }

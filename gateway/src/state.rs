@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use byway_core::{config::LastGood, names::Names};
+use byway_core::{config::LastGood, identity::Identities, names::Names};
 use rustix::{
     fs::{FlockOperation, fcntl_lock},
     io::Errno,
@@ -42,6 +42,7 @@ stored! {
     Names: "names.json",
     ClusterView: "cluster.json",
     Announced: "events.json",
+    Identities: "identities.json",
     NodeChanges: "node-changes.json",
     Report: "status.json",
     Labels: "routes.json",

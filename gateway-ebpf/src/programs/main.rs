@@ -13,6 +13,7 @@ mod fragments;
 mod inbound;
 mod maps;
 mod mss;
+mod observe;
 mod packet;
 mod pod;
 mod ports;

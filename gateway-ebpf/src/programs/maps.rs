@@ -13,7 +13,10 @@ use byway_ebpf::{
     address::{Address, Tuple},
     flow::{Flow, FlowTable},
     reason::MAX_REASONS,
-    routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink},
+    routing::{
+        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
+        Uplink,
+    },
     settings::Settings,
 };
 
@@ -94,6 +97,8 @@ pub static INBOUND: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(32768,
 pub static NODE_PORTS: LruHashMap<Tuple, NodePort> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static FRAGMENTS: LruHashMap<Datagram, Fate> = LruHashMap::with_max_entries(4096, 0);
+#[map]
+pub static OBSERVED: LruHashMap<Tuple, Observation> = LruHashMap::with_max_entries(8192, 0);
 /// The cookies of the agent's own sockets.
 #[map]
 pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);

@@ -77,7 +77,7 @@ fn admit(skb: Skb, work: &mut Work) -> Result<Way, Reason> {
         return Ok(Way::Direct);
     }
     let way = if is_covered {
-        route::choose(skb, work, source.class)?
+        route::choose(skb, work, source.class, false)?
     } else {
         Way::Direct
     };

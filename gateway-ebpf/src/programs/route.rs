@@ -9,6 +9,7 @@ use byway_ebpf::{
 
 use crate::{
     maps::{self, EXITS, entry},
+    observe,
     skb::Skb,
     work::Work,
 };
@@ -50,11 +51,21 @@ pub fn rule_for(work: &Work, class: u32) -> Option<&'static Rule> {
 }
 
 #[inline(never)]
-pub fn choose(skb: Skb, work: &mut Work, class: u32) -> Result<Way, Reason> {
-    let Some(rule) = rule_for(work, class).filter(|rule| rule.action != action::DIRECT) else {
+pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Result<Way, Reason> {
+    let Some(rule) = rule_for(work, class) else {
         return Ok(Way::Direct);
     };
+    if rule.observer != 0 {
+        let tuple = if has_ticket {
+            &work.ticket.tuple
+        } else {
+            &work.packet.tuple
+        };
+        observe::count(rule.observer, tuple, &work.packet);
+    }
     let failure = match rule.action {
+        action::DIRECT => return Ok(Way::Direct),
+        action::REFUSE_NOT_ALLOWED => Reason::NotAllowed,
         action::CARRY if pick_exit(skb, work, rule) => {
             work.route = rule.route;
             return Ok(Way::Exit);

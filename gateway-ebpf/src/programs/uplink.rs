@@ -117,7 +117,10 @@ fn drop_if_routed(
     work: &mut Work,
     reason: Reason,
 ) -> Result<Option<&'static mut Flow>, Reason> {
-    if is_from_pod(skb) && route::covers(work, work.packet.tuple.destination) {
+    if is_from_pod(skb)
+        && route::covers(work, work.packet.tuple.destination)
+        && work.destination.captures_pods != 0
+    {
         Err(reason)
     } else {
         Ok(None)
@@ -206,7 +209,7 @@ fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Result<Way, Reason> {
         Sender::Host => class::HOST,
         Sender::UnidentifiedPod | Sender::Exempt => class::UNIDENTIFIED,
     };
-    if route::choose(skb, work, class)? == Way::Direct {
+    if route::choose(skb, work, class, sender == Sender::Pod)? == Way::Direct {
         // The ticket is spent, so a device below this one must not judge the packet again.
         if sender == Sender::Pod && work.device.is_last_resort == 0 {
             skb.set_note(note::JUDGED);

@@ -50,6 +50,7 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         Reason::ExitDown
         | Reason::BrokenRoute
         | Reason::NoTarget
+        | Reason::NotAllowed
         | Reason::TableFull
         | Reason::NoFreePort
         | Reason::FlowGone => Answer::Refusal,

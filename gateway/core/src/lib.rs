@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod exits;
+pub mod identity;
 pub mod ids;
 pub mod layout;
 pub mod matching;

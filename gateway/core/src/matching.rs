@@ -10,7 +10,9 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::config::{Destination, Host, PortRange, Protocol, Route, Selector, Server, Standing};
+use crate::config::{
+    Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing,
+};
 
 /// The addresses that each name stands for.
 pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
@@ -19,7 +21,15 @@ pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Sender {
     Host,
-    Pod { address: IpAddr },
+    /// A pod of which only the address is known.
+    Pod {
+        address: IpAddr,
+    },
+    KnownPod {
+        address: IpAddr,
+        namespace: String,
+        labels: BTreeMap<String, String>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +43,7 @@ pub struct Connection {
 /// How strongly a route claims an address. The greater wins, and the lower id settles a tie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rank {
+    is_operators: bool,
     by_name: bool,
     prefix_len: u8,
     has_from: bool,
@@ -46,6 +57,7 @@ impl Rank {
             Destination::Cidr(net) => (false, net.prefix_len()),
         };
         Self {
+            is_operators: route.team.is_none(),
             by_name,
             prefix_len,
             has_from: route.from != Selector::default(),
@@ -55,19 +67,32 @@ impl Rank {
 }
 
 impl Selector {
-    pub fn selects(&self, sender: &Sender) -> bool {
+    /// `None` if that depends on what is not known of the pod.
+    pub fn selects(&self, sender: &Sender) -> Option<bool> {
+        let (Sender::Pod { address } | Sender::KnownPod { address, .. }) = sender else {
+            return Some(self.host != Host::No);
+        };
+        let is_in_range =
+            self.cidrs.is_empty() || self.cidrs.iter().any(|net| net.contains(address));
         match sender {
-            Sender::Host => self.host != Host::No,
-            Sender::Pod { address } => {
-                self.host != Host::Only
-                    && (self.cidrs.is_empty() || self.cidrs.iter().any(|net| net.contains(address)))
-            }
+            _ if self.host == Host::Only || !is_in_range => Some(false),
+            Sender::KnownPod {
+                namespace, labels, ..
+            } => Some(
+                (self.namespaces.is_empty() || self.namespaces.contains(namespace))
+                    && self.labels.matches(labels),
+            ),
+            _ => (!self.needs_identity()).then_some(true),
         }
+    }
+
+    pub fn needs_identity(&self) -> bool {
+        self.host != Host::Only && !(self.namespaces.is_empty() && self.labels.is_empty())
     }
 
     /// Whether it takes some pods and leaves others.
     pub fn tells_pods_apart(&self) -> bool {
-        self.host != Host::Only && !self.cidrs.is_empty()
+        self.needs_identity() || (self.host != Host::Only && !self.cidrs.is_empty())
     }
 }
 
@@ -98,6 +123,15 @@ fn addresses_of<'a>(name: &str, answers: &'a Answers) -> impl Iterator<Item = Ip
 }
 
 impl Route {
+    /// Whether it may lead to all of `prefix`. A team's may lead only to what its exits allow.
+    pub fn allows(&self, prefix: IpNet) -> bool {
+        self.team.as_ref().is_none_or(|team| {
+            IpNet::aggregate(&team.allow)
+                .iter()
+                .any(|allowed| allowed.contains(&prefix))
+        })
+    }
+
     /// Every prefix that `match` stands for. A name also stands for the addresses of `to`.
     pub fn claims(&self, answers: &Answers) -> Vec<(IpNet, Rank)> {
         let mut claims = Vec::new();
@@ -156,7 +190,9 @@ pub fn winner<'a>(
     }
     routes
         .iter()
-        .filter(|route| route.from.selects(&connection.sender))
+        .filter(|route| {
+            route.mode == Mode::Enforce && route.from.selects(&connection.sender) == Some(true)
+        })
         .filter(|route| ports_cover(&route.ports, connection.protocol, connection.port))
         .filter(|route| !route.exceptions(answers).iter().any(covers))
         .flat_map(|route| {

@@ -16,6 +16,9 @@ use crate::{
 
 /// Clients cache past the TTL, so an address that a name has lost stays routed this long.
 pub const GRACE: Duration = Duration::from_secs(3600);
+/// For each name, so that no DNS server decides how much memory the agent takes.
+const MAX_CURRENT: usize = 512;
+const MAX_RETIRED: usize = 1024;
 const SOONEST_REFRESH: Duration = Duration::from_secs(1);
 const LATEST_REFRESH: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
@@ -116,7 +119,11 @@ impl Names {
             match outcome {
                 Ok(records) => {
                     refresh = refresh.min(records.ttl.unwrap_or(LATEST_REFRESH));
-                    entry.replace(is_ipv4, &records.addresses, now);
+                    entry.replace(
+                        is_ipv4,
+                        &records.addresses[..records.addresses.len().min(MAX_CURRENT)],
+                        now,
+                    );
                 }
                 Err(failure) => {
                     refresh = refresh.min(RETRY);
@@ -152,13 +159,18 @@ impl Names {
         }
     }
 
-    /// The names of which nothing is known yet, not even a failure.
-    pub fn unsettled(&self) -> impl Iterator<Item = &str> {
-        let is_unsettled = |entry: &Name| !entry.has_been_tried && entry.current.is_empty();
-        self.0
+    /// A name of the operator's of which nothing is known yet, not even a failure. Teams' names
+    /// never count, or a team could hold up the operator's edits.
+    pub fn unsettled<'a>(&self, routes: &'a [Route]) -> Option<&'a String> {
+        let mut names = routes
             .iter()
-            .filter(move |(_, entry)| is_unsettled(entry))
-            .map(|(name, _)| name.as_str())
+            .filter(|route| route.team.is_none())
+            .flat_map(Route::names);
+        names.find(|name| {
+            self.0
+                .get(*name)
+                .is_some_and(|entry| !entry.has_been_tried && entry.current.is_empty())
+        })
     }
 
     /// Every address that a client may hold for each name.
@@ -234,6 +246,17 @@ impl Name {
         for address in addresses {
             self.retired.remove(address);
             self.current.insert(*address);
+        }
+        if let Some(excess) = self.retired.len().checked_sub(MAX_RETIRED) {
+            let mut oldest: Vec<(u64, IpAddr)> = self
+                .retired
+                .iter()
+                .map(|(address, until)| (*until, *address))
+                .collect();
+            oldest.sort_unstable();
+            for (_, address) in &oldest[..excess] {
+                self.retired.remove(address);
+            }
         }
     }
 }

@@ -6,11 +6,14 @@ use std::{
     net::IpAddr,
 };
 
-use byway_ebpf::routing::{Rule, action};
+use byway_ebpf::{
+    address::Address,
+    routing::{Rule, action},
+};
 use ipnet::IpNet;
 
 use crate::{
-    config::{OnFailure, PortRange, Route, Selector, Via},
+    config::{Mode, OnFailure, PortRange, Route, Selector, Via},
     exits::enclosing,
     ids::id_of,
     matching::{Answers, Rank, reserved},
@@ -23,7 +26,15 @@ const _: () = assert!(crate::config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
 pub struct Candidate {
     pub from: Selector,
     pub ports: Vec<PortRange>,
+    /// It only counts, so of its rule only `route` is set.
+    pub is_observer: bool,
     pub rule: Rule,
+}
+
+impl Candidate {
+    pub fn captures(&self) -> bool {
+        self.rule.action != action::DIRECT
+    }
 }
 
 /// The routes that cover a destination, the strongest first.
@@ -66,8 +77,16 @@ struct Marks {
     is_cluster: bool,
 }
 
-/// A route's index, and whether the destination is one of its `to`'s own addresses.
-type Members = Vec<(usize, bool)>;
+/// What a destination is to a route that covers it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Member {
+    route: usize,
+    /// It is one of the addresses of the route's `to`.
+    is_target: bool,
+    is_allowed: bool,
+}
+
+type Members = Vec<Member>;
 
 impl Plan {
     pub fn compile(inputs: &Inputs<'_>) -> Self {
@@ -89,16 +108,17 @@ impl Plan {
                 inherited = *coverage;
             }
             let members = marks.members(prefix, &routes, inputs);
-            let is_selective = members
-                .iter()
-                .any(|(index, _)| routes[*index].from.tells_pods_apart());
+            let is_selective = members.iter().any(|member| {
+                let route = routes[member.route];
+                route.from.tells_pods_apart() || route.mode == Mode::Observe
+            });
             let is_ipv4 = prefix.addr().is_ipv4();
             let group = (!members.is_empty()).then(|| {
                 *known_groups
                     .entry((is_ipv4, members))
                     .or_insert_with_key(|(_, members)| {
-                        let candidates = members.iter().map(|&(index, is_target)| {
-                            candidate(routes[index], is_ipv4, is_target, inputs)
+                        let candidates = members.iter().map(|member| {
+                            candidate(routes[member.route], is_ipv4, *member, inputs)
                         });
                         plan.groups.push(candidates.collect());
                         plan.groups.len() - 1
@@ -126,11 +146,7 @@ impl Plan {
 
     /// The prefixes for which some route does more than go direct.
     pub fn captured(&self) -> impl Iterator<Item = IpNet> {
-        let captures = |group: usize| {
-            self.groups[group]
-                .iter()
-                .any(|candidate| candidate.rule.action != action::DIRECT)
-        };
+        let captures = |group: usize| self.groups[group].iter().any(Candidate::captures);
         self.destinations
             .iter()
             .filter(move |(_, coverage)| coverage.group.is_some_and(captures))
@@ -175,6 +191,7 @@ impl Marks {
         }
         self.claims.sort_by_key(|&(index, rank)| {
             (
+                routes[index].team.is_some(),
                 index >= inputs.routes.len(),
                 Reverse(rank),
                 &routes[index].id,
@@ -191,47 +208,72 @@ impl Marks {
         };
         self.claims
             .iter()
-            .map(|&(index, _)| (index, is_target(routes[index])))
+            .map(|&(route, _)| Member {
+                route,
+                is_target: is_target(routes[route]),
+                is_allowed: routes[route].allows(prefix),
+            })
             .collect()
     }
 }
 
-fn candidate(route: &Route, is_ipv4: bool, is_target: bool, inputs: &Inputs<'_>) -> Candidate {
+fn candidate(route: &Route, is_ipv4: bool, member: Member, inputs: &Inputs<'_>) -> Candidate {
+    let is_observer = route.mode == Mode::Observe;
     let mut rule = Rule {
         route: id_of(&route.id),
         ..Rule::default()
     };
-    if let Via::Exits(exits) = &route.via {
-        rule.action = if exits.is_empty() {
-            action::REFUSE_BROKEN
-        } else {
-            action::CARRY
-        };
+    if let (Via::Exits(exits), false) = (&route.via, is_observer) {
         rule.direct_on_failure = (route.on_failure == OnFailure::Direct).into();
-        for (slot, exit) in rule.exits.iter_mut().zip(exits) {
-            *slot = id_of(exit);
-        }
-    }
-    if let (Some(to), action::CARRY) = (&route.to, rule.action) {
-        rule.to_port = to.port.unwrap_or(0);
-        let is_usable = |address: &IpAddr| {
-            address.is_ipv4() == is_ipv4
-                && !never_captured(inputs).any(|prefix| prefix.contains(address))
+        rule.to_port = route.to.as_ref().and_then(|to| to.port).unwrap_or(0);
+        (rule.action, rule.to) = match target(route, is_ipv4, member, inputs) {
+            _ if exits.is_empty() => (action::REFUSE_BROKEN, Address::default()),
+            Ok(to) => (action::CARRY, to),
+            Err(refusal) => (refusal, Address::default()),
         };
-        match to
-            .server
-            .addresses(inputs.current)
-            .into_iter()
-            .find(is_usable)
+        // A flow outlasts a `to` that cannot be resolved, but not a withdrawn permission.
+        for (slot, exit) in rule
+            .exits
+            .iter_mut()
+            .zip(exits)
+            .filter(|_| rule.action != action::REFUSE_NOT_ALLOWED)
         {
-            _ if is_target => {}
-            Some(address) => rule.to = address.into(),
-            None => rule.action = action::REFUSE_NO_TARGET,
+            *slot = id_of(exit);
         }
     }
     Candidate {
         from: route.from.clone(),
         ports: route.ports.clone(),
+        is_observer,
         rule,
+    }
+}
+
+/// Where the route leads, unset for "as dialled"; or the action that refuses it.
+fn target(
+    route: &Route,
+    is_ipv4: bool,
+    member: Member,
+    inputs: &Inputs<'_>,
+) -> Result<Address, u8> {
+    let Some(to) = route.to.as_ref().filter(|_| !member.is_target) else {
+        return if member.is_allowed {
+            Ok(Address::default())
+        } else {
+            Err(action::REFUSE_NOT_ALLOWED)
+        };
+    };
+    let mut addresses = to.server.addresses(inputs.current);
+    addresses.retain(|address| {
+        address.is_ipv4() == is_ipv4
+            && !never_captured(inputs).any(|prefix| prefix.contains(address))
+    });
+    match addresses
+        .iter()
+        .find(|address| route.allows(IpNet::from(**address)))
+    {
+        Some(address) => Ok((*address).into()),
+        None if addresses.is_empty() => Err(action::REFUSE_NO_TARGET),
+        None => Err(action::REFUSE_NOT_ALLOWED),
     }
 }

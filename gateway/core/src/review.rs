@@ -35,7 +35,7 @@ impl<'a> Review<'a> {
     pub fn new(plan: &'a Plan, exits: &'a Exits, sources: &'a [PodSource]) -> Self {
         let pods = sources
             .iter()
-            .map(|source| (source.generation, source.sender.as_ref()));
+            .map(|source| (source.generation, Some(&source.sender)));
         let others = [
             (generation::HOST, Some(&Sender::Host)),
             (generation::UNIDENTIFIED, None),
@@ -57,17 +57,21 @@ impl<'a> Review<'a> {
         let dialled = flow.original.receiver();
         let protocol = Protocol::from_number(flow.original.protocol);
         let candidates = self.plan.candidates(dialled.ip()).iter();
-        let mut candidates =
-            candidates.filter(|candidate| ports_cover(&candidate.ports, protocol, dialled.port()));
-        let is_still_sent = match sender {
-            Some(sender) => candidates
-                .find(|candidate| candidate.from.selects(sender))
-                .is_some_and(|winner| self.leads_to_exit(&winner.rule, flow)),
-            // Not knowing the pod is no reason to cut its connection.
-            None => candidates.any(|candidate| {
-                candidate.from.host != Host::Only && self.leads_to_exit(&candidate.rule, flow)
-            }),
-        };
+        let mut is_still_sent = false;
+        for candidate in candidates.filter(|candidate| {
+            !candidate.is_observer && ports_cover(&candidate.ports, protocol, dialled.port())
+        }) {
+            let is_selected = match sender {
+                Some(sender) => candidate.from.selects(sender),
+                None => (candidate.from.host == Host::Only).then_some(false),
+            };
+            // Not knowing the pod is no reason to cut its connection: any route that may be its own will do.
+            is_still_sent |=
+                is_selected != Some(false) && self.leads_to_exit(&candidate.rule, flow);
+            if is_selected == Some(true) {
+                break;
+            }
+        }
         if !is_still_sent {
             return Ruling::End;
         }

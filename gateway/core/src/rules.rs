@@ -44,8 +44,17 @@ pub fn rules_for(group: &[Candidate], audience: Audience<'_>) -> Vec<PortRule> {
     let verdict = |protocol: Protocol, port: u16| {
         let mut covering = applicable
             .iter()
-            .filter(|(candidate, _)| ports_cover(&candidate.ports, protocol, port));
-        covering.next().map(|(_, rule)| *rule).unwrap_or_default()
+            .filter(|(candidate, _)| ports_cover(&candidate.ports, protocol, port))
+            .peekable();
+        let observer = covering
+            .peek()
+            .filter(|(candidate, _)| candidate.is_observer)
+            .map_or(0, |(_, rule)| rule.route);
+        let winner = covering.find(|(candidate, _)| !candidate.is_observer);
+        Rule {
+            observer,
+            ..winner.map(|(_, rule)| *rule).unwrap_or_default()
+        }
     };
 
     // Only a route with no `ports` takes ping, so ping's verdict is that of every unlisted port.
@@ -76,16 +85,24 @@ pub fn rules_for(group: &[Candidate], audience: Audience<'_>) -> Vec<PortRule> {
 
 fn rule_of(candidate: &Candidate, audience: Audience<'_>) -> Option<Rule> {
     let from = &candidate.from;
-    match audience {
-        Audience::Known(sender) => from.selects(sender).then_some(candidate.rule),
-        Audience::Unidentified if from.tells_pods_apart() => Some(Rule {
+    let is_selected = match audience {
+        Audience::Known(sender) => from.selects(sender),
+        Audience::Unidentified if from.tells_pods_apart() => None,
+        Audience::AnyPod | Audience::Unidentified => {
+            Some(from.host != Host::Only && !from.tells_pods_apart())
+        }
+    };
+    match is_selected {
+        Some(is_selected) => is_selected.then_some(candidate.rule),
+        // Neither counting, nor a team's name that points anywhere it likes, may delay other pods.
+        None if candidate.is_observer || candidate.rule.action == action::REFUSE_NOT_ALLOWED => {
+            None
+        }
+        None => Some(Rule {
             route: candidate.rule.route,
             action: action::HOLD,
             ..Rule::default()
         }),
-        Audience::AnyPod | Audience::Unidentified => {
-            (from.host != Host::Only && !from.tells_pods_apart()).then_some(candidate.rule)
-        }
     }
 }
 

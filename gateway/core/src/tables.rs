@@ -15,6 +15,7 @@ use byway_ebpf::{
 };
 
 use crate::{
+    config::Host,
     exits::Exits,
     matching::Sender,
     plan::{Group, Plan},
@@ -40,8 +41,7 @@ pub enum Write {
 pub struct PodSource {
     pub key: Prefix,
     pub generation: u32,
-    /// `None` while routes need to know more of the pod than is known.
-    pub sender: Option<Sender>,
+    pub sender: Sender,
 }
 
 pub struct Wanted<'a> {
@@ -69,11 +69,13 @@ impl Tables {
     pub fn advance(&mut self, wanted: &Wanted<'_>, now: Duration) -> Vec<Write> {
         let (known_groups, known_classes) = (self.groups.last, self.classes.last);
         let group_ids = self.groups.keep_only(wanted.plan.groups.iter(), now);
-        let senders = wanted
-            .sources
-            .iter()
-            .filter_map(|source| source.sender.as_ref());
-        let mut class_ids = self.classes.keep_only(senders, now).into_iter();
+        let senders = wanted.sources.iter().map(|source| &source.sender);
+        let class_ids = self.classes.keep_only(senders, now);
+        let captures_pods = |group: &Group| {
+            group
+                .iter()
+                .any(|candidate| candidate.captures() && candidate.from.host != Host::Only)
+        };
 
         let destinations = wanted.plan.destinations.iter().map(|(prefix, coverage)| {
             let group = coverage.group.map_or(0, |index| group_ids[index]);
@@ -82,15 +84,14 @@ impl Tables {
                 Destination {
                     group,
                     identify: coverage.identify.into(),
+                    captures_pods: coverage
+                        .group
+                        .is_some_and(|index| captures_pods(&wanted.plan.groups[index]))
+                        .into(),
                 },
             )
         });
-        let sources = wanted.sources.iter().map(|source| {
-            let class = source
-                .sender
-                .as_ref()
-                .and_then(|_| class_ids.next())
-                .unwrap_or(class::UNIDENTIFIED);
+        let sources = wanted.sources.iter().zip(class_ids).map(|(source, class)| {
             (
                 source.key,
                 Source {

@@ -55,7 +55,10 @@ fn a_name_is_asked_again_at_its_ttl_within_bounds() {
     let mut names = tracked();
     assert_eq!(names.take_due(at(100)), [NAME]);
     assert_eq!(
-        (names.take_due(at(100)).len(), names.unsettled().count()),
+        (
+            names.take_due(at(100)).len(),
+            names.unsettled(&routes()).iter().count()
+        ),
         (0, 1)
     );
     for (ttl, due, changed) in [(5, 105, true), (0, 101, false), (86_400, 130, false)] {
@@ -100,7 +103,10 @@ fn stored_names_open_and_need_no_lookup_to_be_in_force() {
     let mut names: Names = serde_json::from_str(stored).unwrap();
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
     assert_eq!(
-        (names.unsettled().count(), names.take_due(at(0)).len()),
+        (
+            names.unsettled(&routes()).iter().count(),
+            names.take_due(at(0)).len()
+        ),
         (0, 1)
     );
 }

@@ -76,7 +76,9 @@ impl Kernel {
     fn route(&self, connection: &Connection) -> u64 {
         let class = match connection.sender {
             Sender::Host => class::HOST,
-            Sender::Pod { address } => self.sources[&Prefix::new(7, address, 128)].class,
+            Sender::Pod { address } | Sender::KnownPod { address, .. } => {
+                self.sources[&Prefix::new(7, address, 128)].class
+            }
         };
         self.rule(class, connection).map_or(0, |rule| rule.route)
     }
@@ -102,7 +104,7 @@ impl World {
         let source = |address| PodSource {
             key: Prefix::new(7, address, 128),
             generation: 16,
-            sender: Some(Sender::Pod { address }),
+            sender: Sender::Pod { address },
         };
         let sources: Vec<_> = (0..4).map(pod).map(source).collect();
         tables.advance(

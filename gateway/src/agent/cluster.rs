@@ -1,7 +1,10 @@
 //! What the agent knows of the cluster, and what it tells it. Empty when it runs from files.
 
 use anyhow::Result;
-use byway_core::problem::{Place, Problem};
+use byway_core::{
+    pods::Pod,
+    problem::{Place, Problem},
+};
 
 use super::{Event, Events, Input, configuration::Configuration};
 use crate::{
@@ -120,6 +123,15 @@ impl Cluster {
             self.to_store = None;
         }
         Ok(())
+    }
+
+    pub fn pods(&self) -> &[Pod] {
+        self.view.pods.as_deref().unwrap_or_default()
+    }
+
+    /// Whether a first listing is still to come, with nothing stored to stand in for it.
+    pub fn is_unknown(&self) -> bool {
+        self.blockers().next().is_some() && (self.view.pods.is_none() || self.view.node.is_none())
     }
 
     pub fn last_sync(&self) -> Option<u64> {

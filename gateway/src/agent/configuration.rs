@@ -1,14 +1,18 @@
 //! The configuration in force, from files or from the cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use byway_core::{
     config::{self, Accepted, Config, LastGood, Route, Source},
-    problem::Problem,
+    problem::{Problem, Severity},
 };
 
-use crate::{files::Files, kube::ClusterView, state::StateDir};
+use crate::{
+    files::Files,
+    kube::{ClusterView, NodeFacts},
+    state::StateDir,
+};
 
 #[derive(PartialEq)]
 struct Text {
@@ -19,13 +23,16 @@ struct Text {
 #[derive(Default)]
 pub struct Configuration {
     pub config: Config,
-    /// The routes before the last edit, until that edit's names are resolved.
+    /// Those of `config` whose `nodes` takes this node.
+    pub routes: Vec<Route>,
+    /// The operator's routes before the last edit, until that edit's names are resolved.
     pub outgoing: Vec<Route>,
     /// Those of the text alone, which are the same on every node.
     pub problems: Vec<Problem>,
     /// By ConfigMap.
     pub accepted: BTreeMap<String, Accepted>,
     last_good: LastGood,
+    node_labels: BTreeMap<String, String>,
     /// The text that `config` came from. `None` until there is any.
     text: Option<Text>,
     /// Text that has arrived and is not loaded yet.
@@ -54,31 +61,67 @@ impl Configuration {
         (self.arrived, self.is_synced) = (Some(text_of(view)), true);
     }
 
+    /// Whether the operator's own text has an error, whatever teams have written.
+    pub fn has_own_errors(&self) -> bool {
+        let teams = self
+            .text
+            .iter()
+            .flat_map(|text| &text.teams)
+            .filter_map(|source| source.origin.place().configmap);
+        let teams: BTreeSet<String> = teams.collect();
+        let mut errors = self
+            .problems
+            .iter()
+            .filter(|problem| problem.severity == Severity::Error);
+        errors.any(|error| {
+            error
+                .place
+                .configmap
+                .as_ref()
+                .is_none_or(|configmap| !teams.contains(configmap))
+        })
+    }
+
     pub fn is_loaded(&self) -> bool {
         self.text.is_some()
     }
 
-    /// Returns whether there was changed text to load.
-    pub fn load(&mut self) -> bool {
-        let Some(text) = self
+    /// Returns whether there was changed text to load, or the node's labels changed the routes.
+    pub fn load(&mut self, node: Option<&NodeFacts>) -> bool {
+        let text = self
             .arrived
             .take()
-            .filter(|text| self.text.as_ref() != Some(text))
-        else {
+            .filter(|text| self.text.as_ref() != Some(text));
+        let no_labels = BTreeMap::new();
+        let labels = node.map_or(&no_labels, |node| &node.labels);
+        if text.is_none() && *labels == self.node_labels {
             return false;
-        };
-        let Text { own, teams } = &text;
-        let loaded = config::load_with_teams(&own.sources, &own.unreadable, teams, &self.last_good);
-        self.accepted = loaded.accepted;
-        let before = std::mem::replace(&mut self.config, loaded.config);
-        // Through several quick edits, the routes to fall back on are those from before the first.
-        if self.outgoing.is_empty() {
-            self.outgoing = before.routes;
         }
-        (self.problems, self.last_good, self.text) =
-            (loaded.problems, loaded.last_good, Some(text));
-        self.needs_storing = true;
-        true
+        self.node_labels = labels.clone();
+        let has_new_text = text.is_some();
+        if let Some(text) = text {
+            let Text { own, teams } = &text;
+            let loaded =
+                config::load_with_teams(&own.sources, &own.unreadable, teams, &self.last_good);
+            (self.config, self.accepted, self.problems) =
+                (loaded.config, loaded.accepted, loaded.problems);
+            (self.last_good, self.text, self.needs_storing) = (loaded.last_good, Some(text), true);
+        }
+        let here = self
+            .config
+            .routes
+            .iter()
+            .filter(|route| route.nodes.matches(labels));
+        let before = std::mem::replace(&mut self.routes, here.cloned().collect());
+        let has_changed = has_new_text || before != self.routes;
+        // Through several quick edits, the routes to fall back on are those from before the first.
+        if has_changed && self.outgoing.is_empty() {
+            self.outgoing = before
+                .into_iter()
+                .filter(|route| route.team.is_none())
+                .collect();
+        }
+        has_changed
     }
 
     pub fn store(&mut self, state: &StateDir) -> Result<()> {

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use byway_core::{
-    config::Via,
+    config::{Mode, Route, Via},
     layout::Role,
-    problem::{Place, Problem, Severity},
+    problem::{Place, Problem},
 };
 
-use super::reconcile::Agent;
+use super::{Input, reconcile::Agent};
 use crate::{
     report::{Interface, Report},
     text::plain,
@@ -18,7 +18,7 @@ impl Agent {
     pub(super) fn publish_report(&mut self) -> Result<()> {
         let problems = self.problems();
         let report = Report {
-            blockers: self.blockers(&problems),
+            blockers: self.blockers(),
             problems,
             attach: Some(self.hooks.attach),
             interfaces: self.interfaces(),
@@ -36,7 +36,7 @@ impl Agent {
         Ok(())
     }
 
-    fn blockers(&self, problems: &[Problem]) -> Vec<String> {
+    fn blockers(&self) -> Vec<String> {
         let mut blockers: Vec<String> = self.failure.iter().cloned().collect();
         if !self.configuration.is_synced {
             blockers.push("the configuration has not been read yet".to_owned());
@@ -44,9 +44,7 @@ impl Agent {
         blockers.extend(self.cluster.blockers());
         // Once ready, an edit that brings a new name is no reason to stop being so.
         if let Some(name) = self
-            .names
-            .unsettled()
-            .next()
+            .unsettled_name()
             .filter(|_| !self.report.blockers.is_empty())
         {
             blockers.push(format!("{name} has not been resolved yet"));
@@ -74,15 +72,15 @@ impl Agent {
                     .to_owned(),
             );
         }
-        let routes = &self.configuration.config.routes;
-        let is_meant_to_capture = routes.iter().any(|route| route.via != Via::Direct)
-            || problems
-                .iter()
-                .any(|problem| problem.severity == Severity::Error);
+        let is_meant_to_capture = |route: &Route| {
+            route.team.is_none() && route.mode == Mode::Enforce && route.via != Via::Direct
+        };
+        let has_lost_every_route =
+            self.configuration.config.routes.is_empty() && self.configuration.has_own_errors();
         if blockers.is_empty()
-            && is_meant_to_capture
+            && (has_lost_every_route || self.configuration.routes.iter().any(is_meant_to_capture))
             && self.plan.captured().next().is_none()
-            && self.names.unsettled().next().is_none()
+            && self.unsettled_name().is_none()
         {
             blockers.push("no route captures any address; see the problems".to_owned());
         }
@@ -100,7 +98,8 @@ impl Agent {
                 .chain(&self.topology.layout.problems)
                 .cloned(),
         );
-        problems.extend(self.names.problems(&self.configuration.config.routes));
+        problems.extend(self.names.problems(&self.configuration.routes));
+        problems.extend(self.selector_problems());
         for (ifindex, failure) in self
             .hooks
             .failures
@@ -134,6 +133,38 @@ impl Agent {
         problems
     }
 
+    fn selector_problems(&self) -> Vec<Problem> {
+        let routes = self.configuration.config.routes.iter();
+        if let Input::Cluster(_) = self.options.input {
+            let are_needed = self
+                .configuration
+                .routes
+                .iter()
+                .any(|route| route.mode == Mode::Enforce && route.from.needs_identity());
+            return self
+                .identities
+                .problems(&self.topology, self.cluster.pods(), are_needed);
+        }
+        let problem = |route: &Route| {
+            let (fields, effect) = match (route.from.needs_identity(), route.nodes.is_empty()) {
+                (true, _) => (
+                    "`namespaces` and `labels` need",
+                    "no pod is identified, so what it matches is dropped; use `from.cidrs`",
+                ),
+                (false, false) => ("`nodes` needs", "this node counts as having no labels"),
+                (false, true) => return None,
+            };
+            Some(Problem::error(
+                route.place.clone(),
+                format!(
+                    "route `{}`: {fields} --kube: without a cluster, {effect}",
+                    route.name
+                ),
+            ))
+        };
+        routes.filter_map(problem).collect()
+    }
+
     fn interfaces(&self) -> Vec<Interface> {
         let hooked = self
             .topology
@@ -147,6 +178,7 @@ impl Agent {
                 index,
                 role,
                 addresses: Vec::new(),
+                pod: None,
             })
             .collect();
         for (address, owner) in self.topology.owners.iter() {
@@ -154,6 +186,9 @@ impl Agent {
                 interfaces.binary_search_by_key(&owner.ifindex, |interface| interface.index)
             {
                 interfaces[position].addresses.push(address);
+                if let Some(pod) = self.identities.known.pod_at(address) {
+                    interfaces[position].pod = Some(format!("{}/{}", pod.namespace, pod.name));
+                }
             }
         }
         interfaces

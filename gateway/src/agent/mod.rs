@@ -4,6 +4,7 @@ mod cleanup;
 mod cluster;
 mod configuration;
 mod health;
+mod identities;
 mod lookups;
 mod reconcile;
 mod topology;
@@ -11,7 +12,7 @@ mod topology;
 use std::{future, net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
-use byway_core::names::Resolution;
+use byway_core::{identity::Attachment, names::Resolution};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -22,7 +23,7 @@ pub use self::cleanup::cleanup;
 use self::{cluster::Cluster, reconcile::Agent};
 use crate::{
     admin::{self, Health, Listen},
-    clock,
+    clock, cni,
     datapath::{self, Attach, Pins},
     file_watch,
     files::Files,
@@ -40,6 +41,7 @@ pub enum Input {
 pub struct Options {
     pub input: Input,
     pub resolver: Option<SocketAddr>,
+    pub cni_results: PathBuf,
     pub health_listen: Option<Listen>,
     pub attach: Attach,
     pub uplinks: Vec<String>,
@@ -50,6 +52,7 @@ enum Event {
     Files(Files),
     Cluster(kube::Update),
     Resolved(String, Resolution),
+    Attachments(Vec<Attachment>),
     NetworkChanged,
     /// Time to look at what sends no event: tcx hooks, expiries, and anything that failed.
     Tick,
@@ -80,7 +83,7 @@ async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
     let _ownership = take_ownership(&state, &health).await?;
     let network_changes = net::Changes::subscribe().context("cannot follow the node's network")?;
     let (events, mut inbox) = mpsc::unbounded_channel();
-    follow_files(&options.input, events.clone())?;
+    follow_files(&options, events.clone())?;
     let cluster = Cluster::follow(&options.input, &state, events.clone()).await?;
     let mut agent = Agent::start(options, state, pins, cluster, events)?;
     let mut ticks = interval(TICK);
@@ -123,12 +126,14 @@ async fn take_ownership(state: &StateDir, health: &Health) -> Result<Lock> {
     }
 }
 
-fn follow_files(input: &Input, events: Events) -> Result<()> {
-    match input {
+fn follow_files(options: &Options, events: Events) -> Result<()> {
+    match &options.input {
         Input::Files(path) => file_watch::spawn(path.clone(), move |files| {
             events.send(Event::Files(files)).is_ok()
         }),
-        Input::Cluster(_) => Ok(()),
+        Input::Cluster(_) => cni::spawn(options.cni_results.clone(), move |attachments| {
+            events.send(Event::Attachments(attachments)).is_ok()
+        }),
     }
 }
 

@@ -20,6 +20,7 @@ use super::{
     Event, Events, Options,
     cluster::{Change, Cluster},
     configuration::Configuration,
+    identities::PodIdentities,
     lookups::Lookups,
     topology::Topology,
 };
@@ -58,6 +59,7 @@ pub struct Agent {
     pub(super) cluster: Cluster,
     pub(super) names: Names,
     pub(super) topology: Topology,
+    pub(super) identities: PodIdentities,
     pub(super) plan: Plan,
     pub(super) exits: Exits,
     pub(super) datapath: Datapath,
@@ -101,6 +103,7 @@ impl Agent {
             configuration: Configuration::resume(&state, &cluster.view),
             names: state.read_or_set_aside(),
             topology: Topology::resume(&pins, &datapath.flows)?,
+            identities: PodIdentities::resume(&state),
             plan: Plan::default(),
             exits: Exits::default(),
             hooks: Hooks::new(&pins, options.attach)?,
@@ -137,16 +140,23 @@ impl Agent {
                     self.lookups.cluster_dns = self.cluster.view.cluster_dns;
                     self.due.plan = true;
                 }
-                Change::Pods | Change::OnlyTheReport => {}
+                Change::Pods => self.due.tables = true,
+                Change::OnlyTheReport => {}
             },
             Event::Resolved(name, resolution) => {
                 let has_changed = self.names.record(&name, resolution, clock::now());
                 self.due.plan |= has_changed;
                 self.due.names |= has_changed;
             }
+            Event::Attachments(attachments) => {
+                self.identities.attachments = attachments;
+                self.topology.poll_now();
+                self.due.tables = true;
+            }
             Event::NetworkChanged => self.due.network = true,
             Event::Tick => {
                 self.ticks += 1;
+                self.identities.tick();
                 self.due.chores = true;
                 self.due.review |= take(&mut self.due.second_review);
                 self.due.hooks |= self.hooks.need_polling();
@@ -185,8 +195,9 @@ impl Agent {
         }
         self.cluster.announce(&self.configuration);
         self.follow_network(now).await?;
-        // An earlier agent's tables may know addresses that this one has yet to learn.
-        if !self.is_in_force && self.names.unsettled().next().is_some() && self.pins.are_in_use()? {
+        // An earlier agent's tables may know addresses and pods that this one has yet to learn.
+        let has_more_to_learn = || self.unsettled_name().is_some() || self.cluster.is_unknown();
+        if !self.is_in_force && has_more_to_learn() && self.pins.are_in_use()? {
             return Ok(());
         }
         if self.due.plan {
@@ -195,7 +206,6 @@ impl Agent {
         if self.due.counters {
             let routes = self
                 .configuration
-                .config
                 .routes
                 .iter()
                 .map(|route| id_of(&route.id));
@@ -210,30 +220,26 @@ impl Agent {
         self.store()
     }
 
+    pub(super) fn unsettled_name(&self) -> Option<&String> {
+        self.names.unsettled(&self.configuration.routes)
+    }
+
     fn follow_configuration(&mut self, now: Duration) {
-        let configuration = &mut self.configuration;
-        let has_changed = configuration.load();
-        if !configuration.is_loaded() {
+        let has_changed = self.configuration.load(self.cluster.view.node.as_ref());
+        if !self.configuration.is_loaded() {
             return;
         }
         if has_changed {
-            self.names.track(
-                configuration
-                    .config
-                    .routes
-                    .iter()
-                    .chain(&configuration.outgoing),
-            );
-            (
-                self.has_new_text,
-                self.due.layout,
-                self.due.counters,
-                self.due.plan,
-            ) = (true, true, true, true);
+            let Configuration {
+                routes, outgoing, ..
+            } = &self.configuration;
+            self.names.track(routes.iter().chain(outgoing));
+            self.has_new_text = true;
+            (self.due.layout, self.due.counters, self.due.plan) = (true, true, true);
         }
-        if self.has_new_text && self.names.unsettled().next().is_none() {
-            configuration.outgoing.clear();
-            self.names.track(&configuration.config.routes);
+        if self.has_new_text && self.unsettled_name().is_none() {
+            self.configuration.outgoing.clear();
+            self.names.track(&self.configuration.routes);
             (self.due.plan, self.due.names) = (true, true);
         }
         self.lookups.start(self.names.take_due(now));
@@ -264,7 +270,7 @@ impl Agent {
         let mut cluster = self.configuration.config.cluster.clone();
         cluster.extend(self.cluster.view.ranges());
         self.plan = Plan::compile(&Inputs {
-            routes: &self.configuration.config.routes,
+            routes: &self.configuration.routes,
             outgoing: &self.configuration.outgoing,
             routed: &self.names.routed(),
             current: &self.names.current(),
@@ -285,7 +291,11 @@ impl Agent {
             &self.topology.network,
             is_hooked,
         );
-        let (sources, uplinks) = (self.topology.sources(), self.topology.uplinks());
+        self.identities.update(&self.topology, self.cluster.pods());
+        let (sources, uplinks) = (
+            self.identities.sources(&self.topology),
+            self.topology.uplinks(),
+        );
         let writes = self.tables.advance(
             &Wanted {
                 plan: &self.plan,
@@ -335,7 +345,7 @@ impl Agent {
         if !self.due.review {
             return Ok(());
         }
-        let sources = self.topology.sources();
+        let sources = self.identities.sources(&self.topology);
         let review = Review::new(&self.plan, &self.exits, &sources);
         let mut outcome = Ok(());
         self.datapath.flows.for_each(|slot, flow| {
@@ -398,6 +408,8 @@ impl Agent {
         self.datapath.write(self.tables.tidy(now))?;
         if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             self.datapath.flows.sweep(&self.datapath.control)?;
+            // Some problems are such only once they have lasted.
+            self.due.report = true;
         }
         if self.names.has_overdue_addresses(now) {
             let mut in_use = BTreeSet::new();
@@ -412,12 +424,13 @@ impl Agent {
 
     fn store(&mut self) -> Result<()> {
         self.configuration.store(&self.state)?;
+        self.identities.store(&self.state)?;
         self.cluster.store(&self.state)?;
         if self.due.names {
             self.state.write(&self.names)?;
             self.due.names = false;
         }
-        if self.has_new_text && self.names.unsettled().next().is_none() {
+        if self.has_new_text && self.unsettled_name().is_none() {
             (self.has_new_text, self.due.report) = (false, true);
             self.revision += 1;
         }

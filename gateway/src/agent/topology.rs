@@ -6,15 +6,10 @@ use anyhow::Result;
 use byway_core::{
     config::Config,
     layout::{Layout, Role},
-    matching::Sender,
     network::{Framing, Network},
     ownership::{Claims, Owner, Owners},
-    tables::PodSource,
 };
-use byway_ebpf::{
-    flow::side,
-    routing::{Prefix, Uplink},
-};
+use byway_ebpf::{flow::side, routing::Uplink};
 
 use crate::{
     datapath::{FlowTable, Inspector, Pins},
@@ -80,9 +75,13 @@ impl Topology {
             .collect();
         let layout = Layout::of(&self.network, &exits, uplinks);
         if layout.pod_ranges != self.layout.pod_ranges {
-            self.poll = Some((Duration::ZERO, FIRST_POLL / 2));
+            self.poll_now();
         }
         self.layout = layout;
+    }
+
+    pub fn poll_now(&mut self) {
+        self.poll = Some((Duration::ZERO, FIRST_POLL / 2));
     }
 
     pub fn next_poll(&self) -> Option<Duration> {
@@ -110,15 +109,6 @@ impl Topology {
             .await_addresses(&self.layout)
             .then_some((now + wait, wait));
         self.owners != before
-    }
-
-    pub fn sources(&self) -> Vec<PodSource> {
-        let source = |(address, owner): (std::net::IpAddr, Owner)| PodSource {
-            key: Prefix::new(owner.ifindex, address, 128),
-            generation: owner.generation,
-            sender: Some(Sender::Pod { address }),
-        };
-        self.owners.iter().map(source).collect()
     }
 
     pub fn uplinks(&self) -> BTreeMap<u32, Uplink> {

@@ -38,6 +38,9 @@ pub struct Args {
     /// This node's name in the cluster [default: the host name]
     #[arg(long, env = "NODE_NAME")]
     node_name: Option<String>,
+    /// The container runtime's CNI result cache, which names a pod before its containers start
+    #[arg(long, value_name = "PATH", default_value = "/var/lib/cni/results")]
+    cni_results: PathBuf,
     /// The DNS server for routed names [default: cluster DNS, else resolv.conf]
     #[arg(long, value_name = "ADDR", value_parser = parse_resolver)]
     resolver: Option<SocketAddr>,
@@ -91,6 +94,7 @@ pub fn run(args: Args, node: Node) -> Result<ExitCode> {
         input: args.config.map_or_else(cluster, Input::Files),
         health_listen: args.health_listen,
         resolver: args.resolver,
+        cni_results: args.cni_results,
         attach: args.attach,
         uplinks: args.uplink,
         datapath: datapath::Options {

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::Result;
+use bytemuck::Zeroable;
 use byway_core::{config::Protocol, ids::id_of};
 use byway_ebpf::flow::{Flow, Phase, Traffic, side};
 use serde::Serialize;
@@ -62,11 +63,30 @@ pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
         .chain(labels.exits.iter().map(|exit| &exit.name));
     let names: BTreeMap<u64, &str> = names.map(|name| (id_of(name), name.as_str())).collect();
     let (now, mut rows) = (clock::now(), Vec::new());
-    Inspector::open(&node.pins)?.flows()?.for_each(|_, flow| {
+    let kernel = Inspector::open(&node.pins)?;
+    kernel.flows()?.for_each(|_, flow| {
         if !has_expired(flow, now) {
             rows.push(row_of(flow, &names, now));
         }
     })?;
+    for (tuple, seen) in kernel.observations()? {
+        // It has no flow, so it is shown as one that changes nothing.
+        let flow = Flow {
+            original: tuple,
+            translated: tuple,
+            route: seen.route,
+            opened: seen.first_seen,
+            expires: seen.expires(),
+            ..Flow::zeroed()
+        };
+        if !has_expired(&flow, now) && names.contains_key(&seen.route) {
+            rows.push(Row {
+                state: "observed",
+                path: "unchanged",
+                ..row_of(&flow, &names, now)
+            });
+        }
+    }
     rows.sort_by_key(|row| (row.route, row.source, row.destination));
 
     let header = [

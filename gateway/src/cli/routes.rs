@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, process::ExitCode};
 
 use anyhow::Result;
-use byway_core::{config::Standing, ids::id_of};
+use byway_core::{
+    config::{Mode, Standing},
+    ids::id_of,
+};
 use byway_ebpf::routing::RouteCounters;
 use ipnet::IpNet;
 use serde::Serialize;
@@ -87,6 +90,7 @@ pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
             .map(|to| format!(" to {to}"))
             .unwrap_or_default();
         let via = match label.standing {
+            _ if label.mode == Mode::Observe => format!("(observes) {}{to}", some_of(&label.via)),
             Standing::Current => some_of(&label.via) + &to,
             Standing::LastGood => format!("{}{to} (last good)", some_of(&label.via)),
             Standing::Broken => "(broken: rejects)".to_owned(),

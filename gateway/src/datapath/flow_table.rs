@@ -8,9 +8,9 @@ use aya::{
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use byway_ebpf::{
-    address::{Address, family},
+    address::{Address, Tuple, family},
     control::{COMMAND_OFFSET, Command, operation},
-    flow::{self, Flow, slot},
+    flow::{self, Flow, side, slot},
 };
 
 use super::{pins::Pins, sys, typed::Plain};
@@ -20,8 +20,9 @@ const SLOTS_PER_SWEEP: usize = 8192;
 
 pub struct FlowTable {
     header: Array<MapData, Plain<flow::FlowTable>>,
-    flows: MapData,
-    slots: u32,
+    flows: Array<MapData, Plain<Flow>>,
+    raw_flows: MapData,
+    index: MapData,
 }
 
 impl FlowTable {
@@ -65,19 +66,11 @@ impl FlowTable {
                 flow::FORMAT
             );
         }
-        let flows = MapData::from_pin(pins.path("FLOWS"))?;
-        let info = flows.info()?;
-        let is_as_expected =
-            (info.key_size(), info.value_size() as usize) == (4, size_of::<Flow>());
-        ensure!(
-            is_as_expected,
-            "{} is not a flow table: run `byway cleanup`",
-            pins.path("FLOWS").display()
-        );
         Ok(Self {
             header: pins.open("FLOW_TABLE")?.try_into()?,
-            flows,
-            slots: info.max_entries(),
+            raw_flows: open_sized::<u32, Flow>(pins, "FLOWS")?,
+            index: open_sized::<Tuple, u32>(pins, "FLOW_INDEX")?,
+            flows: pins.open("FLOWS")?.try_into()?,
         })
     }
 
@@ -87,23 +80,41 @@ impl FlowTable {
 
     /// Visits each flow that holds a slot, also those that have expired.
     pub fn for_each(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<()> {
-        if self.header()?.taken == 0 {
-            return Ok(());
-        }
-        let visit_live = |slot: u32, flow: &Flow| {
+        let mut visit_live = |slot: &u32, flow: &Flow| {
             if flow.state == slot::LIVE {
-                visit(slot, flow);
+                visit(*slot, flow);
             }
         };
-        // SAFETY: `open` has checked the sizes of the key and the value.
-        Ok(unsafe { sys::for_each_value(self.flows.fd().as_fd(), visit_live) }?)
+        let Some(slots) = self.slots_if_few()? else {
+            // SAFETY: `open` has checked the sizes of the key and the value.
+            return Ok(unsafe { sys::for_each_entry(self.raw_flows.fd().as_fd(), visit_live) }?);
+        };
+        for slot in slots {
+            visit_live(&slot, &self.flows.get(&slot, 0)?.0);
+        }
+        Ok(())
+    }
+
+    /// The slots in use, if finding them by the index is cheaper than reading all.
+    fn slots_if_few(&self) -> Result<Option<Vec<u32>>> {
+        let (taken, mut slots) = (self.header()?.taken, Vec::new());
+        if taken > u64::from(self.flows.len() / 8) {
+            return Ok(None);
+        }
+        let note =
+            |key: &Tuple, slot: &u32| slots.extend((key.side == side::REPLY).then_some(*slot));
+        if taken > 0 {
+            // SAFETY: `open` has checked the sizes of the key and the value.
+            unsafe { sys::for_each_entry(self.index.fd().as_fd(), note) }?;
+        }
+        Ok(Some(slots))
     }
 
     pub fn sweep(&self, control: &Control) -> Result<()> {
         if self.header()?.taken == 0 {
             return Ok(());
         }
-        (0..self.slots)
+        (0..self.flows.len())
             .step_by(SLOTS_PER_SWEEP)
             .try_for_each(|slot| {
                 let command = Command {
@@ -121,14 +132,19 @@ pub fn has_expired(flow: &Flow, now: Duration) -> bool {
     u128::from(flow.expires) <= now.as_nanos()
 }
 
-fn stored_format(pins: &Pins) -> Result<u32> {
-    let header = MapData::from_pin(pins.path("FLOW_TABLE"))?;
-    let info = header.info()?;
+fn open_sized<K, V>(pins: &Pins, name: &str) -> Result<MapData> {
+    let map = MapData::from_pin(pins.path(name))?;
+    let info = map.info()?;
     ensure!(
-        info.key_size() == 4 && info.value_size() as usize == size_of::<flow::FlowTable>(),
+        (info.key_size() as usize, info.value_size() as usize) == (size_of::<K>(), size_of::<V>()),
         "the flows in {} have a format that this byway does not know: run the version that wrote them, or `byway cleanup`, which ends them",
         pins.root().display()
     );
+    Ok(map)
+}
+
+fn stored_format(pins: &Pins) -> Result<u32> {
+    open_sized::<u32, flow::FlowTable>(pins, "FLOW_TABLE")?;
     let header: Array<_, Plain<flow::FlowTable>> = pins.open("FLOW_TABLE")?.try_into()?;
     Ok(header.get(&0, 0)?.0.format)
 }

@@ -5,8 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use aya::maps::PerCpuArray;
 use byway_ebpf::{
+    address::Tuple,
     reason::Reason,
-    routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source},
+    routing::{
+        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
+    },
 };
 use ipnet::IpNet;
 
@@ -39,6 +42,10 @@ impl<'a> Inspector<'a> {
         Hash::new(self.0.open("EXITS")?)?.entries()
     }
 
+    pub fn observations(&self) -> Result<Vec<(Tuple, Observation)>> {
+        Hash::new(self.0.open("OBSERVED")?)?.entries()
+    }
+
     pub fn route_counters(&self) -> Result<Vec<(u64, RouteCounters)>> {
         Hash::new(self.0.open("ROUTE_COUNTERS")?)?.entries()
     }
@@ -47,12 +54,10 @@ impl<'a> Inspector<'a> {
     pub fn destinations(&self) -> Result<BTreeMap<u64, BTreeSet<IpNet>>> {
         let mut routes_by_group: BTreeMap<u32, BTreeSet<u64>> = BTreeMap::new();
         for (key, rule) in Trie::<RuleKey, 12, Rule>::new(self.0.open("RULES")?)?.entries()? {
-            if rule.route != 0 {
-                routes_by_group
-                    .entry(key.group)
-                    .or_default()
-                    .insert(rule.route);
-            }
+            routes_by_group
+                .entry(key.group)
+                .or_default()
+                .extend([rule.route, rule.observer]);
         }
         let mut destinations: BTreeMap<u64, BTreeSet<IpNet>> = BTreeMap::new();
         for (prefix, destination) in

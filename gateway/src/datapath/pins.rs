@@ -11,7 +11,7 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 9] = [
+pub const KEPT_MAPS: [&str; 10] = [
     "ROUTE_COUNTERS",
     "DROPS",
     "TICKETS",
@@ -20,6 +20,7 @@ pub const KEPT_MAPS: [&str; 9] = [
     "INBOUND",
     "NODE_PORTS",
     "FRAGMENTS",
+    "OBSERVED",
     "OWN_SOCKETS",
 ];
 /// Each agent fills its own, and pins them for the CLI to read.

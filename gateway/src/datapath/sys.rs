@@ -140,16 +140,16 @@ impl Link {
     }
 }
 
-/// Visits each value of an array map, a few hundred to a system call.
+/// Visits each entry of an array or hash map, a few hundred to a system call.
 ///
 /// # Safety
-/// The map's keys must be `u32`, and its values of the size of `V`.
-pub unsafe fn for_each_value<V: Pod>(
+/// The map's keys and values must have the sizes of `K` and `V`.
+pub unsafe fn for_each_entry<K: Pod, V: Pod>(
     map: BorrowedFd<'_>,
-    mut visit: impl FnMut(u32, &V),
+    mut visit: impl FnMut(&K, &V),
 ) -> io::Result<()> {
     const BATCH: usize = 512;
-    let (mut keys, mut values) = (vec![0u32; BATCH], vec![V::zeroed(); BATCH]);
+    let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
     let mut cursor = 0u32;
     let mut resume_from: *const u32 = std::ptr::null();
     loop {
@@ -158,7 +158,7 @@ pub unsafe fn for_each_value<V: Pod>(
             .with_pointer(2, &raw mut cursor)
             .with_pointer(4, keys.as_mut_ptr())
             .with_pointer(6, values.as_mut_ptr());
-        // SAFETY: the cursor holds one key, and both vectors have room for a batch.
+        // SAFETY: for these maps the cursor is one word, and both vectors have room for a batch.
         let is_last = match unsafe { attributes.call(MAP_LOOKUP_BATCH) } {
             Ok(_) => false,
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
@@ -167,7 +167,7 @@ pub unsafe fn for_each_value<V: Pod>(
         keys.iter()
             .zip(&values)
             .take(attributes.0[8] as usize)
-            .for_each(|(key, value)| visit(*key, value));
+            .for_each(|(key, value)| visit(key, value));
         if is_last {
             return Ok(());
         }

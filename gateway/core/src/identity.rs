@@ -1,0 +1,235 @@
+//! Which Kubernetes pod is behind each verified address.
+//!
+//! The container runtime's record names a pod's interface before its containers start, and is
+//! believed first. Without it there is only the address in the pod's status, which arrives late, and
+//! lingers after the address has gone to another pod. So what each address was is remembered.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    matching::Sender,
+    network::Network,
+    ownership::Owners,
+    pods::Pod,
+    problem::{Place, Problem},
+};
+
+/// How long a pod and its interface may take to find each other before that is reported.
+const PATIENCE_SECONDS: i64 = 10;
+const MEMORY_SECONDS: i64 = 3600;
+
+/// The container runtime's record of one network of one pod. Times here are Unix seconds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attachment {
+    pub uid: String,
+    /// Those on the node's side.
+    pub interfaces: Vec<String>,
+    pub addresses: Vec<IpAddr>,
+    pub written_at: i64,
+}
+
+/// A stored format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Identities {
+    current: BTreeMap<IpAddr, Holder>,
+    former: BTreeMap<IpAddr, Holder>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+struct Holder {
+    generation: u32,
+    /// It stays when the API server forgets the pod, since the interface is still that pod's.
+    pod: Option<Pod>,
+    /// A time at which it held the address: the first known, and once it is gone, the last.
+    held_at: i64,
+}
+
+pub struct Evidence<'a> {
+    pub network: &'a Network,
+    pub owners: &'a Owners,
+    pub attachments: &'a [Attachment],
+    pub pods: &'a [Pod],
+    pub now: i64,
+    /// The last time at which the previous evidence is known to have been true, if any is.
+    pub confirmed_at: Option<i64>,
+}
+
+impl Identities {
+    pub fn update(&mut self, evidence: &Evidence<'_>) {
+        let mut before = std::mem::take(&mut self.current);
+        for (address, owner) in evidence.owners.iter() {
+            let is_same = before
+                .get(&address)
+                .is_some_and(|holder| holder.generation == owner.generation);
+            let new = Holder {
+                generation: owner.generation,
+                pod: None,
+                held_at: evidence.now,
+            };
+            self.current.insert(
+                address,
+                is_same
+                    .then(|| before.remove(&address))
+                    .flatten()
+                    .unwrap_or(new),
+            );
+        }
+        for (address, mut gone) in before {
+            gone.held_at = gone.held_at.max(evidence.confirmed_at.unwrap_or(0));
+            self.former.insert(address, gone);
+        }
+        self.former.retain(|address, gone| {
+            let is_still_claimed = || {
+                evidence
+                    .pods
+                    .iter()
+                    .any(|pod| pod.addresses.contains(address))
+            };
+            gone.held_at + MEMORY_SECONDS > evidence.now || is_still_claimed()
+        });
+
+        for (address, owner) in evidence.owners.iter() {
+            let interface = evidence
+                .network
+                .links
+                .get(&owner.ifindex)
+                .map(|link| &link.name);
+            let former = self.former.get(&address);
+            let Some(holder) = self.current.get_mut(&address) else {
+                continue;
+            };
+            let known = holder.pod.take();
+            let uid = recorded_uid(address, interface, former, evidence)
+                .or_else(|| reported_uid(address, known.as_ref(), former, evidence))
+                .map(str::to_owned);
+            let listed = evidence
+                .pods
+                .iter()
+                .find(|pod| Some(&pod.uid) == uid.as_ref());
+            holder.pod = listed
+                .cloned()
+                .or(known.filter(|pod| Some(&pod.uid) == uid.as_ref()));
+        }
+    }
+
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        self.current.get(&address)?.pod.as_ref()
+    }
+
+    pub fn sender(&self, address: IpAddr) -> Sender {
+        match self.pod_at(address) {
+            Some(pod) => Sender::KnownPod {
+                address,
+                namespace: pod.namespace.clone(),
+                labels: pod.labels.clone(),
+            },
+            None => Sender::Pod { address },
+        }
+    }
+
+    /// Pods that byway cannot see, and, if `are_needed`, interfaces whose pod it cannot name.
+    pub fn problems(&self, evidence: &Evidence<'_>, are_needed: bool) -> Vec<Problem> {
+        let is_overdue = |since: i64| since + PATIENCE_SECONDS <= evidence.now;
+        let is_unseen = |pod: &&Pod| {
+            let recorded = evidence
+                .attachments
+                .iter()
+                .filter(|attachment| attachment.uid == pod.uid);
+            let mut addresses = pod
+                .addresses
+                .iter()
+                .chain(recorded.flat_map(|attachment| &attachment.addresses));
+            // A finished pod loses its interface a moment before the API server hears of it.
+            let was_seen = |address: &IpAddr| {
+                self.former
+                    .get(address)
+                    .and_then(|gone| gone.pod.as_ref())
+                    .is_some_and(|gone| gone.uid == pod.uid)
+            };
+            !pod.is_terminating
+                && pod.network_ready_at.is_some_and(is_overdue)
+                && addresses
+                    .any(|address| !self.current.contains_key(address) && !was_seen(address))
+        };
+        let unseen = evidence
+            .pods
+            .iter()
+            .filter(is_unseen)
+            .map(|pod| format!("{}/{}", pod.namespace, pod.name));
+        let unnamed = self
+            .current
+            .iter()
+            .filter(|(_, holder)| are_needed && holder.pod.is_none() && is_overdue(holder.held_at));
+        let unseen = some_of(unseen).map(|pods| {
+            format!("pod {pods} has an address that is on no veth of this node, as with macvlan, ipvlan or netkit: routes may not apply to it")
+        });
+        let unnamed = some_of(unnamed.map(|(address, _)| address.to_string())).map(|addresses| {
+            format!("no pod of this node has the address {addresses}, so what it sends to a route with `namespaces` or `labels` is dropped; if its interface is not a pod's, give --uplink")
+        });
+        unseen
+            .into_iter()
+            .chain(unnamed)
+            .map(|message| Problem::warning(Place::default(), message))
+            .collect()
+    }
+}
+
+fn some_of(mut items: impl Iterator<Item = String>) -> Option<String> {
+    let first = items.next()?;
+    Some(match items.count() {
+        0 => first,
+        more => format!("{first} (and {more} more)"),
+    })
+}
+
+fn recorded_uid<'a>(
+    address: IpAddr,
+    interface: Option<&String>,
+    former: Option<&Holder>,
+    evidence: &Evidence<'a>,
+) -> Option<&'a str> {
+    // Some CNIs give a StatefulSet's new pod the old one's interface name, and maybe its address.
+    let fits = |attachment: &&Attachment| {
+        attachment.addresses.contains(&address)
+            && interface.is_some_and(|name| attachment.interfaces.contains(name))
+            && former.is_none_or(|gone| attachment.written_at >= gone.held_at)
+    };
+    let newest = evidence
+        .attachments
+        .iter()
+        .filter(fits)
+        .max_by_key(|attachment| attachment.written_at);
+    newest.map(|attachment| attachment.uid.as_str())
+}
+
+fn reported_uid<'a>(
+    address: IpAddr,
+    known: Option<&'a Pod>,
+    former: Option<&Holder>,
+    evidence: &Evidence<'a>,
+) -> Option<&'a str> {
+    let is_left_over = |pod: &Pod, gone: &Holder| {
+        let is_same_sandbox = gone.pod.as_ref().is_some_and(|old| {
+            old.uid == pod.uid
+                && (old.network_ready_at.is_none() || old.network_ready_at == pod.network_ready_at)
+        });
+        is_same_sandbox
+            || pod
+                .network_ready_at
+                .is_some_and(|ready_at| ready_at < gone.held_at)
+    };
+    let fits = |pod: &&Pod| {
+        pod.addresses.contains(&address)
+            && !pod.is_terminating
+            && former.is_none_or(|gone| !is_left_over(pod, gone))
+    };
+    // Of equals, the last wins: the pod that is known stays, unless a later one has its address.
+    let candidates = evidence.pods.iter().filter(fits).chain(known);
+    candidates
+        .max_by_key(|pod| pod.network_ready_at)
+        .map(|pod| pod.uid.as_str())
+}
