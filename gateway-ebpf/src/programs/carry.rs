@@ -11,7 +11,7 @@ use crate::{
     rewrite,
     skb::{Skb, note},
     split,
-    verdict::{Action, Outcome},
+    verdict::{Outcome, Stop},
     work::{self, Work},
 };
 
@@ -26,21 +26,23 @@ pub fn has_exit(skb: Skb, work: &mut Work, flow: &mut Flow) -> bool {
     mtu.is_some()
 }
 
-/// The flow that [`flows::open`] has just left in `work.slot`.
+/// Makes the flow that `work.draft` describes, ready for [`send`].
 #[inline(always)]
-pub fn open(skb: Skb, work: &mut Work) -> Result<&'static mut Flow, Reason> {
+pub fn open(skb: Skb, work: &mut Work) -> Outcome {
     flows::open(skb, work)?;
     let flow = flows::at(work.slot).ok_or(Reason::TableFull)?;
     if has_exit(skb, work, flow) {
-        Ok(flow)
+        Ok(())
     } else {
-        Err(Reason::ExitDown)
+        Err(Reason::ExitDown.into())
     }
 }
 
-/// Call [`has_exit`] first. `hops` is 1 where the stack has not counted this node already.
+/// Sends the packet by the flow in `work.slot`, which [`has_exit`]. `hops` is 1 where the stack has
+/// not counted this node already.
 #[inline(always)]
-pub fn send(skb: Skb, work: &mut Work, flow: &mut Flow, hops: u8) -> Outcome {
+pub fn send(skb: Skb, work: &mut Work, hops: u8) -> Outcome {
+    let flow = flows::at(work.slot).ok_or(Reason::FlowGone)?;
     work.route = flow.route;
     flow.sent |= progress(&work.packet);
     if work.packet.has_flag(tcp::ACK) {
@@ -59,7 +61,7 @@ pub fn send(skb: Skb, work: &mut Work, flow: &mut Flow, hops: u8) -> Outcome {
     translate(skb, work, &mut flow.out, hops)?;
 
     match flow.delivery {
-        delivery::IN_PLACE => return Ok(Action::Next),
+        delivery::IN_PLACE => return Err(Stop::Pass),
         delivery::LAYER3 => skb.redirect(flow.exit_ifindex, 0),
         _ => {
             if work.packet.l3 == 0 {
@@ -68,7 +70,7 @@ pub fn send(skb: Skb, work: &mut Work, flow: &mut Flow, hops: u8) -> Outcome {
             skb.redirect_to_neighbour(flow.exit_ifindex, flow.next_hop);
         }
     }
-    Ok(Action::Redirected)
+    Ok(())
 }
 
 /// A redirect skips the kernel's MTU check, so this is it.

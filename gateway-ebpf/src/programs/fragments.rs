@@ -1,15 +1,12 @@
 //! Only a datagram's first fragment has ports, so the later ones share its fate.
 
-use byway_ebpf::{
-    address::Address,
-    flow::{Flow, slot},
-    reason::Reason,
-};
+use byway_ebpf::{address::Address, flow::slot, reason::Reason};
 
 use crate::{
     carry, flows,
     maps::{FRAGMENTS, SECOND, entry, now},
     skb::Skb,
+    verdict::{Outcome, Stop},
     work::{NO_SLOT, Work},
 };
 
@@ -44,12 +41,12 @@ fn datagram(skb: Skb, work: &Work) -> Datagram {
 }
 
 #[inline(never)]
-pub fn record(skb: Skb, work: &Work, dropped: Option<Reason>) {
+pub fn record(skb: Skb, work: &Work, was_dropped: bool) {
     let slot = if work.is_carried { work.slot } else { NO_SLOT };
     let fate = Fate {
         recorded: now(),
         slot,
-        was_dropped: dropped.is_some().into(),
+        was_dropped: was_dropped.into(),
     };
     let _ = FRAGMENTS.insert(datagram(skb, work), &fate, 0);
 }
@@ -65,23 +62,19 @@ pub fn first_was_seen(skb: Skb, work: &Work) -> bool {
     fate(skb, work).is_some()
 }
 
-/// The flow that carried the first fragment of this one's datagram, if one did.
+/// Finds the flow that carried the first fragment of this one's datagram, if one did.
 #[inline(always)]
-pub fn flow(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reason> {
-    let Some(fate) = fate(skb, work) else {
-        return Ok(None);
-    };
+pub fn follow_first(skb: Skb, work: &mut Work) -> Outcome {
+    let fate = fate(skb, work).ok_or(Stop::Pass)?;
     if fate.was_dropped != 0 {
-        return Err(Reason::StrayFragment);
+        return Err(Reason::StrayFragment.into());
     }
     work.slot = fate.slot;
-    let Some(flow) = flows::at(fate.slot) else {
-        return Ok(None);
-    };
+    let flow = flows::at(fate.slot).ok_or(Stop::Pass)?;
     let is_same_flow = flow.state == slot::LIVE && flow.opened <= fate.recorded;
     if is_same_flow && carry::has_exit(skb, work, flow) {
-        Ok(Some(flow))
+        Ok(())
     } else {
-        Err(Reason::StrayFragment)
+        Err(Reason::StrayFragment.into())
     }
 }

@@ -31,7 +31,7 @@ use aya_ebpf::{macros::classifier, programs::TcContext};
 
 use crate::{
     skb::Skb,
-    verdict::{Action, Hook, Outcome, conclude},
+    verdict::{Hook, NEXT, Outcome, conclude},
     work::Work,
 };
 
@@ -72,7 +72,7 @@ fn byway_control(context: TcContext) -> i32 {
 fn run(context: &TcContext, hook: Hook, handle: fn(Skb, &mut Work) -> Outcome) -> i32 {
     let skb = Skb::from(context);
     let Some(work) = Work::for_hook().filter(|_| skb.is_ip()) else {
-        return Action::Next as i32;
+        return NEXT;
     };
     let outcome = handle(skb, work);
     conclude(skb, work, hook, outcome)

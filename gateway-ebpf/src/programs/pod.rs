@@ -1,8 +1,7 @@
 //! The hooks on a pod's interface.
 
 use byway_ebpf::{
-    flow::{Flow, side},
-    reason::Reason,
+    flow::side,
     routing::{Prefix, Source},
 };
 
@@ -10,10 +9,10 @@ use crate::{
     carry, flows, fragments, inbound,
     maps::{SOURCES, entry},
     packet::{self, Kind},
-    route::{self, Way},
+    route,
     skb::{ETHERNET_LEN, Skb},
     ticket,
-    verdict::{Action, Outcome},
+    verdict::{Outcome, Stop},
     work::Work,
 };
 
@@ -21,21 +20,20 @@ use crate::{
 #[inline(always)]
 pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
     skb.clear_foreign_note();
-    if packet::parse(skb, work, ETHERNET_LEN).is_err() {
-        return Ok(Action::Next);
-    }
-    match flow_for(skb, work)? {
+    packet::parse(skb, work, ETHERNET_LEN).or(Err(Stop::Pass))?;
+    find_flow(skb, work)?;
+    if work.packet.ttl <= 1 {
         // The stack sends the time-exceeded error.
-        Some(flow) if work.packet.ttl > 1 => carry::send(skb, work, flow, 1),
-        _ => Ok(Action::Next),
+        return Err(Stop::Pass);
     }
+    carry::send(skb, work, 1)
 }
 
 #[inline(always)]
-fn flow_for(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reason> {
+fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
     match work.packet.kind {
-        Kind::Other | Kind::EchoReply => return Ok(None),
-        Kind::LaterFragment => return fragments::flow(skb, work),
+        Kind::Other | Kind::EchoReply => return Err(Stop::Pass),
+        Kind::LaterFragment => return fragments::follow_first(skb, work),
         _ => {}
     }
     let own = flows::of_packet(work, side::POD).filter(|flow| flow.origin.ifindex == skb.ifindex());
@@ -43,54 +41,47 @@ fn flow_for(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reas
         if flows::is_superseded(flow, &work.packet) {
             flows::release(flow, work.slot);
         } else if carry::has_exit(skb, work, flow) {
-            return Ok(Some(flow));
+            return Ok(());
         }
     }
     if !work.packet.may_open() {
-        return flows::refuse_if_ended(&work.packet).map(|()| None);
+        flows::refuse_if_ended(&work.packet)?;
+        return Err(Stop::Pass);
     }
-    match admit(skb, work)? {
-        Way::Exit => carry::open(skb, work).map(Some),
-        Way::Direct => Ok(None),
-    }
+    admit(skb, work)?;
+    carry::open(skb, work)
 }
 
-/// [`Way::Exit`] if the new flow may skip the stack. Else the packet goes on, with a ticket if it needs one.
+/// `Ok` if the new flow may skip the stack. Else the packet goes on, with a ticket if it needs one.
 #[inline(never)]
-fn admit(skb: Skb, work: &mut Work) -> Result<Way, Reason> {
+fn admit(skb: Skb, work: &mut Work) -> Outcome {
     flows::forget_ended(&work.packet);
     let is_covered = route::covers(work, work.packet.tuple.destination);
-    let wants_identity = work.destination.identify != 0;
-    let Some(source) = (is_covered || wants_identity)
-        .then(|| verified_source(skb, work))
-        .flatten()
-    else {
-        return Ok(Way::Direct);
-    };
+    if !is_covered && work.destination.identify == 0 {
+        return Err(Stop::Pass);
+    }
+    let source = verified_source(skb, work).ok_or(Stop::Pass)?;
     let origin = &mut work.ticket.origin;
     (origin.ifindex, origin.generation) = (skb.ifindex(), source.generation);
     origin.link_header_len = ETHERNET_LEN;
     skb.reversed_macs(&mut origin.macs)?;
 
-    if work.packet.kind == Kind::Udp && inbound::is_reply(&work.packet.tuple) {
-        ticket::issue(skb, work, true);
-        return Ok(Way::Direct);
-    }
-    let way = if is_covered {
-        route::choose(skb, work, source.class, false)?
+    let is_reply = work.packet.kind == Kind::Udp && inbound::is_reply(&work.packet.tuple);
+    let way = if is_covered && !is_reply {
+        route::choose(skb, work, source.class, false)
     } else {
-        Way::Direct
+        Err(Stop::Pass)
     };
-    if way == Way::Exit {
+    if way.is_ok() {
         work.draft.origin = work.ticket.origin;
         if ticket::was_just_admitted(work) {
-            return Ok(Way::Exit);
+            return Ok(());
         }
+    } else if way != Err(Stop::Pass) || (!is_reply && work.destination.identify == 0) {
+        return way;
     }
-    if way == Way::Exit || work.destination.identify != 0 {
-        ticket::issue(skb, work, false);
-    }
-    Ok(Way::Direct)
+    ticket::issue(skb, work, is_reply);
+    Err(Stop::Pass)
 }
 
 /// A packet with an address that is not its interface's counts as from an unidentified pod.
@@ -109,5 +100,5 @@ pub fn to_pod(skb: Skb, work: &mut Work) -> Outcome {
     if packet::parse(skb, work, ETHERNET_LEN).is_ok() {
         inbound::note(work, side::POD);
     }
-    Ok(Action::Next)
+    Err(Stop::Pass)
 }

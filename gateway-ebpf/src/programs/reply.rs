@@ -10,7 +10,7 @@ use crate::{
     packet::{self, Kind, tcp},
     skb::Skb,
     uplink,
-    verdict::{Action, Outcome},
+    verdict::{Outcome, Stop},
     work::Work,
 };
 
@@ -21,19 +21,22 @@ pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
     if skb.vlan_present() != 0
         || packet::parse(skb, work, work.device.link_header_len.into()).is_err()
     {
-        return Ok(Action::Next);
+        return Err(Stop::Pass);
     }
     let flow = match work.packet.kind {
         _ if work.device.is_exit == 0 => None,
         Kind::Other | Kind::EchoRequest => None,
-        Kind::LaterFragment => fragments::flow(skb, work)?,
+        Kind::LaterFragment => {
+            fragments::follow_first(skb, work)?;
+            flows::at(work.slot)
+        }
         _ => flows::of_packet(work, side::REPLY),
     };
     match flow {
         Some(flow) if flow.exit_ifindex == skb.ifindex() => hand_back(skb, work, flow),
         _ => {
             inbound::note(work, side::STACK);
-            Ok(Action::Next)
+            Err(Stop::Pass)
         }
     }
 }
@@ -44,7 +47,7 @@ fn hand_back(skb: Skb, work: &mut Work, flow: &mut Flow) -> Outcome {
     work.route = flow.route;
     let goes_round_stack = flow.original.side == side::POD;
     if goes_round_stack && packet.ttl <= 1 {
-        return Err(Reason::TtlExpired);
+        return Err(Reason::TtlExpired.into());
     }
     // A server that goes on after a reset did not mean it, or did not send it.
     let kept = if packet.kind == Kind::Tcp {
@@ -66,9 +69,9 @@ fn hand_back(skb: Skb, work: &mut Work, flow: &mut Flow) -> Outcome {
     work.target = flow.original.reversed(side::REPLY);
     carry::translate(skb, work, &mut flow.back, goes_round_stack.into())?;
     if !goes_round_stack {
-        return Ok(Action::Next);
+        return Err(Stop::Pass);
     }
     skb.set_ethernet_header(work.packet.l3, &flow.origin.macs)?;
     skb.redirect_to_peer(flow.origin.ifindex);
-    Ok(Action::Redirected)
+    Ok(())
 }

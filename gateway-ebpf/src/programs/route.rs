@@ -11,16 +11,9 @@ use crate::{
     maps::{self, EXITS, entry},
     observe,
     skb::Skb,
+    verdict::{Outcome, Stop},
     work::Work,
 };
-
-#[repr(u32)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
-    Direct,
-    /// `work.draft` says by which exit, and with which addresses.
-    Exit,
-}
 
 /// Looks `address` up into `work.destination`, and says whether a route covers it.
 #[inline(always)]
@@ -50,10 +43,11 @@ pub fn rule_for(work: &Work, class: u32) -> Option<&'static Rule> {
     maps::rule(&key)
 }
 
+/// `Ok` if an exit takes the connection. `work.draft` then says which, and with which addresses.
 #[inline(never)]
-pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Result<Way, Reason> {
+pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Outcome {
     let Some(rule) = rule_for(work, class) else {
-        return Ok(Way::Direct);
+        return Err(Stop::Pass);
     };
     if rule.observer != 0 {
         let tuple = if has_ticket {
@@ -64,11 +58,11 @@ pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Result
         observe::count(rule.observer, tuple, &work.packet);
     }
     let failure = match rule.action {
-        action::DIRECT => return Ok(Way::Direct),
+        action::DIRECT => return Err(Stop::Pass),
         action::REFUSE_NOT_ALLOWED => Reason::NotAllowed,
         action::CARRY if pick_exit(skb, work, rule) => {
             work.route = rule.route;
-            return Ok(Way::Exit);
+            return Ok(());
         }
         action::CARRY => Reason::ExitDown,
         action::HOLD => Reason::UnidentifiedPod,
@@ -76,10 +70,10 @@ pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Result
         _ => Reason::BrokenRoute,
     };
     if rule.direct_on_failure != 0 {
-        return Ok(Way::Direct);
+        return Err(Stop::Pass);
     }
     work.route = rule.route;
-    Err(failure)
+    Err(failure.into())
 }
 
 /// Drafts a flow through the first of the rule's exits that is up.

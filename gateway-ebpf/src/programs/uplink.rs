@@ -10,11 +10,10 @@ use crate::{
     carry, flows, fragments, inbound,
     maps::{OWN_SOCKETS, SOURCES, UPLINKS, entry},
     packet::{self, Kind},
-    ports,
-    route::{self, Way},
+    ports, route,
     skb::{ETHERNET_LEN, Skb, note},
     split, ticket,
-    verdict::{self, Action, Outcome},
+    verdict::{self, NEXT, Outcome, Stop},
     work::Work,
 };
 
@@ -32,10 +31,10 @@ enum Sender {
 #[inline(always)]
 pub fn already_judged(skb: Skb) -> Option<i32> {
     match skb.note() & !0xff {
-        note::JUDGED => Some(Action::Next as i32),
+        note::JUDGED => Some(NEXT),
         note::OVERSIZE | note::PIECE => {
             let l3 = device(skb).link_header_len.into();
-            Some(split::cut(skb, l3).map_or_else(verdict::discard, |()| Action::Next as i32))
+            Some(split::cut(skb, l3).map_or_else(verdict::discard, |()| NEXT))
         }
         _ => None,
     }
@@ -55,28 +54,26 @@ pub fn device(skb: Skb) -> Uplink {
 pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
     // The VLAN device above this one has its own hook.
     if skb.vlan_present() != 0 {
-        return Ok(Action::Next);
+        return Err(Stop::Pass);
     }
     work.device = device(skb);
-    let is_readable = packet::parse(skb, work, work.device.link_header_len.into()).is_ok();
-    let flow = if is_readable {
-        flow_for(skb, work)?
-    } else {
-        drop_if_routed(skb, work, Reason::Malformed)?
+    let found = match packet::parse(skb, work, work.device.link_header_len.into()) {
+        Ok(()) => find_flow(skb, work),
+        Err(reason) => drop_if_routed(skb, work, reason),
     };
-    match flow {
-        Some(flow) => carry::send(skb, work, flow, 0),
-        None if work.device.is_last_resort != 0 => Err(Reason::NoRoute),
-        None => Ok(Action::Next),
+    match found {
+        Ok(()) => carry::send(skb, work, 0),
+        Err(Stop::Pass) if work.device.is_last_resort != 0 => Err(Reason::NoRoute.into()),
+        Err(stop) => Err(stop),
     }
 }
 
 #[inline(always)]
-fn flow_for(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reason> {
+fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
     match work.packet.kind {
-        Kind::Other | Kind::EchoReply => return Ok(None),
+        Kind::Other | Kind::EchoReply => return Err(Stop::Pass),
         Kind::LaterFragment if fragments::first_was_seen(skb, work) => {
-            return fragments::flow(skb, work);
+            return fragments::follow_first(skb, work);
         }
         Kind::LaterFragment => return drop_if_routed(skb, work, Reason::StrayFragment),
         _ => {}
@@ -95,7 +92,7 @@ fn flow_for(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reas
         {
             flows::release(flow, work.slot);
         } else if carry::has_exit(skb, work, flow) {
-            return Ok(Some(flow));
+            return Ok(());
         }
     }
     if may_open {
@@ -103,28 +100,27 @@ fn flow_for(skb: Skb, work: &mut Work) -> Result<Option<&'static mut Flow>, Reas
     } else {
         flows::refuse_if_ended(&work.packet)?;
     }
-    let is_captured = sender != Sender::Exempt && admit(skb, work, sender)? == Way::Exit;
-    if is_captured || (work.device.is_exit != 0 && needs_another_port(skb, work)) {
-        return carry::open(skb, work).map(Some);
+    let way = if sender == Sender::Exempt {
+        Err(Stop::Pass)
+    } else {
+        admit(skb, work, sender)
+    };
+    if way != Err(Stop::Pass) || work.device.is_exit == 0 || !needs_another_port(skb, work) {
+        way?;
     }
-    Ok(None)
+    carry::open(skb, work)
 }
 
 /// With no ports to go by, a packet that some route might match must not go direct.
 #[inline(always)]
-fn drop_if_routed(
-    skb: Skb,
-    work: &mut Work,
-    reason: Reason,
-) -> Result<Option<&'static mut Flow>, Reason> {
-    if is_from_pod(skb)
-        && route::covers(work, work.packet.tuple.destination)
-        && work.destination.captures_pods != 0
-    {
-        Err(reason)
+fn drop_if_routed(skb: Skb, work: &mut Work, reason: Reason) -> Outcome {
+    let is_routed =
+        route::covers(work, work.packet.tuple.destination) && work.destination.captures_pods != 0;
+    Err(if is_routed && is_from_pod(skb) {
+        reason.into()
     } else {
-        Ok(None)
-    }
+        Stop::Pass
+    })
 }
 
 #[inline(always)]
@@ -196,26 +192,25 @@ fn has_other_owner(flow: &Flow, work: &Work, sender: Sender) -> bool {
     }
 }
 
-/// Decides a new connection to a routed address. With [`Way::Exit`], `work.draft` is its flow.
+/// Decides a new connection to a routed address. With `Ok`, `work.draft` is its flow.
 #[inline(never)]
-fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Result<Way, Reason> {
+fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Outcome {
     let may_be_reply =
         work.packet.kind == Kind::Udp && (sender != Sender::Pod || work.ticket.is_reply != 0);
     if (may_be_reply && inbound::is_reply(&work.packet.tuple)) || is_below_exit(skb, work) {
-        return Ok(Way::Direct);
+        return Err(Stop::Pass);
     }
     let class = match sender {
         Sender::Pod => class_of_ticket(work),
         Sender::Host => class::HOST,
         Sender::UnidentifiedPod | Sender::Exempt => class::UNIDENTIFIED,
     };
-    if route::choose(skb, work, class, sender == Sender::Pod)? == Way::Direct {
+    let way = route::choose(skb, work, class, sender == Sender::Pod);
+    if way == Err(Stop::Pass) && sender == Sender::Pod {
         // The ticket is spent, so a device below this one must not judge the packet again.
-        if sender == Sender::Pod && work.device.is_last_resort == 0 {
-            skb.set_note(note::JUDGED);
-        }
-        return Ok(Way::Direct);
+        skb.set_note(note::JUDGED);
     }
+    way?;
     if sender == Sender::Pod && ticket::has_same_destination(&work.ticket.tuple, &work.packet.tuple)
     {
         (work.draft.original, work.draft.origin) = (work.ticket.tuple, work.ticket.origin);
@@ -223,7 +218,7 @@ fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Result<Way, Reason> {
     } else {
         return_through_stack(skb, work, generation_of(work, sender));
     }
-    Ok(Way::Exit)
+    Ok(())
 }
 
 /// Looked up anew, since the ticket may be from the programs of the agent before this one.

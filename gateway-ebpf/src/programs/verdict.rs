@@ -1,7 +1,7 @@
 //! From what a hook decided to what the kernel is told. Every drop passes through here.
 
 use aya_ebpf::{
-    bindings::{BPF_F_INGRESS, TC_ACT_SHOT},
+    bindings::{BPF_F_INGRESS, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
     programs::TcContext,
 };
 use aya_log_ebpf::debug;
@@ -15,15 +15,28 @@ use crate::{
     work::Work,
 };
 
-#[repr(i32)]
+/// On to the next program, then the stack: `TCX_NEXT`, and `TC_ACT_UNSPEC` in classic tc.
+pub const NEXT: i32 = TC_ACT_UNSPEC;
+
+/// Why a hook does no more with a packet.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Action {
-    /// On to the next program, then the stack: `TCX_NEXT`, and `TC_ACT_UNSPEC` in classic tc.
-    Next = -1,
-    Redirected = 7,
+pub enum Stop {
+    Pass,
+    Drop(Reason),
 }
 
-pub type Outcome = Result<Action, Reason>;
+impl From<Reason> for Stop {
+    #[inline(always)]
+    fn from(reason: Reason) -> Self {
+        Self::Drop(reason)
+    }
+}
+
+/// `Ok` from a step means "go on", and from a whole hook, "redirected".
+///
+/// Steps leave what they find in [`Work`], so that this is one byte. A result with a payload has
+/// undefined bytes, which the compiler may copy and the verifier then refuses to read.
+pub type Outcome = Result<(), Stop>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Hook {
@@ -36,11 +49,12 @@ pub enum Hook {
 #[inline(always)]
 pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 {
     if work.packet.is_first_fragment {
-        fragments::record(skb, work, outcome.err());
+        fragments::record(skb, work, matches!(outcome, Err(Stop::Drop(_))));
     }
     let reason = match outcome {
-        Ok(action) => return action as i32,
-        Err(reason) => reason,
+        Ok(()) => return TC_ACT_REDIRECT,
+        Err(Stop::Pass) => return NEXT,
+        Err(Stop::Drop(reason)) => reason,
     };
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(work.route)) {
         atomic::add(&mut counters.refused, 1);
@@ -72,7 +86,7 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         // Back in through the stack, which undoes its own translation.
         skb.redirect(skb.ifindex(), BPF_F_INGRESS);
     }
-    Action::Redirected as i32
+    TC_ACT_REDIRECT
 }
 
 /// Counts a drop, and returns its verdict.
