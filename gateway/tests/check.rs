@@ -179,3 +179,35 @@ fn what_cannot_be_read_is_an_error_that_spares_the_rest() {
         assert!(printed.contains(part), "no {part:?} in {printed}");
     }
 }
+
+#[test]
+fn with_a_namespace_the_configmaps_of_others_are_teams() {
+    let configmap = |namespace: &str, text: &str| {
+        format!(
+            "---\nkind: ConfigMap\nmetadata: {{name: c, namespace: {namespace}, labels: {{byway/routes: 'true'}}}}\n\
+             data:\n  k: |\n    {text}\n"
+        )
+    };
+    let manifests = |destination: &str| {
+        configmap(
+            "byway",
+            "exits: {t: {interface: tun0, delegateTo: a, allow: 192.0.2.0/24}}",
+        ) + &configmap("a", &format!("routes: {{match: {destination}, via: t}}"))
+    };
+    let folder = Folder::new();
+    let as_cluster = ["--namespace", "byway", "-"];
+    assert_eq!(
+        folder.check(&as_cluster, &manifests("192.0.2.7")),
+        (0, "ok: 1 valid route, 1 exit\n".to_owned())
+    );
+
+    let (code, printed) = folder.check(&as_cluster, &manifests("198.51.100.7"));
+    assert_eq!(code, 1);
+    let error = "stdin, ConfigMap a/c, key k, line 12: `198.51.100.7` is outside what namespace `a` may reach";
+    assert!(printed.contains(error), "{printed}");
+
+    let (code, printed) = folder.check(&["-"], &manifests("198.51.100.7"));
+    assert_eq!(code, 0);
+    assert!(printed.contains("are in 2 namespaces"), "{printed}");
+    assert_eq!(folder.check(&["--namespace", "By Way", "-"], "").0, 2);
+}

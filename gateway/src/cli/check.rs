@@ -24,6 +24,9 @@ pub struct Args {
     /// Files, folders or ConfigMap manifests, checked as one configuration; `-` is standard input
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// The namespace that byway runs in; ConfigMaps of other namespaces are then checked as teams'
+    #[arg(short, long, value_name = "NAMESPACE", value_parser = config::parse_namespace)]
+    namespace: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -40,8 +43,15 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     let Loaded {
         config,
         mut problems,
+        accepted,
         ..
-    } = config::load(&files.sources, &files.unreadable, &LastGood::default());
+    } = match &args.namespace {
+        Some(namespace) => config::load_as_cluster(&files.sources, &files.unreadable, namespace),
+        None => config::load(&files.sources, &files.unreadable, &LastGood::default()),
+    };
+    if args.namespace.is_none() {
+        problems.extend(several_namespaces(accepted.keys()));
+    }
     let ok = problems
         .iter()
         .all(|problem| problem.severity != Severity::Error);
@@ -70,6 +80,20 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
+    })
+}
+
+fn several_namespaces<'a>(configmaps: impl Iterator<Item = &'a String>) -> Option<Problem> {
+    let namespaces: BTreeSet<&str> = configmaps
+        .filter_map(|configmap| Some(configmap.split_once('/')?.0))
+        .collect();
+    (namespaces.len() > 1).then(|| {
+        let message = format!(
+            "the ConfigMaps are in {} namespaces, and all were checked as the operator's; name \
+             byway's own with `--namespace` to check the others as teams'",
+            namespaces.len()
+        );
+        Problem::warning(Place::default(), message)
     })
 }
 

@@ -5,42 +5,37 @@ use std::collections::BTreeMap;
 use super::{Config, Standing, read::Written};
 use crate::problem::Place;
 
-/// The entries of one ConfigMap that are in force as written. A route counts whatever its `nodes`.
+/// The entries of one ConfigMap that are in force as written, on a node with no history to fall back
+/// on. A route counts whatever its `nodes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Accepted {
     pub routes: usize,
     pub exits: usize,
 }
 
-/// By `namespace/name`.
-pub type ByConfigMap = BTreeMap<String, Accepted>;
-
-/// An exit counts wherever it is sound and no other definition contradicts it. Which one is in force
-/// after a contradiction depends on what a node saw before.
-pub fn count_exits(written: &Written, accepted: &mut ByConfigMap) {
-    let mut by_name: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+/// `config` is what came of `written`. An exit counts in every ConfigMap that defines it.
+pub fn count(written: &Written, config: &Config) -> BTreeMap<String, Accepted> {
+    let configmaps = written.configmaps.iter().cloned();
+    let mut accepted: BTreeMap<_, _> = configmaps.map(|name| (name, Accepted::default())).collect();
+    let mut add = |place: &Place, routes, exits| {
+        if let Some(counts) = place
+            .configmap
+            .as_ref()
+            .and_then(|name| accepted.get_mut(name))
+        {
+            counts.routes += routes;
+            counts.exits += exits;
+        }
+    };
     for entry in &written.exits {
-        by_name.entry(&entry.name).or_default().extend(&entry.exit);
-    }
-    for exits in by_name.values() {
-        if exits.iter().all(|exit| exit.is_same(exits[0])) {
-            for exit in exits {
-                count(accepted, &exit.place, |each| each.exits += 1);
-            }
+        if entry.exit.is_some() && config.exits.contains_key(&entry.name) {
+            add(&entry.place, 0, 1);
         }
     }
-}
-
-pub fn count_routes(config: &Config, accepted: &mut ByConfigMap) {
     for route in &config.routes {
         if route.standing == Standing::Current {
-            count(accepted, &route.place, |each| each.routes += 1);
+            add(&route.place, 1, 0);
         }
     }
-}
-
-pub fn count(accepted: &mut ByConfigMap, place: &Place, add: impl FnOnce(&mut Accepted)) {
-    if let Some(configmap) = &place.configmap {
-        add(accepted.entry(configmap.clone()).or_default());
-    }
+    accepted
 }

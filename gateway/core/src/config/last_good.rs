@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Destination, Exit, PortRange, Route, Selector, source::owner};
+use super::{Destination, Exit, LabelSelector, Mode, PortRange, Route, Selector, source::owner};
 use crate::problem::Place;
 
 /// The last good version of every entry.
@@ -17,12 +17,33 @@ use crate::problem::Place;
 pub struct LastGood {
     pub(super) cluster: Vec<ClusterRanges>,
     pub(super) exits: BTreeMap<String, Exit>,
+    /// The operator's.
+    #[serde(flatten)]
+    pub(super) history: RouteHistory,
+    /// By namespace. These routes lack all that the namespace and its delegation add at each load.
+    pub(super) teams: BTreeMap<String, RouteHistory>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct RouteHistory {
     /// Includes the routes that never were good, so that they go on rejecting when their source
     /// stops parsing.
-    pub(super) routes: Vec<Route>,
+    pub routes: Vec<Route>,
     /// The broken entries that have no last good version, so that a route which is deleted later is
     /// not mistaken for it.
-    pub(super) never_good: BTreeSet<Traffic>,
+    pub never_good: BTreeSet<Traffic>,
+    /// The other broken entries, so that the next load does not guess again, and differently.
+    pub fallbacks: Vec<Fallback>,
+}
+
+/// A broken entry, and the route that it fell back on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Fallback {
+    pub name: String,
+    pub traffic: Traffic,
+    pub route_id: String,
 }
 
 /// What one source adds to `cluster`.
@@ -41,6 +62,8 @@ pub(super) struct Traffic {
     matches: Vec<Destination>,
     ports: Vec<PortRange>,
     from: Selector,
+    nodes: LabelSelector,
+    mode: Mode,
 }
 
 impl Traffic {
@@ -50,6 +73,8 @@ impl Traffic {
             matches: route.matches.clone(),
             ports: route.ports.clone(),
             from: route.from.clone(),
+            nodes: route.nodes.clone(),
+            mode: route.mode,
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! `yaml` parses text into a tree, `read` turns the tree into entries, sound or broken, `merge`
 //! decides what is in force, and `lint` warns about what is valid but probably not meant.
+//! `teams` then does the same for each team's namespace, within what the operator delegates.
 
 mod accepted;
 mod labels;
@@ -14,6 +15,7 @@ mod ranges;
 mod read;
 mod report;
 mod source;
+mod teams;
 mod wording;
 mod yaml;
 
@@ -21,13 +23,16 @@ pub use accepted::Accepted;
 pub use labels::LabelSelector;
 pub use last_good::LastGood;
 pub use model::*;
-pub use read::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
+pub use read::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, parse_namespace};
 pub use source::{Origin, Source};
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+};
 
-use crate::problem::Problem;
-use read::Written;
+use crate::problem::{Problem, Severity};
+use read::{TeamText, Written};
 use report::Report;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +42,7 @@ pub struct Loaded {
     pub problems: Vec<Problem>,
     /// For the next call of [`load`].
     pub last_good: LastGood,
-    /// For every ConfigMap that was read, by `namespace/name`.
+    /// For every ConfigMap that was read, by `namespace/name`. The same on every node.
     pub accepted: BTreeMap<String, Accepted>,
 }
 
@@ -56,40 +61,100 @@ pub fn load_with_teams(
     team_sources: &[Source],
     last_good: &LastGood,
 ) -> Loaded {
-    let mut accepted = BTreeMap::new();
-    for source in sources.iter().chain(team_sources) {
-        accepted::count(&mut accepted, &source.origin.place(), |_| {});
+    Input {
+        sources,
+        unreadable,
+        team_sources,
+        namespace: None,
     }
-    let mut written = Written::default();
-    let mut report = Report::default();
+    .load(last_good)
+}
 
-    let mut sources: Vec<&Source> = sources.iter().collect();
-    sources.sort();
-    sources.dedup();
-    for source in sources {
-        read::source(source, &mut written, &mut report);
+/// Judges manifests as a cluster would with byway in `namespace`: the labelled ConfigMaps that name
+/// another are teams'.
+pub fn load_as_cluster(
+    sources: &[Source],
+    unreadable: &[(Origin, String)],
+    namespace: &str,
+) -> Loaded {
+    Input {
+        sources,
+        unreadable,
+        team_sources: &[],
+        namespace: Some(namespace),
     }
-    let mut unreadable: Vec<_> = unreadable.iter().collect();
-    unreadable.sort();
-    for (origin, why) in unreadable {
-        report.error(origin.place(), why);
-        written.doubts.add(&origin.place());
+    .load(&LastGood::default())
+}
+
+struct Input<'a> {
+    sources: &'a [Source],
+    unreadable: &'a [(Origin, String)],
+    team_sources: &'a [Source],
+    namespace: Option<&'a str>,
+}
+
+impl Input<'_> {
+    fn load(&self, last_good: &LastGood) -> Loaded {
+        let mut loaded = self.load_once(last_good);
+        // History differs from node to node, and matters only where there is an error.
+        let has_error = loaded
+            .problems
+            .iter()
+            .any(|each| each.severity == Severity::Error);
+        if has_error && !loaded.accepted.is_empty() && *last_good != LastGood::default() {
+            loaded.accepted = self.load_once(&LastGood::default()).accepted;
+        }
+        loaded
     }
 
-    for source in team_sources {
-        report.error(
-            source.origin.place(),
-            wording::unsupported("a team's ConfigMap", "remove it"),
-        );
+    fn load_once(&self, previous: &LastGood) -> Loaded {
+        let mut report = Report::default();
+        let mut written = self.read(&mut report);
+        let (mut config, mut last_good) = merge::merge(&mut written, previous, &mut report);
+        lint::check(&config, &mut report);
+
+        let mut texts: Vec<TeamText> = take(&mut written.team_texts);
+        for source in in_order(self.team_sources) {
+            match TeamText::of(source) {
+                Some(text) => texts.push(text),
+                None => report.error(
+                    source.origin.place(),
+                    "a team's routes go in a ConfigMap; move them to one",
+                ),
+            }
+        }
+        let teams = teams::load(&texts, &config, &written.doubts, previous, &mut report);
+        config.routes.extend(teams.routes);
+        config.routes.sort_by(|a, b| a.id.cmp(&b.id));
+        last_good.teams = teams.history;
+        Loaded {
+            accepted: accepted::count(&written, &config),
+            config,
+            problems: report.into_problems(),
+            last_good,
+        }
     }
-    accepted::count_exits(&written, &mut accepted);
-    let (config, last_good) = merge::merge(written, last_good, &mut report);
-    lint::check(&config, &mut report);
-    accepted::count_routes(&config, &mut accepted);
-    Loaded {
-        accepted,
-        config,
-        problems: report.into_problems(),
-        last_good,
+
+    fn read(&self, report: &mut Report) -> Written {
+        let all = self.sources.iter().chain(self.team_sources);
+        let mut written = Written {
+            configmaps: all
+                .filter_map(|source| source.origin.place().configmap)
+                .collect(),
+            operator_namespace: self.namespace.map(str::to_owned),
+            ..Written::default()
+        };
+        for source in in_order(self.sources) {
+            read::source(source, &mut written, report);
+        }
+        for (origin, why) in in_order(self.unreadable) {
+            report.error(origin.place(), why);
+            written.doubts.add(&origin.place());
+        }
+        written
     }
+}
+
+fn in_order<T: Ord>(items: &[T]) -> BTreeSet<&T> {
+    items.iter().collect()
 }

@@ -63,8 +63,8 @@ pub struct Route {
 pub enum Mode {
     #[default]
     Enforce,
-    /// Counts the new connections that it would have won, and changes nothing, whatever its
-    /// [`Standing`].
+    /// Counts the new connections that it would have won, and changes nothing. Such a route is
+    /// never [`Standing::Broken`].
     Observe,
 }
 
@@ -73,7 +73,8 @@ pub enum Mode {
 pub struct Team {
     pub namespace: String,
     /// What every exit in the route's `via` allows now. Its CIDRs and an address in `to` lie within
-    /// this; the addresses of its names are still to be held against it.
+    /// this; the addresses of its names are still to be held against it. With no exit in `via`
+    /// (it is direct, or broken), this is what any exit allows the namespace.
     pub allow: Vec<IpNet>,
 }
 

@@ -7,11 +7,15 @@ mod limits;
 mod manifests;
 mod merging;
 mod properties;
+mod schema;
+mod selectors;
 mod spelling;
+mod team_properties;
+mod teams;
 mod warnings;
 
 use byway_core::{
-    config::{Config, LastGood, Loaded, Origin, Source, Standing, load},
+    config::{Config, LastGood, Loaded, Origin, Source, Standing, load, load_with_teams},
     problem::{Place, Severity},
 };
 
@@ -31,9 +35,13 @@ fn file(path: &str, text: &str) -> Source {
 }
 
 fn key(name: &str, key: &str, text: &str) -> Source {
+    key_in("byway", name, key, text)
+}
+
+fn key_in(namespace: &str, name: &str, key: &str, text: &str) -> Source {
     Source {
         origin: Origin::ConfigMap {
-            namespace: "byway".into(),
+            namespace: namespace.into(),
             name: name.into(),
             key: key.into(),
         },

@@ -7,7 +7,7 @@ use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
 
-fn token_soup() -> impl Strategy<Value = String> {
+pub fn token_soup() -> impl Strategy<Value = String> {
     let tokens = [
         "routes",
         "exits",
@@ -53,7 +53,7 @@ fn token_soup() -> impl Strategy<Value = String> {
 }
 
 /// Routes from so few parts that they often clash, and are often broken.
-fn clashing_routes() -> impl Strategy<Value = String> {
+pub fn clashing_routes() -> impl Strategy<Value = String> {
     let parts = [
         select(vec!["", "", "", "name: x,", "name: a.example,", "nmae: x,"]),
         select(vec![
@@ -85,7 +85,7 @@ fn clashing_routes() -> impl Strategy<Value = String> {
     })
 }
 
-fn assert_well_formed(loaded: &Loaded) {
+pub fn assert_well_formed(loaded: &Loaded) {
     let Config { routes, exits, .. } = &loaded.config;
     assert!(routes.is_sorted_by(|a, b| a.id < b.id), "{routes:#?}");
     for route in routes {
@@ -103,6 +103,53 @@ fn ids(loaded: &Loaded) -> BTreeSet<(&str, bool)> {
         .into_iter()
         .map(|(id, standing)| (id, standing == Standing::Broken))
         .collect()
+}
+
+#[test]
+fn a_broken_entry_falls_back_on_the_same_one_of_two_equal_routes_each_time() {
+    let both = "match: [b.example, a.example], via: t";
+    let edit = |before: &Loaded, one: &str, two: &[&str]| {
+        let sources = [
+            exits(),
+            key("c", "one", &routes(&[one])),
+            key("c", "two", &routes(two)),
+        ];
+        load(&sources, &[], &before.last_good)
+    };
+    let named = edit(&fresh(&[]), &format!("name: a.example, {both}"), &[]);
+    let mut loaded = edit(
+        &named,
+        both,
+        &["name: a.example, match: a.example, ports: x, via: t"],
+    );
+    for _ in 0..3 {
+        loaded = edit(
+            &loaded,
+            &format!("ports: x, {both}"),
+            &["mtach: a.example, via: t"],
+        );
+        assert_eq!(
+            ids(&loaded),
+            [("c/a.example", false), ("c/b.example", false)].into()
+        );
+    }
+}
+
+#[test]
+fn of_two_entries_that_are_broken_alike_the_same_one_falls_back_each_time() {
+    let broken = "match: [a..b, b.example], via: t";
+    let mut loaded = read(&routes(&[
+        "match: [b.example, a.example], ports: 22, via: t",
+        broken,
+    ]));
+    let sources = [
+        exits(),
+        file("f", &routes(&[&format!("name: x, {broken}"), broken])),
+    ];
+    for _ in 0..3 {
+        loaded = load(&sources, &[], &loaded.last_good);
+        assert_eq!(ids(&loaded), [("f/b.example", false), ("f/x", true)].into());
+    }
 }
 
 proptest! {

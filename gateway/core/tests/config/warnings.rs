@@ -70,6 +70,39 @@ fn each_mistake_gets_one_warning() {
             &["match: x.example, except: y.example"],
             "outside every `match`",
         ),
+        (
+            &[
+                "match: x.example, from: {namespaces: [a, b]}",
+                "match: x.example, from: {namespaces: a, labels: k}",
+            ],
+            "`f/b` can never win",
+        ),
+        (
+            &[
+                "match: x.example, from: {labels: k!=a}",
+                "match: x.example, from: {labels: '!k'}",
+            ],
+            "`f/b` can never win",
+        ),
+        (
+            &[
+                "match: x.example, from: {labels: k=a}",
+                "match: x.example, from: {labels: k}",
+            ],
+            "where both apply",
+        ),
+        (
+            &["match: x.example, nodes: pool=ci", "match: x.example"],
+            "where both apply",
+        ),
+        (
+            &["match: x.example", "match: x.example, nodes: pool=ci"],
+            "`f/b` can never win",
+        ),
+        (
+            &["match: x.example, from: {labels: 'k=a,k=b'}"],
+            "nothing can match `labels: k=a,k=b`",
+        ),
         (&["match: x.example, ports: ~"], "takes every port"),
         (&["match: x.example, from: {}"], "takes every pod"),
     ];
@@ -93,6 +126,31 @@ fn routes_that_are_set_apart_get_none() {
             "match: x.example, from: {cidrs: 10.244.1.0/24}",
             "match: x.example, from: {cidrs: 10.244.2.0/24}",
             "match: x.example",
+        ],
+        &[
+            "match: x.example, from: {namespaces: a}",
+            "match: x.example, from: {namespaces: b}",
+        ],
+        &[
+            "match: x.example, from: {labels: k=a}",
+            "match: x.example, from: {labels: k!=a}",
+        ],
+        &[
+            "match: x.example, nodes: pool",
+            "match: x.example, nodes: '!pool'",
+        ],
+        &[
+            "match: x.example, mode: observe",
+            "match: x.example",
+            "match: x.example, mode: observe",
+        ],
+        &[
+            "match: 192.0.2.0/24",
+            "match: [192.0.2.0/25, 192.0.2.128/25], nodes: pool=ci",
+        ],
+        &[
+            "match: 192.0.2.0/24",
+            "match: [192.0.2.0/25, 192.0.2.128/25], mode: observe",
         ],
         &["match: x.example, from: {host: only}", "match: x.example"],
         &[

@@ -2,6 +2,7 @@
 
 mod rivals;
 mod scope;
+mod tiers;
 
 use std::collections::HashSet;
 
@@ -10,6 +11,7 @@ use ipnet::IpNet;
 use super::{Config, Destination, Route, Standing, Via, ranges::Ranges, report::Report};
 use crate::matching;
 use rivals::Rivals;
+pub use tiers::UpperTier;
 
 /// The blocks that clusters take their addresses from, each with the longest prefix that counts as
 /// wide in it.
@@ -22,41 +24,69 @@ const PRIVATE: [(&str, u8); 5] = [
 ];
 
 pub fn check(config: &Config, report: &mut Report) {
-    let routes: Vec<&Route> = config
-        .routes
-        .iter()
-        .filter(|route| route.standing != Standing::Broken)
-        .collect();
-    let protected: Ranges = matching::reserved()
-        .chain(config.cluster.iter().copied())
-        .collect();
+    let routes = working(&config.routes);
+    let protected = protected(config);
     let private: Vec<(IpNet, u8)> = PRIVATE
         .into_iter()
         .filter_map(|(block, longest)| Some((block.parse().ok()?, longest)))
         .collect();
     let mut rivals = Rivals::new(&routes);
     for (index, route) in routes.iter().enumerate() {
-        lost_matches(route, index, &protected, &mut rivals, report);
-        stray_exceptions(route, report);
+        lint_route(route, &protected, report, |destination, report| {
+            rivals.why_lost(index, destination, report)
+        });
         if config.cluster.is_empty() {
             wide_match(route, &private, report);
         }
     }
 }
 
+fn working(routes: &[Route]) -> Vec<&Route> {
+    routes
+        .iter()
+        .filter(|route| route.standing != Standing::Broken)
+        .collect()
+}
+
+fn protected(config: &Config) -> Ranges {
+    matching::reserved()
+        .chain(config.cluster.iter().copied())
+        .collect()
+}
+
+/// `why_lost` tells why other routes always take a destination from this one.
+fn lint_route(
+    route: &Route,
+    protected: &Ranges,
+    report: &mut Report,
+    why_lost: impl FnMut(&Destination, &mut Report) -> Option<String>,
+) {
+    stray_exceptions(route, report);
+    let selectors = [("labels", &route.from.labels), ("nodes", &route.nodes)];
+    if let Some((field, selector)) = selectors.iter().find(|(_, each)| !each.overlaps(each)) {
+        let message = format!(
+            "route `{}`: nothing can match `{field}: {selector}`, since all its parts must hold; \
+             for one of several values, write `key in (a,b)`",
+            route.id
+        );
+        report.warning(route.place.clone(), message);
+    } else {
+        lost_matches(route, protected, report, why_lost);
+    }
+}
+
 fn lost_matches(
     route: &Route,
-    index: usize,
     protected: &Ranges,
-    rivals: &mut Rivals,
     report: &mut Report,
+    mut why_lost: impl FnMut(&Destination, &mut Report) -> Option<String>,
 ) {
     let mut lost = Vec::new();
     for destination in &route.matches {
         let why = if cidr(destination).is_some_and(|net| protected.cover(net)) {
             Some("is inside `cluster` or a reserved range, which byway never captures".to_owned())
         } else {
-            rivals.why_lost(index, destination, report)
+            why_lost(destination, report)
         };
         lost.extend(why.map(|why| format!("`{destination}` {why}")));
     }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use super::{cidr, scope::Scope};
 use crate::{
-    config::{Destination, Host, Route, Selector, ranges::Ranges, report::Report},
+    config::{Destination, Host, Mode, Route, Selector, ranges::Ranges, report::Report},
     matching::Rank,
 };
 
@@ -33,6 +33,7 @@ struct Contender<'a> {
     scope: Scope<'a>,
     excepted_ranges: Ranges,
     excepted: HashSet<&'a Destination>,
+    has_excepted_name: bool,
 }
 
 struct Relation {
@@ -45,6 +46,14 @@ impl Contender<'_> {
         self.excepted.contains(destination)
             || cidr(destination).is_some_and(|net| self.excepted_ranges.cover(net))
     }
+
+    /// A name may stand for any address.
+    fn may_except(&self, destination: &Destination) -> bool {
+        match cidr(destination) {
+            Some(net) => self.excepted_ranges.overlap(net) || self.has_excepted_name,
+            None => !self.route.except.is_empty(),
+        }
+    }
 }
 
 impl<'a> Rivals<'a> {
@@ -52,7 +61,11 @@ impl<'a> Rivals<'a> {
     pub fn new(routes: &[&'a Route]) -> Self {
         let total = routes.iter().map(|route| route.matches.len()).sum();
         let mut by_destination: HashMap<_, Vec<usize>> = HashMap::with_capacity(total);
-        for (index, route) in routes.iter().enumerate() {
+        let enforced = routes
+            .iter()
+            .enumerate()
+            .filter(|(_, route)| route.mode == Mode::Enforce);
+        for (index, route) in enforced {
             for destination in &route.matches {
                 by_destination.entry(destination).or_default().push(index);
             }
@@ -65,6 +78,7 @@ impl<'a> Rivals<'a> {
             scope: Scope::of(route),
             excepted_ranges: route.except.iter().filter_map(cidr).collect(),
             excepted: route.except.iter().collect(),
+            has_excepted_name: route.except.iter().any(|each| cidr(each).is_none()),
         });
         Self {
             contenders: contenders.collect(),
@@ -90,6 +104,9 @@ impl<'a> Rivals<'a> {
         let ours = &self.contenders[index];
         if ours.excepts(destination) {
             return Some("is taken out by the route's own `except`".to_owned());
+        }
+        if ours.route.mode == Mode::Observe {
+            return None;
         }
         if ours.route.from.host == Host::No
             && cidr(destination).is_some_and(|net| self.split.contains(&net))
@@ -129,6 +146,27 @@ impl<'a> Rivals<'a> {
         }
         None
     }
+
+    /// A route that lists one of `claims`, and applies to `destination` wherever `route` does.
+    pub fn always_taking(
+        &self,
+        route: &Route,
+        destination: &Destination,
+        claims: impl Iterator<Item = Destination>,
+    ) -> Option<&'a Route> {
+        if route.mode == Mode::Observe {
+            return None;
+        }
+        let scope = Scope::of(route);
+        let listing = claims
+            .filter_map(|claim| self.by_destination.get(&claim))
+            .flatten();
+        listing
+            .take(MAX_RIVALS)
+            .map(|index| &self.contenders[*index])
+            .find(|theirs| !theirs.may_except(destination) && theirs.scope.covers(&scope))
+            .map(|theirs| theirs.route)
+    }
 }
 
 /// The prefixes both of whose halves go to routes that apply to every pod and port.
@@ -136,7 +174,11 @@ fn split_prefixes(routes: &[&Route]) -> HashSet<IpNet> {
     let (mut taken, mut split) = (HashSet::new(), HashSet::new());
     let mut half_taken = HashSet::new();
     let unconditional = routes.iter().filter(|route| {
-        route.ports.is_empty() && route.except.is_empty() && route.from == Selector::default()
+        route.ports.is_empty()
+            && route.except.is_empty()
+            && route.from == Selector::default()
+            && route.nodes.is_empty()
+            && route.mode == Mode::Enforce
     });
     for mut net in unconditional
         .flat_map(|route| &route.matches)

@@ -41,7 +41,8 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Exi
 }
 
 /// Keeps the exits that were edited away from under a last good route, which would otherwise be in
-/// force only in name. An exit whose whole source is deleted stays deleted.
+/// force only in name. An exit whose whole source is deleted stays deleted, and teams lose theirs
+/// at once.
 pub fn keep_for(
     routes: &[Route],
     exits: &mut Exits,
@@ -58,7 +59,12 @@ pub fn keep_for(
                 && let Some(exit) = previous.exits.get(name)
                 && present.covers(&exit.place)
             {
-                keep(name, exit, exits, report);
+                let undelegated = Exit {
+                    delegate_to: Vec::new(),
+                    allow: Vec::new(),
+                    ..exit.clone()
+                };
+                keep(name, &undelegated, exits, report);
             }
         }
     }

@@ -1,13 +1,13 @@
 //! Names and ids for the routes that have no `name`.
 //!
-//! Such a route is named after its first match. Where several share one, each adds its ports and
-//! its `from`, so that their ids do not depend on the order in which they are written.
+//! Such a route is named after its first match. Where several share one, each adds what sets it
+//! apart, so that their ids do not depend on the order in which they are written.
 
 use std::collections::{HashMap, HashSet};
 
-use crate::config::{Host, Route, Standing, source::owner};
+use crate::config::{Host, LabelSelector, Mode, Route, Standing, source::owner};
 
-/// Of the ports, and of the ranges in `from`, that a name spells out.
+/// Of the ports, and of the ranges and namespaces in `from`, that a name spells out.
 const MAX_LISTED: usize = 3;
 
 /// `taken` holds the ids that a `name` claims, whether or not its route is in force.
@@ -68,18 +68,34 @@ fn first_match(route: &Route) -> String {
         .unwrap_or_default()
 }
 
-/// As in `:22,443/tcp@10.244.1.0/24+host`.
+/// As in `:22,443/tcp@argocd[app=web]@10.244.1.0/24+host+nodes[pool=ci]+observe`.
 fn qualifier(route: &Route) -> String {
     let host = match route.from.host {
         Host::No => "",
         Host::Also => "+host",
         Host::Only => "@host",
     };
-    format!(
-        "{}{}{host}",
-        listed(':', &route.ports),
-        listed('@', &route.from.cidrs)
-    )
+    let mode = match route.mode {
+        Mode::Enforce => "",
+        Mode::Observe => "+observe",
+    };
+    [
+        &listed(':', &route.ports),
+        &listed('@', &route.from.namespaces),
+        &bracketed("", &route.from.labels),
+        &listed('@', &route.from.cidrs),
+        host,
+        &bracketed("+nodes", &route.nodes),
+        mode,
+    ]
+    .concat()
+}
+
+fn bracketed(mark: &str, selector: &LabelSelector) -> String {
+    if selector.is_empty() {
+        return String::new();
+    }
+    format!("{mark}[{selector}]")
 }
 
 fn listed<T: Ord + ToString>(mark: char, items: &[T]) -> String {

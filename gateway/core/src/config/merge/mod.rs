@@ -6,31 +6,51 @@ mod ids;
 mod references;
 mod succession;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem::take};
+
+use ipnet::IpNet;
 
 use super::{
-    Config, Exit, LastGood, OnFailure, Route, Standing, Via, read::Written, report::Report,
+    Config, Exit, LastGood, Mode, OnFailure, Route, Standing, Via,
+    last_good::RouteHistory,
+    read::{RouteEntry, Written},
+    report::Report,
+    source::SourceSet,
 };
 
-pub fn merge(written: Written, previous: &LastGood, report: &mut Report) -> (Config, LastGood) {
-    let cluster_by_source = cluster::merge(&written, previous, report);
+/// The operator's configuration. Takes the routes out of `written`.
+pub fn merge(
+    written: &mut Written,
+    previous: &LastGood,
+    report: &mut Report,
+) -> (Config, LastGood) {
+    let cluster_by_source = cluster::merge(written, previous, report);
     let cluster = cluster::all_ranges(&cluster_by_source);
-    let mut exits = exits::merge(&written, previous, report);
+    let mut exits = exits::merge(written, previous, report);
 
-    let mut entries = written.routes;
-    references::check_names(&mut entries, &previous.routes, report);
+    let mut entries = take(&mut written.routes);
     references::check_exits(&mut entries, &written.exits, &exits, report);
-    references::check_targets(&mut entries, &cluster, report);
-    let named_ids = entries.iter().map(|entry| entry.route.id.clone()).collect();
-    let (mut routes, never_good) = succession::settle(entries, previous, &written.doubts);
-    ids::assign(&mut routes, named_ids);
-    routes.sort_by(|a, b| a.id.cmp(&b.id));
-    exits::keep_for(&routes, &mut exits, &written.present, previous, report);
+    let history = routes(
+        entries,
+        &written.doubts,
+        &cluster,
+        &previous.history,
+        report,
+    );
+    exits::keep_for(
+        &history.routes,
+        &mut exits,
+        &written.present,
+        previous,
+        report,
+    );
 
     let config = Config {
-        routes: routes
+        routes: history
+            .routes
             .iter()
-            .map(|route| in_force(route, &exits, report))
+            .filter_map(|route| in_force(route, &exits))
+            .inspect(|route| report_standing(route, report))
             .collect(),
         exits: exits.clone(),
         cluster,
@@ -38,32 +58,52 @@ pub fn merge(written: Written, previous: &LastGood, report: &mut Report) -> (Con
     let last_good = LastGood {
         cluster: cluster_by_source,
         exits,
-        routes,
-        never_good,
+        history,
+        teams: BTreeMap::new(),
     };
     (config, last_good)
 }
 
+/// The routes of the operator or of one team, sorted by id. Their exits are checked already.
+pub fn routes(
+    mut entries: Vec<RouteEntry>,
+    doubts: &SourceSet,
+    cluster: &[IpNet],
+    previous: &RouteHistory,
+    report: &mut Report,
+) -> RouteHistory {
+    references::check_names(&mut entries, &previous.routes, report);
+    references::check_targets(&mut entries, cluster, report);
+    let named_ids = entries.iter().map(|entry| entry.route.id.clone()).collect();
+    let mut history = succession::settle(entries, previous, doubts);
+    ids::assign(&mut history.routes, named_ids);
+    history.routes.sort_by(|a, b| a.id.cmp(&b.id));
+    history
+}
+
 /// A last good version may have outlived its exits.
-fn in_force(route: &Route, exits: &BTreeMap<String, Exit>, report: &mut Report) -> Route {
+fn in_force(route: &Route, exits: &BTreeMap<String, Exit>) -> Option<Route> {
     let mut route = route.clone();
     if let Via::Exits(names) = &mut route.via {
         names.retain(|name| exits.contains_key(name));
         if names.is_empty() {
-            route = rejecting(route);
+            return (route.mode == Mode::Enforce).then(|| rejecting(route));
         }
     }
+    Some(route)
+}
+
+pub fn report_standing(route: &Route, report: &mut Report) {
     let outcome = match route.standing {
-        Standing::Current => return route,
+        Standing::Current => return,
         Standing::LastGood => "keeps its last good version",
         Standing::Broken => "has no working version, so what it matches is rejected",
     };
     let message = format!("route `{}` {outcome} until the errors are fixed", route.id);
     report.warning(route.place.clone(), message);
-    route
 }
 
-fn rejecting(route: Route) -> Route {
+pub fn rejecting(route: Route) -> Route {
     Route {
         to: None,
         via: Via::Exits(Vec::new()),

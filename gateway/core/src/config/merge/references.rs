@@ -39,6 +39,8 @@ pub fn check_names(entries: &mut [RouteEntry], previous: &[Route], report: &mut 
                     old.ports == route.ports,
                     old.from == route.from,
                     old.via == route.via,
+                    old.nodes == route.nodes,
+                    old.mode == route.mode,
                 )
             })
         };

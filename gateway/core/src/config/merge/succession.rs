@@ -9,27 +9,26 @@ use std::{
 
 use super::rejecting;
 use crate::config::{
-    Destination, LastGood, Route, Standing,
-    last_good::Traffic,
+    Destination, Mode, Route, Standing,
+    last_good::{Fallback, RouteHistory, Traffic},
     read::RouteEntry,
     source::{SourceSet, owner},
 };
 
-/// The routes to keep, and the broken entries that have nothing to fall back on. New routes that
-/// have no `name` still lack an id.
+/// New routes that have no `name` still lack an id.
 pub fn settle(
     entries: Vec<RouteEntry>,
-    last_good: &LastGood,
+    last_good: &RouteHistory,
     doubts: &SourceSet,
-) -> (Vec<Route>, BTreeSet<Traffic>) {
+) -> RouteHistory {
     let previous = &last_good.routes;
     let is_all_clear = entries.iter().all(|entry| !entry.is_broken)
         && !previous.iter().any(|route| doubts.covers(&route.place));
     if is_all_clear {
-        return (
-            entries.into_iter().map(|entry| entry.route).collect(),
-            BTreeSet::new(),
-        );
+        return RouteHistory {
+            routes: entries.into_iter().map(|entry| entry.route).collect(),
+            ..RouteHistory::default()
+        };
     }
 
     let (rejecting_before, mut good_before): (Vec<&Route>, Vec<&Route>) = previous
@@ -44,7 +43,9 @@ pub fn settle(
         is_paired: vec![false; good_before.len()],
     };
     pairing.pair_by(|route| (!route.id.is_empty()).then_some(&route.id));
-    pairing.pair_by(|route| Some(Traffic::of(route)));
+    pairing.pair_among(&[false], |route| Some(Traffic::of(route)));
+    pairing.pair_as_before(&last_good.fallbacks);
+    pairing.pair_among(&[true], |route| Some(Traffic::of(route)));
     pairing.pair_by(|route| Some((first_match(route)?, &route.ports, &route.from)));
     let kin = pairing.take_kin(&last_good.never_good);
     pairing.pair_by(|route| {
@@ -67,11 +68,17 @@ pub fn settle(
         .map(|route| kept(route))
         .collect();
     let held_by_kin: HashSet<_> = kin.into_iter().flat_map(destinations).collect();
+    let mut fallbacks = Vec::new();
     let (mut never_good, mut rejecters) = (BTreeSet::new(), Vec::new());
     for (entry, forebear) in entries.iter().zip(&forebears) {
         if !entry.is_broken {
             routes.push(entry.route.clone());
         } else if let Some(old) = forebear {
+            fallbacks.push(Fallback {
+                name: entry.route.name.clone(),
+                traffic: Traffic::of(&entry.route),
+                route_id: old.id.clone(),
+            });
             routes.push(Route {
                 place: entry.route.place.clone(),
                 ..kept(old)
@@ -90,7 +97,11 @@ pub fn settle(
     yield_to_working(&mut stale, &routes);
     keep_unaccounted_for(&mut stale, &entries, &forebears, doubts);
     routes.extend(stale.into_iter().chain(rejecters));
-    (routes, never_good)
+    RouteHistory {
+        routes,
+        never_good,
+        fallbacks,
+    }
 }
 
 /// Of the routes that were rejecting, keeps those whose text can no longer be made out.
@@ -111,7 +122,7 @@ fn keep_unaccounted_for(
         );
         if entry.is_broken {
             restated
-                .entry((&route.ports, &route.from))
+                .entry((&route.ports, &route.from, &route.nodes))
                 .or_default()
                 .extend(destinations(route));
         } else if forebear.is_none() {
@@ -119,7 +130,7 @@ fn keep_unaccounted_for(
         }
     }
     let is_restated = |route: &Route| {
-        let again = restated.get(&(&route.ports, &route.from));
+        let again = restated.get(&(&route.ports, &route.from, &route.nodes));
         again.is_some_and(|again| destinations(route).all(|each| again.contains(&each)))
     };
     before.retain(|route| match is_replaced_by_id.get(&route.id) {
@@ -144,6 +155,11 @@ struct Pairing<'e, 'p> {
 impl<'e, 'p: 'e> Pairing<'e, 'p> {
     /// Pairs what is still single and has equal keys. Sound entries choose first.
     fn pair_by<K: Eq + Hash>(&mut self, key: impl Fn(&'e Route) -> Option<K>) {
+        self.pair_among(&[false, true], key);
+    }
+
+    /// As `pair_by`, for the entries whose `is_broken` is in `turns`.
+    fn pair_among<K: Eq + Hash>(&mut self, turns: &[bool], key: impl Fn(&'e Route) -> Option<K>) {
         let mut singles: HashMap<K, Vec<usize>> = HashMap::new();
         for (index, route) in self.previous.iter().enumerate().rev() {
             if !self.is_paired[index]
@@ -152,7 +168,7 @@ impl<'e, 'p: 'e> Pairing<'e, 'p> {
                 singles.entry(key).or_default().push(index);
             }
         }
-        for is_broken in [false, true] {
+        for &is_broken in turns {
             for (entry, forebear) in self.entries.iter().zip(&mut self.forebears) {
                 if entry.is_broken == is_broken
                     && forebear.is_none()
@@ -162,6 +178,38 @@ impl<'e, 'p: 'e> Pairing<'e, 'p> {
                     self.is_paired[index] = true;
                     *forebear = Some(self.previous[index]);
                 }
+            }
+        }
+    }
+
+    /// Gives each entry that is still broken in the same way the route that it had.
+    fn pair_as_before(&mut self, fallbacks: &[Fallback]) {
+        let routes = self.previous.iter().enumerate();
+        let indexes: HashMap<_, _> = routes.map(|(index, route)| (&route.id, index)).collect();
+        let mut singles: HashMap<_, Vec<usize>> = HashMap::new();
+        for Fallback {
+            name,
+            traffic,
+            route_id,
+        } in fallbacks.iter().rev()
+        {
+            let index = indexes
+                .get(route_id)
+                .filter(|index| !self.is_paired[**index]);
+            singles
+                .entry((name, traffic.clone()))
+                .or_default()
+                .extend(index);
+        }
+        for (entry, forebear) in self.entries.iter().zip(&mut self.forebears) {
+            if entry.is_broken
+                && forebear.is_none()
+                && let Some(index) = singles
+                    .get_mut(&(&entry.route.name, Traffic::of(&entry.route)))
+                    .and_then(Vec::pop)
+            {
+                self.is_paired[index] = true;
+                *forebear = Some(self.previous[index]);
             }
         }
     }
@@ -190,14 +238,15 @@ impl<'e, 'p: 'e> Pairing<'e, 'p> {
 /// that have nothing to reject.
 fn yield_to_working(rejecters: &mut Vec<Route>, working: &[Route]) {
     let mut carried: HashMap<_, HashSet<&Destination>> = HashMap::new();
-    for route in working {
+    let scope = |route: &Route| (route.ports.clone(), route.from.clone(), route.nodes.clone());
+    for route in working.iter().filter(|route| route.mode == Mode::Enforce) {
         carried
-            .entry((route.ports.clone(), route.from.clone()))
+            .entry(scope(route))
             .or_default()
             .extend(&route.matches);
     }
     rejecters.retain_mut(|route| {
-        if let Some(taken) = carried.get(&(route.ports.clone(), route.from.clone())) {
+        if let Some(taken) = carried.get(&scope(route)) {
             route
                 .matches
                 .retain(|destination| !taken.contains(destination));

@@ -1,7 +1,7 @@
 //! Kubernetes manifests in a file: reads the ConfigMaps that an agent in the cluster would read.
 
 use super::{
-    DOCUMENT,
+    DOCUMENT, TeamText,
     fields::Pair,
     reader::{Lines, Reader},
 };
@@ -77,12 +77,15 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
         return;
     }
     check_fields(reader, node);
-    let Some(data) = node.get("data").filter(|data| !data.is_null()) else {
-        return;
-    };
     let configmap = match metadata("namespace") {
         Some(namespace) => format!("{namespace}/{name}"),
         None => name.to_owned(),
+    };
+    reader.written.configmaps.insert(configmap.clone());
+    let operators = reader.written.operator_namespace.as_deref();
+    let team = metadata("namespace").filter(|its| operators.is_some_and(|ours| ours != *its));
+    let Some(data) = node.get("data").filter(|data| !data.is_null()) else {
+        return;
     };
     for Pair { name, key, value } in reader.unique_pairs(data, "keys under `data`") {
         let source = Place {
@@ -98,7 +101,15 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
         match &value.value {
             Value::Null => {}
             _ if budget.is_spent() => return reader.doubt(),
-            Value::Text(text, _) => super::text(&mut inner, text, budget),
+            Value::Text(text, _) => match team {
+                Some(namespace) => inner.written.team_texts.push(TeamText {
+                    namespace: namespace.to_owned(),
+                    place: inner.source,
+                    text: text.to_string().into(),
+                    lines,
+                }),
+                None => super::text(&mut inner, text, budget),
+            },
             _ => {
                 inner.error(
                     key,

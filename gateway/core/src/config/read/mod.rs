@@ -8,10 +8,15 @@ mod port;
 mod reader;
 mod route;
 mod selector;
+mod team;
 
 pub use exit::ExitEntry;
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
 pub use route::RouteEntry;
+pub use selector::namespace as parse_namespace;
+pub use team::{TeamText, read as team};
+
+use std::collections::BTreeSet;
 
 use super::{
     Source,
@@ -21,7 +26,7 @@ use super::{
     yaml::{self, Budget, Node},
 };
 use crate::problem::Place;
-use fields::Schema;
+use fields::{Fields, Schema};
 use reader::{Lines, Reader};
 
 /// All that the sources say, in the order of their places.
@@ -35,6 +40,11 @@ pub struct Written {
     /// The sources with a part that could not be made out. What is missing from one of them may be
     /// in that part, so it does not count as deleted.
     pub doubts: SourceSet,
+    /// The ConfigMaps that were given, or found labelled in manifests, as [`Place::configmap`] names them.
+    pub configmaps: BTreeSet<String>,
+    /// If known, it tells which of those in manifests are teams'.
+    pub operator_namespace: Option<String>,
+    pub team_texts: Vec<TeamText<'static>>,
 }
 
 pub struct ClusterEntry {
@@ -78,15 +88,29 @@ fn document(reader: &mut Reader, node: &Node) {
     if reader.errors > errors_before {
         reader.doubt();
     }
-    if let Some(node) = fields.get("cluster") {
+    if let Some(node) = operators_field(reader, &fields, "cluster") {
         cluster(reader, node);
     }
-    if let Some(node) = fields.get("exits") {
+    if let Some(node) = operators_field(reader, &fields, "exits") {
         exit::read_all(reader, node);
     }
     for node in fields.get("routes").into_iter().flat_map(Node::items) {
         route::read(reader, node);
     }
+}
+
+fn operators_field<'n>(reader: &mut Reader, fields: &Fields<'n>, field: &str) -> Option<&'n Node> {
+    let node = fields.get(field)?;
+    if reader.team.is_some() {
+        reader.error(
+            node,
+            format!("only byway's operator can set `{field}`; remove it, and keep `routes`"),
+        );
+        // Routes may be indented under it.
+        reader.skip(node);
+        return None;
+    }
+    Some(node)
 }
 
 fn cluster(reader: &mut Reader, node: &Node) {

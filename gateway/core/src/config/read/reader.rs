@@ -36,6 +36,8 @@ pub struct Reader<'a> {
     pub report: &'a mut Report,
     /// An entry is broken if this grows while it is read.
     pub errors: usize,
+    /// The namespace, if the text is a team's.
+    pub team: Option<&'a str>,
 }
 
 impl<'a> Reader<'a> {
@@ -51,6 +53,7 @@ impl<'a> Reader<'a> {
             written,
             report,
             errors: 0,
+            team: None,
         }
     }
 

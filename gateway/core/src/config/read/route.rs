@@ -84,7 +84,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
         matches,
         except: fields
             .meant("except")
-            .map(|node| reader.list("except", node, address::destination))
+            .map(|node| destinations(reader, "except", node))
             .unwrap_or_default(),
         ports: fields
             .meant("ports")
@@ -153,12 +153,22 @@ fn matches(reader: &mut Reader, route: &Node, fields: &Fields) -> (Vec<Destinati
         return (Vec::new(), false);
     };
     let errors_before = reader.errors;
-    let matches = reader.list("match", node, address::destination);
+    let matches = destinations(reader, "match", node);
     let has_first = reader.errors == errors_before
         || first
             .text()
             .is_some_and(|text| address::destination(text.trim_ascii()).is_ok());
     (matches, has_first)
+}
+
+fn destinations(reader: &mut Reader, field: &str, node: &Node) -> Vec<Destination> {
+    let is_teams = reader.team.is_some();
+    reader.list(field, node, |text| {
+        if is_teams && text.starts_with('*') {
+            return Err("a team's route cannot have a wildcard; list each name in full".to_owned());
+        }
+        address::destination(text)
+    })
 }
 
 fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {

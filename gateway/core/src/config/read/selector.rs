@@ -1,5 +1,7 @@
 //! A route's `from` and `nodes`. What cannot be read of them is left out, and so narrows nothing.
 
+use std::mem::take;
+
 use super::{
     address,
     fields::{Fields, Pair, Schema},
@@ -41,9 +43,24 @@ pub fn from(reader: &mut Reader, node: &Node) -> Selector {
             .unwrap_or_default(),
         ..Selector::default()
     };
+    if let Some(node) = host.filter(|_| reader.team.is_some() && selector.host != Host::No) {
+        reader.error(
+            node,
+            "a team's route cannot take the node's own traffic; remove `host`",
+        );
+        selector.host = Host::No;
+    }
     if let Some(node) = of_pods(reader, &fields, "namespaces", selector.host) {
         selector.namespaces = reader.list("namespaces", node, namespace);
         selector.namespaces.sort();
+        // A team's namespace is filled in once its routes are merged.
+        if let Some(own) = reader.team
+            && let Some(other) = take(&mut selector.namespaces)
+                .iter()
+                .find(|name| *name != own)
+        {
+            reader.error(node, format!("a route in namespace `{own}` cannot select the pods of `{other}`; remove `namespaces`"));
+        }
     }
     if let Some(node) = of_pods(reader, &fields, "labels", selector.host) {
         selector.labels = labels(reader, "labels", node);
@@ -129,6 +146,7 @@ fn label_map(reader: &mut Reader, field: &str, node: &Node) -> Option<LabelSelec
         .ok()
 }
 
+/// Kubernetes' rule for a namespace's name.
 pub fn namespace(text: &str) -> Result<String, String> {
     if text.len() <= 63 && is_dns_word(text) {
         Ok(text.to_owned())

@@ -7,16 +7,34 @@ use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
 use super::{Node, Style, SyntaxError, Value, diagnose};
 use crate::config::limits::{MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES};
 
-/// How much a source has expanded to so far, over all its documents.
 #[derive(Clone, Copy, Default)]
-pub struct Budget {
+struct Size {
     values: usize,
     bytes: usize,
 }
 
+/// How much a source has expanded to so far, over all its documents, and how much it may.
+pub struct Budget {
+    spent: Size,
+    limit: Size,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::within(MAX_VALUES, MAX_EXPANDED_BYTES)
+    }
+}
+
 impl Budget {
+    pub fn within(values: usize, bytes: usize) -> Self {
+        Self {
+            spent: Size::default(),
+            limit: Size { values, bytes },
+        }
+    }
+
     pub fn is_spent(&self) -> bool {
-        self.values > MAX_VALUES || self.bytes > MAX_EXPANDED_BYTES
+        self.spent.values > self.limit.values || self.spent.bytes > self.limit.bytes
     }
 }
 
@@ -24,7 +42,7 @@ impl Budget {
 #[derive(Clone)]
 struct Built {
     node: Node,
-    cost: Budget,
+    cost: Size,
     height: usize,
 }
 
@@ -33,7 +51,7 @@ struct Open {
     line: usize,
     anchor: usize,
     has_custom_tag: bool,
-    spent_before: Budget,
+    spent_before: Size,
     children: Vec<Node>,
     height: usize,
 }
@@ -96,7 +114,7 @@ impl Builder<'_> {
                 let value = scalar(&text, style, tag.as_deref());
                 let built = Built {
                     node: Node { line, value },
-                    cost: Budget {
+                    cost: Size {
                         values: 1,
                         bytes: text.len(),
                     },
@@ -120,11 +138,11 @@ impl Builder<'_> {
                     line,
                     anchor,
                     has_custom_tag: tag.is_some_and(|tag| !tag.is_yaml_core_schema()),
-                    spent_before: *self.budget,
+                    spent_before: self.budget.spent,
                     children: Vec::new(),
                     height: 1,
                 });
-                self.spend(Budget {
+                self.spend(Size {
                     values: 1,
                     bytes: 0,
                 })?;
@@ -148,9 +166,9 @@ impl Builder<'_> {
                 line: open.line,
                 value,
             },
-            cost: Budget {
-                values: self.budget.values - open.spent_before.values,
-                bytes: self.budget.bytes - open.spent_before.bytes,
+            cost: Size {
+                values: self.budget.spent.values - open.spent_before.values,
+                bytes: self.budget.spent.bytes - open.spent_before.bytes,
             },
             height: open.height,
         };
@@ -178,14 +196,15 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn spend(&mut self, cost: Budget) -> Result<(), String> {
-        self.budget.values += cost.values;
-        self.budget.bytes += cost.bytes;
+    fn spend(&mut self, cost: Size) -> Result<(), String> {
+        self.budget.spent.values += cost.values;
+        self.budget.spent.bytes += cost.bytes;
         if self.budget.is_spent() {
             return Err(format!(
-                "past the limit of {MAX_VALUES} values or {} MiB, with aliases expanded; \
+                "past the limit of {} values or {} KiB, with aliases expanded; \
                  use fewer aliases, or split it into several files",
-                MAX_EXPANDED_BYTES >> 20
+                self.budget.limit.values,
+                self.budget.limit.bytes >> 10
             ));
         }
         Ok(())

@@ -1,0 +1,137 @@
+//! The JSON Schema for editors, held against the reader.
+
+use std::collections::BTreeSet;
+
+use boon::{Compiler, Schemas};
+use serde_json::Value;
+
+use super::*;
+
+fn schema() -> Value {
+    serde_json::from_str(include_str!("../../../../deploy/schema/byway.schema.json")).unwrap()
+}
+
+/// Tells whether a YAML text passes the schema.
+fn validator() -> impl Fn(&str) -> bool {
+    let (mut schemas, mut compiler) = (Schemas::new(), Compiler::new());
+    compiler.add_resource("urn:byway", schema()).unwrap();
+    let index = compiler.compile("urn:byway", &mut schemas).unwrap();
+    move |text| {
+        schemas
+            .validate(&serde_saphyr::from_str(text).unwrap(), index)
+            .is_ok()
+    }
+}
+
+#[test]
+fn the_examples_pass() {
+    let passes = validator();
+    let mut texts = Vec::new();
+    for document in docs::examples()
+        .iter()
+        .flat_map(|example| example.split("---\n"))
+    {
+        let value: Value = serde_saphyr::from_str(document).unwrap();
+        match value["data"].as_object() {
+            Some(data) => texts.extend(data.values().map(|text| text.as_str().unwrap().to_owned())),
+            None => texts.push(document.to_owned()),
+        }
+    }
+    assert!(texts.len() > docs::examples().len());
+    for text in texts {
+        assert!(passes(&text), "{text}");
+    }
+}
+
+#[test]
+fn both_know_the_same_fields() {
+    let schema = schema();
+    for (pointer, text) in [
+        ("", "zzzzzz: 1"),
+        ("/definitions/exit", "exits: {x: {interface: a, zzzzzz: 1}}"),
+        (
+            "/definitions/route",
+            "routes: {match: a.example, via: t, zzzzzz: 1}",
+        ),
+        (
+            "/definitions/from",
+            "routes: {match: a.example, via: t, from: {zzzzzz: 1}}",
+        ),
+    ] {
+        // The reader lists its fields when it meets one that resembles none of them.
+        let error = errors(&read(text)).concat();
+        let (_, listed) = error.split_once("; use ").unwrap();
+        let read: BTreeSet<&str> = listed.split('`').skip(1).step_by(2).collect();
+        let properties = schema.pointer(pointer).unwrap()["properties"]
+            .as_object()
+            .unwrap();
+        assert_eq!(read, properties.keys().map(String::as_str).collect());
+        for (name, property) in properties {
+            let target = property["$ref"]
+                .as_str()
+                .and_then(|to| schema.pointer(&to[1..]));
+            assert!(
+                target.unwrap_or(property)["description"].is_string(),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn both_accept_and_refuse_the_same() {
+    let passes = validator();
+    let field = |field| routes(&[&format!("match: a.example, via: t, {field}")]);
+    let exit = |fields| format!("exits: {{x: {{{fields}}}}}");
+    let matching = |value| routes(&[&format!("match: {value}, via: t")]);
+    // Each mistake beside its mended form.
+    let pairs = [
+        ["route: []", "routes: []"].map(str::to_owned),
+        ["cluster: pods", "cluster: 10.0.0.0/8"].map(str::to_owned),
+        [
+            "routes: {match: a.example}",
+            "routes: {match: a.example, via: direct}",
+        ]
+        .map(str::to_owned),
+        [
+            "exits: {direct: {interface: a}}",
+            "exits: {d: {interface: a}}",
+        ]
+        .map(str::to_owned),
+        ["'https://a.example'", "A.example."].map(matching),
+        ["'a.example:22'", "bücher.example"].map(matching),
+        ["10.0.0.0/33", "10.0.0.0/32"].map(matching),
+        ["10.0.0.256", "10.0.0.255"].map(matching),
+        ["'fd00::/129'", "'fd00::/128'"].map(matching),
+        ["'a.example, b.example'", "[a.example, b.example]"].map(matching),
+        ["[]", "[a.example]"].map(matching),
+        ["port: 22", "ports: 22"].map(field),
+        ["ports: 65536", "ports: '65535'"].map(field),
+        ["ports: 22/sctp", "ports: 22-23/udp"].map(field),
+        ["ports: []", "ports: [1]"].map(field),
+        ["onFailure: drop", "onFailure: direct"].map(field),
+        ["mode: audit", "mode: observe"].map(field),
+        ["to: 'http://b.example'", "to: '[fd00::9]:80'"].map(field),
+        ["from: argocd", "from: {namespaces: argocd}"].map(field),
+        ["from: {namespaces: Argo}", "from: {namespaces: [argo]}"].map(field),
+        ["from: {host: always}", "from: {host: only}"].map(field),
+        [
+            "from: {labels: {matchLabels: {a: b}}}",
+            "from: {labels: {a: b}}",
+        ]
+        .map(field),
+        ["nodes: [a=b]", "nodes: a=b"].map(field),
+        ["nodes: 'a: b'", "nodes: {example.com/a: 1}"].map(field),
+        ["", "interface: a"].map(exit),
+        [
+            "interface: a, delegateTo: b",
+            "interface: a, delegateTo: b, allow: 10.0.0.1",
+        ]
+        .map(exit),
+    ];
+    for [mistake, mended] in pairs {
+        let verdicts = |text| (errors(&read(text)).is_empty(), passes(text));
+        assert_eq!(verdicts(&mistake), (false, false), "{mistake}");
+        assert_eq!(verdicts(&mended), (true, true), "{mended}");
+    }
+}
