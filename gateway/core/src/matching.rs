@@ -53,7 +53,7 @@ pub struct Rank {
 impl Rank {
     pub fn of(route: &Route, destination: &Destination) -> Self {
         let (by_name, prefix_len) = match destination {
-            Destination::Name(_) => (true, 0),
+            Destination::Name(_) | Destination::Wildcard(_) => (true, 0),
             Destination::Cidr(net) => (false, net.prefix_len()),
         };
         Self {
@@ -104,6 +104,7 @@ impl Destination {
     pub fn prefixes(&self, answers: &Answers) -> Vec<IpNet> {
         match self {
             Self::Cidr(net) => vec![*net],
+            Self::Wildcard(_) => Vec::new(),
             Self::Name(name) => addresses_of(name, answers).map(IpNet::from).collect(),
         }
     }

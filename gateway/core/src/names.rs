@@ -68,7 +68,7 @@ impl Route {
             .chain(&self.except)
             .filter_map(|destination| match destination {
                 Destination::Name(name) => Some(name),
-                Destination::Cidr(_) => None,
+                Destination::Cidr(_) | Destination::Wildcard(_) => None,
             });
         let target = self.to.iter().filter_map(|to| match &to.server {
             Server::Name(name) => Some(name),

@@ -204,6 +204,8 @@ fn route() -> impl Strategy<Value = Route> {
             nodes: Default::default(),
             mode: Default::default(),
             team: None,
+            address: Default::default(),
+            resolver: None,
         })
 }
 

@@ -23,7 +23,7 @@ pub use accepted::Accepted;
 pub use labels::LabelSelector;
 pub use last_good::LastGood;
 pub use model::*;
-pub use read::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, parse_namespace};
+pub use read::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, parse_name, parse_namespace};
 pub use source::{Origin, Source};
 
 use std::{

@@ -1,6 +1,10 @@
 //! The configuration, after it has been read, checked and merged.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -29,6 +33,9 @@ pub struct Exit {
     /// What those teams may reach. Sorted.
     #[serde(default)]
     pub allow: Vec<IpNet>,
+    /// Resolves the names of its routes, and is asked through it.
+    #[serde(default)]
+    pub resolver: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +61,24 @@ pub struct Route {
     /// `None`: it is the operator's.
     #[serde(default)]
     pub team: Option<Team>,
+    #[serde(default)]
+    pub address: Addressing,
+    /// The first exit in `via` that has a resolver now.
+    #[serde(default)]
+    pub resolver: Option<String>,
+}
+
+/// What pods are told for a route's names.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Addressing {
+    /// The name's own addresses, or those of `to`.
+    #[default]
+    Real,
+    /// A stand-in address for each name.
+    Virtual,
 }
 
 #[derive(
@@ -97,6 +122,8 @@ pub enum Destination {
     Cidr(IpNet),
     /// Lower-case ASCII, with no trailing dot.
     Name(String),
+    /// Every name below this one, at any depth. Empty for the bare `*`.
+    Wildcard(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -179,6 +206,18 @@ impl Exit {
     }
 }
 
+impl Route {
+    /// With the resolver that `exits` give it.
+    pub(super) fn with_resolver<'a>(mut self, exits: impl Fn(&str) -> Option<&'a Exit>) -> Self {
+        let has_resolver = |name: &&String| exits(name).is_some_and(|exit| exit.resolver.is_some());
+        self.resolver = match &self.via {
+            Via::Direct => None,
+            Via::Exits(names) => names.iter().find(has_resolver).cloned(),
+        };
+        self
+    }
+}
+
 impl PortRange {
     pub fn contains(&self, protocol: Protocol, port: u16) -> bool {
         protocol != Protocol::Ping
@@ -193,6 +232,8 @@ impl fmt::Display for Destination {
             Self::Cidr(net) if net.prefix_len() == net.max_prefix_len() => net.addr().fmt(f),
             Self::Cidr(net) => net.fmt(f),
             Self::Name(name) => f.write_str(name),
+            Self::Wildcard(base) if base.is_empty() => f.write_str("*"),
+            Self::Wildcard(base) => write!(f, "*.{base}"),
         }
     }
 }

@@ -143,11 +143,8 @@ fn to_cannot_point_into_another_source_s_cluster() {
 #[test]
 fn what_this_version_lacks_is_refused() {
     let unsupported = "not supported by this version";
-    for field in ["except: '*.example'", "door: true", "address: virtual"] {
-        assert_breaks(&format!("match: a.example\nvia: t\n{field}"), unsupported);
-    }
+    assert_breaks("match: a.example\nvia: t\ndoor: true", unsupported);
     for field in [
-        "resolver",
         "probe",
         "exclusive",
         "wireguard",

@@ -104,6 +104,19 @@ fn both_accept_and_refuse_the_same() {
         ["10.0.0.256", "10.0.0.255"].map(matching),
         ["'fd00::/129'", "'fd00::/128'"].map(matching),
         ["'a.example, b.example'", "[a.example, b.example]"].map(matching),
+        ["'a.*.example'", "'*.a.example'"].map(matching),
+        ["'*example'", "'*'"].map(matching),
+        ["address: fake", "address: virtual"].map(field),
+        [
+            "interface: a, resolver: dns.example",
+            "interface: a, resolver: '[fd00::53]:5353'",
+        ]
+        .map(exit),
+        [
+            "interface: a, resolver: 10.0.0.0/8",
+            "interface: a, resolver: 10.0.0.53",
+        ]
+        .map(exit),
         ["[]", "[a.example]"].map(matching),
         ["port: 22", "ports: 22"].map(field),
         ["ports: 65536", "ports: '65535'"].map(field),

@@ -122,7 +122,7 @@ fn stray_exceptions(route: &Route, report: &mut Report) {
     for exception in &route.except {
         let is_stray = match exception {
             Destination::Cidr(net) => names.is_empty() && !ranges.overlap(*net),
-            Destination::Name(_) => {
+            Destination::Name(_) | Destination::Wildcard(_) => {
                 names.len() == route.matches.len() && !names.contains(exception)
             }
         };
@@ -157,6 +157,6 @@ fn wide_match(route: &Route, private: &[(IpNet, u8)], report: &mut Report) {
 fn cidr(destination: &Destination) -> Option<IpNet> {
     match destination {
         Destination::Cidr(net) => Some(*net),
-        Destination::Name(_) => None,
+        Destination::Name(_) | Destination::Wildcard(_) => None,
     }
 }

@@ -90,7 +90,7 @@ fn in_force(route: &Route, exits: &BTreeMap<String, Exit>) -> Option<Route> {
             return (route.mode == Mode::Enforce).then(|| rejecting(route));
         }
     }
-    Some(route)
+    Some(route.with_resolver(|name| exits.get(name)))
 }
 
 pub fn report_standing(route: &Route, report: &mut Report) {

@@ -1,24 +1,24 @@
 //! Addresses, ranges and names. An error says what was probably meant, and never guesses it.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use idna::AsciiDenyList;
 use ipnet::IpNet;
 
 use super::{port, reader::boolean};
-use crate::config::{
-    Destination, Server, Target,
-    wording::{quote, unsupported},
-};
+use crate::config::{Destination, Server, Target, wording::quote};
 
 const MAX_NAME_LEN: usize = 253;
 const MAX_LABEL_LEN: usize = 63;
+const DNS_PORT: u16 = 53;
 
 pub fn destination(text: &str) -> Result<Destination, String> {
     refuse_url(text)?;
-    if text.starts_with(['*', '.']) {
-        let what = format!("a wildcard such as {}", quote(text));
-        return Err(unsupported(&what, "list each name in full"));
+    if text.starts_with('.') {
+        return Err(format!(
+            "{} starts with a dot; for every name below a domain, write `\"*.example.com\"`",
+            quote(text)
+        ));
     }
     if let Some((host, port)) = split_port(text)
         && port.bytes().all(|byte| byte.is_ascii_digit())
@@ -29,11 +29,50 @@ pub fn destination(text: &str) -> Result<Destination, String> {
             "{whole} has a port; write {host} alone, and put the port in `ports`"
         ));
     }
-    if looks_like_address(text) {
+    if text == "*" {
+        Ok(Destination::Wildcard(String::new()))
+    } else if looks_like_address(text) && !text.starts_with('*') {
         cidr(text).map(Destination::Cidr)
+    } else if text.contains('*') {
+        wildcard(text).map(Destination::Wildcard)
     } else {
         name(text).map(Destination::Name)
     }
+}
+
+/// The name after `*.`.
+fn wildcard(text: &str) -> Result<String, String> {
+    match text.strip_prefix("*.") {
+        Some(base) if !base.contains('*') => dns_name(base, text),
+        _ => Err(format!(
+            "{} has a `*` that is not the whole first part; write `\"*.example.com\"`, which \
+             matches every depth below `example.com`",
+            quote(text)
+        )),
+    }
+}
+
+/// An address with an optional port.
+pub fn resolver(text: &str) -> Result<SocketAddr, String> {
+    if text.contains(['/', '*', ',']) {
+        return Err(format!(
+            "{} is not one resolver; write one address, with an optional `:port`",
+            quote(text)
+        ));
+    }
+    let Target { server, port } = target(text)?;
+    let Server::Address(address) = server else {
+        return Err(format!(
+            "{} is a name; write the resolver's address, as in `resolver: 100.100.100.100`",
+            quote(text)
+        ));
+    };
+    if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
+        return Err(format!(
+            "`{address}` cannot be reached through an exit; name a resolver behind the exit"
+        ));
+    }
+    Ok(SocketAddr::new(address, port.unwrap_or(DNS_PORT)))
 }
 
 pub fn target(text: &str) -> Result<Target, String> {
@@ -131,14 +170,19 @@ fn not_an_address(text: &str, host: &str) -> String {
     format!("{} {why}", quote(text))
 }
 
-/// Lower-case ASCII with no trailing dot, as it appears in a DNS query.
-fn name(text: &str) -> Result<String, String> {
-    let refuse = |why: &str| Err(format!("{} {why}", quote(text)));
+pub fn name(text: &str) -> Result<String, String> {
     if boolean(text).is_some() {
-        return refuse(
-            "reads as a YAML boolean; write a full name, or add a trailing dot if this is one",
-        );
+        return Err(format!(
+            "{} reads as a YAML boolean; write a full name, or add a trailing dot if this is one",
+            quote(text)
+        ));
     }
+    dns_name(text, text)
+}
+
+/// Lower-case ASCII with no trailing dot, as it appears in a DNS query. Errors quote `written`.
+fn dns_name(text: &str, written: &str) -> Result<String, String> {
+    let refuse = |why: &str| Err(format!("{} {why}", quote(written)));
     if text.contains([' ', '\t']) {
         return refuse("has a space in it; remove it, or write several values as a list: `[a, b]`");
     }

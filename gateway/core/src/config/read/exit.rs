@@ -26,9 +26,8 @@ pub struct ExitEntry {
 
 const EXIT: Schema = Schema {
     what: "an exit, such as `{interface: tailscale0}`",
-    fields: &["interface", "delegateTo", "allow"],
+    fields: &["interface", "resolver", "delegateTo", "allow"],
     unsupported: &[
-        Unsupported::field("resolver"),
         Unsupported::field("probe"),
         Unsupported::unless("exclusive", "false"),
         Unsupported::field("wireguard"),
@@ -69,12 +68,17 @@ fn read(reader: &mut Reader, key: &Node, node: &Node) -> Option<Exit> {
             "this exit has no `interface`; name its device, as in `interface: tailscale0`",
         );
     }
-    let (delegate_to, allow) = delegation(reader, &fields?);
+    let fields = fields?;
+    let (delegate_to, allow) = delegation(reader, &fields);
+    let resolver = fields
+        .get("resolver")
+        .and_then(|node| reader.value("resolver", node, address::resolver));
     let exit = Exit {
         interface: reader.value("interface", interface?, device)?,
         place: reader.place(key),
         delegate_to,
         allow,
+        resolver,
     };
     (reader.errors == errors_before).then_some(exit)
 }

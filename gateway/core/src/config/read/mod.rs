@@ -10,6 +10,7 @@ mod route;
 mod selector;
 mod team;
 
+pub use address::name as parse_name;
 pub use exit::ExitEntry;
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
 pub use route::RouteEntry;

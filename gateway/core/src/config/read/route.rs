@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     config::{
-        Destination, MAX_VIA, Mode, OnFailure, PortRange, Route, Standing, Via,
+        Addressing, Destination, MAX_VIA, Mode, OnFailure, PortRange, Route, Standing, Via,
         source::owner,
         wording::{closest, quote},
         yaml::{Node, Value},
@@ -49,15 +49,13 @@ const ROUTE: Schema = Schema {
         "ports",
         "from",
         "to",
+        "address",
         "via",
         "onFailure",
         "nodes",
         "mode",
     ],
-    unsupported: &[
-        Unsupported::unless("door", "false"),
-        Unsupported::unless("address", "real"),
-    ],
+    unsupported: &[Unsupported::unless("door", "false")],
 };
 
 pub fn read(reader: &mut Reader, node: &Node) {
@@ -104,12 +102,22 @@ pub fn read(reader: &mut Reader, node: &Node) {
             .unwrap_or_default(),
         mode: optional(reader, &fields, "mode", mode).unwrap_or_default(),
         team: None,
+        address: optional(reader, &fields, "address", addressing).unwrap_or_default(),
+        resolver: None,
     };
     if let (Via::Direct, Some(to)) = (&route.via, fields.get("to")) {
         reader.error(
             to,
             "`to` does not go with `via: direct`; remove `to`, or name an exit in `via`",
         );
+    }
+    if let (Addressing::Virtual, Some(address)) = (route.address, fields.get("address")) {
+        let is_cidr = |each| matches!(each, &Destination::Cidr(_));
+        if route.via == Via::Direct {
+            reader.error(address, "`address: virtual` does not go with `via: direct`; remove it, or name an exit in `via`");
+        } else if reader.errors == errors_before && route.matches.iter().all(is_cidr) {
+            reader.error(address, "`address: virtual` gives names stand-in addresses, and `match` has no name; add one, or remove `address`");
+        }
     }
     let mode = fields.meant("mode").and_then(Node::text);
     let line_of = |field| fields.get(field).map(|node| reader.lines.locate(node.line));
@@ -164,7 +172,7 @@ fn matches(reader: &mut Reader, route: &Node, fields: &Fields) -> (Vec<Destinati
 fn destinations(reader: &mut Reader, field: &str, node: &Node) -> Vec<Destination> {
     let is_teams = reader.team.is_some();
     reader.list(field, node, |text| {
-        if is_teams && text.starts_with('*') {
+        if is_teams && text.starts_with(['*', '.']) {
             return Err("a team's route cannot have a wildcard; list each name in full".to_owned());
         }
         address::destination(text)
@@ -189,6 +197,17 @@ fn mode(text: &str) -> Result<Mode, String> {
         "observe" => Ok(Mode::Observe),
         _ => Err(format!(
             "unknown value {}; use `enforce` or `observe`",
+            quote(text)
+        )),
+    }
+}
+
+fn addressing(text: &str) -> Result<Addressing, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "real" => Ok(Addressing::Real),
+        "virtual" => Ok(Addressing::Virtual),
+        _ => Err(format!(
+            "unknown value {}; use `real` or `virtual`, and put a server's address in `to`",
             quote(text)
         )),
     }

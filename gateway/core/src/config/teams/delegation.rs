@@ -78,7 +78,9 @@ impl<'a> Delegation<'a> {
     /// The route as it is in force: for this namespace's pods alone, and rejecting no range that is
     /// not delegated. `None` if nothing is left of it.
     pub fn confine(&self, route: &Route) -> Option<Route> {
-        let mut route = route.clone();
+        let mut route = route
+            .clone()
+            .with_resolver(|name| self.exits.get(name).copied());
         route.from.namespaces = vec![self.namespace.to_owned()];
         route.from.host = Host::No;
         if route.standing == Standing::Broken {
@@ -88,6 +90,7 @@ impl<'a> Delegation<'a> {
                     .map(Destination::Cidr)
                     .collect(),
                 Destination::Name(_) => vec![each.clone()],
+                Destination::Wildcard(_) => Vec::new(),
             });
             route.matches = clipped.collect::<BTreeSet<_>>().into_iter().collect();
         }
@@ -169,7 +172,7 @@ fn outside(route: &Route, allow: &[IpNet]) -> Vec<IpNet> {
     let allow: Ranges = allow.iter().copied().collect();
     let matched = route.matches.iter().filter_map(|each| match each {
         Destination::Cidr(net) => Some(*net),
-        Destination::Name(_) => None,
+        Destination::Name(_) | Destination::Wildcard(_) => None,
     });
     let target = route.to.iter().filter_map(|to| match to.server {
         Server::Address(address) => Some(address.into()),
