@@ -20,6 +20,7 @@ const WAITS_FOR_START: usize = 5;
 pub struct Cluster {
     node: Host,
     dir: PathBuf,
+    flags: Vec<String>,
     api_server: Option<Process>,
     etcd: Process,
 }
@@ -27,6 +28,11 @@ pub struct Cluster {
 impl Cluster {
     /// A ready API server that knows the node [`NODE_NAME`].
     pub fn start(lab: &Lab) -> Self {
+        Self::start_with(lab, Vec::new())
+    }
+
+    /// With more flags for kube-apiserver.
+    pub fn start_with(lab: &Lab, flags: Vec<String>) -> Self {
         let (node, dir) = (lab.node.clone(), lab.dir().join("kube"));
         fs::create_dir(&dir).expect("the cluster's folder");
         let mut etcd = node.command("etcd");
@@ -44,6 +50,7 @@ impl Cluster {
         let mut cluster = Self {
             node,
             dir,
+            flags,
             api_server: None,
             etcd,
         };
@@ -69,6 +76,7 @@ impl Cluster {
             "--service-account-issuer=https://kubernetes.default.svc".to_owned(),
             "--authorization-mode=Node,RBAC".to_owned(),
         ]);
+        command.args(&self.flags);
         let mut server = self.node.spawn("kube-apiserver", command);
         let mut is_ready = || {
             assert_eq!(self.etcd.exit_status(), None, "etcd: {}", self.etcd.log());
@@ -95,6 +103,11 @@ impl Cluster {
 
     pub fn kill_api_server(&mut self) {
         self.api_server.take().expect("a running API server");
+    }
+
+    /// The API server's certificate, with its authority. Without one, it makes both when it starts.
+    pub fn certificate(&self) -> PathBuf {
+        self.dir.join("apiserver.crt")
     }
 
     pub fn kubeconfig(&self) -> PathBuf {
@@ -140,7 +153,8 @@ impl Cluster {
         byway
     }
 
-    fn command(&self) -> Command {
+    /// kubectl, as the cluster's administrator.
+    pub fn command(&self) -> Command {
         let mut kubectl = self.node.command("kubectl");
         kubectl
             .env("KUBECONFIG", self.kubeconfig())
@@ -161,8 +175,7 @@ impl Cluster {
             "users": [{"name": "admin", "user": {"token": TOKEN}}],
             "clusters": [{"name": "lab", "cluster": {
                 "server": format!("https://{}:6443", NODE.v4),
-                // The API server makes this when it first starts, and includes its authority.
-                "certificate-authority": self.dir.join("apiserver.crt"),
+                "certificate-authority": self.certificate(),
             }}],
         });
         for (name, text) in [

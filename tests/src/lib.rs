@@ -1,6 +1,8 @@
 //! The lab of network namespaces that the suites, the demo and the benchmark run in.
 
 pub mod git;
+pub mod http;
+pub mod in_cluster;
 pub mod kube;
 pub mod lab;
 pub mod scratch;

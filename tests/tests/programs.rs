@@ -59,6 +59,7 @@ fn the_benchmark_measures_every_path() {
         ("iptables masquerade", 4),
         ("proxy pod with DNAT", 4),
         ("SOCKS5 sidecar", 3),
+        ("1000 routes", 2),
     ] {
         let row = text
             .lines()
@@ -66,7 +67,10 @@ fn the_benchmark_measures_every_path() {
         let cells = row
             .unwrap_or_else(|| panic!("no {path} in\n{text}"))
             .split('|');
-        let figures = cells.filter(|cell| cell.trim().replace(',', "").parse::<f64>().is_ok());
+        let figures = cells
+            .skip(2)
+            .filter_map(|cell| cell.split_whitespace().next());
+        let figures = figures.filter(|figure| figure.replace(',', "").parse::<f64>().is_ok());
         assert_eq!(figures.count(), measures, "{path} in\n{text}");
     }
 }

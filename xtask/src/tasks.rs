@@ -93,7 +93,7 @@ pub fn demo(tools: &Tools) -> Result<()> {
 
 pub fn bench(tools: &Tools, arguments: &[&str]) -> Result<()> {
     require_root(LAB_PURPOSE)?;
-    provide(tools, &[Need::Build, Need::Lab, Need::Bench])?;
+    provide(tools, &[Need::Build, Need::Lab, Need::Bench, Need::Kube])?;
     announce("Building for release");
     cargo(
         tools,

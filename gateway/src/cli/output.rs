@@ -59,7 +59,7 @@ pub fn some_of<T: ToString>(items: &[T]) -> String {
     let mut words: Vec<String> = items.iter().take(SHOWN).map(T::to_string).collect();
     match items.len() {
         0 => words.push("-".to_owned()),
-        ..=SHOWN => {}
+        1..=SHOWN => {}
         len => words.push(format!("+{}", len - SHOWN)),
     }
     words.join(",")

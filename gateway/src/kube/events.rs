@@ -107,7 +107,10 @@ pub async fn announce(
                     ));
                     backoff.wait_after(&failure).await;
                     // One namespace's quota or policy must not hold up the others' Events.
-                    waiting.rotate_left(usize::from(failure.is_forbidden()));
+                    let namespace = verdict.names().0.to_owned();
+                    waiting
+                        .make_contiguous()
+                        .sort_by_key(|(_, it)| it.names().0 == namespace);
                 }
                 _ => {
                     waiting.pop_front();

@@ -46,11 +46,20 @@ impl Counter {
     }
 
     pub fn packets(&self) -> u64 {
+        self.read("packets")
+    }
+
+    /// With IP headers.
+    pub fn bytes(&self) -> u64 {
+        self.read("bytes")
+    }
+
+    fn read(&self, unit: &str) -> u64 {
         let listing = format!("nft list counter inet {} seen", self.table);
         let listing = self.host.run(&listing);
         let mut words = listing.split_whitespace();
-        words.find(|word| *word == "packets");
+        words.find(|word| *word == unit);
         let count = words.next().and_then(|count| count.parse().ok());
-        count.unwrap_or_else(|| panic!("no packet count in {listing}"))
+        count.unwrap_or_else(|| panic!("no count of {unit} in {listing}"))
     }
 }

@@ -78,6 +78,7 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
             Need::Kube => {
                 apt::install(&["openssl"])?;
                 apt::unpack(tools, &["etcd-server"])?;
+                apt::unpack(tools, &["tinyproxy-bin"])?;
                 conda::provide(tools, "kubernetes", &KUBERNETES, conda::Dependencies::Skip)?;
             }
             Need::Vm => kernels::provide(tools)?,

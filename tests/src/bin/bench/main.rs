@@ -1,5 +1,8 @@
 //! `cargo xtask bench`: byway beside its alternatives. docs/performance.md gives the method.
 
+mod api_load;
+mod cluster;
+mod edits;
 mod load;
 mod paths;
 mod socks;
@@ -30,12 +33,26 @@ struct Options {
     /// How long one measurement lasts
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..=1000))]
     milliseconds: u64,
+    /// Measure only how long a ConfigMap's edit takes to reach the kernel
+    #[arg(long)]
+    edits: bool,
+    /// Measure only one agent's load on the API server, and idle for this long
+    #[arg(long, value_name = "SECONDS", conflicts_with = "edits", value_parser = clap::value_parser!(u64).range(..=3000))]
+    api_load: Option<u64>,
 }
 
 fn main() {
     let options = Options::parse();
     let span = Duration::from_millis(options.milliseconds);
     scratch::keep_in_memory();
+    if let Some(idle) = options.api_load {
+        return print!("{}", api_load::measure(Duration::from_secs(idle)));
+    }
+    eprintln!("==> Editing a ConfigMap");
+    println!("{}", edits::measure(options.rounds));
+    if options.edits {
+        return;
+    }
     pin_to_one_core();
 
     eprintln!("==> Building a lab for each path");

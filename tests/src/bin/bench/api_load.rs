@@ -1,0 +1,127 @@
+//! What one agent asks of the API server. docs/scale.md gives the method.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use byway_tests::in_cluster::{self, API_SERVICE};
+use byway_tests::kube::NODE_NAME;
+use byway_tests::lab::{Byway, Counter, ExitKind, Lab, wait_until};
+use serde_json::json;
+
+use crate::cluster::{self, Api, EXIT};
+
+const PODS: u16 = 30;
+const ROUTES: u16 = 20;
+/// Long enough for what a step sets off to end.
+const SETTLE: Duration = Duration::from_secs(1);
+
+struct Meter<'a> {
+    audit_log: &'a Path,
+    to_server: Counter,
+    to_agent: Counter,
+    table: String,
+}
+
+pub fn measure(idle: Duration) -> String {
+    let lab = Lab::default();
+    let _tunnel = lab.exit(ExitKind::Ethernet, EXIT);
+    let audit_log = lab.dir().join("audit.log");
+    let api = Api::start(&lab, in_cluster::audit_flags(&audit_log));
+    let routes = |last: u8| cluster::routes(ROUTES, Ipv4Addr::new(100, 64, 0, last));
+    api.set_routes(&routes(1));
+    (0..PODS).for_each(|number| start_pod(&api, NODE_NAME, number));
+    let counter = |end| Counter::new(&lab.node, &format!("ip daddr {API_SERVICE} tcp {end} 6443"));
+    let mut meter = Meter {
+        audit_log: &audit_log,
+        to_server: counter("dport"),
+        to_agent: counter("sport"),
+        table: "| Step | Requests | Bytes sent | Bytes received |\n|---|---|--:|--:|\n".to_owned(),
+    };
+    let mut byway = in_cluster::byway(&lab);
+
+    // The short steps come first, so that they end before the first watch does.
+    meter.step(
+        &format!("Start, with {PODS} pods and {ROUTES} routes"),
+        || {
+            byway.start();
+            wait_for_event(&byway, "");
+        },
+    );
+    meter.step("A pod starts on this node", || {
+        start_pod(&api, NODE_NAME, PODS)
+    });
+    meter.step(&format!("{PODS} pods start on another node"), || {
+        (1..=PODS).for_each(|number| start_pod(&api, "node2", PODS + number));
+    });
+    meter.step("The ConfigMap is edited", || {
+        let before = announced(&byway);
+        api.set_routes(&routes(2));
+        wait_for_event(&byway, &before);
+    });
+    meter.step(&format!("Idle for {} s", idle.as_secs()), || {
+        thread::sleep(idle)
+    });
+    meter.table
+}
+
+impl Meter<'_> {
+    fn step(&mut self, name: &str, act: impl FnOnce()) {
+        let earlier = in_cluster::requests(self.audit_log).len();
+        let before = (self.to_server.bytes(), self.to_agent.bytes());
+        act();
+        thread::sleep(SETTLE);
+        let mut by_verb = BTreeMap::<String, usize>::new();
+        for request in in_cluster::requests(self.audit_log).iter().skip(earlier) {
+            let verb = request.action.split(' ').next().unwrap_or_default();
+            *by_verb.entry(verb.to_owned()).or_default() += 1;
+        }
+        let counts: Vec<_> = by_verb
+            .iter()
+            .map(|(verb, n)| format!("{n} {verb}"))
+            .collect();
+        self.table += &format!(
+            "| {name} | {} | {} | {} |\n",
+            if counts.is_empty() {
+                "none".to_owned()
+            } else {
+                counts.join(", ")
+            },
+            self.to_server.bytes() - before.0,
+            self.to_agent.bytes() - before.1
+        );
+    }
+}
+
+fn announced(byway: &Byway) -> String {
+    fs::read_to_string(byway.state_dir.join("events.json")).unwrap_or_default()
+}
+
+fn wait_for_event(byway: &Byway, before: &str) {
+    wait_until("the Event is sent", || announced(byway) != before);
+}
+
+/// Makes a pod, and changes its status three times, as a kubelet would.
+fn start_pod(api: &Api, node: &str, number: u16) {
+    let name = format!("pod{number}");
+    let containers = json!([{"name": "app", "image": "registry.example.com/app:1"}]);
+    let pod = json!({
+        "metadata": {"name": name, "labels": {"app": "example"}},
+        "spec": {"nodeName": node, "serviceAccountName": "byway", "containers": containers},
+    });
+    api.write("POST pods", &pod);
+    let address = format!("10.244.1.{}", number + 2);
+    for status in [
+        json!({"conditions": [{"type": "PodReadyToStartContainers", "status": "False"}]}),
+        json!({"podIP": address, "podIPs": [{"ip": address}]}),
+        json!({"phase": "Running"}),
+    ] {
+        api.write(
+            &format!("PATCH pods/{name}/status"),
+            &json!({"status": status}),
+        );
+    }
+}

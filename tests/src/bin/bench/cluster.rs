@@ -1,0 +1,68 @@
+//! A cluster with byway installed, and a quick way to write to its API server.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+
+use byway_tests::http;
+use byway_tests::in_cluster::{self, NAMESPACE};
+use byway_tests::kube::Cluster;
+use byway_tests::lab::{Lab, Process, wait_until};
+use serde_json::{Value, json};
+
+pub const EXIT: &str = "tunnel0";
+
+const KUBECTL_PROXY: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 8001);
+
+pub struct Api<'a> {
+    lab: &'a Lab,
+    _kubectl_proxy: Process,
+    _cluster: Cluster,
+}
+
+impl<'a> Api<'a> {
+    /// With byway installed, and one ConfigMap that has no routes yet.
+    pub fn start(lab: &'a Lab, flags: Vec<String>) -> Self {
+        let cluster = Cluster::start_with(lab, flags);
+        in_cluster::install(lab, &cluster);
+        let exits = format!("exits: {{tunnel: {{interface: {EXIT}}}}}");
+        cluster.apply_routes(NAMESPACE, "routes", &[("exits", &exits)]);
+        let mut kubectl = cluster.command();
+        kubectl.args(["proxy", "--port", &KUBECTL_PROXY.1.to_string()]);
+        let kubectl_proxy = lab.node.spawn("kubectl-proxy", kubectl);
+        wait_until("kubectl proxy listens", || {
+            http::connect(&lab.node, KUBECTL_PROXY.into()).is_ok()
+        });
+        Self {
+            lab,
+            _kubectl_proxy: kubectl_proxy,
+            _cluster: cluster,
+        }
+    }
+
+    /// `request` is a method and a path below the namespace. It must succeed.
+    pub fn write(&self, request: &str, body: &Value) {
+        let (method, path) = request.split_once(' ').expect("a method and a path");
+        let request = format!("{method} /api/v1/namespaces/{NAMESPACE}/{path}");
+        let answer = http::send(self.connect(), &request, &body.to_string()).expect("an answer");
+        assert!(answer.status < 300, "{request}: {answer:?}");
+    }
+
+    pub fn set_routes(&self, text: &str) {
+        self.write(
+            "PATCH configmaps/routes",
+            &json!({"data": {"routes": text}}),
+        );
+    }
+
+    fn connect(&self) -> TcpStream {
+        http::connect(&self.lab.node, SocketAddr::from(KUBECTL_PROXY)).expect("kubectl proxy")
+    }
+}
+
+/// `count` routes, of which the last is to `newest`.
+pub fn routes(count: u16, newest: Ipv4Addr) -> String {
+    let others = (1..count).map(|index| Ipv4Addr::from(0x6440_8000 + u32::from(index)));
+    let lines = others
+        .chain([newest])
+        .map(|address| format!("  - {{match: {address}, via: tunnel}}\n"));
+    format!("routes:\n{}", lines.collect::<String>())
+}

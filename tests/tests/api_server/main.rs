@@ -1,0 +1,32 @@
+//! The agent's side of a real API server, with the permissions and credentials of its pod.
+//!
+//! An API server takes seconds to start, so a test runs several cases on one.
+
+mod events;
+mod health;
+mod knowledge;
+mod outages;
+mod proxy;
+mod scene;
+
+use scene::Scene;
+
+#[test]
+fn the_agent_learns_the_cluster_with_the_role_and_the_proxy_that_it_has() {
+    let mut scene = Scene::new();
+    knowledge::the_clusters_ranges_are_never_captured(&mut scene);
+    knowledge::only_the_own_nodes_pods_are_followed(&scene);
+    knowledge::teams_configmaps_are_followed_only_on_request(&mut scene);
+    proxy::https_proxy_is_used_and_never_captured_unless_no_proxy_says_otherwise(&mut scene);
+    knowledge::a_missing_node_or_permission_is_only_a_warning(&mut scene);
+}
+
+#[test]
+fn the_agent_tells_the_kubelet_the_scheduler_and_the_author() {
+    let mut scene = Scene::new();
+    health::the_taint_stays_until_the_agent_is_ready(&mut scene);
+    health::a_taint_that_comes_later_is_removed_once_that_is_allowed(&scene);
+    health::a_new_agent_is_live_while_it_waits_and_takes_over_the_port(&mut scene);
+    health::nothing_else_is_served_and_idle_clients_keep_no_probe_out(&scene);
+    events::each_result_has_one_event_however_many_agents_there_are(&mut scene);
+}

@@ -1,0 +1,124 @@
+//! A node with a pod and a tunnel, in a cluster where byway is installed.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use byway_tests::in_cluster::{self, NAMESPACE, Request};
+use byway_tests::kube::Cluster;
+use byway_tests::lab::addresses::{ANY, PRIVATE};
+use byway_tests::lab::{
+    Byway, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_until,
+};
+
+pub const PORT: u16 = 7;
+pub const EXITS: &str = "exits:\n  tunnel: {interface: tunnel0}\n";
+
+pub struct Scene {
+    /// Not started.
+    pub byway: Byway,
+    pub cluster: Cluster,
+    pub pod: Pod,
+    audit_log: PathBuf,
+    _server: Server,
+    tunnel: Exit,
+    pub lab: Lab,
+}
+
+impl Scene {
+    pub fn new() -> Self {
+        let lab = Lab::default();
+        let (pod, tunnel) = (lab.pod(), lab.exit(ExitKind::Ethernet, "tunnel0"));
+        let audit_log = lab.dir().join("audit.log");
+        let cluster = Cluster::start_with(&lab, in_cluster::audit_flags(&audit_log));
+        in_cluster::install(&lab, &cluster);
+        cluster.apply_routes(NAMESPACE, "exits", &[("exits", EXITS)]);
+        Self {
+            byway: in_cluster::byway(&lab),
+            _server: Server::start(
+                &tunnel.servers,
+                Dual {
+                    v4: ANY.v4,
+                    ..PRIVATE
+                },
+                PORT,
+            ),
+            cluster,
+            pod,
+            audit_log,
+            tunnel,
+            lab,
+        }
+    }
+
+    /// An agent, not started, on a further node that reaches the API server through the first.
+    pub fn other_node(&self, number: u8) -> (Byway, Host) {
+        let name = format!("node{number}");
+        let (host, link) = (
+            self.lab.host(&name),
+            Dual::new([10, 0, number, 1], [0xfd00, 0, number.into()]),
+        );
+        self.lab.node.wire(&name, &host, "eth0");
+        self.lab.node.bring_up(&name, link);
+        host.bring_up("eth0", link.sibling(2));
+        host.route_by_default(link);
+        let mut byway = in_cluster::byway(&self.lab);
+        let enter = ["nsenter".to_owned(), format!("--net={}", host.netns_path())];
+        byway.launcher.splice(0..0, enter);
+        byway.launcher.push(format!("NODE_NAME={name}"));
+        byway.state_dir.set_file_name(format!("state-{name}"));
+        byway.pin_dir.set_file_name(&name);
+        (byway, host)
+    }
+
+    /// Makes the ConfigMap `name` hold one route.
+    pub fn route(&self, name: &str, matching: impl ToString) {
+        let matching = matching.to_string();
+        let text = format!("routes:\n  - {{name: only, match: {matching}, via: tunnel}}\n");
+        self.cluster
+            .apply_routes(NAMESPACE, name, &[("routes", &text)]);
+    }
+
+    pub fn delete(&self, name: &str) {
+        self.cluster
+            .kubectl(&format!("delete configmap {name} --namespace {NAMESPACE}"));
+    }
+
+    /// Whether a connection to an address behind the tunnel goes through it, or is left alone.
+    #[track_caller]
+    pub fn is_routed(&self, server: Dual) -> bool {
+        match self
+            .pod
+            .connect(Transport::Tcp, server.at(Family::V4, PORT))
+        {
+            Ok(connection) => connection.seen.from.ip() == self.tunnel.address.v4,
+            Err(error) if error.kind() == ErrorKind::NetworkUnreachable => false,
+            Err(error) => panic!("{}: {error}", server.v4),
+        }
+    }
+
+    /// Of the first few hosts behind the tunnel.
+    pub fn routed_hosts(&self) -> Vec<u8> {
+        (1..=5)
+            .filter(|host| self.is_routed(PRIVATE.sibling(*host)))
+            .collect()
+    }
+
+    pub fn requests(&self, action: &str) -> Vec<Request> {
+        let requests = in_cluster::requests(&self.audit_log).into_iter();
+        requests
+            .filter(|request| request.action == action)
+            .collect()
+    }
+}
+
+pub fn warns(byway: &Byway, words: &str) -> bool {
+    let problems = byway.status().problems;
+    problems
+        .iter()
+        .any(|problem| problem.message.contains(words))
+}
+
+#[track_caller]
+pub fn wait_for_warning(byway: &Byway, words: &str) {
+    wait_until(&format!("status says {words:?}"), || warns(byway, words));
+}
