@@ -142,7 +142,10 @@ impl Flow {
     /// Whether the sender may still hold an established TCP socket.
     #[inline(always)]
     pub fn sender_may_continue(&self) -> bool {
-        self.sent & (seen::ACK | seen::RESET) == seen::ACK && !self.closed_in_order()
+        // The sender's socket is established as soon as the server's answer reaches it.
+        let was_accepted = self.received & (seen::ACK | seen::RESET) == seen::ACK;
+        let was_established = self.sent & seen::ACK != 0 || was_accepted;
+        was_established && self.sent & seen::RESET == 0 && !self.closed_in_order()
     }
 }
 
@@ -167,6 +170,26 @@ mod tests {
     use core::mem::offset_of;
 
     use super::*;
+
+    #[test]
+    fn a_sender_may_continue_once_it_was_accepted_and_until_it_has_finished() {
+        let may_continue = |sent, received| {
+            Flow {
+                sent,
+                received,
+                ..Flow::zeroed()
+            }
+            .sender_may_continue()
+        };
+        assert!(!may_continue(seen::PACKET, 0));
+        assert!(!may_continue(seen::PACKET, seen::ACK | seen::RESET));
+        assert!(may_continue(seen::PACKET, seen::ACK));
+        assert!(may_continue(seen::ACK | seen::FIN, seen::ACK | seen::FIN));
+        assert!(!may_continue(
+            seen::ACK | seen::FIN,
+            seen::ACK | seen::FIN | seen::FIN_ACK
+        ));
+    }
 
     #[test]
     fn the_layout_is_that_of_format_1() {

@@ -21,8 +21,8 @@ use crate::files::{self, Files};
 const REREAD: Duration = Duration::from_secs(2);
 /// How long a file must stay missing or empty before that is believed.
 const ABSENCE: Duration = Duration::from_millis(400);
-/// How long to wait for a writer to close the file.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for a writer to close the file. One that has written nothing is waited for without end.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Calls `deliver` with the files now and after each change, until it returns false.
 pub fn spawn(path: PathBuf, deliver: impl Fn(Files) -> bool + Send + 'static) -> Result<()> {
@@ -63,8 +63,13 @@ impl Watch {
             while !self.being_written.is_empty()
                 && self.wait(give_up.saturating_duration_since(Instant::now()))
             {}
-            self.being_written.clear();
             let files = files::read(&self.path);
+            if let Some(before) = before
+                .filter(|before| !self.being_written.is_empty() && has_lost_text(before, &files))
+            {
+                return before.clone();
+            }
+            self.being_written.clear();
             let quiet_for = if before.is_some_and(|before| has_lost_text(before, &files)) {
                 ABSENCE
             } else {

@@ -57,6 +57,7 @@ const RUNNING_LOCK: &str = "running";
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeChanges {
+    pub pin_dir: Option<PathBuf>,
     pub added_clsact: BTreeSet<u32>,
     pub rp_filter_before: BTreeMap<u32, u32>,
 }
@@ -132,6 +133,11 @@ impl StateDir {
             )
         })?;
         self.try_lock(OWNER_LOCK)
+    }
+
+    /// False if someone has removed the folder, and with it the locks.
+    pub fn is_intact(&self) -> bool {
+        self.0.join(OWNER_LOCK).exists()
     }
 
     pub fn announce_running(&self) -> Result<Option<Lock>> {

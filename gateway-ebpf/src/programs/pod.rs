@@ -80,7 +80,8 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
     } else if way != Err(Stop::Pass) || (!is_reply && work.destination.identify == 0) {
         return way;
     }
-    ticket::issue(skb, work, is_reply);
+    // The node may have masqueraded an inbound datagram, and then only its own note can tell.
+    ticket::issue(skb, work, is_reply || !is_covered);
     Err(Stop::Pass)
 }
 

@@ -27,7 +27,7 @@ pub struct Ticket {
     expires: u64,
     /// One for each stamped packet that has not reached an uplink.
     uses: u64,
-    /// The pod has received a datagram from this peer.
+    /// It may be the reply to an inbound datagram.
     pub is_reply: u64,
 }
 

@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use crate::{
     config::Config,
     ids::id_of,
-    network::{Framing, Link, LinkKind, Network},
+    network::{Framing, Link, LinkKind, Network, is_link_local},
     problem::Problem,
 };
 
@@ -65,12 +65,10 @@ impl Exits {
             delivery::LAYER3
         }
         .into();
-        for address in link
-            .addresses
-            .iter()
-            .filter(|address| address.is_usable)
-            .map(|address| address.net.addr())
-        {
+        let usable = link.addresses.iter().filter(|address| address.is_usable);
+        let mut addresses: Vec<IpAddr> = usable.map(|address| address.net.addr()).collect();
+        addresses.sort_by_key(|address| is_link_local(*address));
+        for address in addresses {
             let key = ExitKey {
                 exit: id_of(name),
                 family: family::of(address).into(),

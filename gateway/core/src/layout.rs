@@ -72,10 +72,65 @@ impl Layout {
                 layout.problems.extend(survey.unsupported(link));
             }
         }
+        for name in uplinks
+            .iter()
+            .filter(|name| network.link_named(name).is_none())
+        {
+            layout.problems.push(Problem::warning(
+                Place::default(),
+                format!("--uplink names {name}, and there is no such interface"),
+            ));
+        }
         // One line for a kind of layout, however many pods have it.
         layout.problems.sort();
         layout.problems.dedup();
         layout
+    }
+
+    /// Where the stack may stop a routed connection's first packet before any hook sees it.
+    pub fn obstacles(
+        &self,
+        network: &Network,
+        captured: impl Iterator<Item = IpNet>,
+    ) -> Vec<Problem> {
+        let is_uplink = |route: &&KernelRoute| {
+            route.is_main
+                && route.gateway.is_none()
+                && self.roles.get(&route.ifindex) == Some(&Role::Uplink)
+        };
+        let is_ethernet = |route: &&KernelRoute| {
+            network
+                .links
+                .get(&route.ifindex)
+                .is_some_and(|link| link.framing == Framing::Ethernet)
+        };
+        let mut subnets: Vec<IpNet> = network
+            .routes
+            .iter()
+            .filter(is_uplink)
+            .filter(is_ethernet)
+            .map(|route| route.prefix)
+            .collect();
+        let mut dead_ends = network.dead_ends.clone();
+        let mut messages = Vec::new();
+        for prefix in captured {
+            let has_way_past = |end: &IpNet| {
+                network.routes.iter().any(|route| {
+                    route.prefix.contains(&prefix)
+                        && (!route.is_main || end.contains(&route.prefix))
+                })
+            };
+            messages.extend(dead_ends.extract_if(.., |end| end.contains(&prefix) && !has_way_past(end)).map(|end| {
+                format!("the node's blackhole, unreachable or prohibit route for {end} stops connections to {prefix} before byway sees them; remove it, since a route refuses by itself when its exit is down")
+            }));
+            messages.extend(subnets.extract_if(.., |subnet| subnet.contains(&prefix)).map(|subnet| {
+                format!("{prefix} lies in the node's own subnet {subnet}, so connections to it work only if a neighbour answers for the address; route it by way of a gateway")
+            }));
+        }
+        messages
+            .into_iter()
+            .map(|message| Problem::warning(Place::default(), message))
+            .collect()
     }
 }
 
@@ -104,14 +159,15 @@ impl Survey<'_> {
     }
 
     fn role(&self, link: &Link) -> Option<Role> {
-        if link.kind == LinkKind::Loopback
+        if matches!(link.kind, LinkKind::Loopback | LinkKind::Ifb)
             || link.framing == Framing::Unknown
-            || link.name == LAST_RESORT_PEER
         {
             return None;
         }
-        if link.name == LAST_RESORT {
-            return Some(Role::LastResort);
+        if [LAST_RESORT, LAST_RESORT_PEER].contains(&link.name.as_str())
+            && self.network.last_resort_end(&link.name).is_some()
+        {
+            return (link.name == LAST_RESORT).then_some(Role::LastResort);
         }
         if self.exits.contains(link.name.as_str()) {
             return Some(Role::Exit);
@@ -154,15 +210,25 @@ impl Survey<'_> {
                     .values()
                     .filter(|port| port.controller == Some(link.index));
                 ports.any(|port| {
-                    port.kind != LinkKind::Veth
+                    port.kind == LinkKind::Wire
                         || (port.peer.is_some() && is_named_like_uplink(&port.name))
                 })
             }
+            // One sign is not enough: a node may route by way of a pod, or give its veth a subnet.
             LinkKind::Veth => {
-                self.has_gateway(link) || (has_subnet(link) && is_named_like_uplink(&link.name))
+                let signs = [
+                    self.has_gateway(link),
+                    has_subnet(link),
+                    is_named_like_uplink(&link.name),
+                ];
+                signs.into_iter().filter(|sign| *sign).count() >= 2
             }
-            LinkKind::Netkit | LinkKind::OpenVswitch | LinkKind::Loopback | LinkKind::Vrf => false,
-            LinkKind::Other => true,
+            LinkKind::Netkit
+            | LinkKind::OpenVswitch
+            | LinkKind::Loopback
+            | LinkKind::Ifb
+            | LinkKind::Vrf => false,
+            LinkKind::Wire | LinkKind::Other => true,
         }
     }
 
@@ -188,7 +254,7 @@ impl Survey<'_> {
                 format!("pods use netkit devices: {slow}; set the CNI to use veth")
             }
             Some(bridge) if bridge.kind == LinkKind::Bridge && self.leads_out(bridge) => format!(
-                "pods on {} share that bridge with an uplink, so their traffic is not routed by this node and byway cannot capture it",
+                "pods on {} share that bridge with an uplink, so byway takes them for the node's neighbours and does not capture their traffic",
                 bridge.name
             ),
             Some(switch) if switch.kind == LinkKind::OpenVswitch => {

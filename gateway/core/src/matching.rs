@@ -60,7 +60,11 @@ impl Rank {
             is_operators: route.team.is_none(),
             by_name,
             prefix_len,
-            has_from: route.from != Selector::default(),
+            has_from: match route.team {
+                // Every route of a team has its namespace.
+                Some(_) => !route.from.labels.is_empty() || !route.from.cidrs.is_empty(),
+                None => route.from != Selector::default(),
+            },
             is_sound: route.standing != Standing::Broken,
         }
     }

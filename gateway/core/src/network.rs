@@ -13,6 +13,8 @@ pub struct Network {
     pub links: BTreeMap<u32, Link>,
     /// Unicast routes of every table but byway's own; one entry for each next hop.
     pub routes: Vec<KernelRoute>,
+    /// The blackhole, unreachable and prohibit routes of the main table.
+    pub dead_ends: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,6 +40,10 @@ pub enum LinkKind {
     Loopback,
     Veth,
     Bridge,
+    /// A network card, or a bond or VLAN on one.
+    Wire,
+    /// A shaper's device, which a packet meets before the firewall does.
+    Ifb,
     Vrf,
     Netkit,
     OpenVswitch,
@@ -78,6 +84,16 @@ pub struct KernelRoute {
 impl Network {
     pub fn link_named(&self, name: &str) -> Option<&Link> {
         self.links.values().find(|link| link.name == name)
+    }
+
+    /// One end of byway's own veth pair, and not a user's device of the same name.
+    pub fn last_resort_end(&self, name: &str) -> Option<&Link> {
+        let is_plain_veth = |name| {
+            self.link_named(name)
+                .is_some_and(|link| link.kind == LinkKind::Veth && link.peer.is_none())
+        };
+        self.link_named(name)
+            .filter(|_| is_plain_veth(LAST_RESORT) && is_plain_veth(LAST_RESORT_PEER))
     }
 
     pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {

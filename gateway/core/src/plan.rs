@@ -17,9 +17,13 @@ use crate::{
     exits::enclosing,
     ids::id_of,
     matching::{Answers, Rank, reserved},
+    rules,
 };
 
 const _: () = assert!(crate::config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
+
+/// For each of a team's pods. Overlapping routes multiply port ranges, which no limit on the text bounds.
+pub const MAX_TEAM_RULES: usize = 2048;
 
 /// A route, as it applies to one destination.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +32,8 @@ pub struct Candidate {
     pub ports: Vec<PortRange>,
     /// It only counts, so of its rule only `route` is set.
     pub is_observer: bool,
+    /// The namespace, if the route is a team's.
+    pub team: Option<String>,
     pub rule: Rule,
 }
 
@@ -52,6 +58,8 @@ pub struct Coverage {
 pub struct Plan {
     pub groups: Vec<Group>,
     pub destinations: BTreeMap<IpNet, Coverage>,
+    /// The teams whose routes are refused for needing more than [`MAX_TEAM_RULES`].
+    pub over_budget: BTreeSet<String>,
 }
 
 pub struct Inputs<'a> {
@@ -134,7 +142,38 @@ impl Plan {
             }
             enclosing.push((prefix, marks, coverage));
         }
+        plan.hold_teams_to_budget();
         plan
+    }
+
+    fn hold_teams_to_budget(&mut self) {
+        let mut costs: BTreeMap<&String, usize> = BTreeMap::new();
+        for candidate in self.groups.iter().flatten() {
+            if let Some(team) = &candidate.team {
+                *costs.entry(team).or_default() += rules::most_rules_for(&candidate.ports);
+            }
+        }
+        self.over_budget = costs
+            .into_iter()
+            .filter(|(_, cost)| *cost > MAX_TEAM_RULES)
+            .map(|(team, _)| team.clone())
+            .collect();
+        let is_over = |candidate: &&mut Candidate| {
+            candidate
+                .team
+                .as_ref()
+                .is_some_and(|team| self.over_budget.contains(team))
+        };
+        for candidate in self.groups.iter_mut().flatten().filter(is_over) {
+            candidate.ports.clear();
+            if candidate.rule.action == action::CARRY {
+                candidate.rule = Rule {
+                    route: candidate.rule.route,
+                    action: action::REFUSE_BROKEN,
+                    ..Rule::default()
+                };
+            }
+        }
     }
 
     pub fn candidates(&self, destination: IpAddr) -> &[Candidate] {
@@ -213,6 +252,11 @@ impl Marks {
                 is_target: is_target(routes[route]),
                 is_allowed: routes[route].allows(prefix),
             })
+            // Outside `allow`, a team's route can only refuse what it was meant to carry.
+            .filter(|member| {
+                member.is_allowed
+                    || matches!(&routes[member.route].via, Via::Exits(exits) if !exits.is_empty())
+            })
             .collect()
     }
 }
@@ -245,6 +289,7 @@ fn candidate(route: &Route, is_ipv4: bool, member: Member, inputs: &Inputs<'_>) 
         from: route.from.clone(),
         ports: route.ports.clone(),
         is_observer,
+        team: route.team.as_ref().map(|team| team.namespace.clone()),
         rule,
     }
 }

@@ -8,7 +8,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    config::{Host, Protocol},
+    config::{Host, PortRange, Protocol},
     matching::{Sender, ports_cover},
     plan::Candidate,
 };
@@ -104,6 +104,16 @@ fn rule_of(candidate: &Candidate, audience: Audience<'_>) -> Option<Rule> {
             ..Rule::default()
         }),
     }
+}
+
+/// An upper bound on the rules that a route with these ports adds to a group.
+pub fn most_rules_for(ports: &[PortRange]) -> usize {
+    let blocks =
+        |range: &PortRange| aligned_blocks(range.first.into(), u32::from(range.last) + 1).count();
+    1 + ports
+        .iter()
+        .map(|range| blocks(range) * if range.protocol.is_some() { 1 } else { 2 })
+        .sum::<usize>()
 }
 
 /// Splits `first..end` into blocks of 2^n ports that start at a multiple of their size: each start and n.

@@ -119,14 +119,14 @@ fn with_no_gateway_the_name_or_the_flag_decides() {
 fn a_bond_is_hooked_and_its_ports_are_not() {
     let mut node = Node::default();
     let bond = node.link("bond0", LinkKind::Other, None, Some("192.0.2.2/24"));
-    node.link("eno1", LinkKind::Other, Some(bond), None);
+    node.link("eno1", LinkKind::Wire, Some(bond), None);
     assert_eq!(node.layout().roles, BTreeMap::from([(bond, Role::Uplink)]));
 }
 
 #[test]
 fn layouts_that_byway_cannot_serve_are_reported_once() {
     let (mut node, bridge) = Node::with_bridge();
-    node.link("eno1", LinkKind::Other, Some(bridge), None);
+    node.link("eno1", LinkKind::Wire, Some(bridge), None);
     for number in 0..2 {
         node.link(&format!("veth{number}"), LinkKind::Veth, Some(bridge), None);
         node.link(&format!("lxc{number}"), LinkKind::Netkit, None, None);
@@ -187,4 +187,58 @@ fn a_reused_address_gets_a_new_generation() {
         owners.iter().next().unwrap().1.generation
     });
     assert_eq!(generations, [16, 16, 17]);
+}
+
+#[test]
+fn a_shapers_device_gets_no_hook_since_it_comes_before_the_firewall() {
+    let mut node = Node::default();
+    node.link("bwp1a2b", LinkKind::Ifb, None, None);
+    assert_eq!(node.layout().roles, BTreeMap::new());
+}
+
+#[test]
+fn a_route_by_way_of_a_pod_and_a_tap_on_its_bridge_leave_it_a_pod() {
+    let (mut node, bridge) = Node::with_bridge();
+    node.link("tap0", LinkKind::Other, Some(bridge), None);
+    let bridged = node.link("veth1", LinkKind::Veth, Some(bridge), None);
+    let router = node.link("cali1", LinkKind::Veth, None, None);
+    node.route("10.77.0.0/24", router, Some("10.244.9.2"));
+    assert_eq!(
+        node.layout().roles,
+        BTreeMap::from([(bridged, Role::Pod), (router, Role::Pod)])
+    );
+}
+
+#[test]
+fn a_users_tunnel_may_have_the_name_of_byways_own_device() {
+    let mut node = Node::default();
+    let tunnel = node.link("byway0", LinkKind::Other, None, None);
+    assert_eq!(
+        node.layout().roles,
+        BTreeMap::from([(tunnel, Role::Uplink)])
+    );
+    assert_eq!(node.0.last_resort_end("byway0"), None);
+}
+
+#[test]
+fn what_stops_a_first_packet_short_of_the_hook_is_reported() {
+    let mut node = Node::default();
+    let uplink = node.link("eno1", LinkKind::Wire, None, Some("192.0.2.2/24"));
+    node.route("192.0.2.0/24", uplink, None);
+    node.route("0.0.0.0/0", uplink, Some("192.0.2.1"));
+    node.0.dead_ends.push("100.64.0.0/10".parse().unwrap());
+    let obstacles = |prefix: &str| {
+        node.layout()
+            .obstacles(&node.0, [prefix.parse().unwrap()].into_iter())
+    };
+    assert!(obstacles("100.64.0.7/32")[0].message.contains("blackhole"));
+    assert!(
+        obstacles("192.0.2.9/32")[0]
+            .message
+            .contains("own subnet 192.0.2.0/24")
+    );
+    assert_eq!(
+        (obstacles("0.0.0.0/0"), obstacles("198.51.100.0/24")),
+        (vec![], vec![])
+    );
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     datapath::{Control, FlowTable, Pins, remove_hooks},
     net::{self, LastResort, Netlink},
-    state::StateDir,
+    state::{NodeChanges, StateDir},
 };
 
 pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
@@ -17,9 +17,21 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
             state.path().display()
         )
     })?;
+    if let Some(used) = state.read_or_set_aside::<NodeChanges>().pin_dir {
+        let is_in_reach =
+            pins.are_in_use()? || (pins.root() == used && pins.check_filesystem().is_ok());
+        ensure!(
+            is_in_reach,
+            "the agent's hooks are pinned in {}: give that --pin-dir, with the node's BPF filesystem mounted",
+            used.display()
+        );
+    }
     let netlink = Netlink::connect()?;
     let network = netlink.network().await?;
-    LastResort(&netlink).remove(&network).await?;
+    LastResort(&netlink)
+        .remove(&network)
+        .await
+        .context("cannot change the node's network; run this as root")?;
     // Twice: the first pass still has hooks to keep the reset connections from leaking, and the
     // second ends those that opened meanwhile.
     reset_flows(pins);

@@ -61,8 +61,11 @@ impl Configuration {
         (self.arrived, self.is_synced) = (Some(text_of(view)), true);
     }
 
-    /// Whether the operator's own text has an error, whatever teams have written.
-    pub fn has_own_errors(&self) -> bool {
+    /// Whether an error in the operator's own text has left it with no route.
+    pub fn has_lost_every_route(&self) -> bool {
+        if self.config.routes.iter().any(|route| route.team.is_none()) {
+            return false;
+        }
         let teams = self
             .text
             .iter()

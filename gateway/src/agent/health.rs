@@ -4,6 +4,7 @@ use anyhow::Result;
 use byway_core::{
     config::{Mode, Route, Via},
     layout::Role,
+    plan::MAX_TEAM_RULES,
     problem::{Place, Problem},
 };
 
@@ -75,10 +76,10 @@ impl Agent {
         let is_meant_to_capture = |route: &Route| {
             route.team.is_none() && route.mode == Mode::Enforce && route.via != Via::Direct
         };
-        let has_lost_every_route =
-            self.configuration.config.routes.is_empty() && self.configuration.has_own_errors();
+
         if blockers.is_empty()
-            && (has_lost_every_route || self.configuration.routes.iter().any(is_meant_to_capture))
+            && (self.configuration.has_lost_every_route()
+                || self.configuration.routes.iter().any(is_meant_to_capture))
             && self.plan.captured().next().is_none()
             && self.unsettled_name().is_none()
         {
@@ -100,6 +101,14 @@ impl Agent {
         );
         problems.extend(self.names.problems(&self.configuration.routes));
         problems.extend(self.selector_problems());
+        for team in &self.plan.over_budget {
+            problems.push(warning(format!("the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, so what they match is refused; use fewer port ranges, or fewer routes that overlap")));
+        }
+        problems.extend(
+            self.topology
+                .layout
+                .obstacles(&self.topology.network, self.plan.captured()),
+        );
         for (ifindex, failure) in self
             .hooks
             .failures

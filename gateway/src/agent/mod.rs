@@ -11,7 +11,7 @@ mod topology;
 
 use std::{future, net::SocketAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use byway_core::{identity::Attachment, names::Resolution};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -101,6 +101,11 @@ async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
         {
             agent.take_in(event);
         }
+        ensure!(
+            agent.state.is_intact(),
+            "{} was removed; start the agent again",
+            agent.state.path().display()
+        );
         agent.reconcile().await;
         health.beat(&agent.report.blockers);
         agent.cluster.set_ready(agent.report.blockers.is_empty());

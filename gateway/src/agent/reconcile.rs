@@ -29,7 +29,7 @@ use crate::{
     datapath::{Datapath, Hooks, Pins},
     net::{self, LastResort, Netlink},
     report::Report,
-    state::{Lock, StateDir},
+    state::{Lock, NodeChanges, StateDir},
 };
 
 const TICKS_PER_SWEEP: u64 = 5;
@@ -97,6 +97,8 @@ impl Agent {
         state.write(&report)?;
         let running = state.announce_running()?;
         let datapath = Datapath::load(&pins, &options.datapath)?;
+        state.read_or_set_aside::<NodeChanges>();
+        state.update(|changes: &mut NodeChanges| changes.pin_dir = Some(pins.root().to_owned()))?;
         let mut lookups = Lookups::new(options.resolver, datapath.own_sockets.clone(), events);
         lookups.cluster_dns = cluster.view.cluster_dns;
         Ok(Self {
@@ -151,6 +153,7 @@ impl Agent {
             Event::Attachments(attachments) => {
                 self.identities.attachments = attachments;
                 self.topology.poll_now();
+                self.due.hooks = true;
                 self.due.tables = true;
             }
             Event::NetworkChanged => self.due.network = true,
@@ -159,7 +162,7 @@ impl Agent {
                 self.identities.tick();
                 self.due.chores = true;
                 self.due.review |= take(&mut self.due.second_review);
-                self.due.hooks |= self.hooks.need_polling();
+                self.due.hooks |= self.hooks.tick();
             }
         }
     }
@@ -195,8 +198,12 @@ impl Agent {
         }
         self.cluster.announce(&self.configuration);
         self.follow_network(now).await?;
-        // An earlier agent's tables may know addresses and pods that this one has yet to learn.
-        let has_more_to_learn = || self.unsettled_name().is_some() || self.cluster.is_unknown();
+        // An earlier agent's tables may know routes, addresses and pods that this one has yet to learn.
+        let has_more_to_learn = || {
+            self.unsettled_name().is_some()
+                || self.cluster.is_unknown()
+                || self.configuration.has_lost_every_route()
+        };
         if !self.is_in_force && has_more_to_learn() && self.pins.are_in_use()? {
             return Ok(());
         }
@@ -323,10 +330,21 @@ impl Agent {
         let Topology {
             layout, network, ..
         } = &self.topology;
+        let recorded = self
+            .identities
+            .attachments
+            .iter()
+            .flat_map(|attachment| &attachment.interfaces);
+        let recorded: BTreeSet<&str> = recorded.map(String::as_str).collect();
+        let roles = self
+            .hooks
+            .without_unfinished_pods(&layout.roles, |ifindex| {
+                recorded.contains(self.topology.name_of(ifindex))
+            });
         self.hooks
             .ensure(
                 &mut self.datapath.programs,
-                &layout.roles,
+                &roles,
                 network,
                 &self.netlink,
                 &self.state,
@@ -384,7 +402,7 @@ impl Agent {
             .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
             .collect();
         let last_resort = LastResort(&self.netlink);
-        match network.link_named(LAST_RESORT) {
+        match network.last_resort_end(LAST_RESORT) {
             None if unroutable.is_empty() => {}
             Some(_) if unroutable.is_empty() => last_resort.remove(network).await?,
             Some(device) if self.hooks.complete.contains(&device.index) => {
@@ -393,8 +411,8 @@ impl Agent {
             Some(_) => {}
             None => {
                 last_resort.add_device().await?;
-                self.due.network = true;
-                return Box::pin(self.converge()).await;
+                // The kernel announces the device, and the next pass hooks it.
+                return Ok(());
             }
         }
         self.due.routing = false;

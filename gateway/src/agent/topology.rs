@@ -73,7 +73,21 @@ impl Topology {
             .values()
             .map(|exit| exit.interface.as_str())
             .collect();
-        let layout = Layout::of(&self.network, &exits, uplinks);
+        // An uplink stays one when it loses its routes.
+        let known = self
+            .layout
+            .roles
+            .iter()
+            .filter(|(_, role)| **role == Role::Uplink);
+        let known = known
+            .filter_map(|(ifindex, _)| self.network.links.get(ifindex))
+            .filter(|link| link.controller.is_none());
+        let uplinks: Vec<String> = known
+            .map(|link| &link.name)
+            .chain(uplinks)
+            .cloned()
+            .collect();
+        let layout = Layout::of(&self.network, &exits, &uplinks);
         if layout.pod_ranges != self.layout.pod_ranges {
             self.poll_now();
         }

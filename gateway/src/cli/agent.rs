@@ -67,7 +67,9 @@ pub struct Args {
     log: Level,
 }
 
-pub fn run(args: Args, node: Node) -> Result<ExitCode> {
+pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
+    // Last good routes are stored by path, which must not depend on how it was typed.
+    args.config = args.config.map(std::path::absolute).transpose()?;
     // Libraries stay quiet: their failures reach the report, and their debug lines may hold secrets.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), args.log);
     tracing_subscriber::registry()

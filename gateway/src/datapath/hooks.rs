@@ -29,6 +29,9 @@ pub enum Attach {
     Tc,
 }
 
+/// The first tick may come at once, so two make at least a second.
+const CNI_TICKS: u8 = 2;
+
 pub struct Hooks {
     pins: Pins,
     pub attach: Attach,
@@ -40,6 +43,8 @@ pub struct Hooks {
     pub outranked: BTreeSet<u32>,
     /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
     hooked: Option<BTreeSet<u32>>,
+    /// In ticks, up to [`CNI_TICKS`].
+    pod_ages: BTreeMap<u32, u8>,
 }
 
 impl Hooks {
@@ -62,12 +67,38 @@ impl Hooks {
             failures,
             outranked,
             hooked: None,
+            pod_ages: BTreeMap::new(),
         })
     }
 
-    /// The kernel announces changes to classic filters, but not to tcx programs.
-    pub fn need_polling(&self) -> bool {
-        self.attach == Attach::Tcx || !self.failures.is_empty()
+    /// Returns whether the hooks need a look: the kernel announces changes to classic filters, but not to tcx programs.
+    pub fn tick(&mut self) -> bool {
+        let has_young_pods = self.pod_ages.values().any(|ticks| *ticks < CNI_TICKS);
+        self.pod_ages
+            .values_mut()
+            .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
+        self.attach == Attach::Tcx || !self.failures.is_empty() || has_young_pods
+    }
+
+    /// The CNI's bandwidth plugin fails if our qdisc is there before its own. So with classic tc a
+    /// new pod waits until the runtime `has_recorded` it, or for a second; the uplink hook covers it meanwhile.
+    pub fn without_unfinished_pods(
+        &mut self,
+        roles: &BTreeMap<u32, Role>,
+        has_recorded: impl Fn(u32) -> bool,
+    ) -> BTreeMap<u32, Role> {
+        let mut roles = roles.clone();
+        if self.attach == Attach::Tc {
+            self.pod_ages
+                .retain(|ifindex, _| roles.contains_key(ifindex));
+            let first_age = if self.hooked.is_none() { CNI_TICKS } else { 0 };
+            roles.retain(|ifindex, role| {
+                *role != Role::Pod
+                    || *self.pod_ages.entry(*ifindex).or_insert(first_age) >= CNI_TICKS
+                    || has_recorded(*ifindex)
+            });
+        }
+        roles
     }
 
     pub async fn ensure(

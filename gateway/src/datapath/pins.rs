@@ -94,7 +94,7 @@ impl Pins {
             .with_context(|| format!("cannot look into {}; run this as root", self.root.display()))
     }
 
-    pub fn prepare(&self) -> Result<()> {
+    pub fn check_filesystem(&self) -> Result<()> {
         let existing = self
             .root
             .ancestors()
@@ -108,6 +108,11 @@ impl Pins {
                 self.root.display()
             );
         }
+        Ok(())
+    }
+
+    pub fn prepare(&self) -> Result<()> {
+        self.check_filesystem()?;
         for folder in [self.stored(), self.kept(), self.derived(), self.links()] {
             fs::create_dir_all(&folder).with_context(|| {
                 format!("cannot make {}; run the agent as root", folder.display())

@@ -44,9 +44,7 @@ impl LastResort<'_> {
             .0
             .change(Message::NewLink(pair), NLM_F_CREATE | NLM_F_EXCL)
             .await;
-        unless(&[libc::EEXIST], added).with_context(|| {
-            format!("cannot make {LAST_RESORT}, which stands in for a default route")
-        })
+        added.with_context(|| format!("cannot make the veth pair {LAST_RESORT} and {LAST_RESORT_PEER}, which stands in for a default route; rename any interface that has one of those names"))
     }
 
     pub async fn route(
@@ -57,7 +55,7 @@ impl LastResort<'_> {
     ) -> Result<()> {
         if !device.is_up {
             for link in network
-                .link_named(LAST_RESORT_PEER)
+                .last_resort_end(LAST_RESORT_PEER)
                 .into_iter()
                 .chain([device])
             {
@@ -111,7 +109,7 @@ impl LastResort<'_> {
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             self.set_rule(family, false).await?;
         }
-        let Some(device) = network.link_named(LAST_RESORT) else {
+        let Some(device) = network.last_resort_end(LAST_RESORT) else {
             return Ok(());
         };
         let mut message = LinkMessage::default();

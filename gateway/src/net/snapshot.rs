@@ -52,6 +52,13 @@ impl Netlink {
             .filter(|message| table_of(message) != last_resort::TABLE)
         {
             network.routes.extend(routes_of(message));
+            let is_dead_end = matches!(
+                message.header.kind,
+                RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit
+            );
+            network
+                .dead_ends
+                .extend(prefix_of(message).filter(|_| is_dead_end && is_main(message)));
         }
         Ok(network)
     }
@@ -126,7 +133,7 @@ fn link_of(message: LinkMessage) -> Link {
         kind: if header.flags.contains(LinkFlags::Loopback) {
             LinkKind::Loopback
         } else {
-            LinkKind::Other
+            LinkKind::Wire
         },
         ..Link::default()
     };
@@ -157,11 +164,14 @@ fn add_detail(link: &mut Link, detail: LinkInfo) {
     match detail {
         LinkInfo::Kind(InfoKind::Veth) => link.kind = LinkKind::Veth,
         LinkInfo::Kind(InfoKind::Bridge) => link.kind = LinkKind::Bridge,
+        LinkInfo::Kind(InfoKind::Ifb) => link.kind = LinkKind::Ifb,
+        LinkInfo::Kind(InfoKind::Bond | InfoKind::Team | InfoKind::Vlan) => {}
         LinkInfo::Kind(InfoKind::Vrf) => link.kind = LinkKind::Vrf,
         LinkInfo::Kind(InfoKind::Netkit) => link.kind = LinkKind::Netkit,
         LinkInfo::Kind(InfoKind::Other(kind)) if kind == "openvswitch" => {
             link.kind = LinkKind::OpenVswitch
         }
+        LinkInfo::Kind(_) => link.kind = LinkKind::Other,
         LinkInfo::Data(InfoData::Vxlan(settings)) => {
             link.remote = settings.into_iter().find_map(|setting| match setting {
                 InfoVxlan::Group(remote) => Some(remote.into()),
@@ -210,18 +220,38 @@ pub(super) fn table_of(message: &RouteMessage) -> u32 {
     table.unwrap_or(message.header.table.into())
 }
 
-pub(super) fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
-    let everything: IpAddr = match (message.header.kind, message.header.address_family) {
-        (RouteType::Unicast, AddressFamily::Inet) => Ipv4Addr::UNSPECIFIED.into(),
-        (RouteType::Unicast, AddressFamily::Inet6) => Ipv6Addr::UNSPECIFIED.into(),
-        _ => return Vec::new(),
+fn is_main(message: &RouteMessage) -> bool {
+    table_of(message) == u32::from(RouteHeader::RT_TABLE_MAIN)
+}
+
+fn prefix_of(message: &RouteMessage) -> Option<IpNet> {
+    let everything: IpAddr = match message.header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
     };
-    let (mut destination, mut metric, mut hops) = (everything, 0, Vec::new());
+    let destination = message
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            RouteAttribute::Destination(address) => ip_of(address),
+            _ => None,
+        });
+    IpNet::new(
+        destination.unwrap_or(everything),
+        message.header.destination_prefix_length,
+    )
+    .ok()
+}
+
+pub(super) fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
+    let Some(prefix) = prefix_of(message).filter(|_| message.header.kind == RouteType::Unicast)
+    else {
+        return Vec::new();
+    };
+    let (mut metric, mut hops) = (0, Vec::new());
     for attribute in &message.attributes {
         match attribute {
-            RouteAttribute::Destination(address) => {
-                destination = ip_of(address).unwrap_or(everything)
-            }
             RouteAttribute::Priority(priority) => metric = *priority,
             RouteAttribute::Oif(ifindex) => hops.push((*ifindex, gateway_of(&message.attributes))),
             RouteAttribute::MultiPath(paths) => hops.extend(
@@ -232,10 +262,7 @@ pub(super) fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
             _ => {}
         }
     }
-    let Ok(prefix) = IpNet::new(destination, message.header.destination_prefix_length) else {
-        return Vec::new();
-    };
-    let is_main = table_of(message) == u32::from(RouteHeader::RT_TABLE_MAIN);
+    let is_main = is_main(message);
     hops.into_iter()
         .map(|(ifindex, gateway)| KernelRoute {
             prefix,

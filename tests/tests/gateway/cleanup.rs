@@ -100,3 +100,16 @@ fn changes_nothing_on_a_clean_node_and_allows_a_fresh_start() {
     assert_eq!(scene.byway.flows().len(), 0);
     scene.assert_carries(&scene.pod);
 }
+
+#[test]
+fn with_another_pin_dir_than_the_agents_it_says_so_and_removes_nothing() {
+    let mut scene = Scene::running(Ethernet);
+    scene.byway.stop();
+    let elsewhere = scene.lab.bpffs().join("elsewhere");
+    let used = std::mem::replace(&mut scene.byway.pin_dir, elsewhere);
+    let output = scene.byway.command("cleanup").output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains(used.to_str().unwrap()));
+    scene.byway.pin_dir = used;
+    scene.assert_carries(&scene.pod);
+}

@@ -154,3 +154,23 @@ fn files_in_a_folder_merge_and_are_followed() {
         scene.byway.routes().len() == 1
     });
 }
+
+#[test]
+fn an_agent_that_cannot_read_its_configuration_leaves_the_old_routes_in_force() {
+    let mut scene = Scene::running(Ethernet);
+    scene.byway.stop();
+    let mut command = scene.byway.command("agent");
+    command.args(["--config", "/no/such/routes.yaml"]);
+    let _agent = scene.lab.node.spawn("mistyped", command);
+    wait_until("the missing file is reported", || {
+        let status = scene.byway.status();
+        status.running
+            && status
+                .problems
+                .iter()
+                .any(|problem| problem.message.contains("no such file"))
+    });
+    assert!(!scene.byway.is_ready());
+    scene.assert_carries(&scene.pod);
+    scene.assert_no_leak();
+}

@@ -152,3 +152,27 @@ fn the_node_still_serves_peers_that_come_in_by_the_exit() {
     }
     assert_eq!(scene.byway.flows().len(), 0);
 }
+
+#[test]
+fn replies_through_a_masqueraded_node_port_keep_their_path() {
+    let scene = Scene::new(Bridged, Ethernet);
+    let pod = scene.pod.address.v4;
+    scene.lab.node.nft(&format!(
+        "table ip node_ports {{
+            chain prerouting {{ type nat hook prerouting priority dstnat; udp dport 30053 dnat to {pod}:{PORT}; }}
+            chain postrouting {{ type nat hook postrouting priority srcnat; ct status dnat masquerade; }}
+        }}"
+    ));
+    let _server = Server::start(&scene.pod, scene.pod.address, PORT);
+    let routes = config(&[
+        &format!("match: {}, via: tunnel", list(PUBLIC)),
+        "match: 100.64.9.9, from: {cidrs: 10.244.9.0/24}, via: tunnel",
+    ]);
+    let scene = scene.start(&format!("cluster: {}\n{routes}", POD_NET.v4));
+
+    let socket = bind(&scene.lab.internet, Type::DGRAM, PUBLIC.at(V4, 0));
+    let connection = Connection::open(socket, NODE.at(V4, 30053)).unwrap();
+    assert_ne!(connection.seen.from.ip(), PUBLIC.of(V4));
+    connection.echo(100).unwrap();
+    assert_eq!(scene.byway.flows().len(), 0);
+}
