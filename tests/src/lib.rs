@@ -1,5 +1,6 @@
 //! The lab of network namespaces that the suites, the demo and the benchmark run in.
 
+pub mod dns;
 pub mod git;
 pub mod http;
 pub mod in_cluster;

@@ -60,6 +60,10 @@ fn the_benchmark_measures_every_path() {
         ("proxy pod with DNAT", 4),
         ("SOCKS5 sidecar", 3),
         ("1000 routes", 2),
+        ("routed, 32 at a time", 3),
+        ("routed, a socket each", 3),
+        ("unrouted, 32 at a time", 3),
+        ("unrouted, a socket each", 3),
     ] {
         let row = text
             .lines()

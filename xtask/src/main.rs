@@ -15,7 +15,7 @@ use tools::Tools;
 const USAGE: &str = "\
 Usage: cargo xtask TASK
 
-  setup [NEED...]   install tools for: build (the default), lint, lab, bench, kube, vm, all
+  setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, kube, vm, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
   test [ARG...]     every test; arguments go to `cargo test`
   demo              a git clone through a tunnel, in a throwaway lab

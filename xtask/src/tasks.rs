@@ -59,7 +59,15 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     require_root(LAB_PURPOSE)?;
     provide(
         tools,
-        &[Need::Build, Need::Lab, Need::Bench, Need::Kube, Need::Vm],
+        &[
+            Need::Build,
+            Need::Lab,
+            Need::CoreDns,
+            Need::Resolvers,
+            Need::Bench,
+            Need::Kube,
+            Need::Vm,
+        ],
     )?;
     announce("Building");
     // The same selection as the tests', so that features unify alike and nothing compiles twice.
@@ -93,7 +101,16 @@ pub fn demo(tools: &Tools) -> Result<()> {
 
 pub fn bench(tools: &Tools, arguments: &[&str]) -> Result<()> {
     require_root(LAB_PURPOSE)?;
-    provide(tools, &[Need::Build, Need::Lab, Need::Bench, Need::Kube])?;
+    provide(
+        tools,
+        &[
+            Need::Build,
+            Need::Lab,
+            Need::CoreDns,
+            Need::Bench,
+            Need::Kube,
+        ],
+    )?;
     announce("Building for release");
     cargo(
         tools,

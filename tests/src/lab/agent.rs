@@ -97,6 +97,11 @@ impl Byway {
         self.agent = Some(agent);
     }
 
+    #[track_caller]
+    pub fn process(&mut self) -> &mut Process {
+        self.agent.as_mut().expect("a running agent")
+    }
+
     /// SIGKILL.
     pub fn kill(&mut self) {
         let mut agent = self.agent.take().expect("a running agent");
@@ -184,6 +189,11 @@ impl Byway {
     }
 
     #[track_caller]
+    pub fn names(&self) -> Vec<report::Name> {
+        self.json("names")
+    }
+
+    #[track_caller]
     pub fn drops(&self, reason: &str) -> u64 {
         self.status().drops.get(reason).copied().unwrap_or(0)
     }
@@ -217,7 +227,7 @@ impl Drop for Byway {
             return;
         }
         // `status` includes the drop counters.
-        for subcommand in ["status", "routes", "exits", "flows"] {
+        for subcommand in ["status", "routes", "exits", "names", "flows"] {
             if let Ok(output) = self.command(subcommand).output() {
                 let text = [output.stdout, output.stderr].concat();
                 let text = String::from_utf8_lossy(&text);

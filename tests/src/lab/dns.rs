@@ -1,17 +1,20 @@
-//! A DNS server whose records a test edits.
+//! A DNS server whose records a test edits. It answers as a recursive resolver does.
 
 use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr, UdpSocket},
+    collections::{BTreeMap, BTreeSet},
+    io::{self, Read, Write},
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
     sync::{Arc, Mutex, MutexGuard},
+    thread,
 };
 
 use hickory_proto::{
-    op::{Message, ResponseCode},
-    rr::{RData, Record},
+    op::{Edns, Message, ResponseCode},
+    rr::{Name, RData, Record, RecordType, rdata::CNAME},
 };
+use socket2::Type;
 
-use super::{Host, Worker};
+use super::{Host, Transport, Worker, bind};
 
 /// Short, so that tests of freshness are quick.
 const TTL_SECONDS: u32 = 1;
@@ -19,49 +22,68 @@ const TTL_SECONDS: u32 = 1;
 pub struct Dns {
     pub address: SocketAddr,
     zone: Arc<Mutex<Zone>>,
-    _worker: Worker,
+    _workers: [Worker; 2],
 }
 
 #[derive(Default)]
 struct Zone {
-    records: BTreeMap<String, Vec<IpAddr>>,
+    records: BTreeMap<String, Vec<RData>>,
     queries: BTreeMap<String, u64>,
+    ttl: u32,
     failing: bool,
+    broken: BTreeSet<String>,
 }
 
 impl Dns {
     pub fn start(host: &Host, address: SocketAddr) -> Self {
-        let socket = host.enter(|| UdpSocket::bind(address));
-        let socket = socket.expect("the DNS server's port");
-        let zone = Arc::new(Mutex::new(Zone::default()));
-        let served = Arc::clone(&zone);
-        let worker = Worker::on_readable(socket, move |socket| {
-            let mut query = [0; 1500];
-            if let Ok((length, client)) = socket.recv_from(&mut query)
-                && let Some(reply) = served.lock().expect("the zone").answer(&query[..length])
-            {
-                let _ = socket.send_to(&reply, client);
-            }
-        });
+        let zone = Arc::new(Mutex::new(Zone {
+            ttl: TTL_SECONDS,
+            ..Zone::default()
+        }));
         Self {
             address,
+            _workers: [
+                serve_udp(host, address, Arc::clone(&zone)),
+                serve_tcp(host, address, Arc::clone(&zone)),
+            ],
             zone,
-            _worker: worker,
         }
     }
 
     /// Replaces the records of `name`, given in lower case with no trailing dot.
+    /// `*.example.com` stands for every name one label below that has no records of its own.
     pub fn set(&self, name: &str, addresses: &[IpAddr]) {
-        self.zone().records.insert(name.into(), addresses.into());
+        let records = addresses.iter().copied().map(RData::from).collect();
+        self.zone().records.insert(name.into(), records);
+    }
+
+    pub fn add(&self, name: &str, record: RData) {
+        let mut zone = self.zone();
+        zone.records.entry(name.into()).or_default().push(record);
+    }
+
+    pub fn alias(&self, name: &str, target: &str) {
+        let target = Name::from_ascii(format!("{target}.")).expect("a valid name");
+        let records = vec![RData::CNAME(CNAME(target))];
+        self.zone().records.insert(name.into(), records);
     }
 
     pub fn remove(&self, name: &str) {
         self.zone().records.remove(name);
     }
 
+    pub fn set_ttl(&self, seconds: u32) {
+        self.zone().ttl = seconds;
+    }
+
     /// While failing, it answers everything with SERVFAIL.
     pub fn set_failing(&self, failing: bool) {
         self.zone().failing = failing;
+    }
+
+    /// Answers this one name with SERVFAIL.
+    pub fn break_name(&self, name: &str) {
+        self.zone().broken.insert(name.into());
     }
 
     pub fn queries_for(&self, name: &str) -> u64 {
@@ -73,30 +95,84 @@ impl Dns {
     }
 }
 
-impl Zone {
-    fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
-        let query = Message::from_vec(query).ok()?;
-        let question = query.queries.first()?;
-        let name = question.name().to_ascii().to_lowercase();
-        let name = name.trim_end_matches('.');
-        *self.queries.entry(name.to_owned()).or_default() += 1;
-
-        let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
-        reply.metadata.recursion_desired = query.metadata.recursion_desired;
-        reply.metadata.recursion_available = true;
-        reply.add_query(question.clone());
-        match self.records.get(name) {
-            _ if self.failing => reply.metadata.response_code = ResponseCode::ServFail,
-            None => reply.metadata.response_code = ResponseCode::NXDomain,
-            Some(addresses) => {
-                let records = addresses
-                    .iter()
-                    .map(|address| RData::from(*address))
-                    .filter(|data| data.record_type() == question.query_type())
-                    .map(|data| Record::from_rdata(question.name().clone(), TTL_SECONDS, data));
-                reply.add_answers(records);
-            }
+fn serve_udp(host: &Host, address: SocketAddr, zone: Arc<Mutex<Zone>>) -> Worker {
+    let socket = UdpSocket::from(bind(host, Type::DGRAM, address));
+    Worker::on_readable(socket, move |socket| {
+        let mut query = [0; 1500];
+        if let Ok((length, client)) = socket.recv_from(&mut query)
+            && let Some(reply) = answer(&zone, &query[..length], Transport::Udp)
+        {
+            let _ = socket.send_to(&reply, client);
         }
-        reply.to_vec().ok()
+    })
+}
+
+fn serve_tcp(host: &Host, address: SocketAddr, zone: Arc<Mutex<Zone>>) -> Worker {
+    let socket = bind(host, Type::STREAM, address);
+    socket.listen(128).expect("listening");
+    Worker::on_readable(TcpListener::from(socket), move |listener| {
+        if let Ok((stream, _)) = listener.accept() {
+            let zone = Arc::clone(&zone);
+            thread::spawn(move || converse(stream, &zone));
+        }
+    })
+}
+
+fn converse(mut stream: TcpStream, zone: &Mutex<Zone>) -> io::Result<()> {
+    loop {
+        let mut length = [0; 2];
+        stream.read_exact(&mut length)?;
+        let mut query = vec![0; u16::from_be_bytes(length).into()];
+        stream.read_exact(&mut query)?;
+        let reply = answer(zone, &query, Transport::Tcp).ok_or(io::ErrorKind::InvalidData)?;
+        stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat())?;
     }
+}
+
+fn answer(zone: &Mutex<Zone>, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
+    let query = Message::from_vec(query).ok()?;
+    let question = query.queries.first()?;
+    let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
+    reply.metadata.recursion_desired = query.metadata.recursion_desired;
+    reply.metadata.recursion_available = true;
+    reply.add_query(question.clone());
+    if query.edns.is_some() {
+        reply.set_edns(Edns::new());
+    }
+
+    let mut zone = zone.lock().expect("the zone");
+    *zone.queries.entry(key(question.name())).or_default() += 1;
+    reply.metadata.response_code =
+        zone.collect(question.name(), question.query_type(), &mut reply.answers);
+
+    let whole = reply.to_vec().ok()?;
+    if transport == Transport::Udp && whole.len() > query.max_payload().into() {
+        return reply.truncate().to_vec().ok();
+    }
+    Some(whole)
+}
+
+impl Zone {
+    fn collect(&self, name: &Name, kind: RecordType, answers: &mut Vec<Record>) -> ResponseCode {
+        if self.failing || self.broken.contains(&key(name)) {
+            return ResponseCode::ServFail;
+        }
+        let wildcard = || self.records.get(&format!("*.{}", key(&name.base_name())));
+        let Some(records) = self.records.get(&key(name)).or_else(wildcard) else {
+            return ResponseCode::NXDomain;
+        };
+        let record = |data: &RData| Record::from_rdata(name.clone(), self.ttl, data.clone());
+        if let [alias @ RData::CNAME(target)] = &records[..] {
+            answers.push(record(alias));
+            return self.collect(target, kind, answers);
+        }
+        let wanted = |data: &&RData| kind == RecordType::ANY || data.record_type() == kind;
+        answers.extend(records.iter().filter(wanted).map(record));
+        ResponseCode::NoError
+    }
+}
+
+fn key(name: &Name) -> String {
+    let name = name.to_ascii().to_lowercase();
+    name.trim_end_matches('.').to_owned()
 }

@@ -1,7 +1,7 @@
 //! What the CLI prints with `-o json`, declared apart from the product so that a change shows.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
 };
 
@@ -88,4 +88,18 @@ pub struct Traffic {
     pub bytes_out: u64,
     pub packets_in: u64,
     pub bytes_in: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Name {
+    pub name: String,
+    pub route: String,
+    pub addresses: BTreeSet<IpAddr>,
+    pub targets: BTreeSet<IpAddr>,
+    pub retired: BTreeSet<IpAddr>,
+    pub expires_in_seconds: Option<u64>,
+    pub origin: String,
+    pub resolver: Option<String>,
+    #[serde(rename = "virtual")]
+    pub is_virtual: bool,
 }

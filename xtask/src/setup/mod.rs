@@ -3,12 +3,15 @@
 mod apt;
 mod conda;
 mod kernels;
+mod resolvers;
 mod sshd;
 mod toolchain;
 
 use anyhow::Result;
 
 use crate::tools::Tools;
+
+const COREDNS: &str = "coredns=1.8.4";
 
 const LAB_CLIENTS: [&str; 12] = [
     "conntrack",
@@ -32,6 +35,8 @@ pub enum Need {
     Build,
     Lint,
     Lab,
+    CoreDns,
+    Resolvers,
     Bench,
     Kube,
     Vm,
@@ -46,10 +51,11 @@ impl Need {
                 "build" => &[Build],
                 "lint" => &[Lint],
                 "lab" => &[Lab],
+                "dns" => &[CoreDns, Resolvers],
                 "bench" => &[Bench],
                 "kube" => &[Kube],
                 "vm" => &[Vm],
-                "all" => &[Build, Lint, Lab, Bench, Kube, Vm],
+                "all" => &[Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Vm],
                 _ => return None,
             });
         }
@@ -74,6 +80,10 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::install(&LAB_CLIENTS)?;
                 sshd::provide(tools)?;
             }
+            Need::CoreDns => {
+                conda::provide(tools, "coredns", &[COREDNS], conda::Dependencies::Skip)?;
+            }
+            Need::Resolvers => resolvers::provide(tools)?,
             Need::Bench => apt::unpack(tools, &["microsocks"])?,
             Need::Kube => {
                 apt::install(&["openssl"])?;

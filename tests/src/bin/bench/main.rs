@@ -4,6 +4,7 @@ mod api_load;
 mod cluster;
 mod edits;
 mod load;
+mod names;
 mod paths;
 mod socks;
 mod table;
@@ -27,6 +28,9 @@ const FIRST_PORT: u16 = 10_000;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
+    /// Measure only DNS lookups
+    #[arg(long)]
+    names: bool,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000))]
     rounds: u16,
@@ -45,6 +49,10 @@ fn main() {
     let options = Options::parse();
     let span = Duration::from_millis(options.milliseconds);
     scratch::keep_in_memory();
+    if options.names {
+        pin_to_one_core();
+        return print!("{}", names::measure(options.rounds, span));
+    }
     if let Some(idle) = options.api_load {
         return print!("{}", api_load::measure(Duration::from_secs(idle)));
     }
@@ -79,6 +87,8 @@ fn main() {
 
     println!("{}", table::medians(&rows));
     println!("{}", table::ratios(&rows, paths::BYWAY));
+    drop(paths);
+    println!("{}", names::measure(options.rounds, span));
     println!(
         "{} rounds of {} ms on one core of {}.",
         options.rounds,

@@ -170,7 +170,7 @@ fn sidecar() -> Path {
 }
 
 /// A node with the rules that kube-proxy's iptables mode puts in every forwarded packet's way.
-fn kubernetes_node() -> Lab {
+pub fn kubernetes_node() -> Lab {
     let mut rules = String::from("*nat\n:KUBE-SERVICES - [0:0]\n-A PREROUTING -j KUBE-SERVICES\n");
     for service in 1..=SERVICES {
         let dialled = format!("-d 10.96.1.{service}/32 -p tcp --dport 80");

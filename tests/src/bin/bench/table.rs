@@ -61,7 +61,7 @@ fn table<'a>(
     text
 }
 
-fn quartiles(mut samples: Vec<f64>) -> Option<[f64; 3]> {
+pub fn quartiles(mut samples: Vec<f64>) -> Option<[f64; 3]> {
     samples.sort_by(f64::total_cmp);
     let last = samples.len().checked_sub(1)?;
     Some([0.25, 0.5, 0.75].map(|fraction| {
@@ -74,7 +74,7 @@ fn quartiles(mut samples: Vec<f64>) -> Option<[f64; 3]> {
     }))
 }
 
-fn with_commas(number: u64) -> String {
+pub fn with_commas(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),
         thousands => format!("{},{:03}", with_commas(thousands), number % 1000),

@@ -1,0 +1,87 @@
+//! DNS while the agent is dead or frozen.
+
+use nix::sys::signal::Signal;
+
+use crate::scene::*;
+
+const KNOWN: &str = "known.corp.example.com";
+const UNKNOWN: &str = "unknown.corp.example.com";
+
+#[test]
+fn known_names_resolve_and_unknown_ones_fail_without_the_agent() {
+    let scene = Scene::new();
+    let dns = &scene.lab.dns;
+    dns.set(KNOWN, &OTHER.both());
+    dns.set("*.corp.example.com", &PUBLIC.both());
+    let many: Vec<_> = (1..=200).map(|host| [100, 64, 9, host].into()).collect();
+    dns.set("many.corp.example.com", &many);
+    let mut scene = scene.start(&[&corp_route()]);
+    scene.assert_routed(KNOWN, OTHER, &scene.exit);
+    scene.stub().ask("many.corp.example.com", A);
+
+    scene.byway.process().signal(Signal::SIGSTOP);
+    assert_carries_on(&scene);
+    // Nothing tells a frozen agent from a slow one at first, so a query may go unanswered.
+    let frozen = insist(&scene.pod, "frozen.corp.example.com", A);
+    assert_eq!(frozen.metadata.response_code, NXDomain);
+    assert_eq!(scene.lab.dns.queries_for("frozen.corp.example.com"), 0);
+    scene.byway.process().signal(Signal::SIGCONT);
+    wait_until("new names resolve again", || {
+        scene.stub().code("thawed.corp.example.com") == NoError
+    });
+
+    scene.byway.kill();
+    // One try: a query left for the dead agent would never be answered.
+    assert_eq!(scene.stub().code(UNKNOWN), NXDomain);
+    assert_carries_on(&scene);
+    for client in Client::ALL {
+        assert_eq!(client.lookup(&scene.pod, UNKNOWN), [].into(), "{client:?}");
+    }
+    assert_eq!(scene.lab.dns.queries_for(UNKNOWN), 0);
+    let some = Client::Glibc.lookup(&scene.pod, "many.corp.example.com");
+    assert!(!some.is_empty() && some.iter().all(|it| many.contains(it)));
+    assert_refused(&scene.pod, &some, PORT);
+
+    scene.byway.start();
+    scene.assert_routed(UNKNOWN, PUBLIC, &scene.exit);
+    scene.assert_no_leak();
+}
+
+#[test]
+fn no_lookup_fails_while_the_agent_is_killed_and_restarted() {
+    let scene = Scene::new();
+    scene.lab.dns.set(KNOWN, &OTHER.both());
+    let mut scene = scene.start(&[&corp_route()]);
+    let stub = scene.stub();
+    let look_up = move || {
+        for (name, server) in [(GIT, PRIVATE), (KNOWN, OTHER), (UNROUTED, PUBLIC)] {
+            assert_eq!(stub.resolve(name), set(server), "{name}");
+        }
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    };
+    look_up();
+    let lookups = Worker::repeat(look_up);
+    scene.byway.kill();
+    scene.byway.start();
+    scene.byway.stop();
+    scene.byway.start();
+    drop(lookups);
+    scene.assert_routed(KNOWN, OTHER, &scene.exit);
+}
+
+#[track_caller]
+fn assert_carries_on(scene: &Scene) {
+    for client in Client::ALL {
+        for (name, server) in [
+            (GIT, PRIVATE),
+            (KNOWN, OTHER),
+            (UNROUTED, PUBLIC),
+            ("web", WEB_ADDRESS),
+        ] {
+            assert_eq!(client.lookup(&scene.pod, name), set(server), "{client:?}");
+        }
+    }
+    scene.assert_routed(GIT, PRIVATE, &scene.exit);
+    scene.assert_routed(KNOWN, OTHER, &scene.exit);
+    scene.assert_passes(UNROUTED);
+}

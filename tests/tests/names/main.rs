@@ -1,0 +1,15 @@
+//! Routes by name, seen from pods that use real CoreDNS and real resolvers.
+
+mod scene;
+
+mod agent_down;
+mod answers;
+mod fixtures;
+mod freshness;
+mod host;
+mod load;
+mod parser;
+mod selection;
+mod stand_ins;
+mod targets;
+mod wildcards;
