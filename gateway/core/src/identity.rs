@@ -46,6 +46,9 @@ struct Holder {
     pod: Option<Pod>,
     /// A time at which it held the address: the first known, and once it is gone, the last.
     held_at: i64,
+    /// The uid and time of the first record that named it. `held_at` cannot date that record as
+    /// left over if the address changed hands with no agent running.
+    record: Option<(String, i64)>,
 }
 
 pub struct Evidence<'a> {
@@ -69,6 +72,7 @@ impl Identities {
                 generation: owner.generation,
                 pod: None,
                 held_at: evidence.now,
+                record: None,
             };
             self.current.insert(
                 address,
@@ -103,7 +107,12 @@ impl Identities {
                 continue;
             };
             let known = holder.pod.take();
-            let uid = recorded_uid(address, interface, former, evidence)
+            let record = record_of(address, interface, former, evidence);
+            if holder.record.is_none() {
+                holder.record = record.map(|it| (it.uid.clone(), it.written_at));
+            }
+            let uid = record
+                .map(|it| it.uid.as_str())
                 .or_else(|| reported_uid(address, known.as_ref(), former, evidence))
                 .map(str::to_owned);
             let listed = evidence
@@ -186,24 +195,29 @@ fn some_of(mut items: impl Iterator<Item = String>) -> Option<String> {
     })
 }
 
-fn recorded_uid<'a>(
+fn record_of<'a>(
     address: IpAddr,
     interface: Option<&String>,
     former: Option<&Holder>,
     evidence: &Evidence<'a>,
-) -> Option<&'a str> {
+) -> Option<&'a Attachment> {
     // Some CNIs give a StatefulSet's new pod the old one's interface name, and maybe its address.
+    let is_left_over = |attachment: &Attachment, gone: &Holder| {
+        attachment.written_at < gone.held_at
+            || gone.record.as_ref().is_some_and(|(uid, written_at)| {
+                (uid, *written_at) == (&attachment.uid, attachment.written_at)
+            })
+    };
     let fits = |attachment: &&Attachment| {
         attachment.addresses.contains(&address)
             && interface.is_some_and(|name| attachment.interfaces.contains(name))
-            && former.is_none_or(|gone| attachment.written_at >= gone.held_at)
+            && former.is_none_or(|gone| !is_left_over(attachment, gone))
     };
-    let newest = evidence
+    evidence
         .attachments
         .iter()
         .filter(fits)
-        .max_by_key(|attachment| attachment.written_at);
-    newest.map(|attachment| attachment.uid.as_str())
+        .max_by_key(|attachment| attachment.written_at)
 }
 
 fn reported_uid<'a>(
