@@ -7,7 +7,10 @@ use std::{
 };
 
 use byway_core::{
-    config::{Destination, Host, OnFailure, PortRange, Protocol, Route, Selector, Standing, Via},
+    config::{
+        Destination, Host, LabelSelector, Mode, OnFailure, PortRange, Protocol, Route, Selector,
+        Standing, Team, Via,
+    },
     exits::Exits,
     ids::id_of,
     matching::{Answers, Connection, Sender, winner},
@@ -19,7 +22,25 @@ use byway_ebpf::{
     routing::{self, Prefix, Rule, RuleKey, Source, action, class},
 };
 use ipnet::IpNet;
-use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+use proptest::{
+    collection::vec,
+    option,
+    prelude::*,
+    sample::{select, subsequence},
+    test_runner::RngSeed,
+};
+
+const PODS: u8 = 4;
+const NAMESPACES: [&str; 2] = ["blue", "green"];
+const APPS: [Option<&str>; 3] = [None, Some("git"), Some("web")];
+
+/// Routes are given by their ids, with zero for none.
+#[derive(Debug, PartialEq)]
+struct Verdict {
+    route: u64,
+    observer: u64,
+    is_forbidden: bool,
+}
 
 /// The kernel's maps, and its lookup.
 #[derive(Default)]
@@ -72,15 +93,22 @@ impl Kernel {
         of_class(class).or_else(|| of_class(class::ANY_POD).filter(|_| class != class::HOST))
     }
 
-    /// The id of the route that wins, or zero.
-    fn route(&self, connection: &Connection) -> u64 {
-        let class = match connection.sender {
-            Sender::Host => class::HOST,
-            Sender::Pod { address } | Sender::KnownPod { address, .. } => {
-                self.sources[&Prefix::new(7, address, 128)].class
-            }
-        };
-        self.rule(class, connection).map_or(0, |rule| rule.route)
+    fn class_of(&self, sender: &Sender) -> u32 {
+        address_of(sender).map_or(class::HOST, |address| {
+            self.sources[&Prefix::new(7, address, 128)].class
+        })
+    }
+
+    fn verdict(&self, connection: &Connection) -> Verdict {
+        let rule = self
+            .rule(self.class_of(&connection.sender), connection)
+            .unwrap_or_default();
+        assert_ne!(rule.action, action::HOLD, "a known sender is held");
+        Verdict {
+            route: rule.route,
+            observer: rule.observer,
+            is_forbidden: rule.action == action::REFUSE_NOT_ALLOWED,
+        }
     }
 }
 
@@ -92,7 +120,7 @@ struct World {
 }
 
 impl World {
-    fn writes(&self, tables: &mut Tables, now: Duration) -> Vec<Write> {
+    fn writes(&self, pods: &[Sender], tables: &mut Tables, now: Duration) -> Vec<Write> {
         let plan = Plan::compile(&Inputs {
             routes: &self.routes,
             outgoing: &[],
@@ -101,12 +129,12 @@ impl World {
             cluster: &self.cluster,
             protected: &BTreeSet::new(),
         });
-        let source = |address| PodSource {
-            key: Prefix::new(7, address, 128),
+        let source = |sender: &Sender| PodSource {
+            key: Prefix::new(7, address_of(sender).unwrap(), 128),
             generation: 16,
-            sender: Sender::Pod { address },
+            sender: sender.clone(),
         };
-        let sources: Vec<_> = (0..4).map(pod).map(source).collect();
+        let sources: Vec<_> = pods.iter().map(source).collect();
         tables.advance(
             &Wanted {
                 plan: &plan,
@@ -118,14 +146,64 @@ impl World {
         )
     }
 
-    fn route(&self, connection: &Connection) -> u64 {
-        winner(&self.routes, &self.answers, &self.cluster, connection)
-            .map_or(0, |route| id_of(&route.id))
+    fn verdict(&self, connection: &Connection) -> Verdict {
+        let won = winner(&self.routes, &self.answers, &self.cluster, connection);
+        // An observer counts what it would win if every route were enforced.
+        let mut enforced = self.routes.clone();
+        enforced
+            .iter_mut()
+            .for_each(|route| route.mode = Mode::Enforce);
+        let would_win =
+            winner(&enforced, &self.answers, &self.cluster, connection).map(|route| &route.id);
+        let observer = self
+            .routes
+            .iter()
+            .find(|route| route.mode == Mode::Observe && Some(&route.id) == would_win);
+        let is_outside = |team: &Team| {
+            !team
+                .allow
+                .iter()
+                .any(|net| net.contains(&connection.destination))
+        };
+        Verdict {
+            route: won.map_or(0, |route| id_of(&route.id)),
+            observer: observer.map_or(0, |route| id_of(&route.id)),
+            is_forbidden: won.is_some_and(|route| {
+                route.via != Via::Direct && route.team.as_ref().is_some_and(is_outside)
+            }),
+        }
     }
 }
 
 fn pod(number: u8) -> IpAddr {
     Ipv4Addr::new(10, 244, 0, number).into()
+}
+
+fn address_of(sender: &Sender) -> Option<IpAddr> {
+    match sender {
+        Sender::Host => None,
+        Sender::Pod { address } | Sender::KnownPod { address, .. } => Some(*address),
+    }
+}
+
+/// Every pod that may be behind `address`.
+fn identities(address: IpAddr) -> Vec<Sender> {
+    let in_namespace = |namespace: &str| {
+        APPS.map(|app| Sender::KnownPod {
+            address,
+            namespace: namespace.to_owned(),
+            labels: app
+                .iter()
+                .map(|app| ("app".to_owned(), (*app).to_owned()))
+                .collect(),
+        })
+    };
+    NAMESPACES.map(in_namespace).concat()
+}
+
+fn known_pods() -> impl Strategy<Value = Vec<Sender>> {
+    let each = (0..PODS).map(|number| select(identities(pod(number))));
+    each.collect::<Vec<_>>()
 }
 
 /// Sixteen in each family, so that prefixes nest and collide.
@@ -166,17 +244,23 @@ fn route() -> impl Strategy<Value = Route> {
             last: a.max(b),
         });
     let cidrs = vec(
-        (0..4u8, 31..=32u8).prop_map(|(number, len)| IpNet::new(pod(number), len).unwrap().trunc()),
+        (0..PODS, 31..=32u8)
+            .prop_map(|(number, len)| IpNet::new(pod(number), len).unwrap().trunc()),
         0..2,
     );
     let from = (
         cidrs,
         select(&[Host::No, Host::No, Host::Also, Host::Only][..]),
+        subsequence(NAMESPACES.map(str::to_owned).to_vec(), 0..=1),
+        option::weighted(0.4, select(&["app=git", "app!=git", "app", "!app"][..])),
     )
-        .prop_map(|(cidrs, host)| Selector {
+        .prop_map(|(cidrs, host, namespaces, labels)| Selector {
             cidrs,
             host,
-            ..Selector::default()
+            namespaces,
+            labels: labels.map_or_else(LabelSelector::default, |text| {
+                text.to_owned().try_into().unwrap()
+            }),
         });
     (
         vec(destination(), 1..3),
@@ -184,8 +268,9 @@ fn route() -> impl Strategy<Value = Route> {
         vec(range, 0..3),
         from,
         any::<bool>(),
+        select(&[Mode::Enforce, Mode::Enforce, Mode::Observe][..]),
     )
-        .prop_map(|(matches, except, ports, from, is_direct)| Route {
+        .prop_map(|(matches, except, ports, from, is_direct, mode)| Route {
             id: String::new(),
             name: String::new(),
             place: Default::default(),
@@ -202,9 +287,27 @@ fn route() -> impl Strategy<Value = Route> {
             on_failure: OnFailure::Reject,
             standing: Standing::Current,
             nodes: Default::default(),
-            mode: Default::default(),
+            mode,
             team: None,
         })
+}
+
+/// Confined as the configuration confines it: only its names can lead outside `allow`.
+fn teams_route() -> impl Strategy<Value = Route> {
+    (route(), select(&NAMESPACES[..]), vec(prefix(), 0..2)).prop_map(
+        |(mut route, namespace, mut allow)| {
+            allow.extend(
+                route
+                    .matches
+                    .iter()
+                    .flat_map(|each| each.prefixes(&Answers::new())),
+            );
+            let namespace = namespace.to_owned();
+            (route.from.namespaces, route.from.host) = (vec![namespace.clone()], Host::No);
+            route.team = Some(Team { namespace, allow });
+            route
+        },
+    )
 }
 
 fn world(label: &'static str) -> impl Strategy<Value = World> {
@@ -213,7 +316,7 @@ fn world(label: &'static str) -> impl Strategy<Value = World> {
         0..2,
     );
     (
-        vec(route(), 0..7),
+        vec(prop_oneof![3 => route(), 2 => teams_route()], 0..9),
         vec(address(), 0..3),
         vec(address(), 0..3),
         cluster,
@@ -232,8 +335,9 @@ fn world(label: &'static str) -> impl Strategy<Value = World> {
         })
 }
 
+/// Of their pods, only the addresses are set.
 fn connections() -> impl Strategy<Value = Vec<Connection>> {
-    let sender = prop_oneof![1 => Just(Sender::Host), 3 => (0..4u8).prop_map(|number| Sender::Pod { address: pod(number) })];
+    let sender = prop_oneof![1 => Just(Sender::Host), 3 => (0..PODS).prop_map(|number| Sender::Pod { address: pod(number) })];
     let protocol = select(&[Protocol::Tcp, Protocol::Udp, Protocol::Ping][..]);
     let connection = (sender, address(), protocol, port());
     vec(
@@ -243,35 +347,55 @@ fn connections() -> impl Strategy<Value = Vec<Connection>> {
             protocol,
             port,
         }),
-        24,
+        32,
     )
 }
 
+fn among(pods: &[Sender], connection: &Connection) -> Connection {
+    let known = pods
+        .iter()
+        .find(|pod| address_of(pod) == address_of(&connection.sender));
+    Connection {
+        sender: known.cloned().unwrap_or(Sender::Host),
+        ..connection.clone()
+    }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 250, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn every_step_of_an_edit_gives_the_old_route_or_the_new(old in world("old"), new in world("new"), connections in connections()) {
+    fn every_step_of_an_edit_gives_the_old_route_or_the_new(
+        old in world("old"),
+        new in world("new"),
+        old_pods in known_pods(),
+        relabelled in select(identities(pod(0))),
+        connections in connections(),
+    ) {
+        let new_pods = [&[relabelled], &old_pods[1..]].concat();
         let (mut tables, mut kernel) = (Tables::default(), Kernel::default());
-        old.writes(&mut tables, Duration::ZERO).into_iter().for_each(|write| kernel.apply(write));
-        let expected: Vec<_> = connections.iter().map(|connection| [old.route(connection), new.route(connection)]).collect();
-        for (connection, [before, _]) in connections.iter().zip(&expected) {
-            prop_assert_eq!(kernel.route(connection), *before);
+        old.writes(&old_pods, &mut tables, Duration::ZERO).into_iter().for_each(|write| kernel.apply(write));
+        // The edit and the new labels may take effect in either order.
+        let states = [(&old, &old_pods), (&old, &new_pods), (&new, &old_pods), (&new, &new_pods)];
+        let verdicts = |connection| states.map(|(world, pods)| world.verdict(&among(pods, connection)));
+        let expected: Vec<_> = connections.iter().map(verdicts).collect();
+        for (connection, [before, ..]) in connections.iter().zip(&expected) {
+            prop_assert_eq!(&kernel.verdict(connection), before);
         }
-        for write in new.writes(&mut tables, Duration::ZERO) {
+        for write in new.writes(&new_pods, &mut tables, Duration::ZERO) {
             kernel.apply(write);
-            for (connection, either) in connections.iter().zip(&expected).filter(|_| !matches!(write, Write::Rule(..))) {
-                prop_assert!(either.contains(&kernel.route(connection)), "{connection:?} after {write:?}");
+            for (connection, any) in connections.iter().zip(&expected).filter(|_| !matches!(write, Write::Rule(..))) {
+                prop_assert!(any.contains(&kernel.verdict(connection)), "{connection:?} after {write:?}");
             }
         }
         prop_assert_eq!(tables.tidy(Duration::ZERO), []);
         tables.tidy(Duration::from_secs(2)).into_iter().for_each(|write| kernel.apply(write));
-        for (connection, [_, after]) in connections.iter().zip(&expected) {
-            prop_assert_eq!(kernel.route(connection), *after);
+        for (connection, [.., after]) in connections.iter().zip(&expected) {
+            prop_assert_eq!(&kernel.verdict(connection), after);
         }
 
         let nothing = World { routes: Vec::new(), ..new };
-        let mut writes = nothing.writes(&mut tables, Duration::from_secs(2));
+        let mut writes = nothing.writes(&new_pods, &mut tables, Duration::from_secs(2));
         writes.extend(tables.tidy(Duration::from_secs(4)));
         writes.into_iter().for_each(|write| kernel.apply(write));
         prop_assert!(kernel.rules.is_empty() && kernel.destinations.is_empty());
@@ -279,14 +403,42 @@ proptest! {
 
     #[test]
     fn an_unidentified_pod_is_held_unless_every_pod_gets_the_same_route(world in world("only"), connections in connections()) {
+        let by_address: Vec<_> = (0..PODS).map(|number| Sender::Pod { address: pod(number) }).collect();
         let mut kernel = Kernel::default();
-        world.writes(&mut Tables::default(), Duration::ZERO).into_iter().for_each(|write| kernel.apply(write));
+        world.writes(&by_address, &mut Tables::default(), Duration::ZERO).into_iter().for_each(|write| kernel.apply(write));
         for connection in connections {
-            let rule = kernel.rule(class::UNIDENTIFIED, &connection).unwrap_or_default();
-            for number in (0..5).filter(|_| rule.action != action::HOLD) {
-                let sender = Sender::Pod { address: pod(number) };
-                prop_assert_eq!(rule.route, world.route(&Connection { sender, ..connection.clone() }));
+            let (class, addresses) = match address_of(&connection.sender) {
+                Some(address) => (kernel.class_of(&connection.sender), vec![address]),
+                None => (class::UNIDENTIFIED, (0..=PODS).map(pod).collect()),
+            };
+            let rule = kernel.rule(class, &connection).unwrap_or_default();
+            if rule.action == action::HOLD {
+                let holder = world.routes.iter().find(|route| id_of(&route.id) == rule.route).unwrap();
+                prop_assert!(holder.mode == Mode::Enforce && holder.from.tells_pods_apart());
+                continue;
             }
+            for sender in addresses.into_iter().flat_map(identities) {
+                // A team's name that leads outside `allow` may delay no one.
+                let verdict = world.verdict(&Connection { sender, ..connection.clone() });
+                prop_assert!(verdict.route == rule.route || verdict.is_forbidden, "{verdict:?} is not {rule:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn teams_and_observers_change_nothing_that_the_operator_enforces(world in world("only"), pods in known_pods(), connections in connections()) {
+        let mut kernel = Kernel::default();
+        world.writes(&pods, &mut Tables::default(), Duration::ZERO).into_iter().for_each(|write| kernel.apply(write));
+        let mut operators = world.clone();
+        operators.routes.retain(|route| route.team.is_none() && route.mode == Mode::Enforce);
+        for connection in connections.iter().map(|connection| among(&pods, connection)) {
+            let (actual, without) = (kernel.verdict(&connection).route, operators.verdict(&connection).route);
+            let is_own_teams = |route: &Route| match (&route.team, &connection.sender) {
+                (Some(team), Sender::KnownPod { namespace, .. }) => team.namespace == *namespace && route.mode == Mode::Enforce,
+                _ => false,
+            };
+            let fills_a_gap = without == 0 && world.routes.iter().any(|route| id_of(&route.id) == actual && is_own_teams(route));
+            prop_assert!(actual == without || fills_a_gap, "{connection:?}");
         }
     }
 }

@@ -40,6 +40,7 @@ pub struct Interface {
     pub role: String,
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
+    pub pod: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -148,3 +148,22 @@ fn a_pod_that_is_not_identified_yet_is_delayed_and_not_refused() {
     }
     scene.assert_no_leak();
 }
+
+#[test]
+fn what_comes_by_an_interface_named_with_uplink_is_not_a_pods() {
+    let (mut scene, _server) = selecting(Ethernet, |_| "host: false".into());
+    let container = scene.another_pod();
+    through(&scene.exit, &container, Tcp, PUBLIC.at(V4, PORT));
+
+    scene.byway.stop();
+    let mut scene = scene.flags(&["--uplink", &container.interface]);
+    scene.byway.start();
+    let mut interfaces = scene.byway.status().interfaces.into_iter();
+    let named = interfaces.find(|found| found.name == container.interface);
+    assert_eq!(named.unwrap().role, "uplink");
+    for (family, transport) in families_and_transports() {
+        let to = PUBLIC.at(family, PORT);
+        direct(&container, transport, to).echo(1000).unwrap();
+        through(&scene.exit, &scene.pod, transport, to);
+    }
+}

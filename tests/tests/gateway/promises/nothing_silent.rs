@@ -153,3 +153,41 @@ fn an_agent_with_no_bpffs_says_so_and_fails() {
         agent.log()
     );
 }
+
+#[test]
+fn a_segment_of_an_ended_flow_is_counted_as_flow_gone() {
+    let scene = Scene::running(Ethernet);
+    let open = Family::BOTH.map(|family| scene.connect(family, Tcp));
+    // The pod misses the reset that ends its flows, and so sends on.
+    firewall(&scene.pod, "input", scene.pod.address, "tcp flags rst drop");
+    let other = format!("match: {}, via: tunnel", list(PUBLIC));
+    scene.byway.apply(&config(&[&other]));
+    wait_until("the flows are ended", || scene.byway.flows().is_empty());
+    scene.pod.nft("delete table inet firewall");
+    assert_eq!(scene.byway.drops("flow_gone"), 0);
+
+    for connection in &open {
+        assert_refused(connection.echo(1));
+    }
+    assert_eq!(scene.byway.drops("flow_gone"), 2);
+    scene.assert_no_leak();
+}
+
+#[test]
+fn what_no_route_takes_on_a_node_with_no_default_route_is_counted_as_no_route() {
+    let scene = Scene::new(Routed, WireGuard);
+    remove_default_routes(&scene.lab.node);
+    let scene = scene.start(&private_route(&format!("ports: {PORT}, via: tunnel")));
+    scene.connect_all();
+    let before = scene.byway.drops("no_route");
+
+    let arrived = arrivals(&scene.exit.router, PRIVATE, "th dport 81");
+    for family in Family::BOTH {
+        let error = scene.pod.connect(Tcp, PRIVATE.at(family, 81)).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::NetworkUnreachable);
+    }
+    // TCP tries again if the error comes while it is still sending.
+    assert!(scene.byway.drops("no_route") >= before + 2);
+    assert_eq!(arrived.packets(), 0);
+    scene.assert_no_leak();
+}
