@@ -76,7 +76,7 @@ impl Node {
                     .clone()
                     .map(|link| (link.index, link.clone()))
                     .collect(),
-                routes: Vec::new(),
+                ..Network::default()
             },
             owners: &Owners::resume(links.map(|link| (ADDRESS, owner(link))).collect(), 0),
             attachments: &self.records,
