@@ -11,7 +11,7 @@ use std::{
 use ipnet::IpNet;
 
 use crate::config::{
-    Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing,
+    Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing, Via,
 };
 
 /// The addresses that each name stands for.
@@ -199,6 +199,11 @@ pub fn winner<'a>(
         })
         .filter(|route| ports_cover(&route.ports, connection.protocol, connection.port))
         .filter(|route| !route.exceptions(answers).iter().any(covers))
+        // Outside `allow`, a team's route can only refuse what it was meant to carry.
+        .filter(|route| {
+            route.allows(connection.destination.into())
+                || matches!(&route.via, Via::Exits(exits) if !exits.is_empty())
+        })
         .flat_map(|route| {
             let claims = route.claims(answers).into_iter();
             claims
