@@ -19,6 +19,10 @@ pub struct Place {
     /// `namespace/name`, or the name alone in a manifest that has no namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub configmap: Option<String>,
+    /// `namespace/name`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    /// The ConfigMap's key, or the Service's annotation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     /// Counted from 1: in the file if there is one, else in the ConfigMap's key.
@@ -55,12 +59,18 @@ impl Problem {
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key_word = if self.service.is_some() {
+            "annotation"
+        } else {
+            "key"
+        };
         let parts = [
             self.file.clone(),
             self.configmap
                 .as_ref()
                 .map(|name| format!("ConfigMap {name}")),
-            self.key.as_ref().map(|key| format!("key {key}")),
+            self.service.as_ref().map(|name| format!("Service {name}")),
+            self.key.as_ref().map(|key| format!("{key_word} {key}")),
             self.line.map(|line| format!("line {line}")),
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))

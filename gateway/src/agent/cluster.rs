@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use byway_core::{
+    config::{Accepted, Service, Standing},
+    ids::id_of,
     pods::Pod,
     problem::{Place, Problem},
 };
@@ -9,7 +11,7 @@ use byway_core::{
 use super::{Event, Events, Input, configuration::Configuration};
 use crate::{
     clock,
-    kube::{self, Announced, ClusterView, Contact, Content, Subject, Update, Verdict},
+    kube::{self, Announced, ClusterView, Contact, Content, Kind, Subject, Update, Verdict},
     report::Report,
     state::StateDir,
 };
@@ -20,7 +22,7 @@ pub struct Cluster {
     contact: Contact,
     api: Option<kube::Cluster>,
     has_new_view: bool,
-    has_new_configmaps: bool,
+    has_new_text: bool,
     to_store: Option<Announced>,
 }
 
@@ -28,6 +30,7 @@ pub struct Cluster {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     ConfigMaps,
+    Services,
     Pods,
     /// Its labels or its ranges.
     Node,
@@ -42,13 +45,17 @@ impl Cluster {
         let Input::Cluster(settings) = input else {
             return Ok(Self::default());
         };
-        let view: ClusterView = state.read_or_set_aside();
+        let mut view: ClusterView = state.read_or_set_aside();
+        view.take_service_settings(settings.services.as_ref());
         let deliver = move |update| drop(events.send(Event::Cluster(update)));
         let announced = state.read_or_set_aside();
         let api = kube::Cluster::follow(settings.clone(), view.clone(), announced, deliver).await?;
         Ok(Self {
             view,
-            contact: Contact::resume(state.read_or_set_aside::<Report>().last_sync_at),
+            contact: Contact::resume(
+                state.read_or_set_aside::<Report>().last_sync_at,
+                settings.services.is_some(),
+            ),
             api: Some(api),
             ..Self::default()
         })
@@ -59,6 +66,7 @@ impl Cluster {
             Update::Watched(content, version) => {
                 let change = match content {
                     Content::ConfigMaps { .. } => Change::ConfigMaps,
+                    Content::Services { .. } => Change::Services,
                     Content::Pods(_) => Change::Pods,
                     Content::Node(_) => Change::Node,
                 };
@@ -73,6 +81,10 @@ impl Cluster {
                 self.view.api_server = addresses;
                 Change::Addresses
             }
+            Update::DialledNames(names) => {
+                self.view.api_names = names;
+                Change::Addresses
+            }
             Update::Condition(subject, condition) => {
                 self.contact.note(subject, condition, clock::unix_seconds());
                 Change::OnlyTheReport
@@ -83,13 +95,16 @@ impl Cluster {
             }
         };
         self.has_new_view |= change != Change::OnlyTheReport;
-        self.has_new_configmaps |= change == Change::ConfigMaps;
+        self.has_new_text |= matches!(change, Change::ConfigMaps | Change::Services);
         change
     }
 
-    /// Once the ConfigMaps that last came from the API server are loaded.
+    /// Once the ConfigMaps and Services that last came from the API server are loaded.
     pub fn announce(&mut self, configuration: &Configuration) {
-        let (Some(api), true) = (&self.api, std::mem::take(&mut self.has_new_configmaps)) else {
+        if !configuration.is_synced {
+            return;
+        }
+        let (Some(api), true) = (&self.api, std::mem::take(&mut self.has_new_text)) else {
             return;
         };
         let own = self.view.configmaps.iter().flatten();
@@ -97,14 +112,19 @@ impl Cluster {
             let problems = configuration.problems.iter();
             let problems = problems.filter(|it| it.place.configmap.as_ref() == Some(id));
             Verdict {
-                configmap: id.clone(),
+                kind: Kind::ConfigMap,
+                object: id.clone(),
                 uid: it.uid.clone(),
                 version: it.version.clone(),
                 accepted: configuration.accepted.get(id).copied().unwrap_or_default(),
                 problems: problems.cloned().collect(),
             }
         });
-        api.announce(verdicts.collect());
+        let services = &self.view.services;
+        let on_services = (services.own.iter().chain(&services.teams))
+            .filter(|service| service.asks_for_route(&services.settings))
+            .map(|service| verdict_on(service, configuration));
+        api.announce(verdicts.chain(on_services).collect());
     }
 
     pub fn set_ready(&self, is_ready: bool) {
@@ -149,5 +169,28 @@ impl Cluster {
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let warnings = self.contact.warnings();
         warnings.map(|message| Problem::warning(Place::default(), message))
+    }
+}
+
+fn verdict_on(service: &Service, configuration: &Configuration) -> Verdict {
+    let id = service.id();
+    let is_its = |place: &Place| place.service.as_ref() == Some(&id);
+    let routes = configuration.config.routes.iter();
+    let routes = routes.filter(|route| is_its(&route.place) && route.standing == Standing::Current);
+    let problems = configuration.problems.iter().filter(|it| is_its(&it.place));
+    let annotations = service.annotations.iter();
+    let text: Vec<_> = annotations
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
+    Verdict {
+        kind: Kind::Service,
+        uid: service.uid.clone(),
+        version: id_of(&text.join("\n")).to_string(),
+        accepted: Accepted {
+            routes: routes.count(),
+            exits: 0,
+        },
+        problems: problems.cloned().collect(),
+        object: id,
     }
 }

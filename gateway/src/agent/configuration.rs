@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use byway_core::{
-    config::{self, Accepted, Config, LastGood, Route, Source},
+    config::{self, Accepted, Config, LastGood, Route, Service, Services, Source},
     problem::{Problem, Severity},
 };
 
@@ -18,6 +18,7 @@ use crate::{
 struct Text {
     own: Files,
     teams: Vec<Source>,
+    services: Services,
 }
 
 #[derive(Default)]
@@ -53,12 +54,26 @@ impl Configuration {
     }
 
     pub fn take_files(&mut self, own: Files) {
-        let teams = Vec::new();
-        (self.arrived, self.is_synced) = (Some(Text { own, teams }), true);
+        let (teams, services) = Default::default();
+        (self.arrived, self.is_synced) = (
+            Some(Text {
+                own,
+                teams,
+                services,
+            }),
+            true,
+        );
     }
 
     pub fn take_configmaps(&mut self, view: &ClusterView) {
         (self.arrived, self.is_synced) = (Some(text_of(view)), true);
+    }
+
+    /// Before the first ConfigMaps there are no exits to hold them against.
+    pub fn take_services(&mut self, view: &ClusterView) {
+        if view.configmaps.is_some() {
+            self.arrived = Some(text_of(view));
+        }
     }
 
     /// Whether an error in the operator's own text has left it with no route.
@@ -72,16 +87,22 @@ impl Configuration {
             .flat_map(|text| &text.teams)
             .filter_map(|source| source.origin.place().configmap);
         let teams: BTreeSet<String> = teams.collect();
+        let services = self.text.iter().flat_map(|text| &text.services.teams);
+        let services: BTreeSet<String> = services.map(Service::id).collect();
         let mut errors = self
             .problems
             .iter()
             .filter(|problem| problem.severity == Severity::Error);
         errors.any(|error| {
-            error
-                .place
+            let place = &error.place;
+            place
                 .configmap
                 .as_ref()
-                .is_none_or(|configmap| !teams.contains(configmap))
+                .is_none_or(|it| !teams.contains(it))
+                && place
+                    .service
+                    .as_ref()
+                    .is_none_or(|it| !services.contains(it))
         })
     }
 
@@ -103,9 +124,18 @@ impl Configuration {
         self.node_labels = labels.clone();
         let has_new_text = text.is_some();
         if let Some(text) = text {
-            let Text { own, teams } = &text;
-            let loaded =
-                config::load_with_teams(&own.sources, &own.unreadable, teams, &self.last_good);
+            let Text {
+                own,
+                teams,
+                services,
+            } = &text;
+            let loaded = config::load_with_services(
+                &own.sources,
+                &own.unreadable,
+                teams,
+                services,
+                &self.last_good,
+            );
             (self.config, self.accepted, self.problems) =
                 (loaded.config, loaded.accepted, loaded.problems);
             (self.last_good, self.text, self.needs_storing) = (loaded.last_good, Some(text), true);
@@ -145,5 +175,6 @@ fn text_of(view: &ClusterView) -> Text {
     Text {
         own,
         teams: view.team_sources(),
+        services: view.services.clone(),
     }
 }

@@ -41,6 +41,8 @@ pub enum Input {
 pub struct Options {
     pub input: Input,
     pub resolver: Option<SocketAddr>,
+    #[expect(dead_code)]
+    pub cluster_domain: String,
     pub cni_results: PathBuf,
     pub health_listen: Option<Listen>,
     pub attach: Attach,

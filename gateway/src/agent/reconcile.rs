@@ -138,6 +138,7 @@ impl Agent {
             Event::Files(files) => self.configuration.take_files(files),
             Event::Cluster(update) => match self.cluster.take(update) {
                 Change::ConfigMaps => self.configuration.take_configmaps(&self.cluster.view),
+                Change::Services => self.configuration.take_services(&self.cluster.view),
                 Change::Node | Change::Addresses => {
                     self.lookups.cluster_dns = self.cluster.view.cluster_dns;
                     self.due.plan = true;

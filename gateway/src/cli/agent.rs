@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
+use byway_core::config::{self, ServiceSettings};
 use clap::value_parser;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
@@ -35,6 +36,15 @@ pub struct Args {
     /// Also take teams' own routes, from the labelled ConfigMaps of other namespaces
     #[arg(long, conflicts_with = "config")]
     teams: bool,
+    /// Also take routes from annotated ExternalName Services; needs Kubernetes 1.31
+    #[arg(long, conflicts_with = "config")]
+    services: bool,
+    /// The exit for Services that have the Tailscale operator's annotations
+    #[arg(long, value_name = "NAME", requires = "services", value_parser = parse_exit)]
+    tailnet_exit: Option<String>,
+    /// The domain of the cluster's own names
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = config::parse_name)]
+    cluster_domain: String,
     /// This node's name in the cluster [default: the host name]
     #[arg(long, env = "NODE_NAME")]
     node_name: Option<String>,
@@ -90,12 +100,17 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
                 .filter(|name| !name.is_empty())
                 .unwrap_or_else(host_name),
             teams: args.teams,
+            services: args.services.then(|| ServiceSettings {
+                cluster_domain: args.cluster_domain.clone(),
+                tailnet_exit: args.tailnet_exit,
+            }),
         })
     };
     let options = Options {
         input: args.config.map_or_else(cluster, Input::Files),
         health_listen: args.health_listen,
         resolver: args.resolver,
+        cluster_domain: args.cluster_domain,
         cni_results: args.cni_results,
         attach: args.attach,
         uplinks: args.uplink,
@@ -114,6 +129,10 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
 fn host_name() -> String {
     let system = rustix::system::uname();
     system.nodename().to_string_lossy().to_lowercase()
+}
+
+fn parse_exit(text: &str) -> Result<String, String> {
+    config::check_exit_name(text).map(|()| text.to_owned())
 }
 
 fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {

@@ -105,6 +105,12 @@ impl Failure {
         }
     }
 
+    /// The wording depends on whether the resource has selectable fields of its own.
+    pub fn is_unknown_field(&self) -> bool {
+        let wordings = ["not a known field selector", "field label not supported"];
+        self.code == Some(400) && wordings.iter().any(|it| self.message.contains(it))
+    }
+
     pub fn is_forbidden(&self) -> bool {
         self.code == Some(403)
     }

@@ -10,6 +10,7 @@ use super::client::Failure;
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
     ConfigMaps,
+    Services,
     Pods,
     Node,
     NodeName,
@@ -24,12 +25,16 @@ pub enum Condition {
     InSync,
     Failing(String),
     Forbidden(String),
+    /// The API server does not know a field that the watch selects by.
+    UnknownField(String),
 }
 
 impl From<&Failure> for Condition {
     fn from(failure: &Failure) -> Self {
         if failure.is_forbidden() {
             Self::Forbidden(failure.to_string())
+        } else if failure.is_unknown_field() {
+            Self::UnknownField(failure.to_string())
         } else {
             Self::Failing(failure.to_string())
         }
@@ -39,14 +44,17 @@ impl From<&Failure> for Condition {
 #[derive(Default)]
 pub struct Contact {
     conditions: BTreeMap<Subject, Condition>,
-    /// In Unix seconds. `None` for what the agent does without, since it is forbidden.
+    /// In Unix seconds. `None` for what the agent does without, since it is forbidden or
+    /// cannot be had.
     synced_at: BTreeMap<Subject, Option<u64>>,
     earlier_agents_sync: Option<u64>,
+    follows_services: bool,
 }
 
 impl Contact {
-    pub fn resume(earlier_agents_sync: Option<u64>) -> Self {
+    pub fn resume(earlier_agents_sync: Option<u64>, follows_services: bool) -> Self {
         Self {
+            follows_services,
             earlier_agents_sync,
             ..Self::default()
         }
@@ -55,7 +63,9 @@ impl Contact {
     pub fn note(&mut self, subject: Subject, condition: Condition, now: u64) {
         match condition {
             Condition::InSync => drop(self.synced_at.insert(subject, Some(now))),
-            Condition::Forbidden(_) if subject != Subject::ConfigMaps => {
+            Condition::Forbidden(_) | Condition::UnknownField(_)
+                if subject != Subject::ConfigMaps =>
+            {
                 self.synced_at.entry(subject).or_default();
             }
             _ => {}
@@ -63,10 +73,15 @@ impl Contact {
         self.conditions.insert(subject, condition);
     }
 
-    /// The watches that this agent has yet to list, unless it may not.
-    pub fn awaited(&self) -> impl Iterator<Item = Subject> {
+    fn watches(&self) -> impl Iterator<Item = Subject> {
         WATCHES
             .into_iter()
+            .chain(self.follows_services.then_some(Subject::Services))
+    }
+
+    /// The watches that this agent has yet to list, unless it may not.
+    pub fn awaited(&self) -> impl Iterator<Item = Subject> {
+        self.watches()
             .filter(|subject| !self.synced_at.contains_key(subject))
     }
 
@@ -75,9 +90,8 @@ impl Contact {
         if self.awaited().next().is_some() {
             return self.earlier_agents_sync;
         }
-        WATCHES
-            .iter()
-            .filter_map(|subject| *self.synced_at.get(subject)?)
+        self.watches()
+            .filter_map(|subject| *self.synced_at.get(&subject)?)
             .min()
     }
 
@@ -87,10 +101,17 @@ impl Contact {
                 Condition::InSync => return None,
                 Condition::Failing(cause) => (cause, ""),
                 Condition::Forbidden(cause) => (cause, "; allow it in the agent's role"),
+                Condition::UnknownField(cause) if *subject == Subject::Services => {
+                    (cause, "; --services needs Kubernetes 1.31 or later")
+                }
+                Condition::UnknownField(cause) => (cause, ""),
             };
             let effect = match subject {
                 Subject::NodeName => return Some(cause.clone()),
                 Subject::ConfigMaps => "follow the ConfigMaps, so the last routes stay in force",
+                Subject::Services => {
+                    "follow the ExternalName Services, so changes to them are not seen"
+                }
                 Subject::Pods => "follow this node's pods, so new pods and labels are not seen",
                 Subject::Node => "follow this Node, so changes to its labels are not seen",
                 Subject::Taint => "remove the taint byway/not-ready from this Node",
@@ -105,10 +126,33 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::ConfigMaps => "the ConfigMaps",
+            Self::Services => "the ExternalName Services",
             Self::Pods => "this node's pods",
             Self::Node | Self::NodeName => "this Node",
             Self::Taint => "the taint",
             Self::Events => "the Events",
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn services_hold_up_readiness_unless_the_api_server_is_too_old() {
+        let mut contact = Contact::resume(None, true);
+        for subject in WATCHES {
+            contact.note(subject, Condition::InSync, 1);
+        }
+        assert_eq!(contact.awaited().collect::<Vec<_>>(), [Subject::Services]);
+
+        let refusal = Failure {
+            code: Some(400),
+            message: r#""spec.type" is not a known field selector: only "metadata.name", "metadata.namespace""#.to_owned(),
+        };
+        contact.note(Subject::Services, Condition::from(&refusal), 2);
+        assert_eq!(contact.awaited().count(), 0);
+        assert!(contact.warnings().any(|it| it.contains("Kubernetes 1.31")));
     }
 }

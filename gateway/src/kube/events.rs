@@ -1,4 +1,4 @@
-//! Telling a ConfigMap's author what became of it, once for the whole cluster.
+//! Telling the author of a ConfigMap or a Service what became of it, once for the whole cluster.
 //!
 //! Every agent derives the same name for an Event, so the API server keeps only the first copy.
 
@@ -28,25 +28,33 @@ use crate::text::plain;
 /// The agents' requests for one edit are spread over this time.
 const SPREAD: Duration = Duration::from_secs(5);
 const PACE: Duration = Duration::from_millis(200);
-/// The most Events of one ConfigMap that wait to be sent. The oldest give way.
+/// The most Events of one object that wait to be sent. The oldest give way.
 const MAX_WAITING: usize = 4;
 /// The limit of the `events.k8s.io` API.
 const MAX_MESSAGE_BYTES: usize = 1024;
 /// Leaves room for the suffix in an object name's 253 characters.
 const MAX_NAME_PREFIX: usize = 200;
 
-/// What the configuration reader made of one version of one ConfigMap. The same on every node.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Kind {
+    ConfigMap,
+    Service,
+}
+
+/// What the configuration reader made of one version of one object. The same on every node.
 pub struct Verdict {
+    pub kind: Kind,
     /// `namespace/name`.
-    pub configmap: String,
+    pub object: String,
     pub uid: String,
+    /// A ConfigMap's resource version, or a digest of a Service's annotations.
     pub version: String,
     pub accepted: Accepted,
     /// Errors first.
     pub problems: Vec<Problem>,
 }
 
-/// The results that have an Event, by ConfigMap. Stored, so that a restart sends nothing.
+/// The results that have an Event, by object. Stored, so that a restart sends nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Announced(BTreeMap<String, History>);
 
@@ -68,7 +76,7 @@ impl Announced {
         let errors: Vec<String> = verdict.errors().map(|it| it.place.to_string()).collect();
         let result = id_of(&errors.join("\n"));
         let version = format!("{}/{}", verdict.uid, verdict.version);
-        let history = self.0.entry(verdict.configmap.clone()).or_default();
+        let history = self.0.entry(verdict.key()).or_default();
         if history.version != version {
             *history = History {
                 version,
@@ -135,16 +143,16 @@ fn enqueue(
 ) {
     let present: BTreeMap<String, Verdict> = verdicts
         .into_iter()
-        .map(|verdict| (verdict.configmap.clone(), verdict))
+        .map(|verdict| (verdict.key(), verdict))
         .collect();
     announced.0.retain(|id, _| present.contains_key(id));
-    waiting.retain(|(_, verdict)| present.contains_key(&verdict.configmap));
+    waiting.retain(|(_, verdict)| present.contains_key(&verdict.key()));
     for (id, verdict) in present {
         let Some(name) = announced.note(&verdict) else {
             continue;
         };
         let own: Vec<usize> = (0..waiting.len())
-            .filter(|index| waiting[*index].1.configmap == id)
+            .filter(|index| waiting[*index].1.key() == id)
             .collect();
         if own.len() >= MAX_WAITING {
             waiting.remove(own[0]);
@@ -159,7 +167,7 @@ fn is_worth_retrying(failure: &Failure) -> bool {
 }
 
 async fn create(connection: &mut Connection, name: &str, verdict: &Verdict) -> Result<(), Failure> {
-    let (namespace, configmap) = verdict.names();
+    let (namespace, object) = verdict.names();
     let (kind, reason) = match verdict.errors().next() {
         Some(_) => ("Warning", "Refused"),
         None => ("Normal", "Accepted"),
@@ -169,11 +177,11 @@ async fn create(connection: &mut Connection, name: &str, verdict: &Verdict) -> R
         "metadata": {"namespace": namespace, "name": name},
         "involvedObject": {
             "apiVersion": "v1",
-            "kind": "ConfigMap",
+            "kind": verdict.kind,
             "namespace": namespace,
-            "name": configmap,
+            "name": object,
             "uid": verdict.uid,
-            "resourceVersion": verdict.version,
+            "resourceVersion": (verdict.kind == Kind::ConfigMap).then_some(&verdict.version),
         },
         "type": kind,
         "reason": reason,
@@ -192,8 +200,16 @@ async fn create(connection: &mut Connection, name: &str, verdict: &Verdict) -> R
 }
 
 impl Verdict {
+    /// In [`Announced`].
+    fn key(&self) -> String {
+        match self.kind {
+            Kind::ConfigMap => self.object.clone(),
+            Kind::Service => format!("Service/{}", self.object),
+        }
+    }
+
     fn names(&self) -> (&str, &str) {
-        self.configmap.split_once('/').unwrap_or_default()
+        self.object.split_once('/').unwrap_or_default()
     }
 
     fn errors(&self) -> impl Iterator<Item = &Problem> {
@@ -205,11 +221,14 @@ impl Verdict {
         let count = |number: usize, noun: &str| {
             format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
         };
-        let mut message = format!(
-            "{} and {} accepted",
+        let (routes, exits) = (
             count(self.accepted.routes, "route"),
-            count(self.accepted.exits, "exit")
+            count(self.accepted.exits, "exit"),
         );
+        let (mut message, command) = match self.kind {
+            Kind::ConfigMap => (format!("{routes} and {exits} accepted"), "check"),
+            Kind::Service => (format!("{routes} accepted"), "status"),
+        };
         for (shown, problem) in self.problems.iter().enumerate() {
             let mut problem = problem.clone();
             problem.place = Place {
@@ -217,7 +236,10 @@ impl Verdict {
                 ..problem.place
             };
             let line = format!("\n{}", plain(&problem.to_string()));
-            let rest = format!("\n{} more: see `byway check`", self.problems.len() - shown);
+            let rest = format!(
+                "\n{} more: see `byway {command}`",
+                self.problems.len() - shown
+            );
             let room = MAX_MESSAGE_BYTES.saturating_sub(message.len() + rest.len());
             if line.len() > room {
                 if shown == 0 {
@@ -240,7 +262,8 @@ mod tests {
         let mut problems: Vec<Problem> = errors.iter().map(error).collect();
         problems.iter_mut().for_each(|it| it.place.line = Some(1));
         Verdict {
-            configmap: "a/b".to_owned(),
+            kind: Kind::ConfigMap,
+            object: "a/b".to_owned(),
             uid: "uid".to_owned(),
             version: version.to_owned(),
             accepted: Accepted::default(),

@@ -17,7 +17,7 @@ use std::{net::IpAddr, thread, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
-    config::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE},
+    config::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, Service, ServiceSettings},
     pods::Pod,
 };
 use k8s_openapi::api::core::v1 as api;
@@ -28,7 +28,7 @@ use tokio::{
 
 pub use self::{
     contact::{Condition, Contact, Subject},
-    events::{Announced, Verdict},
+    events::{Announced, Kind, Verdict},
     view::{ClusterView, ConfigMaps, NodeFacts, Survey},
 };
 use self::{objects::OwnNode, watch::Watch};
@@ -43,6 +43,8 @@ pub struct Settings {
     pub node_name: String,
     /// Whether to follow the labelled ConfigMaps of every namespace.
     pub teams: bool,
+    /// `None`: ExternalName Services are not followed.
+    pub services: Option<ServiceSettings>,
 }
 
 pub enum Update {
@@ -51,13 +53,22 @@ pub enum Update {
     Survey(Survey),
     /// The addresses that the agent dials: the API server's, and its proxy's.
     Dialled(Vec<IpAddr>),
+    /// The names of those that are given by name.
+    DialledNames(Vec<String>),
     Condition(Subject, Condition),
     /// To be stored for the next agent.
     Announced(Announced),
 }
 
 pub enum Content {
-    ConfigMaps { own: ConfigMaps, teams: ConfigMaps },
+    ConfigMaps {
+        own: ConfigMaps,
+        teams: ConfigMaps,
+    },
+    Services {
+        own: Vec<Service>,
+        teams: Vec<Service>,
+    },
     Pods(Vec<Pod>),
     Node(NodeFacts),
 }
@@ -94,6 +105,7 @@ impl Cluster {
                     survey::repeat(known.survey(), &is_surveyed, &deliver),
                     survey::follow_dialled(&deliver),
                     configmaps(&settings, &namespace, &known, &is_surveyed, &deliver),
+                    services(&settings, &namespace, &known, &deliver),
                     pods(node_name, &known, &deliver),
                     node(node_name, &known, &taints, &deliver),
                     taint::remove_when_ready(node_name, taints.subscribe(), readiness, &deliver),
@@ -111,7 +123,7 @@ impl Cluster {
             .send_if_modified(|was| std::mem::replace(was, is_ready) != is_ready);
     }
 
-    /// Takes a verdict for every ConfigMap, and makes an Event of each that is new.
+    /// Takes a verdict for every ConfigMap and Service, and makes an Event of each that is new.
     pub fn announce(&self, verdicts: Vec<Verdict>) {
         let _ = self.verdicts.send(verdicts);
     }
@@ -142,6 +154,23 @@ async fn configmaps(
     };
     watch
         .run::<api::ConfigMap, _>(objects::configmap, publish)
+        .await;
+}
+
+async fn services(settings: &Settings, namespace: &str, known: &ClusterView, deliver: Deliver<'_>) {
+    if settings.services.is_none() {
+        return;
+    }
+    let scope = kube::core::Request::new("/api/v1/services");
+    Watch::new(Subject::Services, scope, known, deliver)
+        .fields("spec.type=ExternalName".to_owned())
+        .run::<api::Service, _>(objects::service, async |all, version| {
+            let (own, teams) = all
+                .values()
+                .cloned()
+                .partition(|it| it.namespace == namespace);
+            deliver(Update::Watched(Content::Services { own, teams }, version));
+        })
         .await;
 }
 

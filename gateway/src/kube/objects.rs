@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use byway_core::pods::Pod;
+use byway_core::{config::Service, pods::Pod};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 
@@ -29,6 +29,18 @@ pub fn configmap(object: api::ConfigMap) -> Option<ConfigMap> {
         uid: object.metadata.uid.unwrap_or_default(),
         version: object.metadata.resource_version.unwrap_or_default(),
         keys: object.data.into_iter().flatten().chain(binary).collect(),
+    })
+}
+
+pub fn service(object: api::Service) -> Option<Service> {
+    let metadata = object.metadata;
+    let mut annotations = metadata.annotations?;
+    annotations.retain(|key, _| Service::reads(key));
+    (!annotations.is_empty()).then(|| Service {
+        uid: metadata.uid.unwrap_or_default(),
+        namespace: metadata.namespace.unwrap_or_default(),
+        name: metadata.name.unwrap_or_default(),
+        annotations,
     })
 }
 

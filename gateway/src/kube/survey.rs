@@ -119,26 +119,52 @@ fn ranges_in(list: &Value) -> impl Iterator<Item = IpNet> {
 
 /// Asks only DNS, so it works while a route or an outage keeps the agent from the API server.
 pub async fn follow_dialled(deliver: Deliver<'_>) {
-    let mut known = Vec::new();
+    let (mut known, mut known_names) = (Vec::new(), None);
     loop {
-        if let Some(found) = dialled().await.filter(|found| *found != known) {
-            known.clone_from(&found);
-            deliver(Update::Dialled(found));
+        if let Ok(config) = client::config().await {
+            let urls = config.proxy_url.iter().chain([&config.cluster_url]);
+            let hosts: Vec<&str> = urls.map(host_of).collect();
+            // Before the lookup, which a route over these names would take.
+            let names = names_among(&hosts);
+            if known_names.replace(names.clone()).as_ref() != Some(&names) {
+                deliver(Update::DialledNames(names));
+            }
+            if let Some(found) = dialled(&hosts).await.filter(|found| *found != known) {
+                known.clone_from(&found);
+                deliver(Update::Dialled(found));
+            }
         }
         sleep(LOOKUP_INTERVAL).await;
     }
 }
 
+fn names_among(hosts: &[&str]) -> Vec<String> {
+    let names = hosts.iter().filter(|host| host.parse::<IpAddr>().is_err());
+    names
+        .map(|name| name.trim_end_matches('.').to_ascii_lowercase())
+        .collect()
+}
+
 /// `None` if the first hop does not resolve. Behind a proxy, the API server's name need not.
-async fn dialled() -> Option<Vec<IpAddr>> {
-    let config = client::config().await.ok()?;
+async fn dialled(hosts: &[&str]) -> Option<Vec<IpAddr>> {
     let mut addresses = BTreeSet::new();
-    for url in config.proxy_url.iter().chain([&config.cluster_url]) {
-        let found = lookup_host((host_of(url), 0)).await;
+    for host in hosts {
+        let found = lookup_host((*host, 0)).await;
         addresses.extend(found.into_iter().flatten().map(|address| address.ip()));
         if addresses.is_empty() {
             return None;
         }
     }
     Some(addresses.into_iter().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_spelt_as_routes_spell_them_and_addresses_are_left_out() {
+        let hosts = ["Proxy.Example.", "10.96.0.1", "fd00::1", "api.example"];
+        assert_eq!(names_among(&hosts), ["proxy.example", "api.example"]);
+    }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use byway_core::{
-    config::{Origin, Source},
+    config::{Origin, ServiceSettings, Services, Source},
     pods::Pod,
 };
 use ipnet::IpNet;
@@ -19,6 +19,8 @@ pub struct ClusterView {
     /// The labelled ConfigMaps of the agent's own namespace.
     pub configmaps: Option<ConfigMaps>,
     pub team_configmaps: ConfigMaps,
+    /// The annotated ExternalName Services.
+    pub services: Services,
     /// This node's.
     pub pods: Option<Vec<Pod>>,
     /// Empty if the cluster has no such Node.
@@ -27,6 +29,8 @@ pub struct ClusterView {
     pub pod_ranges: Vec<IpNet>,
     /// What the agent dials to reach the API server, a proxy included.
     pub api_server: Vec<IpAddr>,
+    /// The host names of those, in lower case with no trailing dot. An address has none.
+    pub api_names: Vec<String>,
     /// Where the `kubernetes` Service leads.
     pub api_endpoints: Vec<IpAddr>,
     pub cluster_dns: Option<IpAddr>,
@@ -69,6 +73,10 @@ impl ClusterView {
                 (self.configmaps, self.team_configmaps) = (Some(own), teams);
                 Subject::ConfigMaps
             }
+            Content::Services { own, teams } => {
+                (self.services.own, self.services.teams) = (own, teams);
+                Subject::Services
+            }
             Content::Pods(pods) => {
                 self.pods = Some(pods);
                 Subject::Pods
@@ -79,6 +87,14 @@ impl ClusterView {
             }
         };
         self.versions.insert(subject, version);
+    }
+
+    /// This agent's flags count, and not those of the one that stored the view.
+    pub fn take_service_settings(&mut self, settings: Option<&ServiceSettings>) {
+        match settings {
+            Some(settings) => self.services.settings = settings.clone(),
+            None => self.services = Services::default(),
+        }
     }
 
     pub fn take_survey(&mut self, survey: Survey) {

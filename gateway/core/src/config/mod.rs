@@ -14,6 +14,7 @@ mod model;
 mod ranges;
 mod read;
 mod report;
+mod services;
 mod source;
 mod teams;
 mod wording;
@@ -23,7 +24,10 @@ pub use accepted::Accepted;
 pub use labels::LabelSelector;
 pub use last_good::LastGood;
 pub use model::*;
-pub use read::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, parse_name, parse_namespace};
+pub use read::{
+    CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, check_exit_name, parse_name, parse_namespace,
+};
+pub use services::{Service, ServiceSettings, Services};
 pub use source::{Origin, Source};
 
 use std::{
@@ -61,10 +65,28 @@ pub fn load_with_teams(
     team_sources: &[Source],
     last_good: &LastGood,
 ) -> Loaded {
+    load_with_services(
+        sources,
+        unreadable,
+        team_sources,
+        &Services::default(),
+        last_good,
+    )
+}
+
+/// As [`load_with_teams`], with a route for each of `services` that asks for one.
+pub fn load_with_services(
+    sources: &[Source],
+    unreadable: &[(Origin, String)],
+    team_sources: &[Source],
+    services: &Services,
+    last_good: &LastGood,
+) -> Loaded {
     Input {
         sources,
         unreadable,
         team_sources,
+        services,
         namespace: None,
     }
     .load(last_good)
@@ -81,6 +103,7 @@ pub fn load_as_cluster(
         sources,
         unreadable,
         team_sources: &[],
+        services: &Services::default(),
         namespace: Some(namespace),
     }
     .load(&LastGood::default())
@@ -90,6 +113,7 @@ struct Input<'a> {
     sources: &'a [Source],
     unreadable: &'a [(Origin, String)],
     team_sources: &'a [Source],
+    services: &'a Services,
     namespace: Option<&'a str>,
 }
 
@@ -123,7 +147,14 @@ impl Input<'_> {
                 ),
             }
         }
-        let teams = teams::load(&texts, &config, &written.doubts, previous, &mut report);
+        let teams = teams::load(
+            &texts,
+            self.services,
+            &config,
+            &written.doubts,
+            previous,
+            &mut report,
+        );
         config.routes.extend(teams.routes);
         config.routes.sort_by(|a, b| a.id.cmp(&b.id));
         last_good.teams = teams.history;
@@ -146,6 +177,10 @@ impl Input<'_> {
         };
         for source in in_order(self.sources) {
             read::source(source, &mut written, report);
+        }
+        for service in self.services.asking(&self.services.own) {
+            let entry = read::service(service, &self.services.settings, report);
+            written.routes.push(entry);
         }
         for (origin, why) in in_order(self.unreadable) {
             report.error(origin.place(), why);

@@ -40,7 +40,8 @@ pub struct Exit {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
-    /// `configmap/name` or `file/name`; a team's is `namespace/configmap/name`.
+    /// `configmap/name` or `file/name`; a team's is `namespace/configmap/name`. A Service's has
+    /// `Service` for the ConfigMap.
     pub id: String,
     pub name: String,
     pub place: Place,

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, path::Path};
 
+use super::services;
 use crate::problem::Place;
 
 /// One file, or one key of a ConfigMap.
@@ -45,13 +46,17 @@ impl Origin {
 
 /// The first half of a route's id: the name of its ConfigMap, or else of its file.
 pub(super) fn owner(place: &Place) -> &str {
+    if place.service.is_some() {
+        return services::OWNER;
+    }
     let path = place.configmap.as_ref().or(place.file.as_ref());
     path.and_then(|path| path.rsplit('/').next()).unwrap_or("")
 }
 
-/// The file or key that `place` lies in.
+/// The file, key or Service that `place` lies in.
 pub(super) fn source_of(place: &Place) -> Place {
     Place {
+        key: place.key.clone().filter(|_| place.service.is_none()),
         line: None,
         ..place.clone()
     }

@@ -1,15 +1,15 @@
 //! Warnings about routes that are valid, but probably not what was meant.
 
+mod names;
 mod rivals;
 mod scope;
 mod tiers;
-
-use std::collections::HashSet;
 
 use ipnet::IpNet;
 
 use super::{Config, Destination, Route, Standing, Via, ranges::Ranges, report::Report};
 use crate::matching;
+use names::NameSet;
 use rivals::Rivals;
 pub use tiers::UpperTier;
 
@@ -62,6 +62,7 @@ fn lint_route(
     why_lost: impl FnMut(&Destination, &mut Report) -> Option<String>,
 ) {
     stray_exceptions(route, report);
+    names::check(route, report);
     let selectors = [("labels", &route.from.labels), ("nodes", &route.nodes)];
     if let Some((field, selector)) = selectors.iter().find(|(_, each)| !each.overlaps(each)) {
         let message = format!(
@@ -114,17 +115,14 @@ fn stray_exceptions(route: &Route, report: &mut Report) {
         return;
     }
     let ranges: Ranges = route.matches.iter().filter_map(cidr).collect();
-    let names: HashSet<_> = route
-        .matches
-        .iter()
-        .filter(|each| cidr(each).is_none())
-        .collect();
+    let names = NameSet::of(&route.matches);
+    let has_range = route.matches.iter().any(|each| cidr(each).is_some());
     for exception in &route.except {
         let is_stray = match exception {
             Destination::Cidr(net) => names.is_empty() && !ranges.overlap(*net),
-            Destination::Name(_) | Destination::Wildcard(_) => {
-                names.len() == route.matches.len() && !names.contains(exception)
-            }
+            Destination::Name(_) => !has_range && !names.overlaps(exception),
+            // It has no addresses to take out of a range.
+            Destination::Wildcard(_) => !names.overlaps(exception),
         };
         if is_stray {
             let message = format!(

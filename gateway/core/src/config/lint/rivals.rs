@@ -7,7 +7,11 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::{cidr, scope::Scope};
+use super::{
+    cidr,
+    names::{NameSet, differing_answer},
+    scope::Scope,
+};
 use crate::{
     config::{Destination, Host, Mode, Route, Selector, ranges::Ranges, report::Report},
     matching::Rank,
@@ -32,26 +36,30 @@ struct Contender<'a> {
     route: &'a Route,
     scope: Scope<'a>,
     excepted_ranges: Ranges,
-    excepted: HashSet<&'a Destination>,
-    has_excepted_name: bool,
+    excepted_names: NameSet<'a>,
 }
 
 struct Relation {
     covers: bool,
     has_unreported_overlap: bool,
+    /// What makes the two want different DNS answers for some pod, until that is reported.
+    unreported_difference: Option<&'static str>,
 }
 
 impl Contender<'_> {
     fn excepts(&self, destination: &Destination) -> bool {
-        self.excepted.contains(destination)
+        self.excepted_names.covers(destination)
             || cidr(destination).is_some_and(|net| self.excepted_ranges.cover(net))
     }
 
     /// A name may stand for any address.
     fn may_except(&self, destination: &Destination) -> bool {
         match cidr(destination) {
-            Some(net) => self.excepted_ranges.overlap(net) || self.has_excepted_name,
-            None => !self.route.except.is_empty(),
+            Some(net) => self.excepted_ranges.overlap(net) || !self.excepted_names.is_empty(),
+            None => {
+                self.excepted_names.overlaps(destination)
+                    || self.route.except.iter().any(|each| cidr(each).is_some())
+            }
         }
     }
 }
@@ -77,8 +85,7 @@ impl<'a> Rivals<'a> {
             route,
             scope: Scope::of(route),
             excepted_ranges: route.except.iter().filter_map(cidr).collect(),
-            excepted: route.except.iter().collect(),
-            has_excepted_name: route.except.iter().any(|each| cidr(each).is_none()),
+            excepted_names: NameSet::of(&route.except),
         });
         Self {
             contenders: contenders.collect(),
@@ -123,6 +130,10 @@ impl<'a> Rivals<'a> {
             let relation = self.relations.entry(other).or_insert_with(|| Relation {
                 covers: theirs.route.except.is_empty() && theirs.scope.covers(&ours.scope),
                 has_unreported_overlap: theirs.scope.overlaps(&ours.scope),
+                unreported_difference: differing_answer(theirs.route, ours.route).filter(|_| {
+                    theirs.scope.shares_senders(&ours.scope)
+                        && !theirs.scope.covers_ports(&ours.scope)
+                }),
             });
             let is_tie = Rank::of(theirs.route, destination) == Rank::of(ours.route, destination);
             let rival = &theirs.route.id;
@@ -139,6 +150,18 @@ impl<'a> Rivals<'a> {
                 let message = format!(
                     "route `{}`: `{destination}` is a tie with route `{rival}`, which wins by its \
                      id where both apply; set them apart with `ports`, `from` or `except`",
+                    ours.route.id
+                );
+                report.warning(ours.route.place.clone(), message);
+            }
+            if cidr(destination).is_none()
+                && !theirs.excepts(destination)
+                && let Some(field) = relation.unreported_difference.take()
+            {
+                let message = format!(
+                    "route `{}`: route `{rival}` has another {field} for `{destination}`, and a pod \
+                     gets one DNS answer for all ports; set `address: virtual` on the routes that \
+                     have an exit",
                     ours.route.id
                 );
                 report.warning(ours.route.place.clone(), message);

@@ -38,6 +38,16 @@ impl<'a> Scope<'a> {
 
     /// Whether some connection is in both.
     pub fn overlaps(&self, other: &Self) -> bool {
+        let share_ports = self.ports.is_empty()
+            || other.ports.is_empty()
+            || other.ports.iter().any(|(first, last)| {
+                self.span_reaching(*first)
+                    .is_some_and(|(start, _)| start <= *last)
+            });
+        share_ports && self.shares_senders(other)
+    }
+
+    pub fn shares_senders(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.route.from, &other.route.from);
         let share_host = ours.host != Host::No && theirs.host != Host::No;
         let share_pods = ours.host != Host::Only
@@ -45,12 +55,6 @@ impl<'a> Scope<'a> {
             && (ours.cidrs.is_empty()
                 || theirs.cidrs.is_empty()
                 || theirs.cidrs.iter().any(|net| self.pods.overlap(*net)));
-        let share_ports = self.ports.is_empty()
-            || other.ports.is_empty()
-            || other.ports.iter().any(|(first, last)| {
-                self.span_reaching(*first)
-                    .is_some_and(|(start, _)| start <= *last)
-            });
         let share_identity = ours.labels.overlaps(&theirs.labels)
             && (ours.namespaces.is_empty()
                 || theirs.namespaces.is_empty()
@@ -59,7 +63,6 @@ impl<'a> Scope<'a> {
                     .iter()
                     .any(|name| self.names_namespace(name)));
         (share_host || (share_pods && share_identity))
-            && share_ports
             && self.route.nodes.overlaps(&other.route.nodes)
     }
 
@@ -79,13 +82,18 @@ impl<'a> Scope<'a> {
                 && (ours.cidrs.is_empty() || has_ranges)
                 && (ours.namespaces.is_empty() || has_namespaces)
                 && ours.labels.covers(&theirs.labels));
+        has_host
+            && has_pods
+            && self.covers_ports(other)
+            && self.route.nodes.covers(&other.route.nodes)
+    }
+
+    pub fn covers_ports(&self, other: &Self) -> bool {
         let has_span = |(first, last): &(Port, Port)| {
             self.span_reaching(*first)
                 .is_some_and(|(start, end)| start <= *first && *last <= end)
         };
-        let has_ports =
-            self.ports.is_empty() || (!other.ports.is_empty() && other.ports.iter().all(has_span));
-        has_host && has_pods && has_ports && self.route.nodes.covers(&other.route.nodes)
+        self.ports.is_empty() || (!other.ports.is_empty() && other.ports.iter().all(has_span))
     }
 
     fn names_namespace(&self, name: &String) -> bool {

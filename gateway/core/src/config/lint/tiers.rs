@@ -2,7 +2,7 @@
 
 use std::iter::successors;
 
-use super::{cidr, lint_route, protected, rivals::Rivals, working};
+use super::{cidr, lint_route, names::enclosing, protected, rivals::Rivals, working};
 use crate::config::{Config, Destination, Route, ranges::Ranges, report::Report};
 
 pub struct UpperTier<'a> {
@@ -32,9 +32,14 @@ impl<'a> UpperTier<'a> {
 
     fn why_lost(&self, route: &Route, destination: &Destination) -> Option<String> {
         let wider = successors(cidr(destination), |net| net.supernet()).skip(1);
+        // The bare `*` leaves the cluster's own names alone.
+        let wildcards = enclosing(destination)
+            .filter(|base| !base.is_empty() || route.place.service.is_none())
+            .map(|base| Destination::Wildcard(base.to_owned()));
         let claims = [destination.clone()]
             .into_iter()
-            .chain(wider.map(Destination::Cidr));
+            .chain(wider.map(Destination::Cidr))
+            .chain(wildcards);
         let winner = self.rivals.always_taking(route, destination, claims)?;
         Some(format!(
             "always goes to the operator's route `{}`",

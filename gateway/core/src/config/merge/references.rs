@@ -83,7 +83,7 @@ pub fn check_exits(
         };
         let has_working_exit = names.iter().any(|name| in_force.contains_key(name));
         for name in names.iter().filter(|name| !in_force.contains_key(*name)) {
-            let place = entry.place_at(entry.via_line);
+            let place = entry.via_place.clone();
             let Some(definition) = places.get(name) else {
                 report.error(place, undefined(name, &defined));
                 entry.is_broken = true;
@@ -123,7 +123,7 @@ pub fn check_targets(entries: &mut [RouteEntry], cluster: &[IpNet], report: &mut
         let message = format!(
             "`to`: `{to}` is {what}, which byway never routes; name a server behind the exit"
         );
-        report.error(entry.place_at(entry.to_line), message);
+        report.error(entry.to_place.clone(), message);
         entry.is_broken = true;
     }
 }

@@ -8,13 +8,15 @@ mod port;
 mod reader;
 mod route;
 mod selector;
+mod service;
 mod team;
 
 pub use address::name as parse_name;
-pub use exit::ExitEntry;
+pub use exit::{ExitEntry, check_name as check_exit_name};
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
 pub use route::RouteEntry;
 pub use selector::namespace as parse_namespace;
+pub use service::read as service;
 pub use team::{TeamText, read as team};
 
 use std::collections::BTreeSet;

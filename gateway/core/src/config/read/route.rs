@@ -23,20 +23,13 @@ pub struct RouteEntry {
     pub is_broken: bool,
     /// Its author wants its traffic left alone, so it must not reject when it is broken.
     pub is_hands_off: bool,
-    pub via_line: Option<usize>,
-    pub to_line: Option<usize>,
+    pub via_place: Place,
+    pub to_place: Place,
 }
 
 impl RouteEntry {
     pub fn is_named(&self) -> bool {
         !self.route.name.is_empty()
-    }
-
-    pub fn place_at(&self, line: Option<usize>) -> Place {
-        Place {
-            line,
-            ..self.route.place.clone()
-        }
     }
 }
 
@@ -120,13 +113,13 @@ pub fn read(reader: &mut Reader, node: &Node) {
         }
     }
     let mode = fields.meant("mode").and_then(Node::text);
-    let line_of = |field| fields.get(field).map(|node| reader.lines.locate(node.line));
+    let place_of = |field| reader.place(fields.get(field).unwrap_or(node));
     let entry = RouteEntry {
         is_broken: reader.errors > errors_before,
         is_hands_off: route.via == Via::Direct
             || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
-        via_line: line_of("via"),
-        to_line: line_of("to"),
+        via_place: place_of("via"),
+        to_place: place_of("to"),
         route,
     };
     reader.written.routes.push(entry);
@@ -236,15 +229,19 @@ fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
             node,
             "`direct` cannot be listed beside exits; to fall back to it, write `onFailure: direct`",
         );
-    } else if names.len() > MAX_VIA {
-        reader.error(
-            node,
-            format!("`via` lists {} exits; keep at most {MAX_VIA}", names.len()),
-        );
+    } else if let Err(why) = check_exit_count(&names) {
+        reader.error(node, why);
     } else {
         return Via::Exits(names);
     }
     Via::Exits(Vec::new())
+}
+
+pub fn check_exit_count(names: &[String]) -> Result<(), String> {
+    match names.len() {
+        0..=MAX_VIA => Ok(()),
+        count => Err(format!("`via` lists {count} exits; keep at most {MAX_VIA}")),
+    }
 }
 
 fn on_failure(text: &str) -> Result<OnFailure, String> {

@@ -44,17 +44,23 @@ impl<'a> Delegation<'a> {
         for entry in entries {
             let mut errors = Vec::new();
             for name in self.foreign_exits(&entry.route) {
-                errors.push((entry.via_line, self.not_delegated(name)));
+                errors.push((&entry.via_place, self.not_delegated(name)));
             }
             if errors.is_empty() {
                 let allow = self.allow(&entry.route);
                 for net in outside(&entry.route, &allow) {
                     let message = self.not_allowed(net, &entry.route, &allow);
-                    errors.push((entry.route.place.line, message));
+                    let is_matched = entry.route.matches.contains(&Destination::Cidr(net));
+                    let place = if is_matched {
+                        &entry.route.place
+                    } else {
+                        &entry.to_place
+                    };
+                    errors.push((place, message));
                 }
             }
-            for (line, message) in errors {
-                report.error(entry.place_at(line), message);
+            for (place, message) in errors {
+                report.error(place.clone(), message);
                 entry.is_broken = true;
             }
         }

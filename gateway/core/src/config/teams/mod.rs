@@ -9,7 +9,7 @@ mod quota;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
-    Config, LastGood, Route, Standing,
+    Config, LastGood, Route, Service, ServiceSettings, Services, Standing,
     last_good::RouteHistory,
     lint, merge,
     read::{self, TeamText, Written},
@@ -26,20 +26,39 @@ pub struct Teams {
     pub history: BTreeMap<String, RouteHistory>,
 }
 
+/// All that one namespace has written.
+#[derive(Default)]
+struct Submitted<'a> {
+    texts: Vec<&'a TeamText<'a>>,
+    services: Vec<&'a Service>,
+}
+
 /// `doubts` holds the sources that could not be fetched or made out, which may be teams'.
 pub fn load(
     texts: &[TeamText],
+    services: &Services,
     operator: &Config,
     doubts: &SourceSet,
     previous: &LastGood,
     report: &mut Report,
 ) -> Teams {
-    let mut by_namespace: BTreeMap<&str, Vec<&TeamText>> = BTreeMap::new();
+    let mut by_namespace: BTreeMap<&str, Submitted> = BTreeMap::new();
     for namespace in previous.teams.keys() {
         by_namespace.entry(namespace).or_default();
     }
     for text in texts {
-        by_namespace.entry(&text.namespace).or_default().push(text);
+        by_namespace
+            .entry(&text.namespace)
+            .or_default()
+            .texts
+            .push(text);
+    }
+    for service in services.asking(&services.teams) {
+        by_namespace
+            .entry(&service.namespace)
+            .or_default()
+            .services
+            .push(service);
     }
     let mut teams = Teams::default();
     if by_namespace.is_empty() {
@@ -54,19 +73,19 @@ pub fn load(
     let quota = Quota::shared_by(delegated.len());
     let upper_tier = lint::UpperTier::new(operator);
     let operator_ids = operator.routes.iter().map(|route| &*route.id).collect();
-    for (namespace, texts) in by_namespace {
+    for (namespace, submitted) in by_namespace {
         if !delegated.contains(namespace) {
             let message = format!(
-                "no exit is delegated to namespace `{namespace}`, so this ConfigMap is ignored; ask \
+                "no exit is delegated to namespace `{namespace}`, so its routes are ignored; ask \
                  byway's operator to list the namespace in an exit's `delegateTo`"
             );
-            refuse_all(&texts, &message, report);
+            refuse_all(&submitted, &message, report);
             continue;
         }
         let delegation = Delegation::to(namespace, operator);
         let mut before = previous.teams.get(namespace).cloned().unwrap_or_default();
         before.routes.retain_mut(|route| delegation.review(route));
-        let mut written = read_within(&quota, &texts, report);
+        let mut written = read_within(&quota, &submitted, &services.settings, report);
         for route in before
             .routes
             .iter()
@@ -100,15 +119,26 @@ pub fn load(
 
 /// A namespace past its quota is refused as a whole and keeps what it had: to cut its text short
 /// would let a new route push out a working one.
-fn read_within(quota: &Quota, texts: &[&TeamText], report: &mut Report) -> Written {
-    let read = quota.check(Usage::of_texts(texts)).and_then(|()| {
-        let written = read::team(texts, quota.text_bytes(), report)?;
+fn read_within(
+    quota: &Quota,
+    submitted: &Submitted,
+    settings: &ServiceSettings,
+    report: &mut Report,
+) -> Written {
+    let Submitted { texts, services } = submitted;
+    let unread = [Usage::of_texts(texts), Usage::of_services(services)];
+    let read = quota.check(unread.into_iter().sum()).and_then(|()| {
+        let mut written = read::team(texts, quota.text_bytes(), report)?;
+        let entries = services
+            .iter()
+            .map(|service| read::service(service, settings, report));
+        written.routes.extend(entries);
         let usage = written.routes.iter().map(|entry| Usage::of(&entry.route));
         quota.check(usage.sum()).map(|()| written)
     });
     read.unwrap_or_else(|why| {
         refuse_all(
-            texts,
+            submitted,
             &format!("{why}. Until then, no edit in this namespace applies"),
             report,
         );
@@ -116,17 +146,21 @@ fn read_within(quota: &Quota, texts: &[&TeamText], report: &mut Report) -> Writt
         for text in texts {
             written.doubts.add(&text.place);
         }
+        for service in services {
+            written.doubts.add(&service.place());
+        }
         written
     })
 }
 
-/// One error for each ConfigMap.
-fn refuse_all(texts: &[&TeamText], message: &str, report: &mut Report) {
-    let configmaps = texts.iter().map(|text| Place {
+/// One error for each ConfigMap and each Service.
+fn refuse_all(submitted: &Submitted, message: &str, report: &mut Report) {
+    let configmaps = submitted.texts.iter().map(|text| Place {
         key: None,
         ..text.place.clone()
     });
-    for place in configmaps.collect::<BTreeSet<_>>() {
+    let services = submitted.services.iter().map(|service| service.place());
+    for place in configmaps.chain(services).collect::<BTreeSet<_>>() {
         report.error(place, message);
     }
 }

@@ -6,7 +6,7 @@
 use std::iter::Sum;
 
 use crate::config::{
-    Destination, Route, Server,
+    Destination, Route, Server, Service,
     limits::{
         FULL_TEAM_SHARES, MAX_TEAM_BYTES, MAX_TEAM_DESTINATIONS, MAX_TEAM_KEYS, MAX_TEAM_NAMES,
         MAX_TEAM_PORT_RANGES, MAX_TEAM_ROUTES,
@@ -29,6 +29,17 @@ impl Usage {
         Self {
             keys: texts.len(),
             bytes: texts.iter().map(|each| each.text.len()).sum(),
+            ..Self::default()
+        }
+    }
+
+    pub fn of_services(services: &[&Service]) -> Self {
+        let annotations = services.iter().flat_map(|service| &service.annotations);
+        Self {
+            routes: services.len(),
+            bytes: annotations
+                .map(|(key, value)| key.len() + value.len())
+                .sum(),
             ..Self::default()
         }
     }
