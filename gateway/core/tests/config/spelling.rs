@@ -28,7 +28,7 @@ routes:
     fn shown(items: &[impl ToString]) -> Vec<String> {
         items.iter().map(ToString::to_string).collect()
     }
-    assert_eq!(loaded.problems, []);
+    assert_eq!(errors(&loaded), [""; 0]);
     assert_eq!(
         shown(&loaded.config.cluster),
         ["10.0.0.0/20", "10.96.0.0/12"]

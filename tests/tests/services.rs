@@ -1,0 +1,159 @@
+//! Routes from ExternalName Services in a real API server.
+
+use std::io::ErrorKind;
+
+use byway_tests::kube::{Cluster, NODE_NAME};
+use byway_tests::lab::addresses::PRIVATE;
+use byway_tests::lab::{
+    Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, wait_until,
+};
+use serde_json::{Value, json};
+
+const OWN: &str = "byway";
+const TEAM: &str = "team";
+const DOMAIN: &str = "k8s.example";
+const PORT: u16 = 7;
+const SHARED: Dual = PRIVATE;
+const TEAMS: Dual = PRIVATE.sibling(8);
+const MAGIC_NAME: &str = "db.tail1234.ts.net";
+
+struct Scene {
+    byway: Byway,
+    cluster: Cluster,
+    member: Pod,
+    stranger: Pod,
+    tunnel: Exit,
+    _servers: [Server; 2],
+    lab: Lab,
+}
+
+impl Scene {
+    /// With an exit that lets [`TEAM`] reach [`TEAMS`]. No agent runs yet.
+    fn new() -> Self {
+        let lab = Lab::default();
+        let (member, stranger) = (lab.pod(), lab.pod());
+        let tunnel = lab.exit(ExitKind::Ethernet, "tail0");
+        let servers = [SHARED, TEAMS].map(|at| Server::start(&tunnel.servers, at, PORT));
+        lab.dns.set(MAGIC_NAME, &[TEAMS.v4.into()]);
+
+        let cluster = Cluster::start(&lab);
+        cluster.kubectl(&format!("create namespace {OWN}"));
+        cluster.kubectl(&format!("create namespace {TEAM}"));
+        register(&cluster, TEAM, &member);
+        register(&cluster, "default", &stranger);
+        let exits = format!(
+            "exits: {{tailnet: {{interface: tail0, delegateTo: {TEAM}, allow: {}}}}}",
+            TEAMS.v4
+        );
+        cluster.apply_routes(OWN, "exits", &[("exits.yaml", &exits)]);
+
+        let mut byway = cluster.byway(&lab, OWN);
+        let flags = ["--cluster-domain", DOMAIN, "--services", "--tailnet-exit=tailnet"];
+        byway.flags.extend(flags.map(str::to_owned));
+        Self { byway, cluster, member, stranger, tunnel, _servers: servers, lab }
+    }
+
+    fn start(&mut self) {
+        self.byway.start();
+        self.byway.wait_for_pod(&self.member);
+        self.byway.wait_for_pod(&self.stranger);
+    }
+
+    fn apply_service(&self, namespace: &str, name: &str, annotations: Value) {
+        self.cluster.apply(&json!({
+            "apiVersion": "v1", "kind": "Service",
+            "metadata": {"namespace": namespace, "name": name, "annotations": annotations},
+            "spec": {"type": "ExternalName", "externalName": "placeholder"},
+        }));
+    }
+
+    /// One for every pod, and one of the team's in the Tailscale operator's form.
+    fn apply_both_services(&self) {
+        let ours = json!({"byway/to": SHARED.v4, "byway/via": "tailnet"});
+        self.apply_service(OWN, "git", ours);
+        let tailscales = json!({"tailscale.com/tailnet-fqdn": format!("{MAGIC_NAME}.")});
+        self.apply_service(TEAM, "db", tailscales);
+    }
+
+    /// Each as `id match standing`.
+    fn routes(&self) -> Vec<String> {
+        let routes = self.byway.routes().into_iter();
+        let mut found: Vec<_> = routes
+            .map(|it| format!("{} {} {}", it.id, it.matches.concat(), it.standing))
+            .collect();
+        found.sort();
+        found
+    }
+
+    fn reaches(&self, pod: &Pod, server: Dual) -> bool {
+        match pod.connect(Transport::Tcp, server.at(Family::V4, PORT)) {
+            Ok(connection) => connection.seen.from.ip() == self.tunnel.address.v4,
+            Err(_) => false,
+        }
+    }
+
+    /// The internet answers "no route" for what is behind the tunnel.
+    fn is_left_alone(&self, pod: &Pod, server: Dual) -> bool {
+        pod.connect(Transport::Tcp, server.at(Family::V4, PORT))
+            .is_err_and(|error| error.kind() == ErrorKind::NetworkUnreachable)
+    }
+}
+
+fn register(cluster: &Cluster, namespace: &str, pod: &Pod) {
+    cluster.kubectl(&format!("-n {namespace} create serviceaccount default"));
+    cluster.apply(&json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"namespace": namespace, "name": "client"},
+        "spec": {"nodeName": NODE_NAME, "containers": [{"name": "c", "image": "c"}]},
+    }));
+    let status = json!({"status": {"phase": "Running", "podIPs": [{"ip": pod.address.v4}]}});
+    cluster.kubectl(&format!(
+        "-n {namespace} patch pod client --subresource=status --type=merge -p {status}"
+    ));
+}
+
+#[test]
+fn annotated_services_are_routes_under_the_teams_rules() {
+    let mut scene = Scene::new();
+    scene.apply_both_services();
+    scene.apply_service(OWN, "plain", json!({"other": "annotation"}));
+    scene.cluster.apply(&json!({
+        "apiVersion": "v1", "kind": "Service",
+        "metadata": {"namespace": OWN, "name": "inner", "annotations": {"byway/to": "a.example"}},
+        "spec": {"ports": [{"port": 80}]},
+    }));
+    scene.start();
+    let git = "Service/git git.byway.svc.k8s.example current";
+    let db = |standing| format!("team/Service/db db.team.svc.k8s.example {standing}");
+    assert_eq!(scene.routes(), [git, &db("current")]);
+    assert!(scene.reaches(&scene.member, SHARED) && scene.reaches(&scene.stranger, SHARED));
+    wait_until("the team's pod is routed", || scene.reaches(&scene.member, TEAMS));
+    assert!(scene.is_left_alone(&scene.stranger, TEAMS));
+
+    // Past `allow`: the last good version stays, and the team is told.
+    scene.apply_service(TEAM, "db", json!({"tailscale.com/tailnet-ip": SHARED.v4}));
+    let complaint = "Service team/db, annotation tailscale.com/tailnet-ip: `100.64.0.7` is outside";
+    wait_until("the Service has an Event", || {
+        let list = "-n team get events --field-selector involvedObject.kind=Service,reason=Refused";
+        scene.cluster.kubectl(&format!("{list} -o jsonpath={{..message}}")).contains(complaint)
+    });
+    assert_eq!(scene.routes(), [git, &db("last_good")]);
+    assert!(scene.reaches(&scene.member, TEAMS));
+
+    scene.cluster.kubectl("-n byway delete service git");
+    wait_until("its route is gone", || scene.is_left_alone(&scene.stranger, SHARED));
+
+    // With the API server down, an agent has the stored Services, unless it is to have none.
+    scene.cluster.kill_api_server();
+    for (flags_dropped, routes) in [(0, vec![db("last_good")]), (2, vec![])] {
+        let before = scene.byway.status().revision;
+        scene.byway.stop();
+        let kept = scene.byway.flags.len() - flags_dropped;
+        scene.byway.flags.truncate(kept);
+        let _agent = scene.byway.spawn_agent();
+        wait_until("the new agent has reported", || {
+            let problems = scene.byway.status().problems;
+            problems.iter().any(|it| it.message.contains("cannot follow the ConfigMaps"))
+        });
+    }
+}
