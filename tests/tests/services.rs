@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 const OWN: &str = "byway";
 const TEAM: &str = "team";
 const DOMAIN: &str = "k8s.example";
+const SERVICE_FLAGS: [&str; 2] = ["--services", "--tailnet-exit=tailnet"];
 const PORT: u16 = 7;
 const SHARED: Dual = PRIVATE;
 const TEAMS: Dual = PRIVATE.sibling(8);
@@ -24,7 +25,7 @@ struct Scene {
     stranger: Pod,
     tunnel: Exit,
     _servers: [Server; 2],
-    lab: Lab,
+    _lab: Lab,
 }
 
 impl Scene {
@@ -48,9 +49,19 @@ impl Scene {
         cluster.apply_routes(OWN, "exits", &[("exits.yaml", &exits)]);
 
         let mut byway = cluster.byway(&lab, OWN);
-        let flags = ["--cluster-domain", DOMAIN, "--services", "--tailnet-exit=tailnet"];
+        let flags = ["--cluster-domain", DOMAIN]
+            .into_iter()
+            .chain(SERVICE_FLAGS);
         byway.flags.extend(flags.map(str::to_owned));
-        Self { byway, cluster, member, stranger, tunnel, _servers: servers, lab }
+        Self {
+            byway,
+            cluster,
+            member,
+            stranger,
+            tunnel,
+            _servers: servers,
+            _lab: lab,
+        }
     }
 
     fn start(&mut self) {
@@ -127,7 +138,9 @@ fn annotated_services_are_routes_under_the_teams_rules() {
     let db = |standing| format!("team/Service/db db.team.svc.k8s.example {standing}");
     assert_eq!(scene.routes(), [git, &db("current")]);
     assert!(scene.reaches(&scene.member, SHARED) && scene.reaches(&scene.stranger, SHARED));
-    wait_until("the team's pod is routed", || scene.reaches(&scene.member, TEAMS));
+    wait_until("the team's pod is routed", || {
+        scene.reaches(&scene.member, TEAMS)
+    });
     assert!(scene.is_left_alone(&scene.stranger, TEAMS));
 
     // Past `allow`: the last good version stays, and the team is told.
@@ -135,25 +148,38 @@ fn annotated_services_are_routes_under_the_teams_rules() {
     let complaint = "Service team/db, annotation tailscale.com/tailnet-ip: `100.64.0.7` is outside";
     wait_until("the Service has an Event", || {
         let list = "-n team get events --field-selector involvedObject.kind=Service,reason=Refused";
-        scene.cluster.kubectl(&format!("{list} -o jsonpath={{..message}}")).contains(complaint)
+        scene
+            .cluster
+            .kubectl(&format!("{list} -o jsonpath={{..message}}"))
+            .contains(complaint)
     });
     assert_eq!(scene.routes(), [git, &db("last_good")]);
     assert!(scene.reaches(&scene.member, TEAMS));
 
     scene.cluster.kubectl("-n byway delete service git");
-    wait_until("its route is gone", || scene.is_left_alone(&scene.stranger, SHARED));
+    wait_until("its route is gone", || {
+        scene.is_left_alone(&scene.stranger, SHARED)
+    });
 
     // With the API server down, an agent has the stored Services, unless it is to have none.
+    scene.byway.stop();
     scene.cluster.kill_api_server();
-    for (flags_dropped, routes) in [(0, vec![db("last_good")]), (2, vec![])] {
-        let before = scene.byway.status().revision;
-        scene.byway.stop();
-        let kept = scene.byway.flags.len() - flags_dropped;
-        scene.byway.flags.truncate(kept);
-        let _agent = scene.byway.spawn_agent();
-        wait_until("the new agent has reported", || {
-            let problems = scene.byway.status().problems;
-            problems.iter().any(|it| it.message.contains("cannot follow the ConfigMaps"))
-        });
-    }
+    let agent = scene.byway.spawn_agent();
+    wait_until("the new agent has reported", || {
+        let mut problems = scene.byway.status().problems.into_iter();
+        problems.any(|it| {
+            it.message
+                .contains("cannot follow the ExternalName Services")
+        })
+    });
+    assert_eq!(scene.routes(), [db("last_good")]);
+    drop(agent);
+    scene
+        .byway
+        .flags
+        .retain(|flag| !SERVICE_FLAGS.contains(&flag.as_str()));
+    let _agent = scene.byway.spawn_agent();
+    wait_until("the team's route is gone", || {
+        scene.is_left_alone(&scene.member, TEAMS)
+    });
 }
