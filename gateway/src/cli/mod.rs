@@ -48,7 +48,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Keep this node's datapath in line with the configuration
-    Agent(agent::Args),
+    Agent(Box<agent::Args>),
     /// Validate configuration offline
     Check(check::Args),
     /// Show health, problems first; exits 0 only when the agent is ready
@@ -76,7 +76,7 @@ pub fn run() -> ExitCode {
         pins: Pins::new(&cli.pin_dir),
     };
     let outcome = match cli.command {
-        Command::Agent(args) => agent::run(args, node),
+        Command::Agent(args) => agent::run(*args, node),
         Command::Check(args) => check::run(&args, cli.output),
         Command::Status => status::run(&node, cli.output),
         Command::Routes => routes::run(&node, cli.output),
