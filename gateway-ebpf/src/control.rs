@@ -13,11 +13,12 @@ pub mod operation {
     pub const END: u32 = 1;
     /// Gives one flow a new next hop.
     pub const REPOINT: u32 = 2;
+    /// Sends the packet that the command follows out of, or into, the interface in `slot`.
+    pub const SEND: u32 = 3;
+    pub const RECEIVE: u32 = 4;
 }
 
-/// Where the command lies in the test packet: after an Ethernet and an IP header.
-pub const COMMAND_OFFSET: usize = 64;
-
+/// It is the end of the packet that the program is run on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Command {

@@ -30,7 +30,7 @@ pub mod slot {
 pub mod delivery {
     pub const LAYER3: u8 = 0;
     pub const ETHERNET: u8 = 1;
-    /// The node's own connection, already in the exit, moved off a port that a flow holds.
+    /// Translated, and left on its way: to a stand-in's true address, or off a port that a flow holds.
     pub const IN_PLACE: u8 = 2;
 }
 

@@ -5,6 +5,7 @@
 
 pub mod address;
 pub mod control;
+pub mod dns;
 pub mod flow;
 pub mod reason;
 pub mod routing;

@@ -45,4 +45,5 @@ reasons! {
     TtlExpired "ttl_expired" "A reply had no hop left to reach the pod.",
     KernelRefused "kernel_refused" "The kernel could not change the packet, as when short of memory.",
     NotAllowed "not_allowed" "A team's route leads outside what its exit allows.",
+    DnsFlood "dns_flood" "A sender asks for unknown routed names faster than the agent takes them.",
 }

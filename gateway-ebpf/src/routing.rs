@@ -123,11 +123,15 @@ pub struct Rule {
     pub exits: [u64; MAX_VIA],
     /// Unset or zero: as dialled.
     pub to: Address,
+    /// For a stand-in address: where what goes direct is sent. Unset: it is refused.
+    pub true_address: Address,
     pub to_port: u16,
     /// One of [`action`].
     pub action: u8,
     pub direct_on_failure: u8,
-    pub padding: u32,
+    pub is_stand_in: u16,
+    /// For a name: other kinds of record than addresses are also asked through the exit.
+    pub resolves_in_exit: u16,
 }
 
 /// A pod's verified address.
@@ -160,7 +164,8 @@ pub struct Exit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Uplink {
     pub link_header_len: u16,
-    pub is_exit: u8,
+    /// It is an exit, or stand-in addresses may go direct by it.
+    pub has_flows: u8,
     /// byway's own device, which stands in for a missing default route.
     pub is_last_resort: u8,
 }

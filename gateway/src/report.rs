@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 
 use byway_core::{
-    config::{Config, LabelSelector, Mode, OnFailure, Route, Selector, Standing, Via},
+    config::{
+        Addressing, Config, LabelSelector, Mode, OnFailure, Route, Selector, Server, Standing, Via,
+    },
     layout::Role,
     problem::{Place, Problem},
 };
@@ -57,6 +59,10 @@ pub struct RouteLabel {
     pub ports: Vec<String>,
     pub from: Selector,
     pub to: Option<String>,
+    pub to_server: Option<Server>,
+    pub address: Addressing,
+    /// The exit whose resolver is asked for its names.
+    pub resolver: Option<String>,
     pub via: Vec<String>,
     pub on_failure: OnFailure,
     pub standing: Standing,
@@ -99,6 +105,9 @@ impl From<&Route> for RouteLabel {
                 Via::Direct => vec!["direct".to_owned()],
                 Via::Exits(exits) => exits.clone(),
             },
+            to_server: route.to.as_ref().map(|to| to.server.clone()),
+            address: route.address,
+            resolver: route.resolver.clone(),
             on_failure: route.on_failure,
             standing: route.standing,
             mode: route.mode,

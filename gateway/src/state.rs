@@ -11,7 +11,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use byway_core::{config::LastGood, identity::Identities, names::Names};
+use byway_core::{
+    config::LastGood,
+    identity::Identities,
+    names::{Leases, Names},
+};
 use rustix::{
     fs::{FlockOperation, fcntl_lock},
     io::Errno,
@@ -40,6 +44,7 @@ macro_rules! stored {
 stored! {
     LastGood: "last-good.json",
     Names: "names.json",
+    Leases: "leases.json",
     ClusterView: "cluster.json",
     Announced: "events.json",
     Identities: "identities.json",

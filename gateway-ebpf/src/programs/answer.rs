@@ -56,12 +56,8 @@ pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason
     {
         return Err(Reason::Malformed);
     }
-    let l3 = packet.l3;
-    if l3 != 0 {
-        skb.reversed_macs(&mut work.buffer.macs)?;
-        skb.store(0, &work.buffer.macs)?;
-    }
-    work.target = packet.tuple.reversed(0);
+    turn_round(skb, work)?;
+    let (packet, l3) = (&work.packet, work.packet.l3);
     if answer == Answer::Refusal && packet.kind == Kind::Tcp {
         let sequence = if packet.has_flag(tcp::ACK) {
             u32::from_be(packet.transport.ack)
@@ -73,6 +69,17 @@ pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason
     } else {
         write_icmp_error(skb, work, answer)
     }
+}
+
+/// Swaps the Ethernet addresses, and leaves the answer's tuple in `work.target`.
+#[inline(always)]
+pub fn turn_round(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+    if work.packet.l3 != 0 {
+        skb.reversed_macs(&mut work.buffer.macs)?;
+        skb.store(0, &work.buffer.macs)?;
+    }
+    work.target = work.packet.tuple.reversed(0);
+    Ok(())
 }
 
 /// Makes the packet a reset with the tuple `work.target`.
@@ -135,19 +142,9 @@ fn write_icmp_error(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Rea
 /// Replaces everything from `l3` on by an IP header and the first `len` bytes of the buffer.
 #[inline(never)]
 fn replace(skb: Skb, buffer: &mut Buffer, tuple: &Tuple, l3: u32, len: u32) -> Result<(), Reason> {
-    // The old packet may have left its checksum to the network card, which would then write into the
-    // new one. Cutting out more than its headers is the one way to make the kernel forget that.
-    const SLACK: u32 = 256;
-    const TTL: u8 = 64;
-
     let mut sum = Sum::of(&buffer.words);
     if tuple.protocol != ICMP_V4 {
-        sum = sum
-            .plus_address(tuple.source)
-            .plus_address(tuple.destination);
-        sum = sum
-            .plus(len.to_be())
-            .plus(u32::from(tuple.protocol).to_be());
+        sum = sum.plus_pseudo_header(tuple, len);
     }
     let halves = bytemuck::must_cast_mut::<_, [u16; PAYLOAD_LEN / 2]>(&mut buffer.words);
     halves[if tuple.protocol == protocol::TCP {
@@ -155,11 +152,27 @@ fn replace(skb: Skb, buffer: &mut Buffer, tuple: &Tuple, l3: u32, len: u32) -> R
     } else {
         1
     }] = sum.field();
+    reshape(skb, buffer, tuple, l3, len)?;
+    skb.store_some(skb.len() - len, buffer.bytes(), len)
+}
+
+/// Replaces everything from `l3` on by an IP header and room for `len` bytes.
+#[inline(never)]
+pub fn reshape(
+    skb: Skb,
+    buffer: &mut Buffer,
+    tuple: &Tuple,
+    l3: u32,
+    len: u32,
+) -> Result<(), Reason> {
+    // The old packet may have left its checksum to the network card, which would then write into the
+    // new one. Cutting out more than its headers is the one way to make the kernel forget that.
+    const SLACK: u32 = 256;
+    const TTL: u8 = 64;
 
     let l4 = l3 + if tuple.family == family::V4 { 20 } else { 40 };
     skb.resize(l4 + SLACK + len)?;
     skb.cut_after_ip_header(SLACK)?;
-    skb.store_some(l4, buffer.bytes(), len)?;
     if tuple.family == family::V4 {
         buffer.ipv4 = Ipv4 {
             version_and_len: 0x45,

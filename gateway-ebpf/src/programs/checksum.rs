@@ -1,6 +1,6 @@
 //! The Internet checksum. Words are summed as they lie in memory, so byte order does not matter.
 
-use byway_ebpf::address::Address;
+use byway_ebpf::address::{Address, Tuple};
 
 #[derive(Clone, Copy, Default)]
 pub struct Sum(u64);
@@ -25,6 +25,16 @@ impl Sum {
     #[inline(always)]
     pub fn minus_address(self, address: Address) -> Self {
         self.plus_address(Address(!address.0, !address.1))
+    }
+
+    #[inline(always)]
+    pub fn plus_pseudo_header(self, tuple: &Tuple, len: u32) -> Self {
+        let addresses = self
+            .plus_address(tuple.source)
+            .plus_address(tuple.destination);
+        addresses
+            .plus(len.to_be())
+            .plus(u32::from(tuple.protocol).to_be())
     }
 
     #[inline(always)]

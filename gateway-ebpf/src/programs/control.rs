@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use byway_ebpf::{
-    control::{COMMAND_OFFSET, Command, operation},
+    control::{Command, operation},
     flow::{Flow, side, slot},
     reason::Reason,
 };
@@ -16,7 +16,15 @@ use crate::{
 #[inline(always)]
 pub fn obey(skb: Skb) -> Result<(), Reason> {
     let mut command = Command::default();
-    skb.load(COMMAND_OFFSET as u32, &mut command)?;
+    let packet_len = skb.len().wrapping_sub(size_of::<Command>() as u32);
+    skb.load(packet_len, &mut command)?;
+    if matches!(command.operation, operation::SEND | operation::RECEIVE) {
+        skb.resize(packet_len)?;
+        return skb.send_copy(
+            command.slot,
+            u32::from(command.operation == operation::RECEIVE) * BPF_F_INGRESS,
+        );
+    }
     if command.operation == operation::SWEEP {
         repeat(command.count as u32, &mut command.slot, sweep);
         return Ok(());

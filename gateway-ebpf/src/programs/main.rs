@@ -8,6 +8,7 @@ mod atomic;
 mod carry;
 mod checksum;
 mod control;
+mod dns;
 mod flows;
 mod fragments;
 mod inbound;

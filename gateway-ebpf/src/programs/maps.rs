@@ -7,10 +7,11 @@ use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     helpers,
     macros::map,
-    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie::Key},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key},
 };
 use byway_ebpf::{
     address::{Address, Tuple},
+    dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, TcpInvitation},
     flow::{Flow, FlowTable},
     reason::MAX_REASONS,
     routing::{
@@ -35,6 +36,8 @@ static SETTINGS: Global<Settings> = Global::new(Settings {
     slots: 0,
     skipped_ports_first: 0,
     skipped_ports_len: 0,
+    agent_port: 0,
+    padding: [0; 3],
 });
 
 /// Reads one field of [`Settings`].
@@ -74,6 +77,21 @@ pub static EXITS: HashMap<ExitKey, Exit> = HashMap::with_max_entries(8192, BPF_F
 #[map]
 pub static UPLINKS: HashMap<u32, Uplink> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
 #[map]
+static PATTERNS: LpmTrie<[u8; 256], Pattern> = LpmTrie::with_max_entries(1 << 20, 0);
+#[map]
+pub static ANSWERS: HashMap<AnswerKey, Answer> =
+    HashMap::with_max_entries(MAX_ANSWERS, BPF_F_NO_PREALLOC);
+#[map]
+pub static MISSES: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
+#[map]
+pub static MISS_BUDGETS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(2048, 0);
+#[map]
+pub static TCP_INVITATIONS: LruHashMap<Prefix, TcpInvitation> =
+    LruHashMap::with_max_entries(1024, 0);
+/// The other address of a steered DNS connection, under each of its tuples.
+#[map]
+pub static STEERED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(2048, 0);
+#[map]
 pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(2, 0);
 
 // Handed on to a new agent while their layout stays the same.
@@ -99,6 +117,9 @@ pub static NODE_PORTS: LruHashMap<Tuple, NodePort> = LruHashMap::with_max_entrie
 pub static FRAGMENTS: LruHashMap<Datagram, Fate> = LruHashMap::with_max_entries(4096, 0);
 #[map]
 pub static OBSERVED: LruHashMap<Tuple, Observation> = LruHashMap::with_max_entries(8192, 0);
+/// Until when a pod counts as a DNS server, by its interface and the hash of a name.
+#[map]
+pub static DNS_SERVERS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(4096, 0);
 /// The cookies of the agent's own sockets.
 #[map]
 pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);
@@ -134,6 +155,11 @@ pub fn rule(key: &RuleKey) -> Option<&'static Rule> {
 #[inline(always)]
 pub fn next_hop(key: &Prefix) -> Option<&'static Address> {
     longest_match(&NEXT_HOPS, key)
+}
+
+#[inline(always)]
+pub fn pattern(key: &NameKey) -> Option<&'static Pattern> {
+    longest_match(&PATTERNS, key)
 }
 
 pub const SECOND: u64 = 1_000_000_000;

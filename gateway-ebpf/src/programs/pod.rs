@@ -1,18 +1,18 @@
 //! The hooks on a pod's interface.
 
 use byway_ebpf::{
-    flow::side,
-    routing::{Prefix, Source},
+    flow::{delivery, generation, side},
+    routing::{Prefix, Source, class},
 };
 
 use crate::{
-    carry, flows, fragments, inbound,
+    carry, dns, flows, fragments, inbound,
     maps::{SOURCES, entry},
     packet::{self, Kind},
     route,
     skb::{ETHERNET_LEN, Skb},
     ticket,
-    verdict::{Outcome, Stop},
+    verdict::{self, Hook, Outcome, Stop},
     work::Work,
 };
 
@@ -21,12 +21,40 @@ use crate::{
 pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
     skb.clear_foreign_note();
     packet::parse(skb, work, ETHERNET_LEN).or(Err(Stop::Pass))?;
+    dns::servers::note_answer(skb, &work.packet);
+    if dns::is_query(skb, &work.packet) {
+        let answered = answer_query(skb, work);
+        if answered != Err(Stop::Pass) {
+            return answered;
+        }
+    }
+    dns::tcp::steer(skb, work)?;
     find_flow(skb, work)?;
     if work.packet.ttl <= 1 {
         // The stack sends the time-exceeded error.
         return Err(Stop::Pass);
     }
     carry::send(skb, work, 1)
+}
+
+#[inline(never)]
+fn answer_query(skb: Skb, work: &mut Work) -> Outcome {
+    if !dns::is_routed(skb, work) || dns::servers::is_forwarding(skb, work) {
+        return Err(Stop::Pass);
+    }
+    let unidentified = Source {
+        class: class::UNIDENTIFIED,
+        generation: generation::UNIDENTIFIED,
+    };
+    let source = verified_source(skb, work).map_or(unidentified, |source| *source);
+    skb.describe_origin(
+        &mut work.query.asked.origin,
+        source.generation,
+        ETHERNET_LEN,
+    );
+    dns::answer(skb, work, source.class)?;
+    verdict::send_back(skb, Hook::Pod);
+    Ok(())
 }
 
 #[inline(always)]
@@ -61,10 +89,7 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
         return Err(Stop::Pass);
     }
     let source = verified_source(skb, work).ok_or(Stop::Pass)?;
-    let origin = &mut work.ticket.origin;
-    (origin.ifindex, origin.generation) = (skb.ifindex(), source.generation);
-    origin.link_header_len = ETHERNET_LEN;
-    skb.reversed_macs(&mut origin.macs)?;
+    skb.describe_origin(&mut work.ticket.origin, source.generation, ETHERNET_LEN);
 
     let is_reply = work.packet.kind == Kind::Udp && inbound::is_reply(&work.packet.tuple);
     let way = if is_covered && !is_reply {
@@ -74,7 +99,7 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
     };
     if way.is_ok() {
         work.draft.origin = work.ticket.origin;
-        if ticket::was_just_admitted(work) {
+        if work.draft.delivery != delivery::IN_PLACE && ticket::was_just_admitted(work) {
             return Ok(());
         }
     } else if way != Err(Stop::Pass) || (!is_reply && work.destination.identify == 0) {
@@ -98,8 +123,11 @@ fn verified_source(skb: Skb, work: &mut Work) -> Option<&'static mut Source> {
 
 #[inline(always)]
 pub fn to_pod(skb: Skb, work: &mut Work) -> Outcome {
-    if packet::parse(skb, work, ETHERNET_LEN).is_ok() {
-        inbound::note(work, side::POD);
+    packet::parse(skb, work, ETHERNET_LEN).or(Err(Stop::Pass))?;
+    if dns::is_query(skb, &work.packet) {
+        dns::servers::note_query(skb, work);
     }
+    inbound::note(work, side::POD);
+    dns::tcp::restore(skb, work)?;
     Err(Stop::Pass)
 }

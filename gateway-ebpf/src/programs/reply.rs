@@ -24,7 +24,7 @@ pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
         return Err(Stop::Pass);
     }
     let flow = match work.packet.kind {
-        _ if work.device.is_exit == 0 => None,
+        _ if work.device.has_flows == 0 => None,
         Kind::Other | Kind::EchoRequest => None,
         Kind::LaterFragment => {
             fragments::follow_first(skb, work)?;

@@ -59,7 +59,7 @@ fn sum_of_quote(skb: Skb, work: &mut Work) -> u32 {
 }
 
 #[inline(never)]
-fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<(), Reason> {
+pub fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<(), Reason> {
     let old = &packet.tuple;
     let addresses = Sum::default()
         .minus_address(old.source)

@@ -23,11 +23,10 @@ pub fn covers(work: &mut Work, address: Address) -> bool {
     work.destination.group != 0
 }
 
-/// The rule for the packet's port in the group `work.destination`.
+/// The rule for the packet's port.
 #[inline(always)]
-pub fn rule_for(work: &Work, class: u32) -> Option<&'static Rule> {
+pub fn rule_for(work: &Work, group: u32, class: u32) -> Option<&'static Rule> {
     let tuple = &work.packet.tuple;
-    let group = work.destination.group;
     let mut key = RuleKey::new(
         RuleKey::ONE_PORT,
         group,
@@ -46,7 +45,7 @@ pub fn rule_for(work: &Work, class: u32) -> Option<&'static Rule> {
 /// `Ok` if an exit takes the connection. `work.draft` then says which, and with which addresses.
 #[inline(never)]
 pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Outcome {
-    let Some(rule) = rule_for(work, class) else {
+    let Some(rule) = rule_for(work, work.destination.group, class) else {
         return Err(Stop::Pass);
     };
     if rule.observer != 0 {
@@ -58,7 +57,7 @@ pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Outcom
         observe::count(rule.observer, tuple, &work.packet);
     }
     let failure = match rule.action {
-        action::DIRECT => return Err(Stop::Pass),
+        action::DIRECT => return go_direct(skb, work, rule),
         action::REFUSE_NOT_ALLOWED => Reason::NotAllowed,
         action::CARRY if pick_exit(skb, work, rule) => {
             work.route = rule.route;
@@ -70,10 +69,25 @@ pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Outcom
         _ => Reason::BrokenRoute,
     };
     if rule.direct_on_failure != 0 {
-        return Err(Stop::Pass);
+        return go_direct(skb, work, rule);
     }
     work.route = rule.route;
     Err(failure.into())
+}
+
+/// A stand-in address means nothing outside the node, so even going direct takes a flow.
+#[inline(never)]
+fn go_direct(skb: Skb, work: &mut Work, rule: &Rule) -> Outcome {
+    if rule.is_stand_in == 0 {
+        return Err(Stop::Pass);
+    }
+    work.route = rule.route;
+    if rule.true_address.is_unset() {
+        return Err(Reason::NoTarget.into());
+    }
+    start_draft(work, skb.ifindex(), delivery::IN_PLACE);
+    (work.draft.route, work.draft.translated.destination) = (rule.route, rule.true_address);
+    Ok(())
 }
 
 /// Drafts a flow through the first of the rule's exits that is up.

@@ -10,6 +10,7 @@ use aya_ebpf::{
 use bytemuck::Pod;
 use byway_ebpf::{
     address::{Address, family},
+    flow::Origin,
     reason::Reason,
 };
 
@@ -240,6 +241,15 @@ impl Skb {
         let [destination, source] = bytemuck::cast_mut::<_, [[u8; 6]; 2]>(into);
         self.load(6, destination)?;
         self.load(0, source)
+    }
+
+    /// The way back to the packet's sender, from this hook.
+    #[inline(always)]
+    pub fn describe_origin(self, origin: &mut Origin, generation: u32, link_header_len: u32) {
+        (origin.ifindex, origin.generation, origin.link_header_len) =
+            (self.ifindex(), generation, link_header_len);
+        // On a layer-3 device these are not Ethernet addresses, and are never used as such.
+        let _ = self.reversed_macs(&mut origin.macs);
     }
 
     #[inline(always)]

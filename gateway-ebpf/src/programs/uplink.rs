@@ -1,19 +1,19 @@
 //! The hook on the egress of every uplink and exit: the last stop before a packet leaves the node.
 
 use byway_ebpf::{
-    flow::{Flow, Origin, delivery, generation, side},
+    flow::{Flow, delivery, generation, side},
     reason::Reason,
     routing::{Prefix, Uplink, class},
 };
 
 use crate::{
-    carry, flows, fragments, inbound,
+    carry, dns, flows, fragments, inbound,
     maps::{OWN_SOCKETS, SOURCES, UPLINKS, entry},
     packet::{self, Kind},
     ports, route,
     skb::{ETHERNET_LEN, Skb, note},
     split, ticket,
-    verdict::{self, NEXT, Outcome, Stop},
+    verdict::{self, Hook, NEXT, Outcome, Stop},
     work::Work,
 };
 
@@ -44,7 +44,7 @@ pub fn already_judged(skb: Skb) -> Option<i32> {
 pub fn device(skb: Skb) -> Uplink {
     let plain = Uplink {
         link_header_len: ETHERNET_LEN as u16,
-        is_exit: 0,
+        has_flows: 0,
         is_last_resort: 0,
     };
     entry(UPLINKS.get_ptr_mut(skb.ifindex())).map_or(plain, |uplink| *uplink)
@@ -58,14 +58,41 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
     }
     work.device = device(skb);
     let found = match packet::parse(skb, work, work.device.link_header_len.into()) {
-        Ok(()) => find_flow(skb, work),
+        Ok(()) => {
+            if dns::is_query(skb, &work.packet) && skb.ingress_ifindex() == 0 {
+                let answered = answer_query(skb, work);
+                if answered != Err(Stop::Pass) || work.query.pattern.is_vital != 0 {
+                    return answered;
+                }
+            }
+            find_flow(skb, work)
+        }
         Err(reason) => drop_if_routed(skb, work, reason),
     };
     match found {
         Ok(()) => carry::send(skb, work, 0),
-        Err(Stop::Pass) if work.device.is_last_resort != 0 => Err(Reason::NoRoute.into()),
+        // The device's own multicast reports are nobody's loss.
+        Err(Stop::Pass) if work.device.is_last_resort != 0 && work.packet.kind != Kind::Other => {
+            Err(Reason::NoRoute.into())
+        }
         Err(stop) => Err(stop),
     }
+}
+
+/// For the node's own lookups. Pods' are answered at their own hook.
+#[inline(never)]
+fn answer_query(skb: Skb, work: &mut Work) -> Outcome {
+    if !dns::is_routed(skb, work) || identify(skb, work) != Sender::Host {
+        return Err(Stop::Pass);
+    }
+    skb.describe_origin(
+        &mut work.query.asked.origin,
+        generation::HOST,
+        work.packet.l3,
+    );
+    dns::answer(skb, work, class::HOST)?;
+    verdict::send_back(skb, Hook::Uplink);
+    Ok(())
 }
 
 #[inline(always)]
@@ -105,7 +132,7 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
     } else {
         admit(skb, work, sender)
     };
-    if way != Err(Stop::Pass) || work.device.is_exit == 0 || !needs_another_port(skb, work) {
+    if way != Err(Stop::Pass) || work.device.has_flows == 0 || !needs_another_port(skb, work) {
         way?;
     }
     carry::open(skb, work)
@@ -211,12 +238,19 @@ fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Outcome {
         skb.set_note(note::JUDGED);
     }
     way?;
-    if sender == Sender::Pod && ticket::has_same_destination(&work.ticket.tuple, &work.packet.tuple)
+    let goes_direct = work.draft.delivery == delivery::IN_PLACE;
+    if goes_direct && work.device.is_last_resort != 0 {
+        return Err(Stop::Pass);
+    }
+    if !goes_direct
+        && sender == Sender::Pod
+        && ticket::has_same_destination(&work.ticket.tuple, &work.packet.tuple)
     {
         (work.draft.original, work.draft.origin) = (work.ticket.tuple, work.ticket.origin);
         ticket::remember_admission(work);
     } else {
-        return_through_stack(skb, work, generation_of(work, sender));
+        let generation = generation_of(work, sender);
+        skb.describe_origin(&mut work.draft.origin, generation, work.packet.l3);
     }
     Ok(())
 }
@@ -231,21 +265,6 @@ fn class_of_ticket(work: &mut Work) -> u32 {
         ticket.tuple.source,
     );
     entry(SOURCES.get_ptr_mut(&work.prefix)).map_or(class::UNIDENTIFIED, |source| source.class)
-}
-
-#[inline(always)]
-fn return_through_stack(skb: Skb, work: &mut Work, generation: u32) {
-    let link_header_len = work.packet.l3;
-    work.draft.origin = Origin {
-        ifindex: skb.ifindex(),
-        generation,
-        macs: [0; 3],
-        link_header_len,
-    };
-    if link_header_len != 0 {
-        // The parser has read past this header.
-        let _ = skb.reversed_macs(&mut work.draft.origin.macs);
-    }
 }
 
 /// The flow whose translated packets look just like this one.
@@ -276,6 +295,6 @@ fn needs_another_port(skb: Skb, work: &mut Work) -> bool {
         return false;
     }
     route::start_draft(work, skb.ifindex(), delivery::IN_PLACE);
-    return_through_stack(skb, work, generation::HOST);
+    skb.describe_origin(&mut work.draft.origin, generation::HOST, work.packet.l3);
     true
 }

@@ -22,6 +22,8 @@ pub const NEXT: i32 = TC_ACT_UNSPEC;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
     Pass,
+    /// The agent has it now.
+    Consumed,
     Drop(Reason),
 }
 
@@ -54,6 +56,11 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
     let reason = match outcome {
         Ok(()) => return TC_ACT_REDIRECT,
         Err(Stop::Pass) => return NEXT,
+        Err(Stop::Consumed) => {
+            // Nowhere. A drop would reach a local sender as an error.
+            skb.redirect(0, 0);
+            return TC_ACT_REDIRECT;
+        }
         Err(Stop::Drop(reason)) => reason,
     };
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(work.route)) {
@@ -72,6 +79,7 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         Reason::NoRoute => Answer::NoRoute,
         Reason::UnidentifiedPod
         | Reason::StrayFragment
+        | Reason::DnsFlood
         | Reason::Malformed
         | Reason::TtlExpired
         | Reason::KernelRefused => return discard(reason),
@@ -80,13 +88,18 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
     if hook == Hook::Reply || answer::turn_into(skb, work, answer).is_err() {
         return dropped;
     }
+    send_back(skb, hook);
+    TC_ACT_REDIRECT
+}
+
+#[inline(always)]
+pub fn send_back(skb: Skb, hook: Hook) {
     if hook == Hook::Pod {
         skb.redirect_to_peer(skb.ifindex());
     } else {
         // Back in through the stack, which undoes its own translation.
         skb.redirect(skb.ifindex(), BPF_F_INGRESS);
     }
-    TC_ACT_REDIRECT
 }
 
 /// Counts a drop, and returns its verdict.

@@ -12,6 +12,7 @@ use byway_ebpf::{
 
 use crate::{
     answer::Buffer,
+    dns::Query,
     maps::{WORK, entry},
     packet::Packet,
     ticket::Ticket,
@@ -44,6 +45,7 @@ pub struct Work {
     /// For a too-big error.
     pub mtu: u32,
     pub buffer: Buffer,
+    pub query: Query,
 }
 
 impl Work {
@@ -73,4 +75,25 @@ pub fn copy<T: Pod>(from: &T, to: &mut T) {
         // SAFETY: `to` is a valid reference.
         unsafe { core::ptr::write_volatile(to, *from) };
     }
+}
+
+/// Zeroes by words, for the same reason.
+#[inline(always)]
+pub fn clear<T: Pod>(value: &mut T) {
+    for word in bytemuck::must_cast_slice_mut::<T, u64>(core::slice::from_mut(value)) {
+        // SAFETY: `word` is a valid reference.
+        unsafe { core::ptr::write_volatile(word, 0) };
+    }
+}
+
+/// An index into 256 bytes. The compiler would drop a plain mask where it knows more than the verifier.
+#[inline(always)]
+pub fn byte_index(value: u32) -> usize {
+    let mut index = u64::from(value);
+    // SAFETY: it only masks one register, after which the assertion holds.
+    unsafe {
+        core::arch::asm!("{0} &= 255", inout(reg) index, options(nomem, nostack, pure));
+        core::hint::assert_unchecked(index < 256);
+    }
+    index as usize
 }

@@ -14,4 +14,5 @@ pub mod pods;
 pub mod problem;
 pub mod review;
 pub mod rules;
+mod stand_ins;
 pub mod tables;

@@ -6,15 +6,17 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    sync::LazyLock,
 };
 
 use ipnet::IpNet;
 
 use crate::config::{
-    Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing, Via,
+    Addressing, Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing,
+    Via,
 };
 
-/// The addresses that each name stands for.
+/// The addresses that each name stands for, by [`Route::key_of`].
 pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
 
 /// Who opens a connection.
@@ -45,6 +47,7 @@ pub struct Connection {
 pub struct Rank {
     is_operators: bool,
     by_name: bool,
+    /// For a name, how much of it is spelt out.
     prefix_len: u8,
     has_from: bool,
     is_sound: bool,
@@ -53,7 +56,8 @@ pub struct Rank {
 impl Rank {
     pub fn of(route: &Route, destination: &Destination) -> Self {
         let (by_name, prefix_len) = match destination {
-            Destination::Name(_) | Destination::Wildcard(_) => (true, 0),
+            Destination::Name(_) => (true, u8::MAX),
+            Destination::Wildcard(base) => (true, base.len() as u8),
             Destination::Cidr(net) => (false, net.prefix_len()),
         };
         Self {
@@ -104,30 +108,138 @@ pub fn ports_cover(ports: &[PortRange], protocol: Protocol, port: u16) -> bool {
     ports.is_empty() || ports.iter().any(|range| range.contains(protocol, port))
 }
 
+pub fn is_below(name: &str, base: &str) -> bool {
+    name.strip_suffix(base)
+        .is_some_and(|labels| labels.ends_with('.'))
+}
+
 impl Destination {
-    pub fn prefixes(&self, answers: &Answers) -> Vec<IpNet> {
+    pub fn is_name(&self) -> bool {
+        !matches!(self, Self::Cidr(_))
+    }
+
+    pub fn covers(&self, name: &str) -> bool {
+        match self {
+            Self::Cidr(_) => false,
+            Self::Name(exact) => exact == name,
+            Self::Wildcard(base) if base.is_empty() => name.contains('.'),
+            Self::Wildcard(base) => is_below(name, base),
+        }
+    }
+
+    /// The addresses of the known names that it covers and that `takes`, as the resolver of `exit` gives them.
+    fn prefixes(
+        &self,
+        answers: &Answers,
+        exit: Option<&str>,
+        takes: impl Fn(&str) -> bool,
+    ) -> Vec<IpNet> {
         match self {
             Self::Cidr(net) => vec![*net],
-            Self::Wildcard(_) => Vec::new(),
-            Self::Name(name) => addresses_of(name, answers).map(IpNet::from).collect(),
+            Self::Name(name) => addresses_of(&key(name, exit), answers)
+                .filter(|_| takes(name))
+                .map(IpNet::from)
+                .collect(),
+            Self::Wildcard(_) => {
+                let is_covered = |key: &str| matches!(split_key(key), (name, asked) if asked == exit && self.covers(name) && takes(name));
+                let covered = answers.iter().filter(|(key, _)| is_covered(key));
+                covered
+                    .flat_map(|(_, addresses)| addresses)
+                    .copied()
+                    .map(IpNet::from)
+                    .collect()
+            }
         }
     }
 }
 
-impl Server {
-    pub fn addresses(&self, answers: &Answers) -> Vec<IpAddr> {
-        match self {
-            Self::Address(address) => vec![*address],
-            Self::Name(name) => addresses_of(name, answers).collect(),
-        }
-    }
+/// A name may have other addresses behind an exit's resolver, so those are kept apart.
+pub fn key(name: &str, exit: Option<&str>) -> String {
+    exit.map_or(name.to_owned(), |exit| format!("{name}@{exit}"))
 }
 
-fn addresses_of<'a>(name: &str, answers: &'a Answers) -> impl Iterator<Item = IpAddr> + use<'a> {
-    answers.get(name).into_iter().flatten().copied()
+/// The name, and the exit whose resolver is asked for it, if any is.
+pub fn split_key(key: &str) -> (&str, Option<&str>) {
+    key.split_once('@')
+        .map_or((key, None), |(name, exit)| (name, Some(exit)))
+}
+
+pub fn addresses_of<'a>(key: &str, answers: &'a Answers) -> impl Iterator<Item = IpAddr> + use<'a> {
+    answers.get(key).into_iter().flatten().copied()
 }
 
 impl Route {
+    pub fn key_of(&self, name: &str) -> String {
+        key(name, self.resolver.as_deref())
+    }
+
+    /// Where the addresses that `to` has had are kept. Its name is empty, so no wildcard covers it.
+    pub fn targets_key(&self) -> String {
+        key("", Some(&self.id))
+    }
+
+    /// The keys of the names that it spells out. Pods resolve an excepted name as usual.
+    pub fn keys(&self) -> impl Iterator<Item = String> {
+        let exact = |destination: &Destination| match destination {
+            Destination::Name(name) => Some(name.clone()),
+            _ => None,
+        };
+        let target = self.to.iter().filter_map(|to| match &to.server {
+            Server::Name(name) => Some(name.clone()),
+            Server::Address(_) => None,
+        });
+        let resolved = self
+            .matches
+            .iter()
+            .filter_map(exact)
+            .chain(target)
+            .map(|name| self.key_of(&name));
+        resolved.chain(self.except.iter().filter_map(exact))
+    }
+
+    pub fn names_exactly(&self, name: &str) -> bool {
+        self.matches
+            .iter()
+            .any(|destination| matches!(destination, Destination::Name(exact) if exact == name))
+    }
+
+    pub fn wildcard_bases(&self) -> impl Iterator<Item = &str> {
+        self.matches
+            .iter()
+            .filter_map(|destination| match destination {
+                Destination::Wildcard(base) => Some(base.as_str()),
+                _ => None,
+            })
+    }
+
+    pub fn excepts(&self, name: &str) -> bool {
+        self.except
+            .iter()
+            .any(|destination| destination.covers(name))
+    }
+
+    /// An observing route tells pods nothing, so they go on using a name's true addresses.
+    pub fn tells_real_addresses(&self) -> bool {
+        (self.address == Addressing::Real || self.mode == Mode::Observe)
+            && self.matches.iter().any(Destination::is_name)
+    }
+
+    /// A rough test, for warnings.
+    pub fn may_share_traffic_with(&self, other: &Self) -> bool {
+        let overlap = |a: &PortRange, b: &PortRange| a.first <= b.last && b.first <= a.last;
+        let share_ports = self.ports.is_empty()
+            || other.ports.is_empty()
+            || self
+                .ports
+                .iter()
+                .any(|a| other.ports.iter().any(|b| overlap(a, b)));
+        let (ours, theirs) = (&self.from.namespaces, &other.from.namespaces);
+        share_ports
+            && (ours.is_empty()
+                || theirs.is_empty()
+                || ours.iter().any(|namespace| theirs.contains(namespace)))
+    }
+
     /// Whether it may lead to all of `prefix`. A team's may lead only to what its exits allow.
     pub fn allows(&self, prefix: IpNet) -> bool {
         self.team.as_ref().is_none_or(|team| {
@@ -137,13 +249,34 @@ impl Route {
         })
     }
 
-    /// Every prefix that `match` stands for. A name also stands for the addresses of `to`.
+    /// The addresses of `to`.
+    pub fn targets(&self, answers: &Answers) -> Vec<IpAddr> {
+        match self.to.as_ref().map(|to| &to.server) {
+            None => Vec::new(),
+            Some(Server::Address(address)) => vec![*address],
+            Some(Server::Name(name)) => addresses_of(&self.key_of(name), answers).collect(),
+        }
+    }
+
+    /// Every prefix that `match` stands for. A name also stands for the addresses of `to`; with
+    /// stand-in addresses, it stands for no real one.
     pub fn claims(&self, answers: &Answers) -> Vec<(IpNet, Rank)> {
         let mut claims = Vec::new();
-        for destination in &self.matches {
-            let mut prefixes = destination.prefixes(answers);
-            if let (Destination::Name(_), Some(to)) = (destination, &self.to) {
-                prefixes.extend(to.server.addresses(answers).into_iter().map(IpNet::from));
+        let is_real = self.tells_real_addresses();
+        for destination in self
+            .matches
+            .iter()
+            .filter(|destination| is_real || !destination.is_name())
+        {
+            let mut prefixes = destination.prefixes(answers, self.resolver.as_deref(), |name| {
+                !self.excepts(name)
+            });
+            if destination.is_name() {
+                let targets = self
+                    .targets(answers)
+                    .into_iter()
+                    .chain(addresses_of(&self.targets_key(), answers));
+                prefixes.extend(targets.map(IpNet::from));
             }
             let rank = Rank::of(self, destination);
             claims.extend(prefixes.into_iter().map(|prefix| (prefix, rank)));
@@ -151,31 +284,42 @@ impl Route {
         claims
     }
 
-    /// Every prefix that `except` stands for.
-    pub fn exceptions(&self, answers: &Answers) -> Vec<IpNet> {
-        self.except
-            .iter()
-            .flat_map(|destination| destination.prefixes(answers))
-            .collect()
+    /// Every prefix that `except` stands for, and whether that is by name.
+    pub fn exceptions(&self, answers: &Answers) -> Vec<(IpNet, bool)> {
+        let of = |destination: &Destination| {
+            let prefixes = destination.prefixes(answers, None, |_| true);
+            let by_name = destination.is_name();
+            prefixes.into_iter().map(move |prefix| (prefix, by_name))
+        };
+        self.except.iter().flat_map(of).collect()
+    }
+}
+
+impl Rank {
+    /// An excepted name does not take its address from a matched name that shares it.
+    pub fn yields_to_exception(self, by_name: bool) -> bool {
+        !(by_name && self.by_name)
     }
 }
 
 /// Loopback, link-local, multicast and the like, which are never captured on any node.
 pub fn reserved() -> impl Iterator<Item = IpNet> {
-    [
-        "0.0.0.0/8",
-        "127.0.0.0/8",
-        "169.254.0.0/16",
-        "224.0.0.0/4",
-        "255.255.255.255/32",
-        "::/127",
-        "::ffff:0:0/96",
-        "fe80::/10",
-        "ff00::/8",
-    ]
-    .into_iter()
-    .flat_map(str::parse)
+    static PARSED: LazyLock<Vec<IpNet>> =
+        LazyLock::new(|| RESERVED.into_iter().flat_map(str::parse).collect());
+    PARSED.iter().copied()
 }
+
+const RESERVED: [&str; 9] = [
+    "0.0.0.0/8",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "224.0.0.0/4",
+    "255.255.255.255/32",
+    "::/127",
+    "::ffff:0:0/96",
+    "fe80::/10",
+    "ff00::/8",
+];
 
 /// The route that takes `connection`, if any. `protected` adds to [`reserved`].
 pub fn winner<'a>(
@@ -199,16 +343,21 @@ pub fn winner<'a>(
             route.mode == Mode::Enforce && route.from.selects(&connection.sender) == Some(true)
         })
         .filter(|route| ports_cover(&route.ports, connection.protocol, connection.port))
-        .filter(|route| !route.exceptions(answers).iter().any(covers))
         // Outside `allow`, a team's route can only refuse what it was meant to carry.
         .filter(|route| {
             route.allows(connection.destination.into())
                 || matches!(&route.via, Via::Exits(exits) if !exits.is_empty())
         })
         .flat_map(|route| {
+            let exceptions = route.exceptions(answers);
+            let is_excepted = move |rank: Rank| {
+                exceptions
+                    .iter()
+                    .any(|(prefix, by_name)| covers(prefix) && rank.yields_to_exception(*by_name))
+            };
             let claims = route.claims(answers).into_iter();
             claims
-                .filter(|(prefix, _)| covers(prefix))
+                .filter(move |(prefix, rank)| covers(prefix) && !is_excepted(*rank))
                 .map(move |(_, rank)| (rank, route))
         })
         .max_by_key(|(rank, route)| (*rank, Reverse(&route.id)))

@@ -1,13 +1,13 @@
 //! Flattens overlapping routes, so that one longest-prefix lookup finds all that cover an address.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
 
 use byway_ebpf::{
     address::Address,
+    dns::NameKey,
     routing::{Rule, action},
 };
 use ipnet::IpNet;
@@ -17,7 +17,8 @@ use crate::{
     exits::enclosing,
     ids::id_of,
     matching::{Answers, Rank, reserved},
-    rules,
+    names::{Leases, NameCoverage, NameIndex, Scope, patterns},
+    rules, stand_ins,
 };
 
 const _: () = assert!(crate::config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
@@ -32,6 +33,8 @@ pub struct Candidate {
     pub ports: Vec<PortRange>,
     /// It only counts, so of its rule only `route` is set.
     pub is_observer: bool,
+    /// Whether a pod that it may select is delayed until it is identified.
+    pub may_hold: bool,
     /// The namespace, if the route is a team's.
     pub team: Option<String>,
     pub rule: Rule,
@@ -58,6 +61,7 @@ pub struct Coverage {
 pub struct Plan {
     pub groups: Vec<Group>,
     pub destinations: BTreeMap<IpNet, Coverage>,
+    pub patterns: BTreeMap<NameKey, NameCoverage>,
     /// The teams whose routes are refused for needing more than [`MAX_TEAM_RULES`].
     pub over_budget: BTreeSet<String>,
 }
@@ -70,6 +74,8 @@ pub struct Inputs<'a> {
     pub routed: &'a Answers,
     /// The addresses that a `to` may lead to.
     pub current: &'a Answers,
+    pub leases: &'a Leases,
+    pub scope: &'a Scope,
     /// Never captured, and where Services may be.
     pub cluster: &'a [IpNet],
     /// Never captured.
@@ -80,32 +86,34 @@ pub struct Inputs<'a> {
 #[derive(Clone, Default)]
 struct Marks {
     claims: Vec<(usize, Rank)>,
-    exceptions: Vec<usize>,
+    /// A route, and whether it excepts by name.
+    exceptions: Vec<(usize, bool)>,
     is_protected: bool,
     is_cluster: bool,
 }
 
 /// What a destination is to a route that covers it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Member {
-    route: usize,
+pub(crate) struct Member {
+    pub route: usize,
     /// It is one of the addresses of the route's `to`.
-    is_target: bool,
-    is_allowed: bool,
+    pub is_target: bool,
+    pub is_allowed: bool,
 }
 
 type Members = Vec<Member>;
 
 impl Plan {
     pub fn compile(inputs: &Inputs<'_>) -> Self {
-        let routes: Vec<&Route> = inputs.routes.iter().chain(inputs.outgoing).collect();
+        let index = NameIndex::new(inputs.routes, inputs.outgoing, inputs.scope);
+        let routes = &index.routes;
         let any_selective = routes.iter().any(|route| route.from.tells_pods_apart());
         let mut plan = Self::default();
         let mut known_groups: BTreeMap<(bool, Members), usize> = BTreeMap::new();
         let mut enclosing: Vec<(IpNet, Marks, Coverage)> = Vec::new();
 
         // The order of prefixes puts each straight after those that enclose it.
-        for (prefix, mut marks) in marks_by_prefix(&routes, inputs) {
+        for (prefix, mut marks) in marks_by_prefix(routes, inputs) {
             while enclosing
                 .pop_if(|(outer, ..)| !outer.contains(&prefix))
                 .is_some()
@@ -115,7 +123,7 @@ impl Plan {
                 marks.inherit(outer);
                 inherited = *coverage;
             }
-            let members = marks.members(prefix, &routes, inputs);
+            let members = marks.members(prefix, &index, inputs);
             let is_selective = members.iter().any(|member| {
                 let route = routes[member.route];
                 route.from.tells_pods_apart() || route.mode == Mode::Observe
@@ -142,7 +150,9 @@ impl Plan {
             }
             enclosing.push((prefix, marks, coverage));
         }
+        stand_ins::add(&mut plan, &index, inputs);
         plan.hold_teams_to_budget();
+        plan.patterns = patterns(&index);
         plan
     }
 
@@ -183,6 +193,13 @@ impl Plan {
             .map_or(&[], Vec::as_slice)
     }
 
+    /// Whether some query is answered by byway.
+    pub fn answers_names(&self) -> bool {
+        self.patterns
+            .values()
+            .any(|coverage| !coverage.views.is_empty())
+    }
+
     /// The prefixes for which some route does more than go direct.
     pub fn captured(&self) -> impl Iterator<Item = IpNet> {
         let captures = |group: usize| self.groups[group].iter().any(Candidate::captures);
@@ -199,8 +216,12 @@ fn marks_by_prefix(routes: &[&Route], inputs: &Inputs<'_>) -> BTreeMap<IpNet, Ma
         for (prefix, rank) in route.claims(inputs.routed) {
             marks.entry(prefix).or_default().claims.push((index, rank));
         }
-        for prefix in route.exceptions(inputs.routed) {
-            marks.entry(prefix).or_default().exceptions.push(index);
+        for (prefix, by_name) in route.exceptions(inputs.routed) {
+            marks
+                .entry(prefix)
+                .or_default()
+                .exceptions
+                .push((index, by_name));
         }
     }
     for prefix in never_captured(inputs) {
@@ -216,6 +237,10 @@ fn never_captured(inputs: &Inputs<'_>) -> impl Iterator<Item = IpNet> {
     reserved().chain(inputs.cluster.iter().chain(inputs.protected).copied())
 }
 
+pub(crate) fn is_never_captured(address: IpAddr, inputs: &Inputs<'_>) -> bool {
+    never_captured(inputs).any(|prefix| prefix.contains(&address))
+}
+
 impl Marks {
     fn inherit(&mut self, outer: &Self) {
         self.claims.extend(&outer.claims);
@@ -224,26 +249,26 @@ impl Marks {
         self.is_cluster |= outer.is_cluster;
     }
 
-    fn members(&mut self, prefix: IpNet, routes: &[&Route], inputs: &Inputs<'_>) -> Members {
+    fn members(&mut self, prefix: IpNet, index: &NameIndex<'_>, inputs: &Inputs<'_>) -> Members {
         if self.is_protected {
             return Members::new();
         }
-        self.claims.sort_by_key(|&(index, rank)| {
-            (
-                routes[index].team.is_some(),
-                index >= inputs.routes.len(),
-                Reverse(rank),
-                &routes[index].id,
-            )
-        });
-        let mut seen: BTreeSet<usize> = self.exceptions.iter().copied().collect();
-        self.claims.retain(|(index, _)| seen.insert(*index));
+        let routes = &index.routes;
+        self.claims
+            .sort_by_key(|&(route, rank)| index.strength(route, rank));
+        let is_excepted = |route: usize, rank: Rank| {
+            self.exceptions.iter().any(|&(excepting, by_name)| {
+                excepting == route && rank.yields_to_exception(by_name)
+            })
+        };
+        let mut seen = BTreeSet::new();
+        self.claims
+            .retain(|&(route, rank)| !is_excepted(route, rank) && seen.insert(route));
         let is_target = |route: &Route| {
-            let addresses = route
-                .to
-                .iter()
-                .flat_map(|to| to.server.addresses(inputs.current));
-            addresses.map(IpNet::from).any(|address| address == prefix)
+            route
+                .targets(inputs.current)
+                .into_iter()
+                .any(|address| IpNet::from(address) == prefix)
         };
         self.claims
             .iter()
@@ -261,7 +286,12 @@ impl Marks {
     }
 }
 
-fn candidate(route: &Route, is_ipv4: bool, member: Member, inputs: &Inputs<'_>) -> Candidate {
+pub(crate) fn candidate(
+    route: &Route,
+    is_ipv4: bool,
+    member: Member,
+    inputs: &Inputs<'_>,
+) -> Candidate {
     let is_observer = route.mode == Mode::Observe;
     let mut rule = Rule {
         route: id_of(&route.id),
@@ -289,6 +319,8 @@ fn candidate(route: &Route, is_ipv4: bool, member: Member, inputs: &Inputs<'_>) 
         from: route.from.clone(),
         ports: route.ports.clone(),
         is_observer,
+        // Neither counting, nor a team's name that points anywhere it likes, may delay other pods.
+        may_hold: !is_observer && rule.action != action::REFUSE_NOT_ALLOWED,
         team: route.team.as_ref().map(|team| team.namespace.clone()),
         rule,
     }
@@ -301,18 +333,16 @@ fn target(
     member: Member,
     inputs: &Inputs<'_>,
 ) -> Result<Address, u8> {
-    let Some(to) = route.to.as_ref().filter(|_| !member.is_target) else {
+    if route.to.is_none() || member.is_target {
         return if member.is_allowed {
             Ok(Address::default())
         } else {
             Err(action::REFUSE_NOT_ALLOWED)
         };
-    };
-    let mut addresses = to.server.addresses(inputs.current);
-    addresses.retain(|address| {
-        address.is_ipv4() == is_ipv4
-            && !never_captured(inputs).any(|prefix| prefix.contains(address))
-    });
+    }
+    let mut addresses = route.targets(inputs.current);
+    addresses
+        .retain(|address| address.is_ipv4() == is_ipv4 && !is_never_captured(*address, inputs));
     match addresses
         .iter()
         .find(|address| route.allows(IpNet::from(**address)))

@@ -83,7 +83,7 @@ pub fn rules_for(group: &[Candidate], audience: Audience<'_>) -> Vec<PortRule> {
     rules
 }
 
-fn rule_of(candidate: &Candidate, audience: Audience<'_>) -> Option<Rule> {
+pub fn rule_of(candidate: &Candidate, audience: Audience<'_>) -> Option<Rule> {
     let from = &candidate.from;
     let is_selected = match audience {
         Audience::Known(sender) => from.selects(sender),
@@ -94,10 +94,7 @@ fn rule_of(candidate: &Candidate, audience: Audience<'_>) -> Option<Rule> {
     };
     match is_selected {
         Some(is_selected) => is_selected.then_some(candidate.rule),
-        // Neither counting, nor a team's name that points anywhere it likes, may delay other pods.
-        None if candidate.is_observer || candidate.rule.action == action::REFUSE_NOT_ALLOWED => {
-            None
-        }
+        None if !candidate.may_hold => None,
         None => Some(Rule {
             route: candidate.rule.route,
             action: action::HOLD,

@@ -6,11 +6,13 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::Duration,
 };
 
 use byway_ebpf::{
     address::Address,
+    dns::{Answer, AnswerKey, NameKey, Pattern},
     routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, Source, Uplink, class},
 };
 
@@ -26,10 +28,12 @@ use crate::{
 const LINGER: Duration = Duration::from_secs(1);
 
 /// `None` deletes the key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Write {
     Rule(RuleKey, Option<Rule>),
     Destination(Prefix, Option<Destination>),
+    Pattern(Box<NameKey>, Option<Pattern>),
+    Answer(Box<AnswerKey>, Option<Box<Answer>>),
     Source(Prefix, Option<Source>),
     Exit(ExitKey, Option<Exit>),
     NextHop(Prefix, Option<Address>),
@@ -59,6 +63,9 @@ pub struct Tables {
     /// The keys written for each group and class.
     rules: BTreeMap<(u32, u32), Vec<RuleKey>>,
     destinations: BTreeMap<Prefix, Destination>,
+    patterns: BTreeMap<NameKey, Pattern>,
+    /// By name and view, a hash of each answer: the answers themselves would take megabytes.
+    answers: BTreeMap<String, BTreeMap<u64, u64>>,
     sources: BTreeMap<Prefix, Source>,
     exits: BTreeMap<ExitKey, Exit>,
     next_hops: BTreeMap<Prefix, Address>,
@@ -68,7 +75,31 @@ pub struct Tables {
 impl Tables {
     pub fn advance(&mut self, wanted: &Wanted<'_>, now: Duration) -> Vec<Write> {
         let (known_groups, known_classes) = (self.groups.last, self.classes.last);
-        let group_ids = self.groups.keep_only(wanted.plan.groups.iter(), now);
+        let views = wanted
+            .plan
+            .patterns
+            .values()
+            .map(|coverage| &coverage.views);
+        let group_ids = self
+            .groups
+            .keep_only(wanted.plan.groups.iter().chain(views), now);
+        let patterns = wanted
+            .plan
+            .patterns
+            .iter()
+            .zip(&group_ids[wanted.plan.groups.len()..])
+            .map(|((key, coverage), id)| {
+                (
+                    *key,
+                    Pattern {
+                        group: if coverage.views.is_empty() { 0 } else { *id },
+                        ..coverage.pattern
+                    },
+                )
+            });
+        let patterns = Changes::between(&mut self.patterns, patterns.collect())
+            .in_prefix_order(|key| key.bits);
+        let pattern = |key, value| Write::Pattern(Box::new(key), value);
         let senders = wanted.sources.iter().map(|source| &source.sender);
         let class_ids = self.classes.keep_only(senders, now);
         let captures_pods = |group: &Group| {
@@ -100,12 +131,12 @@ impl Tables {
                 },
             )
         });
-        let destinations =
-            Changes::between(&mut self.destinations, destinations.collect()).in_prefix_order();
+        let destinations = Changes::between(&mut self.destinations, destinations.collect())
+            .in_prefix_order(|key| key.bits);
         let sources = Changes::between(&mut self.sources, sources.collect());
         let exits = Changes::between(&mut self.exits, wanted.exits.up.clone());
-        let next_hops =
-            Changes::between(&mut self.next_hops, wanted.exits.next_hops.clone()).in_prefix_order();
+        let next_hops = Changes::between(&mut self.next_hops, wanted.exits.next_hops.clone())
+            .in_prefix_order(|key| key.bits);
         let uplinks = Changes::between(&mut self.uplinks, wanted.uplinks.clone());
 
         let mut writes = self.new_rules(known_groups, known_classes);
@@ -120,6 +151,7 @@ impl Tables {
                 .set(Write::Destination)
                 .chain(destinations.deleted(Write::Destination)),
         );
+        writes.extend(patterns.set(pattern).chain(patterns.deleted(pattern)));
         writes.extend(
             sources
                 .deleted(Write::Source)
@@ -132,6 +164,43 @@ impl Tables {
                 .chain(uplinks.deleted(Write::Uplink)),
         );
         writes
+    }
+
+    /// Call it after [`advance`](Self::advance), so that no answer outruns its route.
+    pub fn answer(&mut self, name: &str, answers: &BTreeMap<u64, Answer>) -> Vec<Write> {
+        let key = |view: u64| {
+            Box::new(AnswerKey {
+                view,
+                padding: 0,
+                name: NameKey::exact(name),
+            })
+        };
+        let digest = |answer: &Answer| {
+            BuildHasherDefault::<DefaultHasher>::new().hash_one(bytemuck::bytes_of(answer))
+        };
+        let digests: BTreeMap<u64, u64> = answers
+            .iter()
+            .map(|(view, answer)| (*view, digest(answer)))
+            .collect();
+        let before = self.answers.remove(name).unwrap_or_default();
+        let gone = before
+            .keys()
+            .filter(|view| !answers.contains_key(view))
+            .map(|view| Write::Answer(key(*view), None));
+        let changed = answers
+            .iter()
+            .filter(|(view, _)| before.get(view) != digests.get(view));
+        let writes = gone
+            .chain(changed.map(|(view, answer)| Write::Answer(key(*view), Some(Box::new(*answer)))))
+            .collect();
+        if !digests.is_empty() {
+            self.answers.insert(name.to_owned(), digests);
+        }
+        writes
+    }
+
+    pub fn answered_names(&self) -> impl Iterator<Item = &String> {
+        self.answers.keys()
     }
 
     /// Deletes the rules that nothing has pointed to for a while.
@@ -273,12 +342,12 @@ impl<K: Ord + Copy, V: PartialEq + Copy> Changes<K, V> {
     }
 }
 
-impl<V> Changes<Prefix, V> {
+impl<K, V> Changes<K, V> {
     /// Longest first for setting and shortest first for deleting: then no address ever falls to a
     /// prefix that is neither its old nor its new match.
-    fn in_prefix_order(mut self) -> Self {
-        self.set.sort_by_key(|(key, _)| Reverse(key.bits));
-        self.deleted.sort_by_key(|key| key.bits);
+    fn in_prefix_order(mut self, bits: fn(&K) -> u32) -> Self {
+        self.set.sort_by_key(|(key, _)| Reverse(bits(key)));
+        self.deleted.sort_by_key(bits);
         self
     }
 }

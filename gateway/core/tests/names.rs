@@ -1,16 +1,21 @@
-//! Names over time: refreshing, outages, and the grace for lost addresses.
+//! Names over time, what senders are told for them, and their stand-in addresses.
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use byway_core::{
     config::{self, LastGood, Origin, Route, Source},
-    names::{GRACE, Names, Records, Resolution},
+    exits::Exits,
+    names::{
+        Demand, Directory, Leases, MAX_LEARNED_PER_POD, NameIndex, Names, Records, Reply,
+        Resolution, Scope,
+    },
 };
 
 const NAME: &str = "git.example.com";
+const GRACE: Duration = Duration::from_secs(3600);
 
-fn routes() -> Vec<Route> {
-    let text = format!("exits: {{a: {{interface: a}}}}\nroutes: [{{match: {NAME}, via: a}}]");
+fn routes(list: &str) -> Vec<Route> {
+    let text = format!("exits: {{a: {{interface: a}}}}\nroutes: [{list}]");
     config::load(
         &[Source {
             origin: Origin::File { path: "f".into() },
@@ -23,9 +28,13 @@ fn routes() -> Vec<Route> {
     .routes
 }
 
-fn tracked() -> Names {
-    let mut names = Names::default();
-    names.track(&routes());
+fn git() -> Vec<Route> {
+    routes("{match: git.example.com, via: a}")
+}
+
+fn tracked(routes: &[Route]) -> Names {
+    let mut names = Names::default().resume(GRACE);
+    names.track(routes, at(0));
     names
 }
 
@@ -34,32 +43,39 @@ fn server(last: u8) -> IpAddr {
 }
 
 fn answer(last: u8, ttl: u64) -> Resolution {
-    [
+    [(vec![server(last)], Some(at(ttl))), (vec![], None)].map(|(addresses, ttl)| {
         Ok(Records {
-            addresses: vec![server(last)],
-            ttl: Some(at(ttl)),
-        }),
-        Ok(Records {
-            addresses: vec![],
-            ttl: None,
-        }),
-    ]
+            exists: true,
+            addresses,
+            ttl,
+        })
+    })
 }
 
 fn at(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+fn scope() -> Scope {
+    Scope {
+        cluster_domain: "cluster.local".into(),
+        search_domains: vec!["lab.corp.example".into()],
+        vital: vec!["api.corp.example".into()],
+        answers_host: true,
+    }
+}
+
+fn pool(text: &str) -> Leases {
+    Leases::default().resume(&[text.parse().unwrap()])
+}
+
 #[test]
 fn a_name_is_asked_again_at_its_ttl_within_bounds() {
-    let mut names = tracked();
+    let mut names = tracked(&git());
     assert_eq!(names.take_due(at(100)), [NAME]);
     assert_eq!(
-        (
-            names.take_due(at(100)).len(),
-            names.unsettled(&routes()).iter().count()
-        ),
-        (0, 1)
+        (names.take_due(at(100)).len(), names.unsettled(&git())),
+        (0, Some(NAME.into()))
     );
     for (ttl, due, changed) in [(5, 105, true), (0, 101, false), (86_400, 130, false)] {
         assert_eq!(names.record(NAME, answer(7, ttl), at(100)), changed);
@@ -69,7 +85,7 @@ fn a_name_is_asked_again_at_its_ttl_within_bounds() {
 
 #[test]
 fn an_outage_keeps_the_last_addresses_and_is_reported() {
-    let mut names = tracked();
+    let mut names = tracked(&git());
     names.record(NAME, answer(7, 5), at(0));
     names.record(
         NAME,
@@ -78,7 +94,7 @@ fn an_outage_keeps_the_last_addresses_and_is_reported() {
     );
     assert_eq!(names.current()[NAME], BTreeSet::from([server(7)]));
     assert!(
-        names.problems(&routes())[0]
+        names.problems(&git())[0]
             .message
             .contains("last addresses stay in use: no answer")
     );
@@ -86,15 +102,40 @@ fn an_outage_keeps_the_last_addresses_and_is_reported() {
 
 #[test]
 fn a_lost_address_stays_routed_for_the_grace_and_while_a_flow_uses_it() {
-    let mut names = tracked();
+    let mut names = tracked(&git());
     names.record(NAME, answer(7, 5), at(0));
     names.record(NAME, answer(8, 5), at(0));
     assert_eq!(names.current()[NAME], BTreeSet::from([server(8)]));
-    assert!(!names.has_overdue_addresses(GRACE - at(1)) && names.has_overdue_addresses(GRACE));
-    names.expire(GRACE, &BTreeSet::from([server(7)]));
+    assert!(!names.has_overdue(GRACE - at(1)) && names.has_overdue(GRACE));
+    names.expire(GRACE, |_, address| address == Some(server(7)));
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
-    names.expire(2 * GRACE, &BTreeSet::new());
+    names.expire(2 * GRACE, |_, _| false);
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(8)]));
+}
+
+#[test]
+fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
+    let claimed = |names: &Names, route: &Route| -> BTreeSet<IpAddr> {
+        route
+            .claims(&names.routed())
+            .iter()
+            .map(|(prefix, _)| prefix.addr())
+            .collect()
+    };
+    let mut names = tracked(&git());
+    names.record(NAME, answer(7, 5), at(0));
+    for (to, expected) in [(8, vec![7, 8]), (9, vec![7, 8, 9])] {
+        let edited = routes(&format!(
+            "{{match: '*.example.com', to: {}, via: a}}",
+            server(to)
+        ));
+        names.track(&edited, at(1));
+        names.follow_targets(&edited, at(1));
+        assert_eq!(
+            claimed(&names, &edited[0]),
+            expected.into_iter().map(server).collect()
+        );
+    }
 }
 
 #[test]
@@ -103,10 +144,131 @@ fn stored_names_open_and_need_no_lookup_to_be_in_force() {
     let mut names: Names = serde_json::from_str(stored).unwrap();
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
     assert_eq!(
-        (
-            names.unsettled(&routes()).iter().count(),
-            names.take_due(at(0)).len()
-        ),
-        (0, 1)
+        (names.unsettled(&git()), names.take_due(at(0)).len()),
+        (None, 1)
+    );
+}
+
+#[test]
+fn a_pod_at_its_quota_is_refused_and_evicts_nothing() {
+    let mut names = tracked(&[]);
+    assert_eq!(names.demand(NAME, 17, true, at(0)), Demand::Lookup);
+    for number in 0..MAX_LEARNED_PER_POD {
+        assert_eq!(
+            names.demand(&format!("{number}.example.com"), 16, false, at(0)),
+            Demand::Nothing
+        );
+    }
+    assert_eq!(
+        names.demand("more.example.com", 16, true, at(0)),
+        Demand::OverQuota
+    );
+    assert_eq!(names.demand(NAME, 16, true, at(0)), Demand::Running);
+    assert_eq!(
+        names.demand("more.example.com", 17, true, at(0)),
+        Demand::Lookup
+    );
+    assert_eq!(names.over_quota().collect::<Vec<_>>(), [16]);
+}
+
+#[test]
+fn the_most_specific_route_gives_the_answer() {
+    let routes = routes(
+        "{name: all, match: '*', via: a}, {name: corp, match: '*.corp.example', except: www.corp.example, via: a},
+         {name: lab, match: '*.lab.corp.example', via: a}, {name: one, match: a.lab.corp.example, via: a},
+         {name: ssh, match: b.corp.example, ports: 22, via: a}, {name: v, match: b.corp.example, ports: 443, address: virtual, via: a}",
+    );
+    let scope = scope();
+    let index = NameIndex::new(&routes, &[], &scope);
+    for (name, expected) in [
+        ("a.lab.corp.example", Some("one")),
+        ("x.y.lab.corp.example", Some("lab")),
+        ("lab.corp.example", Some("corp")),
+        ("b.corp.example", Some("v")),
+        ("corp.example", Some("all")),
+        ("xcorp.example", Some("all")),
+        ("www.corp.example", Some("all")),
+        ("api.corp.example", None),
+        ("db.default.svc.cluster.local", None),
+        ("single", None),
+    ] {
+        assert_eq!(
+            index.viewers(name).first().map(|route| route.name.as_str()),
+            expected,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_wildcard_with_to_answers_an_expanded_name_only_if_it_exists() {
+    let (routes, scope) = (
+        routes("{match: '*.corp.example', to: 100.64.0.9, via: a}"),
+        scope(),
+    );
+    for (name, is_answered) in [
+        ("a.b.corp.example", true),
+        ("github.com.corp.example", false),
+        ("git.lab.corp.example", false),
+    ] {
+        let mut names = tracked(&routes);
+        names.demand(name, 16, true, at(0));
+        names.record(
+            name,
+            [(); 2].map(|()| {
+                Ok(Records {
+                    exists: false,
+                    addresses: vec![],
+                    ttl: None,
+                })
+            }),
+            at(0),
+        );
+        let directory = Directory {
+            index: NameIndex::new(&routes, &[], &scope),
+            names: &names,
+            leases: &Leases::default(),
+            exits: &Exits::default(),
+        };
+        assert_eq!(
+            directory.reply(routes.first(), name) != Reply::NoSuchName,
+            is_answered,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_stand_in_goes_to_another_name_only_a_day_after_its_last_use() {
+    const DAY: u64 = 86_400;
+    let mut leases = pool("198.18.0.0/30");
+    assert_eq!(
+        ["a", "a", "b", "c"].map(|name| leases.grant(name, at(0), |_| false)),
+        [true, false, true, false]
+    );
+    let of_b = leases.of("b").to_vec();
+    leases.review(at(DAY - 1), |name, _| name == "a");
+    assert!(!leases.grant("c", at(DAY - 1), |_| false));
+    leases.review(at(DAY), |_, _| false);
+    assert!(leases.grant("c", at(DAY), |_| false));
+    assert_eq!((leases.of("a").len(), leases.of("c")), (1, &of_b[..]));
+}
+
+#[test]
+fn stored_leases_open_and_one_from_an_old_pool_is_routed_but_not_told() {
+    let stored: Leases =
+        serde_json::from_str(r#"{"198.18.0.7":{"name":"a","until":86400}}"#).unwrap();
+    let old: IpAddr = [198, 18, 0, 7].into();
+    assert_eq!(
+        stored
+            .clone()
+            .resume(&["198.18.0.0/15".parse().unwrap()])
+            .of("a"),
+        [old]
+    );
+    let moved = stored.resume(&["203.0.113.0/24".parse().unwrap()]);
+    assert_eq!(
+        (moved.of("a").len(), moved.iter().collect::<Vec<_>>()),
+        (0, vec![(old, "a")])
     );
 }

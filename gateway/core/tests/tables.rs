@@ -63,7 +63,11 @@ impl Kernel {
             Write::Rule(key, value) => put(&mut self.rules, key, value),
             Write::Destination(key, value) => put(&mut self.destinations, key, value),
             Write::Source(key, value) => put(&mut self.sources, key, value),
-            Write::Exit(..) | Write::NextHop(..) | Write::Uplink(..) => {}
+            Write::Pattern(..)
+            | Write::Answer(..)
+            | Write::Exit(..)
+            | Write::NextHop(..)
+            | Write::Uplink(..) => {}
         }
     }
 
@@ -126,6 +130,8 @@ impl World {
             outgoing: &[],
             routed: &self.answers,
             current: &self.answers,
+            leases: &Default::default(),
+            scope: &Default::default(),
             cluster: &self.cluster,
             protected: &BTreeSet::new(),
         });
@@ -385,7 +391,7 @@ proptest! {
             prop_assert_eq!(&kernel.verdict(connection), before);
         }
         for write in new.writes(&new_pods, &mut tables, Duration::ZERO) {
-            kernel.apply(write);
+            kernel.apply(write.clone());
             for (connection, any) in connections.iter().zip(&expected).filter(|_| !matches!(write, Write::Rule(..))) {
                 prop_assert!(any.contains(&kernel.verdict(connection)), "{connection:?} after {write:?}");
             }

@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use byway_core::{
-    config::{Mode, Route, Via},
+    config::{Addressing, Destination, Host, Mode, Route, Via},
     layout::Role,
+    names::{Directory, MAX_LEARNED, MAX_LEARNED_PER_POD, NameIndex},
     plan::MAX_TEAM_RULES,
     problem::{Place, Problem},
 };
 
-use super::{Input, reconcile::Agent};
+use super::{Input, naming::Naming, reconcile::Agent};
 use crate::{
     report::{Interface, Report},
     text::plain,
@@ -81,6 +82,7 @@ impl Agent {
             && (self.configuration.has_lost_every_route()
                 || self.configuration.routes.iter().any(is_meant_to_capture))
             && self.plan.captured().next().is_none()
+            && !self.plan.answers_names()
             && self.unsettled_name().is_none()
         {
             blockers.push("no route captures any address; see the problems".to_owned());
@@ -99,7 +101,7 @@ impl Agent {
                 .chain(&self.topology.layout.problems)
                 .cloned(),
         );
-        problems.extend(self.names.problems(&self.configuration.routes));
+        problems.extend(self.name_problems());
         problems.extend(self.selector_problems());
         for team in &self.plan.over_budget {
             problems.push(warning(format!("the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, so what they match is refused; use fewer port ranges, or fewer routes that overlap")));
@@ -139,6 +141,71 @@ impl Agent {
         }
         problems.sort();
         problems.dedup();
+        problems
+    }
+
+    fn name_problems(&self) -> Vec<Problem> {
+        let Naming {
+            names,
+            leases,
+            scope,
+            ..
+        } = &self.naming;
+        let routes = &self.configuration.routes;
+        let mut problems = names.problems(routes);
+        let directory = Directory {
+            index: NameIndex::new(routes, &[], scope),
+            names,
+            leases,
+            exits: &self.exits,
+        };
+        for (address, [(name, route), (other_name, other)]) in directory.collisions() {
+            let message = format!(
+                "{name} of route `{}` and {other_name} of route `{}` share the address {address}, so one route takes both; set `address: virtual` on them",
+                route.id, other.id
+            );
+            problems.push(Problem::warning(route.place.clone(), message));
+        }
+        for route in routes
+            .iter()
+            .filter(|route| route.address == Addressing::Virtual && route.mode == Mode::Enforce)
+        {
+            let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if leases.of(name).is_empty());
+            let message = |name| {
+                format!(
+                    "route `{}`: no stand-in address is free for {name}; give a larger --virtual-pool, outside the cluster's ranges",
+                    route.name
+                )
+            };
+            problems.extend(
+                route
+                    .matches
+                    .iter()
+                    .find(lacks_lease)
+                    .map(|name| Problem::warning(route.place.clone(), message(name))),
+            );
+        }
+        for route in routes.iter().filter(|route| {
+            !scope.answers_host
+                && route.from.host != Host::No
+                && route.matches.iter().any(Destination::is_name)
+        }) {
+            let message = format!(
+                "route `{}`: the node's own lookups are not answered, since the agent's resolver is on the node; give another with --resolver",
+                route.name
+            );
+            problems.push(Problem::warning(route.place.clone(), message));
+        }
+        let greedy = names.over_quota().find_map(|asker| {
+            self.topology
+                .owners
+                .iter()
+                .find(|(_, owner)| owner.generation == asker)
+        });
+        problems.extend(greedy.map(|(address, _)| {
+            let message = format!("the pod at {address} gets SERVFAIL for new names under wildcards: the limit is {MAX_LEARNED_PER_POD} names for a pod, and {MAX_LEARNED} in all");
+            Problem::warning(Place::default(), message)
+        }));
         problems
     }
 

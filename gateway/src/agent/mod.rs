@@ -6,6 +6,8 @@ mod configuration;
 mod health;
 mod identities;
 mod lookups;
+mod naming;
+mod queries;
 mod reconcile;
 mod topology;
 
@@ -13,6 +15,7 @@ use std::{future, net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use byway_core::{identity::Attachment, names::Resolution};
+use ipnet::IpNet;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -20,11 +23,12 @@ use tokio::{
 };
 
 pub use self::cleanup::cleanup;
-use self::{cluster::Cluster, reconcile::Agent};
+use self::{cluster::Cluster, queries::Query, reconcile::Agent};
 use crate::{
     admin::{self, Health, Listen},
     clock, cni,
     datapath::{self, Attach, Pins},
+    dns::Response,
     file_watch,
     files::Files,
     kube, net,
@@ -41,10 +45,12 @@ pub enum Input {
 pub struct Options {
     pub input: Input,
     pub resolver: Option<SocketAddr>,
-    #[expect(dead_code)]
     pub cluster_domain: String,
     pub cni_results: PathBuf,
     pub health_listen: Option<Listen>,
+    pub search_domains: Vec<String>,
+    pub virtual_pools: Vec<IpNet>,
+    pub name_grace: Duration,
     pub attach: Attach,
     pub uplinks: Vec<String>,
     pub datapath: datapath::Options,
@@ -54,6 +60,9 @@ enum Event {
     Files(Files),
     Cluster(kube::Update),
     Resolved(String, Resolution),
+    Asked(Vec<Query>),
+    /// With the upstream's response, if it gave one.
+    Forwarded(Box<(Query, Option<Response>)>),
     Attachments(Vec<Attachment>),
     NetworkChanged,
     /// Time to look at what sends no event: tcx hooks, expiries, and anything that failed.
@@ -91,11 +100,13 @@ async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
+        let next_alarm = agent.next_alarm();
         let event = tokio::select! {
+            misses = agent.datapath.misses.next() => Some(Event::Asked(misses?.iter().filter_map(Query::of_miss).collect())),
             Some(event) = inbox.recv() => Some(event),
             changed = network_changes.next() => Some(changed.map(|()| Event::NetworkChanged)?),
             _ = ticks.tick() => Some(Event::Tick),
-            () = alarm(agent.next_alarm()) => None,
+            () = alarm(next_alarm) => None,
         };
         for event in event
             .into_iter()

@@ -7,7 +7,6 @@ use byway_core::{
     exits::Exits,
     ids::id_of,
     layout::Role,
-    names::Names,
     network::LAST_RESORT,
     plan::{Inputs, Plan},
     review::{Review, Ruling},
@@ -22,6 +21,8 @@ use super::{
     configuration::Configuration,
     identities::PodIdentities,
     lookups::Lookups,
+    naming::Naming,
+    queries::Queries,
     topology::Topology,
 };
 use crate::{
@@ -33,13 +34,14 @@ use crate::{
 };
 
 const TICKS_PER_SWEEP: u64 = 5;
+const TICKS_PER_LEASE_REVIEW: u64 = 600;
 
 /// The steps that are due. One that fails stays due, and is tried again.
 #[derive(Default)]
-struct Due {
+pub(super) struct Due {
     network: bool,
     layout: bool,
-    plan: bool,
+    pub plan: bool,
     counters: bool,
     tables: bool,
     hooks: bool,
@@ -47,7 +49,6 @@ struct Due {
     review: bool,
     /// A packet that was in flight during a review may have made a flow by the old tables.
     second_review: bool,
-    names: bool,
     chores: bool,
     report: bool,
 }
@@ -57,7 +58,10 @@ pub struct Agent {
     pub(super) state: StateDir,
     pub(super) configuration: Configuration,
     pub(super) cluster: Cluster,
-    pub(super) names: Names,
+    pub(super) naming: Naming,
+    pub(super) queries: Queries,
+    /// Of the last plan.
+    pub(super) never_captured: BTreeSet<IpNet>,
     pub(super) topology: Topology,
     pub(super) identities: PodIdentities,
     pub(super) plan: Plan,
@@ -72,9 +76,9 @@ pub struct Agent {
     has_new_text: bool,
     pins: Pins,
     netlink: Netlink,
-    lookups: Lookups,
-    tables: Tables,
-    due: Due,
+    pub(super) lookups: Lookups,
+    pub(super) tables: Tables,
+    pub(super) due: Due,
     ticks: u64,
     _running: Option<Lock>,
 }
@@ -99,11 +103,17 @@ impl Agent {
         let datapath = Datapath::load(&pins, &options.datapath)?;
         state.read_or_set_aside::<NodeChanges>();
         state.update(|changes: &mut NodeChanges| changes.pin_dir = Some(pins.root().to_owned()))?;
-        let mut lookups = Lookups::new(options.resolver, datapath.own_sockets.clone(), events);
+        let mut lookups = Lookups::new(
+            options.resolver,
+            datapath.own_sockets.clone(),
+            events.clone(),
+        );
         lookups.cluster_dns = cluster.view.cluster_dns;
         Ok(Self {
             configuration: Configuration::resume(&state, &cluster.view),
-            names: state.read_or_set_aside(),
+            naming: Naming::resume(&options, &state),
+            queries: Queries::new(datapath.agent_port, events),
+            never_captured: BTreeSet::new(),
             topology: Topology::resume(&pins, &datapath.flows)?,
             identities: PodIdentities::resume(&state),
             plan: Plan::default(),
@@ -133,7 +143,10 @@ impl Agent {
     }
 
     pub(super) fn take_in(&mut self, event: Event) {
-        self.due.report |= !matches!(event, Event::Tick | Event::Resolved(..));
+        self.due.report |= !matches!(
+            event,
+            Event::Tick | Event::Resolved(..) | Event::Asked(_) | Event::Forwarded(_)
+        );
         match event {
             Event::Files(files) => self.configuration.take_files(files),
             Event::Cluster(update) => match self.cluster.take(update) {
@@ -146,11 +159,13 @@ impl Agent {
                 Change::Pods => self.due.tables = true,
                 Change::OnlyTheReport => {}
             },
-            Event::Resolved(name, resolution) => {
-                let has_changed = self.names.record(&name, resolution, clock::now());
-                self.due.plan |= has_changed;
-                self.due.names |= has_changed;
+            Event::Resolved(key, resolution) => {
+                self.take_resolution(&key, resolution, clock::now())
             }
+            Event::Asked(queries) => queries
+                .into_iter()
+                .for_each(|query| self.queries.take_in(query, &self.topology)),
+            Event::Forwarded(forwarded) => self.take_forwarded(forwarded.0, forwarded.1),
             Event::Attachments(attachments) => {
                 self.identities.attachments = attachments;
                 self.topology.poll_now();
@@ -170,7 +185,8 @@ impl Agent {
 
     pub(super) fn next_alarm(&self) -> Option<Duration> {
         let is_working = self.configuration.is_loaded() && self.failure.is_none();
-        self.names
+        self.naming
+            .names
             .next_due()
             .into_iter()
             .chain(self.topology.next_poll())
@@ -208,8 +224,9 @@ impl Agent {
         if !self.is_in_force && has_more_to_learn() && self.pins.are_in_use()? {
             return Ok(());
         }
+        self.admit_queries(now);
         if self.due.plan {
-            self.compile();
+            self.compile(now);
         }
         if self.due.counters {
             let routes = self
@@ -225,11 +242,20 @@ impl Agent {
         self.review_flows()?;
         self.adjust_routing().await?;
         self.do_chores(now)?;
-        self.store()
+        self.store()?;
+        // A pod must not hear of an address that the node cannot route yet.
+        if !self.due.routing {
+            self.answer(now)?;
+        }
+        if self.has_new_text && self.unsettled_name().is_none() {
+            (self.has_new_text, self.due.report) = (false, true);
+            self.revision += 1;
+        }
+        Ok(())
     }
 
-    pub(super) fn unsettled_name(&self) -> Option<&String> {
-        self.names.unsettled(&self.configuration.routes)
+    pub(super) fn unsettled_name(&self) -> Option<String> {
+        self.naming.names.unsettled(&self.configuration.routes)
     }
 
     fn follow_configuration(&mut self, now: Duration) {
@@ -241,16 +267,18 @@ impl Agent {
             let Configuration {
                 routes, outgoing, ..
             } = &self.configuration;
-            self.names.track(routes.iter().chain(outgoing));
+            self.naming.names.track(routes.iter().chain(outgoing), now);
+            self.naming.outdate_all();
             self.has_new_text = true;
             (self.due.layout, self.due.counters, self.due.plan) = (true, true, true);
         }
         if self.has_new_text && self.unsettled_name().is_none() {
             self.configuration.outgoing.clear();
-            self.names.track(&self.configuration.routes);
-            (self.due.plan, self.due.names) = (true, true);
+            self.naming.names.track(&self.configuration.routes, now);
+            self.naming.outdate_all();
+            (self.due.plan, self.naming.needs_storing) = (true, true);
         }
-        self.lookups.start(self.names.take_due(now));
+        self.start_due_lookups(now);
     }
 
     async fn follow_network(&mut self, now: Duration) -> Result<()> {
@@ -272,16 +300,20 @@ impl Agent {
         Ok(())
     }
 
-    fn compile(&mut self) {
+    fn compile(&mut self, now: Duration) {
         let mut protected = self.topology.layout.protected.clone();
         protected.extend(self.cluster.view.protected());
         let mut cluster = self.configuration.config.cluster.clone();
         cluster.extend(self.cluster.view.ranges());
+        self.never_captured = protected.iter().chain(&cluster).copied().collect();
+        self.prepare_names(now);
         self.plan = Plan::compile(&Inputs {
             routes: &self.configuration.routes,
             outgoing: &self.configuration.outgoing,
-            routed: &self.names.routed(),
-            current: &self.names.current(),
+            routed: &self.naming.names.routed(),
+            current: &self.naming.names.current(),
+            leases: &self.naming.leases,
+            scope: &self.naming.scope,
             cluster: &cluster,
             protected: &protected,
         });
@@ -294,15 +326,21 @@ impl Agent {
         }
         // Before the first attach nothing reads these tables, and exits get their hooks first.
         let is_hooked = |ifindex| !self.is_in_force || self.hooks.complete.contains(&ifindex);
-        self.exits = Exits::of(
+        let exits = Exits::of(
             &self.configuration.config,
             &self.topology.network,
             is_hooked,
         );
+        if exits.up != self.exits.up {
+            // Answers hold only the families that an exit carries.
+            self.naming.outdate_all();
+        }
+        self.exits = exits;
         self.identities.update(&self.topology, self.cluster.pods());
         let (sources, uplinks) = (
             self.identities.sources(&self.topology),
-            self.topology.uplinks(),
+            self.topology
+                .uplinks(self.naming.leases.iter().next().is_some()),
         );
         let writes = self.tables.advance(
             &Wanted {
@@ -313,7 +351,12 @@ impl Agent {
             },
             now,
         );
-        let may_end_flows = |write: &Write| !matches!(write, Write::Rule(..) | Write::Uplink(..));
+        let may_end_flows = |write: &Write| {
+            !matches!(
+                write,
+                Write::Rule(..) | Write::Pattern(..) | Write::Uplink(..)
+            )
+        };
         if !self.is_in_force || writes.iter().any(may_end_flows) {
             (self.due.review, self.due.second_review) = (true, true);
         }
@@ -413,6 +456,7 @@ impl Agent {
             None => {
                 last_resort.add_device().await?;
                 // The kernel announces the device, and the next pass hooks it.
+                self.due.network = true;
                 return Ok(());
             }
         }
@@ -430,29 +474,13 @@ impl Agent {
             // Some problems are such only once they have lasted.
             self.due.report = true;
         }
-        if self.names.has_overdue_addresses(now) {
-            let mut in_use = BTreeSet::new();
-            self.datapath
-                .flows
-                .for_each(|_, flow| in_use.extend([flow.original.receiver().ip()]))?;
-            self.names.expire(now, &in_use);
-            (self.due.plan, self.due.names) = (true, true);
-        }
-        Ok(())
+        self.expire_names(now, self.ticks.is_multiple_of(TICKS_PER_LEASE_REVIEW))
     }
 
     fn store(&mut self) -> Result<()> {
         self.configuration.store(&self.state)?;
         self.identities.store(&self.state)?;
         self.cluster.store(&self.state)?;
-        if self.due.names {
-            self.state.write(&self.names)?;
-            self.due.names = false;
-        }
-        if self.has_new_text && self.unsettled_name().is_none() {
-            (self.has_new_text, self.due.report) = (false, true);
-            self.revision += 1;
-        }
-        Ok(())
+        self.naming.store(&self.state)
     }
 }

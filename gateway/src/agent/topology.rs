@@ -1,6 +1,6 @@
 //! The node's interfaces and pods, as last read.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
@@ -125,7 +125,7 @@ impl Topology {
         self.owners != before
     }
 
-    pub fn uplinks(&self) -> BTreeMap<u32, Uplink> {
+    pub fn uplinks(&self, has_stand_ins: bool) -> BTreeMap<u32, Uplink> {
         let uplink = |(ifindex, role): (&u32, &Role)| {
             let link = self
                 .network
@@ -141,12 +141,23 @@ impl Topology {
                 *ifindex,
                 Uplink {
                     link_header_len,
-                    is_exit: (*role == Role::Exit).into(),
+                    has_flows: (*role == Role::Exit || has_stand_ins).into(),
                     is_last_resort: (*role == Role::LastResort).into(),
                 },
             ))
         };
         self.layout.roles.iter().filter_map(uplink).collect()
+    }
+
+    /// An address of the node that `pod` can be sent to.
+    pub fn address_for(&self, pod: IpAddr) -> Option<IpAddr> {
+        let links = self.network.links.values().filter(|link| link.is_up);
+        let usable = links
+            .flat_map(|link| &link.addresses)
+            .filter(|address| address.is_usable);
+        usable
+            .map(|address| address.net.addr())
+            .find(|address| address.is_ipv4() == pod.is_ipv4())
     }
 
     pub fn name_of(&self, ifindex: u32) -> &str {

@@ -5,11 +5,13 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
 use byway_core::config::{self, ServiceSettings};
 use clap::value_parser;
+use ipnet::IpNet;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -20,6 +22,8 @@ use crate::{
     datapath::{self, Attach},
     dns, kube,
 };
+
+const DEFAULT_POOLS: [&str; 2] = ["198.18.0.0/15", "fd62:7977:6179::/64"];
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true).args(["config", "kube"]))]
@@ -57,6 +61,15 @@ pub struct Args {
     /// Serve /healthz and /readyz here; :PORT is every address
     #[arg(long, value_name = "ADDR")]
     health_listen: Option<Listen>,
+    /// A search domain of the pods, beyond the cluster's [default: those of resolv.conf]
+    #[arg(long, value_name = "DOMAIN", value_parser = config::parse_name)]
+    search_domain: Vec<String>,
+    /// Where stand-in addresses come from; one for each family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
+    #[arg(long, value_name = "CIDR", value_parser = parse_pool)]
+    virtual_pool: Vec<IpNet>,
+    /// Keep routing an address this long after its name has lost it
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
+    name_grace: u32,
     /// The most flows at once
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
     max_flows: u32,
@@ -106,12 +119,30 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
             }),
         })
     };
+    let is_chosen = |pool: &IpNet| {
+        args.virtual_pool
+            .iter()
+            .any(|chosen| chosen.addr().is_ipv4() == pool.addr().is_ipv4())
+    };
+    let default_pools: Vec<IpNet> = DEFAULT_POOLS
+        .into_iter()
+        .flat_map(str::parse)
+        .filter(|pool| !is_chosen(pool))
+        .collect();
     let options = Options {
         input: args.config.map_or_else(cluster, Input::Files),
         health_listen: args.health_listen,
         resolver: args.resolver,
         cluster_domain: args.cluster_domain,
         cni_results: args.cni_results,
+        search_domains: if args.search_domain.is_empty() {
+            dns::search_domains_of_resolv_conf()
+        } else {
+            args.search_domain
+        },
+        // Of two pools in one family, the first is used until it is full.
+        virtual_pools: [&args.virtual_pool[..], &default_pools].concat(),
+        name_grace: Duration::from_secs(args.name_grace.into()),
         attach: args.attach,
         uplinks: args.uplink,
         datapath: datapath::Options {
@@ -141,4 +172,13 @@ fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {
         .map(|address: IpAddr| SocketAddr::new(address, dns::PORT));
     bare.or_else(|_| text.parse())
         .map_err(|_| "give an address such as 10.96.0.10, 10.96.0.10:53 or [fd00::a]:53")
+}
+
+fn parse_pool(text: &str) -> Result<IpNet, &'static str> {
+    let is_fit =
+        |pool: &IpNet| *pool == pool.trunc() && pool.max_prefix_len() - pool.prefix_len() >= 2;
+    text.parse()
+        .ok()
+        .filter(is_fit)
+        .ok_or("give a range of at least four addresses with no host bits, such as 198.18.0.0/15")
 }

@@ -4,6 +4,7 @@ mod agent;
 mod check;
 mod exits;
 mod flows;
+mod names;
 mod output;
 mod routes;
 mod status;
@@ -57,6 +58,8 @@ enum Command {
     Routes,
     /// Show the exits, and which of them the kernel can use
     Exits,
+    /// Show the names that the kernel answers
+    Names,
     /// Show the open flows
     Flows,
     /// Remove all that byway put on this node, and reset the flows
@@ -81,6 +84,7 @@ pub fn run() -> ExitCode {
         Command::Status => status::run(&node, cli.output),
         Command::Routes => routes::run(&node, cli.output),
         Command::Exits => exits::run(&node, cli.output),
+        Command::Names => names::run(&node, cli.output),
         Command::Flows => flows::run(&node, cli.output),
         Command::Cleanup => cleanup(&node, cli.output),
     };

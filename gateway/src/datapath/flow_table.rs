@@ -9,7 +9,7 @@ use aya::{
 };
 use byway_ebpf::{
     address::{Address, Tuple, family},
-    control::{COMMAND_OFFSET, Command, operation},
+    control::{Command, operation},
     flow::{self, Flow, side, slot},
 };
 
@@ -182,12 +182,34 @@ impl Control {
         self.run(command, flow.original.family)
     }
 
-    /// The program's own result is of no use: it fails when the flow or its pod has already gone.
+    /// Sends an Ethernet frame out of an interface, or makes it arrive there.
+    pub fn deliver(&self, frame: &[u8], ifindex: u32, is_inbound: bool) -> Result<()> {
+        let operation = if is_inbound {
+            operation::RECEIVE
+        } else {
+            operation::SEND
+        };
+        self.run_on(
+            frame,
+            Command {
+                operation,
+                slot: ifindex,
+                ..Command::default()
+            },
+        )
+    }
+
+    /// On an empty packet, which the program may make into a reset.
     fn run(&self, command: Command, family: u8) -> Result<()> {
         let ethertype: u16 = if family == family::V4 { 0x0800 } else { 0x86dd };
-        let mut packet = [0u8; COMMAND_OFFSET + size_of::<Command>()];
-        packet[12..14].copy_from_slice(&ethertype.to_be_bytes());
-        packet[COMMAND_OFFSET..].copy_from_slice(bytemuck::bytes_of(&command));
+        let mut frame = [0u8; 64];
+        frame[12..14].copy_from_slice(&ethertype.to_be_bytes());
+        self.run_on(&frame, command)
+    }
+
+    /// The program's own result is of no use: it fails when the flow or its pod has already gone.
+    fn run_on(&self, frame: &[u8], command: Command) -> Result<()> {
+        let packet = [frame, bytemuck::bytes_of(&command)].concat();
         self.0.test_run(TestRunOptions {
             data_in: Some(&packet),
             ..TestRunOptions::new()

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use aya::maps::PerCpuArray;
 use byway_ebpf::{
     address::Tuple,
+    dns::{Answer, AnswerKey},
     reason::Reason,
     routing::{
         Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
@@ -44,6 +45,10 @@ impl<'a> Inspector<'a> {
 
     pub fn observations(&self) -> Result<Vec<(Tuple, Observation)>> {
         Hash::new(self.0.open("OBSERVED")?)?.entries()
+    }
+
+    pub fn answers(&self) -> Result<Vec<(AnswerKey, Answer)>> {
+        Hash::new(self.0.open("ANSWERS")?)?.entries()
     }
 
     pub fn route_counters(&self) -> Result<Vec<(u64, RouteCounters)>> {

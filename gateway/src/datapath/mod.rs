@@ -4,6 +4,7 @@ mod debug_log;
 mod flow_table;
 mod hooks;
 mod inspect;
+mod misses;
 mod pins;
 mod programs;
 mod sys;
@@ -23,6 +24,7 @@ use aya::{Ebpf, EbpfLoader, maps::Map};
 use byway_core::tables::Write;
 use byway_ebpf::{
     address::Address,
+    dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
     flow::slots_for,
     routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink},
     settings::{ALL_PORTS, FIRST_PORT, Settings},
@@ -32,10 +34,12 @@ pub use self::{
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Attach, Hooks, remove_hooks},
     inspect::Inspector,
+    misses::Misses,
     pins::Pins,
     programs::Programs,
 };
 use self::{
+    misses::Beacon,
     pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
     typed::{Hash, Plain, Trie},
 };
@@ -57,6 +61,11 @@ pub struct Datapath {
     pub flows: FlowTable,
     pub control: Control,
     pub own_sockets: OwnSockets,
+    pub misses: Misses,
+    /// Where steered DNS over TCP goes.
+    pub agent_port: u16,
+    _beacon: Beacon,
+    tcp_invitations: Hash<Prefix, TcpInvitation>,
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
     pins: Pins,
@@ -70,6 +79,8 @@ struct Tables {
     destinations: Trie<Prefix, 20, Destination>,
     rules: Trie<RuleKey, 12, Rule>,
     next_hops: Trie<Prefix, 20, Address>,
+    patterns: Trie<NameKey, 256, Pattern>,
+    answers: Hash<AnswerKey, Answer>,
     sources: Hash<Prefix, Source>,
     exits: Hash<ExitKey, Exit>,
     uplinks: Hash<u32, Uplink>,
@@ -81,7 +92,7 @@ impl Datapath {
         pins.prepare()?;
         let stored_size = FlowTable::stored_size(pins)?;
         let max_flows = stored_size.unwrap_or(options.max_flows);
-        let skipped = skipped_ports();
+        let (skipped, beacon) = (skipped_ports(), Beacon::light()?);
         let settings = Plain(Settings {
             secret: rand::random(),
             tcp_idle_seconds: options.tcp_idle_seconds,
@@ -89,6 +100,8 @@ impl Datapath {
             slots: slots_for(max_flows),
             skipped_ports_first: *skipped.start(),
             skipped_ports_len: skipped.len() as u16,
+            agent_port: beacon.port()?,
+            padding: [0; 3],
         });
         let log_level: u8 = if options.debug { u8::MAX } else { 0 };
 
@@ -117,16 +130,24 @@ impl Datapath {
             destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
             rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
             next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
+            patterns: Trie::new(duplicate(&ebpf, "PATTERNS")?)?,
+            answers: Hash::new(duplicate(&ebpf, "ANSWERS")?)?,
             sources: Hash::new(duplicate(&ebpf, "SOURCES")?)?,
             exits: Hash::new(duplicate(&ebpf, "EXITS")?)?,
             uplinks: Hash::new(duplicate(&ebpf, "UPLINKS")?)?,
         };
+        let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
+        let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
         let mut programs = Programs::load(ebpf)?;
         Ok(Self {
             control: programs.control(&pins.path("staged-control"))?,
             programs,
             flows: FlowTable::open(pins)?,
             own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
+            misses,
+            agent_port: beacon.port()?,
+            _beacon: beacon,
+            tcp_invitations,
             max_flows,
             pins: pins.clone(),
             tables,
@@ -142,6 +163,10 @@ impl Datapath {
             match *write {
                 Write::Rule(key, value) => tables.rules.write(key, value),
                 Write::Destination(key, value) => tables.destinations.write(key, value),
+                Write::Pattern(ref key, value) => tables.patterns.write(**key, value),
+                Write::Answer(ref key, ref value) => {
+                    tables.answers.write(**key, value.as_deref().copied())
+                }
                 Write::Source(key, value) => tables.sources.write(key, value),
                 Write::Exit(key, value) => tables.exits.write(key, value),
                 Write::NextHop(key, value) => tables.next_hops.write(key, value),
@@ -152,6 +177,10 @@ impl Datapath {
         }
         self.backlog.shrink_to_fit();
         Ok(())
+    }
+
+    pub fn invite_tcp(&mut self, pod: Prefix, invitation: TcpInvitation) -> Result<()> {
+        self.tcp_invitations.write(pod, Some(invitation))
     }
 
     /// Keeps counters for just these routes.
@@ -188,7 +217,9 @@ impl Datapath {
 /// A second handle on a map, which the loader goes on holding for later loads of a program.
 fn duplicate(ebpf: &Ebpf, name: &str) -> Result<Map> {
     use std::os::fd::AsFd;
-    let (Some(Map::HashMap(data)) | Some(Map::LpmTrie(data))) = ebpf.map(name) else {
+    let Some(Map::HashMap(data) | Map::LruHashMap(data) | Map::LpmTrie(data) | Map::RingBuf(data)) =
+        ebpf.map(name)
+    else {
         anyhow::bail!("the programs have no table {name}");
     };
     Ok(Map::from_map_data(aya::maps::MapData::from_fd(

@@ -11,7 +11,7 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 10] = [
+pub const KEPT_MAPS: [&str; 11] = [
     "ROUTE_COUNTERS",
     "DROPS",
     "TICKETS",
@@ -21,12 +21,15 @@ pub const KEPT_MAPS: [&str; 10] = [
     "NODE_PORTS",
     "FRAGMENTS",
     "OBSERVED",
+    "DNS_SERVERS",
     "OWN_SOCKETS",
 ];
 /// Each agent fills its own, and pins them for the CLI to read.
-pub const DERIVED_MAPS: [&str; 6] = [
+pub const DERIVED_MAPS: [&str; 8] = [
     "DESTINATIONS",
     "RULES",
+    "PATTERNS",
+    "ANSWERS",
     "SOURCES",
     "EXITS",
     "NEXT_HOPS",

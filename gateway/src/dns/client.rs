@@ -1,4 +1,4 @@
-//! Looking names up. This is the only module that uses hickory.
+//! Asking a resolver.
 //!
 //! It makes its own sockets, since the datapath must be told of each before it sends.
 
@@ -11,37 +11,53 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use byway_core::names::{Records, Resolution};
+use byway_ebpf::dns::{PORT, UDP_PAYLOAD};
 use hickory_proto::{
     op::{Edns, Message, MessageType, Query, ResponseCode},
     rr::{Name, RData, RecordType},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpSocket, UdpSocket},
     time::timeout,
 };
 
+use super::{Question, Response, tcp};
 use crate::datapath::OwnSockets;
 
-pub const PORT: u16 = 53;
 const TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 2;
-const UDP_PAYLOAD: u16 = 1232;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Upstream {
+    /// Asked in turn, until one answers.
+    pub servers: Vec<SocketAddr>,
+    /// The only interface by which they may be asked.
+    pub interface: Option<String>,
+}
 
 #[derive(Clone)]
 pub struct Resolver {
-    /// Asked in turn, until one answers.
-    pub servers: Vec<SocketAddr>,
+    pub upstream: Upstream,
     pub own_sockets: OwnSockets,
 }
 
+fn resolv_conf() -> resolv_conf::Config {
+    resolv_conf::Config::parse_with_errors(&fs::read("/etc/resolv.conf").unwrap_or_default()).0
+}
+
 pub fn servers_of_resolv_conf() -> Vec<SocketAddr> {
-    let (config, _) =
-        resolv_conf::Config::parse_with_errors(&fs::read("/etc/resolv.conf").unwrap_or_default());
-    config
+    resolv_conf()
         .get_nameservers_or_local()
         .into_iter()
         .map(|server| SocketAddr::new(server.into(), PORT))
+        .collect()
+}
+
+pub fn search_domains_of_resolv_conf() -> Vec<String> {
+    let config = resolv_conf();
+    config
+        .get_last_search_or_domain()
+        .map(|domain| domain.trim_end_matches('.').to_ascii_lowercase())
         .collect()
 }
 
@@ -54,17 +70,25 @@ impl Resolver {
         [ipv4, ipv6]
     }
 
+    pub async fn forward(&self, question: &Question) -> Option<Response> {
+        self.ask(&question.query).await.ok().map(Response)
+    }
+
     async fn records(&self, name: &str, kind: RecordType) -> Result<Records, String> {
-        let name = Name::from_ascii(format!("{name}.")).map_err(|error| error.to_string())?;
-        let mut failure = String::new();
-        for server in self
-            .servers
-            .iter()
-            .cycle()
-            .take(ATTEMPTS * self.servers.len())
-        {
-            match timeout(TIMEOUT, self.ask(*server, &name, kind)).await {
-                Ok(Ok(records)) => return Ok(records),
+        let name = Name::from_labels(name.split('.').map(str::as_bytes))
+            .map_err(|error| error.to_string())?;
+        Ok(records_of(
+            &self.ask(&Query::query(name, kind)).await?,
+            kind,
+        ))
+    }
+
+    async fn ask(&self, query: &Query) -> Result<Message, String> {
+        let servers = &self.upstream.servers;
+        let mut failure = "it has no resolver".to_owned();
+        for server in servers.iter().cycle().take(ATTEMPTS * servers.len()) {
+            match timeout(TIMEOUT, self.ask_one(*server, query)).await {
+                Ok(Ok(response)) => return Ok(response),
                 Ok(Err(error)) => failure = format!("{server}: {error:#}"),
                 Err(_) => failure = format!("{server} does not answer"),
             }
@@ -72,22 +96,26 @@ impl Resolver {
         Err(failure)
     }
 
-    async fn ask(&self, server: SocketAddr, name: &Name, kind: RecordType) -> Result<Records> {
-        let mut query = Message::query();
-        query.metadata.recursion_desired = true;
-        query.add_query(Query::query(name.clone(), kind));
+    async fn ask_one(&self, server: SocketAddr, query: &Query) -> Result<Message> {
+        let mut message = Message::query();
+        message.metadata.recursion_desired = true;
+        message.add_query(query.clone());
         let mut edns = Edns::new();
         edns.set_max_payload(UDP_PAYLOAD);
-        query.set_edns(edns);
+        message.set_edns(edns);
 
-        let mut response = self.over_udp(server, &query).await?;
+        let mut response = self.over_udp(server, &message).await?;
         if response.metadata.truncation {
-            response = self.over_tcp(server, &query).await?;
+            response = self.over_tcp(server, &message).await?;
         }
         match response.metadata.response_code {
-            ResponseCode::NoError | ResponseCode::NXDomain => Ok(records_of(&response, kind)),
+            ResponseCode::NoError | ResponseCode::NXDomain => Ok(response),
             code => bail!("it answered `{code}`"),
         }
+    }
+
+    fn interface(&self) -> Option<&[u8]> {
+        self.upstream.interface.as_ref().map(String::as_bytes)
     }
 
     async fn over_udp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
@@ -97,6 +125,7 @@ impl Resolver {
             Ipv6Addr::UNSPECIFIED.into()
         };
         let socket = UdpSocket::bind((any, 0)).await?;
+        socket.bind_device(self.interface())?;
         self.own_sockets.add(socket.as_fd())?;
         socket.connect(server).await?;
         socket.send(&query.to_vec()?).await?;
@@ -115,15 +144,11 @@ impl Resolver {
         } else {
             TcpSocket::new_v6()
         }?;
+        socket.bind_device(self.interface())?;
         self.own_sockets.add(socket.as_fd())?;
         let mut stream = socket.connect(server).await?;
-        let bytes = query.to_vec()?;
-        stream
-            .write_all(&[&u16::try_from(bytes.len())?.to_be_bytes()[..], &bytes].concat())
-            .await?;
-        let mut buffer = vec![0; stream.read_u16().await?.into()];
-        stream.read_exact(&mut buffer).await?;
-        response_to(query, &buffer)
+        tcp::write_message(&mut stream, &query.to_vec()?).await?;
+        response_to(query, &tcp::read_message(&mut stream).await?)
     }
 }
 
@@ -153,6 +178,7 @@ fn records_of(response: &Message, kind: RecordType) -> Records {
         .map(|record| Duration::from_secs(record.ttl.into()))
         .min();
     Records {
+        exists: response.metadata.response_code == ResponseCode::NoError,
         addresses: addresses.collect(),
         ttl,
     }

@@ -1,0 +1,99 @@
+//! Turning a query into its answer.
+
+use byway_ebpf::{
+    dns::{OPT_LEN, RECORDS_LEN, RecordSet, UDP_PAYLOAD, record_type},
+    reason::Reason,
+};
+
+use crate::{
+    answer,
+    checksum::Sum,
+    skb::Skb,
+    work::{self, Work},
+};
+
+const RESPONSE_WITH_RECURSION: u16 = 0x8080;
+/// "Recursion desired" and "checking disabled".
+const ECHOED_FLAGS: u16 = 0x0110;
+const HEADERS_LEN: u32 = 8 + 12;
+const OPT: [u8; OPT_LEN + 1] = {
+    let [high, low] = UDP_PAYLOAD.to_be_bytes();
+    [0, 0, record_type::OPT as u8, high, low, 0, 0, 0, 0, 0, 0, 0]
+};
+
+#[inline(never)]
+pub fn turn_into(
+    skb: Skb,
+    work: &mut Work,
+    code: u8,
+    records: Option<&RecordSet>,
+) -> Result<(), Reason> {
+    let l3 = work.packet.l3;
+    answer::turn_round(skb, work)?;
+    let asked = &work.query.asked;
+    // Read again, so that zeros follow the name and add nothing to its sum.
+    work::clear(&mut work.query.echoed_name);
+    let name = bytemuck::must_cast_mut::<_, [u8; 256]>(&mut work.query.echoed_name);
+    skb.load_some(work.packet.l4 + HEADERS_LEN, name, asked.name_len)?;
+
+    let records_len = records.map_or(0, |set| u32::from(set.len));
+    let opt_len = u32::from(asked.udp_payload != 0) * OPT_LEN as u32;
+    let len = HEADERS_LEN + asked.name_len + 4 + records_len + opt_len;
+    let headers = bytemuck::must_cast_mut::<_, [u16; 10]>(
+        work.buffer
+            .words
+            .first_chunk_mut::<5>()
+            .ok_or(Reason::Malformed)?,
+    );
+    [headers[0], headers[1]] = [
+        work.target.source_port.to_be(),
+        work.target.destination_port.to_be(),
+    ];
+    [headers[2], headers[3], headers[4]] = [(len as u16).to_be(), 0, asked.header[0]];
+    headers[5] =
+        (u16::from_be(asked.header[1]) & ECHOED_FLAGS | RESPONSE_WITH_RECURSION | u16::from(code))
+            .to_be();
+    [headers[6], headers[7]] = [asked.header[2], records.map_or(0, |set| set.count).to_be()];
+    [headers[8], headers[9]] = [0, asked.header[5]];
+
+    let mut after_name = Sum::default().plus(bytemuck::must_cast(asked.tail));
+    if let Some(set) = records {
+        after_name = after_name.plus(Sum::of(&set.bytes).word());
+    }
+    if opt_len != 0 {
+        after_name = bytemuck::must_cast::<_, [u32; 3]>(OPT)
+            .into_iter()
+            .fold(after_name, Sum::plus);
+    }
+    // After a name of odd length, every byte falls in the other half of a checksum word.
+    let after_name = after_name.word().rotate_left(8 * (asked.name_len & 1));
+    let sum = bytemuck::must_cast::<_, [u32; 5]>(*headers)
+        .into_iter()
+        .fold(Sum::default(), Sum::plus)
+        .plus(after_name);
+    let sum = sum.plus(Sum::of::<64>(bytemuck::must_cast_ref(&work.query.echoed_name)).word());
+    // Zero would mean that there is no checksum.
+    headers[3] = match sum.plus_pseudo_header(&work.target, len).field() {
+        0 => u16::MAX,
+        field => field,
+    };
+
+    answer::reshape(skb, &mut work.buffer, &work.target, l3, len)?;
+    let l4 = skb.len() - len;
+    skb.store_some(l4, work.buffer.bytes(), HEADERS_LEN)?;
+    let name = bytemuck::must_cast_ref::<_, [u8; 256]>(&work.query.echoed_name);
+    skb.store_some(l4 + HEADERS_LEN, name, asked.name_len)?;
+    let tail_at = l4 + HEADERS_LEN + asked.name_len;
+    skb.store_summed(tail_at, &asked.tail)?;
+    if let Some(set) = records.filter(|set| set.len != 0) {
+        skb.store_some::<RECORDS_LEN>(
+            tail_at + 4,
+            bytemuck::must_cast_ref(&set.bytes),
+            set.len.into(),
+        )?;
+    }
+    if asked.udp_payload != 0 {
+        skb.store_some(skb.len() - OPT_LEN as u32, &OPT, OPT_LEN as u32)?;
+    }
+    Ok(())
+}

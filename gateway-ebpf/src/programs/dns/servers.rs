@@ -1,0 +1,46 @@
+//! Pods that serve DNS. Their own queries pass, or the agent's lookups would come back to it.
+
+use byway_ebpf::dns::PORT;
+
+use crate::{
+    maps::{DNS_SERVERS, SECOND, entry, now},
+    packet::{Kind, Packet},
+    skb::Skb,
+    work::Work,
+};
+
+const ALL_NAMES: u64 = 0;
+
+#[inline(always)]
+fn is_noted(skb: Skb, name: u64, for_another: u64) -> bool {
+    entry(DNS_SERVERS.get_ptr_mut([skb.ifindex().into(), name]))
+        .is_some_and(|until| now() + for_another < *until)
+}
+
+#[inline(always)]
+fn note(skb: Skb, name: u64, lifetime: u64) {
+    let _ = DNS_SERVERS.insert([skb.ifindex().into(), name], now() + lifetime, 0);
+}
+
+/// For each packet from a pod. Only the pod itself can make it count as a server for every name.
+#[inline(always)]
+pub fn note_answer(skb: Skb, packet: &Packet) {
+    let is_answer =
+        packet.tuple.source_port == PORT && matches!(packet.kind, Kind::Udp | Kind::Tcp);
+    if is_answer && !is_noted(skb, ALL_NAMES, 3500 * SECOND) {
+        note(skb, ALL_NAMES, 3600 * SECOND);
+    }
+}
+
+/// For a query to a pod, which may forward it before it has ever answered one.
+#[inline(always)]
+pub fn note_query(skb: Skb, work: &mut Work) {
+    if !is_noted(skb, ALL_NAMES, 5 * SECOND) && super::read(skb, work).is_ok() {
+        note(skb, work.query.hash, 5 * SECOND);
+    }
+}
+
+#[inline(always)]
+pub fn is_forwarding(skb: Skb, work: &Work) -> bool {
+    is_noted(skb, ALL_NAMES, 0) || is_noted(skb, work.query.hash, 0)
+}

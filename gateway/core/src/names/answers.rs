@@ -1,0 +1,297 @@
+//! What a sender is told for a name.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
+
+use bytemuck::Zeroable;
+use byway_ebpf::{
+    address::family,
+    dns::{Answer, PLAIN_VIEW, RECORDS_LEN, RecordSet, rcode, record_type},
+    routing::ExitKey,
+};
+
+use super::{Leases, Name, NameIndex, Names};
+use crate::{
+    config::{Addressing, Route, Server, Via},
+    exits::Exits,
+    ids::id_of,
+    matching::is_below,
+};
+
+/// For addresses that come from the configuration.
+const OWN_TTL: u32 = 30;
+/// A name that ends so, below a wildcard, is most likely a search domain put after another name.
+const COMMON_ENDINGS: [&str; 8] = ["com", "net", "org", "io", "edu", "gov", "local", "svc"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Addresses(Told),
+    NoSuchName,
+    /// Nothing is known.
+    Failure,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Told {
+    pub addresses: Vec<IpAddr>,
+    /// Where they lead.
+    pub targets: Vec<IpAddr>,
+    pub ttl: u32,
+}
+
+/// All that answers are made from.
+pub struct Directory<'a> {
+    pub index: NameIndex<'a>,
+    pub names: &'a Names,
+    pub leases: &'a Leases,
+    pub exits: &'a Exits,
+}
+
+impl NameIndex<'_> {
+    /// The route behind a view. `Some(None)` is the plain view, and `None` one that is no longer there.
+    pub fn viewer(&self, name: &str, view: u64) -> Option<Option<&Route>> {
+        if view == PLAIN_VIEW {
+            Some(None)
+        } else {
+            self.viewers(name)
+                .into_iter()
+                .find(|route| id_of(&route.id) == view)
+                .map(Some)
+        }
+    }
+
+    /// With `to`, a wildcard would answer for any name. A search list must not stop at such a one.
+    pub fn must_exist(&self, route: &Route, name: &str) -> bool {
+        let is_under_search_domain = self
+            .scope
+            .search_domains
+            .iter()
+            .any(|domain| is_below(name, domain));
+        let looks_expanded = route.wildcard_bases().any(|base| {
+            let before = name
+                .strip_suffix(base)
+                .and_then(|before| before.strip_suffix('.'));
+            before
+                .and_then(|before| before.rsplit_once('.'))
+                .is_some_and(|(_, last)| COMMON_ENDINGS.contains(&last))
+        });
+        route.to.is_none()
+            || (!route.names_exactly(name) && (is_under_search_domain || looks_expanded))
+    }
+}
+
+impl Directory<'_> {
+    pub fn reply(&self, viewer: Option<&Route>, name: &str) -> Reply {
+        let own = self
+            .names
+            .get(&viewer.map_or(name.to_owned(), |route| route.key_of(name)));
+        let mut reply = reply_from(own);
+        let Some(route) = viewer else { return reply };
+        if let Some(to) = &route.to
+            && own.is_some()
+            && (matches!(reply, Reply::Addresses(_)) || !self.index.must_exist(route, name))
+        {
+            reply = match &to.server {
+                Server::Address(address) => Reply::Addresses(Told {
+                    addresses: vec![*address],
+                    targets: vec![*address],
+                    ttl: OWN_TTL,
+                }),
+                Server::Name(target) => reply_from(self.names.get(&route.key_of(target))),
+            };
+        }
+        let Reply::Addresses(told) = &mut reply else {
+            return reply;
+        };
+        told.addresses
+            .retain(|address| self.may_carry(route, *address));
+        if route.address == Addressing::Virtual {
+            let has_target = |stand_in: &&IpAddr| {
+                told.addresses
+                    .iter()
+                    .any(|target| target.is_ipv4() == stand_in.is_ipv4())
+            };
+            let stand_ins: Vec<IpAddr> = self
+                .leases
+                .of(name)
+                .iter()
+                .filter(has_target)
+                .copied()
+                .collect();
+            if stand_ins.is_empty() && !told.addresses.is_empty() {
+                return Reply::Failure;
+            }
+            told.addresses = stand_ins;
+        }
+        reply
+    }
+
+    /// With every exit down nothing is held back, since a refused connection says more than no address.
+    fn may_carry(&self, route: &Route, address: IpAddr) -> bool {
+        let Via::Exits(exits) = &route.via else {
+            return true;
+        };
+        let carries = |family: u8| {
+            exits.iter().any(|exit| {
+                self.exits.up.contains_key(&ExitKey {
+                    exit: id_of(exit),
+                    family: family.into(),
+                })
+            })
+        };
+        carries(family::of(address)) || !(carries(family::V4) || carries(family::V6))
+    }
+
+    /// The kernel's answers for `name`, by view.
+    pub fn answers(&self, name: &str) -> BTreeMap<u64, Answer> {
+        let viewers = self.index.viewers(name);
+        let carrying = viewers
+            .iter()
+            .filter(|route| route.via != Via::Direct)
+            .map(|route| (id_of(&route.id), Some(*route)));
+        let is_learned = self
+            .names
+            .get(name)
+            .is_some_and(|entry| entry.learned.is_some_and(|learned| learned.asker != 0));
+        let plain = (is_learned && viewers.iter().all(|route| route.via == Via::Direct))
+            .then_some((PLAIN_VIEW, None));
+        let answer = |(view, viewer): (u64, Option<&Route>)| {
+            let entry = self
+                .names
+                .get(&viewer.map_or(name.to_owned(), |route| route.key_of(name)))?;
+            // The agent keeps the others fresh by itself.
+            let fresh_until = if entry.learned.is_some() {
+                entry.fresh_until
+            } else {
+                Duration::MAX
+            };
+            let mut answer = Answer {
+                fresh_until: fresh_until.as_nanos().try_into().unwrap_or(u64::MAX),
+                ..Answer::zeroed()
+            };
+            match self.reply(viewer, name) {
+                Reply::Failure => return None,
+                Reply::NoSuchName => answer.rcode = rcode::NO_SUCH_NAME.into(),
+                Reply::Addresses(told) => {
+                    (answer.a, answer.aaaa) = (record_set(&told, true), record_set(&told, false))
+                }
+            }
+            Some((view, answer))
+        };
+        carrying.chain(plain).filter_map(answer).collect()
+    }
+
+    /// For each address that names of differently routed routes share: two of them, with their routes.
+    pub fn collisions(&self) -> Vec<(IpAddr, [(&str, &Route); 2])> {
+        let mut holders: BTreeMap<IpAddr, Vec<(&str, &Route)>> = BTreeMap::new();
+        for (key, entry) in self
+            .names
+            .iter()
+            .filter(|(_, entry)| !entry.current.is_empty())
+        {
+            let name = crate::matching::split_key(key).0;
+            let winner = self
+                .index
+                .viewers(name)
+                .into_iter()
+                .find(|route| route.key_of(name) == *key);
+            let Some(route) = winner.filter(|route| route.address == Addressing::Real) else {
+                continue;
+            };
+            for address in &entry.current {
+                let holders = holders.entry(*address).or_default();
+                if holders.iter().all(|(_, other)| other.id != route.id) {
+                    holders.push((name, route));
+                }
+            }
+        }
+        let differ = |a: &Route, b: &Route| {
+            (&a.via, &a.to) != (&b.via, &b.to) && a.may_share_traffic_with(b)
+        };
+        let mut reported = BTreeSet::new();
+        let collision = |(address, holders): (IpAddr, Vec<_>)| {
+            let mut pairs = holders
+                .iter()
+                .enumerate()
+                .flat_map(|(position, a)| holders[position + 1..].iter().map(move |b| [*a, *b]));
+            let pair = pairs.find(|[(_, a), (_, b)]: &[(&str, &Route); 2]| {
+                differ(a, b) && reported.insert((a.id.clone(), b.id.clone()))
+            })?;
+            Some((address, pair))
+        };
+        holders.into_iter().filter_map(collision).collect()
+    }
+}
+
+fn reply_from(entry: Option<&Name>) -> Reply {
+    match entry {
+        Some(entry) if !entry.current.is_empty() || entry.exists == Some(true) => {
+            let addresses: Vec<IpAddr> = entry.current.iter().copied().collect();
+            Reply::Addresses(Told {
+                targets: addresses.clone(),
+                addresses,
+                ttl: entry.ttl,
+            })
+        }
+        Some(Name {
+            exists: Some(false),
+            ..
+        }) => Reply::NoSuchName,
+        _ => Reply::Failure,
+    }
+}
+
+fn record_set(told: &Told, is_ipv4: bool) -> RecordSet {
+    const POINTER_TO_QUESTION: u16 = 0xc00c;
+    const CLASS_INTERNET: u16 = 1;
+    let (mut set, mut bytes) = (RecordSet::zeroed(), Vec::new());
+    for address in told
+        .addresses
+        .iter()
+        .filter(|address| address.is_ipv4() == is_ipv4)
+    {
+        let (kind, data) = match address {
+            IpAddr::V4(address) => (record_type::A, address.octets().to_vec()),
+            IpAddr::V6(address) => (record_type::AAAA, address.octets().to_vec()),
+        };
+        if bytes.len() + 12 + data.len() > RECORDS_LEN {
+            set.is_partial = 1;
+            break;
+        }
+        let fields = [
+            POINTER_TO_QUESTION,
+            kind,
+            CLASS_INTERNET,
+            (told.ttl >> 16) as u16,
+            told.ttl as u16,
+            data.len() as u16,
+        ];
+        bytes.extend(
+            fields
+                .iter()
+                .flat_map(|field| field.to_be_bytes())
+                .chain(data),
+        );
+        set.count += 1;
+    }
+    set.len = bytes.len() as u16;
+    bytemuck::cast_slice_mut::<u32, u8>(&mut set.bytes)[..bytes.len()].copy_from_slice(&bytes);
+    set
+}
+
+/// The addresses in one of the kernel's answers.
+pub fn addresses_in(answer: &Answer) -> Vec<IpAddr> {
+    fn data<const LEN: usize>(set: &RecordSet) -> impl Iterator<Item = [u8; LEN]> {
+        let records = bytemuck::cast_slice::<u32, u8>(&set.bytes).chunks_exact(12 + LEN);
+        records
+            .take(set.count.into())
+            .filter_map(|record| record.last_chunk().copied())
+    }
+    data::<4>(&answer.a)
+        .map(IpAddr::from)
+        .chain(data::<16>(&answer.aaaa).map(IpAddr::from))
+        .collect()
+}

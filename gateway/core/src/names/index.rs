@@ -1,0 +1,102 @@
+//! Finding the routes that match a name.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use crate::{
+    config::{Destination, Route},
+    matching::{Rank, is_below},
+};
+
+/// What is known of the names that the cluster and the node themselves use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    pub cluster_domain: String,
+    pub search_domains: Vec<String>,
+    /// The API server's and its proxy's, which no route takes.
+    pub vital: Vec<String>,
+    /// False if the agent's resolver is on the node, since its queries would come back to the agent.
+    pub answers_host: bool,
+}
+
+pub struct NameIndex<'a> {
+    pub routes: Vec<&'a Route>,
+    pub scope: &'a Scope,
+    /// How many of `routes` are current, and not outgoing.
+    current: usize,
+    matching: BTreeMap<&'a Destination, Vec<usize>>,
+}
+
+impl<'a> NameIndex<'a> {
+    pub fn new(routes: &'a [Route], outgoing: &'a [Route], scope: &'a Scope) -> Self {
+        let mut index = Self {
+            routes: routes.iter().chain(outgoing).collect(),
+            scope,
+            current: routes.len(),
+            matching: BTreeMap::new(),
+        };
+        for (position, route) in index.routes.iter().enumerate() {
+            for destination in route
+                .matches
+                .iter()
+                .filter(|destination| destination.is_name())
+            {
+                index
+                    .matching
+                    .entry(destination)
+                    .or_default()
+                    .push(position);
+            }
+        }
+        index
+    }
+
+    /// Orders claims, the strongest first.
+    pub fn strength(&self, route: usize, rank: Rank) -> impl Ord + use<'a> {
+        let claimant: &'a Route = self.routes[route];
+        (
+            claimant.team.is_some(),
+            route >= self.current,
+            Reverse(rank),
+            &claimant.id,
+        )
+    }
+
+    /// Whether no wildcard takes `name`, however wide.
+    pub fn is_the_clusters(&self, name: &str) -> bool {
+        [self.scope.cluster_domain.as_str(), "arpa"]
+            .iter()
+            .any(|zone| !zone.is_empty() && (name == *zone || is_below(name, zone)))
+    }
+
+    /// The routes that match `name`, the strongest first.
+    pub fn routes_for(&self, name: &str) -> Vec<usize> {
+        if self.scope.vital.iter().any(|vital| vital == name) {
+            return Vec::new();
+        }
+        let bases = name
+            .match_indices('.')
+            .map(|(dot, _)| &name[dot + 1..])
+            .chain([""])
+            .filter(|_| !self.is_the_clusters(name));
+        let candidates = bases
+            .map(|base| Destination::Wildcard(base.to_owned()))
+            .chain([Destination::Name(name.to_owned())]);
+        let mut claims = Vec::new();
+        for destination in candidates.filter(|destination| destination.covers(name)) {
+            let routes = self.matching.get(&destination).into_iter().flatten();
+            claims.extend(
+                routes
+                    .filter(|route| !self.routes[**route].excepts(name))
+                    .map(|route| (*route, Rank::of(self.routes[*route], &destination))),
+            );
+        }
+        claims.sort_by_key(|(route, rank)| self.strength(*route, *rank));
+        let mut routes = Vec::new();
+        for (route, _) in claims {
+            if !routes.contains(&route) {
+                routes.push(route);
+            }
+        }
+        routes
+    }
+}

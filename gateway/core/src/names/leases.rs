@@ -1,0 +1,126 @@
+//! Stand-in addresses: one for each name and family.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::id_of;
+
+/// How long after its last use an address is kept from every other name.
+const TERM: Duration = Duration::from_secs(24 * 3600);
+const PROBES: u128 = 4096;
+
+/// A stored format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Leases {
+    by_address: BTreeMap<IpAddr, Lease>,
+    /// Those in the pools. One from a pool that has been changed is still routed, but no longer told.
+    #[serde(skip)]
+    by_name: BTreeMap<String, Vec<IpAddr>>,
+    #[serde(skip)]
+    pools: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+struct Lease {
+    name: String,
+    /// In seconds of the clock that [`super::Names`] uses.
+    until: u64,
+}
+
+impl Leases {
+    /// Completes what was read from the state folder.
+    pub fn resume(mut self, pools: &[IpNet]) -> Self {
+        self.pools = pools.to_vec();
+        self.by_name.clear();
+        for (address, lease) in self
+            .by_address
+            .iter()
+            .filter(|(address, _)| pools.iter().any(|pool| pool.contains(*address)))
+        {
+            self.by_name
+                .entry(lease.name.clone())
+                .or_default()
+                .push(*address);
+        }
+        self
+    }
+
+    pub fn of(&self, name: &str) -> &[IpAddr] {
+        self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &str)> {
+        self.by_address
+            .iter()
+            .map(|(address, lease)| (*address, lease.name.as_str()))
+    }
+
+    /// Gives `name` an address from each pool that has room, and returns whether it gained one.
+    ///
+    /// The first choice follows from the name, so it is mostly the same on every node and after a reboot.
+    pub fn grant(&mut self, name: &str, now: Duration, is_unfit: impl Fn(IpAddr) -> bool) -> bool {
+        let mut has_gained = false;
+        for pool in self.pools.clone() {
+            if self
+                .of(name)
+                .iter()
+                .any(|address| address.is_ipv4() == pool.addr().is_ipv4())
+            {
+                continue;
+            }
+            let mut choices =
+                (0..PROBES).filter_map(|attempt| nth(pool, u128::from(id_of(name)) + attempt));
+            if let Some(address) = choices
+                .find(|address| !self.by_address.contains_key(address) && !is_unfit(*address))
+            {
+                self.by_address.insert(
+                    address,
+                    Lease {
+                        name: name.to_owned(),
+                        until: (now + TERM).as_secs(),
+                    },
+                );
+                self.by_name
+                    .entry(name.to_owned())
+                    .or_default()
+                    .push(address);
+                has_gained = true;
+            }
+        }
+        has_gained
+    }
+
+    /// Renews the leases that are in use, and drops those whose term is over.
+    pub fn review(&mut self, now: Duration, is_in_use: impl Fn(&str, IpAddr) -> bool) {
+        let renewed = (now + TERM).as_secs();
+        self.by_address.retain(|address, lease| {
+            let is_told = self.pools.iter().any(|pool| pool.contains(address));
+            lease.until = if is_in_use(if is_told { &lease.name } else { "" }, *address) {
+                renewed
+            } else {
+                lease.until.min(renewed)
+            };
+            lease.until > now.as_secs()
+        });
+        let pools = std::mem::take(&mut self.pools);
+        *self = std::mem::take(self).resume(&pools);
+    }
+}
+
+/// Counts round the pool, less its first and last address.
+fn nth(pool: IpNet, position: u128) -> Option<IpAddr> {
+    let size = 1u128 << (pool.max_prefix_len() - pool.prefix_len()).min(64);
+    let offset = 1 + position.checked_rem(size.checked_sub(2)?)?;
+    Some(match pool.network() {
+        IpAddr::V4(first) => Ipv4Addr::from_bits(first.to_bits() + offset as u32).into(),
+        IpAddr::V6(first) => Ipv6Addr::from_bits(first.to_bits() + offset).into(),
+    })
+}

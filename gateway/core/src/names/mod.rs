@@ -1,0 +1,463 @@
+//! What is known of names: those that routes mention, and those that pods ask for under a wildcard.
+
+mod answers;
+mod index;
+mod leases;
+mod patterns;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    answers::{Directory, Reply, Told, addresses_in},
+    index::{NameIndex, Scope},
+    leases::Leases,
+    patterns::{Coverage as NameCoverage, patterns},
+};
+use crate::{
+    config::{Route, Server},
+    matching::{Answers, split_key},
+    problem::Problem,
+};
+
+/// For each name, so that no DNS server decides how much memory the agent takes.
+const MAX_CURRENT: usize = 512;
+const MAX_RETIRED: usize = 1024;
+/// Past these, new names are refused. None is evicted, since a pod may hold its address.
+pub const MAX_LEARNED_PER_POD: usize = 4096;
+pub const MAX_LEARNED: usize = 50_000;
+const SOONEST_REFRESH: Duration = Duration::from_secs(1);
+const LATEST_REFRESH: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(2);
+
+/// By [`Route::key_of`]. Times are durations on a clock that never goes back. A stored format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Names {
+    entries: BTreeMap<String, Name>,
+    /// How long an address stays routed after its name has lost it, since clients cache past the TTL.
+    #[serde(skip)]
+    grace: Duration,
+    #[serde(skip)]
+    learned_by: BTreeMap<u32, usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Name {
+    pub current: BTreeSet<IpAddr>,
+    /// Until which second each stays routed.
+    pub retired: BTreeMap<IpAddr, u64>,
+    /// Set if no route mentions it. It is then looked up only when it is asked for.
+    pub learned: Option<Learned>,
+    /// `None` until a resolver has said.
+    pub exists: Option<bool>,
+    pub ttl: u32,
+    #[serde(skip)]
+    pub fresh_until: Duration,
+    #[serde(skip)]
+    is_being_resolved: bool,
+    #[serde(skip)]
+    has_been_tried: bool,
+    #[serde(skip)]
+    failure: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Learned {
+    /// The second at which it is forgotten.
+    pub until: u64,
+    /// The generation of the pod that first asked.
+    pub asker: u32,
+}
+
+/// What a resolver said about one family of a name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Records {
+    pub exists: bool,
+    pub addresses: Vec<IpAddr>,
+    pub ttl: Option<Duration>,
+}
+
+/// The outcomes for IPv4 and IPv6, or why there is none.
+pub type Resolution = [Result<Records, String>; 2];
+
+/// What a query must wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    Nothing,
+    /// A lookup that is running.
+    Running,
+    /// A lookup that the caller is to start.
+    Lookup,
+    /// Nothing, but the caller is to start a lookup.
+    Refresh,
+    OverQuota,
+}
+
+impl Names {
+    /// Completes what was read from the state folder.
+    pub fn resume(mut self, grace: Duration) -> Self {
+        self.grace = grace;
+        self.count_learned();
+        self
+    }
+
+    fn count_learned(&mut self) {
+        self.learned_by.clear();
+        for learned in self.entries.values().filter_map(|entry| entry.learned) {
+            *self.learned_by.entry(learned.asker).or_default() += 1;
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Name> {
+        self.entries.get(key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &Name)> {
+        self.entries.iter()
+    }
+
+    /// Keeps the names of `routes` fresh. One that they no longer mention lasts for the grace,
+    /// since a wildcard may have taken it over.
+    pub fn track<'a>(&mut self, routes: impl IntoIterator<Item = &'a Route>, now: Duration) {
+        let wanted: BTreeSet<String> = routes.into_iter().flat_map(Route::keys).collect();
+        let leaving = Learned {
+            until: (now + self.grace).as_secs(),
+            asker: 0,
+        };
+        for (key, entry) in &mut self.entries {
+            if entry.learned.is_none() && !wanted.contains(key) {
+                entry.learned = Some(leaving);
+            }
+        }
+        for key in wanted {
+            self.entries.entry(key).or_default().learned = None;
+        }
+        self.count_learned();
+    }
+
+    /// Remembers where each `to` has led, so that an address which pods were told stays routed
+    /// after an edit. Returns whether that changed.
+    pub fn follow_targets(&mut self, routes: &[Route], now: Duration) -> bool {
+        let mut has_changed = false;
+        for route in routes.iter().filter(|route| route.tells_real_addresses()) {
+            let targets: Vec<IpAddr> = match route.to.as_ref().map(|to| &to.server) {
+                Some(Server::Address(address)) => vec![*address],
+                Some(Server::Name(name)) => self
+                    .get(&route.key_of(name))
+                    .into_iter()
+                    .flat_map(|entry| entry.current.clone())
+                    .collect(),
+                None if self.entries.contains_key(&route.targets_key()) => Vec::new(),
+                None => continue,
+            };
+            let entry = self.entries.entry(route.targets_key()).or_default();
+            has_changed |= !entry.current.iter().eq(&targets);
+            entry.learned = Some(Learned {
+                until: (now + self.grace).as_secs(),
+                asker: 0,
+            });
+            entry.replace(|_| true, &targets, now + self.grace);
+        }
+        has_changed
+    }
+
+    /// The keys to look up now. Each is returned once, until its resolution is recorded.
+    pub fn take_due(&mut self, now: Duration) -> Vec<String> {
+        let due = self
+            .entries
+            .iter_mut()
+            .filter(|(_, entry)| entry.due_at().is_some_and(|at| at <= now));
+        let start = |(key, entry): (&String, &mut Name)| {
+            entry.is_being_resolved = true;
+            key.clone()
+        };
+        due.map(start).collect()
+    }
+
+    pub fn next_due(&self) -> Option<Duration> {
+        self.entries.values().filter_map(Name::due_at).min()
+    }
+
+    /// Notes that `asker` wants `key` answered.
+    pub fn demand(&mut self, key: &str, asker: u32, needs_lookup: bool, now: Duration) -> Demand {
+        if !self.entries.contains_key(key) {
+            let is_full = self.learned_by.values().sum::<usize>() >= MAX_LEARNED;
+            let count = self.learned_by.entry(asker).or_default();
+            if is_full || *count >= MAX_LEARNED_PER_POD {
+                return Demand::OverQuota;
+            }
+            *count += 1;
+            self.entries.insert(
+                key.to_owned(),
+                Name {
+                    learned: Some(Learned { until: 0, asker }),
+                    ..Name::default()
+                },
+            );
+        }
+        let Some(entry) = self.entries.get_mut(key) else {
+            return Demand::Nothing;
+        };
+        if let Some(learned) = &mut entry.learned {
+            learned.until = (now + LATEST_REFRESH.min(self.grace) + self.grace).as_secs();
+            if !needs_lookup {
+                entry.fresh_until = now + LATEST_REFRESH.min(self.grace);
+            }
+        }
+        let is_stale = if entry.learned.is_some() {
+            entry.fresh_until <= now
+        } else {
+            !entry.has_been_tried
+        };
+        if !needs_lookup || !is_stale {
+            return Demand::Nothing;
+        }
+        // Through an outage nobody waits: the last addresses serve while the lookup is tried again.
+        let can_wait = entry.failure.is_none() || entry.current.is_empty();
+        match std::mem::replace(&mut entry.is_being_resolved, true) {
+            true if can_wait => Demand::Running,
+            true => Demand::Nothing,
+            false if can_wait => Demand::Lookup,
+            false => Demand::Refresh,
+        }
+    }
+
+    /// The generations of the pods that may learn no more names.
+    pub fn over_quota(&self) -> impl Iterator<Item = u32> {
+        let is_full = self.learned_by.values().sum::<usize>() >= MAX_LEARNED;
+        let counts = self.learned_by.iter().filter(move |(asker, count)| {
+            **asker != 0 && (is_full || **count >= MAX_LEARNED_PER_POD)
+        });
+        counts.map(|(asker, _)| *asker)
+    }
+
+    /// Forgets a name that was asked for and turned out to have nothing, so that it uses no quota.
+    pub fn forget_if_empty(&mut self, key: &str) {
+        let is_empty = |entry: &&Name| {
+            entry.current.is_empty() && entry.retired.is_empty() && !entry.is_being_resolved
+        };
+        if let Some(learned) = self
+            .get(key)
+            .filter(is_empty)
+            .and_then(|entry| entry.learned)
+        {
+            self.entries.remove(key);
+            self.learned_by
+                .entry(learned.asker)
+                .and_modify(|count| *count = count.saturating_sub(1));
+        }
+    }
+
+    /// Returns whether the addresses, or what must be reported, changed. A family that could not be
+    /// resolved keeps its last addresses.
+    pub fn record(&mut self, key: &str, resolution: Resolution, now: Duration) -> bool {
+        let Some(entry) = self.entries.get_mut(key) else {
+            return false;
+        };
+        let before = (
+            entry.current.clone(),
+            entry.failure.take(),
+            entry.has_been_tried,
+        );
+        let (mut refresh, mut exists) = (LATEST_REFRESH, None);
+        for (outcome, is_ipv4) in resolution.into_iter().zip([true, false]) {
+            match outcome {
+                Ok(Records {
+                    exists: found,
+                    mut addresses,
+                    ttl,
+                }) => {
+                    refresh = refresh.min(ttl.unwrap_or(LATEST_REFRESH));
+                    exists = exists.max(Some(found));
+                    addresses.truncate(MAX_CURRENT);
+                    entry.replace(
+                        |address| address.is_ipv4() == is_ipv4,
+                        &addresses,
+                        now + self.grace,
+                    );
+                }
+                Err(failure) => entry.failure = Some(failure),
+            }
+        }
+        entry.ttl = refresh.as_secs() as u32;
+        if entry.current.is_empty() || entry.failure.is_some() {
+            refresh = refresh.min(RETRY);
+        }
+        entry.exists = match (entry.current.is_empty(), &entry.failure) {
+            (false, _) => Some(true),
+            (true, None) => exists,
+            (true, Some(_)) => None,
+        };
+        (entry.has_been_tried, entry.is_being_resolved) = (true, false);
+        entry.fresh_until = now + refresh.max(SOONEST_REFRESH);
+        match entry.learned {
+            Some(_) => before.0 != entry.current,
+            None => before != (entry.current.clone(), entry.failure.clone(), true),
+        }
+    }
+
+    fn is_overdue(&self, until: u64, now: Duration) -> bool {
+        // A deadline that is too far off was set before a reboot, or with a longer grace.
+        until <= now.as_secs() || until > (now + self.grace + LATEST_REFRESH).as_secs()
+    }
+
+    pub fn has_overdue(&self, now: Duration) -> bool {
+        let mut deadlines = self.entries.values().flat_map(|entry| {
+            entry
+                .retired
+                .values()
+                .copied()
+                .chain(entry.learned.map(|learned| learned.until))
+        });
+        deadlines.any(|until| self.is_overdue(until, now))
+    }
+
+    /// Drops what has outlasted its grace. A key, or an address of it, that `is_in_use` gets a new one.
+    pub fn expire(&mut self, now: Duration, is_in_use: impl Fn(&str, Option<IpAddr>) -> bool) {
+        let mut entries = std::mem::take(&mut self.entries);
+        let renewed = (now + self.grace).as_secs().max(now.as_secs() + 1);
+        let outlasts = |until: &mut u64, is_used: &dyn Fn() -> bool| {
+            if self.is_overdue(*until, now) && is_used() {
+                *until = renewed;
+            }
+            !self.is_overdue(*until, now)
+        };
+        entries.retain(
+            |key,
+             Name {
+                 current,
+                 retired,
+                 learned,
+                 is_being_resolved,
+                 ..
+             }| {
+                retired
+                    .retain(|address, until| outlasts(until, &|| is_in_use(key, Some(*address))));
+                let is_used = || {
+                    *is_being_resolved
+                        || !retired.is_empty()
+                        || is_in_use(key, None)
+                        || current.iter().any(|address| is_in_use(key, Some(*address)))
+                };
+                learned
+                    .as_mut()
+                    .is_none_or(|learned| outlasts(&mut learned.until, &is_used))
+            },
+        );
+        self.entries = entries;
+        self.count_learned();
+    }
+
+    /// A name of the operator's of which nothing is known yet, not even a failure. Teams' names
+    /// never count, or a team could hold up the operator's edits.
+    pub fn unsettled(&self, routes: &[Route]) -> Option<String> {
+        let mut keys = routes
+            .iter()
+            .filter(|route| route.team.is_none())
+            .flat_map(Route::keys);
+        let key = keys.find(|key| {
+            self.get(key)
+                .is_some_and(|entry| !entry.has_been_tried && entry.current.is_empty())
+        })?;
+        Some(split_key(&key).0.to_owned())
+    }
+
+    /// Every address that a client may hold for each name.
+    pub fn routed(&self) -> Answers {
+        let all = |entry: &Name| {
+            entry
+                .current
+                .iter()
+                .chain(entry.retired.keys())
+                .copied()
+                .collect()
+        };
+        self.iter()
+            .map(|(key, entry)| (key.clone(), all(entry)))
+            .collect()
+    }
+
+    pub fn current(&self) -> Answers {
+        self.iter()
+            .map(|(key, entry)| (key.clone(), entry.current.clone()))
+            .collect()
+    }
+
+    pub fn problems(&self, routes: &[Route]) -> Vec<Problem> {
+        let mentions = routes
+            .iter()
+            .flat_map(|route| route.keys().map(move |key| (route, key)));
+        let problem = |(route, key): (&Route, String)| {
+            let (name, exit) = split_key(&key);
+            // With `to`, a matched name needs no record of its own.
+            let is_needed = route
+                .to
+                .as_ref()
+                .is_none_or(|to| to.server == Server::Name(name.to_owned()));
+            let entry = self
+                .get(&key)
+                .filter(|entry| entry.has_been_tried && is_needed)?;
+            let fix = exit.map_or("--resolver".to_owned(), |exit| {
+                format!("the resolver of exit `{exit}`")
+            });
+            let message = match (&entry.failure, entry.current.is_empty()) {
+                (Some(failure), true) => format!("cannot resolve {name}: {failure}; check {fix}"),
+                (Some(failure), false) => {
+                    format!("cannot refresh {name}, so its last addresses stay in use: {failure}")
+                }
+                (None, true) => {
+                    format!("{name} has no address in DNS; check its spelling, or give `to`")
+                }
+                (None, false) => return None,
+            };
+            Some(Problem::warning(
+                route.place.clone(),
+                format!("route `{}`: {message}", route.name),
+            ))
+        };
+        mentions.filter_map(problem).collect()
+    }
+}
+
+impl Name {
+    fn due_at(&self) -> Option<Duration> {
+        (self.learned.is_none() && !self.is_being_resolved).then_some(self.fresh_until)
+    }
+
+    /// Replaces the current addresses that are `in_scope`, and retires those that are lost.
+    fn replace(
+        &mut self,
+        in_scope: impl Fn(&IpAddr) -> bool,
+        addresses: &[IpAddr],
+        retired_until: Duration,
+    ) {
+        for lost in self.current.extract_if(.., |address| {
+            in_scope(address) && !addresses.contains(address)
+        }) {
+            self.retired.insert(lost, retired_until.as_secs());
+        }
+        for address in addresses {
+            self.retired.remove(address);
+            self.current.insert(*address);
+        }
+        if let Some(excess) = self.retired.len().checked_sub(MAX_RETIRED) {
+            let mut oldest: Vec<(u64, IpAddr)> = self
+                .retired
+                .iter()
+                .map(|(address, until)| (*until, *address))
+                .collect();
+            oldest.sort_unstable();
+            for (_, address) in &oldest[..excess] {
+                self.retired.remove(address);
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The queries that the kernel hands to the agent.
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddrV4, UdpSocket},
+};
+
+use anyhow::{Context, Result};
+use aya::maps::{Map, MapData, RingBuf};
+use byway_ebpf::dns::{BEACON, Miss};
+use rustix::net::{AddressFamily, SocketType, bind, socket, sockopt};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// While it exists, the programs take the agent to be alive. Nothing is ever read from it.
+pub struct Beacon(UdpSocket);
+
+impl Beacon {
+    pub fn light() -> Result<Self> {
+        let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+        // It then works with the loopback device down too.
+        sockopt::set_ip_freebind(&socket, true)?;
+        bind(&socket, &SocketAddrV4::new(Ipv4Addr::from(BEACON), 0))
+            .context("cannot bind a loopback socket")?;
+        Ok(Self(socket.into()))
+    }
+
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(self.0.local_addr()?.port())
+    }
+}
+
+pub struct Misses(AsyncFd<RingBuf<MapData>>);
+
+impl Misses {
+    pub(super) fn new(map: Map) -> Result<Self> {
+        // SAFETY: the ring owns its descriptor, and keeps it for as long as it lives.
+        let ring =
+            unsafe { AsyncFd::register_with_interest(RingBuf::try_from(map)?, Interest::READABLE) };
+        Ok(Self(ring.map_err(io::Error::from)?))
+    }
+
+    /// Waits for some. Those that the caller has no time for stay in the ring, which bounds them.
+    pub async fn next(&mut self) -> io::Result<Vec<Miss>> {
+        const AT_ONCE: usize = 4096;
+        let mut ready = self.0.readable_mut().await?;
+        let mut misses = Vec::new();
+        while misses.len() < AT_ONCE {
+            let Some(record) = ready
+                .get_inner_mut()
+                .next()
+                .map(|record| bytemuck::try_pod_read_unaligned::<Miss>(&record))
+            else {
+                ready.clear_ready();
+                break;
+            };
+            misses.extend(record.ok());
+        }
+        Ok(misses)
+    }
+}
