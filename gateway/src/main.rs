@@ -11,10 +11,14 @@ mod file_watch;
 mod files;
 mod kube;
 mod net;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod nss;
 mod report;
 mod state;
 mod text;
 
 fn main() -> std::process::ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    nss::use_built_in_services();
     cli::run()
 }

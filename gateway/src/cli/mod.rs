@@ -7,6 +7,7 @@ mod flows;
 mod output;
 mod routes;
 mod status;
+mod uninstall;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -61,6 +62,14 @@ enum Command {
     Flows,
     /// Remove all that byway put on this node, and reset the flows
     Cleanup,
+    /// Stop a cluster's agents, and run `cleanup` on every node
+    Uninstall(uninstall::Args),
+    /// Do nothing until SIGTERM
+    #[command(hide = true)]
+    Idle,
+    /// Mount a BPF filesystem, unless one is there
+    #[command(hide = true)]
+    MountBpffs { at: PathBuf },
 }
 
 /// The two folders that tie a command to one agent.
@@ -83,6 +92,9 @@ pub fn run() -> ExitCode {
         Command::Exits => exits::run(&node, cli.output),
         Command::Flows => flows::run(&node, cli.output),
         Command::Cleanup => cleanup(&node, cli.output),
+        Command::Uninstall(args) => uninstall::run(args, cli.output),
+        Command::Idle => uninstall::idle(),
+        Command::MountBpffs { at } => uninstall::mount_bpffs(&at),
     };
     outcome.unwrap_or_else(|error| {
         // By line, since the verifier's log may be in it.

@@ -32,7 +32,7 @@ pub use self::{
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Attach, Hooks, remove_hooks},
     inspect::Inspector,
-    pins::Pins,
+    pins::{Pins, is_on_bpffs},
     programs::Programs,
 };
 use self::{

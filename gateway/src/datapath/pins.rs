@@ -104,7 +104,7 @@ impl Pins {
             .with_context(|| format!("cannot examine {}", existing.display()))?;
         if filesystem.f_type as u32 != BPF_FS_MAGIC {
             bail!(
-                "{} is not on a BPF filesystem: run `mount -t bpf bpf /sys/fs/bpf` on the node, or point --pin-dir into one",
+                "{} is not on a BPF filesystem: run `mount -t bpf bpf /sys/fs/bpf` on the node, set the chart's mountBpffs=true, or point --pin-dir into one",
                 self.root.display()
             );
         }
@@ -151,9 +151,7 @@ impl Pins {
 
     /// Leaves what is not byway's, and the folder itself if it holds any of that.
     pub fn remove_all(&self) -> Result<()> {
-        let is_bpffs =
-            rustix::fs::statfs(&self.root).is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC);
-        if !is_bpffs {
+        if !is_on_bpffs(&self.root) {
             return Ok(());
         }
         self.remove_kept(|_| true)?;
@@ -164,6 +162,10 @@ impl Pins {
         let _ = fs::remove_dir(&self.root);
         Ok(())
     }
+}
+
+pub fn is_on_bpffs(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC)
 }
 
 /// What a folder holds; nothing if there is no such folder.

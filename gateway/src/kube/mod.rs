@@ -10,6 +10,7 @@ mod objects;
 mod proxy;
 mod survey;
 mod taint;
+pub mod uninstall;
 mod view;
 mod watch;
 

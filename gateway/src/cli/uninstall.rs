@@ -1,0 +1,84 @@
+//! `byway uninstall`, and the two hidden commands that stand in for a shell in the chart's pods.
+
+use std::{path::Path, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+use rustix::mount::{MountFlags, mount};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    block_on,
+    output::{self, Format, plain},
+};
+use crate::{
+    datapath::is_on_bpffs,
+    kube::uninstall::{Nodes, clean_nodes},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agents' namespace [default: the pod's or the context's]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// The agents' DaemonSet
+    #[arg(long, value_name = "NAME", default_value = "byway")]
+    daemonset: String,
+    /// Leave out the nodes that the DaemonSet does not select now
+    #[arg(long)]
+    selected_nodes: bool,
+    /// How long to wait for the nodes
+    #[arg(long, value_name = "SECONDS", default_value_t = 240, value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+pub fn run(args: Args, format: Format) -> Result<ExitCode> {
+    let nodes = if args.selected_nodes {
+        Nodes::Selected
+    } else {
+        Nodes::All
+    };
+    let patience = Duration::from_secs(args.timeout.into());
+    let namespace = args.namespace.as_deref();
+    let outcome = block_on(clean_nodes(namespace, &args.daemonset, nodes, patience))?;
+    match format {
+        Format::Json => output::print_json(&outcome)?,
+        Format::Text => {
+            for late in &outcome.unfinished {
+                output::print(&plain(&format!("{}: {}", late.node, late.reason)))?;
+            }
+            let (cleaned, nodes) = (outcome.cleaned, outcome.nodes);
+            output::print(&format!("nodes cleaned: {cleaned} of {nodes}"))?;
+        }
+    }
+    if outcome.finished {
+        return Ok(ExitCode::SUCCESS);
+    }
+    eprintln!(
+        "error: not every node finished in {} s; uninstall again once they are back, or run `byway cleanup` on them, or reboot them",
+        args.timeout
+    );
+    Ok(ExitCode::FAILURE)
+}
+
+/// A DaemonSet's pod must stay up to count as done.
+pub fn idle() -> Result<ExitCode> {
+    block_on(async {
+        signal(SignalKind::terminate())?.recv().await;
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+/// A second mount would hide the pins of the first.
+pub fn mount_bpffs(at: &Path) -> Result<ExitCode> {
+    if !is_on_bpffs(at) {
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        mount("bpf", at, "bpf", flags, c"mode=700").with_context(|| {
+            format!(
+                "cannot mount a BPF filesystem at {}; this needs a privileged container",
+                at.display()
+            )
+        })?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
