@@ -1,5 +1,7 @@
 //! The one entry point for work on byway. Each task installs what it needs first.
 
+mod dist;
+mod manifests;
 mod process;
 mod setup;
 mod tasks;
@@ -15,11 +17,14 @@ use tools::Tools;
 const USAGE: &str = "\
 Usage: cargo xtask TASK
 
-  setup [NEED...]   install tools for: build (the default), lint, lab, bench, kube, vm, all
+  setup [NEED...]   install tools for: build (the default), lint, lab, bench, kube, helm, node, vm, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
   test [ARG...]     every test; arguments go to `cargo test`
   demo              a git clone through a tunnel, in a throwaway lab
   bench [ARG...]    byway beside its alternatives; see `bench --help`
+  dist [--debug]    a static binary's tarball and an OCI image, in target/dist
+  manifests [--check]
+                    write deploy/manifests from the chart, or only compare
 
 Tools are kept in $BYWAY_TOOLS, else $XDG_CACHE_HOME/byway, else ~/.cache/byway.";
 
@@ -36,6 +41,10 @@ fn main() -> ExitCode {
         ["test", rest @ ..] => run(|tools| tasks::test(tools, rest)),
         ["demo"] => run(tasks::demo),
         ["bench", rest @ ..] => run(|tools| tasks::bench(tools, rest)),
+        ["dist"] => run(|tools| dist::build(tools, dist::Profile::Release)),
+        ["dist", "--debug"] => run(|tools| dist::build(tools, dist::Profile::Debug)),
+        ["manifests"] => run(manifests::write),
+        ["manifests", "--check"] => run(manifests::check),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             ExitCode::SUCCESS

@@ -59,7 +59,15 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     require_root(LAB_PURPOSE)?;
     provide(
         tools,
-        &[Need::Build, Need::Lab, Need::Bench, Need::Kube, Need::Vm],
+        &[
+            Need::Build,
+            Need::Lab,
+            Need::Bench,
+            Need::Kube,
+            Need::Helm,
+            Need::Node,
+            Need::Vm,
+        ],
     )?;
     announce("Building");
     // The same selection as the tests', so that features unify alike and nothing compiles twice.
@@ -71,7 +79,7 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     if !is_root() {
         let mut runner = [
             "sudo",
-            "--preserve-env=CARGO_MANIFEST_DIR,RUST_BACKTRACE",
+            "--preserve-env=BYWAY_DIST,CARGO_MANIFEST_DIR,RUST_BACKTRACE",
             "env",
         ]
         .map(String::from)
@@ -132,7 +140,7 @@ fn assignments(variables: &[(&str, String)]) -> impl Iterator<Item = String> {
         .map(|(name, value)| format!("{name}={value}"))
 }
 
-fn built(profile: &str, name: &str) -> Result<PathBuf> {
+pub fn built(profile: &str, name: &str) -> Result<PathBuf> {
     // Wherever cargo is told to build, this program is `<target>/debug/xtask`.
     let own = env::current_exe()?;
     let target = own
@@ -142,7 +150,7 @@ fn built(profile: &str, name: &str) -> Result<PathBuf> {
     Ok(target.join(profile).join(name))
 }
 
-fn cargo(tools: &Tools, arguments: &str) -> Command {
+pub fn cargo(tools: &Tools, arguments: &str) -> Command {
     let mut cargo = Command::new("cargo");
     cargo
         .args(arguments.split(' '))
@@ -158,6 +166,6 @@ fn cargo(tools: &Tools, arguments: &str) -> Command {
     cargo
 }
 
-fn workspace() -> PathBuf {
+pub fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }

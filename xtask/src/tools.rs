@@ -7,10 +7,12 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// Folders with programs, in the order that they take on `PATH`.
-const PROGRAM_FOLDERS: [&str; 6] = [
+const PROGRAM_FOLDERS: [&str; 8] = [
     "bin",
     "bpf-linker/bin",
     "kubernetes/bin",
+    "helm/bin",
+    "node/bin",
     "root/usr/bin",
     "root/usr/sbin",
     "root/bin",

@@ -27,6 +27,16 @@ const LAB_CLIENTS: [&str; 12] = [
 
 const KUBERNETES: [&str; 2] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3"];
 
+const HELM: [&str; 1] = ["kubernetes-helm=4.2.0"];
+const NODE: [&str; 2] = ["kubernetes-node=1.34.3", "coredns=1.8.4"];
+const CONTAINERS: [&str; 5] = [
+    "busybox-static",
+    "containerd",
+    "containernetworking-plugins",
+    "runc",
+    "skopeo",
+];
+
 #[derive(Clone, Copy)]
 pub enum Need {
     Build,
@@ -34,6 +44,8 @@ pub enum Need {
     Lab,
     Bench,
     Kube,
+    Helm,
+    Node,
     Vm,
 }
 
@@ -48,8 +60,10 @@ impl Need {
                 "lab" => &[Lab],
                 "bench" => &[Bench],
                 "kube" => &[Kube],
+                "helm" => &[Helm],
+                "node" => &[Node],
                 "vm" => &[Vm],
-                "all" => &[Build, Lint, Lab, Bench, Kube, Vm],
+                "all" => &[Build, Lint, Lab, Bench, Kube, Helm, Node, Vm],
                 _ => return None,
             });
         }
@@ -80,6 +94,14 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::unpack(tools, &["etcd-server"])?;
                 apt::unpack(tools, &["tinyproxy-bin"])?;
                 conda::provide(tools, "kubernetes", &KUBERNETES, conda::Dependencies::Skip)?;
+            }
+            Need::Helm => {
+                conda::provide(tools, "helm", &HELM, conda::Dependencies::Skip)?;
+            }
+            Need::Node => {
+                apt::install(&["curl"])?;
+                apt::unpack(tools, &CONTAINERS)?;
+                conda::provide(tools, "node", &NODE, conda::Dependencies::Skip)?;
             }
             Need::Vm => kernels::provide(tools)?,
         }

@@ -1,0 +1,69 @@
+{{- define "byway.name" -}}
+{{- ternary .Release.Name (printf "%s-byway" .Release.Name) (contains "byway" .Release.Name) | trunc 53 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "byway.labels" -}}
+app.kubernetes.io/name: byway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "byway.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end -}}
+
+{{/* What the agent's pod and the uninstall job's pod share. */}}
+{{- define "byway.placement" -}}
+hostNetwork: true
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{/* The kernel charges the maps to the cgroup of the agent that makes them. */}}
+{{- define "byway.resources" -}}
+{{- $mebibytes := add 64 (div (add (mul (int .Values.maxFlows) 500) 1048575) 1048576) -}}
+{{- $default := dict "requests" (dict "memory" (printf "%dMi" $mebibytes)) -}}
+{{- mergeOverwrite $default (.Values.resources | default dict) | toYaml -}}
+{{- end -}}
+
+{{- define "byway.probe" -}}
+httpGet:
+  {{- if not (has .health.address (list "" "0.0.0.0" "::")) }}
+  host: {{ .health.address | quote }}
+  {{- end }}
+  port: {{ int .health.port }}
+  path: {{ .path }}
+timeoutSeconds: 5
+{{- end -}}
+
+{{/* Binds the agent's account to a role of the same name. With no namespace, a ClusterRole. */}}
+{{- define "byway.binding" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if not .namespace }}Cluster{{ end }}RoleBinding
+metadata:
+  name: {{ .name }}
+  {{- with .namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels:
+    {{- include "byway.labels" .root | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ if not .namespace }}Cluster{{ end }}Role
+  name: {{ .name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "byway.name" .root }}
+    namespace: {{ .root.Release.Namespace | quote }}
+{{- end -}}
+
+{{- define "byway.podSecurityFix" -}}
+kubectl label --overwrite namespace {{ .Release.Namespace }} pod-security.kubernetes.io/enforce=privileged
+{{- end -}}

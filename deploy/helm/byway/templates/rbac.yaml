@@ -1,0 +1,70 @@
+{{- $name := include "byway.name" . -}}
+{{- define "byway.routeRules" -}}
+- {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "byway.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "byway.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  {{- if .Values.taint.remove }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  {{- end }}
+  {{- if .Values.teams.enabled }}
+  {{- include "byway.routeRules" . | nindent 2 }}
+  {{- end }}
+---
+{{ include "byway.binding" (dict "root" . "name" $name) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "byway.labels" . | nindent 4 }}
+rules:
+  {{- include "byway.routeRules" . | nindent 2 }}
+  {{- with .Values.secrets }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [get, list, watch]}
+  {{- end }}
+---
+{{ include "byway.binding" (dict "root" . "name" $name "namespace" .Release.Namespace) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-ranges
+  namespace: kube-system
+  labels:
+    {{- include "byway.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config], verbs: [get]}
+---
+{{ include "byway.binding" (dict "root" . "name" (print $name "-ranges") "namespace" "kube-system") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-apiserver
+  namespace: default
+  labels:
+    {{- include "byway.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+---
+{{ include "byway.binding" (dict "root" . "name" (print $name "-apiserver") "namespace" "default") }}

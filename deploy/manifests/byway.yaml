@@ -1,0 +1,283 @@
+# Written by `cargo xtask manifests` from deploy/helm/byway. Edit the chart instead.
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: byway
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: byway
+  namespace: "byway"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: byway
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+rules:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: byway
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: byway
+subjects:
+  - kind: ServiceAccount
+    name: byway
+    namespace: "byway"
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: byway
+  namespace: "byway"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: byway-ranges
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+rules:
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config], verbs: [get]}
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: byway-apiserver
+  namespace: default
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: byway
+  namespace: "byway"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: byway
+subjects:
+  - kind: ServiceAccount
+    name: byway
+    namespace: "byway"
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: byway-ranges
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: byway-ranges
+subjects:
+  - kind: ServiceAccount
+    name: byway
+    namespace: "byway"
+---
+# Source: byway/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: byway-apiserver
+  namespace: "default"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: byway-apiserver
+subjects:
+  - kind: ServiceAccount
+    name: byway
+    namespace: "byway"
+
+---
+# Source: byway/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: byway
+  namespace: "byway"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: byway
+      app.kubernetes.io/instance: "byway"
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A surge pod would wait for the old agent's lock, and the old pod for it to be ready.
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: byway
+        app.kubernetes.io/instance: "byway"
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: byway
+      terminationGracePeriodSeconds: 10
+      hostNetwork: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - {key: byway/not-ready, operator: Exists}
+        - operator: Exists
+      containers:
+        - name: agent
+          image: "localhost/byway:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          args:
+            - agent
+            - --kube
+            - --max-flows=100000
+            - "--health-listen=127.0.0.1:9942"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # Not at /sys/fs/bpf, where the runtimes' default AppArmor profiles forbid writing.
+            - {name: BYWAY_PIN_DIR, value: /host/bpf/byway}
+          resources:
+            requests:
+              cpu: 25m
+              memory: 112Mi
+          securityContext:
+            # Kubernetes hands added capabilities only to root.
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, PERFMON]
+            seccompProfile: {type: RuntimeDefault}
+          livenessProbe:
+            httpGet:
+              host: "127.0.0.1"
+              port: 9942
+              path: /healthz
+            timeoutSeconds: 5
+            periodSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet:
+              host: "127.0.0.1"
+              port: 9942
+              path: /readyz
+            timeoutSeconds: 5
+            periodSeconds: 2
+          volumeMounts:
+            - {name: bpffs, mountPath: /host/bpf}
+            - {name: state, mountPath: /run/byway}
+            - {name: cni, mountPath: /var/lib/cni, readOnly: true}
+      volumes:
+        - name: bpffs
+          hostPath: {path: /sys/fs/bpf, type: Directory}
+        - name: state
+          hostPath: {path: /run/byway, type: DirectoryOrCreate}
+        - name: cni
+          hostPath: {path: "/var/lib/cni", type: DirectoryOrCreate}
+
+---
+# Source: byway/templates/admission-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: byway
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+  matchConditions:
+    - name: from-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:byway:byway'
+  variables:
+    # As maps, so that fields which Kubernetes adds later are compared too.
+    - {name: after, expression: dyn(object)}
+    - {name: before, expression: dyn(oldObject)}
+  validations:
+    - message: a byway agent may change only its own node
+      expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+        == [object.metadata.name]
+    - message: a byway agent may only remove the byway/not-ready taint
+      expression: >-
+        variables.after.spec.?taints.orValue([])
+        == variables.before.spec.?taints.orValue([]).filter(taint, taint.key != 'byway/not-ready')
+    - message: a byway agent may change nothing of a node but that taint
+      expression: >-
+        ['metadata', 'spec'].all(part, [variables.before, variables.after].all(node,
+        node[part].all(field, field in ['managedFields', 'taints']
+        || variables.before[part][?field] == variables.after[part][?field])))
+---
+# Source: byway/templates/admission-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: byway
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+spec:
+  policyName: byway
+  validationActions: [Deny]
