@@ -99,6 +99,11 @@ pub struct GitClient {
 }
 
 impl GitClient {
+    /// Holds `.ssh`.
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
     /// Runs `git clone URL` afresh. Gives the clone's `README`, or what git complained of.
     pub fn clone_repository(&self) -> Result<String, String> {
         let clone = self.home.join("repo");

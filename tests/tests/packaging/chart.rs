@@ -1,0 +1,165 @@
+//! What the chart renders.
+
+use std::fs;
+use std::process::Command;
+
+use byway_tests::dist::{as_builder, checkout};
+use byway_tests::lab::{binary, run};
+use byway_tests::node::outcome;
+use serde_json::{Value, json};
+
+#[test]
+fn the_plain_manifests_are_the_charts() {
+    run(
+        as_builder("cargo").args(["xtask", "manifests", "--check"]),
+        "",
+    );
+}
+
+#[test]
+fn the_chart_passes_helms_lint_and_has_the_products_version() {
+    run(helm("lint").arg("--strict"), "");
+    let chart = fs::read_to_string(checkout("deploy/helm/byway/Chart.yaml")).expect("the chart");
+    let version = format!("appVersion: {}\n", env!("CARGO_PKG_VERSION"));
+    assert!(chart.contains(&version), "{chart}");
+}
+
+#[test]
+fn the_examples_are_valid_alone_and_together() {
+    let example = |name| fs::read_to_string(checkout("deploy/examples").join(name)).expect(name);
+    let values = checkout("deploy/examples/values.yaml");
+    let rendered = run(helm("template").arg("--values").arg(values), "");
+    let examples = [example("git.yaml"), example("tailnet.yaml"), rendered];
+    for example in &examples {
+        assert_eq!(valid_routes(example), 1, "{example}");
+    }
+    assert_eq!(valid_routes(&examples.join("---\n")), 3);
+}
+
+#[test]
+fn config_may_be_text() {
+    let text = "exits: {out: {interface: wg0}}\nroutes: [{match: a.example.com, via: out}]";
+    assert_eq!(
+        valid_routes(&render(json!({"config": text})).expect("a chart")),
+        1
+    );
+}
+
+#[test]
+fn wrong_values_are_refused_by_name() {
+    for (values, name) in [
+        (json!({"maxflows": 5}), "maxflows"),
+        (json!({"maxFlows": 0}), "maxFlows"),
+        (json!({"teams": {"enabled": "yes"}}), "teams"),
+        (json!({"config": {"route": []}}), "route"),
+        // An empty name in a Role would stand for every Secret.
+        (json!({"secrets": [""]}), "secrets"),
+    ] {
+        let refusal = render(values).expect_err(name);
+        assert!(refusal.contains(name), "{refusal}");
+    }
+}
+
+#[test]
+fn only_named_secrets_can_be_read() {
+    let rules_on_secrets = |values| -> Vec<String> {
+        let rendered = render(values).expect("a chart");
+        let documents = rendered.split("\n---\n");
+        documents
+            .filter(|it| it.contains("[secrets]"))
+            .map(String::from)
+            .collect()
+    };
+    assert_eq!(
+        rules_on_secrets(json!({"teams": {"enabled": true}})),
+        [""; 0]
+    );
+    let roles = rules_on_secrets(json!({"secrets": ["office", "corp"]}));
+    let [role] = &roles[..] else {
+        panic!("{roles:?}")
+    };
+    assert!(role.contains("\nkind: Role\n"), "{role}");
+    assert!(
+        role.contains(r#"[secrets], resourceNames: ["office","corp"]"#),
+        "{role}"
+    );
+}
+
+#[test]
+fn each_privilege_has_its_switch() {
+    let defaults = render(json!({})).expect("a chart");
+    let patches_nodes = "resources: [nodes], verbs: [patch]";
+    for (values, text, by_default) in [
+        (json!({"mountBpffs": true}), "privileged: true", false),
+        (json!({"taint": {"remove": false}}), patches_nodes, true),
+        (
+            json!({"taint": {"admissionPolicy": false}}),
+            "AdmissionPolicy",
+            true,
+        ),
+        (json!({"cniDir": ""}), "/var/lib/cni", true),
+    ] {
+        assert_eq!(defaults.contains(text), by_default, "{text}");
+        assert_eq!(
+            render(values).expect(text).contains(text),
+            !by_default,
+            "{text}"
+        );
+    }
+    let refusal = outcome(helm("template").arg("--kube-version=1.29.0")).expect_err("a refusal");
+    assert!(refusal.contains("taint.remove=false"), "{refusal}");
+}
+
+#[test]
+fn values_reach_the_pods() {
+    let proxy = json!({"name": "HTTPS_PROXY", "value": "http://proxy.example.com:3128"});
+    for (values, text, times) in [
+        (json!({"maxFlows": 2_000_000}), "--max-flows=2000000\n", 1),
+        (json!({"maxFlows": 2_000_000}), "memory: 1018Mi", 1),
+        (
+            json!({"resources": {"requests": {"memory": "1Gi"}}}),
+            "memory: 1Gi",
+            1,
+        ),
+        (
+            json!({"health": {"address": "::1"}}),
+            "--health-listen=[::1]:9942",
+            1,
+        ),
+        (json!({"health": {"address": ""}}), " host: ", 0),
+        (json!({"extraEnv": [proxy]}), "name: HTTPS_PROXY", 2),
+        (json!({"image": {"tag": "edge"}}), "localhost/byway:edge", 2),
+        (json!({"tolerations": []}), "key: byway/not-ready", 2),
+    ] {
+        let rendered = render(values).expect(text);
+        assert_eq!(
+            rendered.matches(text).count(),
+            times,
+            "{text} in {rendered}"
+        );
+    }
+}
+
+fn helm(verb: &str) -> Command {
+    let mut helm = Command::new("helm");
+    helm.arg(verb).arg(checkout("deploy/helm/byway"));
+    helm.arg("--namespace=byway").env("KUBECONFIG", "/dev/null");
+    helm
+}
+
+fn render(values: Value) -> Result<String, String> {
+    let file = tempfile::NamedTempFile::new().expect("a temporary file");
+    fs::write(&file, values.to_string()).expect("a file of values");
+    outcome(helm("template").arg("--values").arg(file.path()))
+}
+
+#[track_caller]
+fn valid_routes(manifests: &str) -> usize {
+    let report = run(
+        Command::new(binary()).args(["check", "-o", "json", "-"]),
+        manifests,
+    );
+    let report: Value = serde_json::from_str(&report).expect(&report);
+    assert_eq!(report["problems"], json!([]));
+    report["routes"].as_array().expect("a list of routes").len()
+}

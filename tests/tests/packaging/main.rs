@@ -1,0 +1,4 @@
+//! The chart, the manifests and the binary, short of a real node.
+
+mod binary;
+mod chart;
