@@ -66,6 +66,8 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
             Need::Resolvers,
             Need::Bench,
             Need::Kube,
+            Need::Helm,
+            Need::Node,
             Need::Vm,
         ],
     )?;
@@ -79,7 +81,7 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     if !is_root() {
         let mut runner = [
             "sudo",
-            "--preserve-env=CARGO_MANIFEST_DIR,RUST_BACKTRACE",
+            "--preserve-env=BYWAY_DIST,CARGO_MANIFEST_DIR,RUST_BACKTRACE",
             "env",
         ]
         .map(String::from)
@@ -149,7 +151,7 @@ fn assignments(variables: &[(&str, String)]) -> impl Iterator<Item = String> {
         .map(|(name, value)| format!("{name}={value}"))
 }
 
-fn built(profile: &str, name: &str) -> Result<PathBuf> {
+pub fn built(profile: &str, name: &str) -> Result<PathBuf> {
     // Wherever cargo is told to build, this program is `<target>/debug/xtask`.
     let own = env::current_exe()?;
     let target = own
@@ -159,7 +161,7 @@ fn built(profile: &str, name: &str) -> Result<PathBuf> {
     Ok(target.join(profile).join(name))
 }
 
-fn cargo(tools: &Tools, arguments: &str) -> Command {
+pub fn cargo(tools: &Tools, arguments: &str) -> Command {
     let mut cargo = Command::new("cargo");
     cargo
         .args(arguments.split(' '))
@@ -175,6 +177,6 @@ fn cargo(tools: &Tools, arguments: &str) -> Command {
     cargo
 }
 
-fn workspace() -> PathBuf {
+pub fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }

@@ -13,6 +13,8 @@ const PROGRAM_FOLDERS: [&str; 8] = [
     "coredns/bin",
     "resolvers/bin",
     "kubernetes/bin",
+    "helm/bin",
+    "node/bin",
     "root/usr/bin",
     "root/usr/sbin",
     "root/bin",

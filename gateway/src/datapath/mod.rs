@@ -35,7 +35,7 @@ pub use self::{
     hooks::{Attach, Hooks, remove_hooks},
     inspect::Inspector,
     misses::Misses,
-    pins::Pins,
+    pins::{Pins, is_on_bpffs},
     programs::Programs,
 };
 use self::{

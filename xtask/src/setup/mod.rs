@@ -30,6 +30,16 @@ const LAB_CLIENTS: [&str; 12] = [
 
 const KUBERNETES: [&str; 2] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3"];
 
+const HELM: [&str; 1] = ["kubernetes-helm=4.2.0"];
+const NODE: [&str; 2] = ["kubernetes-node=1.34.3", "coredns=1.8.4"];
+const CONTAINERS: [&str; 5] = [
+    "busybox-static",
+    "containerd",
+    "containernetworking-plugins",
+    "runc",
+    "skopeo",
+];
+
 #[derive(Clone, Copy)]
 pub enum Need {
     Build,
@@ -39,6 +49,8 @@ pub enum Need {
     Resolvers,
     Bench,
     Kube,
+    Helm,
+    Node,
     Vm,
 }
 
@@ -54,8 +66,12 @@ impl Need {
                 "dns" => &[CoreDns, Resolvers],
                 "bench" => &[Bench],
                 "kube" => &[Kube],
+                "helm" => &[Helm],
+                "node" => &[Node],
                 "vm" => &[Vm],
-                "all" => &[Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Vm],
+                "all" => &[
+                    Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Helm, Node, Vm,
+                ],
                 _ => return None,
             });
         }
@@ -90,6 +106,14 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::unpack(tools, &["etcd-server"])?;
                 apt::unpack(tools, &["tinyproxy-bin"])?;
                 conda::provide(tools, "kubernetes", &KUBERNETES, conda::Dependencies::Skip)?;
+            }
+            Need::Helm => {
+                conda::provide(tools, "helm", &HELM, conda::Dependencies::Skip)?;
+            }
+            Need::Node => {
+                apt::install(&["curl"])?;
+                apt::unpack(tools, &CONTAINERS)?;
+                conda::provide(tools, "node", &NODE, conda::Dependencies::Skip)?;
             }
             Need::Vm => kernels::provide(tools)?,
         }
