@@ -304,12 +304,10 @@ fn route() -> impl Strategy<Value = Route> {
 fn teams_route() -> impl Strategy<Value = Route> {
     (route(), select(&NAMESPACES[..]), vec(prefix(), 0..2)).prop_map(
         |(mut route, namespace, mut allow)| {
-            allow.extend(
-                route
-                    .matches
-                    .iter()
-                    .flat_map(|each| each.prefixes(&Answers::new())),
-            );
+            allow.extend(route.matches.iter().filter_map(|each| match each {
+                Destination::Cidr(net) => Some(*net),
+                _ => None,
+            }));
             let namespace = namespace.to_owned();
             (route.from.namespaces, route.from.host) = (vec![namespace.clone()], Host::No);
             route.team = Some(Team { namespace, allow });

@@ -247,3 +247,9 @@ fn assert_the_operator_is_not_held_up(teams: usize, names_each: usize) {
 fn a_teams_broken_route_and_unanswered_name_hold_up_nothing_of_the_operators() {
     assert_the_operator_is_not_held_up(1, 1);
 }
+
+/// So many, that a lookup which queued behind theirs would wait for longer than any test does.
+#[test]
+fn many_teams_with_unanswered_names_hold_up_nothing_of_the_operators() {
+    assert_the_operator_is_not_held_up(24, 60);
+}

@@ -191,3 +191,12 @@ fn what_no_route_takes_on_a_node_with_no_default_route_is_counted_as_no_route() 
     assert_eq!(arrived.packets(), 0);
     scene.assert_no_leak();
 }
+
+#[test]
+fn the_stand_in_for_a_default_route_causes_no_drop_itself() {
+    let scene = Scene::new(Routed, WireGuard);
+    remove_default_routes(&scene.lab.node);
+    let scene = scene.start(&private_route("via: tunnel"));
+    scene.connect_all();
+    assert_eq!(scene.byway.drops("no_route"), 0);
+}
