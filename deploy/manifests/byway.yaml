@@ -188,6 +188,7 @@ spec:
             - --kube
             - --max-flows=100000
             - "--health-listen=127.0.0.1:9942"
+            - --cluster-domain=cluster.local
           env:
             - name: NODE_NAME
               valueFrom:

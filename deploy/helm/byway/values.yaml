@@ -6,6 +6,18 @@ teams:
   # Also read labelled ConfigMaps in other namespaces.
   enabled: false
 
+services:
+  # Also take routes from annotated ExternalName Services. Needs Kubernetes 1.31.
+  enabled: false
+  # The exit for Services that have the Tailscale operator's annotations. Empty leaves them alone.
+  tailnetExit: ""
+
+# The domain of the cluster's own names.
+clusterDomain: cluster.local
+
+# Where `address: virtual` takes its addresses: at most one CIDR for each family. Empty: the agent's defaults.
+virtualPools: []
+
 # The only Secrets, in the release's namespace, that agents may read.
 secrets: []
 

@@ -51,6 +51,8 @@ fn wrong_values_are_refused_by_name() {
         (json!({"maxflows": 5}), "maxflows"),
         (json!({"maxFlows": 0}), "maxFlows"),
         (json!({"teams": {"enabled": "yes"}}), "teams"),
+        (json!({"clusterDomain": ""}), "clusterDomain"),
+        (json!({"virtualPools": ["198.18.0.0"]}), "virtualPools"),
         (json!({"config": {"route": []}}), "route"),
         // An empty name in a Role would stand for every Secret.
         (json!({"secrets": [""]}), "secrets"),
@@ -97,6 +99,11 @@ fn each_privilege_has_its_switch() {
             "AdmissionPolicy",
             true,
         ),
+        (
+            json!({"services": {"enabled": true}}),
+            "[services], verbs: [list, watch]",
+            false,
+        ),
         (json!({"cniDir": ""}), "/var/lib/cni", true),
     ] {
         assert_eq!(defaults.contains(text), by_default, "{text}");
@@ -127,6 +134,32 @@ fn values_reach_the_pods() {
             1,
         ),
         (json!({"health": {"address": ""}}), " host: ", 0),
+        (json!({"services": {"enabled": true}}), "- --services\n", 1),
+        (
+            json!({"services": {"enabled": true}}),
+            "resources: [events]",
+            2,
+        ),
+        (
+            json!({"services": {"enabled": true, "tailnetExit": "ts"}}),
+            "--tailnet-exit=ts",
+            1,
+        ),
+        (
+            json!({"services": {"tailnetExit": "ts"}}),
+            "--tailnet-exit",
+            0,
+        ),
+        (
+            json!({"clusterDomain": "k8s.example"}),
+            "--cluster-domain=k8s.example",
+            1,
+        ),
+        (
+            json!({"virtualPools": ["240.0.0.0/16", "fd00:1::/64"]}),
+            "--virtual-pool=",
+            2,
+        ),
         (json!({"extraEnv": [proxy]}), "name: HTTPS_PROXY", 2),
         (json!({"image": {"tag": "edge"}}), "localhost/byway:edge", 2),
         (json!({"tolerations": []}), "key: byway/not-ready", 2),

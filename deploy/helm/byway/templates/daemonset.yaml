@@ -76,6 +76,16 @@ spec:
             {{- if .Values.teams.enabled }}
             - --teams
             {{- end }}
+            {{- if .Values.services.enabled }}
+            - --services
+            {{- with .Values.services.tailnetExit }}
+            - {{ print "--tailnet-exit=" . | quote }}
+            {{- end }}
+            {{- end }}
+            - --cluster-domain={{ .Values.clusterDomain }}
+            {{- range .Values.virtualPools }}
+            - {{ print "--virtual-pool=" . | quote }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

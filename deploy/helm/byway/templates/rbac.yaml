@@ -23,8 +23,13 @@ rules:
   {{- if .Values.taint.remove }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
+  {{- if .Values.services.enabled }}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  {{- end }}
   {{- if .Values.teams.enabled }}
   {{- include "byway.routeRules" . | nindent 2 }}
+  {{- else if .Values.services.enabled }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- end }}
 ---
 {{ include "byway.binding" (dict "root" . "name" $name) }}
