@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 
+use byway_tests::dns::Client;
 use byway_tests::kube::{Cluster, NODE_NAME};
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{
@@ -40,8 +41,13 @@ impl Scene {
         let cluster = Cluster::start(&lab);
         cluster.kubectl(&format!("create namespace {OWN}"));
         cluster.kubectl(&format!("create namespace {TEAM}"));
-        register(&cluster, TEAM, &member);
-        register(&cluster, "default", &stranger);
+        for (namespace, pod) in [(TEAM, &member), ("default", &stranger)] {
+            register(&cluster, namespace, pod);
+            pod.set_resolv_conf(&format!(
+                "search {namespace}.svc.{DOMAIN} svc.{DOMAIN} {DOMAIN}\nnameserver {}\noptions ndots:5\n",
+                lab.dns.address.ip()
+            ));
+        }
         let exits = format!(
             "exits: {{tailnet: {{interface: tail0, delegateTo: {TEAM}, allow: {}}}}}",
             TEAMS.v4
@@ -142,6 +148,18 @@ fn annotated_services_are_routes_under_the_teams_rules() {
         scene.reaches(&scene.member, TEAMS)
     });
     assert!(scene.is_left_alone(&scene.stranger, TEAMS));
+
+    // Cluster DNS knows none of these names.
+    for (pod, name, server) in [
+        (&scene.member, "db", Some(TEAMS)),
+        (&scene.member, "git.byway", Some(SHARED)),
+        (&scene.stranger, "git.byway.svc.k8s.example", Some(SHARED)),
+        (&scene.stranger, "db.team", None),
+    ] {
+        let wanted = server.iter().map(|it| it.of(Family::V4)).collect();
+        assert_eq!(Client::Glibc.lookup(pod, name), wanted, "{name}");
+        assert!(server.is_none_or(|server| scene.reaches(pod, server)));
+    }
 
     // Past `allow`: the last good version stays, and the team is told.
     scene.apply_service(TEAM, "db", json!({"tailscale.com/tailnet-ip": SHARED.v4}));
