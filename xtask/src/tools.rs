@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// Folders with programs, in the order that they take on `PATH`.
-const PROGRAM_FOLDERS: [&str; 8] = [
+const PROGRAM_FOLDERS: [&str; 10] = [
     "bin",
     "bpf-linker/bin",
     "coredns/bin",

@@ -120,9 +120,9 @@ fn stray_exceptions(route: &Route, report: &mut Report) {
     for exception in &route.except {
         let is_stray = match exception {
             Destination::Cidr(net) => names.is_empty() && !ranges.overlap(*net),
-            Destination::Name(_) => !has_range && !names.overlaps(exception),
-            // It has no addresses to take out of a range.
-            Destination::Wildcard(_) => !names.overlaps(exception),
+            Destination::Name(_) | Destination::Wildcard(_) => {
+                !has_range && !names.overlaps(exception)
+            }
         };
         if is_stray {
             let message = format!(
