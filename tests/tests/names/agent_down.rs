@@ -7,28 +7,40 @@ use crate::scene::*;
 const KNOWN: &str = "known.corp.example.com";
 const UNKNOWN: &str = "unknown.corp.example.com";
 
-#[test]
-fn known_names_resolve_and_unknown_ones_fail_without_the_agent() {
+/// With [`KNOWN`] learned. Any other name under the wildcard would resolve if it were let pass.
+fn running() -> Scene {
     let scene = Scene::new();
-    let dns = &scene.lab.dns;
-    dns.set(KNOWN, &OTHER.both());
-    dns.set("*.corp.example.com", &PUBLIC.both());
-    let many: Vec<_> = (1..=200).map(|host| [100, 64, 9, host].into()).collect();
-    dns.set("many.corp.example.com", &many);
-    let mut scene = scene.start(&[&corp_route()]);
+    scene.lab.dns.set(KNOWN, &OTHER.both());
+    scene.lab.dns.set("*.corp.example.com", &PUBLIC.both());
+    let scene = scene.start(&[&corp_route()]);
     scene.assert_routed(KNOWN, OTHER, &scene.exit);
-    scene.stub().ask("many.corp.example.com", A);
+    scene
+}
 
+#[test]
+fn known_names_resolve_and_unknown_ones_fail_with_the_agent_frozen() {
+    let mut scene = running();
     scene.byway.process().signal(Signal::SIGSTOP);
     assert_carries_on(&scene);
     // Nothing tells a frozen agent from a slow one at first, so a query may go unanswered.
     let frozen = insist(&scene.pod, "frozen.corp.example.com", A);
     assert_eq!(frozen.metadata.response_code, NXDomain);
     assert_eq!(scene.lab.dns.queries_for("frozen.corp.example.com"), 0);
+    // By now the known names' TTL has run out.
+    assert_carries_on(&scene);
     scene.byway.process().signal(Signal::SIGCONT);
     wait_until("new names resolve again", || {
         scene.stub().code("thawed.corp.example.com") == NoError
     });
+    scene.assert_no_leak();
+}
+
+#[test]
+fn known_names_resolve_and_unknown_ones_fail_with_the_agent_killed() {
+    let mut scene = running();
+    let many: Vec<_> = (1..=200).map(|host| [100, 64, 9, host].into()).collect();
+    scene.lab.dns.set("many.corp.example.com", &many);
+    scene.stub().ask("many.corp.example.com", A);
 
     scene.byway.kill();
     // One try: a query left for the dead agent would never be answered.
@@ -49,9 +61,7 @@ fn known_names_resolve_and_unknown_ones_fail_without_the_agent() {
 
 #[test]
 fn no_lookup_fails_while_the_agent_is_killed_and_restarted() {
-    let scene = Scene::new();
-    scene.lab.dns.set(KNOWN, &OTHER.both());
-    let mut scene = scene.start(&[&corp_route()]);
+    let mut scene = running();
     let stub = scene.stub();
     let look_up = move || {
         for (name, server) in [(GIT, PRIVATE), (KNOWN, OTHER), (UNROUTED, PUBLIC)] {
@@ -59,7 +69,6 @@ fn no_lookup_fails_while_the_agent_is_killed_and_restarted() {
         }
         std::thread::sleep(std::time::Duration::from_millis(2));
     };
-    look_up();
     let lookups = Worker::repeat(look_up);
     scene.byway.kill();
     scene.byway.start();
