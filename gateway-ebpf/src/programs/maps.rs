@@ -83,6 +83,9 @@ pub static ANSWERS: HashMap<AnswerKey, Answer> =
     HashMap::with_max_entries(MAX_ANSWERS, BPF_F_NO_PREALLOC);
 #[map]
 pub static MISSES: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
+/// When the agent's loop last turned.
+#[map]
+pub static HEARTBEAT: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
 pub static MISS_BUDGETS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(2048, 0);
 #[map]

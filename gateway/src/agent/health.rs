@@ -170,7 +170,7 @@ impl Agent {
             .iter()
             .filter(|route| route.address == Addressing::Virtual && route.mode == Mode::Enforce)
         {
-            let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if leases.of(name).is_empty());
+            let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if !leases.has_every_family(name));
             let message = |name| {
                 format!(
                     "route `{}`: no stand-in address is free for {name}; give a larger --virtual-pool, outside the cluster's ranges",

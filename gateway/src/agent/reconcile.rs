@@ -209,6 +209,7 @@ impl Agent {
 
     async fn converge(&mut self) -> Result<()> {
         let now = clock::now();
+        self.datapath.beat(now)?;
         self.follow_configuration(now);
         if !self.configuration.is_loaded() {
             return Ok(());

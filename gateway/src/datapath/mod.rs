@@ -15,12 +15,16 @@ use std::{
     collections::{BTreeSet, VecDeque},
     fs,
     ops::RangeInclusive,
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, EbpfLoader, maps::Map};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, Map, MapData},
+};
 use byway_core::tables::Write;
 use byway_ebpf::{
     address::Address,
@@ -65,6 +69,7 @@ pub struct Datapath {
     /// Where steered DNS over TCP goes.
     pub agent_port: u16,
     _beacon: Beacon,
+    heartbeat: Array<MapData, u64>,
     tcp_invitations: Hash<Prefix, TcpInvitation>,
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
@@ -138,6 +143,7 @@ impl Datapath {
         };
         let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
         let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
+        let heartbeat = duplicate(&ebpf, "HEARTBEAT")?.try_into()?;
         let mut programs = Programs::load(ebpf)?;
         Ok(Self {
             control: programs.control(&pins.path("staged-control"))?,
@@ -147,6 +153,7 @@ impl Datapath {
             misses,
             agent_port: beacon.port()?,
             _beacon: beacon,
+            heartbeat,
             tcp_invitations,
             max_flows,
             pins: pins.clone(),
@@ -177,6 +184,11 @@ impl Datapath {
         }
         self.backlog.shrink_to_fit();
         Ok(())
+    }
+
+    /// Tells the programs that queries handed to the agent will be seen to.
+    pub fn beat(&mut self, now: Duration) -> Result<()> {
+        Ok(self.heartbeat.set(0, now.as_nanos() as u64, 0)?)
     }
 
     pub fn invite_tcp(&mut self, pod: Prefix, invitation: TcpInvitation) -> Result<()> {
@@ -216,13 +228,17 @@ impl Datapath {
 
 /// A second handle on a map, which the loader goes on holding for later loads of a program.
 fn duplicate(ebpf: &Ebpf, name: &str) -> Result<Map> {
-    use std::os::fd::AsFd;
-    let Some(Map::HashMap(data) | Map::LruHashMap(data) | Map::LpmTrie(data) | Map::RingBuf(data)) =
-        ebpf.map(name)
+    let Some(
+        Map::Array(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data)
+        | Map::LpmTrie(data)
+        | Map::RingBuf(data),
+    ) = ebpf.map(name)
     else {
         anyhow::bail!("the programs have no table {name}");
     };
-    Ok(Map::from_map_data(aya::maps::MapData::from_fd(
+    Ok(Map::from_map_data(MapData::from_fd(
         data.fd().as_fd().try_clone_to_owned()?,
     )?)?)
 }

@@ -7,7 +7,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    maps::{MISS_BUDGETS, MISSES, SECOND, entry, now, setting},
+    maps::{HEARTBEAT, MISS_BUDGETS, MISSES, SECOND, entry, now, setting},
     skb::Skb,
     verdict::{Outcome, Stop},
     work::{self, Work},
@@ -17,8 +17,14 @@ use crate::{
 const COST: u64 = SECOND / 2000;
 const BURST: u64 = 2048 * COST;
 
+/// A dead agent has no beacon, and a hung one no heartbeat. A slow one is given longer when the
+/// kernel has no answer of its own.
 #[inline(never)]
-pub fn is_agent_alive(skb: Skb) -> bool {
+pub fn is_agent_alive(skb: Skb, has_answer: bool) -> bool {
+    let patience = if has_answer { 2 * SECOND } else { 10 * SECOND };
+    if entry(HEARTBEAT.get_ptr_mut(0)).is_none_or(|beat| *beat + patience < now()) {
+        return false;
+    }
     let beacon = u32::from_ne_bytes(BEACON);
     let mut lookup = [
         beacon,

@@ -134,7 +134,7 @@ pub fn answer(skb: Skb, work: &mut Work, class: u32) -> Outcome {
         code = rcode::NO_ERROR;
     }
     if !is_final {
-        if ask::is_agent_alive(skb) {
+        if ask::is_agent_alive(skb, records.is_some()) {
             return ask::agent(work);
         }
         if !has_stand_by {

@@ -57,6 +57,18 @@ impl Leases {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
     }
 
+    pub fn has_every_family(&self, name: &str) -> bool {
+        self.pools
+            .iter()
+            .all(|pool| self.has_family_of(name, *pool))
+    }
+
+    fn has_family_of(&self, name: &str, pool: IpNet) -> bool {
+        self.of(name)
+            .iter()
+            .any(|address| address.is_ipv4() == pool.addr().is_ipv4())
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &str)> {
         self.by_address
             .iter()
@@ -69,11 +81,7 @@ impl Leases {
     pub fn grant(&mut self, name: &str, now: Duration, is_unfit: impl Fn(IpAddr) -> bool) -> bool {
         let mut has_gained = false;
         for pool in self.pools.clone() {
-            if self
-                .of(name)
-                .iter()
-                .any(|address| address.is_ipv4() == pool.addr().is_ipv4())
-            {
+            if self.has_family_of(name, pool) {
                 continue;
             }
             let mut choices =

@@ -127,7 +127,7 @@ impl NameIndex<'_> {
             };
             let place = routes
                 .iter()
-                .rposition(|earlier| !yields(&earlier))
+                .rposition(|earlier| !yields(earlier))
                 .map_or(0, |last| last + 1);
             routes.insert(place, route);
         }
