@@ -120,7 +120,7 @@ fn retried_syns(host: &Host) -> u64 {
 #[test]
 fn a_flooding_pod_is_bounded_and_evicts_no_name() {
     let scene = Scene::new();
-    let flooder = scene.lab.pod();
+    let (flooder, second_flooder) = (scene.lab.pod(), scene.lab.pod());
     scene.lab.dns.set_ttl(300);
     scene.lab.dns.set("*.corp.example.com", &OTHER.both());
     let mut scene = scene.start(&[&corp_route()]);
@@ -131,33 +131,35 @@ fn a_flooding_pod_is_bounded_and_evicts_no_name() {
 
     let mut random = fastrand::Rng::with_seed(53);
     let mut fresh = || format!("r{:x}.corp.example.com", random.u64(..));
-    let socket = stub(&flooder);
-    let mut flood = |count| {
+    let mut flood = |socket: &Stub, count| {
         for _ in 0..count {
             socket.send(&Question::new(&fresh(), A).encode());
         }
     };
-    flood(20_000);
-    assert!(scene.byway.drops("dns_flood") > 0);
-    scene.assert_routed("during.corp.example.com", OTHER, &scene.exit);
 
-    // Then no faster than replies come, until the quota is used up.
+    // No faster than replies come, so that the names are really learned, until the quota is used.
+    let socket = stub(&flooder);
     let is_full = (0..1000).any(|_| {
-        flood(200);
-        let replies = iter::from_fn(|| socket.receive(Duration::from_millis(100)));
+        flood(&socket, 32);
+        let replies = iter::from_fn(|| socket.receive(Duration::from_secs(1))).take(32);
         let codes = replies.map(|it| Message::from_vec(&it).unwrap().metadata.response_code);
         codes.filter(|code| *code == ServFail).count() > 0 && scene.warns_of(&QUOTA.to_string())
     });
     assert!(is_full, "the quota was never reported");
     let refused = insist(&flooder, "one-more.corp.example.com", A);
     assert_eq!(refused.metadata.response_code, ServFail);
-    flood(20_000);
-
-    scene.assert_routed("after.corp.example.com", OTHER, &scene.exit);
-    assert_eq!(stub(&flooder).resolve(UNROUTED), set(PUBLIC));
-    // The others are the configured name, and the victim's three.
+    flood(&socket, 20_000);
+    scene.assert_routed("during.corp.example.com", OTHER, &scene.exit);
+    // The others are the configured name, and the victim's two.
+    scene.listed("during.corp.example.com");
     let listed = scene.byway.names().len();
-    assert!((QUOTA / 2..=QUOTA + 4).contains(&listed), "{listed} names");
+    assert!((QUOTA / 2..=QUOTA + 3).contains(&listed), "{listed} names");
+
+    // At full speed from a pod whose quota is whole, so that the flood reaches the resolver.
+    flood(&stub(&second_flooder), 20_000);
+    scene.assert_routed("after.corp.example.com", OTHER, &scene.exit);
+    assert!(scene.byway.drops("dns_flood") > 0);
+    assert_eq!(stub(&flooder).resolve(UNROUTED), set(PUBLIC));
     let grown = scene.agent_memory_mib().saturating_sub(memory);
     assert!(grown < 48, "the agent grew by {grown} MiB");
 
