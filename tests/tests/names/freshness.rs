@@ -14,6 +14,13 @@ fn move_to(scene: &Scene, name: &str, address: Dual) {
     });
 }
 
+fn is_in_kernel(scene: &Scene, address: Dual) -> bool {
+    let prefixes = [format!("{}/32", address.v4), format!("{}/128", address.v6)];
+    let routes = scene.byway.routes();
+    let mut destinations = routes.iter().flat_map(|route| &route.destinations);
+    destinations.any(|prefix| prefixes.contains(prefix))
+}
+
 #[test]
 fn old_addresses_stay_routed_and_old_answers_outlast_an_outage() {
     let scene = Scene::new();
@@ -85,7 +92,7 @@ fn after_the_grace_period_only_a_flow_keeps_an_address_routed() {
     move_to(&scene, idle, OTHER);
     wait_until("the idle address is let go", || {
         let row = scene.listed(idle);
-        row.addresses == set(OTHER) && row.retired.is_empty()
+        row.addresses == set(OTHER) && row.retired.is_empty() && !is_in_kernel(&scene, PUBLIC)
     });
     assert_direct(&scene.pod, &set(PUBLIC), PORT);
     assert_eq!(scene.listed(GIT).retired, set(PRIVATE));
@@ -99,7 +106,7 @@ fn after_the_grace_period_only_a_flow_keeps_an_address_routed() {
         }
     }
     wait_until("the used address is let go", || {
-        scene.listed(GIT).retired.is_empty()
+        scene.listed(GIT).retired.is_empty() && !is_in_kernel(&scene, PRIVATE)
     });
     scene.assert_no_leak();
 }
