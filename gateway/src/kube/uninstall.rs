@@ -139,15 +139,19 @@ fn switch_to_cleanup(agents: &DaemonSet, nodes: Nodes) -> Option<Value> {
         changes["affinity"] = Value::Null;
         changes["tolerations"] = json!([{"operator": "Exists"}]);
     }
-    Some(json!({"spec": {
-        "minReadySeconds": 0,
-        // All at once, so that a node that is down holds up no other.
-        "updateStrategy": {
-            "type": "RollingUpdate",
-            "rollingUpdate": {"maxUnavailable": "100%", "maxSurge": 0},
+    Some(json!({
+        // New on each run, so that the controller counts the nodes again: deleting one does not make it.
+        "metadata": {"annotations": {"byway/uninstalling-from": agents.metadata.resource_version}},
+        "spec": {
+            "minReadySeconds": 0,
+            // All at once, so that a node that is down holds up no other.
+            "updateStrategy": {
+                "type": "RollingUpdate",
+                "rollingUpdate": {"maxUnavailable": "100%", "maxSurge": 0},
+            },
+            "template": {"spec": changes},
         },
-        "template": {"spec": changes},
-    }}))
+    }))
 }
 
 fn is_rolled_out(set: &DaemonSet) -> bool {

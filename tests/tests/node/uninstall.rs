@@ -94,6 +94,7 @@ pub fn plain_manifests_leave_nothing(scene: &Scene, untouched: &Untouched) {
             report.contains("nodes cleaned: 1 of 2").then_some(report)
         });
         assert!(report.starts_with("down: "), "{report}");
+        // This leaves the DaemonSet's count of nodes stale, unless something else stirs its controller.
         node.kubectl("delete node down");
 
         step("The manifests' job finishes it, and leaves nothing");
