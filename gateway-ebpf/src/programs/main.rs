@@ -2,6 +2,10 @@
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
+#![expect(
+    clippy::needless_borrows_for_generic_args,
+    reason = "a key passed by value is copied to the 512-byte stack"
+)]
 
 mod answer;
 mod atomic;
