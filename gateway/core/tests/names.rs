@@ -272,3 +272,13 @@ fn stored_leases_open_and_one_from_an_old_pool_is_routed_but_not_told() {
         (0, vec![(old, "a")])
     );
 }
+
+#[test]
+fn names_that_the_kernel_told_with_no_agent_get_a_new_grace() {
+    let mut names = tracked(&[]);
+    names.demand(NAME, 16, true, at(0));
+    names.record(NAME, answer(7, 5), at(0));
+    assert!(names.has_overdue(2 * GRACE));
+    names.renew_after_absence(2 * GRACE);
+    assert!(!names.has_overdue(3 * GRACE - at(1)) && names.has_overdue(3 * GRACE));
+}

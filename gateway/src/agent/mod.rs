@@ -3,6 +3,7 @@
 mod cleanup;
 mod cluster;
 mod configuration;
+mod consequences;
 mod health;
 mod identities;
 mod lookups;

@@ -17,6 +17,7 @@ use super::{
     reconcile::Agent,
 };
 use crate::{
+    clock,
     dns::{Kind, Response},
     state::StateDir,
 };
@@ -34,10 +35,12 @@ pub struct Naming {
 
 impl Naming {
     pub fn resume(options: &Options, state: &StateDir) -> Self {
+        let mut names = state
+            .read_or_set_aside::<Names>()
+            .resume(options.name_grace);
+        names.renew_after_absence(clock::now());
         Self {
-            names: state
-                .read_or_set_aside::<Names>()
-                .resume(options.name_grace),
+            names,
             leases: state
                 .read_or_set_aside::<Leases>()
                 .resume(&options.virtual_pools),

@@ -2,17 +2,13 @@
 
 use std::{collections::BTreeSet, mem::take, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use byway_core::{
     exits::Exits,
     ids::id_of,
-    layout::Role,
-    network::LAST_RESORT,
     plan::{Inputs, Plan},
-    review::{Review, Ruling},
     tables::{Tables, Wanted, Write},
 };
-use byway_ebpf::address::family;
 use ipnet::IpNet;
 
 use super::{
@@ -28,7 +24,7 @@ use super::{
 use crate::{
     clock,
     datapath::{Datapath, Hooks, Pins},
-    net::{self, LastResort, Netlink},
+    net::Netlink,
     report::Report,
     state::{Lock, NodeChanges, StateDir},
 };
@@ -39,14 +35,14 @@ const TICKS_PER_LEASE_REVIEW: u64 = 600;
 /// The steps that are due. One that fails stays due, and is tried again.
 #[derive(Default)]
 pub(super) struct Due {
-    network: bool,
+    pub network: bool,
     layout: bool,
     pub plan: bool,
     counters: bool,
     tables: bool,
     hooks: bool,
-    routing: bool,
-    review: bool,
+    pub routing: bool,
+    pub review: bool,
     /// A packet that was in flight during a review may have made a flow by the old tables.
     second_review: bool,
     chores: bool,
@@ -75,7 +71,7 @@ pub struct Agent {
     pub(super) revision: u64,
     has_new_text: bool,
     pins: Pins,
-    netlink: Netlink,
+    pub(super) netlink: Netlink,
     pub(super) lookups: Lookups,
     pub(super) tables: Tables,
     pub(super) due: Due,
@@ -402,67 +398,6 @@ impl Agent {
         self.due.hooks = false;
         self.due.tables |= before != (self.hooks.complete.clone(), self.hooks.outranked.clone());
         self.write_tables(now)
-    }
-
-    fn review_flows(&mut self) -> Result<()> {
-        if !self.due.review {
-            return Ok(());
-        }
-        let sources = self.identities.sources(&self.topology);
-        let review = Review::new(&self.plan, &self.exits, &sources);
-        let mut outcome = Ok(());
-        self.datapath.flows.for_each(|slot, flow| {
-            let done = match review.rule_on(flow) {
-                Ruling::Keep => return,
-                Ruling::End => self.datapath.control.end(slot, flow),
-                Ruling::Repoint(next_hop) => self.datapath.control.repoint(slot, flow, next_hop),
-            };
-            if done.is_err() {
-                outcome = done;
-            }
-        })?;
-        self.due.review = outcome.is_err();
-        outcome.context("cannot end a flow that no route sends any more")
-    }
-
-    /// The two things that byway may need of the node's own routing.
-    async fn adjust_routing(&mut self) -> Result<()> {
-        if !self.due.routing {
-            return Ok(());
-        }
-        let Topology {
-            layout, network, ..
-        } = &self.topology;
-        let exits = layout
-            .roles
-            .iter()
-            .filter(|(_, role)| **role == Role::Exit)
-            .map(|(ifindex, _)| *ifindex);
-        net::loosen_only(&exits.collect(), network, &self.netlink, &self.state).await?;
-
-        let has_default = [family::V4, family::V6].map(|family| network.has_default_route(family));
-        let unroutable: BTreeSet<IpNet> = self
-            .plan
-            .captured()
-            .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
-            .collect();
-        let last_resort = LastResort(&self.netlink);
-        match network.last_resort_end(LAST_RESORT) {
-            None if unroutable.is_empty() => {}
-            Some(_) if unroutable.is_empty() => last_resort.remove(network).await?,
-            Some(device) if self.hooks.complete.contains(&device.index) => {
-                last_resort.route(network, device, &unroutable).await?
-            }
-            Some(_) => {}
-            None => {
-                last_resort.add_device().await?;
-                // The kernel announces the device, and the next pass hooks it.
-                self.due.network = true;
-                return Ok(());
-            }
-        }
-        self.due.routing = false;
-        Ok(())
     }
 
     fn do_chores(&mut self, now: Duration) -> Result<()> {

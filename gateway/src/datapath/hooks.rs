@@ -114,7 +114,7 @@ impl Hooks {
             _ => None,
         };
         (self.failures, self.outranked) = Default::default();
-        let wanted = wanted_hooks(roles);
+        let (wanted, mut gone) = (wanted_hooks(roles), Vec::new());
         for &(point, name) in &wanted {
             let outcome = match &mut classic {
                 Some(classic) => ensure_classic(classic, programs, point, name).await,
@@ -123,12 +123,13 @@ impl Hooks {
             match outcome {
                 Ok(Position::First) => {}
                 Ok(Position::Later) => drop(self.outranked.insert(point.ifindex)),
+                Err(error) if is_gone(&error) => gone.push(point.ifindex),
                 Err(error) => drop(self.failures.insert(point.ifindex, format!("{error:#}"))),
             }
         }
         self.complete = roles
             .keys()
-            .filter(|ifindex| !self.failures.contains_key(ifindex))
+            .filter(|ifindex| !self.failures.contains_key(ifindex) && !gone.contains(*ifindex))
             .copied()
             .collect();
 
@@ -162,6 +163,15 @@ impl Hooks {
         self.hooked = Some(hooked);
         Ok(())
     }
+}
+
+/// A short-lived pod's interface may go between listing it and hooking it.
+fn is_gone(error: &anyhow::Error) -> bool {
+    error
+        .root_cause()
+        .downcast_ref::<std::io::Error>()
+        .and_then(std::io::Error::raw_os_error)
+        == Some(libc::ENODEV)
 }
 
 /// Replies must have a way back before anything is carried, and tickets a reader before any is issued.

@@ -1,0 +1,78 @@
+//! What must follow the tables: open flows, and the node's own routing.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use byway_core::{
+    layout::Role,
+    network::LAST_RESORT,
+    review::{Review, Ruling},
+};
+use byway_ebpf::address::family;
+use ipnet::IpNet;
+
+use super::{reconcile::Agent, topology::Topology};
+use crate::net::{self, LastResort};
+
+impl Agent {
+    pub(super) fn review_flows(&mut self) -> Result<()> {
+        if !self.due.review {
+            return Ok(());
+        }
+        let sources = self.identities.sources(&self.topology);
+        let review = Review::new(&self.plan, &self.exits, &sources);
+        let mut outcome = Ok(());
+        self.datapath.flows.for_each(|slot, flow| {
+            let done = match review.rule_on(flow) {
+                Ruling::Keep => return,
+                Ruling::End => self.datapath.control.end(slot, flow),
+                Ruling::Repoint(next_hop) => self.datapath.control.repoint(slot, flow, next_hop),
+            };
+            if done.is_err() {
+                outcome = done;
+            }
+        })?;
+        self.due.review = outcome.is_err();
+        outcome.context("cannot end a flow that no route sends any more")
+    }
+
+    /// The two things that byway may need of the node's own routing.
+    pub(super) async fn adjust_routing(&mut self) -> Result<()> {
+        if !self.due.routing {
+            return Ok(());
+        }
+        let Topology {
+            layout, network, ..
+        } = &self.topology;
+        let exits = layout
+            .roles
+            .iter()
+            .filter(|(_, role)| **role == Role::Exit)
+            .map(|(ifindex, _)| *ifindex);
+        net::loosen_only(&exits.collect(), network, &self.netlink, &self.state).await?;
+
+        let has_default = [family::V4, family::V6].map(|family| network.has_default_route(family));
+        let unroutable: BTreeSet<IpNet> = self
+            .plan
+            .captured()
+            .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
+            .collect();
+        let last_resort = LastResort(&self.netlink);
+        match network.last_resort_end(LAST_RESORT) {
+            None if unroutable.is_empty() => {}
+            Some(_) if unroutable.is_empty() => last_resort.remove(network).await?,
+            Some(device) if self.hooks.complete.contains(&device.index) => {
+                last_resort.route(network, device, &unroutable).await?
+            }
+            Some(_) => {}
+            None => {
+                last_resort.add_device().await?;
+                // The kernel announces the device, and the next pass hooks it.
+                self.due.network = true;
+                return Ok(());
+            }
+        }
+        self.due.routing = false;
+        Ok(())
+    }
+}
