@@ -135,6 +135,8 @@ pub struct Miss {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct TcpInvitation {
+    /// The address that the pod asked. Its connections to any other are left alone.
+    pub resolver: Address,
     pub listener: Address,
     pub expires: u64,
 }

@@ -21,7 +21,7 @@ use crate::{
 pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
     skb.clear_foreign_note();
     packet::parse(skb, work, ETHERNET_LEN).or(Err(Stop::Pass))?;
-    dns::servers::note_answer(skb, &work.packet);
+    dns::servers::note_answer(skb, work);
     if dns::is_query(skb, &work.packet) {
         let answered = answer_query(skb, work);
         if answered != Err(Stop::Pass) {

@@ -127,29 +127,22 @@ impl Destination {
         }
     }
 
-    /// The addresses of the known names that it covers and that `takes`, as the resolver of `exit` gives them.
-    fn prefixes(
-        &self,
-        answers: &Answers,
-        exit: Option<&str>,
-        takes: impl Fn(&str) -> bool,
-    ) -> Vec<IpNet> {
-        match self {
-            Self::Cidr(net) => vec![*net],
-            Self::Name(name) => addresses_of(&key(name, exit), answers)
-                .filter(|_| takes(name))
-                .map(IpNet::from)
-                .collect(),
-            Self::Wildcard(_) => {
-                let is_covered = |key: &str| matches!(split_key(key), (name, asked) if asked == exit && self.covers(name) && takes(name));
-                let covered = answers.iter().filter(|(key, _)| is_covered(key));
-                covered
-                    .flat_map(|(_, addresses)| addresses)
-                    .copied()
-                    .map(IpNet::from)
-                    .collect()
-            }
-        }
+    /// The addresses of the known names that it covers and that `takes`. Every resolver's count,
+    /// since pods keep what they were told when a route's resolver changes.
+    fn prefixes(&self, answers: &Answers, takes: impl Fn(&str) -> bool) -> Vec<IpNet> {
+        let candidates = match self {
+            Self::Cidr(net) => return vec![*net],
+            // `A` is the character after the `@` of a key.
+            Self::Name(name) => answers.range(name.clone()..format!("{name}A")),
+            Self::Wildcard(_) => answers.range::<String, _>(..),
+        };
+        let covered =
+            candidates.filter(|(key, _)| self.covers(split_key(key).0) && takes(split_key(key).0));
+        covered
+            .flat_map(|(_, addresses)| addresses)
+            .copied()
+            .map(IpNet::from)
+            .collect()
     }
 }
 
@@ -268,9 +261,7 @@ impl Route {
             .iter()
             .filter(|destination| is_real || !destination.is_name())
         {
-            let mut prefixes = destination.prefixes(answers, self.resolver.as_deref(), |name| {
-                !self.excepts(name)
-            });
+            let mut prefixes = destination.prefixes(answers, |name| !self.excepts(name));
             if destination.is_name() {
                 let targets = self
                     .targets(answers)
@@ -287,7 +278,7 @@ impl Route {
     /// Every prefix that `except` stands for, and whether that is by name.
     pub fn exceptions(&self, answers: &Answers) -> Vec<(IpNet, bool)> {
         let of = |destination: &Destination| {
-            let prefixes = destination.prefixes(answers, None, |_| true);
+            let prefixes = destination.prefixes(answers, |_| true);
             let by_name = destination.is_name();
             prefixes.into_iter().map(move |prefix| (prefix, by_name))
         };

@@ -320,7 +320,7 @@ pub(crate) fn candidate(
         ports: route.ports.clone(),
         is_observer,
         // Neither counting, nor a team's name that points anywhere it likes, may delay other pods.
-        may_hold: !is_observer && rule.action != action::REFUSE_NOT_ALLOWED,
+        may_hold: !is_observer && member.is_allowed && rule.action != action::REFUSE_NOT_ALLOWED,
         team: route.team.as_ref().map(|team| team.namespace.clone()),
         rule,
     }

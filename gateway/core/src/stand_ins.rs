@@ -6,7 +6,7 @@ use byway_ebpf::routing::{Rule, action};
 use ipnet::IpNet;
 
 use crate::{
-    config::{Host, Selector},
+    config::{Addressing, Host, Route, Selector},
     matching::addresses_of,
     names::NameIndex,
     plan::{Candidate, Coverage, Group, Inputs, Member, Plan, candidate, is_never_captured},
@@ -57,6 +57,16 @@ fn group(
     let true_address = std::iter::once(name.to_owned())
         .chain(keys)
         .find_map(|key| usable(&key).first().copied());
+    // The firewall sees only the stand-in, so a team must not point one at any address that it likes.
+    let vouches_for = |route: &Route, address: IpAddr| match route.team {
+        Some(_) => route.allows(address.into()),
+        None => route.address == Addressing::Virtual || route.names_exactly(name),
+    };
+    let true_address = true_address.filter(|address| {
+        routes
+            .iter()
+            .any(|route| vouches_for(index.routes[*route], *address))
+    });
 
     let mut group = Group::new();
     for position in routes {

@@ -12,7 +12,7 @@ use std::{
 
 use byway_ebpf::{
     address::Address,
-    dns::{Answer, AnswerKey, NameKey, Pattern},
+    dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern},
     routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, Source, Uplink, class},
 };
 
@@ -66,6 +66,7 @@ pub struct Tables {
     patterns: BTreeMap<NameKey, Pattern>,
     /// By name and view, a hash of each answer: the answers themselves would take megabytes.
     answers: BTreeMap<String, BTreeMap<u64, u64>>,
+    answer_count: usize,
     sources: BTreeMap<Prefix, Source>,
     exits: BTreeMap<ExitKey, Exit>,
     next_hops: BTreeMap<Prefix, Address>,
@@ -178,20 +179,29 @@ impl Tables {
         let digest = |answer: &Answer| {
             BuildHasherDefault::<DefaultHasher>::new().hash_one(bytemuck::bytes_of(answer))
         };
+        let before = self.answers.remove(name).unwrap_or_default();
+        self.answer_count -= before.len();
+        // What does not fit the map is a miss each time, which the agent answers.
+        let answers: BTreeMap<&u64, &Answer> = answers
+            .iter()
+            .take(MAX_ANSWERS as usize - self.answer_count)
+            .collect();
+        self.answer_count += answers.len();
         let digests: BTreeMap<u64, u64> = answers
             .iter()
-            .map(|(view, answer)| (*view, digest(answer)))
+            .map(|(view, answer)| (**view, digest(answer)))
             .collect();
-        let before = self.answers.remove(name).unwrap_or_default();
         let gone = before
             .keys()
             .filter(|view| !answers.contains_key(view))
             .map(|view| Write::Answer(key(*view), None));
         let changed = answers
             .iter()
-            .filter(|(view, _)| before.get(view) != digests.get(view));
+            .filter(|(view, _)| before.get(**view) != digests.get(**view));
         let writes = gone
-            .chain(changed.map(|(view, answer)| Write::Answer(key(*view), Some(Box::new(*answer)))))
+            .chain(
+                changed.map(|(view, answer)| Write::Answer(key(**view), Some(Box::new(**answer)))),
+            )
             .collect();
         if !digests.is_empty() {
             self.answers.insert(name.to_owned(), digests);

@@ -6,9 +6,10 @@ use byway_core::{
     config::{self, LastGood, Origin, Route, Source},
     exits::Exits,
     names::{
-        Demand, Directory, Leases, MAX_LEARNED_PER_POD, NameIndex, Names, Records, Reply,
+        Demand, Directory, Holder, Leases, MAX_LEARNED_PER_POD, NameIndex, Names, Records, Reply,
         Resolution, Scope,
     },
+    plan::{Inputs, Plan},
 };
 
 const NAME: &str = "git.example.com";
@@ -243,14 +244,14 @@ fn a_stand_in_goes_to_another_name_only_a_day_after_its_last_use() {
     const DAY: u64 = 86_400;
     let mut leases = pool("198.18.0.0/30");
     assert_eq!(
-        ["a", "a", "b", "c"].map(|name| leases.grant(name, at(0), |_| false)),
+        ["a", "a", "b", "c"].map(|name| leases.grant(name, Holder::Operator, at(0), |_| false)),
         [true, false, true, false]
     );
     let of_b = leases.of("b").to_vec();
     leases.review(at(DAY - 1), |name, _| name == "a");
-    assert!(!leases.grant("c", at(DAY - 1), |_| false));
+    assert!(!leases.grant("c", Holder::Operator, at(DAY - 1), |_| false));
     leases.review(at(DAY), |_, _| false);
-    assert!(leases.grant("c", at(DAY), |_| false));
+    assert!(leases.grant("c", Holder::Operator, at(DAY), |_| false));
     assert_eq!((leases.of("a").len(), leases.of("c")), (1, &of_b[..]));
 }
 
@@ -281,4 +282,135 @@ fn names_that_the_kernel_told_with_no_agent_get_a_new_grace() {
     assert!(names.has_overdue(2 * GRACE));
     names.renew_after_absence(2 * GRACE);
     assert!(!names.has_overdue(3 * GRACE - at(1)) && names.has_overdue(3 * GRACE));
+}
+
+#[test]
+fn a_name_with_no_record_is_asked_less_and_less_often() {
+    let mut names = tracked(&git());
+    let waits = [(); 6].map(|()| {
+        names.record(
+            NAME,
+            [(); 2].map(|()| {
+                Ok(Records {
+                    exists: false,
+                    addresses: vec![],
+                    ttl: None,
+                })
+            }),
+            at(0),
+        );
+        names.next_due().unwrap().as_secs()
+    });
+    assert_eq!(waits, [2, 4, 8, 16, 30, 30]);
+}
+
+#[test]
+fn addresses_from_a_routes_former_resolver_stay_routed() {
+    for matched in ["'*.example.com'", NAME] {
+        let mut routes = routes(&format!("{{match: {matched}, via: a}}"));
+        let mut names = tracked(&routes);
+        names.demand(NAME, 16, true, at(0));
+        names.record(NAME, answer(7, 5), at(0));
+        routes[0].resolver = Some("a".into());
+        names.track(&routes, at(1));
+        assert_eq!(routes[0].claims(&names.routed())[0].0.addr(), server(7));
+    }
+}
+
+#[test]
+fn a_failing_resolver_does_not_end_a_search_list() {
+    let (routes, scope) = (routes("{match: '*.corp.example', via: a}"), scope());
+    let directory = Directory {
+        index: NameIndex::new(&routes, &[], &scope),
+        names: &tracked(&routes),
+        leases: &Leases::default(),
+        exits: &Exits::default(),
+    };
+    let replies = [
+        "github.com.corp.example",
+        "example.de.lab.corp.example",
+        "git.lab.corp.example",
+    ]
+    .map(|name| directory.reply(routes.first(), name));
+    assert_eq!(
+        replies,
+        [Reply::NoSuchName, Reply::NoSuchName, Reply::Failure]
+    );
+}
+
+#[test]
+fn one_pods_names_hold_a_bounded_number_of_addresses() {
+    let mut names = tracked(&[]);
+    for number in 0..100u8 {
+        let addresses = (0..500u16)
+            .map(|host| IpAddr::from([100, number, (host >> 8) as u8, host as u8]))
+            .collect();
+        let key = format!("{number}.example.com");
+        names.demand(&key, 16, true, at(0));
+        names.record(
+            &key,
+            [
+                Ok(Records {
+                    exists: true,
+                    addresses,
+                    ttl: None,
+                }),
+                Err("no answer".into()),
+            ],
+            at(0),
+        );
+    }
+    assert_eq!(
+        names.routed().values().map(BTreeSet::len).sum::<usize>(),
+        66 * 500 + 34 * 8
+    );
+}
+
+#[test]
+fn a_team_cannot_use_the_pool_up() {
+    let mut leases = pool("198.18.0.0/15");
+    let granted = (0..600).filter(|number| {
+        leases.grant(
+            &number.to_string(),
+            Holder::Team("shop".into()),
+            at(0),
+            |_| false,
+        )
+    });
+    assert_eq!(granted.count(), 512);
+    assert!(leases.grant(NAME, Holder::Operator, at(0), |_| false));
+}
+
+#[test]
+fn a_teams_stand_in_leads_nowhere_outside_allow() {
+    let mut routes =
+        routes("{match: git.example.com, address: virtual, ports: 1, onFailure: direct, via: a}");
+    routes[0].team = Some(config::Team {
+        namespace: "shop".into(),
+        allow: vec![server(7).into()],
+    });
+    for (last, leads_there) in [(7, true), (8, false)] {
+        let (mut names, mut leases) = (tracked(&routes), pool("198.18.0.0/15"));
+        names.record(NAME, answer(last, 5), at(0));
+        leases.grant(NAME, Holder::Operator, at(0), |_| false);
+        let (answers, scope, protected) = (names.current(), scope(), BTreeSet::new());
+        let plan = Plan::compile(&Inputs {
+            routes: &routes,
+            outgoing: &[],
+            routed: &answers,
+            current: &answers,
+            leases: &leases,
+            scope: &scope,
+            cluster: &[],
+            protected: &protected,
+        });
+        let mut rules = plan
+            .candidates(leases.of(NAME)[0])
+            .iter()
+            .map(|candidate| candidate.rule);
+        assert_eq!(
+            rules.any(|rule| [rule.to, rule.true_address].contains(&server(last).into())),
+            leads_there
+        );
+    }
 }

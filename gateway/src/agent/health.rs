@@ -4,7 +4,7 @@ use anyhow::Result;
 use byway_core::{
     config::{Addressing, Destination, Host, Mode, Route, Via},
     layout::Role,
-    names::{Directory, MAX_LEARNED, MAX_LEARNED_PER_POD, NameIndex},
+    names::{MAX_LEARNED, MAX_LEARNED_PER_POD},
     plan::MAX_TEAM_RULES,
     problem::{Place, Problem},
 };
@@ -82,7 +82,8 @@ impl Agent {
             && (self.configuration.has_lost_every_route()
                 || self.configuration.routes.iter().any(is_meant_to_capture))
             && self.plan.captured().next().is_none()
-            && !self.plan.answers_names()
+            // A name that does not exist has nothing to leak. One that cannot be resolved may have.
+&& (!self.plan.answers_names() || self.naming.names.has_unresolved_name())
             && self.unsettled_name().is_none()
         {
             blockers.push("no route captures any address; see the problems".to_owned());
@@ -153,12 +154,7 @@ impl Agent {
         } = &self.naming;
         let routes = &self.configuration.routes;
         let mut problems = names.problems(routes);
-        let directory = Directory {
-            index: NameIndex::new(routes, &[], scope),
-            names,
-            leases,
-            exits: &self.exits,
-        };
+        let directory = self.naming.directory(&self.configuration, &self.exits);
         for (address, [(name, route), (other_name, other)]) in directory.collisions() {
             let message = format!(
                 "{name} of route `{}` and {other_name} of route `{}` share the address {address}, so one route takes both; set `address: virtual` on them",

@@ -4,14 +4,16 @@ use std::{collections::BTreeSet, mem::take, net::IpAddr, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
-    config::{Addressing, Destination, Mode, Route},
+    config::{Addressing, Destination, Mode, Route, Server},
+    exits::Exits,
     matching::{reserved, split_key},
-    names::{Demand, Directory, Leases, NameIndex, Names, Reply, Resolution, Scope},
+    names::{Demand, Directory, Holder, Leases, NameIndex, Names, Reply, Resolution, Scope},
 };
 use ipnet::IpNet;
 
 use super::{
     Options,
+    configuration::Configuration,
     lookups::Lane,
     queries::{Channel, Query},
     reconcile::Agent,
@@ -55,6 +57,20 @@ impl Naming {
         }
     }
 
+    pub fn directory<'a>(
+        &'a self,
+        configuration: &'a Configuration,
+        exits: &'a Exits,
+    ) -> Directory<'a> {
+        let index = NameIndex::new(&configuration.routes, &configuration.outgoing, &self.scope);
+        Directory {
+            index,
+            names: &self.names,
+            leases: &self.leases,
+            exits,
+        }
+    }
+
     pub fn outdate_all(&mut self) {
         self.stale = None;
     }
@@ -72,6 +88,14 @@ impl Naming {
             (self.needs_storing, self.has_new_deadlines) = (false, false);
         }
         Ok(())
+    }
+}
+
+fn holder_of(route: &Route, asker: u32) -> Holder {
+    match &route.team {
+        Some(team) => Holder::Team(team.namespace.clone()),
+        None if asker == 0 => Holder::Operator,
+        None => Holder::Pod(asker),
     }
 }
 
@@ -202,11 +226,24 @@ impl Agent {
                 continue;
             };
             let entry = self.naming.names.get(&route.key_of(name));
-            if entry
-                .is_some_and(|entry| !entry.current.is_empty() || !index.must_exist(route, name))
+            let has_target = match route.to.as_ref().map(|to| &to.server) {
+                Some(Server::Name(target)) => self
+                    .naming
+                    .names
+                    .get(&route.key_of(target))
+                    .is_some_and(|target| !target.current.is_empty()),
+                _ => true,
+            };
+            if has_target
+                && entry.is_some_and(|entry| {
+                    !entry.current.is_empty() || !index.must_exist(route, name)
+                })
             {
                 let is_unfit = unfit_as_stand_in(&self.never_captured);
-                let has_gained = self.naming.leases.grant(name, now, is_unfit);
+                let has_gained =
+                    self.naming
+                        .leases
+                        .grant(name, holder_of(route, query.asker), now, is_unfit);
                 self.naming.needs_storing |= has_gained;
                 self.due.plan |= has_gained;
             }
@@ -235,33 +272,24 @@ impl Agent {
             naming.outdate_all();
         }
         naming.needs_storing |= naming.names.follow_targets(routes, now);
-        for destination in routes
-            .iter()
-            .filter(|route| is_virtual(route))
-            .flat_map(|route| &route.matches)
-        {
-            if let Destination::Name(name) = destination {
-                naming.needs_storing |=
-                    naming
-                        .leases
-                        .grant(name, now, unfit_as_stand_in(&self.never_captured));
+        for route in routes.iter().filter(|route| is_virtual(route)) {
+            for destination in &route.matches {
+                if let Destination::Name(name) = destination {
+                    naming.needs_storing |= naming.leases.grant(
+                        name,
+                        holder_of(route, 0),
+                        now,
+                        unfit_as_stand_in(&self.never_captured),
+                    );
+                }
             }
         }
     }
 
     /// Call it once the routes are in the kernel and the names are stored: pods hear of addresses here.
     pub(super) fn answer(&mut self, now: Duration) -> Result<()> {
-        let naming = &mut self.naming;
-        if !self.queries.ready.is_empty()
-            || naming.stale.as_ref().is_none_or(|stale| !stale.is_empty())
-        {
-            let (routes, outgoing) = (&self.configuration.routes, &self.configuration.outgoing);
-            let directory = Directory {
-                index: NameIndex::new(routes, outgoing, &naming.scope),
-                names: &naming.names,
-                leases: &naming.leases,
-                exits: &self.exits,
-            };
+        if !self.queries.ready.is_empty() {
+            let directory = self.naming.directory(&self.configuration, &self.exits);
             let mut fruitless = Vec::new();
             for (query, view) in take(&mut self.queries.ready) {
                 let name = &query.question.name;
@@ -277,35 +305,37 @@ impl Agent {
                 let response = query.question.response(&reply);
                 self.queries.responses.push((query, response));
             }
-            fruitless
-                .iter()
-                .for_each(|key| naming.names.forget_if_empty(key));
+            for key in fruitless {
+                self.naming.names.forget_if_empty(&key);
+            }
+        }
+        self.write_answers()?;
+        self.queries
+            .send_responses(&mut self.datapath, &self.topology, now);
+        Ok(())
+    }
 
-            let directory = Directory {
-                index: NameIndex::new(routes, outgoing, &naming.scope),
-                names: &naming.names,
-                leases: &naming.leases,
-                exits: &self.exits,
-            };
-            let every_name = || {
-                let known = naming
+    pub(super) fn write_answers(&mut self) -> Result<()> {
+        let stale = self
+            .naming
+            .stale
+            .replace(BTreeSet::new())
+            .unwrap_or_else(|| {
+                let known = self
+                    .naming
                     .names
                     .iter()
                     .map(|(key, _)| split_key(key).0.to_owned());
                 known.chain(self.tables.answered_names().cloned()).collect()
-            };
-            let stale = naming
-                .stale
-                .replace(BTreeSet::new())
-                .unwrap_or_else(every_name);
-            let writes = stale
-                .iter()
-                .flat_map(|name| self.tables.answer(name, &directory.answers(name)));
-            self.datapath.write(writes.collect())?;
+            });
+        if stale.is_empty() {
+            return Ok(());
         }
-        self.queries
-            .send_responses(&mut self.datapath, &self.topology, now);
-        Ok(())
+        let directory = self.naming.directory(&self.configuration, &self.exits);
+        let writes = stale
+            .iter()
+            .flat_map(|name| self.tables.answer(name, &directory.answers(name)));
+        self.datapath.write(writes.collect())
     }
 
     /// Lets go of addresses and leases that nobody can still hold.

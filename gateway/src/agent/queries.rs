@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+use byway_core::names::Reply;
 use byway_ebpf::{
     dns::{Miss, TcpInvitation},
     flow::generation,
@@ -15,7 +16,7 @@ use crate::{
     dns::{self, Question, Response, TcpFallback},
 };
 
-/// More from one sender are dropped, for it to send again.
+/// More from one sender get SERVFAIL.
 const MAX_OPEN_PER_ASKER: usize = 4096;
 const TCP_WINDOW: Duration = Duration::from_secs(5);
 
@@ -82,9 +83,12 @@ impl Queries {
                 .map_or(query.asker, |(_, owner)| owner.generation);
         }
         let open = self.open.entry(query.asker).or_default();
-        if *open < MAX_OPEN_PER_ASKER {
-            *open += 1;
+        *open += 1;
+        if *open <= MAX_OPEN_PER_ASKER {
             self.arrived.push(query);
+        } else {
+            let response = query.question.response(&Reply::Failure);
+            self.responses.push((query, response));
         }
     }
 
@@ -118,6 +122,7 @@ impl Queries {
             let local = topology.address_for(pod).filter(|_| !is_host)?;
             self.tcp.invite(pod, local, until).ok()?;
             let invitation = TcpInvitation {
+                resolver: miss.tuple.destination,
                 listener: local.into(),
                 expires: until.as_nanos() as u64,
             };

@@ -205,7 +205,6 @@ impl Agent {
 
     async fn converge(&mut self) -> Result<()> {
         let now = clock::now();
-        self.datapath.beat(now)?;
         self.follow_configuration(now);
         if !self.configuration.is_loaded() {
             return Ok(());
@@ -235,6 +234,10 @@ impl Agent {
             self.due.counters = false;
         }
         self.write_tables(now)?;
+        if !self.is_in_force {
+            self.write_answers()?;
+            self.datapath.beat(now)?;
+        }
         self.ensure_hooks(now).await?;
         self.review_flows()?;
         self.adjust_routing().await?;
@@ -243,6 +246,8 @@ impl Agent {
         // A pod must not hear of an address that the node cannot route yet.
         if !self.due.routing {
             self.answer(now)?;
+            // Only here: while a step fails, the kernel does better by its own answers.
+            self.datapath.beat(now)?;
         }
         if self.has_new_text && self.unsettled_name().is_none() {
             (self.has_new_text, self.due.report) = (false, true);

@@ -1,5 +1,6 @@
 //! Routes by name, seen from pods that use real CoreDNS and real resolvers.
 
+mod neighbours;
 mod scene;
 
 mod agent_down;

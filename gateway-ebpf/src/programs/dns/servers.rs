@@ -4,12 +4,14 @@ use byway_ebpf::dns::PORT;
 
 use crate::{
     maps::{DNS_SERVERS, SECOND, entry, now},
-    packet::{Kind, Packet},
+    packet::{Kind, tcp},
     skb::Skb,
     work::Work,
 };
 
+// In the place of a name's hash.
 const ALL_NAMES: u64 = 0;
+const NOT_LISTENING: u64 = 1;
 
 #[inline(always)]
 fn is_noted(skb: Skb, name: u64, for_another: u64) -> bool {
@@ -22,13 +24,18 @@ fn note(skb: Skb, name: u64, lifetime: u64) {
     let _ = DNS_SERVERS.insert([skb.ifindex().into(), name], now() + lifetime, 0);
 }
 
-/// For each packet from a pod. Only the pod itself can make it count as a server for every name.
+/// For each packet from a pod. What its kernel sends from a closed port must not make it a server,
+/// or any neighbour could turn its routes by name off.
 #[inline(always)]
-pub fn note_answer(skb: Skb, packet: &Packet) {
+pub fn note_answer(skb: Skb, work: &Work) {
+    let packet = &work.packet;
     let is_answer =
-        packet.tuple.source_port == PORT && matches!(packet.kind, Kind::Udp | Kind::Tcp);
+        packet.tuple.source_port == PORT && (packet.kind == Kind::Udp || packet.has_flag(tcp::SYN));
     if is_answer && !is_noted(skb, ALL_NAMES, 3500 * SECOND) {
         note(skb, ALL_NAMES, 3600 * SECOND);
+    }
+    if packet.kind == Kind::IcmpError && work.quoted.tuple.destination_port == PORT {
+        note(skb, NOT_LISTENING, 10 * SECOND);
     }
 }
 
@@ -42,5 +49,6 @@ pub fn note_query(skb: Skb, work: &mut Work) {
 
 #[inline(always)]
 pub fn is_forwarding(skb: Skb, work: &Work) -> bool {
-    is_noted(skb, ALL_NAMES, 0) || is_noted(skb, work.query.hash, 0)
+    is_noted(skb, ALL_NAMES, 0)
+        || (is_noted(skb, work.query.hash, 0) && !is_noted(skb, NOT_LISTENING, 0))
 }

@@ -32,8 +32,10 @@ fn steer_query(skb: Skb, work: &mut Work) -> Outcome {
     if work.packet.is_syn() {
         let tuple = &work.packet.tuple;
         work.prefix = Prefix::host(skb.ifindex(), tuple.family, tuple.source);
-        let Some(invitation) = entry(TCP_INVITATIONS.get_ptr_mut(&work.prefix))
-            .filter(|invitation| now() < invitation.expires)
+        let Some(invitation) =
+            entry(TCP_INVITATIONS.get_ptr_mut(&work.prefix)).filter(|invitation| {
+                now() < invitation.expires && invitation.resolver == tuple.destination
+            })
         else {
             let _ = STEERED.remove(tuple);
             return Ok(());

@@ -70,16 +70,31 @@ impl NameIndex<'_> {
             .search_domains
             .iter()
             .any(|domain| is_below(name, domain));
-        let looks_expanded = route.wildcard_bases().any(|base| {
-            let before = name
-                .strip_suffix(base)
-                .and_then(|before| before.strip_suffix('.'));
-            before
-                .and_then(|before| before.rsplit_once('.'))
-                .is_some_and(|(_, last)| COMMON_ENDINGS.contains(&last))
-        });
         route.to.is_none()
-            || (!route.names_exactly(name) && (is_under_search_domain || looks_expanded))
+            || (is_under_search_domain && !route.names_exactly(name))
+            || self.looks_expanded(route, name)
+    }
+
+    /// Whether it seems to be another name of two or more labels, with a search domain after it.
+    fn looks_expanded(&self, route: &Route, name: &str) -> bool {
+        let last_label_before = |domain: &str| {
+            Some(
+                name.strip_suffix(domain)?
+                    .strip_suffix('.')?
+                    .rsplit_once('.')?
+                    .1,
+            )
+        };
+        let by_search_domain = self
+            .scope
+            .search_domains
+            .iter()
+            .any(|domain| last_label_before(domain).is_some());
+        let by_ending = route
+            .wildcard_bases()
+            .filter_map(last_label_before)
+            .any(|label| COMMON_ENDINGS.contains(&label));
+        !route.names_exactly(name) && (by_search_domain || by_ending)
     }
 }
 
@@ -102,6 +117,10 @@ impl Directory<'_> {
                 }),
                 Server::Name(target) => reply_from(self.names.get(&route.key_of(target))),
             };
+        }
+        // SERVFAIL would end musl's search list before it came to the name that was meant.
+        if reply == Reply::Failure && self.index.looks_expanded(route, name) {
+            return Reply::NoSuchName;
         }
         let Reply::Addresses(told) = &mut reply else {
             return reply;

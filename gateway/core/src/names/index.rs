@@ -68,6 +68,13 @@ impl<'a> NameIndex<'a> {
             .any(|zone| !zone.is_empty() && (name == *zone || is_below(name, zone)))
     }
 
+    pub fn is_in_namespace(&self, name: &str, namespace: &str) -> bool {
+        is_below(
+            name,
+            &format!("{namespace}.svc.{}", self.scope.cluster_domain),
+        )
+    }
+
     /// The routes that match `name`, the strongest first.
     pub fn routes_for(&self, name: &str) -> Vec<usize> {
         if self.scope.vital.iter().any(|vital| vital == name) {

@@ -25,12 +25,37 @@ pub struct Leases {
     by_name: BTreeMap<String, Vec<IpAddr>>,
     #[serde(skip)]
     pools: Vec<IpNet>,
+    #[serde(skip)]
+    counts: BTreeMap<Holder, usize>,
+}
+
+/// Whom a lease counts against, so that nobody can use the pool up.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Holder {
+    #[default]
+    Operator,
+    Team(String),
+    /// By generation.
+    Pod(u32),
+}
+
+impl Holder {
+    /// In addresses, of which a name has one in each family.
+    fn limit(&self) -> usize {
+        match self {
+            Self::Operator => usize::MAX,
+            Self::Team(_) => 2 * 256,
+            Self::Pod(_) => 2 * 8192,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 struct Lease {
     name: String,
+    holder: Holder,
     /// In seconds of the clock that [`super::Names`] uses.
     until: u64,
 }
@@ -40,6 +65,10 @@ impl Leases {
     pub fn resume(mut self, pools: &[IpNet]) -> Self {
         self.pools = pools.to_vec();
         self.by_name.clear();
+        self.counts.clear();
+        for lease in self.by_address.values() {
+            *self.counts.entry(lease.holder.clone()).or_default() += 1;
+        }
         for (address, lease) in self
             .by_address
             .iter()
@@ -78,10 +107,16 @@ impl Leases {
     /// Gives `name` an address from each pool that has room, and returns whether it gained one.
     ///
     /// The first choice follows from the name, so it is mostly the same on every node and after a reboot.
-    pub fn grant(&mut self, name: &str, now: Duration, is_unfit: impl Fn(IpAddr) -> bool) -> bool {
+    pub fn grant(
+        &mut self,
+        name: &str,
+        holder: Holder,
+        now: Duration,
+        is_unfit: impl Fn(IpAddr) -> bool,
+    ) -> bool {
         let mut has_gained = false;
         for pool in self.pools.clone() {
-            if self.has_family_of(name, pool) {
+            if self.has_family_of(name, pool) || self.counts.get(&holder) >= Some(&holder.limit()) {
                 continue;
             }
             let mut choices =
@@ -93,6 +128,7 @@ impl Leases {
                     address,
                     Lease {
                         name: name.to_owned(),
+                        holder: holder.clone(),
                         until: (now + TERM).as_secs(),
                     },
                 );
@@ -100,6 +136,7 @@ impl Leases {
                     .entry(name.to_owned())
                     .or_default()
                     .push(address);
+                *self.counts.entry(holder.clone()).or_default() += 1;
                 has_gained = true;
             }
         }

@@ -17,11 +17,11 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     answers::{Directory, Reply, Told, addresses_in},
     index::{NameIndex, Scope},
-    leases::Leases,
+    leases::{Holder, Leases},
     patterns::{Coverage as NameCoverage, patterns},
 };
 use crate::{
-    config::{Route, Server},
+    config::{Destination, Route, Server},
     matching::{Answers, split_key},
     problem::Problem,
 };
@@ -29,12 +29,17 @@ use crate::{
 /// For each name, so that no DNS server decides how much memory the agent takes.
 const MAX_CURRENT: usize = 512;
 const MAX_RETIRED: usize = 1024;
+/// For all of one pod's names, and for all teams' together. Past it a name keeps only a few.
+const MAX_ADDRESSES: usize = 32_768;
+const FEW: usize = 8;
 /// Past these, new names are refused. None is evicted, since a pod may hold its address.
 pub const MAX_LEARNED_PER_POD: usize = 4096;
 pub const MAX_LEARNED: usize = 50_000;
 const SOONEST_REFRESH: Duration = Duration::from_secs(1);
 const LATEST_REFRESH: Duration = Duration::from_secs(30);
+/// It doubles each time that a lookup brings nothing.
 const RETRY: Duration = Duration::from_secs(2);
+const LATEST_RETRY_AFTER_FAILURE: Duration = Duration::from_secs(8);
 
 /// By [`Route::key_of`]. Times are durations on a clock that never goes back. A stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +68,10 @@ pub struct Name {
     pub fresh_until: Duration,
     #[serde(skip)]
     is_being_resolved: bool,
+    #[serde(skip)]
+    is_only_teams: bool,
+    #[serde(skip)]
+    fruitless_lookups: u32,
     #[serde(skip)]
     has_been_tried: bool,
     #[serde(skip)]
@@ -125,23 +134,82 @@ impl Names {
         self.entries.iter()
     }
 
-    /// Keeps the names of `routes` fresh. One that they no longer mention lasts for the grace,
-    /// since a wildcard may have taken it over.
-    pub fn track<'a>(&mut self, routes: impl IntoIterator<Item = &'a Route>, now: Duration) {
-        let wanted: BTreeSet<String> = routes.into_iter().flat_map(Route::keys).collect();
+    /// Keeps the names of `routes` fresh. One that they no longer spell out lasts for the grace if
+    /// they still match it, as when a wildcard has taken it over.
+    pub fn track<'a>(
+        &mut self,
+        routes: impl IntoIterator<Item = &'a Route> + Clone,
+        now: Duration,
+    ) {
+        let mut wanted: BTreeMap<String, bool> = BTreeMap::new();
+        for route in routes.clone() {
+            for key in route.keys() {
+                *wanted.entry(key).or_insert(true) &= route.team.is_some();
+            }
+        }
+        let spelt_out: BTreeSet<&str> = wanted.keys().map(|key| split_key(key).0).collect();
+        let wildcards: Vec<&Destination> = routes
+            .into_iter()
+            .flat_map(|route| &route.matches)
+            .filter(|destination| matches!(destination, Destination::Wildcard(_)))
+            .collect();
         let leaving = Learned {
             until: (now + self.grace).as_secs(),
             asker: 0,
         };
-        for (key, entry) in &mut self.entries {
-            if entry.learned.is_none() && !wanted.contains(key) {
-                entry.learned = Some(leaving);
+        let mut room =
+            MAX_LEARNED_PER_POD.saturating_sub(self.learned_by.get(&0).copied().unwrap_or(0));
+        self.entries.retain(|key, entry| {
+            if entry.learned.is_some() || wanted.contains_key(key) {
+                return true;
             }
-        }
-        for key in wanted {
-            self.entries.entry(key).or_default().learned = None;
+            let name = split_key(key).0;
+            let is_matched =
+                spelt_out.contains(name) || wildcards.iter().any(|wildcard| wildcard.covers(name));
+            let is_kept = is_matched && (room > 0 || !entry.is_only_teams);
+            room = room.saturating_sub(is_kept.into());
+            entry.learned = Some(leaving);
+            is_kept
+        });
+        for (key, is_only_teams) in wanted {
+            let entry = self.entries.entry(key).or_default();
+            (entry.learned, entry.is_only_teams) = (None, is_only_teams);
         }
         self.count_learned();
+    }
+
+    /// How many current and retired addresses `key` may have, in view of its owner's other names.
+    fn allowance(&self, key: &str, resolution: &Resolution) -> (usize, usize) {
+        let owner = |entry: &Name| {
+            (
+                entry.learned.map(|learned| learned.asker),
+                entry.is_only_teams,
+            )
+        };
+        let is_large = |entry: &&Name| {
+            entry.retired.len() > FEW
+                || resolution
+                    .iter()
+                    .flatten()
+                    .any(|records| records.addresses.len() > FEW)
+        };
+        let is_over = self
+            .get(key)
+            .filter(is_large)
+            .map(owner)
+            .is_some_and(|ours| {
+                let held = self
+                    .entries
+                    .values()
+                    .filter(|entry| owner(entry) == ours)
+                    .map(|entry| entry.current.len() + entry.retired.len());
+                ours != (None, false) && held.sum::<usize>() > MAX_ADDRESSES
+            });
+        if is_over {
+            (FEW, FEW)
+        } else {
+            (MAX_CURRENT, MAX_RETIRED)
+        }
     }
 
     /// Remembers where each `to` has led, so that an address which pods were told stays routed
@@ -165,7 +233,7 @@ impl Names {
                 until: (now + self.grace).as_secs(),
                 asker: 0,
             });
-            entry.replace(|_| true, &targets, now + self.grace);
+            entry.replace(|_| true, &targets, now + self.grace, MAX_RETIRED);
         }
         has_changed
     }
@@ -260,6 +328,7 @@ impl Names {
     /// Returns whether the addresses, or what must be reported, changed. A family that could not be
     /// resolved keeps its last addresses.
     pub fn record(&mut self, key: &str, resolution: Resolution, now: Duration) -> bool {
+        let (max_current, max_retired) = self.allowance(key, &resolution);
         let Some(entry) = self.entries.get_mut(key) else {
             return false;
         };
@@ -278,11 +347,12 @@ impl Names {
                 }) => {
                     refresh = refresh.min(ttl.unwrap_or(LATEST_REFRESH));
                     exists = exists.max(Some(found));
-                    addresses.truncate(MAX_CURRENT);
+                    addresses.truncate(max_current);
                     entry.replace(
                         |address| address.is_ipv4() == is_ipv4,
                         &addresses,
                         now + self.grace,
+                        max_retired,
                     );
                 }
                 Err(failure) => entry.failure = Some(failure),
@@ -290,7 +360,17 @@ impl Names {
         }
         entry.ttl = refresh.as_secs() as u32;
         if entry.current.is_empty() || entry.failure.is_some() {
-            refresh = refresh.min(RETRY);
+            let latest = if entry.failure.is_some() {
+                LATEST_RETRY_AFTER_FAILURE
+            } else {
+                LATEST_REFRESH
+            };
+            refresh = refresh
+                .min(latest)
+                .min(RETRY * (1 << entry.fruitless_lookups));
+            entry.fruitless_lookups = (entry.fruitless_lookups + 1).min(4);
+        } else {
+            entry.fruitless_lookups = 0;
         }
         entry.exists = match (entry.current.is_empty(), &entry.failure) {
             (false, _) => Some(true),
@@ -317,6 +397,15 @@ impl Names {
                 .is_some_and(|entry| !entry.has_been_tried && entry.current.is_empty())
         })?;
         Some(split_key(&key).0.to_owned())
+    }
+
+    /// Whether a resolver has failed for a name of the operator's that has no address.
+    pub fn has_unresolved_name(&self) -> bool {
+        let mut operators = self
+            .entries
+            .values()
+            .filter(|entry| entry.learned.is_none() && !entry.is_only_teams);
+        operators.any(|entry| entry.failure.is_some() && entry.current.is_empty())
     }
 
     /// Every address that a client may hold for each name.
@@ -387,6 +476,7 @@ impl Name {
         in_scope: impl Fn(&IpAddr) -> bool,
         addresses: &[IpAddr],
         retired_until: Duration,
+        max_retired: usize,
     ) {
         for lost in self.current.extract_if(.., |address| {
             in_scope(address) && !addresses.contains(address)
@@ -397,7 +487,7 @@ impl Name {
             self.retired.remove(address);
             self.current.insert(*address);
         }
-        if let Some(excess) = self.retired.len().checked_sub(MAX_RETIRED) {
+        if let Some(excess) = self.retired.len().checked_sub(max_retired) {
             let mut oldest: Vec<(u64, IpAddr)> = self
                 .retired
                 .iter()

@@ -24,12 +24,29 @@ pub struct Coverage {
 }
 
 pub fn patterns(index: &NameIndex<'_>) -> BTreeMap<NameKey, Coverage> {
+    // The namespace, `svc`, and the domain's own.
+    let search_labels = 2 + index.scope.cluster_domain.split('.').count() as u16;
     let enforced = index
         .routes
         .iter()
         .filter(|route| route.mode == Mode::Enforce);
     let mentioned: BTreeSet<&Destination> = enforced
-        .flat_map(|route| route.matches.iter().chain(&route.except))
+        .flat_map(|route| {
+            // A team's pattern in another namespace's zone would hide that zone from the check for `autopath`.
+            let is_foreign = |destination: &Destination| match (&route.team, destination) {
+                (Some(team), Destination::Name(name)) => {
+                    name.split('.').count() > usize::from(search_labels) + 1
+                        && index.is_the_clusters(name)
+                        && !index.is_in_namespace(name, &team.namespace)
+                }
+                _ => false,
+            };
+            route
+                .matches
+                .iter()
+                .chain(&route.except)
+                .filter(move |destination| !is_foreign(destination))
+        })
         .collect();
     let learners: Vec<&Route> = index
         .routes
@@ -68,8 +85,6 @@ pub fn patterns(index: &NameIndex<'_>) -> BTreeMap<NameKey, Coverage> {
             patterns.entry(NameKey::exact(zone)).or_default();
             patterns.entry(NameKey::below(zone)).or_default();
         }
-        // The namespace, `svc`, and the domain's own.
-        let search_labels = 2 + domain.split('.').count() as u16;
         patterns
             .entry(NameKey::below(&format!("svc.{domain}")))
             .or_default()
@@ -189,7 +204,11 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
             from.host = (from.host != Host::Only).then_some(Host::No)?;
         }
         // A team could name anything, and must not delay other pods' lookups of it.
-        let may_hold = route.team.is_none() && rule.route != PLAIN_VIEW;
+        let may_hold = rule.route != PLAIN_VIEW
+            && route
+                .team
+                .as_ref()
+                .is_none_or(|team| index.is_in_namespace(sample, &team.namespace));
         Some(Candidate {
             from,
             ports: Vec::new(),

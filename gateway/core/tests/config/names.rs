@@ -136,10 +136,6 @@ fn each_doubtful_route_gets_one_warning() {
             "outside every `match`",
         ),
         (
-            &["match: 192.0.2.0/24, except: '*.example', via: t"],
-            "outside every `match`",
-        ),
-        (
             &["match: '*.example', mode: observe, via: t"],
             "counts nothing",
         ),
@@ -195,6 +191,7 @@ fn sound_routes_get_none() {
         ],
         &["match: '*.example', except: [a.b.example, '*.c.example'], via: t"],
         &["match: '*', except: a.example, via: t"],
+        &["match: 192.0.2.0/24, except: '*.example', via: t"],
         &["match: [a.example, 192.0.2.0/24], except: b.example, via: t"],
         &["match: a.example, from: {host: true}, via: t"],
         &["match: 192.0.2.1, to: 192.0.2.2, from: {host: true}, via: r"],

@@ -102,6 +102,7 @@ fn an_agent_that_captures_nothing_is_not_ready() {
     scene
         .byway
         .write_config(&config(&["match: git.example.com, via: tunnel"]));
+    scene.lab.dns.set_failing(true);
     let agent = scene.byway.spawn_agent();
     wait_until("a problem names the name that does not resolve", || {
         let status = scene.byway.status();
@@ -113,6 +114,7 @@ fn an_agent_that_captures_nothing_is_not_ready() {
     });
 
     scene.lab.dns.set("git.example.com", &PRIVATE.both());
+    scene.lab.dns.set_failing(false);
     scene.byway.adopt(agent);
     scene.assert_carries(&scene.pod);
 }
