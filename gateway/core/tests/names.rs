@@ -414,3 +414,19 @@ fn a_teams_stand_in_leads_nowhere_outside_allow() {
         );
     }
 }
+
+#[test]
+fn a_stand_in_is_never_taken_for_a_true_address() {
+    let mut leases = pool("198.18.0.0/15");
+    leases.grant(NAME, Holder::Operator, at(0), |_| false);
+    let records = |address| Records {
+        exists: true,
+        addresses: vec![address],
+        ttl: None,
+    };
+    assert!(leases.refuse_echo(records(leases.of(NAME)[0])).is_err());
+    assert_eq!(
+        leases.refuse_echo(records(server(7))),
+        Ok(records(server(7)))
+    );
+}

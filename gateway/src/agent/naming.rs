@@ -106,6 +106,7 @@ fn is_virtual(route: &Route) -> bool {
 impl Agent {
     pub(super) fn take_resolution(&mut self, key: &str, resolution: Resolution, now: Duration) {
         let naming = &mut self.naming;
+        let resolution = resolution.map(|outcome| naming.leases.refuse_echo(outcome?));
         let has_changed = naming.names.record(key, resolution, now);
         naming.outdate(split_key(key).0);
         // Any name's `to` may be this one.

@@ -218,6 +218,7 @@ impl Agent {
                 || self.configuration.has_lost_every_route()
         };
         if !self.is_in_force && has_more_to_learn() && self.pins.are_in_use()? {
+            self.start_due_lookups(now);
             return Ok(());
         }
         self.admit_queries(now);
@@ -239,6 +240,9 @@ impl Agent {
             self.datapath.beat(now)?;
         }
         self.ensure_hooks(now).await?;
+        // Not while hooks go on: a DNS pod that got our query before its hook would have its own
+        // answered by us, and cache that.
+        self.start_due_lookups(now);
         self.review_flows()?;
         self.adjust_routing().await?;
         self.do_chores(now)?;
@@ -280,7 +284,6 @@ impl Agent {
             self.naming.outdate_all();
             (self.due.plan, self.naming.needs_storing) = (true, true);
         }
-        self.start_due_lookups(now);
     }
 
     async fn follow_network(&mut self, now: Duration) -> Result<()> {

@@ -8,7 +8,9 @@ use crate::scene::*;
 fn knocking_on_a_pods_port_53_does_not_make_it_a_dns_server() {
     let scene = Scene::new();
     scene.lab.dns.set("*.corp.example.com", &OTHER.both());
-    let scene = scene.start(&[&corp_route()]);
+    // The neighbour is not selected, or byway would answer its query itself.
+    let route = format!("{}, {}", corp_route(), from(&[&scene.pod]));
+    let scene = scene.start(&[&route]);
     let (neighbour, port_53) = (scene.lab.pod(), scene.pod.address.at(V4, 53));
 
     assert!(neighbour.connect(Transport::Tcp, port_53).is_err());

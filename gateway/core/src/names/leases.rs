@@ -9,6 +9,7 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::Records;
 use crate::ids::id_of;
 
 /// How long after its last use an address is kept from every other name.
@@ -84,6 +85,18 @@ impl Leases {
 
     pub fn of(&self, name: &str) -> &[IpAddr] {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// A resolver that gives a stand-in has heard it from byway, so its answer says nothing.
+    pub fn refuse_echo(&self, records: Records) -> Result<Records, String> {
+        match records
+            .addresses
+            .iter()
+            .find(|address| self.by_address.contains_key(address))
+        {
+            Some(address) => Err(format!("it gave {address}, which is byway's own stand-in")),
+            None => Ok(records),
+        }
     }
 
     pub fn has_every_family(&self, name: &str) -> bool {
