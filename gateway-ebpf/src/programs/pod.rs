@@ -29,13 +29,6 @@ pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
         }
     }
     dns::tcp::steer(skb, work)?;
-    // Nearly each lookup has a new port, for which the flow index is a cache miss. Its address is not.
-    if dns::is_over_udp(&work.packet)
-        && !route::covers(work, work.packet.tuple.destination)
-        && work.destination.identify == 0
-    {
-        return Err(Stop::Pass);
-    }
     find_flow(skb, work)?;
     if work.packet.ttl <= 1 {
         // The stack sends the time-exceeded error.

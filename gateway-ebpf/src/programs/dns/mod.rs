@@ -12,6 +12,7 @@ use byway_ebpf::{
     routing::action,
 };
 
+pub use self::question::read;
 use crate::{
     maps::{self, ANSWERS, entry, now},
     packet::{Kind, Packet},
@@ -20,8 +21,6 @@ use crate::{
     verdict::{Outcome, Stop},
     work::Work,
 };
-
-const WORD: usize = 8;
 
 #[repr(C)]
 pub struct Query {
@@ -36,8 +35,6 @@ pub struct Query {
     pub text_len: u32,
     pub is_refused: u32,
     pub label_starts: [u8; 256],
-    /// A word of zeros, then the name with dots for its labels' lengths.
-    pub dotted: [u8; WORD + 256],
     pub echoed_name: [u64; 32],
     /// The name is a routed one with the pod's first search domain after it.
     pub is_expansion: bool,
@@ -51,36 +48,26 @@ pub fn is_query(skb: Skb, packet: &Packet) -> bool {
         && skb.gso_size() == 0
 }
 
-#[inline(always)]
-pub fn is_over_udp(packet: &Packet) -> bool {
-    packet.kind == Kind::Udp
-        && (packet.tuple.destination_port == PORT || packet.tuple.source_port == PORT)
-}
-
 /// Reads the question, and says whether some route may want it.
 #[inline(always)]
 pub fn is_routed(skb: Skb, work: &mut Work) -> bool {
     work.query.pattern = Pattern::default();
-    if question::read(skb, work).is_err() {
+    if read(skb, work).is_err() {
         return false;
     }
     let query = &mut work.query;
-    question::sketch_key(query);
     look_up(query);
-    // CoreDNS's `autopath` would answer such a name for what comes before its search domain.
     query.is_expansion = query.pattern.search_labels != 0;
-    let labels = query
-        .labels
-        .saturating_sub(query.pattern.search_labels.into());
-    let may_be_routed = if query.is_expansion {
-        labels >= 2
-    } else {
-        query.pattern.group != 0
-    };
-    if !may_be_routed || question::make_key(query, labels).is_err() {
-        return false;
+    if query.is_expansion {
+        // CoreDNS's `autopath` would answer this for the name without its search domain.
+        let labels = query
+            .labels
+            .saturating_sub(query.pattern.search_labels.into());
+        if labels < 2 || question::make_key(query, labels).is_err() {
+            return false;
+        }
+        look_up(query);
     }
-    look_up(query);
     query.pattern.group != 0 && (query.pattern.is_bare == 0 || query.labels > 1)
 }
 

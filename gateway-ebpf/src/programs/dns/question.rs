@@ -1,13 +1,11 @@
 //! Reading a query's one question. Whatever is unusual is refused, and so goes on untouched.
 
-use core::arch::asm;
-
 use byway_ebpf::{
     dns::{OPT_LEN, record_type},
     reason::Reason,
 };
 
-use super::{Query, WORD};
+use super::Query;
 use crate::{
     skb::{Skb, repeat},
     work::{self, Work},
@@ -33,15 +31,10 @@ pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     {
         return Err(Reason::Malformed);
     }
-    let available = (skb.len() - name_at).min(256);
-    skb.load_some(name_at, &mut query.asked.name, available)?;
     skb.load_some(
         name_at,
-        query
-            .dotted
-            .last_chunk_mut::<256>()
-            .ok_or(Reason::Malformed)?,
-        available,
+        &mut query.asked.name,
+        (skb.len() - name_at).min(256),
     )?;
     (query.cursor, query.labels, query.asked.name_len) = (0, 0, 0);
     repeat(128, &mut &mut *query, pass_label);
@@ -73,40 +66,7 @@ pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
         }
         query.asked.udp_payload = u16::from_be_bytes([size_high, size_low]).max(512).into();
     }
-    Ok(())
-}
-
-/// Makes a key that is good enough to rule the name out, eight bytes at a time and with no checks.
-/// Most queries need no more.
-#[inline(never)]
-pub fn sketch_key(query: &mut Query) {
-    query.text_len = query.asked.name_len.saturating_sub(2);
-    query.key.name.bits = 8 * (query.text_len + 1);
-    // The first label's length is where the reversed name ends.
-    query.dotted[WORD] = 0;
-    repeat(query.text_len / 8 + 1, &mut &mut *query, reverse_word);
-}
-
-extern "C" fn reverse_word(index: u64, query: &mut &mut Query) -> u64 {
-    const ONES: u64 = 0x0101_0101_0101_0101;
-    let done = 8 * index as u32;
-    let from = &raw const query.dotted[work::byte_index((query.text_len + 1).wrapping_sub(done))];
-    let word: u64;
-    // SAFETY: `dotted` has a word to spare after any such index. The compiler would read it by bytes.
-    unsafe {
-        asm!("{} = *(u64 *)({} + 0)", lateout(reg) word, in(reg) from, options(readonly, nostack))
-    };
-    let ascii = word & (0x7f * ONES);
-    let is_capital = (ascii + (0x80 - b'A' as u64) * ONES)
-        & !(ascii + (0x7f - b'Z' as u64) * ONES)
-        & (0x80 * ONES);
-    let to = &raw mut query.key.name.reversed[work::byte_index(done) & !7];
-    // SAFETY: it is a whole word of `reversed`, which starts at a multiple of eight in the map.
-    unsafe {
-        to.cast::<u64>()
-            .write((word | is_capital >> 2).swap_bytes())
-    };
-    0
+    make_key(query, query.labels)
 }
 
 extern "C" fn pass_label(_: u64, query: &mut &mut Query) -> u64 {
@@ -115,7 +75,6 @@ extern "C" fn pass_label(_: u64, query: &mut &mut Query) -> u64 {
         return 1;
     }
     query.label_starts[work::byte_index(query.labels)] = query.cursor as u8;
-    query.dotted[WORD + work::byte_index(query.cursor)] = b'.';
     query.cursor += 1 + u32::from(len);
     if len == 0 {
         query.asked.name_len = query.cursor;

@@ -2,7 +2,6 @@
 
 use byway_ebpf::dns::PORT;
 
-use super::question;
 use crate::{
     maps::{DNS_SERVERS, SECOND, entry, now},
     packet::{Kind, tcp},
@@ -43,12 +42,8 @@ pub fn note_answer(skb: Skb, work: &Work) {
 /// For a query to a pod, which may forward it before it has ever answered one.
 #[inline(always)]
 pub fn note_query(skb: Skb, work: &mut Work) {
-    if is_noted(skb, ALL_NAMES, 5 * SECOND) || question::read(skb, work).is_err() {
-        return;
-    }
-    let (labels, query) = (work.query.labels, &mut work.query);
-    if question::make_key(query, labels).is_ok() {
-        note(skb, query.hash, 5 * SECOND);
+    if !is_noted(skb, ALL_NAMES, 5 * SECOND) && super::read(skb, work).is_ok() {
+        note(skb, work.query.hash, 5 * SECOND);
     }
 }
 
