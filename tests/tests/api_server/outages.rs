@@ -101,6 +101,8 @@ fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
     });
     // Stopped, the agent sees no failure, and so resumes from a version that the new cache lacks.
     agent.signal(Signal::SIGSTOP);
+    // The new cache starts at etcd's revision, which must be past the agent's.
+    scene.cluster.kubectl("create namespace one-more-revision");
     scene.cluster.kill_api_server();
     scene.cluster.start_api_server();
     edit_and_delete(scene);
