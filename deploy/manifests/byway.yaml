@@ -175,6 +175,13 @@ spec:
       priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: byway/paused
+                operator: DoesNotExist
       tolerations:
         - {key: byway/not-ready, operator: Exists}
         - operator: Exists
@@ -206,7 +213,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, PERFMON]
+              # NET_RAW is for a `probe` by ping.
+              add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
             seccompProfile: {type: RuntimeDefault}
           livenessProbe:
             httpGet:

@@ -29,6 +29,7 @@ pub mod record_type {
 
 pub mod rcode {
     pub const NO_ERROR: u8 = 0;
+    pub const SERVER_FAILURE: u8 = 2;
     pub const NO_SUCH_NAME: u8 = 3;
 }
 
@@ -98,7 +99,9 @@ pub struct RecordSet {
     pub count: u16,
     pub len: u16,
     /// The name has more, so the agent should answer if it can.
-    pub is_partial: u32,
+    pub is_partial: u16,
+    /// No resolver has answered for this family, so it gets SERVFAIL.
+    pub has_failed: u16,
     pub bytes: [u32; RECORDS_LEN / 4],
 }
 

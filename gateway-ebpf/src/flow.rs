@@ -32,6 +32,8 @@ pub mod delivery {
     pub const ETHERNET: u8 = 1;
     /// Translated, and left on its way: to a stand-in's true address, or off a port that a flow holds.
     pub const IN_PLACE: u8 = 2;
+    /// To the agent's relay. The flow's `next_hop` is the address that it was meant for.
+    pub const RELAY: u8 = 3;
 }
 
 /// What one direction of a flow has shown.
@@ -42,6 +44,11 @@ pub mod seen {
     pub const RESET: u8 = 8;
     /// It acknowledged the other direction's FIN.
     pub const FIN_ACK: u8 = 16;
+}
+
+pub mod flag {
+    /// The journal needs no word of its end.
+    pub const END_IS_TOLD: u8 = 1;
 }
 
 /// Generations below [`FIRST_POD`](generation::FIRST_POD) name senders that are not one pod.
@@ -84,7 +91,8 @@ pub struct Flow {
     /// Bits of [`seen`]. Each direction has its own byte, since two CPUs write them.
     pub sent: u8,
     pub received: u8,
-    pub reserved_flags: u8,
+    /// Bits of [`flag`].
+    pub flags: u8,
     pub out: Traffic,
     pub back: Traffic,
     /// The sender's latest acknowledgement: the sequence number at which it accepts a reset.

@@ -7,7 +7,9 @@ pub mod address;
 pub mod control;
 pub mod dns;
 pub mod flow;
+pub mod journal;
 pub mod reason;
+pub mod relay;
 pub mod routing;
 pub mod settings;
 

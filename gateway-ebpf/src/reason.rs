@@ -46,4 +46,6 @@ reasons! {
     KernelRefused "kernel_refused" "The kernel could not change the packet, as when short of memory.",
     NotAllowed "not_allowed" "A team's route leads outside what its exit allows.",
     DnsFlood "dns_flood" "A sender asks for unknown routed names faster than the agent takes them.",
+    Exclusive "exclusive" "The node's own routing led a pod, or a neighbour, into an exclusive exit.",
+    ProxyTcpOnly "proxy_tcp_only" "The route's exit is a proxy, which carries only TCP.",
 }

@@ -72,6 +72,23 @@ impl Prefix {
     pub fn prefix_len(&self) -> u8 {
         self.bits.saturating_sub(32) as u8
     }
+
+    /// Each word of `SIEVE` in which it has bits, with those bits.
+    pub fn sieve_bits(&self) -> impl Iterator<Item = (u32, u64)> {
+        let blocks: u32 = 1 << 16u8.saturating_sub(self.prefix_len());
+        let first = block_of((self.scope & 1) as u8, self.address) & !(blocks - 1);
+        let bits = u64::MAX >> (64 - blocks.min(64)) << (first % 64);
+        (first / 64..(first + blocks).div_ceil(64)).map(move |word| (word, bits))
+    }
+}
+
+/// `SIEVE` has a bit for each /16 of each family. If it is clear, `DESTINATIONS` says nothing of that block.
+pub const SIEVE_WORDS: u32 = (2 << 16) / 64;
+
+/// The number of the address's bit in `SIEVE`.
+#[inline(always)]
+pub fn block_of(family: u8, address: Address) -> u32 {
+    u32::from(family) << 16 | u32::from_be(address.v4()) >> 16
 }
 
 #[repr(C)]
@@ -129,7 +146,9 @@ pub struct Rule {
     /// One of [`action`].
     pub action: u8,
     pub direct_on_failure: u8,
-    pub is_stand_in: u16,
+    pub is_stand_in: u8,
+    /// There is no address to lead to, so only a proxy, which is given the name, can take it.
+    pub needs_proxy: u8,
     /// For a name: other kinds of record than addresses are also asked through the exit.
     pub resolves_in_exit: u16,
 }
@@ -156,18 +175,26 @@ pub struct Exit {
     pub address: Address,
     pub ifindex: u32,
     /// One of [`crate::flow::delivery`].
-    pub delivery: u32,
+    pub delivery: u8,
+    /// It was down a moment ago, so it serves only routes that have no other.
+    pub is_on_probation: u8,
+    /// For a proxy: where the agent's relay listens.
+    pub relay_port: u16,
 }
 
 /// A device by which traffic leaves the node. What arrives by any other comes from a pod.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Uplink {
     pub link_header_len: u16,
     /// It is an exit, or stand-in addresses may go direct by it.
     pub has_flows: u8,
     /// byway's own device, which stands in for a missing default route.
     pub is_last_resort: u8,
+    /// Pods enter it only by a route.
+    pub is_exclusive: u8,
+    /// It leads to the agent's relay.
+    pub is_relay: u8,
 }
 
 /// A route's totals. A flow's traffic is added when the flow ends.
@@ -195,5 +222,37 @@ impl Observation {
     #[inline(always)]
     pub fn expires(&self) -> u64 {
         self.last_seen + 120 * 1_000_000_000
+    }
+}
+
+/// The values of `OWN_SOCKETS`.
+pub mod socket_use {
+    pub const AGENT: u8 = 1;
+    /// The door's, going direct for a pod. It must not enter an exclusive exit.
+    pub const FOR_POD: u8 = 2;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_has_the_sieves_bits_of_just_the_blocks_that_it_touches() {
+        for (address, family) in [("100.77.3.4", 0), ("fd7a:115c::7", 1)] {
+            let address: IpAddr = address.parse().unwrap();
+            let own = block_of(family, address.into());
+            assert_eq!(own, [0x644d, 0x1_fd7a][usize::from(family)]);
+            for len in 0..=32 {
+                let mut sieve = [0; SIEVE_WORDS as usize];
+                for (word, bits) in Prefix::new(0, address, len).sieve_bits() {
+                    sieve[word as usize] = bits;
+                }
+                for block in 0..SIEVE_WORDS * 64 {
+                    let is_inside = (block ^ own) >> 16u8.saturating_sub(len) == 0;
+                    let is_set = sieve[block as usize / 64] >> (block % 64) & 1 == 1;
+                    assert_eq!(is_set, is_inside, "{address}/{len}, block {block:x}");
+                }
+            }
+        }
     }
 }

@@ -15,7 +15,9 @@ pub struct Settings {
     pub skipped_ports_len: u16,
     /// Of the agent's beacon, and of its listener for DNS over TCP.
     pub agent_port: u16,
-    pub padding: [u16; 3],
+    /// Of `--proxy-listen`, or zero.
+    pub door_port: u16,
+    pub padding: [u16; 2],
 }
 
 pub const FIRST_PORT: u32 = 1024;

@@ -120,7 +120,7 @@ fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String
     text.ok_or_else(|| "not valid UTF-16 text; save the file as UTF-8".to_owned())
 }
 
-fn explain(error: io::Error) -> String {
+pub fn explain(error: io::Error) -> String {
     match error.kind() {
         io::ErrorKind::NotFound => {
             "no such file or folder; check the path, and any link on it".to_owned()

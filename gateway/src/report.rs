@@ -9,6 +9,7 @@ use byway_core::{
     layout::Role,
     problem::{Place, Problem},
 };
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::datapath::Attach;
@@ -40,12 +41,22 @@ pub struct Interface {
     pub pod: Option<String>,
 }
 
+/// How the agent was started, as far as the doctor must know.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setup {
+    pub version: String,
+    pub uplinks: Vec<String>,
+    pub virtual_pools: Vec<IpNet>,
+}
+
 /// The words for the numbers in the kernel's maps.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Labels {
     pub routes: Vec<RouteLabel>,
     pub exits: Vec<ExitLabel>,
+    pub cluster: Vec<IpNet>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -76,6 +87,9 @@ pub struct RouteLabel {
 pub struct ExitLabel {
     pub name: String,
     pub interface: String,
+    pub proxy: Option<String>,
+    pub exclusive: bool,
+    pub place: Place,
 }
 
 impl From<&Config> for Labels {
@@ -83,10 +97,14 @@ impl From<&Config> for Labels {
         let exits = config.exits.iter().map(|(name, exit)| ExitLabel {
             name: name.clone(),
             interface: exit.interface.clone(),
+            proxy: exit.proxy.as_ref().map(ToString::to_string),
+            exclusive: exit.exclusive,
+            place: exit.place.clone(),
         });
         Self {
             routes: config.routes.iter().map(RouteLabel::from).collect(),
             exits: exits.collect(),
+            cluster: config.cluster.clone(),
         }
     }
 }

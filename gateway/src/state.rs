@@ -8,11 +8,16 @@ use std::{
     io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use anyhow::{Context, Result};
 use byway_core::{
     config::LastGood,
+    exits::Health,
     identity::Identities,
     names::{Leases, Names},
 };
@@ -25,7 +30,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     kube::{Announced, ClusterView},
-    report::{Labels, Report},
+    proxy::Ledger,
+    report::{Labels, Report, Setup},
+    views::explain::{Bounds, Definitions},
 };
 
 pub trait Stored: Default + Serialize + DeserializeOwned {
@@ -50,7 +57,12 @@ stored! {
     Identities: "identities.json",
     NodeChanges: "node-changes.json",
     Report: "status.json",
+    Setup: "setup.json",
     Labels: "routes.json",
+    Health: "exits.json",
+    Definitions: "definitions.json",
+    Bounds: "bounds.json",
+    Ledger: "relay.json",
 }
 
 /// Held by an agent or by `cleanup`, so that only one of them changes the node.
@@ -68,7 +80,11 @@ pub struct NodeChanges {
 }
 
 #[derive(Clone, Debug)]
-pub struct StateDir(PathBuf);
+pub struct StateDir {
+    path: PathBuf,
+    /// A process cannot see its own lock, and would lose it by closing the file after a look.
+    is_own: Arc<AtomicBool>,
+}
 
 /// The kernel releases it when the process ends, however it ends.
 pub struct Lock {
@@ -77,42 +93,50 @@ pub struct Lock {
 
 impl StateDir {
     pub fn new(path: &Path) -> Self {
-        Self(path.to_owned())
+        Self {
+            path: path.to_owned(),
+            is_own: Arc::default(),
+        }
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// The default value if the file is not there.
     pub fn read<T: Stored>(&self) -> Result<T> {
-        let path = self.0.join(T::FILE);
+        let path = self.path.join(T::FILE);
         match fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes)
                 .with_context(|| format!("{} is damaged; move it away", path.display())),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
-            Err(error) => Err(error)
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error)
                 .with_context(|| format!("cannot read {}; run this as root", path.display())),
+            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
         }
+    }
+
+    pub fn has<T: Stored>(&self) -> bool {
+        self.path.join(T::FILE).exists()
     }
 
     /// For the agent, which must start whatever it finds. A damaged file is kept beside the new one.
     pub fn read_or_set_aside<T: Stored>(&self) -> T {
         self.read().unwrap_or_else(|error| {
-            let aside = self.0.join(T::FILE).with_extension("damaged");
+            let aside = self.path.join(T::FILE).with_extension("damaged");
             tracing::error!(
                 "starting without {}, now at {}: {}",
                 T::FILE,
                 aside.display(),
                 error.root_cause()
             );
-            let _ = fs::rename(self.0.join(T::FILE), aside);
+            let _ = fs::rename(self.path.join(T::FILE), aside);
             T::default()
         })
     }
 
     pub fn write<T: Stored>(&self, value: &T) -> Result<()> {
-        let path = self.0.join(T::FILE);
+        let path = self.path.join(T::FILE);
         let staged = path.with_extension("new");
         let written = fs::write(&staged, serde_json::to_vec(value)?)
             .and_then(|()| fs::rename(&staged, &path));
@@ -130,11 +154,11 @@ impl StateDir {
         let made = DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(&self.0);
+            .create(&self.path);
         made.with_context(|| {
             format!(
                 "cannot make {}; run this as root, or give another --state-dir",
-                self.0.display()
+                self.path.display()
             )
         })?;
         self.try_lock(OWNER_LOCK)
@@ -142,22 +166,31 @@ impl StateDir {
 
     /// False if someone has removed the folder, and with it the locks.
     pub fn is_intact(&self) -> bool {
-        self.0.join(OWNER_LOCK).exists()
+        self.path.join(OWNER_LOCK).exists()
     }
 
     pub fn announce_running(&self) -> Result<Option<Lock>> {
+        self.is_own.store(true, Ordering::SeqCst);
         self.try_lock(RUNNING_LOCK)
     }
 
+    /// Whether this process is the folder's running agent.
+    pub fn is_own(&self) -> bool {
+        self.is_own.load(Ordering::SeqCst)
+    }
+
     pub fn is_agent_running(&self) -> bool {
-        let holder = File::open(self.0.join(RUNNING_LOCK))
+        if self.is_own() {
+            return true;
+        }
+        let holder = File::open(self.path.join(RUNNING_LOCK))
             .ok()
             .and_then(|file| fcntl_getlk(file, &Flock::from(FlockType::WriteLock)).ok());
         holder.flatten().is_some()
     }
 
     fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
-        let path = self.0.join(name);
+        let path = self.path.join(name);
         let file = File::create(&path)
             .with_context(|| format!("cannot write {}; run this as root", path.display()))?;
         match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
@@ -169,7 +202,7 @@ impl StateDir {
 
     /// Leaves what is not byway's, and the folder itself if it holds any of that.
     pub fn remove_all(&self) -> Result<()> {
-        let files = FILES.iter().map(|file| self.0.join(file));
+        let files = FILES.iter().map(|file| self.path.join(file));
         let variants = files.flat_map(|path| {
             [
                 path.with_extension("new"),
@@ -178,12 +211,12 @@ impl StateDir {
             ]
         });
         for path in variants
-            .chain([RUNNING_LOCK, OWNER_LOCK].map(|lock| self.0.join(lock)))
+            .chain([RUNNING_LOCK, OWNER_LOCK].map(|lock| self.path.join(lock)))
             .filter(|path| path.exists())
         {
             fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
         }
-        let _ = fs::remove_dir(&self.0);
+        let _ = fs::remove_dir(&self.path);
         Ok(())
     }
 }

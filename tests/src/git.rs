@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 use nix::mount::{MsFlags, mount};
 
 use crate::lab::addresses::PRIVATE;
-use crate::lab::{Exit, Host, Lab, Process, run, wait_until};
+use crate::lab::{Dual, Exit, Host, Lab, Process, run, wait_until};
 
 pub const NAME: &str = "git.example.com";
 pub const URL: &str = "git@git.example.com:team/repo.git";
@@ -26,7 +26,11 @@ pub struct GitServer {
 impl GitServer {
     /// Serves [`URL`] behind `exit`, and enters [`NAME`] in the lab's DNS.
     pub fn start(lab: &Lab, exit: &Exit) -> Self {
-        let host = &exit.servers;
+        Self::start_on(lab, &exit.servers, PRIVATE)
+    }
+
+    /// The same, at one of the addresses of `host`.
+    pub fn start_on(lab: &Lab, host: &Host, address: Dual) -> Self {
         replace_users(
             host,
             &format!(
@@ -55,14 +59,14 @@ impl GitServer {
         command.args(["-c", r#"exec "$(command -v sshd)" "$@""#, "sshd"]);
         command.args(["-D", "-e", "-f", "/dev/null", "-h", "/run/sshd-host-key"]);
         command.args(["-o", "PidFile=none", "-o", "PasswordAuthentication=no"]);
-        command.args(["-o", &format!("ListenAddress={}", PRIVATE.v4)]);
-        command.args(["-o", &format!("ListenAddress={}", PRIVATE.v6)]);
+        command.args(["-o", &format!("ListenAddress={}", address.v4)]);
+        command.args(["-o", &format!("ListenAddress={}", address.v6)]);
         let mut sshd = host.spawn("sshd", command);
         wait_until("sshd listens", || {
             assert_eq!(sshd.exit_status(), None, "sshd: {}", sshd.log());
             sshd.log().matches("Server listening").count() == 2
         });
-        lab.dns.set(NAME, &PRIVATE.both());
+        lab.dns.set(NAME, &address.both());
         Self { sshd }
     }
 

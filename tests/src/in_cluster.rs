@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::kube::{Cluster, NODE_NAME};
-use crate::lab::{Byway, Lab};
+use crate::lab::{Byway, Dual, Host, Lab};
 
 pub const NAMESPACE: &str = "byway";
 pub const USER: &str = "system:serviceaccount:byway:byway";
@@ -104,6 +104,26 @@ pub fn byway(lab: &Lab) -> Byway {
         "KUBERNETES_SERVICE_PORT=6443".to_owned(),
     ];
     byway
+}
+
+/// An agent, not started, on a further node that reaches the API server through the first.
+pub fn other_node(lab: &Lab, number: u8) -> (Byway, Host) {
+    let name = format!("node{number}");
+    let (host, link) = (
+        lab.host(&name),
+        Dual::new([10, 0, number, 1], [0xfd00, 0, number.into()]),
+    );
+    lab.node.wire(&name, &host, "eth0");
+    lab.node.bring_up(&name, link);
+    host.bring_up("eth0", link.sibling(2));
+    host.route_by_default(link);
+    let mut byway = byway(lab);
+    let enter = ["nsenter".to_owned(), format!("--net={}", host.netns_path())];
+    byway.launcher.splice(0..0, enter);
+    byway.launcher.push(format!("NODE_NAME={name}"));
+    byway.state_dir.set_file_name(format!("state-{name}"));
+    byway.pin_dir.set_file_name(&name);
+    (byway, host)
 }
 
 /// Makes the API server note each of the agents' requests in `log`, as one line of JSON.

@@ -1,5 +1,6 @@
 //! The lab of network namespaces that the suites, the demo and the benchmark run in.
 
+pub mod chart;
 pub mod dist;
 pub mod dns;
 pub mod git;
@@ -8,5 +9,8 @@ pub mod in_cluster;
 pub mod kube;
 pub mod lab;
 pub mod node;
+pub mod plugin;
+pub mod proxies;
 pub mod scratch;
+pub mod tailscale;
 pub mod vm;

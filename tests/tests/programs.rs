@@ -65,18 +65,45 @@ fn the_benchmark_measures_every_path() {
         ("unrouted, 32 at a time", 3),
         ("unrouted, a socket each", 3),
     ] {
-        let row = text
-            .lines()
-            .find(|line| line.starts_with(&format!("| {path} |")));
-        let cells = row
-            .unwrap_or_else(|| panic!("no {path} in\n{text}"))
-            .split('|');
-        let figures = cells
-            .skip(2)
-            .filter_map(|cell| cell.split_whitespace().next());
-        let figures = figures.filter(|figure| figure.replace(',', "").parse::<f64>().is_ok());
-        assert_eq!(figures.count(), measures, "{path} in\n{text}");
+        assert_eq!(figures(&text, path).len(), measures, "{path} in\n{text}");
     }
+}
+
+#[test]
+fn the_benchmark_measures_every_relay() {
+    let arguments: Vec<_> = "--proxy --rounds 1 --milliseconds 20 --idle 50"
+        .split(' ')
+        .collect();
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_bench"), &arguments, &binary());
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8_lossy(&output.stdout);
+    for proxy in ["Squid", "Dante"] {
+        for relay in ["byway", "byway, copying", "redsocks"] {
+            let row = format!("{proxy} | {relay}");
+            assert_eq!(figures(&text, &row).len(), 3, "{row} in\n{text}");
+        }
+    }
+    let (_, memory) = text.split_once("idle connections").unwrap();
+    for (row, pipes) in [
+        ("Squid | byway", 0.0),
+        ("Squid over TLS | byway", 0.0),
+        ("Squid | redsocks", 2.0),
+    ] {
+        assert_eq!(figures(memory, row)[..2], [2.0, pipes], "{row} in\n{text}");
+    }
+}
+
+/// The number that begins each cell, in the first row with this label.
+fn figures(text: &str, label: &str) -> Vec<f64> {
+    let start = format!("| {label} |");
+    let row = text.lines().find_map(|line| line.strip_prefix(&start));
+    let cells = row
+        .unwrap_or_else(|| panic!("no {label} in\n{text}"))
+        .split('|');
+    let words = cells.filter_map(|cell| cell.split_whitespace().next());
+    words
+        .filter_map(|word| word.replace(',', "").parse().ok())
+        .collect()
 }
 
 /// Runs `program`, and checks that none of its processes or temporary files remain.

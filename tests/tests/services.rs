@@ -161,6 +161,23 @@ fn annotated_services_are_routes_under_the_teams_rules() {
         assert!(server.is_none_or(|server| scene.reaches(pod, server)));
     }
 
+    for (name, full) in [
+        ("db", "db.team"),
+        ("git.byway", "git.byway"),
+        ("db.team.svc", "db.team"),
+    ] {
+        let mut explain = scene.byway.command("explain");
+        explain.args([
+            scene.member.address.v4.to_string(),
+            format!("{name}:{PORT}"),
+        ]);
+        let said = byway_tests::lab::run(&mut explain, "");
+        assert!(
+            said.contains(&format!("{full}.svc.{DOMAIN}:{PORT}/tcp: carried")),
+            "{said}"
+        );
+    }
+
     // Past `allow`: the last good version stays, and the team is told.
     scene.apply_service(TEAM, "db", json!({"tailscale.com/tailnet-ip": SHARED.v4}));
     let complaint = "Service team/db, annotation tailscale.com/tailnet-ip: `100.64.0.7` is outside";

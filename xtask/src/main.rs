@@ -17,7 +17,7 @@ use tools::Tools;
 const USAGE: &str = "\
 Usage: cargo xtask TASK
 
-  setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, kube, helm, node, vm, all
+  setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, proxies, kube, helm, node, vm, tailscale, monitoring, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
   test [ARG...]     every test; arguments go to `cargo test`
   demo              a git clone through a tunnel, in a throwaway lab

@@ -2,11 +2,14 @@
 
 use std::env;
 use std::os::unix::process::CommandExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, Result};
 
+use crate::dist;
 use crate::process::{Run, announce, env_as_root, is_root, require_root};
 use crate::setup::{Need, provide};
 use crate::tools::Tools;
@@ -57,23 +60,31 @@ pub fn lint(tools: &Tools) -> Result<()> {
 
 pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     require_root(LAB_PURPOSE)?;
-    provide(
-        tools,
-        &[
-            Need::Build,
-            Need::Lab,
-            Need::CoreDns,
-            Need::Resolvers,
-            Need::Bench,
-            Need::Kube,
-            Need::Helm,
-            Need::Node,
-            Need::Vm,
-        ],
-    )?;
-    announce("Building");
-    // The same selection as the tests', so that features unify alike and nothing compiles twice.
-    cargo(tools, "build --locked --workspace --all-targets").run()?;
+    provide(tools, &[Need::Build])?;
+    let needs = [
+        Need::Lab,
+        Need::CoreDns,
+        Need::Resolvers,
+        Need::Bench,
+        Need::Kube,
+        Need::Helm,
+        Need::Node,
+        Need::Proxies,
+        Need::Vm,
+        Need::Tailscale,
+        Need::Monitoring,
+    ];
+    // Fetching tools leaves the processors mostly idle.
+    thread::scope(|scope| {
+        let provided = scope.spawn(|| provide(tools, &needs));
+        announce("Building");
+        // The same selection as the tests', so that features unify alike and nothing compiles twice.
+        let built = cargo(tools, "build --locked --workspace --all-targets").run();
+        provided
+            .join()
+            .unwrap_or_else(|panic| resume_unwind(panic))
+            .and(built)
+    })?;
 
     announce("Testing");
     let variables = lab_variables(tools, "debug")?;
@@ -90,7 +101,16 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
         test.arg("--config")
             .arg(format!("target.'cfg(unix)'.runner={runner:?}"));
     }
-    test.envs(variables).args(arguments).run()
+    // Several suites need the release build, and those before them spend much of their time waiting.
+    let is_whole_run = arguments.is_empty() && env::var_os("BYWAY_DIST").is_none();
+    let ahead = is_whole_run
+        .then(|| dist::compile_ahead(tools))
+        .transpose()?;
+    let outcome = test.envs(variables).args(arguments).run();
+    if let Some(mut ahead) = ahead {
+        ahead.wait()?;
+    }
+    outcome
 }
 
 pub fn demo(tools: &Tools) -> Result<()> {
@@ -110,6 +130,7 @@ pub fn bench(tools: &Tools, arguments: &[&str]) -> Result<()> {
             Need::Lab,
             Need::CoreDns,
             Need::Bench,
+            Need::Proxies,
             Need::Kube,
         ],
     )?;

@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// Folders with programs, in the order that they take on `PATH`.
-const PROGRAM_FOLDERS: [&str; 10] = [
+const PROGRAM_FOLDERS: [&str; 11] = [
     "bin",
     "bpf-linker/bin",
     "coredns/bin",
@@ -15,6 +15,7 @@ const PROGRAM_FOLDERS: [&str; 10] = [
     "kubernetes/bin",
     "helm/bin",
     "node/bin",
+    "tailscale/bin",
     "root/usr/bin",
     "root/usr/sbin",
     "root/bin",

@@ -12,13 +12,68 @@ services:
   # The exit for Services that have the Tailscale operator's annotations. Empty leaves them alone.
   tailnetExit: ""
 
+door:
+  # Serve SOCKS5 and HTTP proxy to each node's own pods, on port 1055 of a Service, for routes with `door: true`.
+  enabled: false
+  # The port that agents take on their nodes.
+  port: 1055
+
+tailscale:
+  # Run tailscaled on each node, and add the exit `tailnet`. With neither Secret, you log each node in by hand.
+  enabled: false
+  # A Secret in the release's namespace, with a reusable auth key under `authkey`.
+  authKeySecret: ""
+  # Or a Secret with an OAuth client, from which a controller issues each node its own key.
+  oauthSecret: ""
+  # The nodes' tags in the tailnet, such as [tag:k8s].
+  tags: []
+  # Another coordination server than Tailscale's, such as Headscale: https://headscale.example.com
+  loginServer: ""
+  # Accept the tailnet's subnet routes. They enter the node's own routing, ahead of its other routes.
+  acceptRoutes: false
+  # Fields to add to the exit, or to replace: {probe: "100.64.0.7:22"}. A value of "" removes one.
+  exit: {}
+  # An existing namespace, with no other Secrets, for the nodes' identities. They then outlast an uninstall.
+  # Empty: the chart makes one.
+  stateNamespace: ""
+  # Send tailscaled's logs to Tailscale. A tailnet with network flow logs requires it.
+  uploadLogs: false
+  # For container runtimes that keep /dev/net/tun from other containers.
+  privileged: false
+  image:
+    repository: tailscale/tailscale
+    tag: v1.102.5
+    pullPolicy: IfNotPresent
+  resources:
+    requests:
+      cpu: 25m
+      memory: 64Mi
+  # For tailscaled, such as HTTPS_PROXY, or PORT for a fixed UDP port.
+  extraEnv: []
+  # For a tailscaled that runs on the nodes themselves, also without `enabled`: the folder of its socket,
+  # usually /run/tailscale. Agents then report its login state, and could also reconfigure it.
+  hostSocketDir: ""
+  # The controller that oauthSecret brings. It also takes the top-level extraEnv, for HTTPS_PROXY.
+  keys:
+    # Empty: Tailscale's own API.
+    apiUrl: ""
+    # A ConfigMap with more authorities to trust, under `ca.crt`.
+    caConfigMap: ""
+    nodeSelector: {}
+    # Beside byway/not-ready and the control plane's taints.
+    tolerations: []
+    # Empty: requests 10m and 32Mi.
+    resources: {}
+    # Added to `byway keys`.
+    extraArgs: []
+
 # The domain of the cluster's own names.
 clusterDomain: cluster.local
 
 # Where `address: virtual` takes its addresses: at most one CIDR for each family. Empty: the agent's defaults.
 virtualPools: []
 
-# The only Secrets, in the release's namespace, that agents may read.
+# The only Secrets, in the release's namespace, that agents may read, beside tls.secret.
 secrets: []
 
 image:
@@ -48,10 +103,46 @@ podLabels: {}
 # How many nodes a rollout takes at once.
 maxUnavailable: 10%
 
-# /healthz and /readyz, in the node's own network. An empty address listens on all of them.
+# /healthz, /readyz and /metrics, in the node's own network. An empty address listens on all of them.
 health:
   address: 127.0.0.1
   port: 9942
+
+# The status page and the JSON views, which show who talks to whom.
+page:
+  port: 9943
+  # Listen on the node's addresses, as the API server's pod proxy needs. Pods and neighbours are still refused.
+  expose: false
+  # With expose: addresses or CIDRs that may read them, beside the node and the API server.
+  readers: []
+  # Names by which the page is opened, such as the API server's, beside localhost and addresses.
+  hosts: []
+
+tls:
+  # A kubernetes.io/tls Secret in the release's namespace, for the metrics and the page.
+  secret: ""
+
+metrics:
+  # For the Prometheus operator. Needs health.address "".
+  podMonitor:
+    enabled: false
+    labels: {}
+    # Empty: Prometheus's own.
+    interval: ""
+    # With tls.secret: {ca: {secret: {name: NAME, key: ca.crt}}, serverName: NAME}
+    tlsConfig: {}
+  # Alerts, as a PrometheusRule.
+  rules:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    # Empty: grafana_dashboard=1.
+    labels: {}
+
+# The agent's log: text or json.
+logFormat: text
 
 taint:
   # Let a ready agent take the byway/not-ready taint off its node. Grants `patch` on nodes.

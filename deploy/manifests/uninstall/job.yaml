@@ -30,6 +30,7 @@ metadata:
 rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [byway], verbs: [get, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, delete]}
 ---
 # Source: byway/templates/uninstall.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -12,6 +12,7 @@ use crate::{
     work::Work,
 };
 
+pub const RESET: u8 = tcp::RST | tcp::ACK;
 const QUOTE_LEN: usize = 96;
 const PAYLOAD_LEN: usize = 8 + QUOTE_LEN;
 
@@ -65,7 +66,7 @@ pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason
             0
         };
         let ack = packet.sequence_end(skb);
-        write_reset(skb, work, l3, sequence, ack)
+        write_segment(skb, work, l3, [sequence, ack], RESET)
     } else {
         write_icmp_error(skb, work, answer)
     }
@@ -82,14 +83,14 @@ pub fn turn_round(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     Ok(())
 }
 
-/// Makes the packet a reset with the tuple `work.target`.
+/// Makes the packet an empty TCP segment with the tuple `work.target`.
 #[inline(always)]
-pub fn write_reset(
+pub fn write_segment(
     skb: Skb,
     work: &mut Work,
     l3: u32,
-    sequence: u32,
-    ack: u32,
+    [sequence, ack]: [u32; 2],
+    flags: u8,
 ) -> Result<(), Reason> {
     work.buffer.clear();
     let header = work
@@ -103,7 +104,7 @@ pub fn write_reset(
         sequence: sequence.to_be(),
         ack: ack.to_be(),
         data_offset: 5 << 4,
-        flags: tcp::RST | tcp::ACK,
+        flags,
         window: 0,
         checksum: 0,
         urgent: 0,

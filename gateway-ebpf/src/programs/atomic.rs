@@ -18,3 +18,14 @@ pub fn exchange(word: &mut u64, old: u64, new: u64) -> bool {
     }
     found == old
 }
+
+/// Adds one, and returns the number from before.
+#[inline(always)]
+pub fn next(counter: &mut u64) -> u64 {
+    let mut number = 1;
+    // SAFETY: the instruction touches only the aligned word that `counter` refers to, and one register.
+    unsafe {
+        asm!("{0} = atomic_fetch_add((u64 *)({1} + 0), {0})", inout(reg) number, in(reg) counter)
+    }
+    number
+}

@@ -3,6 +3,7 @@
 use byway_ebpf::{
     flow::{Flow, Traffic, delivery, seen},
     reason::Reason,
+    relay,
 };
 
 use crate::{
@@ -14,6 +15,8 @@ use crate::{
     verdict::{Outcome, Stop},
     work::{self, Work},
 };
+
+pub const RELAY_MACS: [u32; 3] = bytemuck::must_cast([relay::MAC; 2]);
 
 /// Whether the flow's exit still exists. If not, the flow ends here, with or without an agent.
 #[inline(always)]
@@ -63,6 +66,10 @@ pub fn send(skb: Skb, work: &mut Work, hops: u8) -> Outcome {
     match flow.delivery {
         delivery::IN_PLACE => return Err(Stop::Pass),
         delivery::LAYER3 => skb.redirect(flow.exit_ifindex, 0),
+        delivery::RELAY => {
+            skb.set_ethernet_header(work.packet.l3, &RELAY_MACS)?;
+            skb.redirect(flow.exit_ifindex, 0);
+        }
         _ => {
             if work.packet.l3 == 0 {
                 skb.set_ethernet_header(0, &[0; 3])?;

@@ -3,13 +3,16 @@
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use byway_ebpf::{
     control::{Command, operation},
-    flow::{Flow, side, slot},
+    flow::{Flow, delivery, side, slot},
     reason::Reason,
 };
 
 use crate::{
-    answer, flows,
-    skb::{ETHERNET_LEN, Skb, repeat},
+    answer,
+    carry::RELAY_MACS,
+    flows,
+    packet::tcp,
+    skb::{ETHERNET_LEN, Skb, note, repeat},
     work::{self, Work},
 };
 
@@ -56,8 +59,23 @@ fn end(skb: Skb, flow: &mut Flow, slot: u32) -> Result<(), Reason> {
     if !work.draft.sender_may_continue() {
         return Ok(());
     }
+    let told = reset_sender(skb, work);
+    if work.draft.delivery == delivery::RELAY {
+        provoke_relay(skb, work)?;
+    }
+    told
+}
+
+#[inline(never)]
+fn reset_sender(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     work.target = work.draft.original.reversed(side::REPLY);
-    answer::write_reset(skb, work, ETHERNET_LEN, work.draft.last_ack, 0)?;
+    answer::write_segment(
+        skb,
+        work,
+        ETHERNET_LEN,
+        [work.draft.last_ack, 0],
+        answer::RESET,
+    )?;
     let origin = &work.draft.origin;
     skb.store(0, &origin.macs)?;
     let direction = if work.draft.original.side == side::POD {
@@ -66,4 +84,15 @@ fn end(skb: Skb, flow: &mut Flow, slot: u32) -> Result<(), Reason> {
         BPF_F_INGRESS
     };
     skb.send_copy(origin.ifindex, direction)
+}
+
+/// A reset needs the very sequence number that the relay expects. A stray SYN makes it say which
+/// that is, and the reply hook then resets it.
+#[inline(never)]
+fn provoke_relay(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+    work::copy(&work.draft.translated, &mut work.target);
+    answer::write_segment(skb, work, ETHERNET_LEN, [0, 0], tcp::SYN)?;
+    skb.set_ethernet_header(ETHERNET_LEN, &RELAY_MACS)?;
+    skb.set_note(note::JUDGED);
+    skb.send_copy(work.draft.exit_ifindex, 0)
 }

@@ -3,19 +3,19 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use byway_ebpf::{
     address::{Tuple, protocol},
-    flow::{Flow, Phase, seen, side, slot},
+    flow::{Flow, Phase, delivery, flag, seen, side, slot},
     reason::Reason,
 };
 
 use crate::{
-    atomic,
+    atomic, journal,
     maps::{
         ENDED, FLOW_INDEX, FLOW_TABLE, FLOWS, ROUTE_COUNTERS, SECOND, entry, now, random, setting,
     },
     packet::{Kind, Packet},
     ports,
     skb::{Skb, repeat},
-    verdict,
+    strays, verdict,
     work::{self, NO_SLOT, Work},
 };
 
@@ -98,7 +98,10 @@ pub fn refresh(flow: &mut Flow) {
         (protocol::TCP, Phase::Open) => setting!(tcp_idle_seconds),
         (protocol::TCP, Phase::Closing) => setting!(tcp_idle_seconds).min(3600),
         (protocol::TCP, Phase::Opening) => setting!(tcp_idle_seconds).min(60),
-        (protocol::TCP, Phase::Closed) => setting!(tcp_idle_seconds).min(5),
+        (protocol::TCP, Phase::Closed) => {
+            journal::closed(flow);
+            setting!(tcp_idle_seconds).min(5)
+        }
         (protocol::UDP, Phase::Open) => setting!(udp_idle_seconds),
         _ => setting!(udp_idle_seconds).min(30),
     };
@@ -120,6 +123,7 @@ pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     let flow = at(work.slot).ok_or(Reason::TableFull)?;
 
     work.draft.state = slot::BUSY;
+    work.draft.flags = flag::END_IS_TOLD;
     work.draft.opened = now();
     work.draft.first_sequence = work.packet.transport.sequence;
     work.draft.expires = work.draft.opened + SECOND;
@@ -145,6 +149,7 @@ pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.flows, 1);
     }
+    journal::opened(flow);
     verdict::log(skb, &flow.original, None);
     Ok(())
 }
@@ -185,12 +190,19 @@ pub fn release(flow: &mut Flow, slot: u32) {
     if !atomic::exchange(&mut flow.state, slot::LIVE, slot::BUSY) {
         return;
     }
+    journal::closed(flow);
     // Before the key goes, so that no segment finds neither.
     if flow.sender_may_continue() {
         let _ = ENDED.insert(&flow.original, &flow.route, 0);
     }
     unindex(&flow.original, slot);
-    unindex(&flow.translated.reversed(side::REPLY), slot);
+    let reply = flow.translated.reversed(side::REPLY);
+    let server_has_finished =
+        flow.received & (seen::FIN_ACK | seen::RESET) != 0 && flow.phase() == Phase::Closed;
+    if matches!(flow.delivery, delivery::LAYER3 | delivery::ETHERNET) && !server_has_finished {
+        strays::expect(&reply, &flow.exit_ifindex);
+    }
+    unindex(&reply, slot);
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.out.packets, flow.out.packets);
         atomic::add(&mut counters.out.bytes, flow.out.bytes);

@@ -9,13 +9,16 @@
 
 mod answer;
 mod atomic;
+mod beacon;
 mod carry;
 mod checksum;
 mod control;
 mod dns;
+mod door;
 mod flows;
 mod fragments;
 mod inbound;
+mod journal;
 mod maps;
 mod mss;
 mod observe;
@@ -27,6 +30,7 @@ mod rewrite;
 mod route;
 mod skb;
 mod split;
+mod strays;
 mod ticket;
 mod uplink;
 mod verdict;
@@ -49,7 +53,7 @@ fn byway_from_pod(context: TcContext) -> i32 {
 /// Egress of a pod's interface.
 #[classifier]
 fn byway_to_pod(context: TcContext) -> i32 {
-    run(&context, Hook::Reply, pod::to_pod)
+    run(&context, Hook::ToPod, pod::to_pod)
 }
 
 /// Egress of every uplink and exit.

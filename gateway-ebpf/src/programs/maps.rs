@@ -13,10 +13,12 @@ use byway_ebpf::{
     address::{Address, Tuple},
     dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, TcpInvitation},
     flow::{Flow, FlowTable},
+    journal::{Event, PLACES, STATE_ENTRIES},
     reason::MAX_REASONS,
+    relay::Knock,
     routing::{
-        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
-        Uplink,
+        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, SIEVE_WORDS,
+        Source, Uplink,
     },
     settings::Settings,
 };
@@ -37,7 +39,8 @@ static SETTINGS: Global<Settings> = Global::new(Settings {
     skipped_ports_first: 0,
     skipped_ports_len: 0,
     agent_port: 0,
-    padding: [0; 3],
+    door_port: 0,
+    padding: [0; 2],
 });
 
 /// Reads one field of [`Settings`].
@@ -67,6 +70,8 @@ pub static FLOW_INDEX: HashMap<Tuple, u32> = HashMap::with_max_entries(1, 0);
 #[map]
 static DESTINATIONS: LpmTrie<[u8; 20], Destination> = LpmTrie::with_max_entries(1 << 22, 0);
 #[map]
+pub static SIEVE: Array<u64> = Array::with_max_entries(SIEVE_WORDS, 0);
+#[map]
 static RULES: LpmTrie<[u8; 12], Rule> = LpmTrie::with_max_entries(1 << 22, 0);
 #[map]
 static NEXT_HOPS: LpmTrie<[u8; 20], Address> = LpmTrie::with_max_entries(1 << 20, 0);
@@ -94,6 +99,12 @@ pub static TCP_INVITATIONS: LruHashMap<Prefix, TcpInvitation> =
 /// The other address of a steered DNS connection, under each of its tuples.
 #[map]
 pub static STEERED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(2048, 0);
+/// The exit by which a late packet with this tuple may come.
+#[map]
+pub static STRAYS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
+/// The generation of the pod behind each knock.
+#[map]
+pub static KNOCKS: LruHashMap<Knock, u32> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(2, 0);
 
@@ -123,6 +134,10 @@ pub static OBSERVED: LruHashMap<Tuple, Observation> = LruHashMap::with_max_entri
 /// Until when a pod counts as a DNS server, by its interface and the hash of a name.
 #[map]
 pub static DNS_SERVERS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(4096, 0);
+#[map]
+pub static JOURNAL: Array<Event> = Array::with_max_entries(PLACES, 0);
+#[map]
+pub static JOURNAL_STATE: Array<u64> = Array::with_max_entries(STATE_ENTRIES, 0);
 /// The cookies of the agent's own sockets.
 #[map]
 pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);

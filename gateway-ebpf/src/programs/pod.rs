@@ -6,7 +6,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    carry, dns, flows, fragments, inbound,
+    carry, dns, door, flows, fragments, inbound,
     maps::{SOURCES, entry},
     packet::{self, Kind},
     route,
@@ -27,6 +27,11 @@ pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
         if answered != Err(Stop::Pass) {
             return answered;
         }
+    }
+    // Lookups are many and short, and a miss in the flow index is a miss in the processor's cache.
+    // A flow to an address that no route covers is one that the agent is about to end.
+    if dns::is_over_udp(&work.packet) && !is_watched(work) {
+        return Err(Stop::Pass);
     }
     dns::tcp::steer(skb, work)?;
     find_flow(skb, work)?;
@@ -84,10 +89,13 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
 #[inline(never)]
 fn admit(skb: Skb, work: &mut Work) -> Outcome {
     flows::forget_ended(&work.packet);
-    let is_covered = route::covers(work, work.packet.tuple.destination);
-    if !is_covered && work.destination.identify == 0 {
+    if door::is_knock(&work.packet) {
+        door::note_knock(skb, work);
+    }
+    if !is_watched(work) {
         return Err(Stop::Pass);
     }
+    let is_covered = work.destination.group != 0;
     let source = verified_source(skb, work).ok_or(Stop::Pass)?;
     skb.describe_origin(&mut work.ticket.origin, source.generation, ETHERNET_LEN);
 
@@ -110,9 +118,15 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
     Err(Stop::Pass)
 }
 
+/// Whether the packet's destination is routed, or takes a ticket. It fills `work.destination`.
+#[inline(always)]
+fn is_watched(work: &mut Work) -> bool {
+    route::covers(work, work.packet.tuple.destination) || work.destination.identify != 0
+}
+
 /// A packet with an address that is not its interface's counts as from an unidentified pod.
 #[inline(always)]
-fn verified_source(skb: Skb, work: &mut Work) -> Option<&'static mut Source> {
+pub fn verified_source(skb: Skb, work: &mut Work) -> Option<&'static mut Source> {
     work.prefix = Prefix::host(
         skb.ifindex(),
         work.packet.tuple.family,

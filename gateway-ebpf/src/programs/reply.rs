@@ -34,6 +34,11 @@ pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
     };
     match flow {
         Some(flow) if flow.exit_ifindex == skb.ifindex() => hand_back(skb, work, flow),
+        // The relay would otherwise hold a connection whose flow has ended, and what the node
+        // forwards to the pair's addresses would go round and round.
+        _ if work.device.is_relay != 0 && work.packet.kind != Kind::Other => {
+            Err(Reason::FlowGone.into())
+        }
         _ => {
             inbound::note(work, side::STACK);
             Err(Stop::Pass)

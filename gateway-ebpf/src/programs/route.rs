@@ -1,15 +1,18 @@
 //! Choosing the route and the exit for a new connection.
 
 use byway_ebpf::{
-    address::{Address, protocol},
+    address::{Address, Tuple, protocol},
     flow::delivery,
     reason::Reason,
-    routing::{ExitKey, Prefix, Rule, RuleKey, action, class},
+    relay::{self, host},
+    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, action, block_of, class},
 };
 
 use crate::{
-    maps::{self, EXITS, entry},
+    beacon,
+    maps::{self, EXITS, SIEVE, entry},
     observe,
+    packet::Kind,
     skb::Skb,
     verdict::{Outcome, Stop},
     work::Work,
@@ -18,6 +21,11 @@ use crate::{
 /// Looks `address` up into `work.destination`, and says whether a route covers it.
 #[inline(always)]
 pub fn covers(work: &mut Work, address: Address) -> bool {
+    work.destination = Destination::default();
+    let block = block_of(work.packet.tuple.family, address);
+    if entry(SIEVE.get_ptr_mut(block / 64)).is_some_and(|word| *word >> (block % 64) & 1 == 0) {
+        return false;
+    }
     work.prefix = Prefix::host(0, work.packet.tuple.family, address);
     work.destination = maps::destination(&work.prefix).copied().unwrap_or_default();
     work.destination.group != 0
@@ -61,7 +69,13 @@ pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Outcom
         action::REFUSE_NOT_ALLOWED => Reason::NotAllowed,
         action::CARRY if pick_exit(skb, work, rule) => {
             work.route = rule.route;
-            return Ok(());
+            let is_carried =
+                work.draft.delivery != delivery::RELAY || work.packet.kind == Kind::Tcp;
+            return if is_carried {
+                Ok(())
+            } else {
+                Err(Reason::ProxyTcpOnly.into())
+            };
         }
         action::CARRY => Reason::ExitDown,
         action::HOLD => Reason::UnidentifiedPod,
@@ -90,20 +104,58 @@ fn go_direct(skb: Skb, work: &mut Work, rule: &Rule) -> Outcome {
     Ok(())
 }
 
-/// Drafts a flow through the first of the rule's exits that is up.
+/// The first of the rule's exits that is up and trusted, else the first that is up.
+#[inline(always)]
+fn best_exit(skb: Skb, work: &Work, rule: &Rule) -> u64 {
+    let mut fallback = 0;
+    for &id in rule.exits.iter().take_while(|id| **id != 0) {
+        match exit_of(work, id).filter(|exit| can_take(skb, exit, rule)) {
+            Some(exit) if exit.is_on_probation == 0 => return id,
+            Some(_) if fallback == 0 => fallback = id,
+            _ => {}
+        }
+    }
+    fallback
+}
+
+/// The kernel knows by itself when a device, or the relay, has gone.
+#[inline(always)]
+fn can_take(skb: Skb, exit: &Exit, rule: &Rule) -> bool {
+    let is_fit = if exit.delivery == delivery::RELAY {
+        beacon::is_lit(skb)
+    } else {
+        rule.needs_proxy == 0
+    };
+    is_fit && skb.mtu_of(exit.ifindex).is_some()
+}
+
+/// The source depends only on who dials what, so the relay sees a port reused just when a pod reuses one.
+#[inline(always)]
+fn aim_at_relay(tuple: &mut Tuple, dialled: &Tuple, port: u16) {
+    let ends = dialled.source.0
+        ^ dialled.source.1
+        ^ (dialled.destination.0 ^ dialled.destination.1).rotate_left(17);
+    let mixed = (ends ^ u64::from(dialled.destination_port)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    tuple.source = relay::address(tuple.family, host::FIRST_SOURCE + (mixed >> 58) as u8);
+    tuple.destination = relay::address(tuple.family, host::RELAY);
+    tuple.destination_port = port;
+}
+
+#[inline(always)]
+fn exit_of(work: &Work, exit: u64) -> Option<&'static mut Exit> {
+    let family = work.packet.tuple.family.into();
+    entry(EXITS.get_ptr_mut(ExitKey { exit, family }))
+}
+
+/// Drafts a flow through the rule's best exit.
 #[inline(always)]
 fn pick_exit(skb: Skb, work: &mut Work, rule: &Rule) -> bool {
     let family = work.packet.tuple.family;
-    let Some((id, exit)) = rule.exits.iter().find_map(|&id| {
-        let exit = entry(EXITS.get_ptr_mut(ExitKey {
-            exit: id,
-            family: family.into(),
-        }))?;
-        skb.mtu_of(exit.ifindex).map(|_| (id, exit))
-    }) else {
+    let id = best_exit(skb, work, rule);
+    let Some(exit) = exit_of(work, id) else {
         return false;
     };
-    start_draft(work, exit.ifindex, exit.delivery as u8);
+    start_draft(work, exit.ifindex, exit.delivery);
     let draft = &mut work.draft;
     (draft.route, draft.exit) = (rule.route, id);
     draft.translated.source = exit.address;
@@ -114,7 +166,9 @@ fn pick_exit(skb: Skb, work: &mut Work, rule: &Rule) -> bool {
         draft.translated.destination_port = rule.to_port;
     }
     draft.next_hop = draft.translated.destination;
-    if draft.delivery == delivery::ETHERNET {
+    if draft.delivery == delivery::RELAY {
+        aim_at_relay(&mut draft.translated, &draft.original, exit.relay_port);
+    } else if draft.delivery == delivery::ETHERNET {
         work.prefix = Prefix::host(exit.ifindex, family, draft.next_hop);
         if let Some(gateway) = maps::next_hop(&work.prefix).filter(|gateway| !gateway.is_unset()) {
             draft.next_hop = *gateway;

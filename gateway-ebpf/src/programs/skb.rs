@@ -1,6 +1,6 @@
 //! The kernel's packet buffer, behind helpers that check their own bounds.
 
-use core::{ffi::c_long, ptr};
+use core::{ffi::c_long, mem::offset_of, ptr};
 
 use aya_ebpf::{
     bindings::{self, __sk_buff, bpf_adj_room_mode::BPF_ADJ_ROOM_NET},
@@ -142,6 +142,50 @@ impl Skb {
             0 => Ok(()),
             _ => Err(Reason::Malformed),
         }
+    }
+
+    /// As [`load`](Self::load), with no helper call if the bytes lie in the packet's linear part.
+    #[inline(always)]
+    pub fn load_header<T: Pod>(self, offset: u32, into: &mut T) -> Result<(), Reason> {
+        let start: *const u32;
+        // SAFETY: it only reads the context, which is valid while the program runs. The compiler
+        // would reshape this check into one from which the verifier learns nothing.
+        unsafe {
+            core::arch::asm!(
+                "if {offset} > 255 goto +6",
+                "{start} = *(u32 *)({skb} + {data})",
+                "{start} += {offset}",
+                "{offset} = {start}",
+                "{offset} += {len}",
+                "{end} = *(u32 *)({skb} + {data_end})",
+                "if {offset} <= {end} goto +1",
+                "{start} = 0",
+                offset = inout(reg) u64::from(offset) => _,
+                start = out(reg) start,
+                end = out(reg) _,
+                skb = in(reg) self.0,
+                data = const offset_of!(__sk_buff, data),
+                data_end = const offset_of!(__sk_buff, data_end),
+                len = const size_of::<T>(),
+                options(readonly, nostack),
+            );
+        }
+        if start.is_null() {
+            return self.load(offset, into);
+        }
+        let words: &mut [u32] = bytemuck::must_cast_slice_mut(core::slice::from_mut(into));
+        for (index, word) in words.iter_mut().enumerate() {
+            // SAFETY: the word lies before the packet's end, and the load may be unaligned.
+            unsafe {
+                core::arch::asm!(
+                    "{word} = *(u32 *)({from} + 0)",
+                    word = lateout(reg) *word,
+                    from = in(reg) start.wrapping_add(index),
+                    options(readonly, nostack),
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Fills the first `len` bytes of `into`.

@@ -9,7 +9,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    atomic,
+    atomic, journal,
     maps::{ADMISSIONS, SECOND, TICKETS, entry, is_current, now, setting},
     skb::Skb,
     work::Work,
@@ -41,15 +41,29 @@ pub fn issue(skb: Skb, work: &mut Work, is_reply: bool) {
     ticket.uses = 1;
     let number = number_of(ticket);
     skb.set_hash(number);
+    let ticket = &work.ticket;
     match entry(TICKETS.get_ptr_mut(number)) {
         Some(pending) if is_same_flow(pending, ticket) => {
-            if now() >= pending.expires {
+            let is_waiting = pending.uses as i64 > 0;
+            let has_expired = now() >= pending.expires;
+            if has_expired {
                 pending.uses = 0;
             }
-            (pending.expires, pending.is_reply) = (ticket.expires, ticket.is_reply);
+            pending.is_reply = ticket.is_reply;
             atomic::add(&mut pending.uses, 1);
+            // Left to expire, or a steady sender would never be found blocked.
+            if is_waiting && !has_expired && work.route != 0 {
+                return;
+            }
+            pending.expires = ticket.expires;
+            if is_waiting && work.route != 0 {
+                journal::blocked(work);
+            }
         }
-        _ => drop(TICKETS.insert(number, &*ticket, 0)),
+        _ => drop(TICKETS.insert(number, ticket, 0)),
+    }
+    if work.route != 0 {
+        journal::waiting(work);
     }
 }
 
@@ -94,6 +108,8 @@ pub fn redeem(skb: Skb, work: &mut Work) -> bool {
     }
     atomic::add(&mut pending.uses, 1u64.wrapping_neg());
     work.ticket = *pending;
+    work.has_ticket = true;
+    journal::admitted(work);
     skb.clear_hash();
     true
 }

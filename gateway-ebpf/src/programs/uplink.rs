@@ -3,7 +3,7 @@
 use byway_ebpf::{
     flow::{Flow, delivery, generation, side},
     reason::Reason,
-    routing::{Prefix, Uplink, class},
+    routing::{Prefix, Uplink, class, socket_use},
 };
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     packet::{self, Kind},
     ports, route,
     skb::{ETHERNET_LEN, Skb, note},
-    split, ticket,
+    split, strays, ticket,
     verdict::{self, Hook, NEXT, Outcome, Stop},
     work::Work,
 };
@@ -44,8 +44,7 @@ pub fn already_judged(skb: Skb) -> Option<i32> {
 pub fn device(skb: Skb) -> Uplink {
     let plain = Uplink {
         link_header_len: ETHERNET_LEN as u16,
-        has_flows: 0,
-        is_last_resort: 0,
+        ..Uplink::default()
     };
     entry(UPLINKS.get_ptr_mut(skb.ifindex())).map_or(plain, |uplink| *uplink)
 }
@@ -69,6 +68,12 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
         }
         Err(reason) => drop_if_routed(skb, work, reason),
     };
+    if work.device.is_exclusive != 0 && trespasses(skb, work, found) {
+        return Err(Reason::Exclusive.into());
+    }
+    if found == Err(Stop::Pass) && skb.ingress_ifindex() == 0 {
+        strays::guard(skb, work)?;
+    }
     match found {
         Ok(()) => carry::send(skb, work, 0),
         // The device's own multicast reports are nobody's loss.
@@ -77,6 +82,21 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
         }
         Err(stop) => Err(stop),
     }
+}
+
+/// Whether it is not the node's own packet, and would go on into this device though no route sends it here.
+#[inline(never)]
+fn trespasses(skb: Skb, work: &Work, found: Outcome) -> bool {
+    let goes_on = match found {
+        Ok(()) => flows::at(work.slot).is_some_and(|flow| flow.delivery == delivery::IN_PLACE),
+        Err(stop) => stop == Stop::Pass,
+    };
+    let is_the_doors = || {
+        entry(OWN_SOCKETS.get_ptr_mut(skb.socket_cookie()))
+            .is_some_and(|it| *it == socket_use::FOR_POD)
+    };
+    // What comes from an uplink may be another node's pod, by way of a NodePort.
+    goes_on && (skb.ingress_ifindex() != 0 || may_be_from_pod(skb, work) || is_the_doors())
 }
 
 /// For the node's own lookups. Pods' are answered at their own hook.
@@ -156,17 +176,16 @@ fn is_from_pod(skb: Skb) -> bool {
     arrived_by != 0 && UPLINKS.get_ptr(arrived_by).is_none()
 }
 
+/// When the stack fragments an IPv6 packet anew, the fragments forget where it arrived.
+#[inline(always)]
+fn may_be_from_pod(skb: Skb, work: &Work) -> bool {
+    let is_refragmented = || skb.ingress_ifindex() == 0 && skb.socket_cookie() == 0;
+    is_from_pod(skb) || (work.packet.is_first_fragment && !work.packet.is_v4() && is_refragmented())
+}
+
 #[inline(never)]
 fn identify(skb: Skb, work: &mut Work) -> Sender {
-    let cookie = if skb.ingress_ifindex() == 0 {
-        skb.socket_cookie()
-    } else {
-        0
-    };
-    // When the stack fragments an IPv6 packet anew, the fragments forget where it arrived.
-    let is_refragmented =
-        skb.ingress_ifindex() == 0 && cookie == 0 && work.packet.is_first_fragment;
-    if is_from_pod(skb) || (is_refragmented && !work.packet.is_v4()) {
+    if may_be_from_pod(skb, work) {
         return if ticket::redeem(skb, work) {
             Sender::Pod
         } else {
@@ -176,7 +195,7 @@ fn identify(skb: Skb, work: &mut Work) -> Sender {
     // Tailscale and wg-quick mark their own sockets, to keep them out of their own tunnels.
     let is_exempt = skb.ingress_ifindex() != 0
         || skb.socket_mark() != 0
-        || OWN_SOCKETS.get_ptr(cookie).is_some()
+        || OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
         || is_wireguard(skb, work);
     if is_exempt {
         Sender::Exempt

@@ -9,9 +9,9 @@ use byway_ebpf::{address::Tuple, reason::Reason};
 
 use crate::{
     answer::{self, Answer},
-    atomic, fragments,
+    atomic, fragments, journal,
     maps::{DROPS, ROUTE_COUNTERS, entry},
-    skb::Skb,
+    skb::{Skb, note},
     work::Work,
 };
 
@@ -44,8 +44,9 @@ pub type Outcome = Result<(), Stop>;
 pub enum Hook {
     Pod,
     Uplink,
-    /// Packets on their way in, which are never answered.
+    /// Packets on their way in. Only the relay's are ever answered.
     Reply,
+    ToPod,
 }
 
 #[inline(always)]
@@ -67,11 +68,17 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         atomic::add(&mut counters.refused, 1);
     }
     log(skb, &work.packet.tuple, Some(reason));
+    // A packet that is too big is sent again, smaller.
+    if matches!(hook, Hook::Pod | Hook::Uplink) && reason != Reason::TooBig {
+        journal::refused(skb, work, reason);
+    }
     let answer = match reason {
         Reason::ExitDown
         | Reason::BrokenRoute
         | Reason::NoTarget
         | Reason::NotAllowed
+        | Reason::Exclusive
+        | Reason::ProxyTcpOnly
         | Reason::TableFull
         | Reason::NoFreePort
         | Reason::FlowGone => Answer::Refusal,
@@ -85,7 +92,12 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         | Reason::KernelRefused => return discard(reason),
     };
     let dropped = discard(reason);
-    if hook == Hook::Reply || answer::turn_into(skb, work, answer).is_err() {
+    let is_answered = match hook {
+        Hook::Pod | Hook::Uplink => true,
+        Hook::Reply => work.device.is_relay != 0,
+        Hook::ToPod => false,
+    };
+    if !is_answered || answer::turn_into(skb, work, answer).is_err() {
         return dropped;
     }
     send_back(skb, hook);
@@ -94,11 +106,14 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
 
 #[inline(always)]
 pub fn send_back(skb: Skb, hook: Hook) {
-    if hook == Hook::Pod {
-        skb.redirect_to_peer(skb.ifindex());
-    } else {
+    match hook {
+        Hook::Pod => skb.redirect_to_peer(skb.ifindex()),
         // Back in through the stack, which undoes its own translation.
-        skb.redirect(skb.ifindex(), BPF_F_INGRESS);
+        Hook::Uplink | Hook::ToPod => skb.redirect(skb.ifindex(), BPF_F_INGRESS),
+        Hook::Reply => {
+            skb.set_note(note::JUDGED);
+            skb.redirect(skb.ifindex(), 0);
+        }
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Work {
     pub slot: u32,
     /// The packet was translated by the flow in `slot`.
     pub is_carried: bool,
+    /// `ticket` is the one that the packet came with.
+    pub has_ticket: bool,
     /// For a too-big error.
     pub mtu: u32,
     pub buffer: Buffer,
@@ -54,7 +56,7 @@ impl Work {
         let work = entry(WORK.get_ptr_mut(0))?;
         work.route = 0;
         work.slot = NO_SLOT;
-        work.is_carried = false;
+        (work.is_carried, work.has_ticket) = (false, false);
         work.packet.forget();
         Some(work)
     }
@@ -96,4 +98,30 @@ pub fn byte_index(value: u32) -> usize {
         core::hint::assert_unchecked(index < 256);
     }
     index as usize
+}
+
+/// Reads a value back from the map, so that the verifier forgets by which path it was written.
+#[inline(always)]
+pub fn fresh(value: &u32) -> u32 {
+    // SAFETY: `value` is a valid reference.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// One load, where the compiler would go by bytes.
+///
+/// # Safety
+/// The eight bytes at `from` must be readable.
+#[inline(always)]
+pub unsafe fn read_unaligned(from: *const u8) -> u64 {
+    let word;
+    // SAFETY: it reads only those bytes.
+    unsafe {
+        core::arch::asm!(
+                    "{word} = *(u64 *)({from} + 0)",
+        word = lateout(reg) word,
+        from = in(reg) from,
+                    options(readonly, nostack),
+                );
+    }
+    word
 }

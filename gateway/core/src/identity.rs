@@ -129,6 +129,13 @@ impl Identities {
         self.current.get(&address)?.pod.as_ref()
     }
 
+    /// Also one that has gone.
+    pub fn pod_of(&self, generation: u32) -> Option<&Pod> {
+        let holders = self.current.values().chain(self.former.values());
+        let mut own = holders.filter(|holder| holder.generation == generation);
+        own.find_map(|holder| holder.pod.as_ref())
+    }
+
     pub fn sender(&self, address: IpAddr) -> Sender {
         match self.pod_at(address) {
             Some(pod) => Sender::KnownPod {

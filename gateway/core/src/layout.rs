@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     network::{
-        Framing, KernelRoute, LAST_RESORT, LAST_RESORT_PEER, Link, LinkKind, Network, is_link_local,
+        Framing, KernelRoute, LAST_RESORT_PAIR, Link, LinkKind, Network, RELAY, is_link_local,
     },
     problem::{Place, Problem},
 };
@@ -164,10 +164,12 @@ impl Survey<'_> {
         {
             return None;
         }
-        if [LAST_RESORT, LAST_RESORT_PEER].contains(&link.name.as_str())
-            && self.network.last_resort_end(&link.name).is_some()
-        {
-            return (link.name == LAST_RESORT).then_some(Role::LastResort);
+        for (pair, role) in [(LAST_RESORT_PAIR, Role::LastResort), (RELAY, Role::Exit)] {
+            if [pair.near, pair.far].contains(&link.name.as_str())
+                && self.network.own_pair(pair).is_some()
+            {
+                return (link.name == pair.near).then_some(role);
+            }
         }
         if self.exits.contains(link.name.as_str()) {
             return Some(Role::Exit);

@@ -4,9 +4,26 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 
-/// byway's own veth pair, for nodes with no default route.
+/// A veth pair that byway makes.
+#[derive(Clone, Copy, Debug)]
+pub struct OwnPair {
+    /// The end that gets the hooks.
+    pub near: &'static str,
+    pub far: &'static str,
+}
+
+/// For nodes with no default route.
+pub const LAST_RESORT_PAIR: OwnPair = OwnPair {
+    near: LAST_RESORT,
+    far: LAST_RESORT_PEER,
+};
 pub const LAST_RESORT: &str = "byway0";
 pub const LAST_RESORT_PEER: &str = "byway1";
+/// For proxies. The relay listens on the far end.
+pub const RELAY: OwnPair = OwnPair {
+    near: "byway-proxy",
+    far: "byway-relay",
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
@@ -86,14 +103,19 @@ impl Network {
         self.links.values().find(|link| link.name == name)
     }
 
-    /// One end of byway's own veth pair, and not a user's device of the same name.
-    pub fn last_resort_end(&self, name: &str) -> Option<&Link> {
-        let is_plain_veth = |name| {
+    /// The near and the far end, unless a user's device has one of those names.
+    pub fn own_pair(&self, pair: OwnPair) -> Option<[&Link; 2]> {
+        let end = |name| {
             self.link_named(name)
-                .is_some_and(|link| link.kind == LinkKind::Veth && link.peer.is_none())
+                .filter(|link| link.kind == LinkKind::Veth && link.peer.is_none())
         };
-        self.link_named(name)
-            .filter(|_| is_plain_veth(LAST_RESORT) && is_plain_veth(LAST_RESORT_PEER))
+        Some([end(pair.near)?, end(pair.far)?])
+    }
+
+    /// One end of that pair, and not a user's device of the same name.
+    pub fn last_resort_end(&self, name: &str) -> Option<&Link> {
+        let mut ends = self.own_pair(LAST_RESORT_PAIR)?.into_iter();
+        ends.find(|link| link.name == name)
     }
 
     pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {

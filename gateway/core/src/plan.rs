@@ -13,7 +13,7 @@ use byway_ebpf::{
 use ipnet::IpNet;
 
 use crate::{
-    config::{Mode, OnFailure, PortRange, Route, Selector, Via},
+    config::{Mode, OnFailure, PortRange, Route, Selector, Server, Via},
     exits::enclosing,
     ids::id_of,
     matching::{Answers, Rank, reserved},
@@ -303,6 +303,10 @@ pub(crate) fn candidate(
         (rule.action, rule.to) = match target(route, is_ipv4, member, inputs) {
             _ if exits.is_empty() => (action::REFUSE_BROKEN, Address::default()),
             Ok(to) => (action::CARRY, to),
+            Err(action::REFUSE_NO_TARGET) if is_left_to_proxy(route, inputs) => {
+                rule.needs_proxy = 1;
+                (action::CARRY, Address::default())
+            }
             Err(refusal) => (refusal, Address::default()),
         };
         // A flow outlasts a `to` that cannot be resolved, but not a withdrawn permission.
@@ -324,6 +328,13 @@ pub(crate) fn candidate(
         team: route.team.as_ref().map(|team| team.namespace.clone()),
         rule,
     }
+}
+
+/// Whether a proxy can reach the route's `to` with no address of the pod's family.
+fn is_left_to_proxy(route: &Route, inputs: &Inputs<'_>) -> bool {
+    let to = route.to.as_ref().map(|to| &to.server);
+    route.lets_proxy_resolve()
+        && !matches!(to, Some(Server::Address(address)) if is_never_captured(*address, inputs))
 }
 
 /// Where the route leads, unset for "as dialled"; or the action that refuses it.

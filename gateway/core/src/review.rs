@@ -85,9 +85,17 @@ impl<'a> Review<'a> {
         }
     }
 
-    /// By device and address, so that renaming an exit cuts nothing.
+    /// By device and address, so that renaming an exit cuts nothing. Proxies share both.
     fn leads_to_exit(&self, rule: &Rule, flow: &Flow) -> bool {
         let family = flow.original.family.into();
+        if flow.delivery == delivery::RELAY {
+            let exit = self.exits.up.get(&ExitKey {
+                exit: flow.exit,
+                family,
+            });
+            return rule.exits.contains(&flow.exit)
+                && exit.is_some_and(|exit| exit.ifindex == flow.exit_ifindex);
+        }
         let mut exits = rule
             .exits
             .iter()

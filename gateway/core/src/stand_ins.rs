@@ -81,10 +81,11 @@ fn group(
             is_target: false,
             is_allowed: allowed.is_some() || own.is_empty(),
         };
-        group.push(leading_to(
-            candidate(route, stand_in.is_ipv4(), member, inputs),
-            allowed,
-        ));
+        let mut candidate = candidate(route, stand_in.is_ipv4(), member, inputs);
+        if route.lets_proxy_resolve() && route.to.is_none() && allowed.is_none() {
+            candidate.rule.needs_proxy = 1;
+        }
+        group.push(leading_to(candidate, allowed));
     }
     let by_address = true_address.map_or(&[][..], |address| plan.candidates(address));
     group.extend(
@@ -113,7 +114,8 @@ fn group(
 
 /// "As dialled" would send the stand-in itself into the exit.
 fn leading_to(mut candidate: Candidate, address: Option<IpAddr>) -> Candidate {
-    if candidate.rule.action == action::CARRY && candidate.rule.to.is_unset() {
+    let rule = &candidate.rule;
+    if rule.action == action::CARRY && rule.to.is_unset() && rule.needs_proxy == 0 {
         match address {
             Some(address) => candidate.rule.to = address.into(),
             None => candidate.rule.action = action::REFUSE_NO_TARGET,

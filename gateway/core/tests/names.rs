@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
+use bytemuck::Zeroable;
 use byway_core::{
     config::{self, LastGood, Origin, Route, Source},
     exits::Exits,
@@ -10,7 +11,9 @@ use byway_core::{
         Resolution, Scope,
     },
     plan::{Inputs, Plan},
+    tables::{Tables, Write},
 };
+use byway_ebpf::dns::{Answer, MAX_ANSWERS};
 
 const NAME: &str = "git.example.com";
 const GRACE: Duration = Duration::from_secs(3600);
@@ -53,6 +56,16 @@ fn answer(last: u8, ttl: u64) -> Resolution {
     })
 }
 
+fn no_such_name() -> Resolution {
+    [(); 2].map(|()| {
+        Ok(Records {
+            exists: false,
+            addresses: vec![],
+            ttl: None,
+        })
+    })
+}
+
 fn at(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
@@ -63,6 +76,7 @@ fn scope() -> Scope {
         search_domains: vec!["lab.corp.example".into()],
         vital: vec!["api.corp.example".into()],
         answers_host: true,
+        ..Scope::default()
     }
 }
 
@@ -214,17 +228,7 @@ fn a_wildcard_with_to_answers_an_expanded_name_only_if_it_exists() {
     ] {
         let mut names = tracked(&routes);
         names.demand(name, 16, true, at(0));
-        names.record(
-            name,
-            [(); 2].map(|()| {
-                Ok(Records {
-                    exists: false,
-                    addresses: vec![],
-                    ttl: None,
-                })
-            }),
-            at(0),
-        );
+        names.record(name, no_such_name(), at(0));
         let directory = Directory {
             index: NameIndex::new(&routes, &[], &scope),
             names: &names,
@@ -288,17 +292,7 @@ fn names_that_the_kernel_told_with_no_agent_get_a_new_grace() {
 fn a_name_with_no_record_is_asked_less_and_less_often() {
     let mut names = tracked(&git());
     let waits = [(); 6].map(|()| {
-        names.record(
-            NAME,
-            [(); 2].map(|()| {
-                Ok(Records {
-                    exists: false,
-                    addresses: vec![],
-                    ttl: None,
-                })
-            }),
-            at(0),
-        );
+        names.record(NAME, no_such_name(), at(0));
         names.next_due().unwrap().as_secs()
     });
     assert_eq!(waits, [2, 4, 8, 16, 30, 30]);
@@ -429,4 +423,64 @@ fn a_stand_in_is_never_taken_for_a_true_address() {
         leases.refuse_echo(records(server(7))),
         Ok(records(server(7)))
     );
+}
+
+#[test]
+fn a_family_fails_only_until_a_resolver_has_answered_for_it() {
+    let mut names = tracked(&git());
+    let mut record = |is_ipv6_answered: bool| {
+        let [ipv4, ipv6] = answer(7, 5);
+        let ipv6 = if is_ipv6_answered {
+            ipv6
+        } else {
+            Err("no answer".into())
+        };
+        names.record(NAME, [ipv4, ipv6], at(0));
+        names.get(NAME).unwrap().has_failed
+    };
+    assert_eq!(
+        [false, false, true, false].map(&mut record),
+        [[false, true], [false, true], [false, false], [false, false]]
+    );
+}
+
+#[test]
+fn a_teams_name_serves_the_operator_only_under_its_wildcard_and_resolver() {
+    let mut routes = routes(
+        "{name: corp, match: '*.corp.example', via: a}, {name: shop, match: [a.corp.example, a.shop.example], via: a}",
+    );
+    let shop = routes.iter_mut().find(|route| route.name == "shop");
+    shop.unwrap().team = Some(config::Team {
+        namespace: "shop".into(),
+        allow: Vec::new(),
+    });
+    let scope = scope();
+    let index = NameIndex::new(&routes, &[], &scope);
+    assert_eq!(
+        ["a.corp.example", "a.corp.example@a", "a.shop.example"]
+            .map(|key| index.serves_operator(key)),
+        [true, false, false]
+    );
+}
+
+#[test]
+fn answers_that_do_not_fit_the_kernels_map_wait_for_room_and_evict_nothing() {
+    let views = |count: u32| {
+        (0..count.into())
+            .map(|view| (view, Answer::zeroed()))
+            .collect()
+    };
+    let mut tables = Tables::default();
+    let mut write = |name: &str, count: u32| {
+        let writes = tables.answer(name, &views(count));
+        let is_set = |write: &&Write| matches!(write, Write::Answer(_, Some(_)));
+        let set = writes.iter().filter(is_set).count();
+        (set, writes.len() - set)
+    };
+    assert_eq!(write("a", MAX_ANSWERS - 1), (MAX_ANSWERS as usize - 1, 0));
+    assert_eq!(write("b", 2), (1, 0));
+    assert_eq!(write("c", 1), (0, 0));
+    assert_eq!(write("b", 2), (0, 0));
+    assert_eq!(write("b", 0), (0, 1));
+    assert_eq!(write("c", 1), (1, 0));
 }

@@ -297,6 +297,8 @@ fn route() -> impl Strategy<Value = Route> {
             team: None,
             address: Default::default(),
             resolver: None,
+            door: false,
+            proxies: Default::default(),
         })
 }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use byway_core::network::RELAY;
 
 use crate::{
     datapath::{Control, FlowTable, Pins, remove_hooks},
-    net::{self, LastResort, Netlink},
+    net::{self, LastResort, Netlink, WireGuardLinks},
     state::{NodeChanges, StateDir},
 };
 
@@ -37,7 +38,9 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
     reset_flows(pins);
     remove_hooks(pins, &network, &netlink, state).await?;
     reset_flows(pins);
+    netlink.remove_pair(&network, RELAY).await?;
     net::loosen_only(&BTreeSet::new(), &network, &netlink, state).await?;
+    WireGuardLinks(netlink).keep_only(&BTreeSet::new()).await?;
     pins.remove_all()?;
     state.remove_all()
 }

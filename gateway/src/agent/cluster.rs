@@ -127,6 +127,14 @@ impl Cluster {
         api.announce(verdicts.chain(on_services).collect());
     }
 
+    pub fn namespace(&self) -> Option<String> {
+        self.home().map(|home| home.namespace)
+    }
+
+    pub fn home(&self) -> Option<kube::leases::Home> {
+        self.api.as_ref().map(|api| api.home.clone())
+    }
+
     pub fn set_ready(&self, is_ready: bool) {
         if let Some(api) = &self.api {
             api.set_ready(is_ready);

@@ -12,6 +12,7 @@ use crate::{
     files::Files,
     kube::{ClusterView, NodeFacts},
     state::StateDir,
+    views::explain::Definitions,
 };
 
 #[derive(PartialEq)]
@@ -161,6 +162,7 @@ impl Configuration {
         if self.needs_storing {
             state.write(&self.last_good)?;
             state.write(&crate::report::Labels::from(&self.config))?;
+            state.write(&Definitions::from(&self.config))?;
             self.needs_storing = false;
         }
         Ok(())

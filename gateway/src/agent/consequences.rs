@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use byway_core::{
     layout::Role,
-    network::LAST_RESORT,
+    network::{LAST_RESORT_PAIR, RELAY},
     review::{Review, Ruling},
 };
 use byway_ebpf::address::family;
@@ -41,6 +41,7 @@ impl Agent {
         if !self.due.routing {
             return Ok(());
         }
+        self.retire_relay().await?;
         let Topology {
             layout, network, ..
         } = &self.topology;
@@ -49,7 +50,14 @@ impl Agent {
             .iter()
             .filter(|(_, role)| **role == Role::Exit)
             .map(|(ifindex, _)| *ifindex);
-        net::loosen_only(&exits.collect(), network, &self.netlink, &self.state).await?;
+        let relay = network.own_pair(RELAY).map(|[_, far]| far.index);
+        net::loosen_only(
+            &exits.chain(relay).collect(),
+            network,
+            &self.netlink,
+            &self.state,
+        )
+        .await?;
 
         let has_default = [family::V4, family::V6].map(|family| network.has_default_route(family));
         let unroutable: BTreeSet<IpNet> = self
@@ -58,7 +66,7 @@ impl Agent {
             .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
             .collect();
         let last_resort = LastResort(&self.netlink);
-        match network.last_resort_end(LAST_RESORT) {
+        match network.last_resort_end(LAST_RESORT_PAIR.near) {
             None if unroutable.is_empty() => {}
             Some(_) if unroutable.is_empty() => last_resort.remove(network).await?,
             Some(device) if self.hooks.complete.contains(&device.index) => {
@@ -66,7 +74,7 @@ impl Agent {
             }
             Some(_) => {}
             None => {
-                last_resort.add_device().await?;
+                self.netlink.add_pair(LAST_RESORT_PAIR).await?;
                 // The kernel announces the device, and the next pass hooks it.
                 self.due.network = true;
                 return Ok(());

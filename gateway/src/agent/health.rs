@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use byway_core::{
-    config::{Addressing, Destination, Host, Mode, Route, Via},
+    config::{Destination, Host, Mode, Route, Via},
     layout::Role,
     names::{MAX_LEARNED, MAX_LEARNED_PER_POD},
     plan::MAX_TEAM_RULES,
@@ -27,13 +27,19 @@ impl Agent {
             revision: self.revision,
             last_sync_at: self.cluster.last_sync(),
         };
+        let is_news = report != self.logged;
+        if is_news {
+            log_changes(&self.logged, &report);
+            self.logged = report.clone();
+        }
         if report == self.report {
             return Ok(());
         }
-        log_changes(&self.report, &report);
-        self.state
-            .write(&report)
-            .inspect_err(|error| tracing::error!("{error:#}"))?;
+        self.state.write(&report).inspect_err(|error| {
+            if is_news {
+                tracing::error!("{error:#}");
+            }
+        })?;
         self.report = report;
         Ok(())
     }
@@ -95,6 +101,7 @@ impl Agent {
         let warning = |message: String| Problem::warning(Place::default(), message);
         let mut problems = self.configuration.problems.clone();
         problems.extend(self.cluster.problems());
+        problems.extend_from_slice(&self.serving_problems);
         problems.extend(
             self.exits
                 .problems
@@ -162,10 +169,7 @@ impl Agent {
             );
             problems.push(Problem::warning(route.place.clone(), message));
         }
-        for route in routes
-            .iter()
-            .filter(|route| route.address == Addressing::Virtual && route.mode == Mode::Enforce)
-        {
+        for route in routes.iter().filter(|route| route.is_virtual()) {
             let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if !leases.has_every_family(name));
             let message = |name| {
                 format!(

@@ -6,13 +6,17 @@ use std::{
     sync::Arc,
 };
 
-use byway_core::{config::Config, matching::split_key};
+use byway_core::{
+    config::{Config, Route},
+    exits::Exits,
+    matching::split_key,
+};
 use tokio::sync::Semaphore;
 
 use super::{Event, Events, queries::Query};
 use crate::{
     datapath::OwnSockets,
-    dns::{self, Resolver, Upstream},
+    dns::{self, FailedOver, Resolver, Upstream},
 };
 
 const AT_ONCE_PER_LANE: usize = 32;
@@ -23,6 +27,8 @@ const AT_ONCE_FOR_PODS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
     Operator,
+    /// Names that only teams spell out, and that a wildcard of the operator's covers.
+    Shared,
     Teams,
     /// By generation.
     Asker(u32),
@@ -32,6 +38,7 @@ pub struct Lookups {
     /// From `--resolver`.
     chosen: Option<SocketAddr>,
     pub cluster_dns: Option<IpAddr>,
+    pub failed_over: FailedOver,
     own_sockets: OwnSockets,
     lanes: BTreeMap<Lane, Arc<Semaphore>>,
     all_pods: Arc<Semaphore>,
@@ -43,6 +50,7 @@ impl Lookups {
         Self {
             chosen,
             cluster_dns: None,
+            failed_over: FailedOver::default(),
             own_sockets,
             lanes: BTreeMap::new(),
             all_pods: Arc::new(Semaphore::new(AT_ONCE_FOR_PODS)),
@@ -61,33 +69,41 @@ impl Lookups {
             .map_or_else(dns::servers_of_resolv_conf, |server| vec![server])
     }
 
-    /// The resolver of `exit`, asked through it, or else the agent's own.
-    pub fn upstream(&self, exit: Option<&str>, config: &Config) -> Upstream {
-        let Some(name) = exit else {
-            return Upstream {
-                servers: self.own_servers(),
-                interface: None,
-            };
+    /// Notes the routes that have failed over to another exit with a resolver.
+    pub fn follow_exits(&mut self, routes: &[Route], exits: &Exits, config: &Config) {
+        let has_resolver = |name: &&String| {
+            config
+                .exits
+                .get(*name)
+                .is_some_and(|it| it.resolver.is_some())
         };
-        let exit = config.exits.get(name);
-        Upstream {
-            servers: exit.and_then(|exit| exit.resolver).into_iter().collect(),
-            interface: exit.map(|exit| exit.interface.clone()),
-        }
+        let asked = routes.iter().filter_map(|route| {
+            let own = route.resolver.as_ref()?;
+            let serving = exits.serving(route.exits()).filter(has_resolver);
+            Some((route, own, serving.unwrap_or(own)))
+        });
+        // A route that stays keeps its names from a wider one that has moved.
+        let has_moved = asked.clone().any(|(_, own, serving)| own != serving);
+        let asked = asked.filter(|_| has_moved);
+        self.failed_over = FailedOver(
+            asked
+                .map(|(route, _, it)| (route.clone(), it.clone()))
+                .collect(),
+        );
+    }
+
+    pub fn upstream(&self, key: &str, config: &Config) -> Upstream {
+        (self.failed_over).upstream(key, &config.exits, || self.own_servers())
     }
 
     /// For questions that are the cluster's, and came to the agent all the same.
     pub fn clusters_upstream(&self) -> Upstream {
-        Upstream {
-            servers: self
-                .cluster_dns()
-                .map_or_else(|| self.own_servers(), |server| vec![server]),
-            interface: None,
-        }
+        let cluster_dns = self.cluster_dns().map(|server| vec![server]);
+        Upstream::plain(cluster_dns.unwrap_or_else(|| self.own_servers()))
     }
 
     pub fn resolve(&mut self, key: String, lane: Lane, config: &Config) {
-        let resolver = self.resolver(self.upstream(split_key(&key).1, config));
+        let resolver = self.resolver(self.upstream(&key, config));
         self.spawn(lane, async move {
             let resolution = resolver.resolve(split_key(&key).0).await;
             Event::Resolved(key, resolution)

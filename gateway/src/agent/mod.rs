@@ -4,18 +4,21 @@ mod cleanup;
 mod cluster;
 mod configuration;
 mod consequences;
+mod exit_health;
 mod health;
 mod identities;
 mod lookups;
 mod naming;
+mod proxying;
 mod queries;
 mod reconcile;
+mod sharing;
 mod topology;
 
-use std::{future, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{future, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use byway_core::{identity::Attachment, names::Resolution};
+use byway_core::{identity::Attachment, names::Resolution, problem::Problem};
 use ipnet::IpNet;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -26,14 +29,17 @@ use tokio::{
 pub use self::cleanup::cleanup;
 use self::{cluster::Cluster, queries::Query, reconcile::Agent};
 use crate::{
-    admin::{self, Health, Listen},
+    admin::{self, Admin, Health},
     clock, cni,
     datapath::{self, Attach, Pins},
     dns::Response,
+    exits::Statement,
     file_watch,
     files::Files,
     kube, net,
+    proxy::Relay,
     state::{Lock, StateDir},
+    views::Node,
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -48,12 +54,15 @@ pub struct Options {
     pub resolver: Option<SocketAddr>,
     pub cluster_domain: String,
     pub cni_results: PathBuf,
-    pub health_listen: Option<Listen>,
+    pub admin: admin::Settings,
     pub search_domains: Vec<String>,
     pub virtual_pools: Vec<IpNet>,
     pub name_grace: Duration,
+    pub drain: Duration,
+    pub proxy_listen: Option<admin::Listen>,
     pub attach: Attach,
     pub uplinks: Vec<String>,
+    pub tailscale_sockets: Vec<PathBuf>,
     pub datapath: datapath::Options,
 }
 
@@ -65,6 +74,9 @@ enum Event {
     /// With the upstream's response, if it gave one.
     Forwarded(Box<(Query, Option<Response>)>),
     Attachments(Vec<Attachment>),
+    Testified(Box<Statement>),
+    /// What is wrong with the HTTP server.
+    Serving(Vec<Problem>),
     NetworkChanged,
     /// Time to look at what sends no event: tcx hooks, expiries, and anything that failed.
     Tick,
@@ -72,32 +84,40 @@ enum Event {
 
 type Events = mpsc::UnboundedSender<Event>;
 
-/// Returns on SIGTERM or SIGINT, and leaves the datapath running.
+/// Returns on SIGTERM or SIGINT, once proxied connections have drained, and leaves the datapath running.
 pub async fn run(options: Options, state: StateDir, pins: Pins) -> Result<()> {
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
+    let (relay, drain) = (Relay::start()?, options.drain);
     tokio::select! {
-        outcome = serve(options, state, pins) => return outcome,
+        outcome = serve(options, state, pins, relay.clone()) => return outcome,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; the routes stay in force until `byway cleanup`");
+    // The state folder is free by now, so the next agent need not wait for this.
+    tokio::select! {
+        () = relay.drain(drain) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
     Ok(())
 }
 
-async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
+async fn serve(options: Options, state: StateDir, pins: Pins, relay: Relay) -> Result<()> {
     let health = Health::default();
-    if let Some(listen) = options.health_listen {
-        admin::spawn(listen, health.clone())?;
-    }
+    let node = Node::new(state.clone(), pins.clone());
+    let mut admin = Admin::spawn(&options.admin, node, health.clone())?;
     let _ownership = take_ownership(&state, &health).await?;
     let network_changes = net::Changes::subscribe().context("cannot follow the node's network")?;
     let (events, mut inbox) = mpsc::unbounded_channel();
     follow_files(&options, events.clone())?;
     let cluster = Cluster::follow(&options.input, &state, events.clone()).await?;
-    let mut agent = Agent::start(options, state, pins, cluster, events)?;
+    let mut ledger = pin!(proxying::store_ledger(relay.clone(), state.clone()));
+    let mut agent = Agent::start(options, state, pins, cluster, relay, events)?;
+    admin.take_namespace(agent.cluster.namespace());
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -106,6 +126,8 @@ async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
             misses = agent.datapath.misses.next() => Some(Event::Asked(misses?.iter().filter_map(Query::of_miss).collect())),
             Some(event) = inbox.recv() => Some(event),
             changed = network_changes.next() => Some(changed.map(|()| Event::NetworkChanged)?),
+            problems = admin.problems() => Some(Event::Serving(problems)),
+            () = &mut ledger => None,
             _ = ticks.tick() => Some(Event::Tick),
             () = alarm(next_alarm) => None,
         };
@@ -122,6 +144,7 @@ async fn serve(options: Options, state: StateDir, pins: Pins) -> Result<()> {
         );
         agent.reconcile().await;
         health.beat(&agent.report.blockers);
+        admin.set_api_servers(&agent.cluster.view.api_endpoints);
         agent.cluster.set_ready(agent.report.blockers.is_empty());
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, mem::take, net::IpAddr, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
-    config::{Addressing, Destination, Mode, Route, Server},
+    config::{Destination, Route, Server},
     exits::Exits,
     matching::{reserved, split_key},
     names::{Demand, Directory, Holder, Leases, NameIndex, Names, Reply, Resolution, Scope},
@@ -99,10 +99,6 @@ fn holder_of(route: &Route, asker: u32) -> Holder {
     }
 }
 
-fn is_virtual(route: &Route) -> bool {
-    route.address == Addressing::Virtual && route.mode == Mode::Enforce
-}
-
 impl Agent {
     pub(super) fn take_resolution(&mut self, key: &str, resolution: Resolution, now: Duration) {
         let naming = &mut self.naming;
@@ -148,9 +144,12 @@ impl Agent {
             .iter()
             .filter(|route| route.team.is_none());
         let operators: BTreeSet<String> = operators.flat_map(Route::keys).collect();
+        let index = NameIndex::new(&self.configuration.routes, &[], &self.naming.scope);
         for key in due {
             let lane = if operators.contains(&key) {
                 Lane::Operator
+            } else if index.serves_operator(&key) {
+                Lane::Shared
             } else {
                 Lane::Teams
             };
@@ -187,33 +186,38 @@ impl Agent {
             if query.question.kind() == Kind::Other {
                 self.lookups.forward(
                     query,
-                    self.lookups
-                        .upstream(viewer.and_then(|route| route.resolver.as_deref()), config),
+                    self.lookups.upstream(
+                        &viewer.map_or(name.clone(), |route| route.key_of(&name)),
+                        config,
+                    ),
                 );
                 continue;
             }
             let key = viewer.map_or(name.clone(), |route| route.key_of(&name));
-            let needs_lookup =
-                viewer.is_none_or(|route| index.must_exist(route, &name) || is_virtual(route));
-            let demand = self
-                .naming
-                .names
-                .demand(&key, query.asker, needs_lookup, now);
+            let must_exist = viewer.is_none_or(|route| index.must_exist(route, &name));
+            let needs_address =
+                viewer.is_some_and(|route| route.is_virtual() && !route.leaves_names_to_proxy());
+            let demand =
+                self.naming
+                    .names
+                    .demand(&key, query.asker, must_exist || needs_address, now);
+            // Where a proxy can do without the address, a silent resolver delays only the first query.
+            let is_in_a_hurry = !must_exist
+                && viewer.is_some_and(Route::lets_proxy_resolve)
+                && !self.naming.leases.of(&name).is_empty();
             if matches!(demand, Demand::Lookup | Demand::Refresh) {
                 self.lookups
                     .resolve(key.clone(), Lane::Asker(query.asker), config);
             }
             self.naming.has_new_deadlines = true;
             match demand {
-                Demand::Lookup | Demand::Running => self
+                Demand::Lookup | Demand::Running if !is_in_a_hurry => self
                     .queries
                     .waiting
                     .entry(key)
                     .or_default()
                     .push((query, view)),
-                Demand::Nothing | Demand::Refresh | Demand::OverQuota => {
-                    self.queries.ready.push((query, view))
-                }
+                _ => self.queries.ready.push((query, view)),
             }
         }
         for (query, view) in &self.queries.ready {
@@ -222,13 +226,13 @@ impl Agent {
             let Some(route) = index
                 .viewer(name, *view)
                 .flatten()
-                .filter(|route| is_virtual(route))
+                .filter(|route| route.is_virtual())
             else {
                 continue;
             };
             let entry = self.naming.names.get(&route.key_of(name));
             let has_target = match route.to.as_ref().map(|to| &to.server) {
-                Some(Server::Name(target)) => self
+                Some(Server::Name(target)) if !route.lets_proxy_resolve() => self
                     .naming
                     .names
                     .get(&route.key_of(target))
@@ -268,12 +272,18 @@ impl Agent {
             .iter()
             .any(|server| is_local(server.ip()));
         let vital = &self.cluster.view.api_names;
-        if (answers_host, vital) != (naming.scope.answers_host, &naming.scope.vital) {
-            (naming.scope.answers_host, naming.scope.vital) = (answers_host, vital.clone());
+        let scope = Scope {
+            answers_host,
+            vital: vital.clone(),
+            exit_hosts: self.exit_health.known.hosts(),
+            ..naming.scope.clone()
+        };
+        if scope != naming.scope {
+            naming.scope = scope;
             naming.outdate_all();
         }
         naming.needs_storing |= naming.names.follow_targets(routes, now);
-        for route in routes.iter().filter(|route| is_virtual(route)) {
+        for route in routes.iter().filter(|route| route.is_virtual()) {
             for destination in &route.matches {
                 if let Destination::Name(name) = destination {
                     naming.needs_storing |= naming.leases.grant(
@@ -296,7 +306,8 @@ impl Agent {
                 let name = &query.question.name;
                 let viewer = directory.index.viewer(name, view);
                 let reply = viewer.map_or(Reply::Failure, |viewer| directory.reply(viewer, name));
-                if !matches!(&reply, Reply::Addresses(told) if !told.targets.is_empty()) {
+                if !matches!(&reply, Reply::Addresses(told) if !(told.targets.is_empty() && told.addresses.is_empty()))
+                {
                     fruitless.push(
                         viewer
                             .flatten()
@@ -371,7 +382,7 @@ impl Agent {
             index
                 .viewers(name)
                 .iter()
-                .any(|route| is_virtual(route) && naming.names.get(&route.key_of(name)).is_some())
+                .any(|route| route.is_virtual() && naming.names.get(&route.key_of(name)).is_some())
         };
         naming.leases.review(now, |name, address| {
             dialled.contains(&address) || is_told(name)

@@ -4,9 +4,10 @@ use std::{collections::BTreeSet, mem::take, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
-    exits::Exits,
+    exits::{Exits, Surroundings},
     ids::id_of,
     plan::{Inputs, Plan},
+    problem::Problem,
     tables::{Tables, Wanted, Write},
 };
 use ipnet::IpNet;
@@ -15,17 +16,22 @@ use super::{
     Event, Events, Options,
     cluster::{Change, Cluster},
     configuration::Configuration,
+    exit_health::ExitHealth,
     identities::PodIdentities,
     lookups::Lookups,
     naming::Naming,
+    proxying::Proxying,
     queries::Queries,
+    sharing::Sharing,
     topology::Topology,
 };
 use crate::{
     clock,
     datapath::{Datapath, Hooks, Pins},
     net::Netlink,
-    report::Report,
+    proxy::Relay,
+    report::{Report, Setup},
+    secrets::Secrets,
     state::{Lock, NodeChanges, StateDir},
 };
 
@@ -55,6 +61,8 @@ pub struct Agent {
     pub(super) configuration: Configuration,
     pub(super) cluster: Cluster,
     pub(super) naming: Naming,
+    pub(super) proxying: Proxying,
+    pub(super) sharing: Sharing,
     pub(super) queries: Queries,
     /// Of the last plan.
     pub(super) never_captured: BTreeSet<IpNet>,
@@ -62,9 +70,13 @@ pub struct Agent {
     pub(super) identities: PodIdentities,
     pub(super) plan: Plan,
     pub(super) exits: Exits,
+    pub(super) exit_health: ExitHealth,
     pub(super) datapath: Datapath,
     pub(super) hooks: Hooks,
     pub(super) report: Report,
+    /// Ahead of `report` while that cannot be written, so that no line is logged at each try.
+    pub(super) logged: Report,
+    pub(super) serving_problems: Vec<Problem>,
     /// Whether this agent's programs have taken the place of any that were there.
     pub(super) is_in_force: bool,
     pub(super) failure: Option<String>,
@@ -85,6 +97,7 @@ impl Agent {
         state: StateDir,
         pins: Pins,
         cluster: Cluster,
+        relay: Relay,
         events: Events,
     ) -> Result<Self> {
         let revision = state.read_or_set_aside::<Report>().revision;
@@ -95,6 +108,11 @@ impl Agent {
             ..Report::default()
         };
         state.write(&report)?;
+        state.write(&Setup {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            uplinks: options.uplinks.clone(),
+            virtual_pools: options.virtual_pools.clone(),
+        })?;
         let running = state.announce_running()?;
         let datapath = Datapath::load(&pins, &options.datapath)?;
         state.read_or_set_aside::<NodeChanges>();
@@ -108,7 +126,18 @@ impl Agent {
         Ok(Self {
             configuration: Configuration::resume(&state, &cluster.view),
             naming: Naming::resume(&options, &state),
+            exit_health: ExitHealth::start(
+                &options,
+                &state,
+                cluster.home(),
+                datapath.own_sockets.clone(),
+                Secrets::spawn(cluster.namespace())?,
+                relay.clone(),
+                events.clone(),
+            )?,
             queries: Queries::new(datapath.agent_port, events),
+            sharing: Sharing::start(options.proxy_listen, &relay, &datapath)?,
+            proxying: Proxying::new(&pins, relay)?,
             never_captured: BTreeSet::new(),
             topology: Topology::resume(&pins, &datapath.flows)?,
             identities: PodIdentities::resume(&state),
@@ -124,6 +153,7 @@ impl Agent {
                 report: true,
                 ..Due::default()
             },
+            serving_problems: Vec::new(),
             is_in_force: false,
             failure: None,
             has_new_text: false,
@@ -133,6 +163,7 @@ impl Agent {
             state,
             pins,
             datapath,
+            logged: report.clone(),
             report,
             revision,
         })
@@ -141,7 +172,11 @@ impl Agent {
     pub(super) fn take_in(&mut self, event: Event) {
         self.due.report |= !matches!(
             event,
-            Event::Tick | Event::Resolved(..) | Event::Asked(_) | Event::Forwarded(_)
+            Event::Tick
+                | Event::Resolved(..)
+                | Event::Asked(_)
+                | Event::Forwarded(_)
+                | Event::Testified(_)
         );
         match event {
             Event::Files(files) => self.configuration.take_files(files),
@@ -168,11 +203,17 @@ impl Agent {
                 self.due.hooks = true;
                 self.due.tables = true;
             }
+            Event::Testified(statement) => {
+                self.due.tables |= self.exit_health.hear(*statement);
+                self.due.plan |= self.exit_health.known.hosts() != self.naming.scope.exit_hosts;
+            }
+            Event::Serving(problems) => self.serving_problems = problems,
             Event::NetworkChanged => self.due.network = true,
             Event::Tick => {
                 self.ticks += 1;
                 self.identities.tick();
                 self.due.chores = true;
+                self.due.tables |= self.exit_health.known.lapse(clock::now());
                 self.due.review |= take(&mut self.due.second_review);
                 self.due.hooks |= self.hooks.tick();
             }
@@ -275,6 +316,7 @@ impl Agent {
             } = &self.configuration;
             self.naming.names.track(routes.iter().chain(outgoing), now);
             self.naming.outdate_all();
+            self.exit_health.follow(&self.configuration.config.exits);
             self.has_new_text = true;
             (self.due.layout, self.due.counters, self.due.plan) = (true, true, true);
         }
@@ -290,6 +332,9 @@ impl Agent {
         if self.due.network {
             self.topology.network = self.netlink.network().await?;
             (self.due.network, self.due.layout) = (false, true);
+        }
+        if self.due.layout {
+            self.provide_relay().await?;
         }
         let is_laid_out_anew = take(&mut self.due.layout);
         if is_laid_out_anew {
@@ -312,6 +357,8 @@ impl Agent {
         cluster.extend(self.cluster.view.ranges());
         self.never_captured = protected.iter().chain(&cluster).copied().collect();
         self.prepare_names(now);
+        self.inform_relay();
+        self.share_names();
         self.plan = Plan::compile(&Inputs {
             routes: &self.configuration.routes,
             outgoing: &self.configuration.outgoing,
@@ -331,22 +378,36 @@ impl Agent {
         }
         // Before the first attach nothing reads these tables, and exits get their hooks first.
         let is_hooked = |ifindex| !self.is_in_force || self.hooks.complete.contains(&ifindex);
-        let exits = Exits::of(
+        let around = Surroundings {
+            network: &self.topology.network,
+            is_hooked: &is_hooked,
+            relay_port: self.proxying.port(),
+            now,
+        };
+        let exits = Exits::judge(
             &self.configuration.config,
-            &self.topology.network,
-            is_hooked,
+            &mut self.exit_health.known,
+            &around,
         );
-        if exits.up != self.exits.up {
+        if !exits.up.keys().eq(self.exits.up.keys()) {
             // Answers hold only the families that an exit carries.
             self.naming.outdate_all();
         }
         self.exits = exits;
+        self.lookups.follow_exits(
+            &self.configuration.routes,
+            &self.exits,
+            &self.configuration.config,
+        );
         self.identities.update(&self.topology, self.cluster.pods());
         let (sources, uplinks) = (
             self.identities.sources(&self.topology),
-            self.topology
-                .uplinks(self.naming.leases.iter().next().is_some()),
+            self.topology.uplinks(
+                &self.configuration.config,
+                self.naming.leases.iter().next().is_some(),
+            ),
         );
+        self.share_rules(&sources);
         let writes = self.tables.advance(
             &Wanted {
                 plan: &self.plan,
@@ -425,6 +486,8 @@ impl Agent {
         self.configuration.store(&self.state)?;
         self.identities.store(&self.state)?;
         self.cluster.store(&self.state)?;
+        self.exit_health.store(&self.state)?;
+        self.sharing.store(&self.state)?;
         self.naming.store(&self.state)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use byway_core::{
     config::Config,
     layout::{Layout, Role},
-    network::{Framing, Network},
+    network::{Framing, Network, RELAY},
     ownership::{Claims, Owner, Owners},
 };
 use byway_ebpf::{flow::side, routing::Uplink};
@@ -125,7 +125,7 @@ impl Topology {
         self.owners != before
     }
 
-    pub fn uplinks(&self, has_stand_ins: bool) -> BTreeMap<u32, Uplink> {
+    pub fn uplinks(&self, config: &Config, has_stand_ins: bool) -> BTreeMap<u32, Uplink> {
         let uplink = |(ifindex, role): (&u32, &Role)| {
             let link = self
                 .network
@@ -143,6 +143,10 @@ impl Topology {
                     link_header_len,
                     has_flows: (*role == Role::Exit || has_stand_ins).into(),
                     is_last_resort: (*role == Role::LastResort).into(),
+                    is_exclusive: (config.exits.values())
+                        .any(|exit| exit.exclusive && exit.interface == link.name)
+                        .into(),
+                    is_relay: (*role == Role::Exit && link.name == RELAY.near).into(),
                 },
             ))
         };

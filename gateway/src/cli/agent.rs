@@ -15,9 +15,8 @@ use ipnet::IpNet;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use super::{Node, block_on};
+use super::{Node, block_on, output::Format, serving};
 use crate::{
-    admin::Listen,
     agent::{self, Input, Options},
     datapath::{self, Attach},
     dns, kube,
@@ -58,9 +57,8 @@ pub struct Args {
     /// The DNS server for routed names [default: cluster DNS, else resolv.conf]
     #[arg(long, value_name = "ADDR", value_parser = parse_resolver)]
     resolver: Option<SocketAddr>,
-    /// Serve /healthz and /readyz here; :PORT is every address
-    #[arg(long, value_name = "ADDR")]
-    health_listen: Option<Listen>,
+    #[command(flatten)]
+    serving: serving::Args,
     /// A search domain of the pods, beyond the cluster's [default: those of resolv.conf]
     #[arg(long, value_name = "DOMAIN", value_parser = config::parse_name)]
     search_domain: Vec<String>,
@@ -70,6 +68,12 @@ pub struct Args {
     /// Keep routing an address this long after its name has lost it
     #[arg(long, value_name = "SECONDS", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
     name_grace: u32,
+    /// On SIGTERM, give proxied connections this long to end
+    #[arg(long, value_name = "SECONDS", default_value_t = 5)]
+    drain: u16,
+    /// Serve SOCKS5 and HTTP proxy here, to this node's pods, for routes with `door: true`; :PORT is every address
+    #[arg(long, value_name = "ADDR")]
+    proxy_listen: Option<crate::admin::Listen>,
     /// The most flows at once
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
     max_flows: u32,
@@ -85,9 +89,15 @@ pub struct Args {
     /// An interface that does not lead to pods, where byway takes it for one that does
     #[arg(long, value_name = "NAME")]
     uplink: Vec<String>,
+    /// A tailscaled to ask for its login state, beside /var/run/tailscale/tailscaled.sock
+    #[arg(long, value_name = "PATH")]
+    tailscale_socket: Vec<PathBuf>,
     /// error, warn, info or debug; debug also logs each new flow and each drop
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: Level,
+    /// How to write the log, which goes to stderr
+    #[arg(long, value_name = "FORMAT", value_enum, default_value = "text")]
+    log_format: Format,
 }
 
 pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
@@ -95,8 +105,12 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
     args.config = args.config.map(std::path::absolute).transpose()?;
     // Libraries stay quiet: their failures reach the report, and their debug lines may hold secrets.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), args.log);
+    let lines = fmt::layer().with_writer(io::stderr).with_target(false);
     tracing_subscriber::registry()
-        .with(fmt::layer().with_writer(io::stderr).with_target(false))
+        .with(match args.log_format {
+            Format::Text => lines.boxed(),
+            Format::Json => lines.json().flatten_event(true).boxed(),
+        })
         .with(ours)
         .init();
     let on_node = args
@@ -105,13 +119,11 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         .map(|name| format!(" on {}", crate::text::plain(name)))
         .unwrap_or_default();
     tracing::info!("byway {} is starting{on_node}", env!("CARGO_PKG_VERSION"));
+    let node_name = (args.node_name.filter(|name| !name.is_empty())).unwrap_or_else(host_name);
     let cluster = || {
         Input::Cluster(kube::Settings {
             namespace: args.namespace,
-            node_name: args
-                .node_name
-                .filter(|name| !name.is_empty())
-                .unwrap_or_else(host_name),
+            node_name: node_name.clone(),
             teams: args.teams,
             services: args.services.then(|| ServiceSettings {
                 cluster_domain: args.cluster_domain.clone(),
@@ -131,7 +143,7 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         .collect();
     let options = Options {
         input: args.config.map_or_else(cluster, Input::Files),
-        health_listen: args.health_listen,
+        admin: args.serving.into_settings(node_name),
         resolver: args.resolver,
         cluster_domain: args.cluster_domain,
         cni_results: args.cni_results,
@@ -143,17 +155,26 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         // Of two pools in one family, the first is used until it is full.
         virtual_pools: [&args.virtual_pool[..], &default_pools].concat(),
         name_grace: Duration::from_secs(args.name_grace.into()),
+        proxy_listen: args.proxy_listen,
+        drain: Duration::from_secs(args.drain.into()),
         attach: args.attach,
         uplinks: args.uplink,
+        tailscale_sockets: args.tailscale_socket,
         datapath: datapath::Options {
             max_flows: args.max_flows,
             tcp_idle_seconds: args.tcp_idle,
             udp_idle_seconds: args.udp_idle,
             debug: args.log >= Level::DEBUG,
+            door_port: args.proxy_listen.map(crate::admin::Listen::port),
         },
     };
-    block_on(agent::run(options, node.state, node.pins))?;
-    Ok(ExitCode::SUCCESS)
+    match block_on(agent::run(options, node.state, node.pins)) {
+        Err(error) if args.log_format == Format::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        outcome => outcome.map(|()| ExitCode::SUCCESS),
+    }
 }
 
 /// In lower case, as the kubelet names its Node.

@@ -97,7 +97,7 @@ fn several_namespaces<'a>(configmaps: impl Iterator<Item = &'a String>) -> Optio
     })
 }
 
-fn gather(paths: &[PathBuf]) -> Files {
+pub(super) fn gather(paths: &[PathBuf]) -> Files {
     let mut all = Files::default();
     for path in paths.iter().collect::<BTreeSet<_>>() {
         if path == Path::new("-") {

@@ -1,22 +1,33 @@
 //! The command line.
 
 mod agent;
+mod bugreport;
 mod check;
+mod completion;
+mod doctor;
+mod examples;
 mod exits;
+mod explain;
 mod flows;
+mod follow;
+mod keys;
+mod manual;
 mod names;
 mod output;
+mod plugin;
+mod programs;
 mod routes;
+mod serving;
 mod status;
 mod uninstall;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use output::Format;
 
-use crate::{datapath::Pins, state::StateDir};
+use crate::{datapath::Pins, state::StateDir, views::Node};
 
 /// A transparent egress gateway for Kubernetes.
 #[derive(Parser)]
@@ -61,12 +72,24 @@ enum Command {
     Exits,
     /// Show the names that the kernel answers
     Names,
-    /// Show the open flows
-    Flows,
+    /// Show the open flows, or follow them as they open, close and are refused
+    Flows(follow::Args),
+    /// Show which route and exit a connection would get, and why
+    Explain(Box<explain::Args>),
+    /// Examine this node, with or without an agent, and give the fix for each problem
+    Doctor(doctor::Args),
+    /// Write one archive for a bug report, with no secrets
+    Bugreport(bugreport::Args),
     /// Remove all that byway put on this node, and reset the flows
     Cleanup,
     /// Stop a cluster's agents, and run `cleanup` on every node
     Uninstall(uninstall::Args),
+    /// Issue each node its own Tailscale key, from an OAuth client
+    Keys(Box<keys::Args>),
+    /// Print a shell's completions
+    Completion { shell: clap_complete::Shell },
+    /// Write the man pages, the kubectl plugin's too, into a folder
+    Man { folder: PathBuf },
     /// Do nothing until SIGTERM
     #[command(hide = true)]
     Idle,
@@ -75,37 +98,36 @@ enum Command {
     MountBpffs { at: PathBuf },
 }
 
-/// The two folders that tie a command to one agent.
-struct Node {
-    state: StateDir,
-    pins: Pins,
+pub fn run() -> ExitCode {
+    programs::run().unwrap_or_else(|error| {
+        // By line, since the verifier's log may be in it.
+        let lines: Vec<String> = format!("{error:#}").lines().map(output::plain).collect();
+        eprintln!("error: {}", lines.join("\n  "));
+        ExitCode::FAILURE
+    })
 }
 
-pub fn run() -> ExitCode {
-    let cli = Cli::parse();
-    let node = Node {
-        state: StateDir::new(&cli.state_dir),
-        pins: Pins::new(&cli.pin_dir),
-    };
-    let outcome = match cli.command {
+fn run_byway(cli: Cli) -> Result<ExitCode> {
+    let node = Node::new(StateDir::new(&cli.state_dir), Pins::new(&cli.pin_dir));
+    match cli.command {
         Command::Agent(args) => agent::run(*args, node),
         Command::Check(args) => check::run(&args, cli.output),
         Command::Status => status::run(&node, cli.output),
         Command::Routes => routes::run(&node, cli.output),
         Command::Exits => exits::run(&node, cli.output),
         Command::Names => names::run(&node, cli.output),
-        Command::Flows => flows::run(&node, cli.output),
+        Command::Flows(args) => flows::run(&node, &args, cli.output),
+        Command::Explain(args) => explain::run(*args, &node, cli.output),
+        Command::Doctor(args) => doctor::run(&args, &node, cli.output),
+        Command::Bugreport(args) => bugreport::run(args, &node, cli.output),
         Command::Cleanup => cleanup(&node, cli.output),
+        Command::Keys(args) => keys::run(*args),
         Command::Uninstall(args) => uninstall::run(args, cli.output),
+        Command::Completion { shell } => completion::print(shell, Cli::command()),
+        Command::Man { folder } => manual::write(&folder, programs::all()),
         Command::Idle => uninstall::idle(),
         Command::MountBpffs { at } => uninstall::mount_bpffs(&at),
-    };
-    outcome.unwrap_or_else(|error| {
-        // By line, since the verifier's log may be in it.
-        let lines: Vec<String> = format!("{error:#}").lines().map(output::plain).collect();
-        eprintln!("error: {}", lines.join("\n  "));
-        ExitCode::FAILURE
-    })
+    }
 }
 
 fn cleanup(node: &Node, format: Format) -> Result<ExitCode> {

@@ -11,7 +11,7 @@ use byway_core::problem::{Problem, Severity};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
-pub use crate::text::plain;
+pub use crate::text::{plain, plain_json, size, some_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -28,7 +28,12 @@ pub fn print(line: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&serde_json::to_string_pretty(value)?)
+    print(&plain_json(&serde_json::to_string_pretty(value)?))
+}
+
+/// A diagnostic.
+pub fn warn(text: &str) {
+    let _ = writeln!(io::stderr(), "warning: {}", plain(text));
 }
 
 /// Prints `rows` as JSON, or as a table with one line for each.
@@ -40,40 +45,25 @@ pub fn print_rows<T: Serialize, const COLUMNS: usize>(
 ) -> Result<ExitCode> {
     match format {
         Format::Json => print_json(&rows)?,
-        Format::Text => {
-            let mut table = Table::new();
-            table.load_style(presets::NOTHING).set_header(header);
-            table.add_rows(rows.iter().map(|row| cells(row).map(|cell| plain(&cell))));
-            for column in table.column_iter_mut() {
-                column.set_padding((0, 3));
-            }
-            print(&table.trim_fmt())?;
-        }
+        Format::Text => print_table(header, rows.iter().map(cells))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// The first few, so that a route with thousands of destinations stays one line.
-pub fn some_of<T: ToString>(items: &[T]) -> String {
-    const SHOWN: usize = 4;
-    let mut words: Vec<String> = items.iter().take(SHOWN).map(T::to_string).collect();
-    match items.len() {
-        0 => words.push("-".to_owned()),
-        1..=SHOWN => {}
-        len => words.push(format!("+{}", len - SHOWN)),
+pub fn print_table<'a>(
+    header: impl IntoIterator<Item = &'a str>,
+    rows: impl Iterator<Item = impl IntoIterator<Item = String>>,
+) -> Result<()> {
+    let mut table = Table::new();
+    let header: Vec<_> = header.into_iter().collect();
+    table.load_style(presets::NOTHING).set_header(header);
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| plain(&cell)).collect::<Vec<_>>());
     }
-    words.join(",")
-}
-
-pub fn size(bytes: u64) -> String {
-    match bytes.checked_ilog2().unwrap_or(0) / 10 {
-        0 => format!("{bytes}B"),
-        power => format!(
-            "{:.1}{}iB",
-            bytes as f64 / (1u64 << (10 * power)) as f64,
-            char::from(b"KMGTPE"[power as usize - 1])
-        ),
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
     }
+    print(&table.trim_fmt())
 }
 
 pub fn problem_line(problem: &Problem) -> String {

@@ -1,35 +1,21 @@
 //! `byway status`.
 
-use std::{collections::BTreeMap, process::ExitCode};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use byway_core::layout::Role;
 use byway_ebpf::reason::Reason;
-use serde::Serialize;
 
-use super::{
-    Node,
-    output::{self, Format, plain},
-};
+use super::output::{self, Format, plain};
 use crate::{
     clock,
-    datapath::{Attach, Inspector, has_expired},
-    report::Report,
+    datapath::Attach,
+    proxy::Tally,
+    views::{
+        Node,
+        status::{Status, gather},
+    },
 };
-
-#[derive(Serialize)]
-struct Status {
-    running: bool,
-    ready: bool,
-    /// Whether the kernel holds a datapath, with or without an agent.
-    in_force: bool,
-    #[serde(flatten)]
-    report: Report,
-    last_sync_age_seconds: Option<u64>,
-    drops: BTreeMap<&'static str, u64>,
-    flows: u64,
-    max_flows: u32,
-}
 
 pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
     let status = gather(node)?;
@@ -44,53 +30,7 @@ pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
     })
 }
 
-fn gather(node: &Node) -> Result<Status> {
-    let (running, in_force) = (node.state.is_agent_running(), node.pins.are_in_use()?);
-    let mut report: Report = node.state.read()?;
-    if !running {
-        let effect = if in_force {
-            "the kernel carries on with its last routes"
-        } else {
-            "nothing is captured"
-        };
-        report.blockers = vec![format!(
-            "no agent is running with {}; {effect}",
-            node.state.path().display()
-        )];
-    } else if !in_force && report.blockers.is_empty() {
-        report.blockers = vec![format!(
-            "nothing is pinned in {}; give the --pin-dir that the agent uses",
-            node.pins.root().display()
-        )];
-    }
-    let ready = report.blockers.is_empty();
-    let mut status = Status {
-        running,
-        ready,
-        in_force,
-        last_sync_age_seconds: report
-            .last_sync_at
-            .map(|at| clock::unix_seconds().saturating_sub(at)),
-        report,
-        drops: BTreeMap::new(),
-        flows: 0,
-        max_flows: 0,
-    };
-    if in_force {
-        let kernel = Inspector::open(&node.pins)?;
-        let (flows, now) = (kernel.flows()?, clock::now());
-        flows.for_each(|_, flow| status.flows += u64::from(!has_expired(flow, now)))?;
-        status.max_flows = flows.header()?.max_flows;
-        status.drops = kernel
-            .drops()?
-            .into_iter()
-            .map(|(reason, count)| (reason.name(), count))
-            .collect();
-    }
-    Ok(status)
-}
-
-fn lines(status: &Status) -> Vec<String> {
+pub fn lines(status: &Status) -> Vec<String> {
     let report = &status.report;
     let mut lines: Vec<String> = report
         .blockers
@@ -130,6 +70,27 @@ fn lines(status: &Status) -> Vec<String> {
         }
     ));
     lines.push(format!("flows    {} of {}", status.flows, status.max_flows));
+    if status.relayed > 0 || !status.relay_failures.is_empty() {
+        lines.push(format!(
+            "relayed  {} of {}",
+            status.relayed, status.max_relayed
+        ));
+    }
+    for (exit, tallies) in &status.relay_failures {
+        for Tally { count, last, .. } in tallies.values() {
+            let (target, age) = (
+                &last.attempt.target,
+                clock::unix_seconds().saturating_sub(last.at),
+            );
+            lines.push(plain(&format!(
+                "failed   {count} via {exit}, last to {target} {age} s ago: {}",
+                last.failure
+            )));
+        }
+    }
+    for (reason, count) in &status.door_refusals {
+        lines.push(format!("door     refused {count}: {}", plain(reason)));
+    }
     for reason in Reason::ALL {
         if let Some(count @ 1..) = status.drops.get(reason.name()) {
             lines.push(format!(

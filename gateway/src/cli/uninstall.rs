@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     datapath::is_on_bpffs,
-    kube::uninstall::{Nodes, clean_nodes},
+    kube::uninstall::{Nodes, Outcome, clean_nodes},
 };
 
 #[derive(clap::Args)]
@@ -41,16 +41,7 @@ pub fn run(args: Args, format: Format) -> Result<ExitCode> {
     let patience = Duration::from_secs(args.timeout.into());
     let namespace = args.namespace.as_deref();
     let outcome = block_on(clean_nodes(namespace, &args.daemonset, nodes, patience))?;
-    match format {
-        Format::Json => output::print_json(&outcome)?,
-        Format::Text => {
-            for late in &outcome.unfinished {
-                output::print(&plain(&format!("{}: {}", late.node, late.reason)))?;
-            }
-            let (cleaned, nodes) = (outcome.cleaned, outcome.nodes);
-            output::print(&format!("nodes cleaned: {cleaned} of {nodes}"))?;
-        }
-    }
+    print(&outcome, format)?;
     if outcome.finished {
         return Ok(ExitCode::SUCCESS);
     }
@@ -59,6 +50,20 @@ pub fn run(args: Args, format: Format) -> Result<ExitCode> {
         args.timeout
     );
     Ok(ExitCode::FAILURE)
+}
+
+pub fn print(outcome: &Outcome, format: Format) -> Result<()> {
+    if format == Format::Json {
+        return output::print_json(outcome);
+    }
+    for warning in &outcome.warnings {
+        output::warn(warning);
+    }
+    for late in &outcome.unfinished {
+        output::print(&plain(&format!("{}: {}", late.node, late.reason)))?;
+    }
+    let (cleaned, nodes) = (outcome.cleaned, outcome.nodes);
+    output::print(&format!("nodes cleaned: {cleaned} of {nodes}"))
 }
 
 /// A DaemonSet's pod must stay up to count as done.

@@ -1,14 +1,14 @@
 //! The pinned flow table: its format, its flows, and commands to it.
 
-use std::{fs, os::fd::AsFd, time::Duration};
+use std::{fs, net::SocketAddr, os::fd::AsFd, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use aya::{
-    maps::{Array, MapData},
+    maps::{Array, HashMap, MapData},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use byway_ebpf::{
-    address::{Address, Tuple, family},
+    address::{Address, Tuple, family, protocol},
     control::{Command, operation},
     flow::{self, Flow, side, slot},
 };
@@ -23,6 +23,7 @@ pub struct FlowTable {
     flows: Array<MapData, Plain<Flow>>,
     raw_flows: MapData,
     index: MapData,
+    slots: HashMap<MapData, Plain<Tuple>, u32>,
 }
 
 impl FlowTable {
@@ -71,11 +72,36 @@ impl FlowTable {
             raw_flows: open_sized::<u32, Flow>(pins, "FLOWS")?,
             index: open_sized::<Tuple, u32>(pins, "FLOW_INDEX")?,
             flows: pins.open("FLOWS")?.try_into()?,
+            slots: pins.open("FLOW_INDEX")?.try_into()?,
         })
     }
 
     pub fn header(&self) -> Result<flow::FlowTable> {
         Ok(self.header.get(&0, 0)?.0)
+    }
+
+    /// The TCP flow that arrives at `local` from `peer`.
+    pub fn arriving(&self, peer: SocketAddr, local: SocketAddr) -> Option<Flow> {
+        let (source, destination) = (local.ip().to_canonical(), peer.ip().to_canonical());
+        let reply = Tuple {
+            source: source.into(),
+            destination: destination.into(),
+            source_port: local.port(),
+            destination_port: peer.port(),
+            protocol: protocol::TCP,
+            family: family::of(source),
+            side: side::REPLY,
+            reserved: 0,
+        };
+        let flow = self
+            .flows
+            .get(&self.slots.get(&Plain(reply), 0).ok()?, 0)
+            .ok()?
+            .0;
+        // The slot may have changed hands between the two reads.
+        let sender = flow.translated.sender();
+        (flow.state == slot::LIVE && sender == SocketAddr::new(destination, peer.port()))
+            .then_some(flow)
     }
 
     /// Visits each flow that holds a slot, also those that have expired.

@@ -166,7 +166,7 @@ impl Hooks {
 }
 
 /// A short-lived pod's interface may go between listing it and hooking it.
-fn is_gone(error: &anyhow::Error) -> bool {
+pub(super) fn is_gone(error: &anyhow::Error) -> bool {
     error
         .root_cause()
         .downcast_ref::<std::io::Error>()

@@ -16,10 +16,11 @@ use ipnet::IpNet;
 
 use super::{
     FlowTable, Pins,
+    journal::Journal,
     typed::{Hash, Trie},
 };
 
-pub struct Inspector<'a>(&'a Pins);
+pub struct Inspector<'a>(pub(super) &'a Pins);
 
 impl<'a> Inspector<'a> {
     pub fn open(pins: &'a Pins) -> Result<Self> {
@@ -33,6 +34,10 @@ impl<'a> Inspector<'a> {
 
     pub fn flows(&self) -> Result<FlowTable> {
         FlowTable::open(self.0)
+    }
+
+    pub fn journal(&self) -> Result<Journal> {
+        Journal::open(self.0)
     }
 
     pub fn sources(&self) -> Result<Vec<(Prefix, Source)>> {

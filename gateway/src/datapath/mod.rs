@@ -1,12 +1,17 @@
 //! The eBPF programs and their maps. This is the only module that uses aya.
 
 mod debug_log;
+mod examine;
 mod flow_table;
 mod hooks;
 mod inspect;
+mod journal;
+mod knocks;
+mod lookup;
 mod misses;
 mod pins;
 mod programs;
+mod sieve;
 mod sys;
 mod tcx;
 mod typed;
@@ -30,21 +35,28 @@ use byway_ebpf::{
     address::Address,
     dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
     flow::slots_for,
-    routing::{Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink},
+    routing::{
+        Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink,
+        socket_use,
+    },
     settings::{ALL_PORTS, FIRST_PORT, Settings},
 };
 
 pub use self::{
+    examine::{Occupant, occupants, try_loading},
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Attach, Hooks, remove_hooks},
     inspect::Inspector,
+    knocks::Knocks,
     misses::Misses,
     pins::{Pins, is_on_bpffs},
     programs::Programs,
+    tcx::is_supported as has_tcx,
 };
 use self::{
     misses::Beacon,
     pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
+    sieve::Sieve,
     typed::{Hash, Plain, Trie},
 };
 
@@ -57,6 +69,7 @@ pub struct Options {
     pub tcp_idle_seconds: u32,
     pub udp_idle_seconds: u32,
     pub debug: bool,
+    pub door_port: Option<u16>,
 }
 
 /// Newly loaded programs with empty tables of their own, and the node's one flow table.
@@ -66,6 +79,7 @@ pub struct Datapath {
     pub control: Control,
     pub own_sockets: OwnSockets,
     pub misses: Misses,
+    pub knocks: Knocks,
     /// Where steered DNS over TCP goes.
     pub agent_port: u16,
     _beacon: Beacon,
@@ -81,6 +95,7 @@ pub struct Datapath {
 }
 
 struct Tables {
+    sieve: Sieve,
     destinations: Trie<Prefix, 20, Destination>,
     rules: Trie<RuleKey, 12, Rule>,
     next_hops: Trie<Prefix, 20, Address>,
@@ -106,7 +121,8 @@ impl Datapath {
             skipped_ports_first: *skipped.start(),
             skipped_ports_len: skipped.len() as u16,
             agent_port: beacon.port()?,
-            padding: [0; 3],
+            door_port: options.door_port.unwrap_or_default(),
+            padding: [0; 2],
         });
         let log_level: u8 = if options.debug { u8::MAX } else { 0 };
 
@@ -132,6 +148,7 @@ impl Datapath {
             debug_log::forward(&mut ebpf)?;
         }
         let tables = Tables {
+            sieve: Sieve::new(duplicate(&ebpf, "SIEVE")?)?,
             destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
             rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
             next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
@@ -142,6 +159,7 @@ impl Datapath {
             uplinks: Hash::new(duplicate(&ebpf, "UPLINKS")?)?,
         };
         let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
+        let knocks = Knocks::new(duplicate(&ebpf, "KNOCKS")?)?;
         let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
         let heartbeat = duplicate(&ebpf, "HEARTBEAT")?.try_into()?;
         let mut programs = Programs::load(ebpf)?;
@@ -151,6 +169,7 @@ impl Datapath {
             flows: FlowTable::open(pins)?,
             own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
             misses,
+            knocks,
             agent_port: beacon.port()?,
             _beacon: beacon,
             heartbeat,
@@ -169,7 +188,12 @@ impl Datapath {
             let tables = &mut self.tables;
             match *write {
                 Write::Rule(key, value) => tables.rules.write(key, value),
-                Write::Destination(key, value) => tables.destinations.write(key, value),
+                Write::Destination(key, value) => {
+                    if value.is_some_and(|it| it != Destination::default()) {
+                        tables.sieve.admit(&key)?;
+                    }
+                    tables.destinations.write(key, value)
+                }
                 Write::Pattern(ref key, value) => tables.patterns.write(**key, value),
                 Write::Answer(ref key, ref value) => {
                     tables.answers.write(**key, value.as_deref().copied())
@@ -264,10 +288,19 @@ pub struct OwnSockets(Arc<Mutex<Hash<u64, u8>>>);
 
 impl OwnSockets {
     pub fn add(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        self.note(socket, socket_use::AGENT)
+    }
+
+    /// For one that follows the node's routing on a pod's behalf.
+    pub fn add_for_pod(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        self.note(socket, socket_use::FOR_POD)
+    }
+
+    fn note(&self, socket: BorrowedFd<'_>, socket_use: u8) -> Result<()> {
         let cookie = rustix::net::sockopt::socket_cookie(socket)?;
         self.0
             .lock()
             .unwrap_or_else(std::sync::PoisonError::into_inner)
-            .write(cookie, Some(1))
+            .write(cookie, Some(socket_use))
     }
 }

@@ -11,7 +11,7 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 11] = [
+pub const KEPT_MAPS: [&str; 13] = [
     "ROUTE_COUNTERS",
     "DROPS",
     "TICKETS",
@@ -23,6 +23,8 @@ pub const KEPT_MAPS: [&str; 11] = [
     "OBSERVED",
     "DNS_SERVERS",
     "OWN_SOCKETS",
+    "JOURNAL",
+    "JOURNAL_STATE",
 ];
 /// Each agent fills its own, and pins them for the CLI to read.
 pub const DERIVED_MAPS: [&str; 8] = [

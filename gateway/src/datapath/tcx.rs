@@ -5,6 +5,7 @@ use std::{fs, os::fd::AsFd, path::PathBuf};
 use anyhow::Result;
 
 use super::{
+    Occupant,
     pins::{self, Pins},
     programs::Programs,
     sys::{self, Link},
@@ -45,6 +46,17 @@ pub fn ensure(
     let new = Link::attach_first(program, point.ifindex, point.direction)?;
     Pins::replace(&path, |path| new.pin(path))?;
     Ok(old.map_or(Ok(()), |old| old.detach())?)
+}
+
+pub fn occupants(pins: &Pins, point: HookPoint) -> Result<Vec<Occupant>> {
+    let ids = sys::tcx_programs(point.ifindex, point.direction)?;
+    let link = Link::from_pin(&pin_path(pins, point));
+    let ours = link.and_then(|it| it.attached_program()).ok().flatten();
+    let occupant = |id| match ours == Some(id) {
+        true => Occupant::Ours,
+        false => Occupant::Program { id },
+    };
+    Ok(ids.into_iter().map(occupant).collect())
 }
 
 pub fn remove_except(pins: &Pins, wanted: impl Iterator<Item = HookPoint>) -> Result<()> {

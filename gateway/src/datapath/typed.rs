@@ -26,6 +26,10 @@ impl<K: Pod, V: Pod> Hash<K, V> {
         Ok(())
     }
 
+    pub fn get(&self, key: K) -> Result<Option<V>> {
+        found(self.0.get(&Plain(key), 0))
+    }
+
     pub fn entries(&self) -> Result<Vec<(K, V)>> {
         collect(
             self.0
@@ -47,9 +51,21 @@ impl<K: Pod, const DATA: usize, V: Pod> Trie<K, DATA, V> {
         Ok(Self(map.try_into()?, std::marker::PhantomData))
     }
 
-    pub fn write(&mut self, key: K, value: Option<V>) -> Result<()> {
+    fn key(key: K) -> Result<Key<Plain<[u8; DATA]>>> {
         let (bits, data) = bytemuck::bytes_of(&key).split_at(4);
-        let key = Key::new(bytemuck::pod_read_unaligned(bits), Plain(data.try_into()?));
+        Ok(Key::new(
+            bytemuck::pod_read_unaligned(bits),
+            Plain(data.try_into()?),
+        ))
+    }
+
+    /// The value of the longest prefix of `key`.
+    pub fn get(&self, key: K) -> Result<Option<V>> {
+        found(self.0.get(&Self::key(key)?, 0))
+    }
+
+    pub fn write(&mut self, key: K, value: Option<V>) -> Result<()> {
+        let key = Self::key(key)?;
         match value {
             Some(value) => self.0.insert(&key, Plain(value), 0)?,
             None => self.0.remove(&key)?,
@@ -76,4 +92,11 @@ fn collect<T>(entries: impl Iterator<Item = Result<T, MapError>>) -> Result<Vec<
     Ok(entries
         .filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)))
         .collect::<Result<_, _>>()?)
+}
+
+fn found<V>(outcome: Result<Plain<V>, MapError>) -> Result<Option<V>> {
+    match outcome {
+        Err(MapError::KeyNotFound) => Ok(None),
+        outcome => Ok(Some(outcome?.0)),
+    }
 }

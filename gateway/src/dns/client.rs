@@ -33,6 +33,18 @@ pub struct Upstream {
     pub servers: Vec<SocketAddr>,
     /// The only interface by which they may be asked.
     pub interface: Option<String>,
+    /// Asked, by any interface, for a name that those say is none of their business.
+    pub for_other_names: Vec<SocketAddr>,
+}
+
+impl Upstream {
+    pub fn plain(servers: Vec<SocketAddr>) -> Self {
+        Self {
+            servers,
+            interface: None,
+            for_other_names: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -88,7 +100,14 @@ impl Resolver {
         let mut failure = "it has no resolver".to_owned();
         for server in servers.iter().cycle().take(ATTEMPTS * servers.len()) {
             match timeout(TIMEOUT, self.ask_one(*server, query)).await {
-                Ok(Ok(response)) => return Ok(response),
+                Ok(Ok(Some(response))) => return Ok(response),
+                Ok(Ok(None)) => {
+                    let other = Self {
+                        upstream: Upstream::plain(self.upstream.for_other_names.clone()),
+                        own_sockets: self.own_sockets.clone(),
+                    };
+                    return Box::pin(other.ask(query)).await;
+                }
                 Ok(Err(error)) => failure = format!("{server}: {error:#}"),
                 Err(_) => failure = format!("{server} does not answer"),
             }
@@ -96,7 +115,8 @@ impl Resolver {
         Err(failure)
     }
 
-    async fn ask_one(&self, server: SocketAddr, query: &Query) -> Result<Message> {
+    /// `None` if the name is for [`Upstream::for_other_names`].
+    async fn ask_one(&self, server: SocketAddr, query: &Query) -> Result<Option<Message>> {
         let mut message = Message::query();
         message.metadata.recursion_desired = true;
         message.add_query(query.clone());
@@ -109,7 +129,13 @@ impl Resolver {
             response = self.over_tcp(server, &message).await?;
         }
         match response.metadata.response_code {
-            ResponseCode::NoError | ResponseCode::NXDomain => Ok(response),
+            ResponseCode::NoError | ResponseCode::NXDomain => Ok(Some(response)),
+            // A failure that MagicDNS only passes on from another server is not authoritative.
+            ResponseCode::ServFail
+                if response.metadata.authoritative && !self.upstream.for_other_names.is_empty() =>
+            {
+                Ok(None)
+            }
             code => bail!("it answered `{code}`"),
         }
     }

@@ -1,5 +1,6 @@
 //! DNS on the wire. This is the only module that uses hickory.
 
+mod choice;
 mod client;
 mod frame;
 mod question;
@@ -8,6 +9,7 @@ mod tcp;
 pub use byway_ebpf::dns::PORT;
 
 pub use self::{
+    choice::FailedOver,
     client::{Resolver, Upstream, search_domains_of_resolv_conf, servers_of_resolv_conf},
     frame::reply_frame,
     question::{Kind, Question, Response},

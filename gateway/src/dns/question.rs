@@ -94,6 +94,14 @@ impl Question {
         match reply {
             Reply::Failure => message.metadata.response_code = ResponseCode::ServFail,
             Reply::NoSuchName => message.metadata.response_code = ResponseCode::NXDomain,
+            Reply::Addresses(told)
+                if matches!(
+                    (self.query.query_type(), told.has_failed),
+                    (RecordType::A, [true, _]) | (RecordType::AAAA, [_, true])
+                ) =>
+            {
+                message.metadata.response_code = ResponseCode::ServFail
+            }
             Reply::Addresses(told) => {
                 let data = told.addresses.iter().filter_map(|address| {
                     match (address, self.query.query_type()) {

@@ -1,12 +1,12 @@
 //! Making a client, and making it anew when a request fails.
 
-use std::{error::Error, fmt, time::Duration};
+use std::{error::Error, fmt, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
 use kube::{
     Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use tokio::time::timeout;
 
@@ -16,22 +16,51 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Short enough that an edit applies within a minute of the end of an outage that swallows packets.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// What kubectl's flags of these names choose.
+#[derive(Default)]
+pub struct Choice {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+}
+
 /// A client with the credentials as they are now: from `KUBECONFIG`, else the pod's.
 pub async fn connect() -> Result<Client> {
-    Client::try_from(config().await?).context("cannot use the cluster's credentials")
+    connect_to(&Choice::default()).await
+}
+
+pub async fn connect_to(choice: &Choice) -> Result<Client> {
+    Client::try_from(config_of(choice).await?).context("cannot use the cluster's credentials")
 }
 
 pub async fn config() -> Result<Config> {
-    let (mut config, own_proxy) = match Kubeconfig::read() {
-        Ok(file) => {
+    config_of(&Choice::default()).await
+}
+
+async fn config_of(choice: &Choice) -> Result<Config> {
+    let file = (choice.kubeconfig.as_ref()).map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+    let (mut config, own_proxy) = match file {
+        Ok(mut file) => {
+            if let Some(context) = &choice.context {
+                ensure!(
+                    file.contexts.iter().any(|it| it.name == *context),
+                    "the kubeconfig has no context {context}; see `kubectl config get-contexts`"
+                );
+                file.current_context = Some(context.clone());
+            }
             let own_proxy = proxy_url_in(&file);
             let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
             (config.context("cannot use the kubeconfig")?, own_proxy)
         }
-        // The error is left out, since it may quote the file, and so a token.
+        // Other errors are left out, since they may quote the file, and so a token.
+        Err(error) if choice.kubeconfig.is_some() || choice.context.is_some() => match error {
+            KubeconfigError::ReadConfig(why, path) => {
+                bail!("cannot read the kubeconfig {}: {why}", path.display())
+            }
+            _ => bail!("cannot use the kubeconfig; `kubectl config view` says what is wrong"),
+        },
         Err(_) => {
             let config = Config::incluster().context(
-                "found no cluster: set KUBECONFIG to a readable kubeconfig, or run the agent in a pod",
+                "found no cluster: set KUBECONFIG to a readable kubeconfig, or run this in a pod",
             );
             (config?, None)
         }

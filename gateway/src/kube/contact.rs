@@ -16,6 +16,8 @@ pub enum Subject {
     NodeName,
     Taint,
     Events,
+    Secret,
+    Leases,
 }
 
 const WATCHES: [Subject; 3] = [Subject::ConfigMaps, Subject::Pods, Subject::Node];
@@ -116,6 +118,8 @@ impl Contact {
                 Subject::Node => "follow this Node, so changes to its labels are not seen",
                 Subject::Taint => "remove the taint byway/not-ready from this Node",
                 Subject::Events => "put Events on the ConfigMaps",
+                // The exits that need them report these.
+                Subject::Secret | Subject::Leases => return None,
             };
             Some(format!("cannot {effect}: {cause}{fix}"))
         })
@@ -131,6 +135,8 @@ impl fmt::Display for Subject {
             Self::Node | Self::NodeName => "this Node",
             Self::Taint => "the taint",
             Self::Events => "the Events",
+            Self::Secret => "a Secret",
+            Self::Leases => "this node's Leases",
         })
     }
 }

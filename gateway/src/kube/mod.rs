@@ -2,12 +2,17 @@
 //!
 //! It runs on a thread of its own, so that nothing the API server does can hold up the agent's loop.
 
+pub mod agents;
 mod backoff;
 mod client;
 mod contact;
 mod events;
+pub mod fleet;
+pub mod keys;
+pub mod leases;
 mod objects;
 mod proxy;
+pub mod secret;
 mod survey;
 mod taint;
 pub mod uninstall;
@@ -78,6 +83,7 @@ type Deliver<'a> = &'a dyn Fn(Update);
 
 /// What the agent tells the cluster. Nothing here waits.
 pub struct Cluster {
+    pub home: leases::Home,
     is_ready: Sender<bool>,
     verdicts: mpsc::UnboundedSender<Vec<Verdict>>,
 }
@@ -98,6 +104,14 @@ impl Cluster {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
+        let cluster = Self {
+            home: leases::Home {
+                namespace: namespace.clone(),
+                node_name: settings.node_name.clone(),
+            },
+            is_ready,
+            verdicts,
+        };
         let work = move || {
             let (is_surveyed, taints) = (Sender::new(false), Sender::new(Vec::new()));
             let node_name = &settings.node_name;
@@ -115,7 +129,7 @@ impl Cluster {
             });
         };
         thread::Builder::new().name("kube".to_owned()).spawn(work)?;
-        Ok(Self { is_ready, verdicts })
+        Ok(cluster)
     }
 
     /// A ready agent takes the `byway/not-ready` taint off its node.

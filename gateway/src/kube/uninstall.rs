@@ -3,12 +3,12 @@
 //! A pod cannot tell its DaemonSet's deletion from a rollout, and a crashing agent runs no hook of its
 //! own. So the clean-up is a rollout too, to pods that are ready only once it has succeeded.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
-    core::v1::{Container, Pod},
+    core::v1::{Container, ContainerStatus, Pod, PodSpec},
 };
 use kube::{
     Api,
@@ -19,14 +19,18 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::client::{self, Failure};
+use super::{
+    client::{self, Failure},
+    leases,
+};
 
-const AGENT: &str = "agent";
+pub(super) const AGENT: &str = "agent";
 const CLEANUP: &str = "cleanup";
-const POLL: Duration = Duration::from_secs(1);
+pub(super) const NOT_STOPPED: &str = "its agent's pod has not stopped; is the node down?";
+pub(super) const POLL: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// The selectors that say where the image can run at all.
-const PLATFORM_LABELS: [&str; 2] = ["kubernetes.io/os", "kubernetes.io/arch"];
+pub(super) const PLATFORM_LABELS: [&str; 2] = ["kubernetes.io/os", "kubernetes.io/arch"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Nodes {
@@ -41,6 +45,9 @@ pub struct Outcome {
     pub nodes: usize,
     pub cleaned: usize,
     pub unfinished: Vec<Unfinished>,
+    /// What could not be tidied up in the cluster.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -83,40 +90,50 @@ pub async fn clean_nodes(
     };
     let finished = timeout(patience, rollout).await.is_ok();
     let wanted = set.status.map_or(0, |it| it.desired_number_scheduled);
-    let nodes = usize::try_from(wanted)?;
+    let count = usize::try_from(wanted)?;
     let mut outcome = Outcome {
         finished,
-        nodes,
-        cleaned: nodes,
+        nodes: count,
+        cleaned: count,
         unfinished: Vec::new(),
+        warnings: Vec::new(),
     };
-    if !finished {
+    let mut cleaned: Option<BTreeSet<String>> = None;
+    if !finished || nodes == Nodes::Selected {
         let selector = Selector::try_from(set.spec.unwrap_or_default().selector)?;
         let pods: Api<Pod> = Api::namespaced(client.clone(), namespace);
         let pods = answer(pods.list(&ListParams::default().labels_from(&selector)))
             .await
             .with_context(|| format!("cannot list the pods of the {place}"))?;
-        outcome.unfinished = pods.iter().filter_map(unfinished).collect();
-        outcome.cleaned = pods.items.len() - outcome.unfinished.len();
+        let done = pods
+            .iter()
+            .filter(|pod| finished || unfinished(pod).is_none());
+        cleaned = Some(done.filter_map(node_of).cloned().collect());
+        if !finished {
+            outcome.unfinished = pods.iter().filter_map(unfinished).collect();
+            outcome.cleaned = pods.items.len() - outcome.unfinished.len();
+        }
     }
+    // A node that was not cleaned may still be using its key.
+    leases::release_all(client.clone(), namespace, cleaned.as_ref())
+        .await
+        .context("cannot remove the Leases of WireGuard keys")?;
     Ok(outcome)
 }
 
-async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+pub(super) async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let answer = timeout(ANSWER_TIMEOUT, request).await;
     let answer = answer.context("the API server does not answer")?;
     answer.map_err(|error| anyhow!("{}", Failure::from(error)))
 }
 
-/// A merge patch. The new containers keep the agent's image, mounts and capabilities.
-fn switch_to_cleanup(agents: &DaemonSet, nodes: Nodes) -> Option<Value> {
-    let pod = agents.spec.as_ref()?.template.spec.as_ref()?;
+/// The agent's container with another command. It keeps the image, mounts and capabilities.
+pub(super) fn in_agents_place(pod: &PodSpec, name: &str, command: &str) -> Option<Container> {
     let is_ours = |container: &&Container| {
         let command = container.args.iter().flatten().next();
         container.name == AGENT && command.is_some_and(|word| word == "agent" || word == "idle")
     };
-    let agent = pod.containers.iter().find(is_ours)?;
-    let running = |name: &str, command: &str| Container {
+    Some(Container {
         name: name.to_owned(),
         args: Some(vec![command.to_owned()]),
         // With no request, it also fits on a node that is full.
@@ -124,11 +141,16 @@ fn switch_to_cleanup(agents: &DaemonSet, nodes: Nodes) -> Option<Value> {
         liveness_probe: None,
         readiness_probe: None,
         startup_probe: None,
-        ..agent.clone()
-    };
+        ..pod.containers.iter().find(is_ours)?.clone()
+    })
+}
+
+/// A merge patch.
+fn switch_to_cleanup(agents: &DaemonSet, nodes: Nodes) -> Option<Value> {
+    let pod = agents.spec.as_ref()?.template.spec.as_ref()?;
     let mut changes = json!({
-        "initContainers": [running(CLEANUP, "cleanup")],
-        "containers": [running(AGENT, "idle")],
+        "initContainers": [in_agents_place(pod, CLEANUP, "cleanup")?],
+        "containers": [in_agents_place(pod, AGENT, "idle")?],
     });
     if nodes == Nodes::All {
         let narrowing = pod.node_selector.iter().flat_map(|labels| labels.keys());
@@ -170,9 +192,10 @@ fn unfinished(pod: &Pod) -> Option<Unfinished> {
         .flat_map(|it| &it.init_containers)
         .flatten();
     let reason = if setup.any(|container| container.name == CLEANUP) {
-        why_not_clean(pod)?
+        let statuses = pod.status.iter().flat_map(|it| &it.init_container_statuses);
+        why_not_clean(statuses.flatten().next())?
     } else {
-        "its agent's pod has not stopped; is the node down?".to_owned()
+        NOT_STOPPED.to_owned()
     };
     let node = node_of(pod).or(pod.metadata.name.as_ref());
     Some(Unfinished {
@@ -181,9 +204,9 @@ fn unfinished(pod: &Pod) -> Option<Unfinished> {
     })
 }
 
-fn why_not_clean(pod: &Pod) -> Option<String> {
-    let statuses = pod.status.iter().flat_map(|it| &it.init_container_statuses);
-    let Some(status) = statuses.flatten().next() else {
+/// `status` is that of the container that runs `cleanup`.
+pub(super) fn why_not_clean(status: Option<&ContainerStatus>) -> Option<String> {
+    let Some(status) = status else {
         return Some("the clean-up has not started; is the node down?".to_owned());
     };
     let states = || status.state.iter().chain(&status.last_state);
@@ -200,7 +223,7 @@ fn why_not_clean(pod: &Pod) -> Option<String> {
 }
 
 /// Until it is scheduled, a DaemonSet's pod names its node only in its affinity.
-fn node_of(pod: &Pod) -> Option<&String> {
+pub(super) fn node_of(pod: &Pod) -> Option<&String> {
     let spec = pod.spec.as_ref()?;
     spec.node_name.as_ref().or_else(|| {
         let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;

@@ -30,10 +30,10 @@ pub enum Position {
     Later,
 }
 
-struct Filter {
-    priority: u16,
+pub struct Filter {
+    pub priority: u16,
     handle: u32,
-    is_ours: bool,
+    pub is_ours: bool,
     program: Option<u32>,
 }
 
@@ -204,7 +204,7 @@ impl<'a> ClassicTc<'a> {
     }
 
     /// In the order in which they run.
-    async fn filters(&self, point: HookPoint) -> io::Result<Vec<Filter>> {
+    pub async fn filters(&self, point: HookPoint) -> io::Result<Vec<Filter>> {
         let mut request = TcMessage::with_index(point.ifindex as i32);
         request.header.parent = parent(point);
         let messages = self

@@ -6,14 +6,13 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Context, Result};
-use byway_core::network::{LAST_RESORT, LAST_RESORT_PEER, Link, Network};
+use byway_core::network::{LAST_RESORT_PAIR, Link, Network};
 use ipnet::IpNet;
 use rtnetlink::{
-    LinkUnspec, LinkVeth, RouteMessageBuilder,
+    RouteMessageBuilder,
     packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
-        link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkMessage},
         route::RouteMessage,
         rule::{RuleAction, RuleAttribute, RuleMessage},
     },
@@ -28,40 +27,17 @@ use super::{
 pub(super) const TABLE: u32 = 0xb7b7;
 /// After `main` and `default`, at 32766 and 32767.
 const RULE_PRIORITY: u32 = 47031;
-/// The exit's MTU is the one that counts, and the hook checks that.
-const MTU: u32 = 65535;
 
 pub struct LastResort<'a>(pub &'a Netlink);
 
 impl LastResort<'_> {
-    /// Makes the device, down, so that its hooks are there before any packet is.
-    pub async fn add_device(&self) -> Result<()> {
-        let pair = LinkVeth::new(LAST_RESORT, LAST_RESORT_PEER)
-            .mtu(MTU)
-            .arp(false)
-            .build();
-        let added = self
-            .0
-            .change(Message::NewLink(pair), NLM_F_CREATE | NLM_F_EXCL)
-            .await;
-        added.with_context(|| format!("cannot make the veth pair {LAST_RESORT} and {LAST_RESORT_PEER}, which stands in for a default route; rename any interface that has one of those names"))
-    }
-
     pub async fn route(
         &self,
         network: &Network,
         device: &Link,
         prefixes: &BTreeSet<IpNet>,
     ) -> Result<()> {
-        if !device.is_up {
-            for link in network
-                .last_resort_end(LAST_RESORT_PEER)
-                .into_iter()
-                .chain([device])
-            {
-                self.bring_up(link.index).await?;
-            }
-        }
+        self.0.bring_up(network, LAST_RESORT_PAIR).await?;
         let ours = self
             .0
             .routes()
@@ -82,7 +58,7 @@ impl LastResort<'_> {
                 .await;
             // With IPv6 turned off, no packet needs the route.
             unless(&[libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT], added)
-                .with_context(|| format!("cannot route {prefix} to {LAST_RESORT}"))?;
+                .with_context(|| format!("cannot route {prefix} to {}", LAST_RESORT_PAIR.near))?;
         }
         for prefix in present.difference(prefixes) {
             unless(
@@ -109,32 +85,7 @@ impl LastResort<'_> {
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             self.set_rule(family, false).await?;
         }
-        let Some(device) = network.last_resort_end(LAST_RESORT) else {
-            return Ok(());
-        };
-        let mut message = LinkMessage::default();
-        message.header.index = device.index;
-        unless(
-            &[libc::ENODEV],
-            self.0.change(Message::DelLink(message), 0).await,
-        )
-        .with_context(|| format!("cannot remove {LAST_RESORT}"))
-    }
-
-    async fn bring_up(&self, ifindex: u32) -> Result<()> {
-        // With no link-local address, it sends no solicitations to be counted as drops.
-        let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
-        let quiet = LinkUnspec::new_with_index(ifindex)
-            .append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![no_address]));
-        unless(
-            &[libc::EAFNOSUPPORT],
-            self.0.change(Message::SetLink(quiet.build()), 0).await,
-        )?;
-        let up = LinkUnspec::new_with_index(ifindex).up().build();
-        self.0
-            .change(Message::SetLink(up), 0)
-            .await
-            .with_context(|| format!("cannot bring {LAST_RESORT} up"))
+        self.0.remove_pair(network, LAST_RESORT_PAIR).await
     }
 
     async fn set_rule(&self, family: AddressFamily, is_wanted: bool) -> Result<()> {

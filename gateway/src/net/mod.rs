@@ -2,8 +2,11 @@
 
 mod classic_tc;
 mod last_resort;
+mod own_pair;
 mod rp_filter;
 mod snapshot;
+mod way_out;
+mod wireguard_links;
 
 use std::{fmt, io};
 
@@ -21,6 +24,7 @@ pub use self::{
     classic_tc::{ClassicTc, Position},
     last_resort::LastResort,
     rp_filter::loosen_only,
+    wireguard_links::{WireGuardLink, WireGuardLinks},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

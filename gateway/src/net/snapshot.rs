@@ -17,7 +17,7 @@ use rtnetlink::packet_route::{
     route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
 };
 
-use super::{Netlink, last_resort};
+use super::{Netlink, last_resort, wireguard_links};
 
 impl Netlink {
     pub async fn network(&self) -> Result<Network> {
@@ -45,12 +45,9 @@ impl Netlink {
                 .entry(ifindex)
                 .and_modify(|link| link.addresses.push(address));
         }
-        for message in self
-            .routes()
-            .await?
-            .iter()
-            .filter(|message| table_of(message) != last_resort::TABLE)
-        {
+        for message in self.routes().await?.iter().filter(|message| {
+            ![last_resort::TABLE, wireguard_links::TABLE].contains(&table_of(message))
+        }) {
             network.routes.extend(routes_of(message));
             let is_dead_end = matches!(
                 message.header.kind,
@@ -77,7 +74,10 @@ impl Netlink {
             .collect()
     }
 
-    async fn addresses(&self, mut request: AddressMessage) -> Result<Vec<(u32, LinkAddress)>> {
+    pub(super) async fn addresses(
+        &self,
+        mut request: AddressMessage,
+    ) -> Result<Vec<(u32, LinkAddress)>> {
         let mut addresses = Vec::new();
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             request.header.family = family;

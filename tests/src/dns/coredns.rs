@@ -29,14 +29,19 @@ pub struct ClusterDns {
 
 impl ClusterDns {
     pub fn start(lab: &Lab) -> Self {
-        Self::with_plugin(lab, "")
+        Self::with_plugin(lab, "", RESOLVER.v4)
+    }
+
+    /// It forwards to a [`node_forwarder`].
+    pub fn by_way_of_the_node(lab: &Lab) -> Self {
+        Self::with_plugin(lab, "", NODE_LOCAL)
     }
 
     /// It walks [`SEARCH`] on the client's behalf, and answers the first query with the result.
     pub fn with_autopath(lab: &Lab) -> Self {
         let search = lab.dir().join("autopath.conf");
         fs::write(&search, pod_resolv_conf(SEARCH)).expect("autopath's search list");
-        Self::with_plugin(lab, &format!("autopath {}", search.display()))
+        Self::with_plugin(lab, &format!("autopath {}", search.display()), RESOLVER.v4)
     }
 
     /// Puts port 53 of `pod` behind `service`, for pods and for the node, as kube-proxy would.
@@ -65,7 +70,7 @@ impl ClusterDns {
         SERVICE.at(family, 53)
     }
 
-    fn with_plugin(lab: &Lab, plugin: &str) -> Self {
+    fn with_plugin(lab: &Lab, plugin: &str, upstream: Ipv4Addr) -> Self {
         let (pod, zone) = (lab.pod(), lab.dir().join("cluster.local"));
         let Dual { v4, v6 } = WEB_ADDRESS;
         let records = format!(
@@ -74,9 +79,8 @@ impl ClusterDns {
         );
         fs::write(&zone, records).expect("the cluster's zone");
         let plugins = format!(
-            "{plugin}\nfile {} cluster.local\nforward . {}",
-            zone.display(),
-            RESOLVER.v4
+            "{plugin}\nfile {} cluster.local\nforward . {upstream}",
+            zone.display()
         );
         Self::expose(lab, SERVICE, &pod);
         Self {
@@ -88,11 +92,17 @@ impl ClusterDns {
 
 /// A cache on the node, at [`NODE_LOCAL`], in front of [`ClusterDns`].
 pub fn node_local_cache(lab: &Lab) -> Process {
+    on_the_node(lab, &format!("{} {{\nforce_tcp\n}}", SERVICE.v4))
+}
+
+/// A cache on the node, at [`NODE_LOCAL`], in front of the node's resolver, as dnsmasq often is.
+pub fn node_forwarder(lab: &Lab) -> Process {
+    on_the_node(lab, &RESOLVER.v4.to_string())
+}
+
+fn on_the_node(lab: &Lab, upstream: &str) -> Process {
     lab.node.ip(&format!("address add {NODE_LOCAL}/32 dev lo"));
-    let plugins = format!(
-        "bind {NODE_LOCAL}\nforward . {} {{\nforce_tcp\n}}",
-        SERVICE.v4
-    );
+    let plugins = format!("bind {NODE_LOCAL}\nforward . {upstream}");
     coredns(lab, &lab.node, &plugins)
 }
 

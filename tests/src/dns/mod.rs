@@ -13,7 +13,8 @@ mod tap;
 pub use self::{
     clients::Client,
     coredns::{
-        ClusterDns, NODE_LOCAL, SEARCH, WEB, WEB_ADDRESS, node_local_cache, pod_resolv_conf,
+        ClusterDns, NODE_LOCAL, SEARCH, WEB, WEB_ADDRESS, node_forwarder, node_local_cache,
+        pod_resolv_conf,
     },
     stub::{Question, Stub, addresses_in},
     tap::Tap,

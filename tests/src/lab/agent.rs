@@ -60,6 +60,17 @@ impl Byway {
         }
     }
 
+    /// On a further node, with folders of its own.
+    pub fn on(node: &Host, lab: &Lab, flags: &[&str]) -> Self {
+        let mut byway = Self::new(lab, flags);
+        let own = |what: &str| format!("{}-{what}", node.name());
+        byway.state_dir.set_file_name(own("state"));
+        byway.pin_dir.set_file_name(own("pins"));
+        byway.log_file.set_file_name(own("agent.log"));
+        byway.node = node.clone();
+        byway
+    }
+
     /// `byway SUBCOMMAND` on the node, with the lab's folders.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut words = self.launcher.iter().map(PathBuf::from).chain([binary()]);

@@ -32,6 +32,7 @@ struct Zone {
     ttl: u32,
     failing: bool,
     broken: BTreeSet<String>,
+    broken_type: Option<RecordType>,
 }
 
 impl Dns {
@@ -84,6 +85,11 @@ impl Dns {
     /// Answers this one name with SERVFAIL.
     pub fn break_name(&self, name: &str) {
         self.zone().broken.insert(name.into());
+    }
+
+    /// Answers every query of this type with SERVFAIL.
+    pub fn break_type(&self, kind: Option<RecordType>) {
+        self.zone().broken_type = kind;
     }
 
     pub fn queries_for(&self, name: &str) -> u64 {
@@ -154,7 +160,7 @@ fn answer(zone: &Mutex<Zone>, query: &[u8], transport: Transport) -> Option<Vec<
 
 impl Zone {
     fn collect(&self, name: &Name, kind: RecordType, answers: &mut Vec<Record>) -> ResponseCode {
-        if self.failing || self.broken.contains(&key(name)) {
+        if self.failing || self.broken_type == Some(kind) || self.broken.contains(&key(name)) {
             return ResponseCode::ServFail;
         }
         let wildcard = || self.records.get(&format!("*.{}", key(&name.base_name())));

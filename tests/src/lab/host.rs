@@ -26,7 +26,7 @@ use nix::{
 use super::{
     Dual, Process,
     addresses::{DualNet, RESOLVER},
-    run, wait_until,
+    run, run_line, wait_until,
 };
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
@@ -154,9 +154,7 @@ impl Host {
     /// Runs a command line, split at white space, and returns its output. It must succeed.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {
-        let mut words = line.split_whitespace();
-        let program = words.next().expect("a program");
-        run(self.command(program).args(words), "")
+        run_line(line, |program| self.command(program))
     }
 
     /// Starts a [`Host::command`] in the background, logging to the host's folder.

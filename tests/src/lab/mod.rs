@@ -24,12 +24,15 @@ mod agent;
 mod counter;
 mod dns;
 mod exit;
+mod follower;
 mod host;
 mod pod;
 mod process;
 pub mod report;
 mod server;
+mod shown;
 mod traffic;
+pub mod usage;
 mod wait;
 mod wireguard;
 
@@ -47,10 +50,12 @@ pub use self::{
     counter::Counter,
     dns::Dns,
     exit::{Exit, ExitKind},
+    follower::Follower,
     host::Host,
     pod::{Pod, PodNetwork},
-    process::{Process, Worker, run},
+    process::{Process, Worker, run, run_line},
     server::{Seen, Server},
+    shown::all_that_shows,
     traffic::{Connection, Ping, Transport, bind, echo},
     wait::{PATIENCE, eventually, wait_for, wait_until},
 };

@@ -45,6 +45,13 @@ pub fn run(command: &mut Command, input: &str) -> String {
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
+/// Splits `line` at white space, and [`run`]s the `command` for its first word with the rest.
+#[track_caller]
+pub fn run_line(line: &str, command: impl FnOnce(&str) -> Command) -> String {
+    let mut words = line.split_whitespace();
+    run(command(words.next().expect("a program")).args(words), "")
+}
+
 /// A program in the background, killed on drop.
 pub struct Process {
     child: Child,

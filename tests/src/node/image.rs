@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::lab::run;
 
@@ -20,16 +20,21 @@ pub fn write(dir: &Path) -> PathBuf {
         symlink(format!("usr/{folder}"), root.join(folder)).expect("a link");
     }
     fs::write(root.join("etc/passwd"), "root:*:0:0::/root:/bin/sh\n").expect("a list of users");
+    let settings = json!({"Env": ["PATH=/usr/bin"], "Cmd": ["/busybox", "sleep", "86400"]});
+    pack(dir, NAME, &settings)
+}
 
+/// Makes an image's archive in `dir`, from the files in its folder `image`.
+pub fn pack(dir: &Path, name: &str, settings: &Value) -> PathBuf {
     let in_dir = |line: &str| run(Command::new("sh").args(["-c", line]).current_dir(dir), "");
     let digest = in_dir("tar -cf layer.tar -C image . && sha256sum layer.tar");
     let config = json!({
         "architecture": "amd64",
         "os": "linux",
-        "config": {"Env": ["PATH=/usr/bin"], "Cmd": ["/busybox", "sleep", "86400"]},
+        "config": settings,
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", &digest[..64])]},
     });
-    let manifest = json!([{"Config": "config.json", "RepoTags": [NAME], "Layers": ["layer.tar"]}]);
+    let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);
     for (name, content) in [("config.json", config), ("manifest.json", manifest)] {
         fs::write(dir.join(name), content.to_string()).expect(name);
     }

@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, setns};
 
 use super::cgroup::Cgroup;
 use crate::kube::NODE_NAME;
-use crate::lab::{Host, Process, run, wait_for};
+use crate::lab::{Host, Process, run_line, wait_for};
 
 /// kubelet sets these unless they have these values already, and they are the whole machine's.
 const KUBELET_SYSCTLS: [(&str, &str); 6] = [
@@ -77,9 +77,7 @@ impl Machine {
     /// Runs a command line, split at white space, and returns its output. It must succeed.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {
-        let mut words = line.split_whitespace();
-        let program = words.next().expect("a program");
-        run(self.command(program).args(words), "")
+        run_line(line, |program| self.command(program))
     }
 
     /// Where this process finds one of the node's files.

@@ -5,7 +5,7 @@
 
 mod cgroup;
 mod daemons;
-mod image;
+pub mod image;
 mod machine;
 pub mod pod;
 

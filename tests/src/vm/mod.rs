@@ -1,6 +1,6 @@
 //! Runs programs on other kernels, in qemu.
 //!
-//! The guest has no network device. It sees the host's files at their usual paths, and what it
+//! The guest has no network device but a [`Tap`]. It sees the host's files at their usual paths, and what it
 //! writes stays in its memory, so any program that runs on the host runs in it unchanged.
 
 mod file_server;
@@ -17,6 +17,8 @@ use anyhow::{Context, Result, bail};
 use file_server::FileServer;
 pub use kernel::Kernel;
 
+use crate::lab::Host;
+
 const IN_GUEST: &str = "BYWAY_IN_GUEST";
 const EXIT_MARK: &str = "guest program exited with ";
 const MEMORY: &str = "2G";
@@ -29,6 +31,18 @@ pub struct Outcome {
     pub console: String,
 }
 
+/// A wire from a host of a lab to the guest's `eth0`, which appears once `virtio_net` is loaded.
+pub struct Tap(Host);
+
+impl Tap {
+    pub fn new(host: &Host, address: &str) -> Self {
+        host.ip(&format!(
+            "tuntap add dev guest mode tap\naddress add {address} dev guest\nlink set guest up"
+        ));
+        Self(host.clone())
+    }
+}
+
 pub fn is_guest() -> bool {
     env::var_os(IN_GUEST).is_some()
 }
@@ -38,11 +52,17 @@ pub fn test_on(kernel: Kernel, body: impl FnOnce()) {
     if is_guest() {
         return body();
     }
+    rerun_test(kernel, None, &[]);
+}
+
+/// Runs the calling test again in a guest, with `variables` set.
+pub fn rerun_test(kernel: Kernel, tap: Option<&Tap>, variables: &[(&str, &str)]) {
     let thread = std::thread::current();
     let test = thread.name().expect("a test's thread has the test's name");
     let mut again = Command::new(env::current_exe().expect("the test program's path"));
-    again.args([test, "--exact", "--nocapture"]);
-    let Outcome { exit_code, console } = run(kernel, &again).expect("cannot run the guest");
+    again.args([test, "--exact", "--nocapture", "--include-ignored"]);
+    again.envs(variables.iter().copied());
+    let Outcome { exit_code, console } = boot(kernel, &again, tap).expect("cannot run the guest");
     println!("{}", console.replace("test result:", "in the guest:"));
     assert_eq!(exit_code, 0, "{test} failed on {kernel:?}");
     assert!(
@@ -53,6 +73,10 @@ pub fn test_on(kernel: Kernel, body: impl FnOnce()) {
 
 /// Boots `kernel` and runs `command` in it as root, with this process's `PATH` and `BYWAY_*`.
 pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
+    boot(kernel, command, None)
+}
+
+fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>) -> Result<Outcome> {
     let tools = tools_folder()?;
     let image = kernel.find(&tools)?;
     let scratch = tempfile::tempdir()?;
@@ -62,7 +86,14 @@ pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
     let log = File::create(&host_log)?;
     let _files = FileServer::start(&tools, &socket, log.try_clone()?)?;
 
-    let qemu = Command::new("timeout")
+    let card = [
+        "-netdev",
+        "tap,id=wire,ifname=guest,script=no,downscript=no",
+        "-device",
+        "virtio-net-pci,netdev=wire,romfile=",
+    ];
+    let qemu = tap
+        .map_or_else(|| Command::new("timeout"), |tap| tap.0.command("timeout"))
         .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
         .args([
             "-nodefaults",
@@ -89,6 +120,7 @@ pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
         .arg(format!(
             "memory-backend-memfd,id=ram,share=on,size={MEMORY}"
         ))
+        .args(tap.iter().flat_map(|_| card))
         .arg("-chardev")
         .arg(format!("socket,id=files,path={}", socket.display()))
         .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"])

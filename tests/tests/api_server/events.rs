@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use byway_tests::in_cluster::NAMESPACE;
+use byway_tests::in_cluster::{self, NAMESPACE};
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Byway, wait_until};
 
@@ -35,7 +35,7 @@ fn wait_for_announcements(scene: &Scene, agents: &[&Byway], configmap: &str) {
 }
 
 pub fn each_result_has_one_event_however_many_agents_there_are(scene: &mut Scene) {
-    let mut others = [2, 3].map(|number| scene.other_node(number));
+    let mut others = [2, 3].map(|number| in_cluster::other_node(&scene.lab, number));
     others.iter_mut().for_each(|(byway, _)| byway.start());
     let agents = [&scene.byway, &others[0].0, &others[1].0];
 

@@ -125,7 +125,7 @@ fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
 }
 
 fn an_outage_that_rotates_the_authority_and_the_token_is_outlived(scene: &mut Scene) {
-    let (mut outside, _node) = scene.other_node(2);
+    let (mut outside, _node) = in_cluster::other_node(&scene.lab, 2);
     let (kubeconfig, certificate) = (
         scene.lab.dir().join("kubeconfig"),
         scene.cluster.certificate(),

@@ -7,7 +7,7 @@ use byway_tests::in_cluster::{self, NAMESPACE, Request};
 use byway_tests::kube::Cluster;
 use byway_tests::lab::addresses::{ANY, PRIVATE};
 use byway_tests::lab::{
-    Byway, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_until,
+    Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, wait_until,
 };
 
 pub const PORT: u16 = 7;
@@ -48,26 +48,6 @@ impl Scene {
             tunnel,
             lab,
         }
-    }
-
-    /// An agent, not started, on a further node that reaches the API server through the first.
-    pub fn other_node(&self, number: u8) -> (Byway, Host) {
-        let name = format!("node{number}");
-        let (host, link) = (
-            self.lab.host(&name),
-            Dual::new([10, 0, number, 1], [0xfd00, 0, number.into()]),
-        );
-        self.lab.node.wire(&name, &host, "eth0");
-        self.lab.node.bring_up(&name, link);
-        host.bring_up("eth0", link.sibling(2));
-        host.route_by_default(link);
-        let mut byway = in_cluster::byway(&self.lab);
-        let enter = ["nsenter".to_owned(), format!("--net={}", host.netns_path())];
-        byway.launcher.splice(0..0, enter);
-        byway.launcher.push(format!("NODE_NAME={name}"));
-        byway.state_dir.set_file_name(format!("state-{name}"));
-        byway.pin_dir.set_file_name(&name);
-        (byway, host)
     }
 
     /// Makes the ConfigMap `name` hold one route.

@@ -100,7 +100,10 @@ fn the_first_healthy_exit_is_used_and_open_flows_keep_theirs() {
     });
 
     scene.exit.create();
-    scene.byway.wait_for_exit(&scene.exit);
+    wait_until("new connections return to the first exit", || {
+        let connection = scene.pod.connect(Tcp, PRIVATE.at(V4, PORT)).unwrap();
+        connection.seen.host == scene.exit.servers.name()
+    });
     scene.assert_carries(&scene.pod);
     for connection in &on_spare {
         connection.echo(100).unwrap();

@@ -1,4 +1,6 @@
-//! DNS while the agent is dead or frozen.
+//! DNS while the agent is dead, frozen or failing.
+
+use std::fs;
 
 use nix::sys::signal::Signal;
 
@@ -56,6 +58,33 @@ fn known_names_resolve_and_unknown_ones_fail_with_the_agent_killed() {
 
     scene.byway.start();
     scene.assert_routed(UNKNOWN, PUBLIC, &scene.exit);
+    scene.assert_no_leak();
+}
+
+#[test]
+fn the_kernel_answers_by_itself_while_a_step_of_the_agent_keeps_failing() {
+    const STUCK: &str = "stuck.corp.example.com";
+    let scene = running();
+    // No file can take a folder's place, so the next name that is learned cannot be stored.
+    let stored = scene.byway.state_dir.join("names.json");
+    wait_until("a folder is in the way", || {
+        let _ = fs::remove_file(&stored);
+        fs::create_dir(&stored).is_ok()
+    });
+    // An address that the next agent would not know of is never told.
+    assert_eq!(
+        insist(&scene.pod, STUCK, A).metadata.response_code,
+        NXDomain
+    );
+    let blockers = scene.byway.status().blockers.join("; ");
+    assert!(blockers.contains("names.json"), "{blockers}");
+    assert_carries_on(&scene);
+
+    fs::remove_dir(&stored).unwrap();
+    wait_until("new names resolve again", || {
+        scene.stub().code(STUCK) == NoError
+    });
+    scene.assert_routed(STUCK, PUBLIC, &scene.exit);
     scene.assert_no_leak();
 }
 

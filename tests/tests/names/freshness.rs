@@ -110,3 +110,40 @@ fn after_the_grace_period_only_a_flow_keeps_an_address_routed() {
     });
     scene.assert_no_leak();
 }
+
+#[test]
+fn a_family_that_was_never_resolved_fails_and_the_other_is_answered() {
+    const LEARNED: &str = "learned.corp.example.com";
+    let mut scene = Scene::new();
+    scene.lab.dns.set(LEARNED, &PRIVATE.both());
+    scene.lab.dns.break_type(Some(AAAA));
+    scene.byway.flags = vec!["--resolver".into(), scene.lab.dns.address.to_string()];
+    let mut scene = scene.start(&[&corp_route()]);
+    let assert_half_known = |stub: Stub| {
+        for name in [GIT, LEARNED] {
+            assert_eq!(
+                stub.ask(name, AAAA).metadata.response_code,
+                ServFail,
+                "{name}"
+            );
+            assert_eq!(
+                addresses_in(&stub.ask(name, A)),
+                [PRIVATE.of(V4)].into(),
+                "{name}"
+            );
+        }
+    };
+    assert_half_known(scene.stub());
+    scene.byway.kill();
+    assert_half_known(scene.stub());
+    scene.byway.start();
+    assert_half_known(scene.stub());
+
+    scene.lab.dns.break_type(None);
+    for name in [GIT, LEARNED] {
+        wait_until("both families are known", || {
+            scene.stub().ask(name, AAAA).metadata.response_code == NoError
+        });
+        scene.assert_routed(name, PRIVATE, &scene.exit);
+    }
+}

@@ -65,6 +65,37 @@ fn where_the_nodes_lookups_cannot_be_answered_byway_says_so() {
 }
 
 #[test]
+fn a_resolver_that_forwards_by_way_of_the_node_is_warned_of_with_a_fix_that_works() {
+    let mut scene = Scene::with(Routed, ClusterDns::by_way_of_the_node);
+    let _forwarder = node_forwarder(&scene.lab);
+    scene.lab.dns.set("*.corp.example.com", &OTHER.both());
+    let route = |matched| format!("match: {matched}, from: {{host: true}}, via: tunnel");
+
+    // An exact name shows the loop when it is looked up, and a wildcard never does.
+    scene.byway.write_config(&config(&[&route(GIT)]));
+    let agent = scene.byway.spawn_agent();
+    wait_until("the loop is reported", || {
+        agent.log().contains("forwards by way of this node")
+    });
+    assert!(scene.warns_of("forwards by way of this node"));
+    drop(agent);
+
+    scene
+        .byway
+        .write_config(&config(&[&route(GIT), &route(CORP)]));
+    let printed = run(
+        scene.byway.command("check").arg(&scene.byway.config_file),
+        "",
+    );
+    assert!(printed.contains("forwards by way of the node"), "{printed}");
+
+    scene.byway.flags = vec!["--resolver".into(), scene.lab.dns.address.to_string()];
+    scene.byway.start();
+    scene.assert_routed(GIT, PRIVATE, &scene.exit);
+    scene.assert_routed("pods.corp.example.com", OTHER, &scene.exit);
+}
+
+#[test]
 fn the_widest_route_with_a_dead_exit_lets_a_restarting_agent_reach_the_api_server() {
     const API: &str = "api.example.com";
     let lab = Lab::default();

@@ -1,7 +1,7 @@
 //! The set-up that the tests start from. They import it whole.
 
 pub use std::{collections::BTreeSet, net::IpAddr};
-use std::{fs, io::ErrorKind, net::SocketAddr, time::Duration};
+use std::{io::ErrorKind, net::SocketAddr, time::Duration};
 
 pub use byway_tests::{
     dns::*,
@@ -126,11 +126,7 @@ impl Scene {
     }
 
     pub fn agent_memory_mib(&mut self) -> u64 {
-        let path = format!("/proc/{}/status", self.byway.process().id());
-        let status = fs::read_to_string(path).unwrap();
-        let mut words = status.split_whitespace();
-        words.find(|word| *word == "RssAnon:");
-        words.next().expect("a live agent").parse::<u64>().unwrap() / 1024
+        byway_tests::lab::usage::private_kib(self.byway.process().id()) / 1024
     }
 
     #[track_caller]
@@ -176,7 +172,9 @@ pub fn insist(host: &Host, name: &str, kind: RecordType) -> Message {
     let (stub, query) = (stub(host), Question::new(name, kind).encode());
     let reply = wait_for(&format!("a reply for {name}"), || {
         stub.send(&query);
-        stub.receive(Duration::from_secs(1))
+        // An earlier socket may have had this port, and asked twice.
+        let mut replies = std::iter::from_fn(|| stub.receive(Duration::from_secs(1)));
+        replies.find(|reply| reply.get(..2) == query.get(..2))
     });
     Stub::check(&query, &reply)
 }

@@ -128,3 +128,26 @@ fn a_stand_in_outlasts_edits_and_restarts_and_never_leads_elsewhere() {
     assert_eq!(escapes.packets(), 0, "a stand-in address left the node");
     scene.assert_no_leak();
 }
+
+#[test]
+fn a_pool_with_no_room_is_reported_and_shares_no_address() {
+    const NO_ROOM: &str = "no stand-in address is free for three.example.com";
+    let route = |names| {
+        format!(
+            "name: all, match: [{names}], to: {}, address: virtual, via: tunnel",
+            PRIVATE.v4
+        )
+    };
+    let scene = Scene::new()
+        .flags(&["--virtual-pool", "198.18.0.0/30"])
+        .start(&[&route("one.example.com, two.example.com")]);
+    assert!(!scene.warns_of("no stand-in address"));
+
+    let all = route("one.example.com, two.example.com, three.example.com");
+    scene.byway.apply(&config(&[&all]));
+    assert!(scene.warns_of(NO_ROOM));
+    assert_eq!(scene.stub().code("three.example.com"), ServFail);
+    let [one, two] = ["one.example.com", "two.example.com"].map(|name| scene.stub().resolve(name));
+    assert_ne!(one, two);
+    assert_through(&scene.exit, &scene.pod, &(&one | &two), PRIVATE);
+}

@@ -78,7 +78,10 @@ pub fn an_upgrade_loses_nothing(scene: &Scene) {
     );
     nothing_is_lost_during(scene, || {
         scene
-            .helm("upgrade", &[&values, "--set=teams.enabled=true"])
+            .helm(
+                "upgrade",
+                &[&values, "--set=teams.enabled=true,door.enabled=true"],
+            )
             .expect("helm upgrade");
         scene.wait_for_rollout();
     });

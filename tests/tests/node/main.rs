@@ -1,6 +1,8 @@
 //! The chart and the image on a real node. A node is slow to start, so each test is a long story.
 
+mod door;
 mod install;
+mod plugin;
 mod privilege;
 mod scene;
 mod traffic;
@@ -26,9 +28,11 @@ fn on_a_bridged_network_with_iptables() {
     traffic::a_new_pods_first_connection_works(&scene);
     traffic::a_label_change_applies_to_new_connections(&scene);
     traffic::network_policy_holds(&scene);
+    plugin::reads_the_agent_through_the_kubelet(&scene);
     privilege::the_agent_has_only_what_the_chart_lists(&scene);
     privilege::the_agent_may_only_untaint_its_own_node(&scene);
     install::an_upgrade_loses_nothing(&scene);
+    door::git_clones_through_the_service(&scene);
     install::deleting_the_agents_pod_removes_nothing(&scene);
     uninstall::helm_leaves_nothing(&scene, &untouched);
 
@@ -51,5 +55,6 @@ fn on_a_routed_network_with_nftables_inside_the_tailnets_range() {
     traffic::network_policy_holds(&scene);
     traffic::a_wide_route_spares_the_cluster(&scene);
     traffic::a_macvlan_pod_is_reported(&scene);
+    plugin::cleans_a_node_whose_agent_crashes(&scene, &untouched);
     uninstall::helm_leaves_nothing_after_a_crash_and_a_narrowed_selector(&scene, &untouched);
 }

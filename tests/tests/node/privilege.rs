@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 
 use crate::scene::{Scene, step};
 
-/// CAP_NET_ADMIN, CAP_PERFMON and CAP_BPF.
-const CAPABILITIES: u64 = 1 << 12 | 1 << 38 | 1 << 39;
+/// CAP_NET_ADMIN, CAP_NET_RAW, CAP_PERFMON and CAP_BPF.
+const CAPABILITIES: u64 = 1 << 12 | 1 << 13 | 1 << 38 | 1 << 39;
 const AS_AGENT: &str = "--as=system:serviceaccount:byway:byway";
 
 pub fn the_agent_has_only_what_the_chart_lists(scene: &Scene) {
-    step("The agent has three capabilities, a read-only root and no Secrets");
+    step("The agent has four capabilities, a read-only root and no Secrets");
     let agent = scene.agent_process().expect("an agent");
     let status = fs::read_to_string(agent.join("status")).expect("the agent's status");
     for line in [

@@ -32,6 +32,23 @@ fn the_tarballs_binary_does_the_job_and_needs_no_library() {
     let mut alone = Command::new("chroot");
     let version = run(alone.arg(dir.path()).args(["/byway", "--version"]), "");
     assert_eq!(version.trim(), concat!("byway ", env!("CARGO_PKG_VERSION")));
+    for (link, word, printed) in [
+        ("kubectl-byway", "--help", "Usage: kubectl byway"),
+        ("kubectl_complete-byway", "cle", "cleanup\t"),
+    ] {
+        let output = run(Command::new(dir.path().join(link)).arg(word), "");
+        assert!(output.contains(printed), "{output}");
+    }
+    for (file, word) in [
+        ("man/man1/byway-agent.1", "EXAMPLES"),
+        ("man/man1/kubectl-byway-ui.1", "browser"),
+        ("bash-completion/completions/byway", "--max-flows"),
+        ("fish/vendor_completions.d/byway.fish", "max-flows"),
+        ("zsh/site-functions/_kubectl-byway", "--all-nodes"),
+    ] {
+        let text = fs::read_to_string(dir.path().join("share").join(file)).expect(file);
+        assert!(text.contains(word), "{file}");
+    }
     clones_through_a_tunnel(&dir.path().join("byway"));
 }
 
@@ -51,7 +68,9 @@ fn the_binary_from_cargo_install_does_the_job() {
             git -c user.name=Test -c user.email=test@example.com commit --quiet --message=Snapshot
         )
         cd /
-        cargo install --locked --git "file://$work/byway.git" --root "$work" byway
+        # Optimising the product's own code again would take minutes, and show nothing more.
+        cargo install --config profile.release.package.byway.opt-level=0 --locked --git "file://$work/byway.git" --root "$work" byway
+        rm -f "$CARGO_TARGET_DIR/release/byway"
     "#;
     run(as_builder("sh").arg("-e"), script);
     let dir = tempfile::tempdir().expect("a folder");
@@ -94,7 +113,8 @@ fn each_of_the_charts_capabilities_is_needed() {
             .to_lowercase();
         let all = format!("--bounding-set=-all,+{}", listed.replace(", ", ",+"));
         let lab = Lab::default();
-        for missing in listed.split(", ") {
+        // `gateway/failover.rs` shows what needs this one.
+        for missing in listed.split(", ").filter(|it| *it != "net_raw") {
             let mut byway = lab.byway(&["--max-flows=100"]);
             byway.write_config(CONFIG);
             let fewer = format!("{all},-{missing}");

@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use byway_tests::chart::{helm, render};
 use byway_tests::dist::{as_builder, checkout};
 use byway_tests::lab::{binary, run};
 use byway_tests::node::outcome;
@@ -105,6 +106,21 @@ fn each_privilege_has_its_switch() {
             false,
         ),
         (json!({"cniDir": ""}), "/var/lib/cni", true),
+        (
+            json!({"door": {"enabled": true}}),
+            "- --proxy-listen=:1055\n",
+            false,
+        ),
+        (
+            json!({"door": {"enabled": true}}),
+            "internalTrafficPolicy: Local",
+            false,
+        ),
+        (
+            json!({"door": {"enabled": true, "port": 1080}}),
+            "port: 1055\n      targetPort: 1080",
+            false,
+        ),
     ] {
         assert_eq!(defaults.contains(text), by_default, "{text}");
         assert_eq!(
@@ -173,23 +189,10 @@ fn values_reach_the_pods() {
     }
 }
 
-fn helm(verb: &str) -> Command {
-    let mut helm = Command::new("helm");
-    helm.arg(verb).arg(checkout("deploy/helm/byway"));
-    helm.arg("--namespace=byway").env("KUBECONFIG", "/dev/null");
-    helm
-}
-
-fn render(values: Value) -> Result<String, String> {
-    let file = tempfile::NamedTempFile::new().expect("a temporary file");
-    fs::write(&file, values.to_string()).expect("a file of values");
-    outcome(helm("template").arg("--values").arg(file.path()))
-}
-
 #[track_caller]
-fn valid_routes(manifests: &str) -> usize {
+pub fn valid_routes(manifests: &str) -> usize {
     let report = run(
-        Command::new(binary()).args(["check", "-o", "json", "-"]),
+        Command::new(binary()).args(["check", "--namespace=byway", "-o", "json", "-"]),
         manifests,
     );
     let report: Value = serde_json::from_str(&report).expect(&report);

@@ -31,9 +31,30 @@ fn selectors_take_their_pods_and_leave_the_others(network: PodNetwork) {
         scene.assert_direct(pod, other);
     }
     assert_eq!((into_exit.packets(), scene.byway.flows().len()), (0, 0));
+    for (pod, words) in [
+        (&both, "carried through exit tunnel".to_owned()),
+        (
+            &in_namespace,
+            "its labels do not match `app=git`".to_owned(),
+        ),
+        (
+            &labelled,
+            format!("namespace {green} is not in `namespaces: [{blue}]`"),
+        ),
+    ] {
+        let mut explain = scene.byway.command("explain");
+        explain.arg(scene.identity_of(pod).unwrap());
+        let said = run(explain.arg(PUBLIC.v4.to_string()), "");
+        assert!(said.contains(&words), "{said}");
+    }
 
+    let follower = scene
+        .byway
+        .follow(&["--pod", &format!("{blue}/"), "-o", "json"]);
     for to in [PRIVATE, PUBLIC, SECOND, THIRD] {
-        scene.assert_routed(&both, to);
+        let connections = scene.assert_routed(&both, to);
+        let opened = follower.event("opened", connections[0].local());
+        assert_eq!(opened.pod, scene.identity_of(&both));
     }
     scene.assert_routed(&in_namespace, SECOND);
     scene.assert_routed(&labelled, THIRD);

@@ -4,8 +4,9 @@ mod image;
 
 use std::env::consts::ARCH;
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
 
@@ -29,11 +30,7 @@ pub fn build(tools: &Tools, profile: Profile) -> Result<()> {
         Profile::Debug => ("dev", "debug"),
     };
     announce("Building a static binary");
-    // Only the last step gets the flag, so the dependencies are those of any other build.
-    cargo(tools, "rustc --locked --package byway --bin byway")
-        .args(["--profile", profile])
-        .args(["--", "-Ctarget-feature=+crt-static", "-Cstrip=symbols"])
-        .run()?;
+    compile(tools, profile).run()?;
     let binary = built(folder, "byway")?;
 
     let dist = built("dist", "")?;
@@ -45,6 +42,7 @@ pub fn build(tools: &Tools, profile: Profile) -> Result<()> {
     let contents = staging.join("tarball");
     copy(&binary, &contents.join(&name).join("byway"))?;
     copy_licences(&contents.join(&name))?;
+    add_companions(&contents.join(&name))?;
     pack(&contents, &dist.join(&tarball))?;
     image::write(&binary, &staging, &dist.join(&image))?;
     remove_folder(&staging)?;
@@ -58,6 +56,52 @@ pub fn build(tools: &Tools, profile: Profile) -> Result<()> {
         println!("{}", dist.join(file).display());
     }
     Ok(())
+}
+
+/// The plugin's links, and what the binary in `folder` writes about itself, laid out as in `/usr/share`.
+fn add_companions(folder: &Path) -> Result<()> {
+    for link in ["kubectl-byway", "kubectl_complete-byway"] {
+        symlink("byway", folder.join(link))?;
+    }
+    let share = folder.join("share");
+    let mut man = Command::new(folder.join("byway"));
+    man.arg("man").arg(share.join("man/man1")).run()?;
+    for program in ["byway", "kubectl-byway"] {
+        for (shell, file) in [
+            ("bash", format!("bash-completion/completions/{program}")),
+            ("fish", format!("fish/vendor_completions.d/{program}.fish")),
+            ("zsh", format!("zsh/site-functions/_{program}")),
+        ] {
+            let mut completion = Command::new(folder.join(program));
+            let script = completion.args(["completion", shell]).read()?;
+            let file = share.join(file);
+            fs::create_dir_all(file.with_file_name(""))?;
+            fs::write(file, format!("{}\n", script.trim_end()))?;
+        }
+    }
+    Ok(())
+}
+
+/// Only the last step gets the flag, so the dependencies are those of any other build.
+fn compile(tools: &Tools, profile: &str) -> Command {
+    let mut cargo = cargo(tools, "rustc --locked --package byway --bin byway");
+    cargo.args(["--profile", profile]);
+    cargo.args(["--", "-Ctarget-feature=+crt-static", "-Cstrip=symbols"]);
+    cargo
+}
+
+/// Starts on the release binary, in the time that other work leaves idle. [`build`] waits for it, and reports its errors.
+pub fn compile_ahead(tools: &Tools) -> Result<Child> {
+    let mut compile = compile(tools, "release");
+    let child = compile
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
+    // The compilers inherit this, since cargo takes a moment to start the first.
+    Command::new("renice")
+        .args(["-n", "19", "-p", &child.id().to_string()])
+        .succeeds();
+    Ok(child)
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {

@@ -68,11 +68,18 @@ pub fn unpack(tools: &Tools, packages: &[&str]) -> Result<()> {
     Ok(fs::write(stamp, libraries.join("\n"))?)
 }
 
+pub fn offers(package: &str) -> Result<bool> {
+    refresh_index(&[package])?;
+    let shown = Command::new("apt-cache").args(["show", package]).output()?;
+    Ok(!shown.stdout.is_empty())
+}
+
 /// The libraries in a simulated install. The rest serves the packages' services, which never run.
 fn shared_libraries(plan: &str) -> Vec<&str> {
     plan.lines()
         .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
         .filter(|name| name.starts_with("lib") && !name.starts_with("libpam-"))
+        .filter(|name| !name.contains("perl") && !name.starts_with("libjs-"))
         .collect()
 }
 

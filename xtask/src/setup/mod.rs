@@ -3,8 +3,10 @@
 mod apt;
 mod conda;
 mod kernels;
+mod monitoring;
 mod resolvers;
 mod sshd;
+mod tailscale;
 mod toolchain;
 
 use anyhow::Result;
@@ -26,6 +28,13 @@ const LAB_CLIENTS: [&str; 12] = [
     "tcpdump",
     "wireguard-go",
     "wireguard-tools",
+];
+
+const PROXIES: [&str; 4] = [
+    "dante-server",
+    "redsocks",
+    "squid-langpack",
+    "squid-openssl",
 ];
 
 const KUBERNETES: [&str; 2] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3"];
@@ -51,7 +60,10 @@ pub enum Need {
     Kube,
     Helm,
     Node,
+    Proxies,
     Vm,
+    Tailscale,
+    Monitoring,
 }
 
 impl Need {
@@ -68,9 +80,13 @@ impl Need {
                 "kube" => &[Kube],
                 "helm" => &[Helm],
                 "node" => &[Node],
+                "proxies" => &[Bench, Proxies],
                 "vm" => &[Vm],
+                "tailscale" => &[Tailscale],
+                "monitoring" => &[Monitoring],
                 "all" => &[
-                    Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Helm, Node, Vm,
+                    Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Helm, Node, Proxies, Vm,
+                    Tailscale, Monitoring,
                 ],
                 _ => return None,
             });
@@ -115,7 +131,13 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::unpack(tools, &CONTAINERS)?;
                 conda::provide(tools, "node", &NODE, conda::Dependencies::Skip)?;
             }
+            Need::Proxies => {
+                apt::install(&["curl", "netcat-openbsd", "openssl"])?;
+                apt::unpack(tools, &PROXIES)?;
+            }
+            Need::Monitoring => monitoring::provide(tools)?,
             Need::Vm => kernels::provide(tools)?,
+            Need::Tailscale => tailscale::provide(tools)?,
         }
     }
     Ok(())

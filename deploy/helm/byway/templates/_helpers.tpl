@@ -26,6 +26,20 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
+{{/* The user's affinity, less the nodes that `kubectl byway cleanup` has paused. */}}
+{{- define "byway.affinity" -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) -}}
+{{- $nodes := $affinity.nodeAffinity | default dict -}}
+{{- $required := $nodes.requiredDuringSchedulingIgnoredDuringExecution | default dict -}}
+{{- $terms := $required.nodeSelectorTerms | default (list dict) -}}
+{{- range $term := $terms -}}
+{{- $rules := append ($term.matchExpressions | default list) (dict "key" "byway/paused" "operator" "DoesNotExist") -}}
+{{- $_ := set $term "matchExpressions" $rules -}}
+{{- end -}}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+{{- toYaml (set $affinity "nodeAffinity" $nodes) -}}
+{{- end -}}
+
 {{/* The kernel charges the maps to the cgroup of the agent that makes them. */}}
 {{- define "byway.resources" -}}
 {{- $mebibytes := add 64 (div (add (mul (int .Values.maxFlows) 500) 1048575) 1048576) -}}

@@ -1,4 +1,16 @@
-{{- with .Values.config -}}
+{{- $config := .Values.config | default dict -}}
+{{- $files := dict -}}
+{{- if (.Values.tailscale | default dict).enabled -}}
+{{- $tailnet := dict "tailnet" (include "byway.tailscale.exit" . | fromJson) -}}
+{{- if kindIs "string" $config -}}
+{{- $_ := set $files "tailnet.yaml" (printf "%s\n" (toYaml (dict "exits" $tailnet))) -}}
+{{- else -}}
+{{- $config = deepCopy $config -}}
+{{- $_ := set $config "exits" (set ($config.exits | default dict) "tailnet" $tailnet.tailnet) -}}
+{{- end -}}
+{{- end -}}
+{{- with $config -}}
+{{- $_ := set $files "routes.yaml" (ternary . (printf "%s\n" (toYaml .)) (kindIs "string" .)) -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,5 +20,5 @@ metadata:
     {{- include "byway.labels" $ | nindent 4 }}
     byway/routes: "true"
 data:
-  {{- dict "routes.yaml" (ternary . (printf "%s\n" (toYaml .)) (kindIs "string" .)) | toYaml | nindent 2 }}
+  {{- toYaml $files | nindent 2 }}
 {{- end }}

@@ -4,6 +4,7 @@
 {{- fail (printf "the namespace %s enforces the Pod Security level %s, which forbids the agent's host network, host paths and capabilities. Run: %s" .Release.Namespace $level (include "byway.podSecurityFix" .)) -}}
 {{- end -}}
 {{- $health := .Values.health -}}
+{{- $tailscale := .Values.tailscale | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -42,10 +43,8 @@ spec:
       nodeSelector:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- with .Values.affinity }}
       affinity:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- include "byway.affinity" . | nindent 8 }}
       tolerations:
         - {key: byway/not-ready, operator: Exists}
         {{- with .Values.tolerations }}
@@ -82,13 +81,26 @@ spec:
             - {{ print "--tailnet-exit=" . | quote }}
             {{- end }}
             {{- end }}
+            {{- if (.Values.door | default dict).enabled }}
+            - --proxy-listen=:{{ int (.Values.door.port | default 1055) }}
+            {{- end }}
             - --cluster-domain={{ .Values.clusterDomain }}
             {{- range .Values.virtualPools }}
             - {{ print "--virtual-pool=" . | quote }}
             {{- end }}
+            {{- if $tailscale.enabled }}
+            - --tailscale-socket=/run/byway-tailscale/tailscaled.sock
+            {{- end }}
+            {{- with include "byway.servingArgs" . | trim }}
+            {{- nindent 12 . }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- if dig "podMonitor" "enabled" false (.Values.metrics | default dict) }}
+          ports:
+            - {name: metrics, containerPort: {{ int $health.port }}}
+          {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -107,7 +119,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, PERFMON]
+              # NET_RAW is for a `probe` by ping.
+              add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
             seccompProfile: {type: RuntimeDefault}
             {{- with .Values.seLinuxOptions }}
             seLinuxOptions:
@@ -123,6 +136,12 @@ spec:
           volumeMounts:
             - {name: bpffs, mountPath: /host/bpf}
             - {name: state, mountPath: /run/byway}
+            {{- if $tailscale.enabled }}
+            - {name: tailscale, mountPath: /run/byway-tailscale, readOnly: true}
+            {{- end }}
+            {{- if $tailscale.hostSocketDir }}
+            - {name: host-tailscale, mountPath: /var/run/tailscale, readOnly: true}
+            {{- end }}
             {{- if .Values.cniDir }}
             - {name: cni, mountPath: /var/lib/cni, readOnly: true}
             {{- end }}
@@ -131,6 +150,14 @@ spec:
           hostPath: {path: /sys/fs/bpf, type: Directory}
         - name: state
           hostPath: {path: /run/byway, type: DirectoryOrCreate}
+        {{- if $tailscale.enabled }}
+        - name: tailscale
+          hostPath: {path: /run/byway-tailscale, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with $tailscale.hostSocketDir }}
+        - name: host-tailscale
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- with .Values.cniDir }}
         - name: cni
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}

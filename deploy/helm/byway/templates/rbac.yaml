@@ -43,8 +43,12 @@ metadata:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
   {{- include "byway.routeRules" . | nindent 2 }}
+  {{- with (.Values.tls | default dict).secret }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get, list, watch]}
+  {{- end }}
   {{- with .Values.secrets }}
   - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [get, list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
   {{- end }}
 ---
 {{ include "byway.binding" (dict "root" . "name" $name "namespace" .Release.Namespace) }}

@@ -23,6 +23,7 @@ metadata:
 rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $agents }}], verbs: [get, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -29,11 +29,11 @@ pub struct Query {
     pub pattern: Pattern,
     /// Of the name in `key`.
     pub hash: u64,
+    /// Outlasts the packet: the DNS server that this CPU has just seen, which needs no lookup.
+    pub last_server: u64,
     pub labels: u32,
-    /// How far into the name the parser is, and how long its text is.
-    pub cursor: u32,
-    pub text_len: u32,
-    pub is_refused: u32,
+    /// As it came, until the parser has put dots into its name.
+    pub message: [u64; question::MESSAGE_LEN / 8],
     pub label_starts: [u8; 256],
     pub echoed_name: [u64; 32],
     /// The name is a routed one with the pod's first search domain after it.
@@ -46,6 +46,12 @@ pub fn is_query(skb: Skb, packet: &Packet) -> bool {
         && packet.tuple.destination_port == PORT
         && !packet.is_first_fragment
         && skb.gso_size() == 0
+}
+
+#[inline(always)]
+pub fn is_over_udp(packet: &Packet) -> bool {
+    packet.kind == Kind::Udp
+        && (packet.tuple.destination_port == PORT || packet.tuple.source_port == PORT)
 }
 
 /// Reads the question, and says whether some route may want it.
@@ -124,6 +130,9 @@ pub fn answer(skb: Skb, work: &mut Work, class: u32) -> Outcome {
                 record_type::AAAA => Some(&answer.aaaa),
                 _ => None,
             };
+            if records.is_some_and(|set| set.has_failed != 0) {
+                code = rcode::SERVER_FAILURE;
+            }
             is_final = now() < answer.fresh_until && records.is_none_or(|set| set.is_partial == 0);
             has_stand_by = true;
         } else if !matches!(kind, record_type::A | record_type::AAAA) && !is_optional {
@@ -135,7 +144,7 @@ pub fn answer(skb: Skb, work: &mut Work, class: u32) -> Outcome {
     }
     if !is_final {
         if ask::is_agent_alive(skb, records.is_some()) {
-            return ask::agent(work);
+            return ask::agent(skb, work);
         }
         if !has_stand_by {
             return Err(Stop::Pass);

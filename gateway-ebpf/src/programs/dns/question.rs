@@ -1,4 +1,7 @@
 //! Reading a query's one question. Whatever is unusual is refused, and so goes on untouched.
+//!
+//! Every query on the node pays for this. So it makes one helper call, goes by words, and has plain
+//! loops: under the mitigations for Spectre, each return from a callback costs as much as a word.
 
 use byway_ebpf::{
     dns::{OPT_LEN, record_type},
@@ -7,23 +10,32 @@ use byway_ebpf::{
 
 use super::Query;
 use crate::{
-    skb::{Skb, repeat},
+    skb::Skb,
     work::{self, Work},
 };
 
-const HEADER_LEN: u32 = 12;
+pub const HEADER_LEN: usize = 12;
+const TAIL_LEN: usize = 4;
+/// Room for a header, any name, its type and class, and an OPT record.
+pub const MESSAGE_LEN: usize = 288;
 const MAX_NAME_LEN: u32 = 255;
+const MAX_LABELS: u32 = 127;
 const MAX_LABEL_LEN: u8 = 63;
 const CLASS_INTERNET: u16 = 1;
 /// A response, any opcode but a query, or truncated.
 const NOT_A_QUERY: u16 = 0xfa00;
+const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
 
 #[inline(never)]
 pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     let query = &mut work.query;
-    let name_at = work.packet.l4 + 8 + HEADER_LEN;
-    skb.load(name_at - HEADER_LEN, &mut query.asked.header)?;
-    let [_, flags, questions, answers, authorities, additionals] = query.asked.header;
+    let start = work.packet.l4 + 8;
+    let len = skb.len().wrapping_sub(start).min(MESSAGE_LEN as u32);
+    let message = bytemuck::must_cast_mut::<_, [u8; MESSAGE_LEN]>(&mut query.message);
+    skb.load_some(start, message, len)?;
+    let [first, second, ..] = query.message;
+    let [header @ .., _, _] = bytemuck::must_cast::<_, [u16; 8]>([first, second]);
+    let [_, flags, questions, answers, authorities, additionals] = header;
     if u16::from_be(flags) & NOT_A_QUERY != 0
         || u16::from_be(questions) != 1
         || answers | authorities != 0
@@ -31,26 +43,54 @@ pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     {
         return Err(Reason::Malformed);
     }
-    skb.load_some(
-        name_at,
-        &mut query.asked.name,
-        (skb.len() - name_at).min(256),
-    )?;
-    (query.cursor, query.labels, query.asked.name_len) = (0, 0, 0);
-    repeat(128, &mut &mut *query, pass_label);
-    if query.asked.name_len < 3 {
+    query.asked.header = header;
+    mark_labels(query)?;
+    read_tail(query, len)?;
+    make_key(query, work::fresh(&query.labels))
+}
+
+/// Notes where each label starts, and turns the name into text with zeros before it.
+#[inline(always)]
+fn mark_labels(query: &mut Query) -> Result<(), Reason> {
+    let message = bytemuck::must_cast_mut::<_, [u8; MESSAGE_LEN]>(&mut query.message);
+    let mut cursor = 0;
+    for label in 0..=MAX_LABELS {
+        let at = HEADER_LEN + work::byte_index(cursor);
+        let len = message[at];
+        if cursor >= MAX_NAME_LEN || len > MAX_LABEL_LEN {
+            break;
+        }
+        query.label_starts[work::byte_index(label)] = cursor as u8;
+        if len == 0 {
+            (query.labels, query.asked.name_len) = (label, cursor + 1);
+            query.message[0] = 0;
+            query.message[1] &= u64::from_ne_bytes([0, 0, 0, 0, 0, !0, !0, !0]);
+            return Ok(());
+        }
+        message[at] = b'.';
+        cursor += 1 + u32::from(len);
+    }
+    Err(Reason::Malformed)
+}
+
+/// Reads what follows the name, in a message of `len` bytes.
+#[inline(always)]
+fn read_tail(query: &mut Query, len: u32) -> Result<(), Reason> {
+    let name_len = work::fresh(&query.asked.name_len);
+    let has_opt = query.asked.header[5] != 0;
+    // Beyond `len` lies what is left of an earlier message.
+    let end = name_len + (HEADER_LEN + TAIL_LEN) as u32 + u32::from(has_opt) * OPT_LEN as u32;
+    if name_len < 3 || end > len {
         return Err(Reason::Malformed);
     }
-    // This also shows that the whole name was in the packet, and none of it left from an earlier one.
-    let tail_at = name_at + query.asked.name_len;
-    skb.load(tail_at, &mut query.asked.tail)?;
-    if u16::from_be(query.asked.tail[1]) != CLASS_INTERNET {
+    let tail = word_at::<HEADER_LEN>(query, name_len);
+    let [kind, class, ..] = bytemuck::must_cast::<_, [u16; 4]>(tail);
+    if u16::from_be(class) != CLASS_INTERNET {
         return Err(Reason::Malformed);
     }
-    query.asked.udp_payload = 0;
-    if query.asked.header[5] != 0 {
-        let mut opt = [0u8; OPT_LEN];
-        skb.load(tail_at + 4, &mut opt)?;
+    (query.asked.tail, query.asked.udp_payload) = ([kind, class], 0);
+    if has_opt {
+        let opt = word_at::<{ HEADER_LEN + TAIL_LEN }>(query, name_len).to_ne_bytes();
         let [
             owner,
             type_high,
@@ -59,60 +99,63 @@ pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
             size_low,
             _,
             version,
-            ..,
+            _,
         ] = opt;
         if owner | version != 0 || u16::from_be_bytes([type_high, type_low]) != record_type::OPT {
             return Err(Reason::Malformed);
         }
         query.asked.udp_payload = u16::from_be_bytes([size_high, size_low]).max(512).into();
     }
-    make_key(query, query.labels)
-}
-
-extern "C" fn pass_label(_: u64, query: &mut &mut Query) -> u64 {
-    let len = query.asked.name[work::byte_index(query.cursor)];
-    if query.cursor >= MAX_NAME_LEN || len > MAX_LABEL_LEN {
-        return 1;
-    }
-    query.label_starts[work::byte_index(query.labels)] = query.cursor as u8;
-    query.cursor += 1 + u32::from(len);
-    if len == 0 {
-        query.asked.name_len = query.cursor;
-        return 1;
-    }
-    query.labels += 1;
-    0
+    Ok(())
 }
 
 /// Makes the key for the first `labels` labels of the name.
 #[inline(never)]
 pub fn make_key(query: &mut Query, labels: u32) -> Result<(), Reason> {
-    query.text_len = u32::from(query.label_starts[work::byte_index(labels)]).saturating_sub(1);
-    (query.labels, query.hash, query.is_refused) = (labels, 0, 0);
-    query.cursor = query.label_starts[1].into();
+    let text_len = u32::from(query.label_starts[work::byte_index(labels)]).saturating_sub(1);
     work::clear(&mut query.key);
-    query.key.name.bits = 8 * (query.text_len + 1);
-    repeat(query.text_len, &mut &mut *query, copy_byte);
-    if query.is_refused == 0 {
+    (query.labels, query.key.name.bits) = (labels, 8 * (text_len + 1));
+    let (mut hash, mut host_bytes) = (0u64, 0);
+    for index in 0..32 {
+        // The eight bytes that end where the rest of the text does.
+        let rest = text_len.wrapping_sub(8 * index as u32);
+        let word = word_at::<{ HEADER_LEN + 1 - 8 }>(query, rest).swap_bytes();
+        let word = word | marks(word, b'A', b'Z') << 5;
+        let allowed = marks(word, b'a', b'z')
+            | marks(word, b'0', b'9')
+            | marks(word, b'-', b'-')
+            | marks(word, b'_', b'_');
+        host_bytes += (allowed.wrapping_mul(EACH_BYTE) >> 56) as u32;
+        hash = (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        bytemuck::must_cast_mut::<_, [u64; 34]>(&mut query.key)[2 + index] = word;
+        if rest <= 8 {
+            break;
+        }
+    }
+    query.hash = hash;
+    // The only other bytes may be the dots between labels.
+    if host_bytes + labels == text_len + 1 {
         Ok(())
     } else {
         Err(Reason::Malformed)
     }
 }
 
-extern "C" fn copy_byte(index: u64, query: &mut &mut Query) -> u64 {
-    let at = index as u32 + 1;
-    let mut byte = query.asked.name[work::byte_index(at)];
-    if at == query.cursor {
-        query.cursor += 1 + u32::from(byte);
-        byte = b'.';
-    } else if byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_' {
-        byte = byte.to_ascii_lowercase();
-    } else {
-        query.is_refused = 1;
-        return 1;
-    }
-    query.key.name.reversed[work::byte_index(query.text_len.wrapping_sub(at))] = byte;
-    query.hash = (query.hash ^ u64::from(byte)).wrapping_mul(0x0000_0100_0000_01b3);
-    0
+/// One in each byte that lies in `first..=last`, which are ASCII, and zero in the others.
+#[inline(always)]
+fn marks(word: u64, first: u8, last: u8) -> u64 {
+    let low = word & (0x7f * EACH_BYTE);
+    let from_first = low + u64::from(0x80 - first) * EACH_BYTE;
+    let past_last = low + u64::from(0x7f - last) * EACH_BYTE;
+    (from_first & !(past_last | word)) >> 7 & EACH_BYTE
+}
+
+/// The message's eight bytes from `BASE`, plus the low byte of `index`.
+#[inline(always)]
+fn word_at<const BASE: usize>(query: &Query, index: u32) -> u64 {
+    const { assert!(BASE + 255 + 8 <= MESSAGE_LEN) };
+    let message = bytemuck::must_cast_ref::<_, [u8; MESSAGE_LEN]>(&query.message);
+    let from = message[BASE + work::byte_index(index)..].as_ptr();
+    // SAFETY: the assertion keeps all eight bytes inside `message`.
+    unsafe { work::read_unaligned(from) }
 }

@@ -1,5 +1,6 @@
 //! Pods that serve DNS. Their own queries pass, or the agent's lookups would come back to it.
 
+use aya_ebpf::helpers;
 use byway_ebpf::dns::PORT;
 
 use crate::{
@@ -24,15 +25,27 @@ fn note(skb: Skb, name: u64, lifetime: u64) {
     let _ = DNS_SERVERS.insert([skb.ifindex().into(), name], now() + lifetime, 0);
 }
 
+/// The pod and the present sixteen timer ticks. The verifier turns this clock into a plain load.
+#[inline(always)]
+fn sighting(skb: Skb) -> u64 {
+    // SAFETY: the helper takes no argument.
+    let ticks = unsafe { helpers::bpf_jiffies64() };
+    ticks >> 4 << 32 | u64::from(skb.ifindex())
+}
+
 /// For each packet from a pod. What its kernel sends from a closed port must not make it a server,
 /// or any neighbour could turn its routes by name off.
 #[inline(always)]
-pub fn note_answer(skb: Skb, work: &Work) {
+pub fn note_answer(skb: Skb, work: &mut Work) {
     let packet = &work.packet;
     let is_answer =
         packet.tuple.source_port == PORT && (packet.kind == Kind::Udp || packet.has_flag(tcp::SYN));
-    if is_answer && !is_noted(skb, ALL_NAMES, 3500 * SECOND) {
-        note(skb, ALL_NAMES, 3600 * SECOND);
+    if is_answer && work.query.last_server != sighting(skb) {
+        if is_noted(skb, ALL_NAMES, 3500 * SECOND) {
+            work.query.last_server = sighting(skb);
+        } else {
+            note(skb, ALL_NAMES, 3600 * SECOND);
+        }
     }
     if packet.kind == Kind::IcmpError && work.quoted.tuple.destination_port == PORT {
         note(skb, NOT_LISTENING, 10 * SECOND);
@@ -42,7 +55,8 @@ pub fn note_answer(skb: Skb, work: &Work) {
 /// For a query to a pod, which may forward it before it has ever answered one.
 #[inline(always)]
 pub fn note_query(skb: Skb, work: &mut Work) {
-    if !is_noted(skb, ALL_NAMES, 5 * SECOND) && super::read(skb, work).is_ok() {
+    let is_known = work.query.last_server == sighting(skb) || is_noted(skb, ALL_NAMES, 5 * SECOND);
+    if !is_known && super::read(skb, work).is_ok() {
         note(skb, work.query.hash, 5 * SECOND);
     }
 }

@@ -5,6 +5,7 @@
 //! `teams` then does the same for each team's namespace, within what the operator delegates.
 
 mod accepted;
+mod exit;
 mod labels;
 mod last_good;
 pub mod limits;
@@ -17,15 +18,17 @@ mod report;
 mod services;
 mod source;
 mod teams;
-mod wording;
+pub(crate) mod wording;
 mod yaml;
 
 pub use accepted::Accepted;
+pub use exit::*;
 pub use labels::LabelSelector;
 pub use last_good::LastGood;
 pub use model::*;
 pub use read::{
     CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, check_exit_name, parse_name, parse_namespace,
+    parse_target, wireguard_device,
 };
 pub use services::{Service, ServiceSettings, Services};
 pub use source::{Origin, Source};

@@ -1,15 +1,11 @@
 //! The configuration, after it has been read, checked and merged.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    net::{IpAddr, SocketAddr},
-};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::LabelSelector;
+use super::{Exit, LabelSelector};
 use crate::problem::Place;
 
 /// The most exits that one route's `via` may list.
@@ -21,21 +17,6 @@ pub struct Config {
     pub exits: BTreeMap<String, Exit>,
     /// Sorted by id; ids are unique.
     pub routes: Vec<Route>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Exit {
-    pub interface: String,
-    pub place: Place,
-    /// The namespaces whose teams may route through it. Sorted.
-    #[serde(default)]
-    pub delegate_to: Vec<String>,
-    /// What those teams may reach. Sorted.
-    #[serde(default)]
-    pub allow: Vec<IpNet>,
-    /// Resolves the names of its routes, and is asked through it.
-    #[serde(default)]
-    pub resolver: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +48,21 @@ pub struct Route {
     /// The first exit in `via` that has a resolver now.
     #[serde(default)]
     pub resolver: Option<String>,
+    /// Whether `--proxy-listen` serves it too.
+    #[serde(default)]
+    pub door: bool,
+    /// Which of the exits in `via` are proxies now.
+    #[serde(default)]
+    pub proxies: Proxies,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Proxies {
+    #[default]
+    None,
+    Some,
+    All,
 }
 
 /// What pods are told for a route's names.
@@ -198,23 +194,33 @@ pub enum OnFailure {
     Direct,
 }
 
-impl Exit {
-    /// Whether the two differ at most in where they are written.
-    pub(super) fn is_same(&self, other: &Self) -> bool {
-        let mut moved = self.clone();
-        moved.place = other.place.clone();
-        moved == *other
-    }
-}
-
 impl Route {
-    /// With the resolver that `exits` give it.
-    pub(super) fn with_resolver<'a>(mut self, exits: impl Fn(&str) -> Option<&'a Exit>) -> Self {
+    pub fn exits(&self) -> &[String] {
+        match &self.via {
+            Via::Direct => &[],
+            Via::Exits(names) => names,
+        }
+    }
+
+    /// Whether pods are told stand-in addresses for its names.
+    pub fn is_virtual(&self) -> bool {
+        self.address == Addressing::Virtual && self.mode == Mode::Enforce
+    }
+
+    /// With what follows from the definitions of its exits.
+    pub(super) fn with_exits<'a>(mut self, exits: impl Fn(&str) -> Option<&'a Exit>) -> Self {
         let has_resolver = |name: &&String| exits(name).is_some_and(|exit| exit.resolver.is_some());
-        self.resolver = match &self.via {
-            Via::Direct => None,
-            Via::Exits(names) => names.iter().find(has_resolver).cloned(),
+        self.resolver = self.exits().iter().find(has_resolver).cloned();
+        let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy.is_some());
+        self.proxies = match self.exits().iter().filter(is_proxy).count() {
+            0 => Proxies::None,
+            count if count == self.exits().len() => Proxies::All,
+            _ => Proxies::Some,
         };
+        // A proxy is given the name, which only a stand-in address leads back to.
+        if self.proxies != Proxies::None {
+            self.address = Addressing::Virtual;
+        }
         self
     }
 }

@@ -7,15 +7,11 @@ pub fn quote(text: &str) -> String {
         .split_once(':')
         .is_some_and(|(_, rest)| !rest.chars().all(is_address_part));
     let is_telling = |c: char| c.is_control() || "@=?+".contains(c);
-    if may_be_password || text.len() > 80 || text.contains(is_telling) {
+    if may_be_password || text.contains("tskey-") || text.len() > 80 || text.contains(is_telling) {
         "(not shown)".to_owned()
     } else {
         format!("`{text}`")
     }
-}
-
-pub fn unsupported(what: &str, fix: &str) -> String {
-    format!("{what} is not supported by this version of byway; {fix}")
 }
 
 /// `a`, `b` or `c`.

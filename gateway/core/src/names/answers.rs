@@ -15,7 +15,7 @@ use byway_ebpf::{
 
 use super::{Leases, Name, NameIndex, Names};
 use crate::{
-    config::{Addressing, Route, Server, Via},
+    config::{Addressing, Proxies, Route, Server, Via},
     exits::Exits,
     ids::id_of,
     matching::is_below,
@@ -40,6 +40,8 @@ pub struct Told {
     /// Where they lead.
     pub targets: Vec<IpAddr>,
     pub ttl: u32,
+    /// For IPv4 and IPv6: it is not known whether the name has such addresses.
+    pub has_failed: [bool; 2],
 }
 
 /// All that answers are made from.
@@ -70,12 +72,12 @@ impl NameIndex<'_> {
             .search_domains
             .iter()
             .any(|domain| is_below(name, domain));
-        route.to.is_none()
+        (route.to.is_none() && !route.lets_proxy_resolve())
             || (is_under_search_domain && !route.names_exactly(name))
             || self.looks_expanded(route, name)
     }
 
-    /// Whether it seems to be another name of two or more labels, with a search domain after it.
+    /// Whether it seems to be a step in a search list, and not the name that is meant.
     fn looks_expanded(&self, route: &Route, name: &str) -> bool {
         let last_label_before = |domain: &str| {
             Some(
@@ -94,12 +96,44 @@ impl NameIndex<'_> {
             .wildcard_bases()
             .filter_map(last_label_before)
             .any(|label| COMMON_ENDINGS.contains(&label));
-        !route.names_exactly(name) && (by_search_domain || by_ending)
+        !route.names_exactly(name) && (by_search_domain || by_ending || name.ends_with(".svc"))
     }
 }
 
 impl Directory<'_> {
     pub fn reply(&self, viewer: Option<&Route>, name: &str) -> Reply {
+        let resolved = self.reply_as_resolved(viewer, name);
+        let Some(route) = viewer.filter(|route| route.lets_proxy_resolve()) else {
+            return resolved;
+        };
+        let own = self.names.get(&route.key_of(name));
+        let exists = matches!(reply_from(own), Reply::Addresses(_))
+            || (own.is_some() && !self.index.must_exist(route, name));
+        let targets = match &resolved {
+            _ if !exists => return resolved,
+            // A tunnel among its exits can carry only the families that the name has.
+            Reply::Addresses(told)
+                if route.proxies == Proxies::Some && !told.addresses.is_empty() =>
+            {
+                return resolved;
+            }
+            Reply::Addresses(told) => told.targets.clone(),
+            Reply::NoSuchName | Reply::Failure => Vec::new(),
+        };
+        let mut addresses = self.leases.of(name).to_vec();
+        addresses.retain(|address| self.may_carry(route, family::of(*address)));
+        if addresses.is_empty() {
+            return Reply::Failure;
+        }
+        Reply::Addresses(Told {
+            addresses,
+            targets,
+            ttl: OWN_TTL,
+            ..Told::default()
+        })
+    }
+
+    fn reply_as_resolved(&self, viewer: Option<&Route>, name: &str) -> Reply {
         let own = self
             .names
             .get(&viewer.map_or(name.to_owned(), |route| route.key_of(name)));
@@ -114,6 +148,7 @@ impl Directory<'_> {
                     addresses: vec![*address],
                     targets: vec![*address],
                     ttl: OWN_TTL,
+                    ..Told::default()
                 }),
                 Server::Name(target) => reply_from(self.names.get(&route.key_of(target))),
             };
@@ -126,7 +161,10 @@ impl Directory<'_> {
             return reply;
         };
         told.addresses
-            .retain(|address| self.may_carry(route, *address));
+            .retain(|address| self.may_carry(route, family::of(*address)));
+        for family in [family::V4, family::V6] {
+            told.has_failed[usize::from(family)] &= self.may_carry(route, family);
+        }
         if route.address == Addressing::Virtual {
             let has_target = |stand_in: &&IpAddr| {
                 told.addresses
@@ -149,7 +187,7 @@ impl Directory<'_> {
     }
 
     /// With every exit down nothing is held back, since a refused connection says more than no address.
-    fn may_carry(&self, route: &Route, address: IpAddr) -> bool {
+    fn may_carry(&self, route: &Route, wanted: u8) -> bool {
         let Via::Exits(exits) = &route.via else {
             return true;
         };
@@ -161,7 +199,7 @@ impl Directory<'_> {
                 })
             })
         };
-        carries(family::of(address)) || !(carries(family::V4) || carries(family::V6))
+        carries(wanted) || !(carries(family::V4) || carries(family::V6))
     }
 
     /// The kernel's answers for `name`, by view.
@@ -253,6 +291,7 @@ fn reply_from(entry: Option<&Name>) -> Reply {
                 targets: addresses.clone(),
                 addresses,
                 ttl: entry.ttl,
+                has_failed: entry.has_failed,
             })
         }
         Some(Name {
@@ -297,6 +336,7 @@ fn record_set(told: &Told, is_ipv4: bool) -> RecordSet {
         set.count += 1;
     }
     set.len = bytes.len() as u16;
+    set.has_failed = told.has_failed[usize::from(!is_ipv4)].into();
     bytemuck::cast_slice_mut::<u32, u8>(&mut set.bytes)[..bytes.len()].copy_from_slice(&bytes);
     set
 }

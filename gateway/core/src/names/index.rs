@@ -1,19 +1,27 @@
 //! Finding the routes that match a name.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Destination, Route},
-    matching::{Rank, is_below},
+    matching::{Rank, is_below, split_key},
 };
 
 /// What is known of the names that the cluster and the node themselves use.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Scope {
     pub cluster_domain: String,
     pub search_domains: Vec<String>,
     /// The API server's and its proxy's, which no route takes.
     pub vital: Vec<String>,
+    /// Those of proxies and of tunnels' endpoints, which the bare `*` does not take.
+    pub exit_hosts: BTreeSet<String>,
     /// False if the agent's resolver is on the node, since its queries would come back to the agent.
     pub answers_host: bool,
 }
@@ -75,6 +83,15 @@ impl<'a> NameIndex<'a> {
         )
     }
 
+    /// Whether some route of the operator's answers from `key`, as a wildcard may for a team's name.
+    pub fn serves_operator(&self, key: &str) -> bool {
+        let name = split_key(key).0;
+        let viewers = self.viewers(name);
+        viewers
+            .iter()
+            .any(|route| route.team.is_none() && route.key_of(name) == key)
+    }
+
     /// The routes that match `name`, the strongest first.
     pub fn routes_for(&self, name: &str) -> Vec<usize> {
         if self.scope.vital.iter().any(|vital| vital == name) {
@@ -83,7 +100,7 @@ impl<'a> NameIndex<'a> {
         let bases = name
             .match_indices('.')
             .map(|(dot, _)| &name[dot + 1..])
-            .chain([""])
+            .chain((!self.scope.exit_hosts.contains(name)).then_some(""))
             .filter(|_| !self.is_the_clusters(name));
         let candidates = bases
             .map(|base| Destination::Wildcard(base.to_owned()))

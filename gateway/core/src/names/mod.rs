@@ -5,6 +5,8 @@ mod expiry;
 mod index;
 mod leases;
 mod patterns;
+mod quota;
+mod report;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,27 +16,19 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use self::quota::MAX_RETIRED;
 pub use self::{
     answers::{Directory, Reply, Told, addresses_in},
     index::{NameIndex, Scope},
     leases::{Holder, Leases},
     patterns::{Coverage as NameCoverage, patterns},
+    quota::{MAX_LEARNED, MAX_LEARNED_PER_POD},
 };
 use crate::{
     config::{Destination, Route, Server},
     matching::{Answers, split_key},
-    problem::Problem,
 };
 
-/// For each name, so that no DNS server decides how much memory the agent takes.
-const MAX_CURRENT: usize = 512;
-const MAX_RETIRED: usize = 1024;
-/// For all of one pod's names, and for all teams' together. Past it a name keeps only a few.
-const MAX_ADDRESSES: usize = 32_768;
-const FEW: usize = 8;
-/// Past these, new names are refused. None is evicted, since a pod may hold its address.
-pub const MAX_LEARNED_PER_POD: usize = 4096;
-pub const MAX_LEARNED: usize = 50_000;
 const SOONEST_REFRESH: Duration = Duration::from_secs(1);
 const LATEST_REFRESH: Duration = Duration::from_secs(30);
 /// It doubles each time that a lookup brings nothing.
@@ -64,12 +58,17 @@ pub struct Name {
     /// `None` until a resolver has said.
     pub exists: Option<bool>,
     pub ttl: u32,
+    /// For IPv4 and IPv6: every lookup has failed since the name last had no address.
+    pub has_failed: [bool; 2],
     #[serde(skip)]
     pub fresh_until: Duration,
     #[serde(skip)]
     is_being_resolved: bool,
     #[serde(skip)]
     is_only_teams: bool,
+    /// Only proxies need to resolve it, so it is never looked up here.
+    #[serde(skip)]
+    is_left_to_proxies: bool,
     #[serde(skip)]
     fruitless_lookups: u32,
     #[serde(skip)]
@@ -119,13 +118,6 @@ impl Names {
         self
     }
 
-    fn count_learned(&mut self) {
-        self.learned_by.clear();
-        for learned in self.entries.values().filter_map(|entry| entry.learned) {
-            *self.learned_by.entry(learned.asker).or_default() += 1;
-        }
-    }
-
     pub fn get(&self, key: &str) -> Option<&Name> {
         self.entries.get(key)
     }
@@ -141,10 +133,13 @@ impl Names {
         routes: impl IntoIterator<Item = &'a Route> + Clone,
         now: Duration,
     ) {
-        let mut wanted: BTreeMap<String, bool> = BTreeMap::new();
+        let mut wanted: BTreeMap<String, (bool, bool)> = BTreeMap::new();
         for route in routes.clone() {
             for key in route.keys() {
-                *wanted.entry(key).or_insert(true) &= route.team.is_some();
+                let is_left_to_proxy = route.leaves_names_to_proxy() && !route.excepts(&key);
+                let (is_only_teams, is_left_to_proxies) = wanted.entry(key).or_insert((true, true));
+                *is_only_teams &= route.team.is_some();
+                *is_left_to_proxies &= is_left_to_proxy;
             }
         }
         let spelt_out: BTreeSet<&str> = wanted.keys().map(|key| split_key(key).0).collect();
@@ -171,45 +166,12 @@ impl Names {
             entry.learned = Some(leaving);
             is_kept
         });
-        for (key, is_only_teams) in wanted {
+        for (key, (is_only_teams, is_left_to_proxies)) in wanted {
             let entry = self.entries.entry(key).or_default();
             (entry.learned, entry.is_only_teams) = (None, is_only_teams);
+            entry.is_left_to_proxies = is_left_to_proxies;
         }
         self.count_learned();
-    }
-
-    /// How many current and retired addresses `key` may have, in view of its owner's other names.
-    fn allowance(&self, key: &str, resolution: &Resolution) -> (usize, usize) {
-        let owner = |entry: &Name| {
-            (
-                entry.learned.map(|learned| learned.asker),
-                entry.is_only_teams,
-            )
-        };
-        let is_large = |entry: &&Name| {
-            entry.retired.len() > FEW
-                || resolution
-                    .iter()
-                    .flatten()
-                    .any(|records| records.addresses.len() > FEW)
-        };
-        let is_over = self
-            .get(key)
-            .filter(is_large)
-            .map(owner)
-            .is_some_and(|ours| {
-                let held = self
-                    .entries
-                    .values()
-                    .filter(|entry| owner(entry) == ours)
-                    .map(|entry| entry.current.len() + entry.retired.len());
-                ours != (None, false) && held.sum::<usize>() > MAX_ADDRESSES
-            });
-        if is_over {
-            (FEW, FEW)
-        } else {
-            (MAX_CURRENT, MAX_RETIRED)
-        }
     }
 
     /// Remembers where each `to` has led, so that an address which pods were told stays routed
@@ -257,20 +219,8 @@ impl Names {
 
     /// Notes that `asker` wants `key` answered.
     pub fn demand(&mut self, key: &str, asker: u32, needs_lookup: bool, now: Duration) -> Demand {
-        if !self.entries.contains_key(key) {
-            let is_full = self.learned_by.values().sum::<usize>() >= MAX_LEARNED;
-            let count = self.learned_by.entry(asker).or_default();
-            if is_full || *count >= MAX_LEARNED_PER_POD {
-                return Demand::OverQuota;
-            }
-            *count += 1;
-            self.entries.insert(
-                key.to_owned(),
-                Name {
-                    learned: Some(Learned { until: 0, asker }),
-                    ..Name::default()
-                },
-            );
+        if !self.entries.contains_key(key) && !self.learn(key, asker) {
+            return Demand::OverQuota;
         }
         let Some(entry) = self.entries.get_mut(key) else {
             return Demand::Nothing;
@@ -286,6 +236,8 @@ impl Names {
         } else {
             !entry.has_been_tried
         };
+        // Another route's wildcard may want what a proxy's route spells out.
+        entry.is_left_to_proxies &= !needs_lookup;
         if !needs_lookup || !is_stale {
             return Demand::Nothing;
         }
@@ -296,32 +248,6 @@ impl Names {
             true => Demand::Nothing,
             false if can_wait => Demand::Lookup,
             false => Demand::Refresh,
-        }
-    }
-
-    /// The generations of the pods that may learn no more names.
-    pub fn over_quota(&self) -> impl Iterator<Item = u32> {
-        let is_full = self.learned_by.values().sum::<usize>() >= MAX_LEARNED;
-        let counts = self.learned_by.iter().filter(move |(asker, count)| {
-            **asker != 0 && (is_full || **count >= MAX_LEARNED_PER_POD)
-        });
-        counts.map(|(asker, _)| *asker)
-    }
-
-    /// Forgets a name that was asked for and turned out to have nothing, so that it uses no quota.
-    pub fn forget_if_empty(&mut self, key: &str) {
-        let is_empty = |entry: &&Name| {
-            entry.current.is_empty() && entry.retired.is_empty() && !entry.is_being_resolved
-        };
-        if let Some(learned) = self
-            .get(key)
-            .filter(is_empty)
-            .and_then(|entry| entry.learned)
-        {
-            self.entries.remove(key);
-            self.learned_by
-                .entry(learned.asker)
-                .and_modify(|count| *count = count.saturating_sub(1));
         }
     }
 
@@ -338,7 +264,10 @@ impl Names {
             entry.has_been_tried,
         );
         let (mut refresh, mut exists) = (LATEST_REFRESH, None);
-        for (outcome, is_ipv4) in resolution.into_iter().zip([true, false]) {
+        for (family, outcome) in resolution.into_iter().enumerate() {
+            let is_ipv4 = family == 0;
+            entry.has_failed[family] =
+                outcome.is_err() && (entry.has_failed[family] || before.0.is_empty());
             match outcome {
                 Ok(Records {
                     exists: found,
@@ -385,29 +314,6 @@ impl Names {
         }
     }
 
-    /// A name of the operator's of which nothing is known yet, not even a failure. Teams' names
-    /// never count, or a team could hold up the operator's edits.
-    pub fn unsettled(&self, routes: &[Route]) -> Option<String> {
-        let mut keys = routes
-            .iter()
-            .filter(|route| route.team.is_none())
-            .flat_map(Route::keys);
-        let key = keys.find(|key| {
-            self.get(key)
-                .is_some_and(|entry| !entry.has_been_tried && entry.current.is_empty())
-        })?;
-        Some(split_key(&key).0.to_owned())
-    }
-
-    /// Whether a resolver has failed for a name of the operator's that has no address.
-    pub fn has_unresolved_name(&self) -> bool {
-        let mut operators = self
-            .entries
-            .values()
-            .filter(|entry| entry.learned.is_none() && !entry.is_only_teams);
-        operators.any(|entry| entry.failure.is_some() && entry.current.is_empty())
-    }
-
     /// Every address that a client may hold for each name.
     pub fn routed(&self) -> Answers {
         let all = |entry: &Name| {
@@ -428,46 +334,12 @@ impl Names {
             .map(|(key, entry)| (key.clone(), entry.current.clone()))
             .collect()
     }
-
-    pub fn problems(&self, routes: &[Route]) -> Vec<Problem> {
-        let mentions = routes
-            .iter()
-            .flat_map(|route| route.keys().map(move |key| (route, key)));
-        let problem = |(route, key): (&Route, String)| {
-            let (name, exit) = split_key(&key);
-            // With `to`, a matched name needs no record of its own.
-            let is_needed = route
-                .to
-                .as_ref()
-                .is_none_or(|to| to.server == Server::Name(name.to_owned()));
-            let entry = self
-                .get(&key)
-                .filter(|entry| entry.has_been_tried && is_needed)?;
-            let fix = exit.map_or("--resolver".to_owned(), |exit| {
-                format!("the resolver of exit `{exit}`")
-            });
-            let message = match (&entry.failure, entry.current.is_empty()) {
-                (Some(failure), true) => format!("cannot resolve {name}: {failure}; check {fix}"),
-                (Some(failure), false) => {
-                    format!("cannot refresh {name}, so its last addresses stay in use: {failure}")
-                }
-                (None, true) => {
-                    format!("{name} has no address in DNS; check its spelling, or give `to`")
-                }
-                (None, false) => return None,
-            };
-            Some(Problem::warning(
-                route.place.clone(),
-                format!("route `{}`: {message}", route.name),
-            ))
-        };
-        mentions.filter_map(problem).collect()
-    }
 }
 
 impl Name {
     fn due_at(&self) -> Option<Duration> {
-        (self.learned.is_none() && !self.is_being_resolved).then_some(self.fresh_until)
+        (self.learned.is_none() && !self.is_being_resolved && !self.is_left_to_proxies)
+            .then_some(self.fresh_until)
     }
 
     /// Replaces the current addresses that are `in_scope`, and retires those that are lost.

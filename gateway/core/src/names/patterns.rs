@@ -48,6 +48,9 @@ pub fn patterns(index: &NameIndex<'_>) -> BTreeMap<NameKey, Coverage> {
                 .filter(move |destination| !is_foreign(destination))
         })
         .collect();
+    let has_bare = mentioned.contains(&Destination::Wildcard(String::new()));
+    let exit_hosts = index.scope.exit_hosts.iter().filter(|_| has_bare);
+    let exit_hosts: Vec<Destination> = exit_hosts.cloned().map(Destination::Name).collect();
     let learners: Vec<&Route> = index
         .routes
         .iter()
@@ -55,7 +58,7 @@ pub fn patterns(index: &NameIndex<'_>) -> BTreeMap<NameKey, Coverage> {
         .filter(|route| learns_exceptions(route))
         .collect();
     let mut patterns = BTreeMap::new();
-    for destination in mentioned {
+    for destination in mentioned.into_iter().chain(&exit_hosts) {
         // `*` is no label, so it stands for the names that nothing more specific matches.
         let (key, sample, is_bare) = match destination {
             Destination::Cidr(_) => continue,

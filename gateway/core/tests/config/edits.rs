@@ -54,7 +54,7 @@ fn a_breaking_edit_changes_nothing_in_force() {
         ),
         (
             "- match:",
-            "- name: new\n    door: true\n    match:",
+            "- name: new\n    door: ajar\n    match:",
             Kept,
             Current,
         ),

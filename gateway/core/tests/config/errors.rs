@@ -141,24 +141,6 @@ fn to_cannot_point_into_another_source_s_cluster() {
 }
 
 #[test]
-fn what_this_version_lacks_is_refused() {
-    let unsupported = "not supported by this version";
-    assert_breaks("match: a.example\nvia: t\ndoor: true", unsupported);
-    for field in [
-        "probe",
-        "exclusive",
-        "wireguard",
-        "proxy",
-        "credentials",
-        "tls",
-    ] {
-        let loaded = read(&format!("exits: {{x: {{interface: tun2, {field}: true}}}}"));
-        assert_error(&loaded, unsupported);
-        assert!(!loaded.config.exits.contains_key("x"), "{field}");
-    }
-}
-
-#[test]
 fn exits_are_checked() {
     for (exits, part) in [
         ("{x: }", "has no `interface`"),

@@ -3,6 +3,7 @@
 mod docs;
 mod edits;
 mod errors;
+mod exit_kinds;
 mod limits;
 mod manifests;
 mod merging;

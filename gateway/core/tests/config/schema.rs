@@ -136,6 +136,49 @@ fn both_accept_and_refuse_the_same() {
         ["nodes: [a=b]", "nodes: a=b"].map(field),
         ["nodes: 'a: b'", "nodes: {example.com/a: 1}"].map(field),
         ["", "interface: a"].map(exit),
+        ["door: open", "door: true"].map(field),
+        [
+            "interface: a, proxy: 'http://p'",
+            "proxy: 'socks5h://[fd00::1]:1080/'",
+        ]
+        .map(exit),
+        [
+            "proxy: 'http://a:b@p'",
+            "proxy: 'http://p', credentials: {secret: a}",
+        ]
+        .map(exit),
+        ["proxy: 'p:3128'", "proxy: 'http://p:3128'"].map(exit),
+        [
+            "proxy: 'http://p', tls: {file: /a}",
+            "proxy: 'https://p', tls: {file: /a}",
+        ]
+        .map(exit),
+        [
+            "proxy: 'http://p', probe: a.example",
+            "proxy: 'http://p', probe: 'a.example:1'",
+        ]
+        .map(exit),
+        [
+            "proxy: 'http://p', resolver: 10.0.0.53",
+            "wireguard: {secret: a}, resolver: 10.0.0.53",
+        ]
+        .map(exit),
+        [
+            "interface: a, probe: a.example",
+            "interface: a, probe: 10.0.0.1",
+        ]
+        .map(exit),
+        [
+            "interface: a, credentials: {secret: a}",
+            "interface: a, exclusive: true",
+        ]
+        .map(exit),
+        ["wireguard: a", "wireguard: {file: /a}"].map(exit),
+        [
+            "wireguard: {secret: a, file: /a}",
+            "wireguard: {secret: a.b}",
+        ]
+        .map(exit),
         [
             "interface: a, delegateTo: b",
             "interface: a, delegateTo: b, allow: 10.0.0.1",

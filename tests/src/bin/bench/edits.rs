@@ -71,7 +71,7 @@ fn first_arrival(sender: &UdpSocket, receiver: &UdpSocket, target: SocketAddr) -
     }
 }
 
-fn cell(mut times: Vec<Duration>) -> String {
+pub fn cell(mut times: Vec<Duration>) -> String {
     times.sort();
     let [median, worst] =
         [times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64() * 1e3);

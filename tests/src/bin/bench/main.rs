@@ -3,9 +3,13 @@
 mod api_load;
 mod cluster;
 mod edits;
+mod failover;
+mod idle;
 mod load;
 mod names;
 mod paths;
+mod proxy;
+mod relays;
 mod socks;
 mod table;
 
@@ -31,6 +35,15 @@ struct Options {
     /// Measure only DNS lookups
     #[arg(long)]
     names: bool,
+    /// Measure only how long new connections take to move to a backup exit
+    #[arg(long)]
+    failover: bool,
+    /// Measure only the relay of proxy exits, beside redsocks
+    #[arg(long)]
+    proxy: bool,
+    /// With --proxy: over how many idle connections memory is measured
+    #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..=2000))]
+    idle: u16,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000))]
     rounds: u16,
@@ -52,6 +65,14 @@ fn main() {
     if options.names {
         pin_to_one_core();
         return print!("{}", names::measure(options.rounds, span));
+    }
+    if options.proxy {
+        pin_to_one_core();
+        println!("{}", proxy::measure(options.rounds, span, options.idle));
+        return print_conditions(&options);
+    }
+    if options.failover {
+        return print!("{}", failover::measure(options.rounds));
     }
     if let Some(idle) = options.api_load {
         return print!("{}", api_load::measure(Duration::from_secs(idle)));
@@ -89,6 +110,10 @@ fn main() {
     println!("{}", table::ratios(&rows, paths::BYWAY));
     drop(paths);
     println!("{}", names::measure(options.rounds, span));
+    print_conditions(&options);
+}
+
+fn print_conditions(options: &Options) {
     println!(
         "{} rounds of {} ms on one core of {}.",
         options.rounds,

@@ -10,10 +10,12 @@ use byway_tests::lab::{Byway, Exit, ExitKind, Family, Lab, PATIENCE, Pod};
 use hickory_proto::rr::RecordType;
 
 use crate::paths::kubernetes_node;
-use crate::table::{quartiles, with_commas};
+use crate::table::with_commas;
 
 const NAMES: usize = 100;
 const IN_FLIGHT: usize = 32;
+/// A round is cut into this many turns on each node, since the machine's speed drifts within one.
+const TURNS: usize = 10;
 const CONFIG: &str = "exits: {tunnel: {interface: tunnel}}
 routes: [{match: [git.example.com, '*.corp.example.com'], via: tunnel}]
 ";
@@ -26,30 +28,47 @@ enum Load {
     SocketEach,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Subject {
+    RoutedNames,
+    ServiceNames,
+    /// Service names with byway on neither node, which shows the method's own error.
+    Nothing,
+}
+
 struct Case {
     heading: &'static str,
-    is_routed: bool,
+    subject: Subject,
     load: Load,
 }
 
-const CASES: [Case; 4] = [
-    Case::new("routed, 32 at a time", true, Load::Pipelined),
-    Case::new("routed, a socket each", true, Load::SocketEach),
-    Case::new("unrouted, 32 at a time", false, Load::Pipelined),
-    Case::new("unrouted, a socket each", false, Load::SocketEach),
-];
+const CASES: [Case; 6] = {
+    use {Load::*, Subject::*};
+    [
+        Case::new("routed, 32 at a time", RoutedNames, Pipelined),
+        Case::new("routed, a socket each", RoutedNames, SocketEach),
+        Case::new("unrouted, 32 at a time", ServiceNames, Pipelined),
+        Case::new("unrouted, a socket each", ServiceNames, SocketEach),
+        Case::new("control, 32 at a time", Nothing, Pipelined),
+        Case::new("control, a socket each", Nothing, SocketEach),
+    ]
+};
 
 impl Case {
-    const fn new(heading: &'static str, is_routed: bool, load: Load) -> Self {
+    const fn new(heading: &'static str, subject: Subject, load: Load) -> Self {
         Self {
             heading,
-            is_routed,
+            subject,
             load,
         }
     }
 
+    fn is_routed(&self) -> bool {
+        self.subject == Subject::RoutedNames
+    }
+
     fn queries(&self) -> Vec<Vec<u8>> {
-        let domain = match self.is_routed {
+        let domain = match self.is_routed() {
             true => "corp.example.com",
             false => "many.svc.cluster.local",
         };
@@ -63,77 +82,133 @@ struct Node {
     pod: Pod,
     dns: ClusterDns,
     _exit: Exit,
-    _lab: Lab,
+    lab: Lab,
 }
 
 impl Node {
-    fn new(with_byway: bool) -> Self {
+    fn new() -> Self {
         let lab = kubernetes_node();
         lab.dns.set_ttl(300);
         lab.dns.set("git.example.com", &PRIVATE.both());
         lab.dns.set("*.corp.example.com", &PRIVATE.both());
-        let resolver = ClusterDns::address(Family::V4).to_string();
         Self {
+            byway: None,
             pod: lab.pod(),
             dns: ClusterDns::start(&lab),
             _exit: lab.exit(ExitKind::Ethernet, "tunnel"),
-            byway: with_byway.then(|| lab.agent_with(CONFIG, &["--resolver", &resolver])),
-            _lab: lab,
+            lab,
         }
+    }
+
+    fn install(&mut self) {
+        let resolver = ClusterDns::address(Family::V4).to_string();
+        let byway = self.lab.agent_with(CONFIG, &["--resolver", &resolver]);
+        byway.wait_for_pod(&self.pod);
+        byway.wait_for_pod(&self.dns.pod);
+        self.byway = Some(byway);
+    }
+
+    fn uninstall(&mut self) {
+        let mut byway = self.byway.take().expect("an agent");
+        byway.stop();
+        byway.cleanup();
     }
 
     /// Fills the caches, and checks that the one who answers is the one to be measured.
     fn prime(&self, case: &Case, queries: &[Vec<u8>]) {
+        // A port that conntrack remembers skips the Service rules, which would favour the node
+        // that has passed more queries.
+        self.lab.node.run("conntrack --flush");
         let stub = Stub::new(&self.pod, ClusterDns::address(Family::V4));
         let tap = Tap::new(&self.dns.pod);
         for query in queries {
             assert_eq!(addresses_in(&stub.exchange(query)).len(), 1);
             let by_byway = tap.take(self.pod.address).is_empty();
-            assert_eq!(by_byway, case.is_routed && self.byway.is_some());
+            assert_eq!(by_byway, case.is_routed() && self.byway.is_some());
         }
     }
 
-    fn rate(&self, case: &Case, span: Duration) -> f64 {
-        let queries = case.queries();
-        self.prime(case, &queries);
-        let rate = self.pod.enter(|| lookups(case.load, &queries, span));
+    fn rate(&self, case: &Case, queries: &[Vec<u8>], span: Duration) -> f64 {
+        let rate = self.pod.enter(|| lookups(case.load, queries, span));
         rate.unwrap_or_else(|error| panic!("{}: {error}", case.heading))
     }
+}
+
+/// The rates of the node under test and of the other, a moment apart.
+type Pair = [f64; 2];
+
+fn pairs(nodes: [&Node; 2], case: &Case, rounds: u16, span: Duration) -> Vec<Pair> {
+    let (queries, mut pairs) = (case.queries(), Vec::new());
+    // A gap of several times needs fewer samples than one of a hundredth.
+    let rounds = if case.is_routed() {
+        rounds.div_ceil(5)
+    } else {
+        rounds
+    };
+    for _ in 0..rounds {
+        nodes.iter().for_each(|node| node.prime(case, &queries));
+        for turn in 0..TURNS {
+            let mut pair = Pair::default();
+            // Each node takes its turn at going first.
+            for index in [turn % 2, (turn + 1) % 2] {
+                pair[index] = nodes[index].rate(case, &queries, span / TURNS as u32);
+            }
+            pairs.push(pair);
+        }
+    }
+    pairs
 }
 
 /// A Markdown table. The caller has pinned this process to one core.
 pub fn measure(rounds: u16, span: Duration) -> String {
     eprintln!("==> Looking up names");
-    let nodes = [true, false].map(Node::new);
-    let mut samples = CASES.map(|_| Vec::new());
-    for round in 0..=usize::from(rounds) {
-        for (case, samples) in CASES.iter().zip(&mut samples) {
-            let mut rates = [0.0; 2];
-            // Each node takes its turn at going first.
-            for index in [round % 2, (round + 1) % 2] {
-                rates[index] = nodes[index].rate(case, span);
+    let mut nodes = [Node::new(), Node::new()];
+    // No two CoreDNS processes are quite as fast, so each node has byway for half of the run.
+    let halves = [0, 1].map(|tested| {
+        let samples = CASES.map(|case| {
+            match (
+                case.subject == Subject::Nothing,
+                nodes[tested].byway.is_some(),
+            ) {
+                (false, false) => nodes[tested].install(),
+                (true, true) => nodes[tested].uninstall(),
+                _ => {}
             }
-            samples.extend((round > 0).then_some(rates));
-        }
-    }
+            pairs([&nodes[tested], &nodes[1 - tested]], &case, rounds, span)
+        });
+        assert!(nodes[tested].byway.is_none(), "the controls come last");
+        samples
+    });
 
     let mut table = String::from(
-        "| Lookups/s | With byway | CoreDNS alone | Ratio: median (quartiles) |\n|---|--:|--:|--:|\n",
+        "| Lookups/s | With byway | CoreDNS alone | Ratio: median (95% interval) |\n|---|--:|--:|--:|\n",
     );
-    for (case, samples) in CASES.iter().zip(samples) {
-        let spread = |of: fn(&[f64; 2]) -> f64| {
-            quartiles(samples.iter().map(of).collect()).expect("a round")
+    for (index, case) in CASES.iter().enumerate() {
+        let [first, second] = halves.each_ref().map(|half| &half[index]);
+        let rate = |node: usize| {
+            let rates = first.iter().chain(second).map(|pair| pair[node]);
+            with_commas(median_with_interval(rates.collect())[1].round() as u64)
         };
-        let median = |of| with_commas(spread(of)[1].round() as u64);
-        let [low, middle, high] = spread(|[with, without]| with / without);
+        let ratios = first.iter().zip(second);
+        let ratios = ratios.map(|(a, b)| (a[0] / a[1] * b[0] / b[1]).sqrt());
+        let [low, middle, high] = median_with_interval(ratios.collect());
         table += &format!(
-            "| {} | {} | {} | {middle:.2} ({low:.2}–{high:.2}) |\n",
+            "| {} | {} | {} | {middle:.3} ({low:.3}–{high:.3}) |\n",
             case.heading,
-            median(|rates| rates[0]),
-            median(|rates| rates[1]),
+            rate(0),
+            rate(1),
         );
     }
     table
+}
+
+/// The median, between the two samples that enclose the true one 95 times in 100.
+fn median_with_interval(mut samples: Vec<f64>) -> [f64; 3] {
+    samples.sort_by(f64::total_cmp);
+    let (count, last) = (samples.len() as f64, samples.len() - 1);
+    let low = ((count - 1.0 - 1.96 * count.sqrt()) / 2.0) as usize;
+    let median = (samples[last / 2] + samples[last.div_ceil(2)]) / 2.0;
+    [samples[low], median, samples[last - low]]
 }
 
 fn lookups(load: Load, queries: &[Vec<u8>], span: Duration) -> io::Result<f64> {
@@ -168,4 +243,13 @@ fn connect() -> io::Result<UdpSocket> {
     socket.set_read_timeout(Some(PATIENCE))?;
     socket.connect(ClusterDns::address(Family::V4))?;
     Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_interval_of_100_samples_is_from_the_40th_to_the_61st() {
+        let samples = (1..=100).rev().map(f64::from).collect();
+        assert_eq!(super::median_with_interval(samples), [40.0, 50.5, 61.0]);
+    }
 }

@@ -85,6 +85,11 @@ impl Path {
         server.bring_up("eth0", PRIVATE);
         entrance.wait_for_link("tunnel");
         server.wait_for_link("eth0");
+        Self::between(name, lab, client, server)
+    }
+
+    /// A path that the caller has laid.
+    pub fn between(name: &'static str, lab: Lab, client: &Host, server: Host) -> Self {
         Self {
             name,
             client: client.clone(),

@@ -37,12 +37,15 @@ pub fn ratios(rows: &[Row], subject: &str) -> String {
     table(
         &format!("{subject} against: median (quartiles)"),
         others,
-        |row, column| {
-            let pairs = own.samples[column].iter().zip(&row.samples[column]);
-            let [low, median, high] = quartiles(pairs.map(|(own, other)| own / other).collect())?;
-            Some(format!("{median:.2} ({low:.2}–{high:.2})"))
-        },
+        |row, column| ratio(&own.samples[column], &row.samples[column]),
     )
+}
+
+/// Of each round's pair: the median, and the quartiles.
+pub fn ratio(own: &[f64], other: &[f64]) -> Option<String> {
+    let pairs = own.iter().zip(other);
+    let [low, median, high] = quartiles(pairs.map(|(own, other)| own / other).collect())?;
+    Some(format!("{median:.2} ({low:.2}–{high:.2})"))
 }
 
 fn table<'a>(

@@ -177,3 +177,26 @@ fn by_an_uplink_that_appears_later() {
     scene.assert_carries(&scene.pod);
     scene.assert_no_leak();
 }
+
+#[test]
+fn the_nodes_answer_to_a_late_packet_does_not_take_the_default_route() {
+    for (family, transport) in families_and_transports() {
+        let scene = Scene::running(Ethernet);
+        let to = PRIVATE.at(family, 81);
+        let server = bind(&scene.exit.servers, transport.socket_type(), to);
+        let _ = server.listen(1);
+        let _client = knock(&scene.pod, transport, to);
+        let (server, peer) = match transport {
+            Tcp => server.accept().unwrap(),
+            Udp => (server.try_clone().unwrap(), server.peek_sender().unwrap()),
+        };
+        scene
+            .byway
+            .apply(&config(&["match: 100.64.9.9, via: tunnel"]));
+        wait_until("the flow has ended", || scene.byway.flows().is_empty());
+
+        server.send_to(b"late", &peer).unwrap();
+        scene.wait_for_drop("flow_gone");
+        scene.assert_no_leak();
+    }
+}

@@ -1,5 +1,6 @@
 //! Warnings about routes that are valid, but probably not what was meant.
 
+mod exits;
 mod names;
 mod rivals;
 mod scope;
@@ -24,6 +25,7 @@ const PRIVATE: [(&str, u8); 5] = [
 ];
 
 pub fn check(config: &Config, report: &mut Report) {
+    exits::check_shared_keys(config, report);
     let routes = working(&config.routes);
     let protected = protected(config);
     let private: Vec<(IpNet, u8)> = PRIVATE
@@ -63,6 +65,7 @@ fn lint_route(
 ) {
     stray_exceptions(route, report);
     names::check(route, report);
+    exits::check_route(route, report);
     let selectors = [("labels", &route.from.labels), ("nodes", &route.nodes)];
     if let Some((field, selector)) = selectors.iter().find(|(_, each)| !each.overlaps(each)) {
         let message = format!(

@@ -92,7 +92,9 @@ pub fn check(route: &Route, report: &mut Report) {
         "route `{id}`: with `from.host`, {feature} needs byway to answer the node's own lookups. It \
          cannot answer those that a cache on the node serves over loopback, that use DNS over TLS \
          or HTTPS, or that go to a DNS pod on the same node; and it answers none if the agent's own \
-         resolver is on the node. Point the node at a resolver elsewhere, or match the addresses too"
+         resolver is on the node. Point the node at a resolver elsewhere, or match the addresses too. If \
+         cluster DNS forwards by way of the node, as with `hostNetwork` or a local dnsmasq, the \
+         agent's lookups loop and fail: give `--resolver` the server that it forwards to"
     );
     report.warning(route.place.clone(), message);
 }

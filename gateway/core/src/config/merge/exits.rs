@@ -62,6 +62,7 @@ pub fn keep_for(
                 let undelegated = Exit {
                     delegate_to: Vec::new(),
                     allow: Vec::new(),
+                    delegate_door: false,
                     ..exit.clone()
                 };
                 keep(name, &undelegated, exits, report);

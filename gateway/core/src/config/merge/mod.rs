@@ -6,6 +6,8 @@ mod ids;
 mod references;
 mod succession;
 
+pub use references::check_real_addresses;
+
 use std::{collections::BTreeMap, mem::take};
 
 use ipnet::IpNet;
@@ -30,6 +32,7 @@ pub fn merge(
 
     let mut entries = take(&mut written.routes);
     references::check_exits(&mut entries, &written.exits, &exits, report);
+    check_real_addresses(&entries, |name| exits.get(name), report);
     let history = routes(
         entries,
         &written.doubts,
@@ -90,7 +93,7 @@ fn in_force(route: &Route, exits: &BTreeMap<String, Exit>) -> Option<Route> {
             return (route.mode == Mode::Enforce).then(|| rejecting(route));
         }
     }
-    Some(route.with_resolver(|name| exits.get(name)))
+    Some(route.with_exits(|name| exits.get(name)))
 }
 
 pub fn report_standing(route: &Route, report: &mut Report) {

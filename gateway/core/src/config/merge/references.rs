@@ -98,6 +98,26 @@ pub fn check_exits(
     }
 }
 
+/// Only a warning, or making an exit a proxy would break routes that its author cannot edit.
+pub fn check_real_addresses<'a>(
+    entries: &[RouteEntry],
+    exits: impl Fn(&str) -> Option<&'a Exit>,
+    report: &mut Report,
+) {
+    let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy.is_some());
+    for entry in entries {
+        if let Some(place) = &entry.real_place
+            && let Some(name) = entry.route.exits().iter().find(is_proxy)
+        {
+            let message = format!(
+                "`address: real` is ignored: exit `{name}` is a proxy, so pods are told stand-in \
+                 addresses; remove it"
+            );
+            report.warning(place.clone(), message);
+        }
+    }
+}
+
 fn undefined(name: &str, defined: &BTreeSet<&str>) -> String {
     match closest(name, ["direct"].into_iter().chain(defined.iter().copied())) {
         Some(guess) => format!("unknown exit `{name}`, did you mean `{guess}`?"),

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::reader::{Reader, boolean};
+use super::reader::Reader;
 use crate::config::{
-    wording::{closest, lookalike, one_of, quote, unsupported},
+    wording::{closest, lookalike, one_of, quote},
     yaml::{Node, Value},
 };
 
@@ -12,46 +12,6 @@ pub struct Schema {
     /// Completes "expected ...".
     pub what: &'static str,
     pub fields: &'static [&'static str],
-    /// To support one, move it to `fields` and read it.
-    pub unsupported: &'static [Unsupported],
-}
-
-/// A field of the format that this version cannot act on.
-pub struct Unsupported {
-    name: &'static str,
-    /// The value that asks for nothing, and so is accepted.
-    default: Option<&'static str>,
-}
-
-impl Unsupported {
-    pub const fn field(name: &'static str) -> Self {
-        Self {
-            name,
-            default: None,
-        }
-    }
-
-    pub const fn unless(name: &'static str, default: &'static str) -> Self {
-        Self {
-            name,
-            default: Some(default),
-        }
-    }
-
-    fn complaint(&self, value: &Node) -> Option<String> {
-        let name = self.name;
-        let Some(default) = self.default else {
-            return Some(unsupported(&format!("`{name}`"), "remove it"));
-        };
-        let is_default = value.text().is_some_and(|text| {
-            text.eq_ignore_ascii_case(default)
-                || boolean(text).is_some_and(|flag| Some(flag) == boolean(default))
-        });
-        (!is_default && !value.is_null()).then(|| {
-            let what = format!("`{name}` with any value but `{default}`");
-            unsupported(&what, &format!("remove it, or write `{name}: {default}`"))
-        })
-    }
 }
 
 #[derive(Default)]
@@ -137,14 +97,8 @@ impl Reader<'_> {
         for Pair { name, key, value } in self.unique_pairs(node, schema.what) {
             if let Some(known) = schema.fields.iter().find(|known| **known == name) {
                 fields.given.push((known, value));
-            } else if let Some(field) = schema.unsupported.iter().find(|field| field.name == name) {
-                fields.given.push((field.name, value));
-                if let Some(complaint) = field.complaint(value) {
-                    self.error(key, complaint);
-                }
             } else {
-                let unsupported = schema.unsupported.iter().map(|field| field.name);
-                let guess = closest(name, schema.fields.iter().copied().chain(unsupported));
+                let guess = closest(name, schema.fields.iter().copied());
                 self.error(key, unknown_field(name, guess, schema));
                 match guess {
                     Some(guess) => fields.misspelt.push((guess, value)),
@@ -164,6 +118,12 @@ fn unknown_field(name: &str, guess: Option<&str>, schema: &Schema) -> String {
         && schema.fields.contains(&field)
     {
         return format!("put a space after `{field}:`");
+    }
+    if schema.fields.contains(&"credentials") && ["user", "username", "password"].contains(&name) {
+        return format!(
+            "the configuration never holds a `{name}`; write `credentials: {{secret: NAME}}`, for a \
+             Secret with the keys `username` and `password`"
+        );
     }
     let name = quote(name);
     match guess {

@@ -5,14 +5,16 @@ mod exit;
 mod fields;
 mod manifest;
 mod port;
+mod proxy;
 mod reader;
 mod route;
+mod secret;
 mod selector;
 mod service;
 mod team;
 
-pub use address::name as parse_name;
-pub use exit::{ExitEntry, check_name as check_exit_name};
+pub use address::{name as parse_name, target as parse_target};
+pub use exit::{ExitEntry, check_name as check_exit_name, wireguard_device};
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
 pub use route::RouteEntry;
 pub use selector::namespace as parse_namespace;
@@ -58,7 +60,6 @@ pub struct ClusterEntry {
 const DOCUMENT: Schema = Schema {
     what: "a mapping with `routes`, `exits` or `cluster`",
     fields: &["routes", "exits", "cluster"],
-    unsupported: &[],
 };
 
 pub fn source(source: &Source, written: &mut Written, report: &mut Report) {

@@ -2,11 +2,11 @@
 
 use std::{collections::HashSet, hash::Hash};
 
-use super::Written;
+use super::{Written, fields::Fields};
 use crate::{
     config::{
         report::Report,
-        wording::lookalike,
+        wording::{lookalike, quote},
         yaml::{Node, Value},
     },
     problem::Place,
@@ -129,6 +129,16 @@ impl<'a> Reader<'a> {
             .ok()
     }
 
+    /// The value of a field that may be left out.
+    pub fn optional<T>(
+        &mut self,
+        fields: &Fields,
+        field: &str,
+        parse: fn(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        self.value(field, fields.get(field)?, parse)
+    }
+
     /// The values of `field` that can be read, in order and without repeats.
     pub fn list<T: Clone + Eq + Hash>(
         &mut self,
@@ -154,6 +164,10 @@ impl<'a> Reader<'a> {
         }
         values
     }
+}
+
+pub fn flag(text: &str) -> Result<bool, String> {
+    boolean(text).ok_or_else(|| format!("unknown value {}; use `true` or `false`", quote(text)))
 }
 
 /// Takes YAML 1.1's spellings too, since no field has another use for them.

@@ -2,9 +2,9 @@
 
 use super::{
     address, exit,
-    fields::{Fields, Schema, Unsupported},
+    fields::{Fields, Schema},
     port,
-    reader::Reader,
+    reader::{Reader, flag},
     selector,
 };
 use crate::{
@@ -25,6 +25,8 @@ pub struct RouteEntry {
     pub is_hands_off: bool,
     pub via_place: Place,
     pub to_place: Place,
+    /// Where it says `address: real`, if it does.
+    pub real_place: Option<Place>,
 }
 
 impl RouteEntry {
@@ -47,8 +49,8 @@ const ROUTE: Schema = Schema {
         "onFailure",
         "nodes",
         "mode",
+        "door",
     ],
-    unsupported: &[Unsupported::unless("door", "false")],
 };
 
 pub fn read(reader: &mut Reader, node: &Node) {
@@ -57,7 +59,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
     if !matches!(node.value, Value::Map(_)) {
         return;
     }
-    let name = optional(reader, &fields, "name", name).unwrap_or_default();
+    let name = reader.optional(&fields, "name", name).unwrap_or_default();
     let (matches, has_first_match) = matches(reader, node, &fields);
     let is_name_lost = fields.meant("name").is_some_and(|node| !node.is_null());
     if name.is_empty() && (is_name_lost || !has_first_match) {
@@ -85,18 +87,24 @@ pub fn read(reader: &mut Reader, node: &Node) {
             .meant("from")
             .map(|node| selector::from(reader, node))
             .unwrap_or_default(),
-        to: optional(reader, &fields, "to", address::target),
+        to: reader.optional(&fields, "to", address::target),
         via: via(reader, node, &fields),
-        on_failure: optional(reader, &fields, "onFailure", on_failure).unwrap_or_default(),
+        on_failure: reader
+            .optional(&fields, "onFailure", on_failure)
+            .unwrap_or_default(),
         standing: Standing::Current,
         nodes: fields
             .meant("nodes")
             .map(|node| selector::nodes(reader, node))
             .unwrap_or_default(),
-        mode: optional(reader, &fields, "mode", mode).unwrap_or_default(),
+        mode: reader.optional(&fields, "mode", mode).unwrap_or_default(),
         team: None,
-        address: optional(reader, &fields, "address", addressing).unwrap_or_default(),
+        address: reader
+            .optional(&fields, "address", addressing)
+            .unwrap_or_default(),
         resolver: None,
+        door: reader.optional(&fields, "door", flag).unwrap_or_default(),
+        proxies: Default::default(),
     };
     if let (Via::Direct, Some(to)) = (&route.via, fields.get("to")) {
         reader.error(
@@ -113,6 +121,10 @@ pub fn read(reader: &mut Reader, node: &Node) {
         }
     }
     let mode = fields.meant("mode").and_then(Node::text);
+    let is_real = |node: &&Node| {
+        node.text()
+            .is_some_and(|text| addressing(text) == Ok(Addressing::Real))
+    };
     let place_of = |field| reader.place(fields.get(field).unwrap_or(node));
     let entry = RouteEntry {
         is_broken: reader.errors > errors_before,
@@ -120,18 +132,13 @@ pub fn read(reader: &mut Reader, node: &Node) {
             || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
         via_place: place_of("via"),
         to_place: place_of("to"),
+        real_place: fields
+            .get("address")
+            .filter(is_real)
+            .map(|node| reader.place(node)),
         route,
     };
     reader.written.routes.push(entry);
-}
-
-fn optional<T>(
-    reader: &mut Reader,
-    fields: &Fields,
-    field: &str,
-    parse: fn(&str) -> Result<T, String>,
-) -> Option<T> {
-    reader.value(field, fields.get(field)?, parse)
 }
 
 fn name(text: &str) -> Result<String, String> {

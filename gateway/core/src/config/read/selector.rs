@@ -17,7 +17,6 @@ use crate::config::{
 const FROM: Schema = Schema {
     what: "`namespaces`, `labels`, `cidrs` or `host` under `from`",
     fields: &["namespaces", "labels", "cidrs", "host"],
-    unsupported: &[],
 };
 
 pub fn from(reader: &mut Reader, node: &Node) -> Selector {

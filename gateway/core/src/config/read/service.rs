@@ -45,12 +45,15 @@ pub fn read(service: &Service, settings: &ServiceSettings, report: &mut Report) 
         team: None,
         address: Default::default(),
         resolver: None,
+        door: false,
+        proxies: Default::default(),
     };
     RouteEntry {
         route,
         is_broken: annotations.is_broken,
         is_hands_off: false,
         via_place: annotations.place(via_key),
+        real_place: None,
         to_place: annotations.place(to_key),
     }
 }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::config::{
     Config, Destination, Exit, Host, Mode, Route, Server, Standing, Team, Via,
-    merge::rejecting,
+    merge::{check_real_addresses, rejecting},
     ranges::Ranges,
     read::RouteEntry,
     report::Report,
@@ -41,6 +41,7 @@ impl<'a> Delegation<'a> {
 
     /// Breaks the entries that ask for more than is delegated.
     pub fn check(&self, entries: &mut [RouteEntry], report: &mut Report) {
+        check_real_addresses(entries, |name| self.exits.get(name).copied(), report);
         for entry in entries {
             let mut errors = Vec::new();
             for name in self.foreign_exits(&entry.route) {
@@ -58,6 +59,13 @@ impl<'a> Delegation<'a> {
                     };
                     errors.push((place, message));
                 }
+            }
+            if errors.is_empty() && entry.route.door && !self.opens_door(&entry.route) {
+                report.warning(
+                    entry.route.place.clone(),
+                    "`door: true` is ignored, since the door goes round NetworkPolicy; ask byway's \
+                     operator to set `delegateDoor: true` on every exit in `via`, or remove it",
+                );
             }
             for (place, message) in errors {
                 report.error(place.clone(), message);
@@ -86,9 +94,10 @@ impl<'a> Delegation<'a> {
     pub fn confine(&self, route: &Route) -> Option<Route> {
         let mut route = route
             .clone()
-            .with_resolver(|name| self.exits.get(name).copied());
+            .with_exits(|name| self.exits.get(name).copied());
         route.from.namespaces = vec![self.namespace.to_owned()];
         route.from.host = Host::No;
+        route.door &= self.opens_door(&route);
         if route.standing == Standing::Broken {
             let clipped = route.matches.iter().flat_map(|each| match each {
                 Destination::Cidr(net) => intersection(&[*net], &self.reach)
@@ -107,9 +116,19 @@ impl<'a> Delegation<'a> {
         (!route.matches.is_empty()).then_some(route)
     }
 
+    fn opens_door(&self, route: &Route) -> bool {
+        let opens = |name: &String| {
+            self.exits
+                .get(name.as_str())
+                .is_some_and(|exit| exit.delegate_door)
+        };
+        !route.exits().is_empty() && route.exits().iter().all(opens)
+    }
+
     /// What all the route's exits allow. One with no exit gets all that is delegated.
     fn allow(&self, route: &Route) -> Vec<IpNet> {
-        exit_names(route)
+        route
+            .exits()
             .iter()
             .fold(self.reach.clone(), |allow, name| {
                 let exit = self.exits.get(name.as_str());
@@ -118,7 +137,7 @@ impl<'a> Delegation<'a> {
     }
 
     fn foreign_exits<'r>(&self, route: &'r Route) -> Vec<&'r String> {
-        let names = exit_names(route).iter();
+        let names = route.exits().iter();
         names
             .filter(|name| !self.exits.contains_key(name.as_str()))
             .collect()
@@ -151,7 +170,7 @@ impl<'a> Delegation<'a> {
         } else if allow.is_empty() {
             listed.push("nothing".to_owned());
         }
-        let through = match exit_names(route) {
+        let through = match route.exits() {
             [] => String::new(),
             [only] => format!(" through `{only}`"),
             _ => " through all the exits in `via`".to_owned(),
@@ -163,13 +182,6 @@ impl<'a> Delegation<'a> {
             self.namespace,
             listed.join(", ")
         )
-    }
-}
-
-fn exit_names(route: &Route) -> &[String] {
-    match &route.via {
-        Via::Direct => &[],
-        Via::Exits(names) => names,
     }
 }
 

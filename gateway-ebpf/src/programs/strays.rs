@@ -1,0 +1,46 @@
+//! Keeping the node's answers to late packets off its ordinary routes.
+//!
+//! A packet for a flow that has ended, or for a probe that has given up, reaches the node's stack.
+//! That answers with a reset or an ICMP error, and may have no route back into the exit.
+
+use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
+
+use crate::{
+    maps::{OWN_SOCKETS, STRAYS, entry},
+    packet::{Kind, tcp},
+    skb::{Skb, note},
+    work::Work,
+};
+
+/// `reply` is the tuple of what may still come in by that exit.
+#[inline(always)]
+pub fn expect(reply: &Tuple, exit_ifindex: &u32) {
+    let _ = STRAYS.insert(reply, exit_ifindex, 0);
+}
+
+/// For each packet that the node itself sends.
+#[inline(never)]
+pub fn guard(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+    let packet = &work.packet;
+    if packet.kind == Kind::IcmpError {
+        work.key = work.quoted.tuple;
+        work.key.side = side::REPLY;
+    } else if packet.has_flag(tcp::RST) || (packet.may_open() && work.device.has_flows != 0) {
+        work.key = packet.tuple.reversed(side::REPLY);
+    } else {
+        return Ok(());
+    }
+    if packet.may_open() {
+        if OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_some() {
+            expect(&work.key, &skb.ifindex());
+        }
+        return Ok(());
+    }
+    match entry(STRAYS.get_ptr_mut(&work.key)) {
+        Some(exit) if *exit != skb.ifindex() => return Err(Reason::FlowGone),
+        // So that a device below the exit does not take it for one that has gone astray.
+        Some(_) => skb.set_note(note::JUDGED),
+        None => {}
+    }
+    Ok(())
+}

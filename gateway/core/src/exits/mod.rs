@@ -1,0 +1,229 @@
+//! Which exits can carry traffic now, from which address, and by which next hop.
+
+mod health;
+mod pulse;
+mod tailscale;
+
+use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
+
+use byway_ebpf::{
+    address::{Address, family},
+    flow::delivery,
+    relay,
+    routing::{Exit, ExitKey, Prefix},
+};
+use ipnet::IpNet;
+
+pub use self::{
+    health::{Facts, Health, Testimony, Witness},
+    pulse::{PATIENCE, Pulse},
+    tailscale::TailscaleStatus,
+};
+use crate::{
+    config::{self, Config},
+    ids::id_of,
+    network::{Framing, Link, LinkKind, Network, RELAY, is_link_local},
+    problem::Problem,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Exits {
+    pub up: BTreeMap<ExitKey, Exit>,
+    /// For Ethernet-like exits. An unset address means that the prefix is on the link.
+    pub next_hops: BTreeMap<Prefix, Address>,
+    pub problems: Vec<Problem>,
+}
+
+/// What decides whether an exit is up, beside its [`Health`].
+pub struct Surroundings<'a> {
+    pub network: &'a Network,
+    /// An exit counts only once it is hooked, since nothing would hand its replies back.
+    pub is_hooked: &'a dyn Fn(u32) -> bool,
+    /// Where the relay listens, if it does.
+    pub relay_port: Option<u16>,
+    pub now: Duration,
+}
+
+impl Surroundings<'_> {
+    fn device_of(&self, exit: &config::Exit) -> Result<&Link, String> {
+        if exit.proxy.is_some() {
+            let pair = self
+                .network
+                .own_pair(RELAY)
+                .filter(|_| self.relay_port.is_some());
+            let device = pair
+                .map(|[near, _]| near)
+                .filter(|near| near.is_up && (self.is_hooked)(near.index));
+            return device
+                .ok_or_else(|| format!("the relay's device, {}, is not ready", RELAY.near));
+        }
+        let trouble = match self.network.link_named(&exit.interface) {
+            None if exit.wireguard.is_some() => "is not made yet",
+            None => "does not exist; start the tunnel, or correct `interface`",
+            Some(link) if link.kind == LinkKind::Loopback || link.framing == Framing::Unknown => {
+                "is not a tun, WireGuard or Ethernet-like device"
+            }
+            Some(link) if !link.is_up => "is down",
+            Some(link) if !link.addresses.iter().any(|address| address.is_usable) => {
+                "has no address"
+            }
+            Some(link) if !(self.is_hooked)(link.index) => "has no hooks",
+            Some(link) => return Ok(link),
+        };
+        Err(format!("interface {} {trouble}", exit.interface))
+    }
+}
+
+impl Exits {
+    /// By their devices alone.
+    pub fn of(config: &Config, network: &Network, is_hooked: impl Fn(u32) -> bool) -> Self {
+        let around = Surroundings {
+            network,
+            is_hooked: &is_hooked,
+            relay_port: None,
+            now: Duration::ZERO,
+        };
+        Self::judge(config, &mut Health::default(), &around)
+    }
+
+    /// Also notes in `health` which exits have gone down or come back.
+    pub fn judge(config: &Config, health: &mut Health, around: &Surroundings<'_>) -> Self {
+        let mut exits = Self::default();
+        for (name, exit) in &config.exits {
+            let mut warn = |message| {
+                let problem = Problem::warning(exit.place.clone(), message);
+                exits.problems.push(problem)
+            };
+            for warning in health.testimonies(name).flat_map(|it| &it.warnings) {
+                warn(format!("exit `{name}`: {warning}"));
+            }
+            // A tunnel knows best why its device is unfit, and an unfit device fails any probe.
+            let device = match health.tunnel_trouble(name) {
+                Some(trouble) => Err(trouble.to_owned()),
+                None => around.device_of(exit),
+            };
+            let device = device.and_then(|link| match health.trouble(name) {
+                Some(trouble) => Err(trouble.to_owned()),
+                None => Ok(link),
+            });
+            let is_on_probation = health.judge(name, device.as_ref().err(), around.now);
+            match device {
+                Ok(link) if exit.proxy.is_some() => {
+                    exits.add_proxy(name, link, around, is_on_probation)
+                }
+                Ok(link) => exits.add(name, link, around.network, is_on_probation),
+                Err(trouble) => warn(format!("exit `{name}` is down: {trouble}")),
+            }
+        }
+        exits
+    }
+
+    fn add_proxy(
+        &mut self,
+        name: &str,
+        link: &Link,
+        around: &Surroundings<'_>,
+        is_on_probation: bool,
+    ) {
+        for family in [family::V4, family::V6] {
+            let listener = relay::address(family, relay::host::RELAY);
+            if around
+                .network
+                .own_addresses()
+                .any(|own| own == listener.to_ip(family))
+            {
+                let key = ExitKey {
+                    exit: id_of(name),
+                    family: family.into(),
+                };
+                let exit = Exit {
+                    address: listener,
+                    ifindex: link.index,
+                    delivery: delivery::RELAY,
+                    is_on_probation: is_on_probation.into(),
+                    relay_port: around.relay_port.unwrap_or_default(),
+                };
+                self.up.insert(key, exit);
+            }
+        }
+    }
+
+    fn add(&mut self, name: &str, link: &Link, network: &Network, is_on_probation: bool) {
+        let is_ethernet = link.framing == Framing::Ethernet;
+        let delivery = if is_ethernet {
+            delivery::ETHERNET
+        } else {
+            delivery::LAYER3
+        };
+        let usable = link.addresses.iter().filter(|address| address.is_usable);
+        let mut addresses: Vec<IpAddr> = usable.map(|address| address.net.addr()).collect();
+        addresses.sort_by_key(|address| is_link_local(*address));
+        for address in addresses {
+            let key = ExitKey {
+                exit: id_of(name),
+                family: family::of(address).into(),
+            };
+            self.up.entry(key).or_insert(Exit {
+                address: address.into(),
+                ifindex: link.index,
+                delivery,
+                is_on_probation: is_on_probation.into(),
+                relay_port: 0,
+            });
+        }
+        if !is_ethernet {
+            return;
+        }
+        let mut routes: Vec<_> = network
+            .routes
+            .iter()
+            .filter(|route| route.ifindex == link.index)
+            .collect();
+        routes.sort_by_key(|route| (Reverse(route.is_main), route.metric));
+        for route in routes {
+            let key = Prefix::new(link.index, route.prefix.addr(), route.prefix.prefix_len());
+            let gateway = route
+                .gateway
+                .filter(|gateway| gateway.is_ipv4() == route.prefix.addr().is_ipv4());
+            self.next_hops
+                .entry(key)
+                .or_insert(gateway.map(Address::from).unwrap_or_default());
+        }
+    }
+
+    /// The one of `names` that the kernel gives new connections to, in either family.
+    pub fn serving<'a>(&self, names: &'a [String]) -> Option<&'a String> {
+        let probation = |name: &String| {
+            let key = |family: u8| ExitKey {
+                exit: id_of(name),
+                family: family.into(),
+            };
+            let exit = self
+                .up
+                .get(&key(family::V4))
+                .or(self.up.get(&key(family::V6)));
+            exit.map(|exit| exit.is_on_probation)
+        };
+        let up = names
+            .iter()
+            .filter_map(|name| Some((probation(name)?, name)));
+        up.min_by_key(|(probation, _)| *probation)
+            .map(|(_, name)| name)
+    }
+
+    pub fn next_hop(&self, ifindex: u32, destination: IpAddr) -> Address {
+        let found = enclosing(destination).find_map(|net| {
+            self.next_hops
+                .get(&Prefix::new(ifindex, net.addr(), net.prefix_len()))
+        });
+        found
+            .copied()
+            .filter(|gateway| !gateway.is_unset())
+            .unwrap_or(destination.into())
+    }
+}
+
+/// Every prefix that holds `address`, longest first.
+pub(crate) fn enclosing(address: IpAddr) -> impl Iterator<Item = IpNet> {
+    std::iter::successors(Some(IpNet::from(address)), IpNet::supernet)
+}

@@ -1,0 +1,74 @@
+//! What `status` and readiness need to know of names.
+
+use super::Names;
+use crate::{
+    config::{Host, Proxies, Route, Server},
+    matching::split_key,
+    problem::Problem,
+};
+
+impl Names {
+    /// A name of the operator's of which nothing is known yet, not even a failure. Teams' names
+    /// never count, or a team could hold up the operator's edits.
+    pub fn unsettled(&self, routes: &[Route]) -> Option<String> {
+        let mut keys = routes
+            .iter()
+            .filter(|route| route.team.is_none())
+            .flat_map(Route::keys);
+        let key = keys.find(|key| {
+            self.get(key).is_some_and(|entry| {
+                !entry.has_been_tried && entry.current.is_empty() && !entry.is_left_to_proxies
+            })
+        })?;
+        Some(split_key(&key).0.to_owned())
+    }
+
+    /// Whether a resolver has failed for a name of the operator's that has no address.
+    pub fn has_unresolved_name(&self) -> bool {
+        let mut operators = self
+            .entries
+            .values()
+            .filter(|entry| entry.learned.is_none() && !entry.is_only_teams);
+        operators.any(|entry| entry.failure.is_some() && entry.current.is_empty())
+    }
+
+    pub fn problems(&self, routes: &[Route]) -> Vec<Problem> {
+        let mentions = routes
+            .iter()
+            .flat_map(|route| route.keys().map(move |key| (route, key)));
+        let problem = |(route, key): (&Route, String)| {
+            let (name, exit) = split_key(&key);
+            let is_for_proxies = route.lets_proxy_resolve() && route.proxies == Proxies::All;
+            // With `to`, a matched name needs no record of its own.
+            let is_needed = route
+                .to
+                .as_ref()
+                .is_none_or(|to| to.server == Server::Name(name.to_owned()));
+            let entry = self
+                .get(&key)
+                .filter(|entry| entry.has_been_tried && is_needed && !is_for_proxies)?;
+            let fix = match exit {
+                Some(exit) => format!("the resolver of exit `{exit}`"),
+                None if route.from.host == Host::No => "--resolver".to_owned(),
+                None => "--resolver: with `from.host`, one that forwards by way of this node is \
+                         given its own query back, so name the server that it forwards to"
+                    .to_owned(),
+            };
+            let message = match (&entry.failure, entry.current.is_empty()) {
+                (Some(failure), true) => format!("cannot resolve {name}: {failure}; check {fix}"),
+                (Some(failure), false) => {
+                    format!("cannot refresh {name}, so its last addresses stay in use: {failure}")
+                }
+                (None, true) => {
+                    format!("{name} has no address in DNS; check its spelling, or give `to`")
+                }
+                (None, false) => return None,
+            };
+            Some(Problem::warning(
+                route.place.clone(),
+                format!("route `{}`: {message}", route.name),
+            ))
+        };
+        mentions.filter_map(problem).collect()
+    }
+}

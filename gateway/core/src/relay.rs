@@ -1,0 +1,96 @@
+//! What a proxy is asked for on behalf of a flow.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use byway_ebpf::flow::{Flow, delivery};
+
+use crate::{
+    config::{OnFailure, Proxies, Route, Server},
+    ids::id_of,
+    names::Leases,
+};
+
+impl Route {
+    /// Whether its names need no address here. A team's do, to be held against `allow`.
+    pub fn lets_proxy_resolve(&self) -> bool {
+        self.proxies != Proxies::None && self.team.is_none() && self.is_virtual()
+    }
+
+    /// Whether nothing that is sent to its names can need their true addresses.
+    pub fn leaves_names_to_proxy(&self) -> bool {
+        self.lets_proxy_resolve()
+            && self.proxies == Proxies::All
+            && self.on_failure == OnFailure::Reject
+            && self.ports.is_empty()
+    }
+}
+
+/// A connection that the kernel has handed to the relay.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Relayed {
+    pub exit: String,
+    pub route: String,
+    /// One pod's hold on its address, or one of [`byway_ebpf::flow::generation`].
+    pub generation: u32,
+    pub source: SocketAddr,
+    pub dialled: SocketAddr,
+    /// What to ask the proxy for.
+    pub server: Server,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Directory {
+    routes: BTreeMap<u64, Route>,
+    stand_ins: BTreeMap<IpAddr, String>,
+}
+
+impl Directory {
+    /// Of two routes with one id, the later counts.
+    pub fn new<'a>(routes: impl IntoIterator<Item = &'a Route>, leases: &Leases) -> Self {
+        let proxied = routes.into_iter().filter(|it| it.proxies != Proxies::None);
+        let routes: BTreeMap<u64, Route> = proxied.map(|it| (id_of(&it.id), it.clone())).collect();
+        let stand_ins = leases.iter().filter(|_| !routes.is_empty());
+        Self {
+            stand_ins: stand_ins
+                .map(|(address, name)| (address, name.to_owned()))
+                .collect(),
+            routes,
+        }
+    }
+
+    /// `None` if the flow's route no longer leads to its proxy.
+    pub fn connection(&self, flow: &Flow) -> Option<Relayed> {
+        let route = self
+            .routes
+            .get(&flow.route)
+            .filter(|_| flow.delivery == delivery::RELAY)?;
+        let exit = route.exits().iter().find(|it| id_of(it) == flow.exit)?;
+        let dialled = flow.original.receiver();
+        let is_matched = |name: &&String| route.matches.iter().any(|it| it.covers(name));
+        let name = self.stand_ins.get(&dialled.ip()).filter(is_matched);
+        let address = flow.next_hop.to_ip(flow.original.family);
+        let server = match (&route.to, name) {
+            (Some(to), _) if route.lets_proxy_resolve() => to.server.clone(),
+            (None, Some(name)) if route.lets_proxy_resolve() => Server::Name(name.clone()),
+            _ if self.stand_ins.contains_key(&address) => return None,
+            _ => Server::Address(address),
+        };
+        Some(Relayed {
+            exit: exit.clone(),
+            route: route.id.clone(),
+            generation: flow.origin.generation,
+            source: flow.original.sender(),
+            dialled,
+            server,
+            port: route
+                .to
+                .as_ref()
+                .and_then(|to| to.port)
+                .unwrap_or(dialled.port()),
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! Whether a peer answers, from the device's counters.
+//!
+//! A peer answers a handshake at once, and data within 10 s. It never answers a keepalive, but
+//! keepalives bring on a handshake at least every three minutes.
+
+use std::time::Duration;
+
+use super::PeerState;
+
+/// Unanswered data brings on a handshake after 15 s and another after 20 s.
+const UNANSWERED_LIMIT: Duration = Duration::from_secs(25);
+/// A session's 180 s, the wait for the next keepalive, and the limit above.
+const QUIET_LIMIT: Duration = Duration::from_secs(230);
+const KEEPALIVE_BYTES: u64 = 32;
+
+#[derive(Debug)]
+pub struct Liveness {
+    heard: (u64, Option<i64>),
+    sent: u64,
+    seen_at: Duration,
+    quiet_for: Duration,
+    unanswered_for: Option<Duration>,
+}
+
+impl Liveness {
+    /// For a peer that may have been there before this agent.
+    pub fn new(peer: &PeerState, was_silent: bool, unix_now: i64, now: Duration) -> Self {
+        let age = peer.last_handshake_at.filter(|_| !was_silent).map(|at| {
+            Duration::from_secs(unix_now.saturating_sub(at).try_into().unwrap_or_default())
+        });
+        Self {
+            heard: heard_of(peer),
+            sent: peer.sent,
+            seen_at: now,
+            quiet_for: age.unwrap_or(QUIET_LIMIT),
+            unanswered_for: None,
+        }
+    }
+
+    pub fn observe(&mut self, peer: &PeerState, now: Duration) {
+        let elapsed = now.saturating_sub(self.seen_at);
+        let keepalives = elapsed.as_secs().checked_div(peer.keepalive.into());
+        let most_when_idle = (keepalives.unwrap_or(0) + 2) * KEEPALIVE_BYTES;
+        if peer.last_handshake_at.is_none() {
+            self.quiet_for = QUIET_LIMIT;
+        } else if heard_of(peer) != self.heard {
+            (self.quiet_for, self.unanswered_for) = (Duration::ZERO, None);
+        } else {
+            self.quiet_for += elapsed;
+            let has_asked = peer.sent.saturating_sub(self.sent) > most_when_idle;
+            self.unanswered_for = (self.unanswered_for.map(|so_far| so_far + elapsed))
+                .or(has_asked.then_some(Duration::ZERO));
+        }
+        (self.heard, self.sent, self.seen_at) = (heard_of(peer), peer.sent, now);
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.quiet_for >= QUIET_LIMIT || self.unanswered_for >= Some(UNANSWERED_LIMIT)
+    }
+}
+
+fn heard_of(peer: &PeerState) -> (u64, Option<i64>) {
+    (peer.received, peer.last_handshake_at)
+}

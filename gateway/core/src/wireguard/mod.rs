@@ -1,0 +1,21 @@
+//! The decisions behind `wireguard:` exits: what a file says, which key is this node's, what to
+//! change on the device, and whether the peer answers.
+
+mod claims;
+mod device;
+mod dialling;
+mod key;
+mod liveness;
+mod pool;
+mod quick;
+mod values;
+
+pub use self::{
+    claims::{Demand, Demands, Holder, Holders},
+    device::{Changes, Device, PeerChange, PeerState, default_mtu, is_device_name},
+    dialling::Dialler,
+    key::{Key, KeyId},
+    liveness::Liveness,
+    pool::{Entry, Held, Pool},
+    quick::{Endpoint, Flaw, Peer, Tunnel},
+};

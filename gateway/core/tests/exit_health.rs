@@ -1,0 +1,186 @@
+//! When an exit counts as dead, and when it is trusted again.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use byway_core::{
+    config::{Config, Exit},
+    exits::{Exits, Health, Pulse, Surroundings, Testimony, Witness},
+    network::{Link, LinkAddress, Network},
+};
+
+struct Node {
+    config: Config,
+    health: Health,
+    now: Duration,
+}
+
+impl Node {
+    fn new() -> Self {
+        let exit = Exit {
+            interface: "wg0".into(),
+            ..Exit::default()
+        };
+        let config = Config {
+            exits: BTreeMap::from([("a".into(), exit)]),
+            ..Config::default()
+        };
+        let mut health = Health::default();
+        health.follow(&config.exits);
+        Self {
+            config,
+            health,
+            now: Duration::from_secs(1000),
+        }
+    }
+
+    fn hear(&mut self, witness: Witness, trouble: Option<&str>) -> bool {
+        let testimony = Testimony {
+            trouble: trouble.map(Into::into),
+            ..Testimony::default()
+        };
+        self.health
+            .hear("a", &self.config.exits["a"], witness, testimony)
+    }
+
+    fn state(&mut self) -> &'static str {
+        let address = LinkAddress {
+            net: "10.0.0.2/32".parse().unwrap(),
+            is_usable: true,
+        };
+        let link = Link {
+            index: 7,
+            name: "wg0".into(),
+            is_up: true,
+            addresses: vec![address],
+            ..Link::default()
+        };
+        let network = Network {
+            links: BTreeMap::from([(7, link)]),
+            ..Network::default()
+        };
+        let around = Surroundings {
+            network: &network,
+            is_hooked: &|_| true,
+            relay_port: None,
+            now: self.now,
+        };
+        assert_eq!(Exits::of(&self.config, &network, |_| true).up.len(), 1);
+        self.health.lapse(self.now);
+        match Exits::judge(&self.config, &mut self.health, &around)
+            .up
+            .values()
+            .next()
+        {
+            None => "down",
+            Some(exit) if exit.is_on_probation != 0 => "returning",
+            Some(_) => "up",
+        }
+    }
+
+    /// Fails, comes back, and returns the seconds until it is trusted.
+    fn outage(&mut self) -> u64 {
+        self.hear(Witness::Probe, Some("silent"));
+        assert_eq!(self.state(), "down");
+        self.hear(Witness::Probe, None);
+        let back = self.now;
+        while self.state() == "returning" {
+            self.now += Duration::from_secs(1);
+        }
+        (self.now - back).as_secs()
+    }
+}
+
+#[test]
+fn each_relapse_doubles_the_wait_up_to_a_minute_and_a_quiet_minute_resets_it() {
+    let mut node = Node::new();
+    assert_eq!(node.state(), "up");
+    assert_eq!([(); 6].map(|()| node.outage()), [5, 10, 20, 40, 60, 60]);
+    node.now += Duration::from_secs(60);
+    assert_eq!(node.outage(), 5);
+}
+
+#[test]
+fn an_exit_that_comes_up_for_the_first_time_is_trusted_at_once() {
+    let mut node = Node::new();
+    assert_eq!(node.outage(), 0);
+}
+
+#[test]
+fn every_witness_must_agree_and_the_tunnels_reason_is_given() {
+    let mut node = Node::new();
+    node.hear(Witness::Probe, Some("silent"));
+    node.hear(Witness::Tailscale, Some("logged out"));
+    assert_eq!(
+        (node.state(), node.health.why_down("a")),
+        ("down", Some("logged out"))
+    );
+    node.hear(Witness::Tailscale, None);
+    assert_eq!(
+        (node.state(), node.health.why_down("a")),
+        ("down", Some("silent"))
+    );
+}
+
+#[test]
+fn what_is_said_of_an_earlier_definition_is_ignored() {
+    let mut node = Node::new();
+    let earlier = Exit {
+        interface: "wg1".into(),
+        ..Exit::default()
+    };
+    let late = Testimony {
+        trouble: Some("silent".into()),
+        ..Testimony::default()
+    };
+    assert!(!node.health.hear("a", &earlier, Witness::Probe, late));
+    assert_eq!(node.state(), "up");
+}
+
+#[test]
+fn the_last_agents_word_stands_until_it_is_renewed_or_lapses() {
+    for is_renewed in [true, false] {
+        let mut node = Node::new();
+        node.hear(Witness::Tailscale, Some("logged out"));
+        let stored = serde_json::to_string(&node.health).unwrap();
+        node.health = serde_json::from_str::<Health>(&stored)
+            .unwrap()
+            .resume(node.now);
+        node.health.follow(&node.config.exits);
+        assert_eq!(node.state(), "down");
+        if is_renewed {
+            assert!(!node.hear(Witness::Tailscale, Some("logged out")));
+        }
+        node.now += Duration::from_secs(10);
+        assert_eq!(node.state(), if is_renewed { "down" } else { "up" });
+    }
+}
+
+/// Probes as the agent does, and returns when the exit is first found dead, in milliseconds.
+fn death(is_answered: impl Fn(u128) -> bool) -> Option<u128> {
+    let (mut pulse, mut now) = (Pulse::default(), Duration::ZERO);
+    while now < Duration::from_secs(60) {
+        now = pulse.next_probe();
+        pulse.asked(now);
+        if pulse.is_dead(now) {
+            return Some(now.as_millis());
+        }
+        if is_answered(now.as_millis()) {
+            pulse.answered();
+        }
+    }
+    None
+}
+
+#[test]
+fn silence_is_found_within_three_seconds_and_a_gap_of_one_and_a_half_is_not() {
+    assert_eq!(death(|at| at <= 10_000), Some(12_750));
+    assert_eq!(death(|at| !(10_000..11_500).contains(&at)), None);
+}
+
+#[test]
+fn an_agent_that_was_kept_from_asking_blames_nobody() {
+    let mut pulse = Pulse::default();
+    pulse.asked(Duration::ZERO);
+    pulse.asked(Duration::from_secs(30));
+    assert!(!pulse.is_dead(Duration::from_secs(30)));
+}

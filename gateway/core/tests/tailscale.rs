@@ -1,0 +1,103 @@
+//! What a tailscaled's status means, and which device it is about.
+
+use byway_core::{
+    exits::TailscaleStatus,
+    network::{Link, LinkAddress, Network},
+};
+
+const NOW: i64 = 1_800_000_000;
+const DAY: i64 = 86_400;
+
+fn status(state: &str, addresses: &[&str]) -> TailscaleStatus {
+    TailscaleStatus {
+        state: state.to_owned(),
+        has_device: true,
+        addresses: addresses.iter().map(|it| it.parse().unwrap()).collect(),
+        key_expires_at: None,
+    }
+}
+
+fn network(links: &[(&str, &str)]) -> Network {
+    let links = (1..).zip(links).map(|(index, (name, address))| {
+        let address = LinkAddress {
+            net: address.parse().unwrap(),
+            is_usable: true,
+        };
+        let link = Link {
+            index,
+            name: (*name).to_owned(),
+            addresses: vec![address],
+            ..Link::default()
+        };
+        (index, link)
+    });
+    Network {
+        links: links.collect(),
+        ..Network::default()
+    }
+}
+
+#[test]
+fn only_a_state_that_needs_someone_is_trouble() {
+    for (state, fix) in [
+        ("Running", None),
+        ("Starting", None),
+        ("NoState", None),
+        ("NeedsLogin", Some("tailscale up")),
+        ("Stopped", Some("tailscale up")),
+        ("NeedsMachineAuth", Some("approve")),
+    ] {
+        let said = status(state, &[]).testimony(NOW);
+        assert_eq!(said.facts.login.as_deref(), Some(state));
+        match (said.trouble, fix) {
+            (Some(trouble), Some(fix)) => assert!(trouble.contains(fix), "{trouble}"),
+            (trouble, fix) => assert_eq!(trouble.as_deref(), fix, "{state}"),
+        }
+    }
+}
+
+#[test]
+fn an_unknown_state_is_not_repeated() {
+    let said = status("\u{1b}[2J", &[]).testimony(NOW);
+    assert_eq!(said.facts.login.as_deref(), Some("Unknown"));
+    assert_eq!(said.trouble, None);
+}
+
+#[test]
+fn expiry_is_a_warning_for_two_weeks_and_then_trouble() {
+    let with_left = |seconds: i64| {
+        let mut status = status("Running", &[]);
+        status.key_expires_at = Some(NOW + seconds);
+        let said = status.testimony(NOW);
+        assert_eq!(said.facts.key_expires_at, status.key_expires_at);
+        let headline = |text: &String| text.split(';').next().unwrap().replace("this node's ", "");
+        let trouble = said.trouble.as_ref().map(headline);
+        (trouble, said.warnings.first().map(headline))
+    };
+    let warning = |within| (None, Some(format!("Tailscale key expires within {within}")));
+    assert_eq!(with_left(14 * DAY + 1), (None, None));
+    assert_eq!(with_left(14 * DAY), warning("14 days"));
+    assert_eq!(with_left(DAY + 1), warning("2 days"));
+    assert_eq!(with_left(1), warning("a day"));
+    let expired = Some("Tailscale key has expired".to_owned());
+    assert_eq!(with_left(0), (expired, None));
+}
+
+#[test]
+fn the_device_is_the_one_with_its_address() {
+    let network = network(&[("tailscale0", "100.64.0.1/32"), ("ts1", "100.64.0.2/32")]);
+    let mut status = status("Running", &["100.64.0.2"]);
+    assert_eq!(status.device(&network, Some("tailscale0")), Some("ts1"));
+    status.has_device = false;
+    assert_eq!(status.device(&network, None), None);
+}
+
+#[test]
+fn without_an_address_it_is_the_last_or_the_usual_one_unless_that_is_in_use() {
+    let logged_out = status("NeedsLogin", &[]);
+    let idle = network(&[("tailscale0", "fe80::1/64"), ("ts1", "fe80::2/64")]);
+    assert_eq!(logged_out.device(&idle, None), Some("tailscale0"));
+    assert_eq!(logged_out.device(&idle, Some("ts1")), Some("ts1"));
+    let anothers = network(&[("tailscale0", "100.64.0.1/32")]);
+    assert_eq!(logged_out.device(&anothers, None), None);
+}

@@ -1,0 +1,61 @@
+//! The addresses of `--health-listen` and `--listen`.
+
+use std::{
+    fmt, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    str::FromStr,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listen {
+    At(SocketAddr),
+    Everywhere { port: u16 },
+}
+
+impl FromStr for Listen {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let listen = match text.strip_prefix(':') {
+            Some(port) => port.parse().ok().map(|port| Self::Everywhere { port }),
+            None => text.parse().ok().map(Self::At),
+        };
+        listen.ok_or("give an address such as 127.0.0.1:9000 or [::1]:9000, or :9000 for all")
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::At(address) => address.fmt(f),
+            Self::Everywhere { port } => write!(f, ":{port}"),
+        }
+    }
+}
+
+impl Listen {
+    pub fn port(self) -> u16 {
+        match self {
+            Self::At(address) => address.port(),
+            Self::Everywhere { port } => port,
+        }
+    }
+
+    /// `None` while another process holds the port.
+    pub fn bind(self) -> io::Result<Option<TcpListener>> {
+        let bound = match self {
+            Self::At(address) => TcpListener::bind(address),
+            Self::Everywhere { port } => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                    TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+                }
+                bound => bound,
+            },
+        };
+        match bound {
+            Ok(listener) => listener.set_nonblocking(true).map(|()| Some(listener)),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}

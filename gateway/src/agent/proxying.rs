@@ -1,0 +1,209 @@
+//! The loop's steps for proxies: the relay's device, its listener, and what it must know.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use byway_core::{
+    network::RELAY,
+    relay::{Directory, Relayed},
+};
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+
+use super::{TICK, reconcile::Agent};
+use crate::{
+    datapath::{FlowTable, Pins},
+    proxy::{self, Acceptor, Ledger, Relay},
+    state::StateDir,
+};
+
+/// A flood of failures must not become a flood of writes.
+const BETWEEN_WRITES: Duration = Duration::from_millis(100);
+
+pub struct Proxying {
+    pub relay: Relay,
+    listener: Option<Listener>,
+    directory: watch::Sender<Directory>,
+    arrivals: Arrivals,
+}
+
+/// Dropping it closes the port, and leaves the connections open.
+struct Listener {
+    /// The index of the device that it is bound to.
+    device: u32,
+    port: u16,
+    task: JoinHandle<()>,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// Says what an accepted connection is.
+#[derive(Clone)]
+struct Arrivals {
+    flows: Arc<FlowTable>,
+    directory: watch::Receiver<Directory>,
+}
+
+impl Arrivals {
+    fn connection(&self, peer: SocketAddr, local: SocketAddr) -> Option<Relayed> {
+        let flow = self.flows.arriving(peer, local)?;
+        self.directory.borrow().connection(&flow)
+    }
+
+    async fn serve(self, listener: TcpListener, relay: Relay) {
+        let mut acceptor = match Acceptor::new(listener) {
+            Ok(acceptor) => acceptor,
+            Err(error) => return tracing::error!("the relay cannot listen: {error}"),
+        };
+        loop {
+            let (client, peer) = acceptor.next().await;
+            let local = client.tcp().local_addr().ok();
+            if let Some(relayed) = local.and_then(|local| self.connection(peer, local)) {
+                proxy::admit(&relay, client, relayed);
+            }
+        }
+    }
+}
+
+impl Proxying {
+    pub fn new(pins: &Pins, relay: Relay) -> Result<Self> {
+        let directory = watch::Sender::new(Directory::default());
+        Ok(Self {
+            relay,
+            listener: None,
+            arrivals: Arrivals {
+                flows: Arc::new(FlowTable::open(pins)?),
+                directory: directory.subscribe(),
+            },
+            directory,
+        })
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        Some(self.listener.as_ref()?.port)
+    }
+}
+
+/// Keeps the relay's ledger in the state folder, which the caller must own meanwhile. Never returns.
+pub fn store_ledger(relay: Relay, state: StateDir) -> impl Future<Output = ()> {
+    let mut stored: Ledger = state.read_or_set_aside();
+    relay.resume(stored.clone());
+    async move {
+        loop {
+            let ledger = relay.ledger();
+            if ledger != stored && state.write(&ledger).is_ok() {
+                stored = ledger;
+            }
+            sleep(BETWEEN_WRITES).await;
+            let _ = timeout(TICK, relay.has_failed()).await;
+        }
+    }
+}
+
+impl Agent {
+    /// Call it before the tables are written, so that the relay knows each route that the kernel does.
+    pub(super) fn inform_relay(&mut self) {
+        let routes = self
+            .configuration
+            .outgoing
+            .iter()
+            .chain(&self.configuration.routes);
+        let directory = Directory::new(routes, &self.naming.leases);
+        self.proxying.directory.send_replace(directory);
+        let (config, routes) = (&self.configuration.config, &self.configuration.routes);
+        self.proxying
+            .relay
+            .follow(config, routes, self.lookups.own_servers());
+    }
+
+    fn has_proxies(&self) -> bool {
+        let mut exits = self.configuration.config.exits.values();
+        exits.any(|exit| exit.proxy.is_some())
+    }
+
+    /// Reads the node's network again after each change that it makes.
+    pub(super) async fn provide_relay(&mut self) -> Result<()> {
+        if !self.has_proxies() {
+            return Ok(());
+        }
+        let (netlink, network) = (&self.netlink, &mut self.topology.network);
+        if network.own_pair(RELAY).is_none() {
+            netlink.add_pair(RELAY).await?;
+            *network = netlink.network().await?;
+        }
+        let ends = network
+            .own_pair(RELAY)
+            .context("the relay's device has gone")?;
+        let far = ends[1].index;
+        let is_raised = ends.iter().all(|end| end.is_up);
+        netlink.bring_up(network, RELAY).await?;
+        if netlink.address_relay(ends).await? || !is_raised {
+            *network = netlink.network().await?;
+        }
+        if self
+            .proxying
+            .listener
+            .as_ref()
+            .is_none_or(|listener| listener.device != far)
+        {
+            let listener = listen().context("cannot open the relay's port")?;
+            let Proxying {
+                relay, arrivals, ..
+            } = &self.proxying;
+            self.proxying.listener = Some(Listener {
+                device: far,
+                port: listener.local_addr()?.port(),
+                task: relay.spawn(arrivals.clone().serve(listener, relay.clone())),
+            });
+        }
+        Ok(())
+    }
+
+    /// Call it once the last proxy's flows are ended, since their resets go by the device.
+    pub(super) async fn retire_relay(&mut self) -> Result<()> {
+        if self.has_proxies() {
+            return Ok(());
+        }
+        self.proxying.listener = None;
+        self.netlink
+            .remove_pair(&self.topology.network, RELAY)
+            .await
+    }
+}
+
+/// Bound to the device, it cannot be dialled from anywhere else.
+fn listen() -> io::Result<TcpListener> {
+    // The acceptor needs a port that was asked for by its number.
+    let port = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?
+        .local_addr()?
+        .port();
+    let (socket, any) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(socket) => {
+            socket.set_only_v6(false)?;
+            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
+        }
+        Err(_) => (
+            Socket::new(Domain::IPV4, Type::STREAM, None)?,
+            (Ipv4Addr::UNSPECIFIED, port).into(),
+        ),
+    };
+    socket.bind_device(Some(RELAY.far.as_bytes()))?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&any.into())?;
+    socket.listen(i32::MAX)?;
+    proxy::tune(&(&socket).into())?;
+    Ok(socket.into())
+}

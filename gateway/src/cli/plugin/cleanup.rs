@@ -1,0 +1,47 @@
+//! `kubectl byway cleanup`.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use clap::value_parser;
+
+use crate::{
+    cli::{
+        output::{Format, plain},
+        uninstall,
+    },
+    kube::fleet::{Fleet, PAUSED},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Every node, and not those of --node
+    #[arg(long)]
+    pub all_nodes: bool,
+    /// The image to clean with, if the agents' own cannot run
+    #[arg(long)]
+    image: Option<String>,
+    /// How long to wait for the nodes
+    #[arg(long, value_name = "SECONDS", default_value_t = 240, value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+pub async fn run(fleet: &Fleet, only: &[String], args: Args, format: Format) -> Result<ExitCode> {
+    let patience = Duration::from_secs(args.timeout.into());
+    let outcome = fleet.pause(only, args.image, patience).await?;
+    uninstall::print(&outcome, format)?;
+    let nodes = if args.all_nodes {
+        "--all".to_owned()
+    } else {
+        plain(&only.join(" "))
+    };
+    eprintln!(
+        "warning: routed traffic now goes direct, and no exit is exclusive: every pod there can enter a tunnel that is up"
+    );
+    eprintln!("byway stays off until you run: kubectl label node {nodes} {PAUSED}-");
+    if outcome.finished {
+        return Ok(ExitCode::SUCCESS);
+    }
+    eprintln!("error: not every node is clean; run this again once they are back, or reboot them");
+    Ok(ExitCode::FAILURE)
+}

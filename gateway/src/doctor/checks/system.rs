@@ -1,0 +1,98 @@
+//! Whether the agent can run here at all.
+
+use crate::doctor::{
+    facts::{Bpffs, Facts, Programs, System},
+    finding::Notes,
+};
+
+const OLDEST_TESTED: (u32, u32) = (6, 1);
+/// Each with its bit, and whether `CAP_SYS_ADMIN` stands in for it.
+const NEEDED: [(&str, u32, bool); 3] = [
+    ("CAP_BPF", 39, true),
+    ("CAP_NET_ADMIN", 12, false),
+    ("CAP_PERFMON", 38, true),
+];
+const SYS_ADMIN: u32 = 21;
+const VERDICT_LINES: usize = 4;
+
+pub fn kernel(Facts { system, .. }: &Facts, notes: &mut Notes) {
+    let release = &system.kernel_release;
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit());
+    let mut number = || numbers.next()?.parse().ok();
+    if (number().zip(number())).is_some_and(|version| version < OLDEST_TESTED) {
+        notes.warning(
+            format!("Linux {release} is older than 6.1, the oldest that byway is tested on"),
+            "use a node image with Linux 6.1 or later",
+        );
+    }
+    match &system.programs {
+        Programs::Refused(_) if system.is_in_user_namespace || !lacking(system).is_empty() => {
+            notes.skip("the programs cannot be tried without the capabilities");
+        }
+        Programs::Refused(cause) => {
+            // The verifier's log follows the error, and ends in its verdict and its statistics.
+            let mut lines: Vec<&str> = cause.lines().filter(|it| !it.is_empty()).collect();
+            if lines.len() > VERDICT_LINES {
+                lines.drain(1..lines.len() - VERDICT_LINES);
+            }
+            let cause = lines.join(" / ");
+            notes.error(
+                format!("Linux {release} refuses byway's programs: {cause}"),
+                "let the container's seccomp and SELinux profiles allow bpf(), and use Linux 6.1 or \
+                 later with CONFIG_BPF_SYSCALL and CONFIG_BPF_JIT; if all that holds, report it \
+                 with `byway bugreport`",
+            );
+        }
+        Programs::InUse | Programs::Accepted => notes.otherwise_ok(format!(
+            "Linux {release} accepts the programs, and has {}",
+            if system.has_tcx { "tcx" } else { "no tcx" }
+        )),
+    }
+}
+
+pub fn capabilities(Facts { system, .. }: &Facts, notes: &mut Notes) {
+    let lacking = lacking(system);
+    if !lacking.is_empty() {
+        notes.error(
+            format!("this process lacks {}", lacking.join(", ")),
+            "run it as root on the node, or add that to the container's securityContext.capabilities",
+        );
+    } else if system.is_in_user_namespace && matches!(system.programs, Programs::Refused(_)) {
+        notes.error(
+            "this process is in a user namespace, whose capabilities do not count for eBPF",
+            "use a node that is not rootless, and do not give the pod `hostUsers: false`",
+        );
+    }
+    notes.otherwise_ok("this process may load programs and change the network");
+}
+
+fn lacking(system: &System) -> Vec<&'static str> {
+    let has = |bit: u32| system.capabilities >> bit & 1 == 1;
+    let lacking = (NEEDED.into_iter())
+        .filter(|(_, bit, is_implied)| !(has(*bit) || (*is_implied && has(SYS_ADMIN))));
+    lacking.map(|(name, ..)| name).collect()
+}
+
+pub fn bpffs(Facts { system, agent, .. }: &Facts, notes: &mut Notes) {
+    let pins = system.pin_dir.display();
+    let other = (agent.used_pin_dir.as_ref()).filter(|used| **used != system.pin_dir);
+    match (&system.bpffs, other) {
+        (Bpffs::Absent, _) => notes.error(
+            format!("{pins} is not on a BPF filesystem"),
+            "run `mount -t bpf bpf /sys/fs/bpf` on the node, set the chart's mountBpffs=true, or \
+             point --pin-dir into one",
+        ),
+        (Bpffs::ReadOnly, _) => notes.error(
+            format!("{pins} is on a BPF filesystem that is mounted read-only"),
+            "mount it for writing; in a pod, take `readOnly` off its volumeMount",
+        ),
+        (Bpffs::Writable, Some(used)) if !agent.is_in_force => notes.error(
+            format!(
+                "nothing is pinned in {pins}, and the agent uses {}",
+                used.display()
+            ),
+            "give the --pin-dir at which the agent's folder is seen from here",
+        ),
+        (Bpffs::Writable, _) => notes.otherwise_ok(format!("{pins} is on a BPF filesystem")),
+    }
+}

@@ -1,0 +1,13 @@
+//! Examining a node, with or without an agent. `facts` reads it, and `checks` judges what was read.
+
+mod checks;
+mod facts;
+mod finding;
+mod gather;
+
+pub use self::{
+    checks::diagnose,
+    facts::Facts,
+    finding::{Diagnosis, Finding, Grade},
+    gather::gather,
+};

@@ -1,0 +1,108 @@
+//! The witnesses of exits' health: probes, and the keepers of tunnels.
+//!
+//! They run on a thread of their own, so that a busy loop cannot make an exit look dead.
+
+mod probe;
+mod tailscale;
+pub mod wireguard;
+
+use std::{collections::BTreeMap, path::PathBuf, pin::pin, sync::Arc, thread};
+
+use anyhow::Result;
+use byway_core::{
+    config::Exit,
+    exits::{Testimony, Witness},
+};
+use futures::{
+    StreamExt,
+    future::{AbortHandle, abortable},
+    stream::FuturesUnordered,
+};
+use tokio::sync::watch;
+
+use crate::{
+    datapath::OwnSockets,
+    proxy::{self, Relay},
+    secrets::Secrets,
+};
+
+pub struct Statement {
+    pub exit: String,
+    /// The definition that the witness went by.
+    pub about: Exit,
+    pub witness: Witness,
+    pub testimony: Testimony,
+}
+
+/// What every witness is given.
+#[derive(Clone)]
+pub struct Context {
+    /// `None` until the configuration is loaded.
+    pub exits: watch::Receiver<Option<BTreeMap<String, Exit>>>,
+    pub own_sockets: OwnSockets,
+    pub secrets: Secrets,
+    pub relay: Relay,
+    /// Beside the usual one.
+    pub tailscale_sockets: Vec<PathBuf>,
+    pub deliver: Arc<dyn Fn(Statement) + Send + Sync>,
+}
+
+pub fn spawn(context: Context) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let work = move || {
+        let probes =
+            context.for_each_exit(async |name, exit| probe::watch(&context, name, exit).await);
+        let proxies =
+            context.for_each_exit(async |name, exit| proxy::keep(&context, name, exit).await);
+        let tailnets = tailscale::watch(&context);
+        runtime.block_on(async { tokio::join!(probes, proxies, tailnets) });
+    };
+    thread::Builder::new()
+        .name("exits".to_owned())
+        .spawn(work)?;
+    Ok(())
+}
+
+impl Context {
+    /// Takes the place of all that this witness has said of the exit. Say it at the start, and at each change.
+    pub fn testify(&self, name: &str, exit: &Exit, witness: Witness, testimony: Testimony) {
+        (self.deliver)(Statement {
+            exit: name.to_owned(),
+            about: exit.clone(),
+            witness,
+            testimony,
+        });
+    }
+
+    /// Runs `keep` for each exit. It is dropped when its exit goes, and started anew when that changes.
+    pub async fn for_each_exit(&self, keep: impl AsyncFn(&str, &Exit)) {
+        let (mut exits, keep) = (self.exits.clone(), &keep);
+        let mut running: BTreeMap<String, (Exit, AbortHandle)> = BTreeMap::new();
+        let mut tasks = pin!(FuturesUnordered::new());
+        loop {
+            let wanted = exits.borrow_and_update().clone().unwrap_or_default();
+            let is_outdated = |name: &String, (exit, _): &mut (Exit, AbortHandle)| {
+                wanted.get(name).is_none_or(|it| !it.is_same_way(exit))
+            };
+            for (_, (_, task)) in running.extract_if(.., is_outdated) {
+                task.abort();
+            }
+            for (name, exit) in wanted {
+                running.entry(name.clone()).or_insert_with(|| {
+                    let definition = exit.clone();
+                    let (task, handle) = abortable(async move { keep(&name, &exit).await });
+                    tasks.push(task);
+                    (definition, handle)
+                });
+            }
+            loop {
+                tokio::select! {
+                    Some(_) = tasks.next() => {}
+                    changed = exits.changed() => if changed.is_ok() { break } else { return },
+                }
+            }
+        }
+    }
+}

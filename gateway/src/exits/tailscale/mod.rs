@@ -1,0 +1,97 @@
+//! Tailscale's login state and key expiry, for each exit whose device is a tailscaled's.
+
+mod local_api;
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use anyhow::{Context as _, Result};
+use byway_core::exits::{TailscaleStatus, Testimony, Witness};
+use futures::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use super::Context;
+use crate::{clock, net::Netlink};
+
+const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
+/// Failover does not wait for this: a tailscaled that is logged out takes its addresses off at once.
+const INTERVAL: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A device's addresses lag behind the status, so a change is followed by a few looks at the network.
+const LOOKS_PER_CHANGE: u8 = 4;
+
+#[derive(Default)]
+struct Daemon {
+    socket: PathBuf,
+    /// `None` while it does not answer.
+    status: Option<TailscaleStatus>,
+    device: Option<String>,
+    last_device: Option<String>,
+    looks_left: u8,
+}
+
+pub async fn watch(context: &Context) {
+    let sockets = context.tailscale_sockets.iter().cloned();
+    let mut daemons: Vec<_> = (sockets.chain([USUAL_SOCKET.into()]))
+        .map(|socket| Daemon {
+            socket,
+            ..Daemon::default()
+        })
+        .collect();
+    let mut watched = context.exits.clone();
+    loop {
+        let mut exits = watched.borrow_and_update().clone().unwrap_or_default();
+        exits.retain(|_, exit| exit.wireguard.is_none() && exit.proxy.is_none());
+        let mut said = BTreeMap::new();
+        loop {
+            if !exits.is_empty() {
+                join_all(daemons.iter_mut().map(Daemon::refresh)).await;
+            }
+            for (name, exit) in &exits {
+                let testimony = testimony_on(&exit.interface, &daemons);
+                if said.get(name) != Some(&testimony) {
+                    context.testify(name, exit, Witness::Tailscale, testimony.clone());
+                    said.insert(name, testimony);
+                }
+            }
+            tokio::select! {
+                () = sleep(INTERVAL), if !exits.is_empty() => {}
+                changed = watched.changed() => if changed.is_ok() { break } else { return },
+            }
+        }
+    }
+}
+
+fn testimony_on(device: &str, daemons: &[Daemon]) -> Testimony {
+    let mut owners = (daemons.iter()).filter(|daemon| daemon.device.as_deref() == Some(device));
+    let status = owners.find_map(|daemon| daemon.status.as_ref());
+    let now = clock::unix_seconds().cast_signed();
+    status.map(|it| it.testimony(now)).unwrap_or_default()
+}
+
+impl Daemon {
+    async fn refresh(&mut self) {
+        let answer = timeout(PATIENCE, local_api::status(&self.socket)).await;
+        let status = answer.context("it does not answer").flatten();
+        if let (Err(error), Some(_)) = (&status, &self.status) {
+            let socket = self.socket.display();
+            tracing::info!("tailscaled's login state is not known for now: {socket}: {error:#}");
+        }
+        let status = status.ok();
+        if status != self.status {
+            (self.status, self.looks_left) = (status, LOOKS_PER_CHANGE);
+        }
+        if self.looks_left > 0 && self.find_device().await.is_ok() {
+            self.looks_left -= 1;
+        }
+    }
+
+    async fn find_device(&mut self) -> Result<()> {
+        if let Some(status) = &self.status {
+            let network = Netlink::connect()?.network().await?;
+            let device = status.device(&network, self.last_device.as_deref());
+            self.device = device.map(str::to_owned);
+            self.last_device = self.device.clone().or(self.last_device.take());
+        }
+        Ok(())
+    }
+}

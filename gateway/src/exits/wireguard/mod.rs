@@ -1,0 +1,186 @@
+//! `wireguard:` exits. Their devices outlive the agent, so each round starts from what the kernel has.
+//!
+//! They have a thread of their own: a netlink request waits for a lock that the whole node shares,
+//! and must not hold up the probes.
+
+mod claims;
+mod endpoints;
+mod keeper;
+mod kernel;
+mod peers;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use byway_core::{
+    config::Exit,
+    exits::{Health, Testimony, Witness},
+    wireguard::{Demands, KeyId},
+};
+use tokio::time::{Instant, sleep};
+
+use self::{claims::Desk, endpoints::NodeResolver, keeper::Keeper, kernel::Kernel};
+use super::Context;
+use crate::{
+    kube::leases::Home,
+    net::{Netlink, WireGuardLinks},
+    secrets::Secrets,
+};
+
+const ROUND: Duration = Duration::from_secs(1);
+/// For a while after any change, since a key, an address or a handshake is then about to come.
+const QUICK_ROUND: Duration = Duration::from_millis(100);
+const QUICK_FOR: Duration = Duration::from_secs(1);
+
+pub struct Settings {
+    /// `None` with no cluster.
+    pub home: Option<Home>,
+    /// From `--resolver`.
+    pub resolver: Option<SocketAddr>,
+}
+
+struct Tools {
+    links: WireGuardLinks,
+    kernel: Kernel,
+    secrets: Secrets,
+    resolver: NodeResolver,
+    desk: Desk,
+}
+
+impl Tools {
+    fn note_in_kernel(&self, exit: &str, keys: BTreeSet<KeyId>) {
+        let mut in_kernel = self.desk.in_kernel.borrow_mut();
+        let before = in_kernel.insert(exit.to_owned(), keys.clone());
+        let is_granted = |key| self.desk.verdicts.borrow().get(exit) == Some(&Ok(key));
+        if (before.unwrap_or_default().difference(&keys)).any(|key| !is_granted(*key)) {
+            self.desk.has_freed_key.notify_one();
+        }
+    }
+}
+
+/// `earlier` is what the last agent knew.
+pub fn spawn(context: Context, settings: Settings, earlier: Health) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    // The connections' tasks belong to that runtime.
+    let entered = runtime.enter();
+    let tools = Tools {
+        links: WireGuardLinks(Netlink::connect()?),
+        kernel: Kernel::connect()?,
+        secrets: context.secrets.clone(),
+        resolver: NodeResolver {
+            chosen: settings.resolver,
+            own_sockets: context.own_sockets.clone(),
+        },
+        desk: Desk::default(),
+    };
+    drop(entered);
+    let work = move || {
+        runtime.block_on(async {
+            tokio::select! {
+                () = keep_all(&context, &tools, &earlier) => {}
+                () = claims::serve(&tools.desk, settings.home.as_ref()) => {}
+            }
+        });
+    };
+    let thread = thread::Builder::new().name("wireguard".to_owned());
+    thread.spawn(work)?;
+    Ok(())
+}
+
+async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
+    let mut exits = context.exits.clone();
+    if exits.wait_for(Option::is_some).await.is_err() {
+        return;
+    }
+    let mut keepers = BTreeMap::new();
+    let mut said: BTreeMap<String, Testimony> = BTreeMap::new();
+    let (mut is_edited, mut swept_for, mut changed_at) = (true, None, Instant::now());
+    loop {
+        if std::mem::take(&mut is_edited) {
+            let wanted = exits.borrow_and_update().clone().unwrap_or_default();
+            follow(&mut keepers, &wanted, earlier, tools);
+            said.clear();
+        }
+        let interfaces = keepers.values().map(|it| it.exit.interface.clone());
+        let interfaces: BTreeSet<String> = interfaces.collect();
+        let mut swept = None;
+        if swept_for.as_ref() != Some(&interfaces) {
+            swept = sweep(&keepers, &interfaces, tools).await;
+            swept_for = swept.map(|_| interfaces);
+        }
+        let mut looks = Vec::new();
+        for keeper in keepers.values_mut() {
+            looks.push(keeper.look(tools).await);
+        }
+        for ((name, keeper), found) in keepers.iter_mut().zip(looks) {
+            let testimony = keeper.keep(found, tools).await;
+            if said.insert(name.clone(), testimony.clone()).as_ref() != Some(&testimony) {
+                context.testify(name, &keeper.exit, Witness::WireGuard, testimony);
+                changed_at = Instant::now();
+            }
+        }
+        // A device that could not be removed may have a key that nothing here knows of.
+        let is_swept = swept_for.is_some();
+        if is_swept {
+            let demands = keepers
+                .iter()
+                .filter_map(|(name, it)| Some((name.clone(), it.demand()?)));
+            let new = Demands(demands.collect());
+            (tools.desk.demands).send_if_modified(|old| std::mem::replace(old, new) != *old);
+        }
+        // Only now, when the claimant can see which keys the remaining devices have.
+        if swept == Some(true) {
+            tools.desk.has_freed_key.notify_one();
+        }
+        let is_quick = is_swept && changed_at.elapsed() < QUICK_FOR;
+        tokio::select! {
+            edited = exits.changed() => if edited.is_ok() { is_edited = true } else { return },
+            () = tools.desk.has_answered.notified() => {}
+            () = sleep(if is_quick { QUICK_ROUND } else { ROUND }), if !(is_swept && keepers.is_empty()) => {}
+        }
+    }
+}
+
+fn follow(
+    keepers: &mut BTreeMap<String, Keeper>,
+    exits: &BTreeMap<String, Exit>,
+    earlier: &Health,
+    tools: &Tools,
+) {
+    keepers.retain(|name, _| exits.get(name).is_some_and(|it| it.wireguard.is_some()));
+    for (name, exit) in exits {
+        let Some(source) = &exit.wireguard else {
+            continue;
+        };
+        let keeper = keepers.entry(name.clone()).or_insert_with(|| {
+            let earlier = earlier.testimonies(name).next().cloned();
+            Keeper::new(name, exit, source, earlier.unwrap_or_default(), tools)
+        });
+        keeper.redefine(exit, source, tools);
+    }
+}
+
+/// Removes the devices of exits that are gone, and returns whether there were any. `None` if it failed.
+async fn sweep(
+    keepers: &BTreeMap<String, Keeper>,
+    interfaces: &BTreeSet<String>,
+    tools: &Tools,
+) -> Option<bool> {
+    match tools.links.keep_only(interfaces).await {
+        Ok(has_removed) => {
+            (tools.desk.in_kernel.borrow_mut()).retain(|exit, _| keepers.contains_key(exit));
+            Some(has_removed)
+        }
+        Err(error) => {
+            tracing::error!("cannot remove the device of a former exit: {error:#}");
+            None
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! The relay: it carries pods' connections through proxy exits, on a thread of its own.
+//!
+//! To serve a connection: take a [`Slot`], [`Relay::open`] a stream and [`pump`] the two, or pass
+//! plain HTTP through a [`Hop`]. [`Relay::record`] a failure before the client's stream is dropped.
+
+mod accept;
+mod connect;
+mod credentials;
+pub mod door;
+mod endpoint;
+mod failure;
+#[cfg(test)]
+mod fuzz;
+mod http;
+mod ledger;
+mod locate;
+mod pump;
+mod slots;
+mod socks;
+mod splice;
+mod stream;
+mod supply;
+mod transparent;
+mod upstream;
+mod witness;
+
+use std::{
+    collections::BTreeMap,
+    future,
+    net::SocketAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use byway_core::config::{Config, OnFailure, Route};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, watch},
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
+};
+
+pub use self::{
+    accept::Acceptor,
+    endpoint::Endpoint,
+    failure::{Cause, End, Failure, Fault},
+    http::{Hop, Next, Request},
+    ledger::{Attempt, Failed, Ledger, Tally},
+    pump::pump,
+    slots::Slot,
+    stream::{Parsed, Stream, tune},
+    transparent::admit,
+    witness::keep,
+};
+use self::{slots::Slots, upstream::Upstream};
+use crate::clock;
+
+/// The kernel can learn of a new exit just before the relay does.
+const ENROLMENT_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Relay(Arc<Shared>);
+
+struct Shared {
+    runtime: Handle,
+    upstreams: watch::Sender<BTreeMap<String, Arc<Upstream>>>,
+    surroundings: watch::Sender<Surroundings>,
+    is_stopping: watch::Sender<bool>,
+    slots: Slots,
+    ledger: Mutex<Ledger>,
+    has_failed: Notify,
+}
+
+#[derive(Default, PartialEq)]
+struct Surroundings {
+    resolvers: Vec<SocketAddr>,
+    /// For each exit, whether some route would go another way if it were down.
+    fallbacks: BTreeMap<String, bool>,
+}
+
+impl Surroundings {
+    fn has_fallback(&self, exit: &str) -> bool {
+        self.fallbacks.get(exit) == Some(&true)
+    }
+}
+
+/// Keeps an exit known to the relay.
+struct Enrolment {
+    relay: Relay,
+    upstream: Arc<Upstream>,
+}
+
+impl Relay {
+    pub fn start() -> Result<Self> {
+        slots::raise_descriptor_limit();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let relay = Self(Arc::new(Shared {
+            runtime: runtime.handle().clone(),
+            upstreams: watch::Sender::default(),
+            surroundings: watch::Sender::default(),
+            is_stopping: watch::Sender::default(),
+            slots: Slots::default(),
+            ledger: Mutex::default(),
+            has_failed: Notify::new(),
+        }));
+        let thread = thread::Builder::new().name("relay".to_owned());
+        thread.spawn(move || runtime.block_on(future::pending::<()>()))?;
+        Ok(relay)
+    }
+
+    /// Runs `work` on the relay's thread.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+        self.0.runtime.spawn(work)
+    }
+
+    /// `routes` are those in force on this node, and `resolvers` the agent's own.
+    pub fn follow(&self, config: &Config, routes: &[Route], resolvers: Vec<SocketAddr>) {
+        let has_choice =
+            |route: &&Route| route.exits().len() > 1 || route.on_failure == OnFailure::Direct;
+        let mut fallbacks: BTreeMap<_, _> =
+            config.exits.keys().map(|it| (it.clone(), false)).collect();
+        let with_choice = routes.iter().filter(has_choice).flat_map(Route::exits);
+        fallbacks.extend(with_choice.map(|exit| (exit.clone(), true)));
+        lock(&self.0.ledger)
+            .failures
+            .retain(|exit, _| fallbacks.contains_key(exit));
+        let new = Surroundings {
+            resolvers,
+            fallbacks,
+        };
+        (self.0.surroundings).send_if_modified(|old| std::mem::replace(old, new) != *old);
+    }
+
+    /// `pod` is its generation.
+    pub fn slot(&self, pod: u32) -> Result<Slot, Failure> {
+        self.0.slots.take(pod, slots::capacity())
+    }
+
+    /// A stream to `to`, through the proxy exit of this name.
+    pub async fn open(&self, exit: &str, to: &Endpoint) -> Result<Stream, Failure> {
+        Box::pin(self.upstream(exit).await?.open(to)).await
+    }
+
+    /// The same for plain HTTP, which needs no CONNECT.
+    pub async fn hop(&self, exit: &str, to: Endpoint) -> Result<Hop, Failure> {
+        Box::pin(self.upstream(exit).await?.hop(to)).await
+    }
+
+    /// Counts a failure, keeps it for `flows`, and now and then logs one.
+    pub fn record(&self, attempt: Attempt, failure: Failure) {
+        // An open connection can be the first to find a proxy dead.
+        if failure.cause == Cause::ProxyUnreachable
+            && let Some(upstream) = self.0.upstreams.borrow().get(&attempt.exit)
+        {
+            upstream.doubt.notify_one();
+        }
+        lock(&self.0.ledger).record(attempt, failure, clock::unix_seconds());
+        self.0.has_failed.notify_one();
+    }
+
+    /// Counts on from what the last agent stored.
+    pub fn resume(&self, ledger: Ledger) {
+        *lock(&self.0.ledger) = ledger;
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        Ledger {
+            open: self.0.slots.in_use(),
+            slots: slots::capacity(),
+            ..lock(&self.0.ledger).clone()
+        }
+    }
+
+    /// Waits until the ledger has a new failure.
+    pub async fn has_failed(&self) {
+        self.0.has_failed.notified().await;
+    }
+
+    /// Ready once the agent is stopping. Listeners should close then, and idle connections may.
+    pub async fn stopping(&self) {
+        let _ = self.0.is_stopping.subscribe().wait_for(|it| *it).await;
+    }
+
+    /// Waits for the slots to be given back. Connections that outlast the process are reset.
+    pub async fn drain(&self, most: Duration) {
+        self.0.is_stopping.send_replace(true);
+        let (deadline, open) = (Instant::now() + most, || self.0.slots.in_use());
+        if open() > 0 {
+            tracing::info!(
+                "giving {} proxied connections up to {} s to end",
+                open(),
+                most.as_secs()
+            );
+        }
+        while open() > 0 && Instant::now() < deadline {
+            sleep(Duration::from_millis(20)).await;
+        }
+        if open() > 0 {
+            tracing::warn!(
+                "resetting {} proxied connections; --drain gives them longer",
+                open()
+            );
+        }
+    }
+
+    fn surroundings(&self) -> watch::Receiver<Surroundings> {
+        self.0.surroundings.subscribe()
+    }
+
+    async fn upstream(&self, exit: &str) -> Result<Arc<Upstream>, Failure> {
+        let find = || self.0.upstreams.borrow().get(exit).cloned();
+        if find().is_none() {
+            let mut upstreams = self.0.upstreams.subscribe();
+            let _ = timeout(
+                ENROLMENT_TIME,
+                upstreams.wait_for(|it| it.contains_key(exit)),
+            )
+            .await;
+        }
+        find().ok_or_else(|| Failure::unreachable("the exit is no proxy any more"))
+    }
+
+    fn enrol(&self, exit: &str, upstream: Upstream) -> Enrolment {
+        let upstream = Arc::new(upstream);
+        (self.0.upstreams).send_modify(|all| drop(all.insert(exit.to_owned(), upstream.clone())));
+        Enrolment {
+            relay: self.clone(),
+            upstream,
+        }
+    }
+}
+
+impl Drop for Enrolment {
+    /// The exit's next definition may have taken its place already.
+    fn drop(&mut self) {
+        let upstreams = &self.relay.0.upstreams;
+        upstreams.send_modify(|all| all.retain(|_, it| !Arc::ptr_eq(it, &self.upstream)));
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,216 @@
+//! A proxy's health. Pods' connections show most of it; checks fill the gaps only where that pays.
+
+use std::{
+    future,
+    sync::atomic::{AtomicBool, Ordering},
+    time::{Duration, Instant},
+};
+
+use byway_core::{
+    config::{Exit, Scheme, Server},
+    exits::{Testimony, Witness},
+};
+use tokio::{
+    sync::watch,
+    time::{sleep, sleep_until, timeout},
+};
+
+use super::{Cause, Endpoint, Failure, Relay, connect, socks, supply::supply, upstream::Upstream};
+use crate::exits::Context;
+
+/// With a fallback, a silent death is known after at most these two together.
+const QUIET_TIME: Duration = Duration::from_millis(700);
+const URGENT_CHECK_TIME: Duration = Duration::from_millis(1900);
+/// With none, nothing is gained by haste, and open connections are lost by a mistake.
+const CHECK_TIME: Duration = Duration::from_secs(8);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(1);
+/// A wrong password, tried each second, would lock the account.
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// Makes the exit usable by the relay, and testifies, until it is dropped.
+pub async fn keep(context: &Context, name: &str, exit: &Exit) {
+    let Some(proxy) = &exit.proxy else { return };
+    let relay = &context.relay;
+    let enrolment = relay.enrol(
+        name,
+        Upstream::new(proxy.clone(), context.own_sockets.clone()),
+    );
+    let upstream = &*enrolment.upstream;
+    let probe = exit
+        .probe
+        .as_ref()
+        .and_then(|it| Endpoint::new(it.server.clone(), it.port?).ok());
+    let (verdict, warnings) = (watch::Sender::new(None), watch::Sender::new(Vec::new()));
+    let testify = async {
+        let (mut verdict, mut warnings) = (verdict.subscribe(), warnings.subscribe());
+        let (mut complaint, mut said) = (upstream.complaint.subscribe(), None);
+        let _ = verdict.wait_for(Option::is_some).await;
+        loop {
+            let trouble: Option<Failure> = verdict.borrow().clone().and_then(Result::err);
+            let standing = (complaint.borrow().clone()).filter(|it| {
+                trouble.is_none() && it.lapses_at.is_none_or(|at| Instant::now() < at)
+            });
+            let lapses_at = standing.as_ref().and_then(|it| it.lapses_at);
+            let mut testimony = Testimony {
+                trouble: trouble.map(|it| it.message),
+                warnings: warnings.borrow().clone(),
+                ..Testimony::default()
+            };
+            testimony.warnings.extend(standing.map(|it| it.message));
+            if let Server::Name(host) = &proxy.server {
+                testimony.hosts.push(host.clone());
+            }
+            if said.replace(testimony.clone()).as_ref() != Some(&testimony) {
+                context.testify(name, exit, Witness::Proxy, testimony);
+            }
+            tokio::select! {
+                _ = verdict.changed() => {}
+                _ = warnings.changed() => {}
+                _ = complaint.changed() => {}
+                () = sleep_until(lapses_at.unwrap_or_else(Instant::now).into()), if lapses_at.is_some() => {}
+            }
+        }
+    };
+    tokio::join!(
+        supply(relay, context, upstream, &warnings),
+        judge(relay, name, upstream, probe.as_ref(), &verdict),
+        testify
+    );
+}
+
+async fn judge(
+    relay: &Relay,
+    name: &str,
+    upstream: &Upstream,
+    probe: Option<&Endpoint>,
+    verdict: &watch::Sender<Option<Result<(), Failure>>>,
+) {
+    let (mut access, mut surroundings) = (upstream.access.subscribe(), relay.surroundings());
+    let mut retry = RETRY;
+    let _ = access.wait_for(Option::is_some).await;
+    loop {
+        access.mark_unchanged();
+        let is_urgent = surroundings.borrow().has_fallback(name);
+        let began = Instant::now();
+        let found = match check_twice(upstream, probe, is_urgent).await {
+            // That says nothing of the proxy.
+            Err(failure) if failure.cause == Cause::NoSlot => {
+                verdict.borrow().clone().unwrap_or(Ok(()))
+            }
+            // It is only busy.
+            Err(_) if probe.is_none() && upstream.answered_at() > Some(began) => Ok(()),
+            found => found,
+        };
+        let pause = match found.as_ref().map_err(|it| it.cause) {
+            Err(Cause::Proxy407 | Cause::Proxy403) => Some(retry),
+            Err(Cause::ProxyUnreachable | Cause::NoSecret) => Some(RETRY),
+            Err(_) if is_urgent => Some(RETRY),
+            Err(_) => Some(retry),
+            Ok(()) if is_urgent => Some(QUIET_TIME),
+            Ok(()) => probe.map(|_| PROBE_INTERVAL),
+        };
+        let is_up = found.is_ok();
+        retry = if is_up {
+            RETRY
+        } else {
+            LONGEST_RETRY.min(retry * 2)
+        };
+        verdict.send_replace(Some(found));
+
+        let is_due = async {
+            let Some(pause) = pause else {
+                return future::pending().await;
+            };
+            sleep(pause).await;
+            while let Some(at) = upstream.answered_at()
+                && is_up
+                && probe.is_none()
+                && at.elapsed() < pause
+            {
+                sleep_until((at + pause).into()).await;
+            }
+        };
+        let is_in_doubt = async {
+            sleep_until((began + RETRY).into()).await;
+            upstream.doubt.notified().await;
+        };
+        tokio::select! {
+            () = is_due => {}
+            () = is_in_doubt, if is_up => {}
+            _ = access.changed() => retry = RETRY,
+            _ = surroundings.wait_for(|it| it.has_fallback(name) != is_urgent) => {}
+        }
+    }
+}
+
+/// One lost packet or one refusal is not enough. A slow first try may still win.
+async fn check_twice(
+    upstream: &Upstream,
+    probe: Option<&Endpoint>,
+    is_urgent: bool,
+) -> Result<(), Failure> {
+    let time = if is_urgent {
+        URGENT_CHECK_TIME
+    } else {
+        CHECK_TIME
+    };
+    let has_connected = AtomicBool::new(false);
+    let check = async |delay: Duration| {
+        sleep(delay).await;
+        check(upstream, probe, is_urgent, &has_connected).await
+    };
+    let tries = async {
+        let first = std::pin::pin!(check(Duration::ZERO));
+        let second = std::pin::pin!(check(URGENT_CHECK_TIME / 2));
+        match futures::future::select(first, second).await.factor_first() {
+            (Err(failure), other) if is_worth_a_second_try(&failure) => other.await,
+            (found, _) => found,
+        }
+    };
+    timeout(time, tries).await.unwrap_or_else(|_| {
+        Err(if has_connected.load(Ordering::Relaxed) {
+            Failure::stalled()
+        } else {
+            upstream.silence()
+        })
+    })
+}
+
+fn is_worth_a_second_try(failure: &Failure) -> bool {
+    !matches!(
+        failure.cause,
+        Cause::Proxy407 | Cause::Proxy403 | Cause::NoSecret
+    )
+}
+
+async fn check(
+    upstream: &Upstream,
+    probe: Option<&Endpoint>,
+    is_urgent: bool,
+    has_connected: &AtomicBool,
+) -> Result<(), Failure> {
+    let stream = upstream.dial().await?;
+    has_connected.store(true, Ordering::Relaxed);
+    stream.allow_orderly_close();
+    if let Some(probe) = probe {
+        let answer = upstream.ask_for(&stream, probe).await;
+        return answer.map_err(|it| Failure::new(it.cause, format!("probing {probe}, {it}")));
+    }
+    if !is_urgent {
+        return Ok(());
+    }
+    // The kernel of a frozen proxy still takes connections. Any reaction shows life, even a hang-up.
+    let question = match upstream.proxy.scheme {
+        Scheme::Socks5 => socks::greeting(upstream.credentials().is_some()).to_vec(),
+        _ => connect::question().into_bytes(),
+    };
+    let reaction = async {
+        stream.write_all(&question).await?;
+        stream.speaks().await
+    };
+    let failure = reaction.await.err().and_then(|fault| fault.failure());
+    failure
+        .filter(|it| it.cause == Cause::ProxyTls)
+        .map_or(Ok(()), Err)
+}

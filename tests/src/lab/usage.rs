@@ -1,0 +1,21 @@
+//! What a process takes of the machine.
+
+use std::{fs, time::Duration};
+
+/// Resident memory that no file backs.
+pub fn private_kib(process: u32) -> u64 {
+    let sums = fs::read_to_string(format!("/proc/{process}/smaps_rollup")).expect("a process");
+    let line = sums.lines().find_map(|it| it.strip_prefix("Anonymous:"));
+    let kib = line.and_then(|it| it.split_whitespace().next()?.parse().ok());
+    kib.expect("its anonymous memory")
+}
+
+/// Of the threads that it has now, with their time in the kernel.
+pub fn processor_time(process: u32) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).expect("a process");
+    let times = threads.filter_map(|thread| {
+        let text = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+        text.split(' ').next()?.parse::<u64>().ok()
+    });
+    Duration::from_nanos(times.sum())
+}

@@ -1,0 +1,85 @@
+//! `--config`.
+
+use std::{fs, process::Command};
+
+use crate::asking::*;
+
+#[test]
+fn it_answers_from_files_with_no_node() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("routes.yaml");
+    let routes = [
+        "name: \"git\", match: git.example.com, ports: 22, from: {namespaces: argocd, labels: app=repo}, via: tunnel",
+        "name: canary, match: 100.64.0.0/24, nodes: pool=ci, from: {cidrs: 10.244.1.0/24}, via: spare",
+        "name: typo, match: typo.example.com, via: tunel",
+    ];
+    fs::write(&path, config(&routes)).unwrap();
+    let command = || {
+        let mut command = Command::new(binary());
+        command
+            .args(["explain", "--pin-dir=/nonexistent", "--config"])
+            .arg(&path);
+        command
+    };
+    let canary = "web/x git.example.com:22 --resolves-to 100.64.0.7";
+    for (arguments, verdict, cause, words) in [
+        (
+            "argocd/x git.example.com:22 --labels app=repo,a=b",
+            "carried",
+            "routed",
+            "line 5), by git.example.com",
+        ),
+        (
+            "argocd/x git.example.com:22",
+            "direct",
+            "pod_not_selected",
+            "its labels do not match `app=repo`",
+        ),
+        (
+            "web/x git.example.com:22 --labels app=repo",
+            "direct",
+            "pod_not_selected",
+            "namespace web is not in",
+        ),
+        (
+            "argocd/x git.example.com:443 --labels app=repo",
+            "direct",
+            "port_not_listed",
+            "`ports: [22]`",
+        ),
+        (
+            "10.244.1.2 git.example.com:22",
+            "delayed",
+            "unidentified_pod",
+            "give the source as NAMESPACE/POD",
+        ),
+        (
+            "argocd/x www.example.com",
+            "direct",
+            "no_route",
+            "give --resolves-to",
+        ),
+        (
+            "argocd/x typo.example.com",
+            "refused",
+            "broken_route",
+            "did you mean `tunnel`?",
+        ),
+        (canary, "direct", "pod_not_selected", "give --pod-address"),
+        (
+            &format!("{canary} --pod-address 10.244.1.2"),
+            "carried",
+            "routed",
+            "through exit spare",
+        ),
+        (
+            "10.244.1.2 100.64.0.7/ping --node-labels pool=web",
+            "direct",
+            "other_node",
+            "`nodes: pool=ci`",
+        ),
+    ] {
+        ask(command, arguments).is(verdict, cause, words);
+    }
+    assert_eq!(ask(command, "host a.example --probe").code, Some(2));
+}

@@ -1,0 +1,65 @@
+//! Programs that run before byway's, and hooks that are gone.
+
+use nix::sys::signal::Signal;
+
+use super::*;
+use crate::support::tcx::{Direction, Hook, Verdict};
+
+#[test]
+fn tcx_hooks_are_read_from_the_kernel_and_not_from_the_agents_word() {
+    let mut scene = Scene::new(Routed, Ethernet).start(&sound_config());
+    let hook = |device, direction| Hook::new(&scene.lab.node, device, direction);
+    let (uplink, pod) = (
+        hook("eth0", Direction::Egress),
+        hook("pod2", Direction::Ingress),
+    );
+    // A frozen agent mends nothing, and still says that it is ready.
+    scene.byway.process().signal(Signal::SIGSTOP);
+    let process = format!("/proc/{}/status", scene.byway.process().id());
+    wait_until("the agent is frozen", || {
+        std::fs::read_to_string(&process)
+            .unwrap()
+            .contains("(stopped)")
+    });
+    let _other = uplink.attach_first(Verdict::Pass);
+    pod.detach_links();
+    let id = uplink.programs().unwrap()[0].program;
+    let behind = format!("runs first and can keep packets from byway on eth0 egress (id {id})");
+    Diagnosis::of(&scene.byway).assert_is(&[
+        ("error hooks", &behind, "bpftool net show"),
+        (
+            "warning hooks",
+            "missing on pod2 ingress",
+            "the agent mends",
+        ),
+    ]);
+    scene.byway.process().signal(Signal::SIGCONT);
+    wait_for_diagnosis(&scene.byway, &[]);
+}
+
+#[test]
+fn what_outranks_classic_filters_is_named() {
+    let scene = Scene::new(Routed, Ethernet).flags(&["--attach", "tc"]);
+    let node = scene.lab.node.clone();
+    node.run("tc qdisc add dev eth0 clsact");
+    // Of another protocol, so byway's filter cannot share its priority.
+    let mut filter = node.command("tc");
+    filter.args("filter add dev eth0 egress protocol arp pref 1 bpf bytecode".split(' '));
+    run(filter.arg("1,6 0 0 0"), "");
+    let scene = scene.start(&sound_config());
+    let _other = Hook::new(&node, "exit0", Direction::Ingress).attach_first(Verdict::Pass);
+    node.ip("link add cilium_host type veth peer name cilium_net");
+    wait_for_diagnosis(
+        &scene.byway,
+        &[
+            ("error hooks", "eth0 egress (priority 1)", "later priority"),
+            (
+                "error hooks",
+                "exit0 ingress (id ",
+                "leave out `--attach tc`",
+            ),
+            ("warning hooks", "Cilium replaces classic tc", "Linux 6.6"),
+            ("warning agent", "on eth0 has priority 1", "later priority"),
+        ],
+    );
+}

@@ -1,0 +1,10 @@
+//! What the agent serves over HTTP, read by curl, Prometheus, Chromium and the API server's proxy.
+
+mod access;
+mod browser;
+mod chart;
+mod cluster;
+mod metrics;
+mod page;
+mod scene;
+mod tls;

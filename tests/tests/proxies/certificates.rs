@@ -1,0 +1,86 @@
+//! TLS towards a proxy, with a private CA and a client certificate.
+
+use std::fs;
+
+use byway_tests::{
+    lab::{Server, addresses::PRIVATE, wait_until},
+    proxies::{API, Authority, KeyPair, SquidRules},
+};
+
+use crate::scene::Scene;
+
+const PROXY: &str = "proxy.corp.test";
+
+#[test]
+fn certificates_rotate_with_no_restart_and_the_last_good_pair_stays() {
+    let mut scene = Scene::new();
+    let (ca, stranger) = (Authority::new("corp"), Authority::new("stranger"));
+    let (good, foreign) = (ca.issue("node"), stranger.issue("node"));
+    let _server = Server::start(&scene.site.host, PRIVATE, 443);
+    let _squid = scene.site.squid(SquidRules {
+        certificate: Some(&ca.issue(PROXY)),
+        client_ca: Some(&ca.certificate),
+        ..SquidRules::default()
+    });
+    scene.lab.dns.set(PROXY, &scene.site.address.both());
+    let folder = scene
+        .file("tls/ca.crt", &stranger.certificate)
+        .with_file_name("");
+    let install = |scene: &Scene, pair: &KeyPair| {
+        scene.file("tls/tls.crt", &pair.certificate);
+        scene.file("tls/tls.key", &pair.key);
+    };
+    scene.file("tls/tls.crt", &foreign.certificate);
+    let tls = format!("tls: {{file: {}}}", folder.display());
+    scene.start_with(&format!("https://{PROXY}:3129"), &tls);
+    scene.wait_for_status("tls.key is missing");
+    assert!(!scene.byway.exits()[0].up);
+
+    install(&scene, &foreign);
+    scene.wait_for_status(
+        "is down: TLS with the proxy failed: invalid peer certificate: UnknownIssuer",
+    );
+    scene.file("tls/ca.crt", &ca.certificate);
+    wait_until("the proxy refuses the client's certificate", || {
+        assert!(scene.connect(API, 443).is_err());
+        scene.text("status").contains("check tls.crt and tls.key")
+    });
+
+    install(&scene, &good);
+    let open = scene.wait_for_connection(443);
+    open.echo(3_000_000).unwrap();
+    scene.wait_for_no_problem();
+
+    let stays = |words: &str| {
+        scene.wait_for_status(&format!(
+            "the last good certificates stay in use: {}: {words}",
+            folder.display()
+        ));
+        scene.connect(API, 443).unwrap().echo(10).unwrap();
+    };
+    scene.file("tls/tls.key", &foreign.key);
+    stays("tls.key does not match tls.crt");
+    fs::remove_file(folder.join("tls.key")).unwrap();
+    stays("tls.key is missing");
+    scene.file("tls/tls.key", &good.key[..100]);
+    stays("tls.key holds no private key");
+    let emptied = scene.lab.dir().join("emptied");
+    fs::rename(&folder, &emptied).unwrap();
+    fs::create_dir(&folder).unwrap();
+    stays("it has none of");
+    scene.file("tls/ca.crt", &ca.certificate);
+    open.echo(10).unwrap();
+    let all = scene.all_output();
+    assert!(
+        !all.contains(&good.key[30..60]) && !all.contains(&foreign.key[60..90]),
+        "{all}"
+    );
+
+    // The certificate does not bear the address.
+    install(&scene, &good);
+    let by_address = format!("corp: {{proxy: 'https://{}', {tls}}}", scene.site.at(3129));
+    scene
+        .byway
+        .apply(&crate::scene::config(&by_address, "corp"));
+    scene.wait_for_status("certificate not valid for name");
+}

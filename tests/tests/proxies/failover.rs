@@ -1,0 +1,108 @@
+//! Proxies take part in failover, and are checked only as much as that needs.
+
+use byway_tests::{
+    lab::{Counter, ExitKind, Server, addresses::PRIVATE, wait_until},
+    proxies::{API, HTTP_PORT, Puppet, Site, SquidRules},
+};
+
+use crate::scene::{Scene, config};
+
+#[track_caller]
+fn wait_for_way(scene: &Scene, host: &str) {
+    let is_down = |name: &str| {
+        scene
+            .byway
+            .exits()
+            .iter()
+            .any(|it| it.name == name && !it.up)
+    };
+    // A connection to a silent proxy would wait for its time-out.
+    wait_until("the first proxy's state is known", || {
+        is_down("corp") == (host != "site1")
+    });
+    wait_until(&format!("connections arrive at {host}"), || {
+        scene.connect(API, 443).is_ok_and(|it| it.seen.host == host)
+    });
+}
+
+#[test]
+fn a_dead_proxy_gives_way_to_the_next_then_to_a_tunnel_and_comes_back() {
+    let mut scene = Scene::new();
+    let (second, tunnel) = (
+        Site::new(&scene.lab, 2),
+        scene.lab.exit(ExitKind::Ethernet, "tunnel"),
+    );
+    let _servers = [&scene.site.host, &second.host, &tunnel.servers]
+        .map(|host| Server::start(host, PRIVATE, 443));
+    let squid = scene.site.squid(SquidRules::default());
+    let socks = second.microsocks(None);
+    scene.lab.dns.set(API, &PRIVATE.both());
+    let exits = format!(
+        "corp: {{proxy: '{}'}}, spare: {{proxy: '{}'}}, tunnel: {{interface: tunnel}}",
+        scene.site.http_url(),
+        second.socks_url()
+    );
+    scene.start(&config(&exits, "corp, spare, tunnel"));
+    wait_for_way(&scene, "site1");
+    wait_until("Squid has answered a check", || {
+        squid.requests().iter().any(|it| it.starts_with("OPTIONS"))
+    });
+
+    // No connection is needed to find it dead.
+    scene.site.go_silent();
+    scene.wait_for_status("exit `corp` is down: the proxy is unreachable");
+    wait_for_way(&scene, "site2");
+    drop(socks);
+    wait_for_way(&scene, "behind-tunnel");
+    scene.site.revive();
+    wait_for_way(&scene, "site1");
+    assert_eq!(scene.lab.leaked(), 0);
+}
+
+#[test]
+fn a_frozen_proxy_is_down_if_there_is_another_way() {
+    let mut scene = Scene::new();
+    let _frozen = Puppet::listen(&scene.site.host, scene.site.at(HTTP_PORT));
+    let _server = Server::start(&scene.site.host, PRIVATE, 443);
+    let _socks = scene.site.microsocks(None);
+    let exits = format!(
+        "corp: {{proxy: '{}'}}, spare: {{proxy: '{}'}}",
+        scene.site.http_url(),
+        scene.site.socks_url()
+    );
+    scene.start(&config(&exits, "corp, spare"));
+    scene
+        .wait_for_status("exit `corp` is down: the proxy took the connection, and does not answer");
+    scene.wait_for_connection(443);
+}
+
+#[test]
+fn with_no_other_way_a_proxy_is_left_alone_unless_it_has_a_probe() {
+    let mut scene = Scene::new();
+    let _server = Server::start(&scene.site.host, PRIVATE, 443);
+    let squid = scene.site.squid(SquidRules::default());
+    let _socks = scene.site.microsocks(None);
+    let opened = |port| Counter::new(&scene.site.host, &format!("tcp dport {port} tcp flags syn"));
+    let (at_squid, at_socks) = (opened(3128), opened(1080));
+    let (http, socks) = (scene.site.http_url(), scene.site.socks_url());
+    scene.start(&format!(
+        "exits: {{corp: {{proxy: '{http}'}}, watched: {{proxy: '{socks}'}}}}
+routes: [{{match: {API}, via: corp}}, {{match: b.example.net, via: watched, onFailure: direct}}]"
+    ));
+    wait_until("the other proxy has had five checks", || {
+        at_socks.packets() >= 5
+    });
+    assert_eq!(at_squid.packets(), 1);
+
+    let probing = |host| {
+        config(
+            &format!("corp: {{proxy: '{http}', probe: '{host}:443'}}"),
+            "corp",
+        )
+    };
+    scene.byway.apply(&probing("denied.example.net"));
+    scene.wait_for_status("is down: probing denied.example.net:443, the proxy answered 403");
+    scene.byway.apply(&probing("health.example.net"));
+    squid.wait_for_request("CONNECT health.example.net:443 200");
+    scene.wait_for_connection(443);
+}

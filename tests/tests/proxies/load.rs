@@ -1,0 +1,222 @@
+//! A stalled proxy, very many connections, and no descriptors left.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    net::{SocketAddr, TcpStream},
+    thread,
+    time::Duration,
+};
+
+use byway_tests::{
+    http,
+    lab::{Family, Host, Server, addresses::PRIVATE, wait_until},
+    proxies::{API, Puppet, SquidRules},
+    vm::{self, Kernel},
+};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::scene::{Scene, config, expect, memory, reset_after, rest, send};
+
+const MANY: usize = 10_000;
+
+/// Leaves out those that are reset before `connect` returns.
+fn open(host: &Host, to: SocketAddr, count: usize) -> Vec<TcpStream> {
+    host.enter(|| {
+        let opened =
+            (0..count).map(|_| TcpStream::connect_timeout(&to, byway_tests::lab::PATIENCE));
+        let is_reset = |it: &std::io::Result<_>| {
+            it.as_ref()
+                .is_err_and(|it| it.kind() == ErrorKind::ConnectionReset)
+        };
+        opened
+            .filter(|it| !is_reset(it))
+            .map(Result::unwrap)
+            .collect()
+    })
+}
+
+/// A loop that spins would fill the relay's time, and one that complains the log.
+fn assert_calm(scene: &mut Scene) {
+    let path = format!("/proc/{}/task", scene.byway.process().id());
+    let busy_time = || {
+        let threads = fs::read_dir(&path).unwrap().map(|it| it.unwrap().path());
+        let mut relay =
+            threads.filter(|it| fs::read_to_string(it.join("comm")).unwrap() == "relay\n");
+        let text = fs::read_to_string(relay.next().unwrap().join("schedstat")).unwrap();
+        // Running, and waiting for a processor.
+        text.split(' ')
+            .take(2)
+            .map(|it| it.parse::<u64>().unwrap())
+            .sum::<u64>()
+    };
+    wait_until("the relay's thread is all but idle", || {
+        let before = busy_time();
+        thread::sleep(Duration::from_millis(500));
+        Duration::from_nanos(busy_time() - before) < Duration::from_millis(50)
+    });
+    let log = scene.byway.log();
+    assert!(log.lines().count() < 30, "{log}");
+}
+
+fn assert_reconciles(scene: &Scene, round: u8) {
+    let exit = format!("corp: {{proxy: '{}'}}", scene.site.http_url());
+    scene.byway.apply(&format!(
+        "{}---\nroutes: [{{match: 100.65.{round}.0/24, via: corp}}]",
+        config(&exit, "corp")
+    ));
+}
+
+#[test]
+fn a_stalled_proxy_costs_little_and_its_connections_are_reset() {
+    let (mut scene, stalled) = Scene::with_puppet();
+    let (to, before) = (scene.address(API, 443), memory(&mut scene.byway));
+    let waiting = open(&scene.pod, to, 1000);
+    assert_calm(&mut scene);
+    assert_reconciles(&scene, 1);
+    let each = memory(&mut scene.byway).saturating_sub(before) / 1000;
+    assert!(each < 32, "{each} KiB for each");
+    assert_eq!(
+        scene.json("status")["relayed"],
+        1000,
+        "that was after the stall"
+    );
+    for client in &waiting {
+        client
+            .set_read_timeout(Some(byway_tests::lab::PATIENCE))
+            .unwrap();
+        assert_eq!(rest(client), reset_after(""));
+    }
+    scene.wait_for_failures("proxy_stalled", 1000);
+    scene.wait_for_relayed(0);
+    assert_calm(&mut scene);
+
+    drop(stalled);
+    let _server = Server::start(&scene.site.host, PRIVATE, 443);
+    let _squid = scene.site.squid(SquidRules::default());
+    scene.wait_for_connection(443);
+}
+
+/// Each takes two of the agent's descriptors. Where the hard limit is below 21,700, the pods'
+/// shares end before the last of them, and the rest must be reset.
+#[test]
+fn ten_thousand_connections_take_little_memory_and_leave_room_for_another_pod() {
+    open_ten_thousand();
+}
+
+#[test]
+#[ignore = "takes minutes; it is for a machine whose limit is too low for the test above to carry all"]
+fn all_ten_thousand_are_carried_where_the_limit_allows() {
+    vm::test_on(Kernel::Linux6_12, || {
+        setrlimit(Resource::RLIMIT_NOFILE, 40_000, 40_000).unwrap();
+        assert_eq!(open_ten_thousand(), MANY);
+    });
+}
+
+/// Returns how many were carried.
+fn open_ten_thousand() -> usize {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    let mut scene = Scene::new();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
+    // They wait in the server's queue, where they need no descriptor of this process.
+    scene.site.host.sysctl("core/somaxconn", "20000");
+    let server = Puppet::listen(&scene.site.host, PRIVATE.at(Family::V4, 443));
+    let _squid = scene.site.squid(SquidRules {
+        no_log: true,
+        ..SquidRules::default()
+    });
+    let [second, third, latecomer] = [(); 3].map(|()| scene.lab.pod());
+    scene.byway.launcher = ["prlimit", "--nofile=1024:"].map(String::from).into();
+    scene.start_with(&scene.site.http_url(), "");
+    [&second, &third, &latecomer]
+        .into_iter()
+        .for_each(|pod| scene.byway.wait_for_pod(pod));
+    let (to, before) = (PRIVATE.at(Family::V4, 443), memory(&mut scene.byway));
+    let at_server = |scene: &Scene| {
+        let line = scene.site.host.run("ss -Hltn sport = 443");
+        line.split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+    };
+
+    let slots = scene.json("status")["max_relayed"].as_u64().unwrap() as usize;
+    assert!(slots > 9000, "the hard limit on open files is only {hard}");
+    let (mut clients, mut carried) = (Vec::new(), 0);
+    for (pod, count) in [(&scene.pod, 7500), (&second, 2000), (&third, 500)] {
+        let (earlier, share) = (carried, ((slots - carried) * 3).div_ceil(4));
+        for batch in 1..=count / 500 {
+            clients.extend(open(pod, to, 500));
+            carried = earlier + share.min(batch * 500);
+            wait_until(&format!("{carried} have reached the server"), || {
+                at_server(&scene) == carried
+            });
+        }
+    }
+    scene.wait_for_relayed(carried);
+    scene.wait_for_failures("no_slot", (MANY - carried) as u64);
+    let each = (memory(&mut scene.byway) - before) as f64 / carried as f64;
+    println!("{carried} connections, {each:.1} KiB each");
+    assert!(each < 32.0, "{each} KiB for each");
+    assert_calm(&mut scene);
+    assert_reconciles(&scene, 1);
+    let _late = http::connect(&latecomer, to).unwrap();
+    wait_until("the other pod gets through", || {
+        at_server(&scene) == carried + 1
+    });
+
+    clients
+        .iter()
+        .for_each(|mut client| drop(std::io::Write::write(&mut client, b"still here")));
+    expect(&server.accept(), "still here");
+    clients.into_iter().for_each(crate::scene::reset);
+    scene.wait_for_relayed(1);
+    carried
+}
+
+#[test]
+fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
+    let (mut scene, puppet) = Scene::with_puppet();
+    let other = scene.lab.pod();
+    scene.byway.wait_for_pod(&other);
+    let (to, agent) = (scene.address(API, 443), scene.byway.process().id());
+    let limit = |scene: &Scene, soft: usize| {
+        scene
+            .lab
+            .node
+            .run(&format!("prlimit --pid {agent} --nofile={soft}:"))
+    };
+
+    // 100 slots, and one pod gets three quarters.
+    limit(&scene, 400);
+    let tunnels: Vec<_> = (0..75).map(|_| scene.tunnel(&puppet)).collect();
+    scene.assert_reset(API, 443);
+    scene.wait_for_status("the pod has used up its share of the relay");
+    let _other = http::connect(&other, to).unwrap();
+    let _asked = puppet.next_request();
+    assert_reconciles(&scene, 1);
+
+    // Below what is in use already, so that `accept` itself fails.
+    limit(&scene, 100);
+    for client in open(&scene.pod, to, 200) {
+        client
+            .set_read_timeout(Some(byway_tests::lab::PATIENCE))
+            .unwrap();
+        assert_eq!(rest(&client), reset_after(""));
+    }
+    wait_until("the loop has met the limit too", || {
+        scene.byway.log().contains("cannot write")
+    });
+    assert_calm(&mut scene);
+    let (client, proxy) = &tunnels[74];
+    send(client, "still here");
+    expect(proxy, "still here");
+
+    limit(&scene, 4000);
+    scene.tunnel(&puppet);
+    assert_reconciles(&scene, 2);
+    assert!(scene.byway.is_ready());
+    let log = scene.byway.log();
+    assert_eq!(log.matches("refusing connections").count(), 1, "{log}");
+}

@@ -1,0 +1,15 @@
+//! Proxy exits: real Squid and SOCKS5 servers, and a proxy that the test plays itself.
+
+mod scene;
+
+mod blame;
+mod carrying;
+mod certificates;
+mod failover;
+mod guards;
+mod load;
+mod nodes;
+mod plain_http;
+mod secrets;
+mod stopping;
+mod streams;

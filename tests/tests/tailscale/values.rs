@@ -1,0 +1,135 @@
+//! What the chart renders for `tailscale`.
+
+use std::{fs, path::Path, process::Command};
+
+use byway_tests::{
+    dist::checkout,
+    lab::{binary, run},
+    node::outcome,
+};
+use serde_json::{Value, json};
+
+const CHART: &str = "deploy/helm/byway";
+
+#[test]
+fn the_exit_takes_the_users_fields_whichever_way_the_routes_are_written() {
+    let route = json!({"match": "git.example.com", "via": "tailnet"});
+    let fields = json!({"probe": "100.64.0.7:22", "exclusive": false, "resolver": ""});
+    let with_fields = "tailnet:\n        exclusive: false\n        interface: tailscale0\n        probe: 100.64.0.7:22\n";
+    let plain = "tailnet:\n        exclusive: true\n        interface: tailscale0\n        resolver: 100.100.100.100\n";
+    let as_text = json!({"routes": [route]}).to_string();
+    for (exit, config, expected) in [
+        (json!({}), json!({"routes": [route]}), plain),
+        (json!({}), json!(as_text), plain),
+        (fields.clone(), json!(as_text), with_fields),
+        (
+            json!({}),
+            json!({"exits": {"tailnet": fields}, "routes": [route]}),
+            with_fields,
+        ),
+    ] {
+        let values = json!({"tailscale": {"enabled": true, "exit": exit}, "config": config});
+        let rendered = render(&checkout(CHART), "configmap.yaml", &values).expect("a chart");
+        assert!(rendered.contains(expected), "{rendered}");
+        let mut check = Command::new(binary());
+        let report = run(check.args(["check", "-o", "json", "-"]), &rendered);
+        let report: Value = report.parse().expect("JSON");
+        assert_eq!(report["problems"], json!([]));
+        assert_eq!(report["routes"].as_array().map(Vec::len), Some(1));
+    }
+}
+
+#[test]
+fn wrong_values_are_refused_with_the_fix() {
+    for (mut tailscale, secrets, advice) in [
+        (
+            json!({"authKeySecret": "a", "oauthSecret": "b", "tags": ["tag:a"]}),
+            json!([]),
+            "Set only one",
+        ),
+        (
+            json!({"authKeySecret": "key"}),
+            json!(["key"]),
+            "take it out of `secrets`",
+        ),
+        (
+            json!({"stateNamespace": "byway"}),
+            json!([]),
+            "Set tailscale.stateNamespace",
+        ),
+        (
+            json!({"stateNamespace": "byway-tailscale"}),
+            json!([]),
+            "Helm would delete it",
+        ),
+        (json!({"tags": ["k8s"]}), json!([]), "tags"),
+        (
+            json!({"loginServer": "https://a --shields-up=false"}),
+            json!([]),
+            "loginServer",
+        ),
+    ] {
+        tailscale["enabled"] = true.into();
+        let values = json!({"tailscale": tailscale, "secrets": secrets});
+        let refusal = render(&checkout(CHART), "tailscale.yaml", &values).expect_err(advice);
+        assert!(refusal.contains(advice), "{refusal}");
+    }
+}
+
+/// `--reuse-values` from a release without the section gives the templates none of its defaults.
+#[test]
+fn the_pod_is_the_same_after_an_upgrade_of_byway_and_with_reused_values() {
+    let copy = tempfile::tempdir().expect("a temporary folder");
+    let chart = copy.path().join("byway");
+    run(
+        Command::new("cp")
+            .arg("-r")
+            .arg(checkout(CHART))
+            .arg(&chart),
+        "",
+    );
+    let edit = |file: &str, change: &dyn Fn(&str) -> String| {
+        let before = fs::read_to_string(chart.join(file)).expect(file);
+        assert_ne!(change(&before), before);
+        fs::write(chart.join(file), change(&before)).expect(file);
+    };
+    edit("Chart.yaml", &|text| {
+        text.replace(env!("CARGO_PKG_VERSION"), "99.0.0")
+    });
+    edit("values.yaml", &|text| {
+        let (head, rest) = text.split_once("\ntailscale:\n").expect("the section");
+        let is_inside = |line: &&str| line.is_empty() || line.starts_with(' ');
+        let tail: Vec<_> = rest.lines().skip_while(is_inside).collect();
+        format!("{head}\n{}", tail.join("\n"))
+    });
+    render(&chart, "daemonset.yaml", &json!({})).expect("a chart without Tailscale");
+    let values = json!({"tailscale": {"enabled": true, "authKeySecret": "key"}});
+    assert_eq!(
+        render(&chart, "tailscale.yaml", &values).expect("the later chart"),
+        render(&checkout(CHART), "tailscale.yaml", &values).expect("the chart")
+    );
+}
+
+#[test]
+fn agents_get_a_socket_only_when_asked() {
+    for (tailscale, own, hosts) in [
+        (json!({}), false, false),
+        (json!({"enabled": true}), true, false),
+        (json!({"hostSocketDir": "/run/tailscale"}), false, true),
+    ] {
+        let values = json!({"tailscale": tailscale});
+        let agents = render(&checkout(CHART), "daemonset.yaml", &values).expect("a chart");
+        assert_eq!(agents.contains("/run/byway-tailscale"), own, "{agents}");
+        assert_eq!(agents.contains("/run/tailscale"), hosts, "{agents}");
+    }
+}
+
+fn render(chart: &Path, template: &str, values: &Value) -> Result<String, String> {
+    let file = tempfile::NamedTempFile::new().expect("a temporary file");
+    fs::write(&file, values.to_string()).expect("a file of values");
+    let mut helm = Command::new("helm");
+    helm.args(["template", "byway", "--namespace=byway"]);
+    helm.arg(chart).arg("--values").arg(file.path());
+    helm.arg(format!("--show-only=templates/{template}"));
+    outcome(helm.env("KUBECONFIG", "/dev/null"))
+}

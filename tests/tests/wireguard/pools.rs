@@ -1,0 +1,248 @@
+//! Three nodes share a pool. A claim needs no device, so this runs on any kernel.
+
+use std::{collections::BTreeSet, path::Path};
+
+use byway_tests::{
+    kube::Cluster,
+    lab::{Byway, Dual, Host, Lab, all_that_shows, run, wait_for, wait_until},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    api::{self, LEASES},
+    files::{assert_no_key, key, secret, warns},
+};
+
+const EXHAUSTED: &str = "every key of its pool is taken";
+const ONE_EXIT: &str = "exits: {office: {wireguard: {secret: pool}}}";
+
+struct Node {
+    name: String,
+    byway: Byway,
+    host: Host,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Lease {
+    holder: String,
+    name: String,
+    version: String,
+    owner: String,
+}
+
+fn file(seed: u8) -> String {
+    format!(
+        "[Interface]\nPrivateKey = {}\nAddress = 100.65.1.{seed}/32\n\
+         [Peer]\nPublicKey = {}\nAllowedIPs = 100.64.0.0/16\nEndpoint = 198.51.100.7:51820\n",
+        key(seed),
+        key(200)
+    )
+}
+
+fn join(lab: &Lab, kubeconfig: &Path, number: u8) -> Node {
+    let name = format!("worker{number}");
+    let host = lab.host(&name);
+    let link = Dual::new([10, 7, number, 1], [0xfd00, 7, number.into()]);
+    lab.node.wire(&name, &host, "eth0");
+    lab.node.bring_up(&name, link);
+    host.bring_up("eth0", link.sibling(2));
+    host.route_by_default(link);
+    let mut byway = Byway::on(
+        &host,
+        lab,
+        &["--kube", "--node-name", &name, "--log", "debug"],
+    );
+    byway.launcher = api::launcher(kubeconfig);
+    byway.start();
+    Node { name, byway, host }
+}
+
+fn leases(cluster: &Cluster) -> BTreeSet<Lease> {
+    let list: Value = cluster
+        .kubectl(&format!("get --raw {LEASES}"))
+        .parse()
+        .expect("JSON");
+    let text = |value: &Value| value.as_str().expect("text").to_owned();
+    let lease = |it: &Value| Lease {
+        holder: text(&it["spec"]["holderIdentity"]),
+        name: text(&it["metadata"]["name"]),
+        version: text(&it["metadata"]["resourceVersion"]),
+        owner: text(&it["metadata"]["ownerReferences"][0]["uid"]),
+    };
+    list["items"]
+        .as_array()
+        .expect("a list")
+        .iter()
+        .map(lease)
+        .collect()
+}
+
+fn lease_of(cluster: &Cluster, node: &Node) -> Option<Lease> {
+    leases(cluster)
+        .into_iter()
+        .find(|it| it.holder == node.name)
+}
+
+fn uid_of(cluster: &Cluster, node: &Node) -> String {
+    cluster.kubectl(&format!(
+        "get node {} -o jsonpath={{.metadata.uid}}",
+        node.name
+    ))
+}
+
+fn file_of(node: &Node) -> Option<String> {
+    node.byway.exits().pop()?.key_file
+}
+
+/// The one of `nodes` that has no key, once each of the others has its own.
+#[track_caller]
+fn settled(nodes: &[Node]) -> usize {
+    wait_for("all nodes but one have a key of their own", || {
+        let files: Vec<_> = nodes.iter().map(file_of).collect();
+        let waiting = files.iter().position(Option::is_none)?;
+        let are_distinct = files.iter().collect::<BTreeSet<_>>().len() == nodes.len();
+        (are_distinct && warns(&nodes[waiting].byway, EXHAUSTED)).then_some(waiting)
+    })
+}
+
+#[test]
+fn nodes_share_a_pool_and_never_a_key() {
+    let lab = Lab::default();
+    let (mut cluster, kubeconfig) = api::install(&lab, &["worker1", "worker2", "worker3"]);
+    let configure =
+        |cluster: &Cluster, text| cluster.apply_routes("byway", "exits", &[("a.yaml", text)]);
+    configure(&cluster, "exits: {office: {wireguard: {secret: unlisted}}}");
+    let mut nodes = [1, 2, 3].map(|number| join(&lab, &kubeconfig, number));
+    let says = |node: &Node, text: &str| wait_until(text, || warns(&node.byway, text));
+
+    println!("a Secret that is forbidden, missing or empty is reported");
+    says(&nodes[0], "add it to the chart's `secrets`");
+    configure(&cluster, ONE_EXIT);
+    says(&nodes[0], "Secret pool does not exist");
+    cluster.apply(&secret(&[]));
+    says(&nodes[0], "Secret pool is empty");
+
+    println!("two keys in three files serve two nodes");
+    let (a, b, c) = (file(1), file(2), file(3));
+    cluster.apply(&secret(&[("a", &a), ("b", &b), ("copy", &a)]));
+    let waiting = settled(&nodes);
+    nodes.swap(waiting, 2);
+    let [first, second, third] = &mut nodes;
+    says(first, "copy in Secret pool has the same key as a");
+    let before = leases(&cluster);
+    assert_eq!(before.len(), 2, "{before:?}");
+    let firsts = lease_of(&cluster, first).expect("a Lease");
+    assert_eq!(firsts.owner, uid_of(&cluster, first));
+
+    println!("a dead agent keeps its key, and has it again after a reboot");
+    let firsts_file = file_of(first);
+    first.byway.kill();
+    first.byway.cleanup();
+    // A new agent searches at once, and says so only when it has.
+    third.byway.stop();
+    third.byway.cleanup();
+    third.byway.start();
+    says(third, EXHAUSTED);
+    first.byway.start();
+    wait_until("the key is back", || file_of(first) == firsts_file);
+    assert_eq!(leases(&cluster), before, "a Lease was written");
+
+    println!("the key of a Node that is gone is picked up");
+    first.byway.kill();
+    first.byway.cleanup();
+    cluster.kubectl(&format!("delete node {}", first.name));
+    wait_until("the third node has the key", || {
+        file_of(third) == firsts_file
+    });
+    assert_eq!(
+        lease_of(&cluster, third).map(|it| it.name),
+        Some(firsts.name)
+    );
+
+    println!("a deleted Lease is made again by the node that has its key");
+    let seconds = lease_of(&cluster, second).expect("a Lease");
+    cluster.kubectl(&format!("delete --raw {LEASES}/{}", seconds.name));
+    let anew = wait_for("the Lease is back", || lease_of(&cluster, second));
+    assert_eq!(anew.name, seconds.name);
+
+    println!("an outage of the API server takes no key away");
+    let seconds_file = file_of(second);
+    cluster.apply(&api::node(&first.name));
+    first.byway.start();
+    says(first, EXHAUSTED);
+    cluster.kill_api_server();
+    says(second, "cannot follow the ConfigMaps");
+    says(first, "cannot claim a key of Secret pool");
+    assert_eq!(file_of(second), seconds_file);
+    cluster.start_api_server();
+
+    println!("a new key is picked up, and a removed one given back");
+    cluster.apply(&secret(&[("a", &a), ("b", &b), ("c", &c)]));
+    wait_until("the new key is in use", || {
+        file_of(first).as_deref() == Some("c")
+    });
+    cluster.apply(&secret(&[("a", &a), ("b", &b)]));
+    wait_until("its Lease is gone", || lease_of(&cluster, first).is_none());
+    says(first, EXHAUSTED);
+
+    println!("a second exit on the pool gets none of the keys in use");
+    let before = leases(&cluster);
+    configure(
+        &cluster,
+        "exits: {office: {wireguard: {secret: pool}}, a: {wireguard: {secret: pool}}}",
+    );
+    says(second, &format!("`a` is down: {EXHAUSTED}"));
+    assert_eq!(leases(&cluster), before);
+
+    let mut shown = cluster.kubectl("get events,leases --namespace byway -o json");
+    for node in &nodes {
+        shown += &all_that_shows(&node.byway, &node.host);
+    }
+    assert_no_key(&shown, 1..=3);
+
+    println!("an uninstall leaves no Lease");
+    for node in &mut nodes {
+        node.byway.stop();
+        node.byway.cleanup();
+        assert!(!node.host.run("ip link").contains("bywg"));
+    }
+    // No controller runs here to say that the nodes are clean.
+    let status = json!({"status": {"observedGeneration": 9}});
+    cluster.kubectl(&format!(
+        "patch daemonset byway -n byway --subresource=status --type=merge -p {status}"
+    ));
+    let mut uninstall = lab.byway(&[]);
+    uninstall.launcher = api::launcher(&api::kubeconfig_of(&cluster, "byway-uninstall"));
+    run(&mut uninstall.command("uninstall"), "");
+    assert_eq!(leases(&cluster), BTreeSet::new());
+}
+
+#[test]
+fn an_exit_that_cannot_come_up_says_why() {
+    let lab = Lab::default();
+    let path = lab.dir().join("office.conf");
+    std::fs::write(&path, file(1).replace("Address", "Adress")).expect("the file");
+    let byway = lab.agent(&format!(
+        "exits: {{office: {{wireguard: {{file: {}}}}}, far: {{wireguard: {{secret: pool}}}}}}",
+        path.display()
+    ));
+    wait_until("the flaw is placed", || {
+        warns(&byway, "office.conf, line 3: unknown setting")
+    });
+    wait_until("a Secret needs a cluster", || {
+        warns(&byway, "run the agent with --kube")
+    });
+
+    let mut trial = lab.internet.command("ip");
+    let trial = trial
+        .args(["link", "add", "trial", "type", "wireguard"])
+        .output();
+    let wanted = if trial.expect("running ip").status.success() {
+        "has not answered a handshake yet"
+    } else {
+        "run wireguard-go on the node and name its device with `interface:`"
+    };
+    std::fs::write(&path, file(1)).expect("the file");
+    wait_until(wanted, || warns(&byway, wanted));
+    assert!(byway.exits().iter().all(|exit| !exit.up));
+}
