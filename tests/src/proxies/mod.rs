@@ -1,4 +1,4 @@
-//! Real proxies, each at a site behind the lab's internet.
+//! Real proxies. All but tinyproxy are at a site behind the lab's internet.
 //!
 //! ```text
 //! node ── internet ──veth── site: the proxy at 10.99.N.2
@@ -9,6 +9,7 @@
 mod authority;
 mod puppet;
 mod squid;
+mod tinyproxy;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -20,6 +21,7 @@ pub use self::{
     authority::{Authority, KeyPair},
     puppet::{Puppet, read_head},
     squid::{Squid, SquidRules},
+    tinyproxy::tinyproxy,
 };
 use crate::lab::{
     Dns, Dual, Family, Host, Lab, Process,

@@ -1,14 +1,14 @@
 //! Tailscale's API and the cluster, when they fail.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
 
 use byway_tests::{
-    http,
     lab::{
         Family,
         addresses::{NODE, PUBLIC},
         wait_until,
     },
+    proxies::{HTTP_PORT, tinyproxy},
 };
 use serde_json::json;
 
@@ -146,16 +146,8 @@ pub fn an_unknown_authority_is_refused_and_https_proxy_is_used(api: &ControlPlan
     assert_eq!(release.tailnet.lock().requests.len(), 0);
     drop(controller);
 
-    let (internet, address) = (&api.lab.internet, PUBLIC.at(Family::V4, 3128));
-    let settings = api.lab.dir().join("tinyproxy.conf");
-    let text = format!("Port 3128\nListen {}\nBasicAuth byway hunter4\n", PUBLIC.v4);
-    fs::write(&settings, text).unwrap();
-    let mut tinyproxy = internet.command("tinyproxy");
-    tinyproxy.arg("-d").arg("-c").arg(settings);
-    let _proxy = internet.spawn("tinyproxy", tinyproxy);
-    wait_until("the proxy listens", || {
-        http::connect(internet, address).is_ok()
-    });
+    let address = PUBLIC.at(Family::V4, HTTP_PORT);
+    let _proxy = tinyproxy(&api.lab, address, ("byway", "hunter4"));
     release.environment.extend([
         authority,
         ("HTTPS_PROXY", format!("byway:hunter4@{address}")),
