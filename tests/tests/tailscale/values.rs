@@ -1,15 +1,12 @@
 //! What the chart renders for `tailscale`.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, process::Command};
 
 use byway_tests::{
-    dist::checkout,
+    chart::{self, render_one},
     lab::{binary, run},
-    node::outcome,
 };
 use serde_json::{Value, json};
-
-const CHART: &str = "deploy/helm/byway";
 
 #[test]
 fn the_exit_takes_the_users_fields_whichever_way_the_routes_are_written() {
@@ -29,7 +26,7 @@ fn the_exit_takes_the_users_fields_whichever_way_the_routes_are_written() {
         ),
     ] {
         let values = json!({"tailscale": {"enabled": true, "exit": exit}, "config": config});
-        let rendered = render(&checkout(CHART), "configmap.yaml", &values).expect("a chart");
+        let rendered = render_one(&chart::folder(), "configmap.yaml", &values).expect("a chart");
         assert!(rendered.contains(expected), "{rendered}");
         let mut check = Command::new(binary());
         let report = run(check.args(["check", "-o", "json", "-"]), &rendered);
@@ -71,7 +68,7 @@ fn wrong_values_are_refused_with_the_fix() {
     ] {
         tailscale["enabled"] = true.into();
         let values = json!({"tailscale": tailscale, "secrets": secrets});
-        let refusal = render(&checkout(CHART), "tailscale.yaml", &values).expect_err(advice);
+        let refusal = render_one(&chart::folder(), "tailscale.yaml", &values).expect_err(advice);
         assert!(refusal.contains(advice), "{refusal}");
     }
 }
@@ -80,18 +77,18 @@ fn wrong_values_are_refused_with_the_fix() {
 #[test]
 fn the_pod_is_the_same_after_an_upgrade_of_byway_and_with_reused_values() {
     let copy = tempfile::tempdir().expect("a temporary folder");
-    let chart = copy.path().join("byway");
+    let later = copy.path().join("byway");
     run(
         Command::new("cp")
             .arg("-r")
-            .arg(checkout(CHART))
-            .arg(&chart),
+            .arg(chart::folder())
+            .arg(&later),
         "",
     );
     let edit = |file: &str, change: &dyn Fn(&str) -> String| {
-        let before = fs::read_to_string(chart.join(file)).expect(file);
+        let before = fs::read_to_string(later.join(file)).expect(file);
         assert_ne!(change(&before), before);
-        fs::write(chart.join(file), change(&before)).expect(file);
+        fs::write(later.join(file), change(&before)).expect(file);
     };
     edit("Chart.yaml", &|text| {
         text.replace(env!("CARGO_PKG_VERSION"), "99.0.0")
@@ -102,11 +99,11 @@ fn the_pod_is_the_same_after_an_upgrade_of_byway_and_with_reused_values() {
         let tail: Vec<_> = rest.lines().skip_while(is_inside).collect();
         format!("{head}\n{}", tail.join("\n"))
     });
-    render(&chart, "daemonset.yaml", &json!({})).expect("a chart without Tailscale");
+    render_one(&later, "daemonset.yaml", &json!({})).expect("a chart without Tailscale");
     let values = json!({"tailscale": {"enabled": true, "authKeySecret": "key"}});
     assert_eq!(
-        render(&chart, "tailscale.yaml", &values).expect("the later chart"),
-        render(&checkout(CHART), "tailscale.yaml", &values).expect("the chart")
+        render_one(&later, "tailscale.yaml", &values).expect("the later chart"),
+        render_one(&chart::folder(), "tailscale.yaml", &values).expect("the chart")
     );
 }
 
@@ -118,18 +115,8 @@ fn agents_get_a_socket_only_when_asked() {
         (json!({"hostSocketDir": "/run/tailscale"}), false, true),
     ] {
         let values = json!({"tailscale": tailscale});
-        let agents = render(&checkout(CHART), "daemonset.yaml", &values).expect("a chart");
+        let agents = render_one(&chart::folder(), "daemonset.yaml", &values).expect("a chart");
         assert_eq!(agents.contains("/run/byway-tailscale"), own, "{agents}");
         assert_eq!(agents.contains("/run/tailscale"), hosts, "{agents}");
     }
-}
-
-fn render(chart: &Path, template: &str, values: &Value) -> Result<String, String> {
-    let file = tempfile::NamedTempFile::new().expect("a temporary file");
-    fs::write(&file, values.to_string()).expect("a file of values");
-    let mut helm = Command::new("helm");
-    helm.args(["template", "byway", "--namespace=byway"]);
-    helm.arg(chart).arg("--values").arg(file.path());
-    helm.arg(format!("--show-only=templates/{template}"));
-    outcome(helm.env("KUBECONFIG", "/dev/null"))
 }
