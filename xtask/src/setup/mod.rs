@@ -40,7 +40,7 @@ const PROXIES: [&str; 4] = [
 const KUBERNETES: [&str; 2] = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3"];
 
 const HELM: [&str; 1] = ["kubernetes-helm=4.2.0"];
-const NODE: [&str; 2] = ["kubernetes-node=1.34.3", "coredns=1.8.4"];
+const NODE: [&str; 1] = ["kubernetes-node=1.34.3"];
 const CONTAINERS: [&str; 5] = [
     "busybox-static",
     "containerd",
@@ -112,9 +112,7 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::install(&LAB_CLIENTS)?;
                 sshd::provide(tools)?;
             }
-            Need::CoreDns => {
-                conda::provide(tools, "coredns", &[COREDNS], conda::Dependencies::Skip)?;
-            }
+            Need::CoreDns => provide_coredns(tools)?,
             Need::Resolvers => resolvers::provide(tools)?,
             Need::Bench => apt::unpack(tools, &["microsocks"])?,
             Need::Kube => {
@@ -130,6 +128,7 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::install(&["curl"])?;
                 apt::unpack(tools, &CONTAINERS)?;
                 conda::provide(tools, "node", &NODE, conda::Dependencies::Skip)?;
+                provide_coredns(tools)?;
             }
             Need::Proxies => {
                 apt::install(&["curl", "netcat-openbsd", "openssl"])?;
@@ -140,5 +139,10 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
             Need::Tailscale => tailscale::provide(tools)?,
         }
     }
+    Ok(())
+}
+
+fn provide_coredns(tools: &Tools) -> Result<()> {
+    conda::provide(tools, "coredns", &[COREDNS], conda::Dependencies::Skip)?;
     Ok(())
 }
