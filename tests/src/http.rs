@@ -20,14 +20,23 @@ pub fn connect(host: &Host, to: SocketAddr) -> io::Result<TcpStream> {
 }
 
 /// `request` is a method and a path. The body of a `PATCH` is a merge patch; any other is JSON.
-pub fn send(mut stream: TcpStream, request: &str, body: &str) -> io::Result<Answer> {
-    let merge = if request.starts_with("PATCH ") {
-        "merge-patch+"
+pub fn send(stream: TcpStream, request: &str, body: &str) -> io::Result<Answer> {
+    let content_type = if request.starts_with("PATCH ") {
+        "application/merge-patch+json"
     } else {
-        ""
+        "application/json"
     };
+    send_as(stream, request, content_type, body)
+}
+
+pub fn send_as(
+    mut stream: TcpStream,
+    request: &str,
+    content_type: &str,
+    body: &str,
+) -> io::Result<Answer> {
     let text = format!(
-        "{request} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/{merge}json\r\n\
+        "{request} HTTP/1.0\r\nHost: localhost\r\nContent-Type: {content_type}\r\n\
          Content-Length: {}\r\n\r\n{body}",
         body.len()
     );

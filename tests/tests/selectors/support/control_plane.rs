@@ -1,12 +1,12 @@
 //! One API server for all cases, in a lab of its own. Each case has its own Node and namespaces.
 
 use std::{
-    io::{self, Read, Write},
+    io,
     net::TcpStream,
     sync::{Arc, Mutex},
 };
 
-use byway_tests::kube::Cluster;
+use byway_tests::{http, kube::Cluster};
 
 use super::*;
 
@@ -41,9 +41,8 @@ impl ControlPlane {
     fn start() -> Self {
         let lab = Lab::default();
         let cluster = Cluster::start(&lab);
-        let mut proxy = lab.node.command("kubectl");
-        proxy.arg("proxy").env("KUBECONFIG", cluster.kubeconfig());
-        proxy.env("HOME", lab.dir()).env("NO_PROXY", "*");
+        let mut proxy = cluster.command();
+        proxy.arg("proxy");
         let api = Self {
             _proxy: lab.node.spawn("kubectl-proxy", proxy),
             cluster,
@@ -109,22 +108,14 @@ impl ControlPlane {
     }
 
     fn dial(&self) -> io::Result<TcpStream> {
-        self.lab.node.enter(|| TcpStream::connect(PROXY))
+        http::connect(&self.lab.node, PROXY.parse().unwrap())
     }
 
     #[track_caller]
     fn ask(&self, request: &str, content_type: &str, body: &Value) -> Value {
-        let (mut stream, body) = (self.dial().unwrap(), body.to_string());
-        let message = format!(
-            "{request} HTTP/1.0\r\nHost: localhost\r\nContent-Type: {content_type}\r\n\
-             Content-Length: {}\r\n\r\n{body}",
-            body.len()
-        );
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.write_all(message.as_bytes()).unwrap();
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer).unwrap();
-        assert!(answer.starts_with("HTTP/1.0 20"), "{request}: {answer}");
-        serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap()
+        let (stream, body) = (self.dial().unwrap(), body.to_string());
+        let answer = http::send_as(stream, request, content_type, &body).unwrap();
+        assert!((200..210).contains(&answer.status), "{request}: {answer:?}");
+        serde_json::from_str(&answer.body).unwrap()
     }
 }
