@@ -26,6 +26,18 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
+{{/* For the containers that only talk to APIs. */}}
+{{- define "byway.unprivileged" -}}
+securityContext:
+  runAsUser: 65534
+  runAsNonRoot: true
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+  seccompProfile: {type: RuntimeDefault}
+{{- end -}}
+
 {{/* The user's affinity, less the nodes that `kubectl byway cleanup` has paused. */}}
 {{- define "byway.affinity" -}}
 {{- $affinity := deepCopy (.Values.affinity | default dict) -}}
@@ -57,7 +69,7 @@ httpGet:
 timeoutSeconds: 5
 {{- end -}}
 
-{{/* Binds the agent's account to a role of the same name. With no namespace, a ClusterRole. */}}
+{{/* Binds `account`, or else the agent's, to a role of the same name. With no namespace, a ClusterRole. */}}
 {{- define "byway.binding" -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ if not .namespace }}Cluster{{ end }}RoleBinding
@@ -74,7 +86,7 @@ roleRef:
   name: {{ .name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "byway.name" .root }}
+    name: {{ .account | default (include "byway.name" .root) }}
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end -}}
 

@@ -67,23 +67,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, patch, delete]}
 {{- range $namespace := list "" .Release.Namespace $stateNamespace }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ if not $namespace }}Cluster{{ end }}RoleBinding
-metadata:
-  name: {{ $name }}
-  {{- with $namespace }}
-  namespace: {{ . | quote }}
-  {{- end }}
-  labels:
-    {{- include "byway.labels" $ | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: {{ if not $namespace }}Cluster{{ end }}Role
-  name: {{ $name }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ $name }}
-    namespace: {{ $.Release.Namespace | quote }}
+{{ include "byway.binding" (dict "root" $ "name" $name "account" $name "namespace" $namespace) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -151,14 +135,7 @@ spec:
           {{- end }}
           resources:
             {{- $keys.resources | default (dict "requests" (dict "cpu" "10m" "memory" "32Mi")) | toYaml | nindent 12 }}
-          securityContext:
-            runAsUser: 65534
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-            seccompProfile: {type: RuntimeDefault}
+          {{- include "byway.unprivileged" . | nindent 10 }}
           volumeMounts:
             - {name: oauth, mountPath: /var/run/oauth, readOnly: true}
             {{- if $keys.caConfigMap }}

@@ -79,11 +79,4 @@ spec:
           {{- end }}
           resources:
             requests: {cpu: 10m, memory: 32Mi}
-          securityContext:
-            runAsUser: 65534
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-            seccompProfile: {type: RuntimeDefault}
+          {{- include "byway.unprivileged" . | nindent 10 }}
