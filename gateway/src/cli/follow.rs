@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::output::{Format, plain, plain_json, size};
+use super::output::{self, Format, plain, plain_json, size};
 use crate::views::{
     Node,
     events::{self, Batch, Row, Verdict},
@@ -88,13 +88,10 @@ pub fn run(node: &Node, args: &Args, format: Format) -> Result<ExitCode> {
 pub fn show(batch: &Batch, args: &Args, node: Option<&str>, format: Format) -> Result<bool> {
     let prefix = node.map(|node| format!("{node}  ")).unwrap_or_default();
     if batch.interrupted {
-        eprintln!(
-            "{}warning: the watch was interrupted, so events may be lost",
-            plain(&prefix)
-        );
+        output::warn_after(&prefix, "the watch was interrupted, so events may be lost");
     }
     if batch.lost > 0 {
-        eprintln!("{}warning: {} events were lost", plain(&prefix), batch.lost);
+        output::warn_after(&prefix, &format!("{} events were lost", batch.lost));
     }
     let mut text = String::new();
     for row in batch.events.iter().filter(|row| args.shows_event(row)) {

@@ -33,7 +33,12 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 
 /// A diagnostic.
 pub fn warn(text: &str) {
-    let _ = writeln!(io::stderr(), "warning: {}", plain(text));
+    warn_after("", text);
+}
+
+/// The same, among lines that each begin with their node.
+pub fn warn_after(prefix: &str, text: &str) {
+    let _ = writeln!(io::stderr(), "{}warning: {}", plain(prefix), plain(text));
 }
 
 /// Prints `rows` as JSON, or as a table with one line for each.

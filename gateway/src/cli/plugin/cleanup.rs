@@ -7,7 +7,7 @@ use clap::value_parser;
 
 use crate::{
     cli::{
-        output::{Format, plain},
+        output::{self, Format, plain},
         uninstall,
     },
     kube::fleet::{Fleet, PAUSED},
@@ -35,8 +35,8 @@ pub async fn run(fleet: &Fleet, only: &[String], args: Args, format: Format) -> 
     } else {
         plain(&only.join(" "))
     };
-    eprintln!(
-        "warning: routed traffic now goes direct, and no exit is exclusive: every pod there can enter a tunnel that is up"
+    output::warn(
+        "routed traffic now goes direct, and no exit is exclusive: every pod there can enter a tunnel that is up",
     );
     eprintln!("byway stays off until you run: kubectl label node {nodes} {PAUSED}-");
     if outcome.finished {
