@@ -171,11 +171,7 @@ impl Identities {
                 && addresses
                     .any(|address| !self.current.contains_key(address) && !was_seen(address))
         };
-        let unseen = evidence
-            .pods
-            .iter()
-            .filter(is_unseen)
-            .map(|pod| format!("{}/{}", pod.namespace, pod.name));
+        let unseen = evidence.pods.iter().filter(is_unseen).map(Pod::full_name);
         let unnamed = self
             .current
             .iter()

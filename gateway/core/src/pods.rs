@@ -18,3 +18,10 @@ pub struct Pod {
     pub network_ready_at: Option<i64>,
     pub is_terminating: bool,
 }
+
+impl Pod {
+    /// `namespace/name`.
+    pub fn full_name(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+}

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use byway_core::{identity::Identities, ids::id_of};
+use byway_core::{identity::Identities, ids::id_of, pods::Pod};
 use byway_ebpf::flow::generation;
 
 use super::{Node, names};
@@ -62,7 +62,7 @@ impl Parties {
             generation::UNIDENTIFIED => self.pods.pod_at(source),
             _ => self.pods.pod_of(generation),
         };
-        pod.map(|pod| format!("{}/{}", pod.namespace, pod.name))
+        pod.map(Pod::full_name)
     }
 
     /// Of several names with one address, the first of the flow's own route.
