@@ -19,6 +19,7 @@ mod net;
 mod nss;
 mod proxy;
 mod report;
+mod runtime;
 mod secrets;
 mod state;
 mod tailscale_api;

@@ -35,7 +35,7 @@ use tokio::{
 
 use self::{certificate::Certificate, metrics::Metrics, page::Page, respond::Port, worker::Worker};
 pub use self::{health::Health, listen::Listen};
-use crate::{secrets::Secrets, views::Node};
+use crate::{runtime, secrets::Secrets, views::Node};
 
 pub const DEFAULT_PORT: u16 = 9943;
 const DEFAULT_LISTEN: Listen = Listen::At(SocketAddr::new(
@@ -119,9 +119,7 @@ impl Admin {
             namespace: OnceLock::new(),
             flow_listings: Arc::new(Semaphore::new(FLOW_LISTINGS_AT_ONCE)),
         });
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = runtime::for_one_thread()?;
         let admin = Self {
             tls: settings.tls.clone(),
             runtime: runtime.handle().clone(),

@@ -5,6 +5,8 @@ use std::{future, sync::Arc, thread};
 use anyhow::Result;
 use tokio::{runtime::Handle, sync::Semaphore};
 
+use crate::runtime;
+
 pub struct Worker {
     runtime: Handle,
     /// Jobs wait in their connections, and so go when those do.
@@ -13,9 +15,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn spawn() -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = runtime::for_one_thread()?;
         let worker = Self {
             runtime: runtime.handle().clone(),
             turn: Arc::new(Semaphore::new(1)),

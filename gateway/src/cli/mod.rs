@@ -27,7 +27,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use output::Format;
 
-use crate::{datapath::Pins, state::StateDir, views::Node};
+use crate::{datapath::Pins, runtime, state::StateDir, views::Node};
 
 /// A transparent egress gateway for Kubernetes.
 #[derive(Parser)]
@@ -140,9 +140,7 @@ fn cleanup(node: &Node, format: Format) -> Result<ExitCode> {
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = runtime::for_one_thread()?;
     let outcome = runtime.block_on(work);
     // A lookup of the API server's name may still be waiting for its time-out.
     runtime.shutdown_background();

@@ -23,6 +23,7 @@ use tokio::sync::watch;
 use crate::{
     datapath::OwnSockets,
     proxy::{self, Relay},
+    runtime,
     secrets::Secrets,
 };
 
@@ -48,9 +49,7 @@ pub struct Context {
 }
 
 pub fn spawn(context: Context) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = runtime::for_one_thread()?;
     let work = move || {
         let probes =
             context.for_each_exit(async |name, exit| probe::watch(&context, name, exit).await);

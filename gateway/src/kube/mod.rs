@@ -38,6 +38,7 @@ pub use self::{
     view::{ClusterView, ConfigMaps, NodeFacts, Survey},
 };
 use self::{objects::OwnNode, watch::Watch};
+use crate::runtime;
 
 /// How long the first ConfigMaps wait for the ranges that their routes must not capture.
 const SURVEY_WAIT: Duration = Duration::from_secs(15);
@@ -101,9 +102,7 @@ impl Cluster {
         let (verdicts, to_announce) = mpsc::unbounded_channel();
         let is_ready = Sender::new(false);
         let readiness = is_ready.subscribe();
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = runtime::for_one_thread()?;
         let cluster = Self {
             home: leases::Home {
                 namespace: namespace.clone(),

@@ -16,7 +16,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::{mpsc, watch};
 
 pub use self::data::SecretData;
-use crate::kube;
+use crate::{kube, runtime};
 
 /// `None` until the first read. An error names the source and the fix.
 pub type Reading = Option<Result<Arc<SecretData>, String>>;
@@ -38,9 +38,7 @@ impl Secrets {
             to_start,
         };
         let followed = secrets.followed.clone();
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = runtime::for_one_thread()?;
         let work = move || {
             runtime.block_on(async {
                 let mut readers = FuturesUnordered::new();

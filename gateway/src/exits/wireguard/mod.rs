@@ -29,6 +29,7 @@ use super::Context;
 use crate::{
     kube::leases::Home,
     net::{Netlink, WireGuardLinks},
+    runtime,
     secrets::Secrets,
 };
 
@@ -65,9 +66,7 @@ impl Tools {
 
 /// `earlier` is what the last agent knew.
 pub fn spawn(context: Context, settings: Settings, earlier: Health) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = runtime::for_one_thread()?;
     // The connections' tasks belong to that runtime.
     let entered = runtime.enter();
     let tools = Tools {
