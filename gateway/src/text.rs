@@ -42,6 +42,11 @@ pub fn some_of<T: ToString>(items: &[T]) -> String {
     words.join(",")
 }
 
+/// For a noun whose plural only adds an `s`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn size(bytes: u64) -> String {
     match bytes.checked_ilog2().unwrap_or(0) / 10 {
         0 => format!("{bytes}B"),

@@ -17,7 +17,10 @@ use byway_core::{
 use serde::Serialize;
 
 use super::output::{self, Format};
-use crate::files::{self, Files};
+use crate::{
+    files::{self, Files},
+    text::counted,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -148,8 +151,4 @@ fn summary(verdict: &Verdict) -> String {
         if verdict.ok { "ok" } else { "failed" },
         parts.join(", ")
     )
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

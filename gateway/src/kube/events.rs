@@ -23,7 +23,7 @@ use super::{
     backoff::{self, Backoff},
     client::{Connection, Failure},
 };
-use crate::text::plain;
+use crate::text::{counted, plain};
 
 /// The agents' requests for one edit are spread over this time.
 const SPREAD: Duration = Duration::from_secs(5);
@@ -218,12 +218,9 @@ impl Verdict {
     }
 
     fn message(&self) -> String {
-        let count = |number: usize, noun: &str| {
-            format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-        };
         let (routes, exits) = (
-            count(self.accepted.routes, "route"),
-            count(self.accepted.exits, "exit"),
+            counted(self.accepted.routes, "route"),
+            counted(self.accepted.exits, "exit"),
         );
         let (mut message, command) = match self.kind {
             Kind::ConfigMap => (format!("{routes} and {exits} accepted"), "check"),
