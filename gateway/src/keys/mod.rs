@@ -21,15 +21,13 @@ use self::{
 };
 use crate::{
     clock,
-    kube::keys::{Places, Store, Watched, follow},
+    kube::keys::{MAX_MESSAGE_BYTES, Places, Store, Watched, follow},
     tailscale_api::{Api, Trouble},
     text::plain,
 };
 
 /// A round that finds nothing to do sends no request.
 const ROUND: Duration = Duration::from_millis(250);
-/// The limit of the `events.k8s.io` API.
-const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// Until SIGTERM or SIGINT. It may stop at any point: the next controller carries on from the ledger.
 pub async fn run(rules: Rules, places: Places, api: Api) -> Result<()> {

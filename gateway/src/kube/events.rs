@@ -31,7 +31,7 @@ const PACE: Duration = Duration::from_millis(200);
 /// The most Events of one object that wait to be sent. The oldest give way.
 const MAX_WAITING: usize = 4;
 /// The limit of the `events.k8s.io` API.
-const MAX_MESSAGE_BYTES: usize = 1024;
+pub const MAX_MESSAGE_BYTES: usize = 1024;
 /// Leaves room for the suffix in an object name's 253 characters.
 const MAX_NAME_PREFIX: usize = 200;
 

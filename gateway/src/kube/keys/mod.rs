@@ -22,7 +22,7 @@ pub use self::{
     objects::TailscaledPod,
 };
 use super::client::{self, Connection, Failure};
-pub use super::proxy::choose as choose_proxy;
+pub use super::{events::MAX_MESSAGE_BYTES, proxy::choose as choose_proxy};
 
 const FORBIDDEN_FIX: &str = "allow it in the key controller's role";
 /// How often a write is tried while others write too.
