@@ -8,7 +8,7 @@ use std::{
 };
 
 use byway_core::config::{
-    Origin, Source,
+    self, LastGood, Loaded, Origin, Source,
     limits::{self, MAX_SOURCE_BYTES},
 };
 
@@ -23,6 +23,14 @@ impl Files {
     /// Adds what `stream` holds, under the name `path`. Waits for its end.
     pub fn add_stream(&mut self, path: &Path, stream: impl Read) {
         self.add(path, read_text(stream));
+    }
+
+    /// With no last good versions. Given byway's `namespace`, ConfigMaps of others are teams'.
+    pub fn load_afresh(&self, namespace: Option<&str>) -> Loaded {
+        match namespace {
+            Some(namespace) => config::load_as_cluster(&self.sources, &self.unreadable, namespace),
+            None => config::load(&self.sources, &self.unreadable, &LastGood::default()),
+        }
     }
 
     fn add(&mut self, path: &Path, text: Result<String, String>) {

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use byway_core::{
-    config::{self, Exit, LastGood, Loaded, Route, Standing},
+    config::{self, Exit, Loaded, Route, Standing},
     problem::{Place, Problem, Severity},
 };
 use serde::Serialize;
@@ -42,16 +42,12 @@ struct Verdict<'a> {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
-    let files = gather(&args.paths);
     let Loaded {
         config,
         mut problems,
         accepted,
         ..
-    } = match &args.namespace {
-        Some(namespace) => config::load_as_cluster(&files.sources, &files.unreadable, namespace),
-        None => config::load(&files.sources, &files.unreadable, &LastGood::default()),
-    };
+    } = gather(&args.paths).load_afresh(args.namespace.as_deref());
     if args.namespace.is_none() {
         problems.extend(several_namespaces(accepted.keys()));
     }

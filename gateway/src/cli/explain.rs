@@ -3,10 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use byway_core::{
-    config::{self, LastGood},
-    problem::Severity,
-};
+use byway_core::{config, problem::Severity};
 
 use super::{
     block_on, check,
@@ -74,11 +71,7 @@ pub fn run(args: Args, node: &Node, format: Format) -> Result<ExitCode> {
 }
 
 fn from_files(args: Args) -> Result<Explanation> {
-    let files = check::gather(&args.config);
-    let loaded = match &args.namespace {
-        Some(namespace) => config::load_as_cluster(&files.sources, &files.unreadable, namespace),
-        None => config::load(&files.sources, &files.unreadable, &LastGood::default()),
-    };
+    let loaded = check::gather(&args.config).load_afresh(args.namespace.as_deref());
     let errors = loaded
         .problems
         .iter()

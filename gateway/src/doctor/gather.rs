@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Context, Result};
 use byway_core::{
-    config::{self, Config, LastGood},
+    config::{self, Config},
     exits::{Exits, Health, Surroundings},
     layout::{Layout, Role},
     network::Network,
@@ -152,8 +152,7 @@ async fn hooks_on(node: &Node, network: &Network, layout: &Layout) -> Result<Vec
 }
 
 fn load(path: &Path) -> (Config, Vec<Problem>) {
-    let files = files::read(path);
-    let loaded = config::load(&files.sources, &files.unreadable, &LastGood::default());
+    let loaded = files::read(path).load_afresh(None);
     (loaded.config, loaded.problems)
 }
 
