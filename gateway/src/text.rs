@@ -1,5 +1,7 @@
 //! Text for people, in a terminal, the log or the page.
 
+use std::error::Error;
+
 /// Escapes control characters and those that reorder text, which could drive a terminal or forge a line.
 pub fn plain(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
@@ -56,4 +58,10 @@ pub fn size(bytes: u64) -> String {
             char::from(b"KMGTPE"[power as usize - 1])
         ),
     }
+}
+
+/// The innermost error, without the layers that a library has put around it.
+pub fn first_cause(error: &(dyn Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |&error| error.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
 }

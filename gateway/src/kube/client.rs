@@ -1,6 +1,6 @@
 //! Making a client, and making it anew when a request fails.
 
-use std::{error::Error, fmt, path::PathBuf, time::Duration};
+use std::{fmt, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use hyper::Uri;
@@ -11,6 +11,7 @@ use kube::{
 use tokio::time::timeout;
 
 use super::proxy;
+use crate::text::first_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Short enough that an edit applies within a minute of the end of an outage that swallows packets.
@@ -153,8 +154,7 @@ impl From<kube::Error> for Failure {
                 message: status.message,
             };
         }
-        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-        Self::other(causes.last().map(ToString::to_string).unwrap_or_default())
+        Self::other(first_cause(&error))
     }
 }
 

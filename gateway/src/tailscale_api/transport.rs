@@ -1,7 +1,5 @@
 //! One HTTP exchange, directly or through a proxy.
 
-use std::error::Error;
-
 use anyhow::{Result, anyhow};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Request, Response, Uri, body::Bytes};
@@ -21,7 +19,7 @@ use hyper_util::{
 };
 use rustls::ClientConfig;
 
-use crate::tls;
+use crate::{text::first_cause, tls};
 
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
@@ -86,9 +84,4 @@ async fn send(
     let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
     let body = body.map_err(|error| first_cause(&*error))?;
     Ok(Response::from_parts(head, body.to_bytes()))
-}
-
-fn first_cause(error: &(dyn Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |&error| error.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
 }
