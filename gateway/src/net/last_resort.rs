@@ -19,7 +19,7 @@ use rtnetlink::{
 };
 
 use super::{
-    Netlink,
+    NO_IPV6, Netlink,
     snapshot::{routes_of, table_of},
     unless,
 };
@@ -57,7 +57,7 @@ impl LastResort<'_> {
                 )
                 .await;
             // With IPv6 turned off, no packet needs the route.
-            unless(&[libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT], added)
+            unless(&NO_IPV6, added)
                 .with_context(|| format!("cannot route {prefix} to {}", LAST_RESORT_PAIR.near))?;
         }
         for prefix in present.difference(prefixes) {

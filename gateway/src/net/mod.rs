@@ -27,6 +27,9 @@ pub use self::{
     wireguard_links::{WireGuardLink, WireGuardLinks},
 };
 
+/// What a kernel says that has IPv6 turned off, or no rules for it.
+const NO_IPV6: [i32; 3] = [libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     Ingress,

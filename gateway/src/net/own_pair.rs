@@ -21,7 +21,7 @@ use rtnetlink::{
     },
 };
 
-use super::{Netlink, unless};
+use super::{NO_IPV6, Netlink, unless};
 
 /// The pod's MTU or the exit's is the one that counts, and the hooks check that.
 const MTU: u32 = 65535;
@@ -104,16 +104,8 @@ impl Netlink {
                 .await;
             has_gained |= added.is_ok();
             // With IPv6 turned off, no pod needs that address.
-            unless(
-                &[
-                    libc::EEXIST,
-                    libc::EACCES,
-                    libc::EOPNOTSUPP,
-                    libc::EAFNOSUPPORT,
-                ],
-                added,
-            )
-            .with_context(|| format!("cannot give {} its addresses", RELAY.far))?;
+            unless(&NO_IPV6, unless(&[libc::EEXIST], added))
+                .with_context(|| format!("cannot give {} its addresses", RELAY.far))?;
         }
         Ok(has_gained)
     }

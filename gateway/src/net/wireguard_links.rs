@@ -22,13 +22,11 @@ use rtnetlink::{
     },
 };
 
-use super::{Netlink, unless};
+use super::{NO_IPV6, Netlink, unless};
 
 pub(super) const TABLE: u32 = 0xb7b9;
 /// Before `main`, whose unreachable routes would end the search.
 const RULE_PRIORITY: u32 = 32_747;
-/// What a kernel says that has IPv6 turned off, or no rules for it.
-const NO_IPV6: [i32; 3] = [libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT];
 
 #[derive(Default)]
 pub struct WireGuardLink {
