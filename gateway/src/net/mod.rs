@@ -15,7 +15,7 @@ use futures::StreamExt;
 use rtnetlink::{
     Handle,
     packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
-    packet_route::RouteNetlinkMessage,
+    packet_route::{RouteNetlinkMessage, link::LinkMessage},
     sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE},
 };
 use tokio::io::{Interest, unix::AsyncFd};
@@ -69,6 +69,13 @@ impl Netlink {
 
     async fn change(&self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
         self.request(message, NLM_F_ACK | flags).await.map(drop)
+    }
+
+    async fn remove_link(&self, index: u32, name: &str) -> Result<()> {
+        let mut message = LinkMessage::default();
+        message.header.index = index;
+        let removed = self.change(RouteNetlinkMessage::DelLink(message), 0).await;
+        unless(&[libc::ENODEV], removed).with_context(|| format!("cannot remove {name}"))
     }
 
     async fn request(

@@ -14,10 +14,7 @@ use rtnetlink::{
     packet_route::{
         RouteNetlinkMessage as Message,
         address::{AddressHeaderFlags, AddressScope},
-        link::{
-            AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVeth, LinkAttribute,
-            LinkMessage,
-        },
+        link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVeth, LinkAttribute},
     },
 };
 
@@ -67,13 +64,7 @@ impl Netlink {
         let Some([near, _]) = network.own_pair(pair) else {
             return Ok(());
         };
-        let mut message = LinkMessage::default();
-        message.header.index = near.index;
-        unless(
-            &[libc::ENODEV],
-            self.change(Message::DelLink(message), 0).await,
-        )
-        .with_context(|| format!("cannot remove {}", near.name))
+        self.remove_link(near.index, &near.name).await
     }
 
     /// Gives the relay's pair the addresses that it lacks, and says whether it got any.

@@ -112,10 +112,7 @@ impl WireGuardLinks {
     }
 
     pub async fn remove(&self, link: &WireGuardLink) -> Result<()> {
-        let mut message = LinkMessage::default();
-        message.header.index = link.index;
-        let removed = self.0.change(Message::DelLink(message), 0).await;
-        unless(&[libc::ENODEV], removed).with_context(|| format!("cannot remove {}", link.name))
+        self.0.remove_link(link.index, &link.name).await
     }
 
     /// Removes every other link and rule of byway's, and returns whether there was a link.
