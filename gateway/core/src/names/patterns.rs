@@ -51,12 +51,7 @@ pub fn patterns(index: &NameIndex<'_>) -> BTreeMap<NameKey, Coverage> {
     let has_bare = mentioned.contains(&Destination::Wildcard(String::new()));
     let exit_hosts = index.scope.exit_hosts.iter().filter(|_| has_bare);
     let exit_hosts: Vec<Destination> = exit_hosts.cloned().map(Destination::Name).collect();
-    let learners: Vec<&Route> = index
-        .routes
-        .iter()
-        .copied()
-        .filter(|route| learns_exceptions(route))
-        .collect();
+    let learners = index.learners();
     let mut patterns = BTreeMap::new();
     for destination in mentioned.into_iter().chain(&exit_hosts) {
         // `*` is no label, so it stands for the names that nothing more specific matches.
@@ -151,17 +146,15 @@ impl NameIndex<'_> {
         }
         routes
     }
-}
 
-impl NameIndex<'_> {
+    fn learners(&self) -> Vec<&Route> {
+        let routes = self.routes.iter().copied();
+        routes.filter(|route| learns_exceptions(route)).collect()
+    }
+
     /// The view that the kernel would give `sender`, if it would take the query.
     pub fn view_for(&self, name: &str, sender: &Sender) -> Option<u64> {
-        let learners: Vec<&Route> = self
-            .routes
-            .iter()
-            .copied()
-            .filter(|route| learns_exceptions(route))
-            .collect();
+        let learners = self.learners();
         let rule = views(self, &learners, name)
             .iter()
             .find_map(|view| rule_of(view, Audience::Known(sender)))?;
