@@ -10,8 +10,8 @@ use ipnet::IpNet;
 
 use crate::{
     config::{Destination, Exit, Mode, OnFailure, Protocol, Route, Server, Via},
+    exits::exit_key,
     explain::{Attempt, Dialled, World, best_exit, names_at},
-    ids::id_of,
     matching::{Answers, Sender, is_below, ports_cover},
     names::Scope,
 };
@@ -331,10 +331,7 @@ impl Rules {
         [family::V4, family::V6]
             .into_iter()
             .filter(|family| address.is_none_or(|it| family::of(it) == *family))
-            .find_map(|family| {
-                let (exit, family) = (id_of(exit), family.into());
-                self.up.get(&ExitKey { exit, family }).copied()
-            })
+            .find_map(|family| self.up.get(&exit_key(exit, family)).copied())
     }
 }
 

@@ -132,10 +132,6 @@ impl Exits {
                 .own_addresses()
                 .any(|own| own == listener.to_ip(family))
             {
-                let key = ExitKey {
-                    exit: id_of(name),
-                    family: family.into(),
-                };
                 let exit = Exit {
                     address: listener,
                     ifindex: link.index,
@@ -143,7 +139,7 @@ impl Exits {
                     is_on_probation: is_on_probation.into(),
                     relay_port: around.relay_port.unwrap_or_default(),
                 };
-                self.up.insert(key, exit);
+                self.up.insert(exit_key(name, family), exit);
             }
         }
     }
@@ -159,10 +155,7 @@ impl Exits {
         let mut addresses: Vec<IpAddr> = usable.map(|address| address.net.addr()).collect();
         addresses.sort_by_key(|address| is_link_local(*address));
         for address in addresses {
-            let key = ExitKey {
-                exit: id_of(name),
-                family: family::of(address).into(),
-            };
+            let key = exit_key(name, family::of(address));
             self.up.entry(key).or_insert(Exit {
                 address: address.into(),
                 ifindex: link.index,
@@ -194,14 +187,8 @@ impl Exits {
     /// The one of `names` that the kernel gives new connections to, in either family.
     pub fn serving<'a>(&self, names: &'a [String]) -> Option<&'a String> {
         let probation = |name: &String| {
-            let key = |family: u8| ExitKey {
-                exit: id_of(name),
-                family: family.into(),
-            };
-            let exit = self
-                .up
-                .get(&key(family::V4))
-                .or(self.up.get(&key(family::V6)));
+            let in_family = |family| self.up.get(&exit_key(name, family));
+            let exit = in_family(family::V4).or(in_family(family::V6));
             exit.map(|exit| exit.is_on_probation)
         };
         let up = names
@@ -220,6 +207,13 @@ impl Exits {
             .copied()
             .filter(|gateway| !gateway.is_unset())
             .unwrap_or(destination.into())
+    }
+}
+
+pub(crate) fn exit_key(name: &str, family: u8) -> ExitKey {
+    ExitKey {
+        exit: id_of(name),
+        family: family.into(),
     }
 }
 

@@ -10,13 +10,12 @@ use bytemuck::Zeroable;
 use byway_ebpf::{
     address::family,
     dns::{Answer, PLAIN_VIEW, RECORDS_LEN, RecordSet, rcode, record_type},
-    routing::ExitKey,
 };
 
 use super::{Leases, Name, NameIndex, Names};
 use crate::{
     config::{Addressing, Proxies, Route, Server, Via},
-    exits::Exits,
+    exits::{Exits, exit_key},
     ids::id_of,
     matching::is_below,
 };
@@ -192,12 +191,8 @@ impl Directory<'_> {
             return true;
         };
         let carries = |family: u8| {
-            exits.iter().any(|exit| {
-                self.exits.up.contains_key(&ExitKey {
-                    exit: id_of(exit),
-                    family: family.into(),
-                })
-            })
+            let mut keys = exits.iter().map(|exit| exit_key(exit, family));
+            keys.any(|key| self.exits.up.contains_key(&key))
         };
         carries(wanted) || !(carries(family::V4) || carries(family::V6))
     }
