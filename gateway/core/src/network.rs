@@ -125,12 +125,15 @@ impl Network {
             .map(|address| address.net.addr())
     }
 
+    /// Those of the main table.
+    pub fn default_routes(&self) -> impl Iterator<Item = &KernelRoute> {
+        let routes = self.routes.iter();
+        routes.filter(|route| route.is_main && route.prefix.prefix_len() == 0)
+    }
+
     pub fn has_default_route(&self, family: u8) -> bool {
-        self.routes.iter().any(|route| {
-            route.is_main
-                && route.prefix.prefix_len() == 0
-                && byway_ebpf::address::family::of(route.prefix.addr()) == family
-        })
+        self.default_routes()
+            .any(|route| byway_ebpf::address::family::of(route.prefix.addr()) == family)
     }
 }
 

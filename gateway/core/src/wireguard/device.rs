@@ -114,7 +114,7 @@ pub fn is_device_name(name: &str) -> bool {
 
 /// What fits the node's default routes, and the internet behind them.
 pub fn default_mtu(network: &Network) -> u32 {
-    let defaults = (network.routes.iter()).filter(|it| it.is_main && it.prefix.prefix_len() == 0);
+    let defaults = network.default_routes();
     let links = defaults.filter_map(|route| network.links.get(&route.ifindex));
     let narrowest = links.map(|link| link.mtu).fold(1500, u32::min);
     narrowest.saturating_sub(HEADERS).max(1280)

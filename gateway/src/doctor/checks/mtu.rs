@@ -71,8 +71,7 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
 
 /// The uplink with the best default route.
 fn wire(facts: &Facts) -> Option<&Link> {
-    let routes = facts.network.routes.iter();
-    let defaults = routes.filter(|route| route.is_main && route.prefix.prefix_len() == 0);
+    let defaults = facts.network.default_routes();
     let by_wire = defaults.filter_map(|route| {
         let link = (facts.links(Role::Uplink)).find(|link| link.index == route.ifindex)?;
         (link.framing == Framing::Ethernet).then_some((route.metric, link))
