@@ -34,21 +34,13 @@ pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
 pub fn cells(row: &Row) -> [String; HEADER.len()] {
     [
         row.name.clone(),
-        row.proxy.as_ref().unwrap_or(&row.interface).clone(),
-        state(row).to_owned(),
+        row.way().to_owned(),
+        row.state().to_owned(),
         some_of(&row.addresses),
         some_of(row.mtu.as_slice()),
         row.flows.to_string(),
         detail(row),
     ]
-}
-
-pub fn state(row: &Row) -> &'static str {
-    match (row.up, row.on_probation) {
-        (false, _) => "down",
-        (true, true) => "returning",
-        (true, false) => "up",
-    }
 }
 
 fn detail(row: &Row) -> String {

@@ -34,6 +34,21 @@ pub struct Row {
     pub flows: u64,
 }
 
+impl Row {
+    pub fn state(&self) -> &'static str {
+        match (self.up, self.on_probation) {
+            (false, _) => "down",
+            (true, true) => "returning",
+            (true, false) => "up",
+        }
+    }
+
+    /// Its proxy's URL, or else its interface.
+    pub fn way(&self) -> &str {
+        self.proxy.as_deref().unwrap_or(&self.interface)
+    }
+}
+
 pub async fn gather(node: &Node) -> Result<Vec<Row>> {
     let kernel = Inspector::open(&node.pins)?;
     let network = Netlink::connect()?.network().await?;

@@ -199,18 +199,15 @@ fn of_route(route: &RouteLabel, exits: &[exits::Row]) -> Item {
 }
 
 fn of_exit(exit: &exits::Row) -> Item {
-    let (tone, state) = match (exit.up, exit.on_probation) {
-        (false, _) => (Tone::Bad, "down"),
-        (true, true) => (Tone::Doubtful, "returning"),
-        (true, false) => (Tone::Good, "up"),
+    let tone = match (exit.up, exit.on_probation) {
+        (false, _) => Tone::Bad,
+        (true, true) => Tone::Doubtful,
+        (true, false) => Tone::Good,
     };
     Item {
         key: id_of(&exit.name),
         title: exit.name.clone(),
-        detail: format!(
-            "{state} · {}",
-            exit.proxy.as_ref().unwrap_or(&exit.interface)
-        ),
+        detail: format!("{} · {}", exit.state(), exit.way()),
         tone,
         load: Load::default(),
     }

@@ -100,7 +100,7 @@ impl Comparable for exits::Row {
 
     fn common(&self) -> Value {
         json!({
-            "state": cli::exits::state(self),
+            "state": self.state(),
             "why_down": self.why_down,
             "interface": self.interface,
             "proxy": self.proxy,
