@@ -16,10 +16,7 @@ use hickory_proto::{
     op::{Edns, Message, MessageType, Query, ResponseCode},
     rr::{Name, RData, RecordType},
 };
-use tokio::{
-    net::{TcpSocket, UdpSocket},
-    time::timeout,
-};
+use tokio::{net::UdpSocket, time::timeout};
 
 use super::{Question, Response, tcp};
 use crate::datapath::OwnSockets;
@@ -165,11 +162,7 @@ impl Resolver {
     }
 
     async fn over_tcp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
-        let socket = if server.is_ipv4() {
-            TcpSocket::new_v4()
-        } else {
-            TcpSocket::new_v6()
-        }?;
+        let socket = tcp::socket_for(server.ip())?;
         socket.bind_device(self.interface())?;
         self.own_sockets.add(socket.as_fd())?;
         let mut stream = socket.connect(server).await?;

@@ -51,11 +51,7 @@ impl TcpFallback {
 
     pub fn invite(&mut self, pod: IpAddr, local: IpAddr, until: Duration) -> io::Result<()> {
         if !self.listeners.contains_key(&local) {
-            let socket = if local.is_ipv4() {
-                TcpSocket::new_v4()
-            } else {
-                TcpSocket::new_v6()
-            }?;
+            let socket = socket_for(local)?;
             socket.set_reuseaddr(true)?;
             socket.bind(SocketAddr::new(local, self.port))?;
             self.listeners.insert(
@@ -116,6 +112,13 @@ async fn serve(mut stream: TcpStream, pod: IpAddr, ask: Ask) -> Option<()> {
         write_message(&mut stream, &response.await.ok()?)
             .await
             .ok()?;
+    }
+}
+
+pub(super) fn socket_for(address: IpAddr) -> io::Result<TcpSocket> {
+    match address {
+        IpAddr::V4(_) => TcpSocket::new_v4(),
+        IpAddr::V6(_) => TcpSocket::new_v6(),
     }
 }
 
