@@ -40,23 +40,20 @@ impl Health {
         });
     }
 
+    /// `path` is `/healthz` or `/readyz`.
     pub(super) fn answer(&self, path: &str, now: Instant) -> (StatusCode, String) {
         let turn = self.0.borrow();
         let idle = now.saturating_duration_since(turn.at);
         let failing = |text| (StatusCode::SERVICE_UNAVAILABLE, text);
         match path {
-            "/healthz" | "/readyz" if idle > LONGEST_TURN => failing(format!(
+            _ if idle > LONGEST_TURN => failing(format!(
                 "the agent's loop has not turned for {} s\n",
                 idle.as_secs()
             )),
             "/readyz" if !turn.blockers.is_empty() => {
                 failing(turn.blockers.iter().map(|it| plain(it) + "\n").collect())
             }
-            "/healthz" | "/readyz" => (StatusCode::OK, "ok\n".to_owned()),
-            _ => (
-                StatusCode::NOT_FOUND,
-                "only /healthz and /readyz are served here\n".to_owned(),
-            ),
+            _ => (StatusCode::OK, "ok\n".to_owned()),
         }
     }
 }
