@@ -15,10 +15,9 @@ pub struct OwnPair {
 /// For nodes with no default route.
 pub const LAST_RESORT_PAIR: OwnPair = OwnPair {
     near: LAST_RESORT,
-    far: LAST_RESORT_PEER,
+    far: "byway1",
 };
 pub const LAST_RESORT: &str = "byway0";
-pub const LAST_RESORT_PEER: &str = "byway1";
 /// For proxies. The relay listens on the far end.
 pub const RELAY: OwnPair = OwnPair {
     near: "byway-proxy",
