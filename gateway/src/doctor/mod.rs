@@ -1,4 +1,4 @@
-//! Examining a node, with or without an agent. `facts` reads it, and `checks` judges what was read.
+//! Examining a node, with or without an agent. `gather` reads it, and `checks` judges what was read.
 
 mod checks;
 mod facts;

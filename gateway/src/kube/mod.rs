@@ -1,6 +1,6 @@
 //! The API server. This is the only module that uses kube.
 //!
-//! It runs on a thread of its own, so that nothing the API server does can hold up the agent's loop.
+//! [`Cluster`] has a thread of its own, so that nothing the API server does can hold up the agent's loop.
 
 pub mod agents;
 mod backoff;
