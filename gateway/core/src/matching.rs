@@ -254,23 +254,19 @@ impl Route {
     /// Every prefix that `match` stands for. A name also stands for the addresses of `to`; with
     /// stand-in addresses, it stands for no real one.
     pub fn claims(&self, answers: &Answers) -> Vec<(IpNet, Rank)> {
-        let mut claims = Vec::new();
+        let mut claims = Vec::with_capacity(self.matches.len());
         let is_real = self.tells_real_addresses();
-        for destination in self
-            .matches
-            .iter()
-            .filter(|destination| is_real || !destination.is_name())
-        {
-            let mut prefixes = destination.prefixes(answers, |name| !self.excepts(name));
-            if destination.is_name() {
-                let targets = self
-                    .targets(answers)
-                    .into_iter()
-                    .chain(addresses_of(&self.targets_key(), answers));
-                prefixes.extend(targets.map(IpNet::from));
-            }
+        for destination in &self.matches {
             let rank = Rank::of(self, destination);
-            claims.extend(prefixes.into_iter().map(|prefix| (prefix, rank)));
+            if let Destination::Cidr(net) = destination {
+                claims.push((*net, rank));
+            } else if is_real {
+                let own = destination.prefixes(answers, |name| !self.excepts(name));
+                let former = addresses_of(&self.targets_key(), answers);
+                let targets = self.targets(answers).into_iter().chain(former);
+                let prefixes = own.into_iter().chain(targets.map(IpNet::from));
+                claims.extend(prefixes.map(|prefix| (prefix, rank)));
+            }
         }
         claims
     }

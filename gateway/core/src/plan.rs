@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    iter::successors,
     net::IpAddr,
 };
 
@@ -10,13 +11,14 @@ use byway_ebpf::{
     dns::NameKey,
     routing::{Rule, action},
 };
+use foldhash::HashMap;
 use ipnet::IpNet;
 
 use crate::{
     config::{Mode, OnFailure, PortRange, Route, Selector, Server, Via},
-    exits::enclosing,
     ids::id_of,
-    matching::{Answers, Rank, reserved},
+    marks,
+    matching::{Answers, reserved},
     names::{Leases, NameCoverage, NameIndex, Scope, patterns},
     rules, stand_ins,
 };
@@ -82,18 +84,8 @@ pub struct Inputs<'a> {
     pub protected: &'a BTreeSet<IpNet>,
 }
 
-/// What is said of one prefix, or, once inherited, of all that enclose it too.
-#[derive(Clone, Default)]
-struct Marks {
-    claims: Vec<(usize, Rank)>,
-    /// A route, and whether it excepts by name.
-    exceptions: Vec<(usize, bool)>,
-    is_protected: bool,
-    is_cluster: bool,
-}
-
 /// What a destination is to a route that covers it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Member {
     pub route: usize,
     /// It is one of the addresses of the route's `to`.
@@ -101,55 +93,42 @@ pub(crate) struct Member {
     pub is_allowed: bool,
 }
 
-type Members = Vec<Member>;
-
 impl Plan {
     pub fn compile(inputs: &Inputs<'_>) -> Self {
         let index = NameIndex::new(inputs.routes, inputs.outgoing, inputs.scope);
         let routes = &index.routes;
         let any_selective = routes.iter().any(|route| route.from.tells_pods_apart());
         let mut plan = Self::default();
-        let mut known_groups: BTreeMap<(bool, Members), usize> = BTreeMap::new();
-        let mut enclosing: Vec<(IpNet, Marks, Coverage)> = Vec::new();
-
-        // The order of prefixes puts each straight after those that enclose it.
-        for (prefix, mut marks) in marks_by_prefix(routes, inputs) {
-            while enclosing
-                .pop_if(|(outer, ..)| !outer.contains(&prefix))
-                .is_some()
-            {}
-            let mut inherited = Coverage::default();
-            if let Some((_, outer, coverage)) = enclosing.last() {
-                marks.inherit(outer);
-                inherited = *coverage;
-            }
-            let members = marks.members(prefix, &index, inputs);
+        // For IPv6, then for IPv4.
+        let mut known_groups: [HashMap<Vec<Member>, usize>; 2] = Default::default();
+        let mut destinations = Vec::new();
+        marks::walk(&index, inputs, |prefix, members, is_cluster, inherited| {
             let is_selective = members.iter().any(|member| {
                 let route = routes[member.route];
                 route.from.tells_pods_apart() || route.mode == Mode::Observe
             });
             let is_ipv4 = prefix.addr().is_ipv4();
+            let known = &mut known_groups[usize::from(is_ipv4)];
             let group = (!members.is_empty()).then(|| {
-                *known_groups
-                    .entry((is_ipv4, members))
-                    .or_insert_with_key(|(_, members)| {
-                        let candidates = members.iter().map(|member| {
-                            candidate(routes[member.route], is_ipv4, *member, inputs)
-                        });
-                        plan.groups.push(candidates.collect());
-                        plan.groups.len() - 1
-                    })
+                known.get(members).copied().unwrap_or_else(|| {
+                    let of =
+                        |member: &Member| candidate(routes[member.route], is_ipv4, *member, inputs);
+                    known.insert(members.to_vec(), plan.groups.len());
+                    plan.groups.push(members.iter().map(of).collect());
+                    plan.groups.len() - 1
+                })
             });
             // A Service in the cluster's ranges may lead to a routed address.
             let coverage = Coverage {
                 group,
-                identify: is_selective || (marks.is_cluster && any_selective),
+                identify: is_selective || (is_cluster && any_selective),
             };
             if coverage != inherited {
-                plan.destinations.insert(prefix, coverage);
+                destinations.push((prefix, coverage));
             }
-            enclosing.push((prefix, marks, coverage));
-        }
+            coverage
+        });
+        plan.destinations = destinations.into_iter().collect();
         stand_ins::add(&mut plan, &index, inputs);
         plan.hold_teams_to_budget();
         plan.patterns = patterns(&index);
@@ -187,10 +166,23 @@ impl Plan {
     }
 
     pub fn candidates(&self, destination: IpAddr) -> &[Candidate] {
-        let coverage = enclosing(destination).find_map(|prefix| self.destinations.get(&prefix));
-        coverage
-            .and_then(|coverage| self.groups.get(coverage.group?))
+        let group = self.coverage(destination).and_then(|it| it.group);
+        group
+            .and_then(|group| self.groups.get(group))
             .map_or(&[], Vec::as_slice)
+    }
+
+    /// That of the longest prefix, which is also the last in order of those that hold `destination`.
+    fn coverage(&self, destination: IpAddr) -> Option<Coverage> {
+        let mut bound = IpNet::from(destination);
+        loop {
+            let (prefix, coverage) = self.destinations.range(..=bound).next_back()?;
+            if prefix.contains(&destination) {
+                return Some(*coverage);
+            }
+            // An earlier prefix that holds the destination holds this one too.
+            bound = successors(Some(bound), IpNet::supernet).find(|it| it.contains(prefix))?;
+        }
     }
 
     /// Whether some query is answered by byway.
@@ -202,88 +194,21 @@ impl Plan {
 
     /// The prefixes for which some route does more than go direct.
     pub fn captured(&self) -> impl Iterator<Item = IpNet> {
-        let captures = |group: usize| self.groups[group].iter().any(Candidate::captures);
+        let captures = |group: &Group| group.iter().any(Candidate::captures);
+        let captures: Vec<bool> = self.groups.iter().map(captures).collect();
         self.destinations
             .iter()
-            .filter(move |(_, coverage)| coverage.group.is_some_and(captures))
+            .filter(move |(_, coverage)| coverage.group.is_some_and(|group| captures[group]))
             .map(|(prefix, _)| *prefix)
     }
 }
 
-fn marks_by_prefix(routes: &[&Route], inputs: &Inputs<'_>) -> BTreeMap<IpNet, Marks> {
-    let mut marks: BTreeMap<IpNet, Marks> = BTreeMap::new();
-    for (index, route) in routes.iter().enumerate() {
-        for (prefix, rank) in route.claims(inputs.routed) {
-            marks.entry(prefix).or_default().claims.push((index, rank));
-        }
-        for (prefix, by_name) in route.exceptions(inputs.routed) {
-            marks
-                .entry(prefix)
-                .or_default()
-                .exceptions
-                .push((index, by_name));
-        }
-    }
-    for prefix in never_captured(inputs) {
-        marks.entry(prefix.trunc()).or_default().is_protected = true;
-    }
-    for prefix in inputs.cluster {
-        marks.entry(prefix.trunc()).or_default().is_cluster = true;
-    }
-    marks
-}
-
-fn never_captured(inputs: &Inputs<'_>) -> impl Iterator<Item = IpNet> {
+pub(crate) fn never_captured(inputs: &Inputs<'_>) -> impl Iterator<Item = IpNet> {
     reserved().chain(inputs.cluster.iter().chain(inputs.protected).copied())
 }
 
 pub(crate) fn is_never_captured(address: IpAddr, inputs: &Inputs<'_>) -> bool {
     never_captured(inputs).any(|prefix| prefix.contains(&address))
-}
-
-impl Marks {
-    fn inherit(&mut self, outer: &Self) {
-        self.claims.extend(&outer.claims);
-        self.exceptions.extend(&outer.exceptions);
-        self.is_protected |= outer.is_protected;
-        self.is_cluster |= outer.is_cluster;
-    }
-
-    fn members(&mut self, prefix: IpNet, index: &NameIndex<'_>, inputs: &Inputs<'_>) -> Members {
-        if self.is_protected {
-            return Members::new();
-        }
-        let routes = &index.routes;
-        self.claims
-            .sort_by_key(|&(route, rank)| index.strength(route, rank));
-        let is_excepted = |route: usize, rank: Rank| {
-            self.exceptions.iter().any(|&(excepting, by_name)| {
-                excepting == route && rank.yields_to_exception(by_name)
-            })
-        };
-        let mut seen = BTreeSet::new();
-        self.claims
-            .retain(|&(route, rank)| !is_excepted(route, rank) && seen.insert(route));
-        let is_target = |route: &Route| {
-            route
-                .targets(inputs.current)
-                .into_iter()
-                .any(|address| IpNet::from(address) == prefix)
-        };
-        self.claims
-            .iter()
-            .map(|&(route, _)| Member {
-                route,
-                is_target: is_target(routes[route]),
-                is_allowed: routes[route].allows(prefix),
-            })
-            // Outside `allow`, a team's route can only refuse what it was meant to carry.
-            .filter(|member| {
-                member.is_allowed
-                    || matches!(&routes[member.route].via, Via::Exits(exits) if !exits.is_empty())
-            })
-            .collect()
-    }
 }
 
 pub(crate) fn candidate(

@@ -4,7 +4,6 @@
 //! rules are written before anything points to them, and deleted a while after nothing does.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::Duration,
@@ -16,10 +15,13 @@ use byway_ebpf::{
     routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, Source, Uplink, class},
 };
 
+use ipnet::IpNet;
+
 use crate::{
     config::Host,
     exits::Exits,
     matching::Sender,
+    mirror::Mirror,
     plan::{Group, Plan},
     rules::{Audience, rules_for},
 };
@@ -62,15 +64,15 @@ pub struct Tables {
     classes: Numbered<Sender>,
     /// The keys written for each group and class.
     rules: BTreeMap<(u32, u32), Vec<RuleKey>>,
-    destinations: BTreeMap<Prefix, Destination>,
-    patterns: BTreeMap<NameKey, Pattern>,
+    destinations: Mirror<IpNet, Destination>,
+    patterns: Mirror<NameKey, Pattern>,
     /// By name and view, a hash of each answer: the answers themselves would take megabytes.
     answers: BTreeMap<String, BTreeMap<u64, u64>>,
     answer_count: usize,
-    sources: BTreeMap<Prefix, Source>,
-    exits: BTreeMap<ExitKey, Exit>,
-    next_hops: BTreeMap<Prefix, Address>,
-    uplinks: BTreeMap<u32, Uplink>,
+    sources: Mirror<Prefix, Source>,
+    exits: Mirror<ExitKey, Exit>,
+    next_hops: Mirror<Prefix, Address>,
+    uplinks: Mirror<u32, Uplink>,
 }
 
 impl Tables {
@@ -98,7 +100,9 @@ impl Tables {
                     },
                 )
             });
-        let patterns = Changes::between(&mut self.patterns, patterns.collect())
+        let patterns = self
+            .patterns
+            .follow(patterns)
             .in_prefix_order(|key| key.bits);
         let pattern = |key, value| Write::Pattern(Box::new(key), value);
         let senders = wanted.sources.iter().map(|source| &source.sender);
@@ -109,20 +113,21 @@ impl Tables {
                 .any(|candidate| candidate.captures() && candidate.from.host != Host::Only)
         };
 
+        let captures_pods: Vec<bool> = wanted.plan.groups.iter().map(captures_pods).collect();
         let destinations = wanted.plan.destinations.iter().map(|(prefix, coverage)| {
-            let group = coverage.group.map_or(0, |index| group_ids[index]);
-            (
-                Prefix::new(0, prefix.addr(), prefix.prefix_len()),
-                Destination {
-                    group,
-                    identify: coverage.identify.into(),
-                    captures_pods: coverage
-                        .group
-                        .is_some_and(|index| captures_pods(&wanted.plan.groups[index]))
-                        .into(),
-                },
-            )
+            let destination = Destination {
+                group: coverage.group.map_or(0, |index| group_ids[index]),
+                identify: coverage.identify.into(),
+                captures_pods: coverage
+                    .group
+                    .is_some_and(|index| captures_pods[index])
+                    .into(),
+            };
+            (*prefix, destination)
         });
+        let destination = |prefix: IpNet, value| {
+            Write::Destination(Prefix::new(0, prefix.addr(), prefix.prefix_len()), value)
+        };
         let sources = wanted.sources.iter().zip(class_ids).map(|(source, class)| {
             (
                 source.key,
@@ -132,13 +137,13 @@ impl Tables {
                 },
             )
         });
-        let destinations = Changes::between(&mut self.destinations, destinations.collect())
-            .in_prefix_order(|key| key.bits);
-        let sources = Changes::between(&mut self.sources, sources.collect());
-        let exits = Changes::between(&mut self.exits, wanted.exits.up.clone());
-        let next_hops = Changes::between(&mut self.next_hops, wanted.exits.next_hops.clone())
-            .in_prefix_order(|key| key.bits);
-        let uplinks = Changes::between(&mut self.uplinks, wanted.uplinks.clone());
+        let destinations = (self.destinations.follow(destinations))
+            .in_prefix_order(|prefix| prefix.prefix_len().into());
+        let sources = self.sources.follow(BTreeMap::from_iter(sources));
+        let exits = self.exits.follow(wanted.exits.up.clone());
+        let next_hops =
+            (self.next_hops.follow(wanted.exits.next_hops.clone())).in_prefix_order(|key| key.bits);
+        let uplinks = self.uplinks.follow(wanted.uplinks.clone());
 
         let mut writes = self.new_rules(known_groups, known_classes);
         writes.extend(
@@ -149,8 +154,8 @@ impl Tables {
         );
         writes.extend(
             destinations
-                .set(Write::Destination)
-                .chain(destinations.deleted(Write::Destination)),
+                .set(destination)
+                .chain(destinations.deleted(destination)),
         );
         writes.extend(patterns.set(pattern).chain(patterns.deleted(pattern)));
         writes.extend(
@@ -316,48 +321,5 @@ impl<T: Ord + Clone> Numbered<T> {
             since.is_some_and(|since| since + LINGER <= now)
         });
         unused.map(|(_, (id, _))| id).collect()
-    }
-}
-
-struct Changes<K, V> {
-    set: Vec<(K, V)>,
-    deleted: Vec<K>,
-}
-
-impl<K: Ord + Copy, V: PartialEq + Copy> Changes<K, V> {
-    /// Also brings `mirror` up to date.
-    fn between(mirror: &mut BTreeMap<K, V>, wanted: BTreeMap<K, V>) -> Self {
-        let set = wanted
-            .iter()
-            .filter(|(key, value)| mirror.get(key) != Some(value))
-            .map(|(key, value)| (*key, *value))
-            .collect();
-        let deleted = mirror
-            .keys()
-            .filter(|key| !wanted.contains_key(key))
-            .copied()
-            .collect();
-        *mirror = wanted;
-        Self { set, deleted }
-    }
-
-    fn set(&self, write: fn(K, Option<V>) -> Write) -> impl Iterator<Item = Write> {
-        self.set
-            .iter()
-            .map(move |(key, value)| write(*key, Some(*value)))
-    }
-
-    fn deleted(&self, write: fn(K, Option<V>) -> Write) -> impl Iterator<Item = Write> {
-        self.deleted.iter().map(move |key| write(*key, None))
-    }
-}
-
-impl<K, V> Changes<K, V> {
-    /// Longest first for setting and shortest first for deleting: then no address ever falls to a
-    /// prefix that is neither its old nor its new match.
-    fn in_prefix_order(mut self, bits: fn(&K) -> u32) -> Self {
-        self.set.sort_by_key(|(key, _)| Reverse(bits(key)));
-        self.deleted.sort_by_key(bits);
-        self
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use byway_core::{
-    config::{self, Accepted, Config, LastGood, Route, Service, Services, Source},
+    config::{Accepted, Config, LastGood, Loader, Route, Service, Services, Source},
     problem::{Problem, Severity},
 };
 
@@ -34,6 +34,7 @@ pub struct Configuration {
     /// By ConfigMap.
     pub accepted: BTreeMap<String, Accepted>,
     last_good: LastGood,
+    loader: Loader,
     node_labels: BTreeMap<String, String>,
     /// The text that `config` came from. `None` until there is any.
     text: Option<Text>,
@@ -130,7 +131,7 @@ impl Configuration {
                 teams,
                 services,
             } = &text;
-            let loaded = config::load_with_services(
+            let loaded = self.loader.load(
                 &own.sources,
                 &own.unreadable,
                 teams,

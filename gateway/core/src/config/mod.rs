@@ -39,7 +39,7 @@ use std::{
 };
 
 use crate::problem::{Problem, Severity};
-use read::{TeamText, Written};
+use read::{Memory, TeamText, Written};
 use report::Report;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,14 +85,32 @@ pub fn load_with_services(
     services: &Services,
     last_good: &LastGood,
 ) -> Loaded {
-    Input {
-        sources,
-        unreadable,
-        team_sources,
-        services,
-        namespace: None,
+    Loader::default().load(sources, unreadable, team_sources, services, last_good)
+}
+
+/// For one load after another. It parses only those of the operator's sources that have changed.
+#[derive(Default)]
+pub struct Loader(Memory);
+
+impl Loader {
+    /// As [`load_with_services`].
+    pub fn load(
+        &mut self,
+        sources: &[Source],
+        unreadable: &[(Origin, String)],
+        team_sources: &[Source],
+        services: &Services,
+        last_good: &LastGood,
+    ) -> Loaded {
+        Input {
+            sources,
+            unreadable,
+            team_sources,
+            services,
+            namespace: None,
+        }
+        .load(last_good, &mut self.0)
     }
-    .load(last_good)
 }
 
 /// Judges manifests as a cluster would with byway in `namespace`: the labelled ConfigMaps that name
@@ -109,7 +127,7 @@ pub fn load_as_cluster(
         services: &Services::default(),
         namespace: Some(namespace),
     }
-    .load(&LastGood::default())
+    .load(&LastGood::default(), &mut Memory::default())
 }
 
 struct Input<'a> {
@@ -121,22 +139,22 @@ struct Input<'a> {
 }
 
 impl Input<'_> {
-    fn load(&self, last_good: &LastGood) -> Loaded {
-        let mut loaded = self.load_once(last_good);
+    fn load(&self, last_good: &LastGood, memory: &mut Memory) -> Loaded {
+        let mut loaded = self.load_once(last_good, memory);
         // History differs from node to node, and matters only where there is an error.
         let has_error = loaded
             .problems
             .iter()
             .any(|each| each.severity == Severity::Error);
         if has_error && !loaded.accepted.is_empty() && *last_good != LastGood::default() {
-            loaded.accepted = self.load_once(&LastGood::default()).accepted;
+            loaded.accepted = self.load_once(&LastGood::default(), memory).accepted;
         }
         loaded
     }
 
-    fn load_once(&self, previous: &LastGood) -> Loaded {
+    fn load_once(&self, previous: &LastGood, memory: &mut Memory) -> Loaded {
         let mut report = Report::default();
-        let mut written = self.read(&mut report);
+        let mut written = self.read(memory, &mut report);
         let (mut config, mut last_good) = merge::merge(&mut written, previous, &mut report);
         lint::check(&config, &mut report);
 
@@ -169,7 +187,7 @@ impl Input<'_> {
         }
     }
 
-    fn read(&self, report: &mut Report) -> Written {
+    fn read(&self, memory: &mut Memory, report: &mut Report) -> Written {
         let all = self.sources.iter().chain(self.team_sources);
         let mut written = Written {
             configmaps: all
@@ -178,9 +196,7 @@ impl Input<'_> {
             operator_namespace: self.namespace.map(str::to_owned),
             ..Written::default()
         };
-        for source in in_order(self.sources) {
-            read::source(source, &mut written, report);
-        }
+        memory.read(in_order(self.sources), &mut written, report);
         for service in self.services.asking(&self.services.own) {
             let entry = read::service(service, &self.services.settings, report);
             written.routes.push(entry);

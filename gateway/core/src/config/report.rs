@@ -20,6 +20,14 @@ impl Report {
         self.add(Problem::warning(place, message));
     }
 
+    /// `other` is of other sources.
+    pub fn add_all(&mut self, other: &Self) {
+        self.problems.extend_from_slice(&other.problems);
+        for (kind, count) in &other.counts {
+            *self.counts.entry(kind.clone()).or_default() += count;
+        }
+    }
+
     fn add(&mut self, problem: Problem) {
         let kind = (problem.severity, source_of(&problem.place));
         let count = self.counts.entry(kind).or_default();

@@ -77,6 +77,11 @@ impl SourceSet {
         };
     }
 
+    pub fn add_all(&mut self, other: &Self) {
+        self.keys.extend(other.keys.iter().cloned());
+        self.paths.extend(other.paths.iter().cloned());
+    }
+
     pub fn covers(&self, place: &Place) -> bool {
         let mut paths = place
             .file

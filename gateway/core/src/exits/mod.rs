@@ -218,6 +218,6 @@ pub(crate) fn exit_key(name: &str, family: u8) -> ExitKey {
 }
 
 /// Every prefix that holds `address`, longest first.
-pub(crate) fn enclosing(address: IpAddr) -> impl Iterator<Item = IpNet> {
+fn enclosing(address: IpAddr) -> impl Iterator<Item = IpNet> {
     std::iter::successors(Some(IpNet::from(address)), IpNet::supernet)
 }

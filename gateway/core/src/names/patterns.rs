@@ -45,7 +45,7 @@ pub fn patterns(index: &NameIndex<'_>) -> BTreeMap<NameKey, Coverage> {
                 .matches
                 .iter()
                 .chain(&route.except)
-                .filter(move |destination| !is_foreign(destination))
+                .filter(move |destination| destination.is_name() && !is_foreign(destination))
         })
         .collect();
     let has_bare = mentioned.contains(&Destination::Wildcard(String::new()));

@@ -1,10 +1,8 @@
 //! Finds the routes that tie for a destination, or always lose it.
 
-use std::{
-    cmp::Reverse,
-    collections::{HashMap, HashSet},
-};
+use std::cmp::Reverse;
 
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use ipnet::IpNet;
 
 use super::{
@@ -78,7 +76,7 @@ impl<'a> Rivals<'a> {
                 by_destination.entry(destination).or_default().push(index);
             }
         }
-        for (destination, indexes) in &mut by_destination {
+        for (destination, indexes) in by_destination.iter_mut().filter(|it| it.1.len() > 1) {
             indexes.sort_by_key(|index| Reverse(Rank::of(routes[*index], destination)));
         }
         let contenders = routes.iter().map(|route| Contender {
@@ -90,7 +88,7 @@ impl<'a> Rivals<'a> {
         Self {
             contenders: contenders.collect(),
             by_destination,
-            split: split_prefixes(routes),
+            split: split_prefixes(routes, total),
             relations: HashMap::new(),
             judged: 0,
         }
@@ -193,9 +191,10 @@ impl<'a> Rivals<'a> {
 }
 
 /// The prefixes both of whose halves go to routes that apply to every pod and port.
-fn split_prefixes(routes: &[&Route]) -> HashSet<IpNet> {
-    let (mut taken, mut split) = (HashSet::new(), HashSet::new());
-    let mut half_taken = HashSet::new();
+fn split_prefixes(routes: &[&Route], destinations: usize) -> HashSet<IpNet> {
+    // By prefix, a bit for each of its halves that is taken.
+    let mut halves: HashMap<IpNet, u8> = HashMap::with_capacity(destinations);
+    let mut split = HashSet::new();
     let unconditional = routes.iter().filter(|route| {
         route.ports.is_empty()
             && route.except.is_empty()
@@ -207,11 +206,12 @@ fn split_prefixes(routes: &[&Route]) -> HashSet<IpNet> {
         .flat_map(|route| &route.matches)
         .filter_map(cidr)
     {
-        while taken.insert(net)
-            && let Some(parent) = net.supernet()
-            && !half_taken.insert(parent)
-        {
-            split.insert(parent);
+        while let Some(parent) = net.supernet() {
+            let taken = halves.entry(parent).or_default();
+            *taken |= if parent.addr() == net.addr() { 1 } else { 2 };
+            if *taken != 3 || !split.insert(parent) {
+                break;
+            }
             net = parent;
         }
     }

@@ -19,6 +19,7 @@ use crate::{
     problem::Place,
 };
 
+#[derive(Clone)]
 pub struct ExitEntry {
     pub name: String,
     pub place: Place,

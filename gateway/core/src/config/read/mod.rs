@@ -4,6 +4,7 @@ mod address;
 mod exit;
 mod fields;
 mod manifest;
+mod memory;
 mod port;
 mod proxy;
 mod reader;
@@ -16,6 +17,7 @@ mod team;
 pub use address::{name as parse_name, target as parse_target};
 pub use exit::{ExitEntry, check_name as check_exit_name, wireguard_device};
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
+pub use memory::Memory;
 pub use route::RouteEntry;
 pub use selector::namespace as parse_namespace;
 pub use service::read as service;
@@ -52,6 +54,7 @@ pub struct Written {
     pub team_texts: Vec<TeamText<'static>>,
 }
 
+#[derive(Clone)]
 pub struct ClusterEntry {
     pub readable: ClusterRanges,
     pub is_broken: bool,
@@ -62,7 +65,7 @@ const DOCUMENT: Schema = Schema {
     fields: &["routes", "exits", "cluster"],
 };
 
-pub fn source(source: &Source, written: &mut Written, report: &mut Report) {
+fn source(source: &Source, written: &mut Written, report: &mut Report) {
     let mut reader = Reader::new(source.origin.place(), Lines::After(0), written, report);
     text(&mut reader, &source.text, &mut Budget::default());
 }

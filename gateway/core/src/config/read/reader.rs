@@ -1,6 +1,8 @@
 //! Reads values out of the tree, and reports those that do not fit.
 
-use std::{collections::HashSet, hash::Hash};
+use std::hash::Hash;
+
+use foldhash::{HashSet, HashSetExt};
 
 use super::{Written, fields::Fields};
 use crate::{

@@ -17,6 +17,7 @@ use crate::{
     problem::Place,
 };
 
+#[derive(Clone)]
 pub struct RouteEntry {
     /// As much as could be read. Its id and name are empty unless it has a `name`.
     pub route: Route,

@@ -1,0 +1,131 @@
+//! Which routes cover each prefix that the configuration mentions.
+
+use ipnet::IpNet;
+
+use crate::{
+    config::{Route, Via},
+    matching::Rank,
+    names::NameIndex,
+    plan::{Coverage, Inputs, Member, never_captured},
+};
+
+/// What is said of a prefix, and so of all inside it. The numbers are those of routes.
+#[derive(Clone, Copy)]
+enum Mark {
+    Claim(u32, Rank),
+    Exception { route: u32, by_name: bool },
+    Protected,
+    Cluster,
+}
+
+/// A prefix that encloses the one being visited, and where its part of each stack ends.
+#[derive(Clone, Copy)]
+struct Level {
+    prefix: IpNet,
+    coverage: Coverage,
+    claims: usize,
+    exceptions: usize,
+    is_protected: bool,
+    is_cluster: bool,
+}
+
+/// Calls `visit` for each prefix in order, with its routes, the strongest first; whether it is the
+/// cluster's; and what `visit` returned for the prefix that encloses it.
+pub fn walk(
+    index: &NameIndex<'_>,
+    inputs: &Inputs<'_>,
+    mut visit: impl FnMut(IpNet, &[Member], bool, Coverage) -> Coverage,
+) {
+    let mut levels: Vec<Level> = Vec::new();
+    // Each level has the claims that are left after its exceptions, at the end of `claims`.
+    let mut claims: Vec<(usize, Rank)> = Vec::new();
+    let mut exceptions: Vec<(usize, bool)> = Vec::new();
+    let (mut own, mut members) = (Vec::new(), Vec::new());
+    // For each route, the last prefix of which it was a member.
+    let mut last_seen = vec![None; index.routes.len()];
+
+    // The order of prefixes puts each straight after those that enclose it.
+    for marks in all_marks(&index.routes, inputs).chunk_by(|a, b| a.0 == b.0) {
+        let prefix = marks[0].0;
+        while levels.pop_if(|it| !it.prefix.contains(&prefix)).is_some() {}
+        let outer = levels.last().copied();
+        claims.truncate(outer.map_or(0, |it| it.claims));
+        exceptions.truncate(outer.map_or(0, |it| it.exceptions));
+        let mut is_protected = outer.is_some_and(|it| it.is_protected);
+        let mut is_cluster = outer.is_some_and(|it| it.is_cluster);
+        own.clear();
+        for (_, mark) in marks {
+            match *mark {
+                Mark::Claim(route, rank) => own.push((route as usize, rank)),
+                Mark::Exception { route, by_name } => exceptions.push((route as usize, by_name)),
+                Mark::Protected => is_protected = true,
+                Mark::Cluster => is_cluster = true,
+            }
+        }
+        let inherited_from = levels.iter().nth_back(1).map_or(0, |it| it.claims);
+        own.extend_from_slice(&claims[inherited_from..]);
+        own.sort_by_key(|&(route, rank)| index.strength(route, rank));
+        own.retain(|&(route, rank)| {
+            let takes_it_out = |&(excepting, by_name): &(usize, bool)| {
+                excepting == route && rank.yields_to_exception(by_name)
+            };
+            !is_protected
+                && !exceptions.iter().any(takes_it_out)
+                && last_seen[route].replace(prefix) != Some(prefix)
+        });
+        claims.extend_from_slice(&own);
+        members.clear();
+        members.extend(
+            own.iter()
+                .filter_map(|&(route, _)| member(route, prefix, index, inputs)),
+        );
+        let inherited = outer.map(|it| it.coverage).unwrap_or_default();
+        levels.push(Level {
+            prefix,
+            coverage: visit(prefix, &members, is_cluster, inherited),
+            claims: claims.len(),
+            exceptions: exceptions.len(),
+            is_protected,
+            is_cluster,
+        });
+    }
+}
+
+fn all_marks(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Mark)> {
+    let mut marks = Vec::with_capacity(routes.iter().map(|it| it.matches.len()).sum());
+    for (route, written) in (0..).zip(routes) {
+        let claims = written.claims(inputs.routed).into_iter();
+        marks.extend(claims.map(|(prefix, rank)| (prefix, Mark::Claim(route, rank))));
+        let exceptions = written.exceptions(inputs.routed).into_iter();
+        marks.extend(
+            exceptions.map(|(prefix, by_name)| (prefix, Mark::Exception { route, by_name })),
+        );
+    }
+    marks.extend(never_captured(inputs).map(|prefix| (prefix.trunc(), Mark::Protected)));
+    marks.extend(
+        inputs
+            .cluster
+            .iter()
+            .map(|prefix| (prefix.trunc(), Mark::Cluster)),
+    );
+    marks.sort_by_key(|(prefix, _)| *prefix);
+    marks
+}
+
+fn member(
+    route: usize,
+    prefix: IpNet,
+    index: &NameIndex<'_>,
+    inputs: &Inputs<'_>,
+) -> Option<Member> {
+    let written = index.routes[route];
+    let mut targets = written.targets(inputs.current).into_iter();
+    let member = Member {
+        route,
+        is_target: targets.any(|address| IpNet::from(address) == prefix),
+        is_allowed: written.allows(prefix),
+    };
+    // Outside `allow`, a team's route can only refuse what it was meant to carry.
+    let is_meant_to_carry = matches!(&written.via, Via::Exits(exits) if !exits.is_empty());
+    (member.is_allowed || is_meant_to_carry).then_some(member)
+}
