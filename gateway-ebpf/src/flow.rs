@@ -49,6 +49,8 @@ pub mod seen {
 pub mod flag {
     /// The journal needs no word of its end.
     pub const END_IS_TOLD: u8 = 1;
+    /// It counts in `HOLDINGS`. Flows from before that map do not.
+    pub const IS_HELD: u8 = 2;
 }
 
 /// Generations below [`FIRST_POD`](generation::FIRST_POD) name senders that are not one pod.
@@ -166,6 +168,24 @@ pub struct FlowTable {
     pub max_flows: u32,
     /// Slots in use, the expired ones included.
     pub taken: u64,
+}
+
+impl FlowTable {
+    /// Whether a sender with `held` flows may have another: it gets three quarters of what the others leave.
+    #[inline(always)]
+    pub fn has_share_for(&self, held: u64) -> bool {
+        let free = u64::from(self.max_flows).saturating_sub(self.taken);
+        // A count is below zero if its map is younger than the flows.
+        (held as i64) < 3 * free as i64
+    }
+}
+
+/// The size of `HOLDINGS`. Generations come in sequence, so two pods seldom share a place.
+pub const HOLDERS: u32 = 8192;
+
+#[inline(always)]
+pub fn holder(generation: u32) -> u32 {
+    generation % HOLDERS
 }
 
 /// Spare slots let a few random probes find a free one even when the table is at its limit.

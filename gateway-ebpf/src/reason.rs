@@ -48,4 +48,5 @@ reasons! {
     DnsFlood "dns_flood" "A sender asks for unknown routed names faster than the agent takes them.",
     Exclusive "exclusive" "The node's own routing led a pod, or a neighbour, into an exclusive exit.",
     ProxyTcpOnly "proxy_tcp_only" "The route's exit is a proxy, which carries only TCP.",
+    ShareUsed "share_used" "The sender has its share of the flow table.",
 }

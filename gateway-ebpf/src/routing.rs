@@ -72,23 +72,6 @@ impl Prefix {
     pub fn prefix_len(&self) -> u8 {
         self.bits.saturating_sub(32) as u8
     }
-
-    /// Each word of `SIEVE` in which it has bits, with those bits.
-    pub fn sieve_bits(&self) -> impl Iterator<Item = (u32, u64)> {
-        let blocks: u32 = 1 << 16u8.saturating_sub(self.prefix_len());
-        let first = block_of((self.scope & 1) as u8, self.address) & !(blocks - 1);
-        let bits = u64::MAX >> (64 - blocks.min(64)) << (first % 64);
-        (first / 64..(first + blocks).div_ceil(64)).map(move |word| (word, bits))
-    }
-}
-
-/// `SIEVE` has a bit for each /16 of each family. If it is clear, `DESTINATIONS` says nothing of that block.
-pub const SIEVE_WORDS: u32 = (2 << 16) / 64;
-
-/// The number of the address's bit in `SIEVE`.
-#[inline(always)]
-pub fn block_of(family: u8, address: Address) -> u32 {
-    u32::from(family) << 16 | u32::from_be(address.v4()) >> 16
 }
 
 #[repr(C)]
@@ -197,6 +180,17 @@ pub struct Uplink {
     pub is_relay: u8,
 }
 
+impl Uplink {
+    /// An Ethernet device that is nothing but a way out.
+    pub const PLAIN: Self = Self {
+        link_header_len: 14,
+        has_flows: 0,
+        is_last_resort: 0,
+        is_exclusive: 0,
+        is_relay: 0,
+    };
+}
+
 /// A route's totals. A flow's traffic is added when the flow ends.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -230,29 +224,4 @@ pub mod socket_use {
     pub const AGENT: u8 = 1;
     /// The door's, going direct for a pod. It must not enter an exclusive exit.
     pub const FOR_POD: u8 = 2;
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_prefix_has_the_sieves_bits_of_just_the_blocks_that_it_touches() {
-        for (address, family) in [("100.77.3.4", 0), ("fd7a:115c::7", 1)] {
-            let address: IpAddr = address.parse().unwrap();
-            let own = block_of(family, address.into());
-            assert_eq!(own, [0x644d, 0x1_fd7a][usize::from(family)]);
-            for len in 0..=32 {
-                let mut sieve = [0; SIEVE_WORDS as usize];
-                for (word, bits) in Prefix::new(0, address, len).sieve_bits() {
-                    sieve[word as usize] = bits;
-                }
-                for block in 0..SIEVE_WORDS * 64 {
-                    let is_inside = (block ^ own) >> 16u8.saturating_sub(len) == 0;
-                    let is_set = sieve[block as usize / 64] >> (block % 64) & 1 == 1;
-                    assert_eq!(is_set, is_inside, "{address}/{len}, block {block:x}");
-                }
-            }
-        }
-    }
 }

@@ -3,14 +3,15 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use byway_ebpf::{
     address::{Tuple, protocol},
-    flow::{Flow, Phase, delivery, flag, seen, side, slot},
+    flow::{Flow, FlowTable, Phase, delivery, flag, holder, seen, side, slot},
     reason::Reason,
 };
 
 use crate::{
     atomic, journal,
     maps::{
-        ENDED, FLOW_INDEX, FLOW_TABLE, FLOWS, ROUTE_COUNTERS, SECOND, entry, now, random, setting,
+        ENDED, FLOW_INDEX, FLOW_TABLE, FLOWS, HOLDINGS, ROUTE_COUNTERS, SECOND, entry, now, random,
+        setting,
     },
     packet::{Kind, Packet},
     ports,
@@ -120,10 +121,10 @@ pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     }
     work.slot = NO_SLOT;
     repeat(SLOT_PROBES, &mut &mut *work, probe_slot);
-    let flow = at(work.slot).ok_or(Reason::TableFull)?;
+    let flow = at(work.slot).ok_or_else(why_no_slot)?;
 
     work.draft.state = slot::BUSY;
-    work.draft.flags = flag::END_IS_TOLD;
+    work.draft.flags = flag::END_IS_TOLD | flag::IS_HELD;
     work.draft.opened = now();
     work.draft.first_sequence = work.packet.transport.sequence;
     work.draft.expires = work.draft.opened + SECOND;
@@ -164,18 +165,40 @@ fn is_same_connection(flow: &Flow, work: &Work) -> bool {
 /// Expired flows are freed on the way, so the table renews itself with no agent.
 extern "C" fn probe_slot(_: u64, work: &mut &mut Work) -> u64 {
     let slot = ((u64::from(random()) * u64::from(setting!(slots))) >> 32) as u32;
-    let (Some(flow), Some(table)) = (at(slot), entry(FLOW_TABLE.get_ptr_mut(0))) else {
+    let (Some(flow), Some(table), Some(held)) = (at(slot), table(), holding(&work.draft)) else {
         return 1;
     };
     release_if_expired(flow, slot);
     if table.taken >= table.max_flows.into()
+        || !table.has_share_for(*held)
         || !atomic::exchange(&mut flow.state, slot::FREE, slot::BUSY)
     {
         return 0;
     }
     atomic::add(&mut table.taken, 1);
+    atomic::add(held, 1);
     work.slot = slot;
     1
+}
+
+#[inline(always)]
+fn table() -> Option<&'static mut FlowTable> {
+    entry(FLOW_TABLE.get_ptr_mut(0))
+}
+
+/// The number of flows that the sender of `flow` has.
+#[inline(always)]
+fn holding(flow: &Flow) -> Option<&'static mut u64> {
+    entry(HOLDINGS.get_ptr_mut(holder(flow.origin.generation)))
+}
+
+#[inline(always)]
+fn why_no_slot() -> Reason {
+    if table().is_some_and(|table| table.taken < table.max_flows.into()) {
+        Reason::ShareUsed
+    } else {
+        Reason::TableFull
+    }
 }
 
 #[inline(always)]
@@ -209,7 +232,10 @@ pub fn release(flow: &mut Flow, slot: u32) {
         atomic::add(&mut counters.back.packets, flow.back.packets);
         atomic::add(&mut counters.back.bytes, flow.back.bytes);
     }
-    if let Some(table) = entry(FLOW_TABLE.get_ptr_mut(0)) {
+    if let Some(held) = holding(flow).filter(|_| flow.flags & flag::IS_HELD != 0) {
+        atomic::add(held, 1u64.wrapping_neg());
+    }
+    if let Some(table) = table() {
         atomic::add(&mut table.taken, 1u64.wrapping_neg());
     }
     atomic::exchange(&mut flow.state, slot::BUSY, slot::FREE);

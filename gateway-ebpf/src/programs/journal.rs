@@ -74,7 +74,7 @@ fn write_flow(flow: &Flow, kind: u8) {
 #[inline(always)]
 pub fn waiting(work: &Work) {
     if is_watched() {
-        write_ticket(work, kind::WAITING);
+        write_admission(work, kind::WAITING);
     }
 }
 
@@ -82,21 +82,24 @@ pub fn waiting(work: &Work) {
 #[inline(always)]
 pub fn admitted(work: &Work) {
     if is_watched() {
-        write_ticket(work, kind::ADMITTED);
+        write_admission(work, kind::ADMITTED);
     }
 }
 
 #[inline(never)]
-fn write_ticket(work: &Work, kind: u8) {
-    write(ADMISSIONS, kind, &work.ticket.tuple, |event| {
-        (event.route, event.generation) = (work.route, work.ticket.origin.generation);
-    });
+fn write_admission(work: &Work, kind: u8) {
+    write_ticket(ADMISSIONS, kind, work);
 }
 
 /// Of `work.ticket`, whose forerunner has expired unused.
 #[inline(never)]
 pub fn blocked(work: &Work) {
-    write(REFUSALS, kind::BLOCKED, &work.ticket.tuple, |event| {
+    write_ticket(REFUSALS, kind::BLOCKED, work);
+}
+
+#[inline(always)]
+fn write_ticket(ring: Ring, kind: u8, work: &Work) {
+    write(ring, kind, &work.ticket.tuple, |event| {
         (event.route, event.generation) = (work.route, work.ticket.origin.generation);
     });
 }

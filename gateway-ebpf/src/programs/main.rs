@@ -17,6 +17,7 @@ mod dns;
 mod door;
 mod flows;
 mod fragments;
+mod glance;
 mod inbound;
 mod journal;
 mod maps;
@@ -47,28 +48,34 @@ use crate::{
 /// Ingress of a pod's interface.
 #[classifier]
 fn byway_from_pod(context: TcContext) -> i32 {
-    run(&context, Hook::Pod, pod::from_pod)
+    let skb = Skb::from(&context);
+    skb.clear_foreign_note();
+    run(skb, Hook::Pod, glance::passes_from_pod, pod::from_pod)
 }
 
 /// Egress of a pod's interface.
 #[classifier]
 fn byway_to_pod(context: TcContext) -> i32 {
-    run(&context, Hook::ToPod, pod::to_pod)
+    let skb = Skb::from(&context);
+    run(skb, Hook::ToPod, glance::passes_to_pod, pod::to_pod)
 }
 
 /// Egress of every uplink and exit.
 #[classifier]
 fn byway_to_net(context: TcContext) -> i32 {
-    match uplink::already_judged(Skb::from(&context)) {
+    let skb = Skb::from(&context);
+    match uplink::already_judged(skb) {
         Some(verdict) => verdict,
-        None => run(&context, Hook::Uplink, uplink::to_net),
+        None => run(skb, Hook::Uplink, glance::passes_to_net, uplink::to_net),
     }
 }
 
 /// Ingress of every uplink and exit.
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
-    run(&context, Hook::Reply, reply::from_net)
+    let skb = Skb::from(&context);
+    skb.clear_foreign_note();
+    run(skb, Hook::Reply, glance::passes_from_net, reply::from_net)
 }
 
 /// Never attached: the agent runs it.
@@ -78,9 +85,16 @@ fn byway_control(context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn run(context: &TcContext, hook: Hook, handle: fn(Skb, &mut Work) -> Outcome) -> i32 {
-    let skb = Skb::from(context);
-    let Some(work) = Work::for_hook().filter(|_| skb.is_ip()) else {
+fn run(
+    skb: Skb,
+    hook: Hook,
+    passes: fn(Skb) -> bool,
+    handle: fn(Skb, &mut Work) -> Outcome,
+) -> i32 {
+    if !skb.is_ip() || passes(skb) {
+        return NEXT;
+    }
+    let Some(work) = Work::for_hook() else {
         return NEXT;
     };
     let outcome = handle(skb, work);

@@ -12,15 +12,16 @@ use aya_ebpf::{
 use byway_ebpf::{
     address::{Address, Tuple},
     dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, TcpInvitation},
-    flow::{Flow, FlowTable},
+    flow::{Flow, FlowTable, HOLDERS},
     journal::{Event, PLACES, STATE_ENTRIES},
     reason::MAX_REASONS,
     relay::Knock,
     routing::{
-        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, SIEVE_WORDS,
-        Source, Uplink,
+        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
+        Uplink,
     },
     settings::Settings,
+    sieve,
 };
 
 use crate::{
@@ -70,7 +71,7 @@ pub static FLOW_INDEX: HashMap<Tuple, u32> = HashMap::with_max_entries(1, 0);
 #[map]
 static DESTINATIONS: LpmTrie<[u8; 20], Destination> = LpmTrie::with_max_entries(1 << 22, 0);
 #[map]
-pub static SIEVE: Array<u64> = Array::with_max_entries(SIEVE_WORDS, 0);
+static SIEVE: Array<u64> = Array::with_max_entries(sieve::WORDS, 0);
 #[map]
 static RULES: LpmTrie<[u8; 12], Rule> = LpmTrie::with_max_entries(1 << 22, 0);
 #[map]
@@ -99,9 +100,6 @@ pub static TCP_INVITATIONS: LruHashMap<Prefix, TcpInvitation> =
 /// The other address of a steered DNS connection, under each of its tuples.
 #[map]
 pub static STEERED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(2048, 0);
-/// The exit by which a late packet with this tuple may come.
-#[map]
-pub static STRAYS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
 /// The generation of the pod behind each knock.
 #[map]
 pub static KNOCKS: LruHashMap<Knock, u32> = LruHashMap::with_max_entries(8192, 0);
@@ -112,6 +110,9 @@ pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(2, 0);
 #[map]
 pub static ROUTE_COUNTERS: HashMap<u64, RouteCounters> =
     HashMap::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
+/// How many flows each sender has.
+#[map]
+pub static HOLDINGS: Array<u64> = Array::with_max_entries(HOLDERS, 0);
 #[map]
 pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 0);
 #[map]
@@ -122,6 +123,9 @@ pub static ADMISSIONS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(819
 /// TCP flows that ended while their sender may still speak.
 #[map]
 pub static ENDED: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(16384, 0);
+/// The exit by which a late packet with this tuple may come.
+#[map]
+pub static STRAYS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
 /// Until when a UDP tuple counts as the reply to an inbound datagram.
 #[map]
 pub static INBOUND: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(32768, 0);
@@ -178,6 +182,11 @@ pub fn next_hop(key: &Prefix) -> Option<&'static Address> {
 #[inline(always)]
 pub fn pattern(key: &NameKey) -> Option<&'static Pattern> {
     longest_match(&PATTERNS, key)
+}
+
+#[inline(always)]
+pub fn is_in_sieve(bit: u32) -> bool {
+    entry(SIEVE.get_ptr_mut(bit / 64)).is_none_or(|word| *word >> (bit % 64) & 1 != 0)
 }
 
 pub const SECOND: u64 = 1_000_000_000;

@@ -182,7 +182,7 @@ fn read(skb: Skb, packet: &mut Packet, l3: u32, is_quoted: bool) -> Result<(), R
 
 #[inline(always)]
 fn read_ipv4(skb: Skb, packet: &mut Packet) -> Result<(), Reason> {
-    skb.load_header(packet.l3, &mut packet.ipv4)?;
+    skb.load_header::<20, _>(packet.l3, &mut packet.ipv4)?;
     let header = &packet.ipv4;
     packet.tuple.source = Address::from_v4(header.source);
     packet.tuple.destination = Address::from_v4(header.destination);
@@ -210,7 +210,7 @@ fn read_ipv6(skb: Skb, packet: &mut Packet) -> Result<(), Reason> {
     const FRAGMENT: u8 = 44;
     const OPTIONS: u8 = 60;
 
-    skb.load_header(packet.l3, &mut packet.ipv6)?;
+    skb.load_header::<40, _>(packet.l3, &mut packet.ipv6)?;
     packet.tuple.source = packet.ipv6.source;
     packet.tuple.destination = packet.ipv6.destination;
     packet.tuple.protocol = packet.ipv6.next_header;
@@ -254,13 +254,13 @@ fn read_transport(skb: Skb, packet: &mut Packet, is_quoted: bool) -> Result<(), 
     let icmp = if packet.is_v4() { ICMP_V4 } else { ICMP_V6 };
     match packet.tuple.protocol {
         protocol::TCP if !is_quoted => {
-            skb.load_header(packet.l4, &mut packet.transport)?;
+            skb.load_header::<20, _>(packet.l4, &mut packet.transport)?;
             packet.kind = Kind::Tcp;
         }
         found @ (protocol::TCP | protocol::UDP) => {
             let [first_eight @ .., _, _, _] =
                 bytemuck::must_cast_mut::<_, [u32; 5]>(&mut packet.transport);
-            skb.load_header(packet.l4, first_eight)?;
+            skb.load_header::<8, _>(packet.l4, first_eight)?;
             packet.kind = if found == protocol::TCP {
                 Kind::Tcp
             } else {

@@ -19,7 +19,6 @@ use crate::{
 /// Whatever this hook lets into the stack meets the uplink hook before it can leave the node.
 #[inline(always)]
 pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
-    skb.clear_foreign_note();
     packet::parse(skb, work, ETHERNET_LEN).or(Err(Stop::Pass))?;
     dns::servers::note_answer(skb, work);
     if dns::is_query(skb, &work.packet) {
@@ -27,11 +26,6 @@ pub fn from_pod(skb: Skb, work: &mut Work) -> Outcome {
         if answered != Err(Stop::Pass) {
             return answered;
         }
-    }
-    // Lookups are many and short, and a miss in the flow index is a miss in the processor's cache.
-    // A flow to an address that no route covers is one that the agent is about to end.
-    if dns::is_over_udp(&work.packet) && !is_watched(work) {
-        return Err(Stop::Pass);
     }
     dns::tcp::steer(skb, work)?;
     find_flow(skb, work)?;
@@ -92,10 +86,10 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
     if door::is_knock(&work.packet) {
         door::note_knock(skb, work);
     }
-    if !is_watched(work) {
+    let is_covered = route::covers(work, work.packet.tuple.destination);
+    if !is_covered && work.destination.identify == 0 {
         return Err(Stop::Pass);
     }
-    let is_covered = work.destination.group != 0;
     let source = verified_source(skb, work).ok_or(Stop::Pass)?;
     skb.describe_origin(&mut work.ticket.origin, source.generation, ETHERNET_LEN);
 
@@ -116,12 +110,6 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
     // The node may have masqueraded an inbound datagram, and then only its own note can tell.
     ticket::issue(skb, work, is_reply || !is_covered);
     Err(Stop::Pass)
-}
-
-/// Whether the packet's destination is routed, or takes a ticket. It fills `work.destination`.
-#[inline(always)]
-fn is_watched(work: &mut Work) -> bool {
-    route::covers(work, work.packet.tuple.destination) || work.destination.identify != 0
 }
 
 /// A packet with an address that is not its interface's counts as from an unidentified pod.

@@ -19,8 +19,6 @@ use crate::{
 };
 
 const PROBES: u32 = 1024;
-/// A prime, so that the probes do not come round to the same ports.
-const STRIDE: u64 = 7919;
 const CLOSING_SECONDS: u32 = 60;
 
 /// A connection in an exit that is not a flow, and may have no socket here: a masqueraded one, say.
@@ -61,12 +59,15 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
 }
 
 /// The first choice depends only on the sender's address and port. So a server sees a port reused
-/// just when the pod reuses one, which its TIME_WAIT handling expects.
+/// just when the pod reuses one, which its TIME_WAIT handling expects. Later choices are
+/// scattered: with a common stride, the ports in use would form runs longer than the search.
 #[inline(always)]
 fn candidate(original: &Tuple, attempt: u64) -> u16 {
     let skipped = u32::from(setting!(skipped_ports_len));
     let start = (original.source.0 ^ original.source.1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-    let position = start + u64::from(original.source_port) + attempt * STRIDE;
+    let first = start + u64::from(original.source_port);
+    let scatter = ((first << 10 | attempt) * attempt).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let position = first + ((scatter ^ scatter >> 32) & 0xffff_ffff);
     let choices = u64::from(ALL_PORTS - skipped);
     let port = FIRST_PORT + position.checked_rem(choices).unwrap_or(0) as u32;
     (if port < setting!(skipped_ports_first).into() {

@@ -16,7 +16,6 @@ use crate::{
 
 #[inline(always)]
 pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
-    skb.clear_foreign_note();
     work.device = uplink::device(skb);
     if skb.vlan_present() != 0
         || packet::parse(skb, work, work.device.link_header_len.into()).is_err()

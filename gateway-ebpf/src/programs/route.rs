@@ -5,12 +5,13 @@ use byway_ebpf::{
     flow::delivery,
     reason::Reason,
     relay::{self, host},
-    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, action, block_of, class},
+    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, action, class},
+    sieve,
 };
 
 use crate::{
     beacon,
-    maps::{self, EXITS, SIEVE, entry},
+    maps::{self, EXITS, entry},
     observe,
     packet::Kind,
     skb::Skb,
@@ -22,8 +23,7 @@ use crate::{
 #[inline(always)]
 pub fn covers(work: &mut Work, address: Address) -> bool {
     work.destination = Destination::default();
-    let block = block_of(work.packet.tuple.family, address);
-    if entry(SIEVE.get_ptr_mut(block / 64)).is_some_and(|word| *word >> (block % 64) & 1 == 0) {
+    if !maps::is_in_sieve(sieve::block_of(work.packet.tuple.family, address)) {
         return false;
     }
     work.prefix = Prefix::host(0, work.packet.tuple.family, address);

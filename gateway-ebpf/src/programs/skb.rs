@@ -40,6 +40,37 @@ impl From<&TcContext> for Skb {
     }
 }
 
+/// Bytes of the packet that the verifier knows to be there.
+#[derive(Clone, Copy)]
+pub struct Window<const LEN: usize>(*const u8);
+
+impl<const LEN: usize> Window<LEN> {
+    #[inline(always)]
+    pub fn byte<const AT: usize>(self) -> u8 {
+        const { assert!(AT < LEN) };
+        // SAFETY: the assertion keeps it inside the window.
+        unsafe { self.0.add(AT).read_volatile() }
+    }
+
+    /// Two bytes in network order.
+    #[inline(always)]
+    pub fn number<const AT: usize>(self) -> u16 {
+        const { assert!(AT + 2 <= LEN) };
+        let wire: u64;
+        // SAFETY: the assertion keeps it inside the window, and the load may be unaligned.
+        unsafe {
+            core::arch::asm!(
+                "{wire} = *(u16 *)({start} + {at})",
+                wire = lateout(reg) wire,
+                start = in(reg) self.0,
+                at = const AT,
+                options(readonly, nostack, pure),
+            );
+        }
+        u16::from_be(wire as u16)
+    }
+}
+
 macro_rules! fields {
     ($($name:ident: $field:ident,)*) => {$(
         #[inline(always)]
@@ -144,10 +175,11 @@ impl Skb {
         }
     }
 
-    /// As [`load`](Self::load), with no helper call if the bytes lie in the packet's linear part.
+    /// The `LEN` bytes at `offset`, if they lie in the packet's linear part and start among its first 256.
+    /// It serves until the packet is changed.
     #[inline(always)]
-    pub fn load_header<T: Pod>(self, offset: u32, into: &mut T) -> Result<(), Reason> {
-        let start: *const u32;
+    pub fn window<const LEN: usize>(self, offset: u32) -> Option<Window<LEN>> {
+        let start: *const u8;
         // SAFETY: it only reads the context, which is valid while the program runs. The compiler
         // would reshape this check into one from which the verifier learns nothing.
         unsafe {
@@ -166,13 +198,24 @@ impl Skb {
                 skb = in(reg) self.0,
                 data = const offset_of!(__sk_buff, data),
                 data_end = const offset_of!(__sk_buff, data_end),
-                len = const size_of::<T>(),
+                len = const LEN,
                 options(readonly, nostack),
             );
         }
-        if start.is_null() {
+        (!start.is_null()).then_some(Window(start))
+    }
+
+    /// As [`load`](Self::load), with no helper call if the bytes lie in the packet's linear part.
+    #[inline(always)]
+    pub fn load_header<const LEN: usize, T: Pod>(
+        self,
+        offset: u32,
+        into: &mut T,
+    ) -> Result<(), Reason> {
+        const { assert!(size_of::<T>() == LEN) };
+        let Some(Window(start)) = self.window::<LEN>(offset) else {
             return self.load(offset, into);
-        }
+        };
         let words: &mut [u32] = bytemuck::must_cast_slice_mut(core::slice::from_mut(into));
         for (index, word) in words.iter_mut().enumerate() {
             // SAFETY: the word lies before the packet's end, and the load may be unaligned.
@@ -180,7 +223,7 @@ impl Skb {
                 core::arch::asm!(
                     "{word} = *(u32 *)({from} + 0)",
                     word = lateout(reg) *word,
-                    from = in(reg) start.wrapping_add(index),
+                    from = in(reg) start.wrapping_add(4 * index),
                     options(readonly, nostack),
                 );
             }

@@ -11,7 +11,7 @@ use crate::{
     maps::{OWN_SOCKETS, SOURCES, UPLINKS, entry},
     packet::{self, Kind},
     ports, route,
-    skb::{ETHERNET_LEN, Skb, note},
+    skb::{Skb, note},
     split, strays, ticket,
     verdict::{self, Hook, NEXT, Outcome, Stop},
     work::Work,
@@ -42,11 +42,7 @@ pub fn already_judged(skb: Skb) -> Option<i32> {
 
 #[inline(always)]
 pub fn device(skb: Skb) -> Uplink {
-    let plain = Uplink {
-        link_header_len: ETHERNET_LEN as u16,
-        ..Uplink::default()
-    };
-    entry(UPLINKS.get_ptr_mut(skb.ifindex())).map_or(plain, |uplink| *uplink)
+    entry(UPLINKS.get_ptr_mut(skb.ifindex())).map_or(Uplink::PLAIN, |uplink| *uplink)
 }
 
 #[inline(always)]

@@ -80,6 +80,7 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         | Reason::Exclusive
         | Reason::ProxyTcpOnly
         | Reason::TableFull
+        | Reason::ShareUsed
         | Reason::NoFreePort
         | Reason::FlowGone => Answer::Refusal,
         Reason::TooBig => Answer::TooBig,

@@ -53,12 +53,18 @@ pub struct Work {
 impl Work {
     #[inline(always)]
     pub fn for_hook() -> Option<&'static mut Self> {
-        let work = entry(WORK.get_ptr_mut(0))?;
+        let work = Self::of_last_hook()?;
         work.route = 0;
         work.slot = NO_SLOT;
         (work.is_carried, work.has_ticket) = (false, false);
         work.packet.forget();
         Some(work)
+    }
+
+    /// As the last packet on this CPU left it.
+    #[inline(always)]
+    pub fn of_last_hook() -> Option<&'static mut Self> {
+        entry(WORK.get_ptr_mut(0))
     }
 
     /// Hooks can interrupt the control program, so it has memory of its own.

@@ -145,10 +145,9 @@ impl Admin {
     }
 
     /// What is known only once the agent has started. `namespace` is the agents', in a cluster.
-    pub fn take_namespace(&self, namespace: Option<String>) {
-        if let Some(source) = self.tls.clone()
-            && let Ok(secrets) = Secrets::spawn(namespace.clone())
-        {
+    pub fn take_namespace(&self, namespace: Option<String>) -> Result<()> {
+        if let Some(source) = self.tls.clone() {
+            let secrets = Secrets::spawn(namespace.clone())?;
             let shared = Arc::clone(&self.shared);
             self.runtime
                 .spawn(certificate::follow(source, secrets, shared));
@@ -156,6 +155,7 @@ impl Admin {
         if let Some(namespace) = namespace {
             self.shared.namespace.get_or_init(|| namespace);
         }
+        Ok(())
     }
 
     /// The API server may read the page, for its pod proxy.

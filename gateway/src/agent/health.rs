@@ -263,7 +263,7 @@ impl Agent {
             {
                 interfaces[position].addresses.push(address);
                 if let Some(pod) = self.identities.known.pod_at(address) {
-                    interfaces[position].pod = Some(format!("{}/{}", pod.namespace, pod.name));
+                    interfaces[position].pod = Some(pod.full_name());
                 }
             }
         }

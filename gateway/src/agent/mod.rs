@@ -7,6 +7,7 @@ mod consequences;
 mod exit_health;
 mod health;
 mod identities;
+mod kernel;
 mod lookups;
 mod naming;
 mod proxying;
@@ -117,7 +118,7 @@ async fn serve(options: Options, state: StateDir, pins: Pins, relay: Relay) -> R
     let cluster = Cluster::follow(&options.input, &state, events.clone()).await?;
     let mut ledger = pin!(proxying::store_ledger(relay.clone(), state.clone()));
     let mut agent = Agent::start(options, state, pins, cluster, relay, events)?;
-    admin.take_namespace(agent.cluster.namespace());
+    admin.take_namespace(agent.cluster.namespace())?;
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {

@@ -158,7 +158,7 @@ pub fn has_expired(flow: &Flow, now: Duration) -> bool {
     u128::from(flow.expires) <= now.as_nanos()
 }
 
-fn open_sized<K, V>(pins: &Pins, name: &str) -> Result<MapData> {
+pub(super) fn open_sized<K, V>(pins: &Pins, name: &str) -> Result<MapData> {
     let map = MapData::from_pin(pins.path(name))?;
     let info = map.info()?;
     ensure!(

@@ -186,14 +186,10 @@ impl Datapath {
         self.backlog.extend(writes);
         while let Some(write) = self.backlog.front() {
             let tables = &mut self.tables;
+            tables.sieve.prepare_for(write)?;
             match *write {
                 Write::Rule(key, value) => tables.rules.write(key, value),
-                Write::Destination(key, value) => {
-                    if value.is_some_and(|it| it != Destination::default()) {
-                        tables.sieve.admit(&key)?;
-                    }
-                    tables.destinations.write(key, value)
-                }
+                Write::Destination(key, value) => tables.destinations.write(key, value),
                 Write::Pattern(ref key, value) => tables.patterns.write(**key, value),
                 Write::Answer(ref key, ref value) => {
                     tables.answers.write(**key, value.as_deref().copied())
@@ -237,8 +233,15 @@ impl Datapath {
         Ok(())
     }
 
+    /// Call it just before these programs take the place of others.
+    pub fn take_over_flows(&mut self) -> Result<()> {
+        self.tables.sieve.take_in_flows(&self.pins)
+    }
+
     /// Makes these tables the ones that the CLI reads.
     pub fn publish(&mut self) -> Result<()> {
+        // The old programs made flows for as long as they had a hook.
+        self.take_over_flows()?;
         for name in DERIVED_MAPS {
             let map = self.programs.map(name)?;
             Pins::replace(&self.pins.path(name), |path| map.pin(path))?;

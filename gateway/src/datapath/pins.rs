@@ -11,12 +11,14 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 13] = [
+pub const KEPT_MAPS: [&str; 15] = [
     "ROUTE_COUNTERS",
+    "HOLDINGS",
     "DROPS",
     "TICKETS",
     "ADMISSIONS",
     "ENDED",
+    "STRAYS",
     "INBOUND",
     "NODE_PORTS",
     "FRAGMENTS",

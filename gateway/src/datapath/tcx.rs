@@ -31,10 +31,11 @@ pub fn ensure(
 ) -> Result<()> {
     let attached = sys::tcx_programs(point.ifindex, point.direction)?;
     let first = attached.first().copied();
-    let path = pin_path(pins, point);
-    if first.is_some_and(|id| programs.is_copy_of(name, id)) && path.exists() {
+    // Only its pin holds a link, so one that is there is pinned.
+    if first.is_some_and(|id| programs.is_copy_of(name, id)) {
         return Ok(());
     }
+    let path = pin_path(pins, point);
     let program = programs.other_than(name, &attached)?.fd.as_fd();
     let old = Link::from_pin(&path).ok();
     if let Some(old) = &old

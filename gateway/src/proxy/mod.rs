@@ -95,9 +95,7 @@ struct Enrolment {
 impl Relay {
     pub fn start() -> Result<Self> {
         slots::raise_descriptor_limit();
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = crate::runtime::for_one_thread()?;
         let relay = Self(Arc::new(Shared {
             runtime: runtime.handle().clone(),
             upstreams: watch::Sender::default(),

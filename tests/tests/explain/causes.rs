@@ -102,7 +102,7 @@ fn it_names_why_a_connection_goes_direct() {
 
 #[test]
 fn it_names_why_a_connection_is_refused() {
-    let scene = scene().flags(&["--max-flows", "2"]);
+    let scene = scene().flags(&["--max-flows", "4"]);
     scene.lab.dns.break_name("broken.example.com");
     scene
         .lab
@@ -143,7 +143,11 @@ fn it_names_why_a_connection_is_refused() {
     scene.byway.apply(&routes("via: tunnel"));
     let _first = scene.connect(V4, Tcp);
     explain(&scene, "git.example.com:80").is("carried", "routed", "up, and used");
-    let _second = scene.connect(V4, Tcp);
+    let _more = [scene.connect(V4, Tcp), scene.connect(V4, Tcp)];
+    explain(&scene, "git.example.com:80").is("refused", "share_used", "has its share");
+    assert_refuses_tcp(&scene);
+    let other = scene.another_pod();
+    let _last = through(&scene.exit, &other, Tcp, PRIVATE.at(V4, PORT));
     explain(&scene, "git.example.com:80").is("refused", "table_full", "the flow table is full");
     assert_refuses_tcp(&scene);
 

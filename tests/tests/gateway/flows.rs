@@ -91,25 +91,44 @@ fn idle_flows_expire_and_busy_ones_stay() {
 }
 
 #[test]
-fn a_full_table_refuses_new_flows_and_keeps_the_open_ones() {
-    const ROOM: usize = 16;
+fn a_pod_gets_its_share_and_a_full_table_keeps_the_open_flows() {
+    const ROOM: u64 = 16;
     let scene = Scene::new(Routed, Ethernet).flags(&["--max-flows", &ROOM.to_string()]);
-    let scene = scene.start(&private_route("via: tunnel"));
-    let mut open: Vec<_> = (0..ROOM).map(|_| scene.connect(V4, Tcp)).collect();
+    let mut scene = scene.start(&private_route("via: tunnel"));
+    let grab = |pod: &Pod| {
+        let connect = || {
+            pod.connect(Tcp, PRIVATE.at(V4, PORT))
+                .inspect_err(|it| assert!(is_refusal(it)))
+                .ok()
+        };
+        Vec::from_iter(std::iter::from_fn(connect))
+    };
+    let mut open = grab(&scene.pod);
+    assert_eq!((open.len(), scene.byway.drops("share_used")), (12, 1));
+    scene.byway.kill();
+    scene.byway.start();
+    assert!(
+        grab(&scene.pod).is_empty(),
+        "a new agent gave it a new share"
+    );
+
+    let others = [scene.another_pod(), scene.another_pod()];
+    let held = others.each_ref().map(|pod| grab(pod));
+    assert_eq!(held.each_ref().map(Vec::len), [3, 1]);
     let status = scene.byway.status();
-    assert_eq!((status.flows, status.max_flows), (ROOM as u64, ROOM as u64));
+    assert_eq!((status.flows, status.max_flows), (ROOM, ROOM));
 
     scene.assert_refuses();
     assert!(scene.byway.drops("table_full") >= 6);
-    for connection in &open {
+    for connection in open.iter().chain(held.iter().flatten()) {
         connection.echo(100).unwrap();
     }
     scene.assert_internet_works();
 
-    let ended = open.pop().unwrap();
-    ended.socket.set_linger(Some(Duration::ZERO)).unwrap();
-    drop(ended);
-    wait_until("the closed flow's place is free", || {
+    for ended in open.drain(8..) {
+        ended.socket.set_linger(Some(Duration::ZERO)).unwrap();
+    }
+    wait_until("the closed flows' places are free", || {
         scene.pod.connect(Tcp, PRIVATE.at(V6, PORT)).is_ok()
     });
     scene.assert_no_leak();

@@ -104,7 +104,7 @@ fn with_no_port_left_new_flows_are_refused_and_open_ones_stay() {
     let ports = BTreeSet::from_iter(flows.iter().map(|flow| flow.translated_source.port()));
     assert_eq!(ports.len(), flows.len());
     assert!(
-        ports.len() > LEFT_OVER.len() * 9 / 10,
+        ports.len() > LEFT_OVER.len() * 99 / 100,
         "only {} ports were used",
         ports.len()
     );

@@ -113,7 +113,7 @@ fn no_counter_falls_as_flows_end_the_agent_restarts_or_a_route_is_edited() {
 
 #[test]
 fn thousands_of_flows_and_drops_add_no_series_and_hardly_a_line_to_the_log() {
-    const TABLE_FULL: &str = r#"byway_drops_total{reason="table_full"}"#;
+    const SHARE_USED: &str = r#"byway_drops_total{reason="share_used"}"#;
     let scene = Scene::running(&["--max-flows=1000"]);
     let (series, lines) = (scene.samples().len(), scene.byway.log().lines().count());
     let socket = bind(
@@ -124,9 +124,9 @@ fn thousands_of_flows_and_drops_add_no_series_and_hardly_a_line_to_the_log() {
     for port in 1000..4000 {
         let _ = socket.send_to(b"x", &PRIVATE.at(Family::V4, port).into());
     }
-    wait_until("the table is full", || {
+    wait_until("the pod has its share", || {
         let samples = scene.samples();
-        samples["byway_open_flows"] > 900 && samples[TABLE_FULL] > 1000
+        samples["byway_open_flows"] > 700 && samples[SHARE_USED] > 1000
     });
     assert_eq!(scene.samples().len(), series);
     let log = scene.byway.log();

@@ -48,12 +48,6 @@ pub fn is_query(skb: Skb, packet: &Packet) -> bool {
         && skb.gso_size() == 0
 }
 
-#[inline(always)]
-pub fn is_over_udp(packet: &Packet) -> bool {
-    packet.kind == Kind::Udp
-        && (packet.tuple.destination_port == PORT || packet.tuple.source_port == PORT)
-}
-
 /// Reads the question, and says whether some route may want it.
 #[inline(always)]
 pub fn is_routed(skb: Skb, work: &mut Work) -> bool {

@@ -33,6 +33,11 @@ fn sighting(skb: Skb) -> u64 {
     ticks >> 4 << 32 | u64::from(skb.ifindex())
 }
 
+#[inline(always)]
+pub fn was_just_seen(skb: Skb) -> bool {
+    Work::of_last_hook().is_some_and(|work| work.query.last_server == sighting(skb))
+}
+
 /// For each packet from a pod. What its kernel sends from a closed port must not make it a server,
 /// or any neighbour could turn its routes by name off.
 #[inline(always)]

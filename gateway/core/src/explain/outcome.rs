@@ -41,6 +41,7 @@ pub enum Cause {
     TableFull,
     /// The exit is a proxy, and the connection is not TCP.
     ProxyTcpOnly,
+    ShareUsed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

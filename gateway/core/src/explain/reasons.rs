@@ -25,6 +25,7 @@ impl Cause {
             Self::NoTarget => "the route leads to no usable address of that family",
             Self::ExitDown => "the route's exit is down",
             Self::TableFull => "the flow table is full; raise --max-flows",
+            Self::ShareUsed => "the sender has its share of the flow table; raise --max-flows",
             Self::ProxyTcpOnly => "the exit is a proxy, which carries only TCP",
         }
     }

@@ -165,8 +165,8 @@ impl Live<'_> {
         }
         let needs_flow = outcome.verdict == Verdict::Carried
             || (outcome.verdict == Verdict::Direct && rule.is_stand_in != 0);
-        if needs_flow && self.is_table_full()? {
-            outcome = Outcome::refused(Cause::TableFull);
+        if needs_flow && let Some(cause) = self.want_of_room(seat.generation)? {
+            outcome = Outcome::refused(cause);
         }
         it.conclude(outcome);
         if let Some(obstacle) = obstacle {

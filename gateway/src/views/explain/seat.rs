@@ -4,7 +4,7 @@ use std::{error::Error, fmt, net::IpAddr};
 
 use anyhow::Result;
 use byway_core::{identity::Identities, matching::Sender};
-use byway_ebpf::routing::class;
+use byway_ebpf::{flow::generation, routing::class};
 
 use super::{Source, live::Live};
 use crate::report::Report;
@@ -14,6 +14,7 @@ pub struct Seat {
     pub address: Option<IpAddr>,
     pub sender: Sender,
     pub class: u32,
+    pub generation: u32,
 }
 
 /// The source is none of this node's pods.
@@ -53,6 +54,7 @@ impl Live<'_> {
                         address,
                         sender,
                         class,
+                        generation: generation::HOST,
                     }],
                 ));
             }
@@ -78,6 +80,7 @@ impl Live<'_> {
             address: Some(key.ip()),
             sender: identities.sender(key.ip()),
             class: source.class,
+            generation: source.generation,
         });
         Ok((pod, seats.collect()))
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use byway_core::{
     config::{Protocol, Route, Server},
     exits::Health,
-    explain::{Verdict, best_exit},
+    explain::{Cause, Verdict, best_exit},
     ids::id_of,
     network::LAST_RESORT,
 };
@@ -123,15 +123,25 @@ impl Live<'_> {
         }))
     }
 
-    /// A new flow frees the expired ones that it meets, so those do not count.
-    pub(super) fn is_table_full(&self) -> Result<bool> {
+    /// Why the flow table would refuse the sender. A new flow frees the expired ones that it meets,
+    /// so those do not count.
+    pub(super) fn want_of_room(&self, generation: u32) -> Result<Option<Cause>> {
         let flows = self.kernel.flows()?;
-        let (header, now, mut expired) = (flows.header()?, clock::now(), 0);
-        if header.taken < header.max_flows.into() {
-            return Ok(false);
+        let (mut header, mut held) = (flows.header()?, self.kernel.holding(generation)?);
+        if !header.has_share_for(held) {
+            let now = clock::now();
+            flows.for_each(|_, flow| {
+                if has_expired(flow, now) {
+                    header.taken = header.taken.saturating_sub(1);
+                    held = held.saturating_sub((flow.origin.generation == generation).into());
+                }
+            })?;
         }
-        flows.for_each(|_, flow| expired += u64::from(has_expired(flow, now)))?;
-        Ok(expired == 0)
+        Ok(if header.taken >= header.max_flows.into() {
+            Some(Cause::TableFull)
+        } else {
+            (!header.has_share_for(held)).then_some(Cause::ShareUsed)
+        })
     }
 }
 

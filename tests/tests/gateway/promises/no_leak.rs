@@ -200,3 +200,27 @@ fn the_nodes_answer_to_a_late_packet_does_not_take_the_default_route() {
         scene.assert_no_leak();
     }
 }
+
+#[test]
+fn when_a_route_goes_while_no_agent_runs() {
+    let mut scene = Scene::running(Ethernet);
+    let open = Family::BOTH.map(|family| scene.connect(family, Tcp));
+    // The pod does not hear the reset, so it will go on sending.
+    firewall(&scene.pod, "input", scene.pod.address, "tcp flags rst drop");
+    // The first new agent finds the flows open, and the second finds them ended.
+    for _ in 0..2 {
+        scene.byway.stop();
+        scene
+            .byway
+            .write_config(&config(&[&format!("match: {}, via: tunnel", list(PUBLIC))]));
+        scene.byway.start();
+        let before = scene.byway.drops("flow_gone");
+        for connection in &open {
+            connection.socket.send(b"secret").unwrap();
+        }
+        wait_until("the segments are refused", || {
+            scene.byway.drops("flow_gone") >= before + 2
+        });
+        scene.assert_no_leak();
+    }
+}

@@ -1,0 +1,133 @@
+//! The loop's steps that fill the kernel's tables and keep the hooks on.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::Result;
+use byway_core::{
+    exits::{Exits, Surroundings},
+    plan::{Inputs, Plan},
+    tables::{Wanted, Write},
+};
+
+use super::{reconcile::Agent, topology::Topology};
+
+impl Agent {
+    pub(super) fn compile(&mut self, now: Duration) {
+        let mut protected = self.topology.layout.protected.clone();
+        protected.extend(self.cluster.view.protected());
+        let mut cluster = self.configuration.config.cluster.clone();
+        cluster.extend(self.cluster.view.ranges());
+        self.never_captured = protected.iter().chain(&cluster).copied().collect();
+        self.prepare_names(now);
+        self.inform_relay();
+        self.share_names();
+        self.plan = Plan::compile(&Inputs {
+            routes: &self.configuration.routes,
+            outgoing: &self.configuration.outgoing,
+            routed: &self.naming.names.routed(),
+            current: &self.naming.names.current(),
+            leases: &self.naming.leases,
+            scope: &self.naming.scope,
+            cluster: &cluster,
+            protected: &protected,
+        });
+        (self.due.plan, self.due.tables, self.due.routing) = (false, true, true);
+    }
+
+    pub(super) fn write_tables(&mut self, now: Duration) -> Result<()> {
+        if !self.due.tables {
+            return Ok(());
+        }
+        // Before the first attach nothing reads these tables, and exits get their hooks first.
+        let is_hooked = |ifindex| !self.is_in_force || self.hooks.complete.contains(&ifindex);
+        let around = Surroundings {
+            network: &self.topology.network,
+            is_hooked: &is_hooked,
+            relay_port: self.proxying.port(),
+            now,
+        };
+        let exits = Exits::judge(
+            &self.configuration.config,
+            &mut self.exit_health.known,
+            &around,
+        );
+        if !exits.up.keys().eq(self.exits.up.keys()) {
+            // Answers hold only the families that an exit carries.
+            self.naming.outdate_all();
+        }
+        self.exits = exits;
+        self.lookups.follow_exits(
+            &self.configuration.routes,
+            &self.exits,
+            &self.configuration.config,
+        );
+        self.identities.update(&self.topology, self.cluster.pods());
+        let (sources, uplinks) = (
+            self.identities.sources(&self.topology),
+            self.topology.uplinks(
+                &self.configuration.config,
+                self.naming.leases.iter().next().is_some(),
+            ),
+        );
+        self.share_rules(&sources);
+        let writes = self.tables.advance(
+            &Wanted {
+                plan: &self.plan,
+                sources: &sources,
+                exits: &self.exits,
+                uplinks: &uplinks,
+            },
+            now,
+        );
+        let may_end_flows = |write: &Write| {
+            !matches!(
+                write,
+                Write::Rule(..) | Write::Pattern(..) | Write::Uplink(..)
+            )
+        };
+        if !self.is_in_force || writes.iter().any(may_end_flows) {
+            (self.due.review, self.due.second_review) = (true, true);
+        }
+        self.due.report = true;
+        self.datapath.write(writes)?;
+        self.due.tables = false;
+        Ok(())
+    }
+
+    pub(super) async fn ensure_hooks(&mut self, now: Duration) -> Result<()> {
+        if !self.due.hooks {
+            return Ok(());
+        }
+        let before = (self.hooks.complete.clone(), self.hooks.outranked.clone());
+        let Topology {
+            layout, network, ..
+        } = &self.topology;
+        let recorded = self
+            .identities
+            .attachments
+            .iter()
+            .flat_map(|attachment| &attachment.interfaces);
+        let recorded: BTreeSet<&str> = recorded.map(String::as_str).collect();
+        let roles = self
+            .hooks
+            .without_unfinished_pods(&layout.roles, |ifindex| {
+                recorded.contains(self.topology.name_of(ifindex))
+            });
+        self.hooks
+            .ensure(
+                &mut self.datapath.programs,
+                &roles,
+                network,
+                &self.netlink,
+                &self.state,
+            )
+            .await?;
+        if !self.is_in_force {
+            self.datapath.publish()?;
+            self.is_in_force = true;
+        }
+        self.due.hooks = false;
+        self.due.tables |= before != (self.hooks.complete.clone(), self.hooks.outranked.clone());
+        self.write_tables(now)
+    }
+}
