@@ -8,11 +8,11 @@ use std::{env, fs};
 
 use crate::lab::run;
 
-/// `BYWAY_DIST`, or else what `cargo xtask dist` makes now.
+/// `BYWAY_DIST`, or else a debug build: optimising would take as long as all the tests.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("BYWAY_DIST") {
     Some(chosen) => path::absolute(chosen).expect("the working directory"),
     None => {
-        run(as_builder("cargo").args(["xtask", "dist"]), "");
+        run(as_builder("cargo").args(["xtask", "dist", "--debug"]), "");
         target().join("dist")
     }
 });

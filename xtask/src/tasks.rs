@@ -1,18 +1,16 @@
 //! The tasks. Each compiles as the user, and runs as root only what needs it.
 
-use std::env;
 use std::os::unix::process::CommandExt;
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
 
-use crate::dist;
 use crate::process::{Run, announce, env_as_root, is_root, require_root};
 use crate::setup::{Need, provide};
-use crate::tools::Tools;
+use crate::tools::{Tools, remove_folder};
 
 const LAB_PURPOSE: &str = "make network namespaces and load eBPF programs";
 
@@ -87,7 +85,12 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     })?;
 
     announce("Testing");
-    let variables = lab_variables(tools, "debug")?;
+    // The suites that test packaging build over `debug/byway`, while other tests run the product.
+    let tested = built("tested", "")?;
+    remove_folder(&tested)?;
+    fs::create_dir(&tested)?;
+    fs::hard_link(built("debug", "byway")?, tested.join("byway"))?;
+    let variables = lab_variables(tools, "tested")?;
     let mut test = cargo(tools, "test --locked --workspace --no-fail-fast");
     if !is_root() {
         let mut runner = [
@@ -101,16 +104,12 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
         test.arg("--config")
             .arg(format!("target.'cfg(unix)'.runner={runner:?}"));
     }
-    // Several suites need the release build, and those before them spend much of their time waiting.
-    let is_whole_run = arguments.is_empty() && env::var_os("BYWAY_DIST").is_none();
-    let ahead = is_whole_run
-        .then(|| dist::compile_ahead(tools))
-        .transpose()?;
-    let outcome = test.envs(variables).args(arguments).run();
-    if let Some(mut ahead) = ahead {
-        ahead.wait()?;
-    }
-    outcome
+    test.envs(variables).args(arguments).run()
+}
+
+pub fn test_in_guests(tools: &Tools) -> Result<()> {
+    let arguments = "--test gateway -- --ignored --show-output other_kernels::";
+    test(tools, &Vec::from_iter(arguments.split(' ')))
 }
 
 pub fn demo(tools: &Tools) -> Result<()> {
@@ -132,6 +131,7 @@ pub fn bench(tools: &Tools, arguments: &[&str]) -> Result<()> {
             Need::Bench,
             Need::Proxies,
             Need::Kube,
+            Need::Tailscale,
         ],
     )?;
     announce("Building for release");

@@ -54,7 +54,7 @@ fn the_tarballs_binary_does_the_job_and_needs_no_library() {
 
 #[test]
 fn the_binary_from_cargo_install_does_the_job() {
-    // Both builds leave a `release/byway`, so they must not overlap.
+    // Both builds leave a `debug/byway`, so they must not overlap.
     dist::tarball();
     // A commit of the files as they are now. The same files make the same commit, which cargo has built.
     let script = r#"
@@ -68,9 +68,8 @@ fn the_binary_from_cargo_install_does_the_job() {
             git -c user.name=Test -c user.email=test@example.com commit --quiet --message=Snapshot
         )
         cd /
-        # Optimising the product's own code again would take minutes, and show nothing more.
-        cargo install --config profile.release.package.byway.opt-level=0 --locked --git "file://$work/byway.git" --root "$work" byway
-        rm -f "$CARGO_TARGET_DIR/release/byway"
+        # A profile of its own would compile every dependency again, so it shares the tests' folder.
+        cargo install --debug --locked --git "file://$work/byway.git" --root "$work" byway
     "#;
     run(as_builder("sh").arg("-e"), script);
     let dir = tempfile::tempdir().expect("a folder");

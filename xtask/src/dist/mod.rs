@@ -6,7 +6,7 @@ use std::env::consts::ARCH;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -88,20 +88,6 @@ fn compile(tools: &Tools, profile: &str) -> Command {
     cargo.args(["--profile", profile]);
     cargo.args(["--", "-Ctarget-feature=+crt-static", "-Cstrip=symbols"]);
     cargo
-}
-
-/// Starts on the release binary, in the time that other work leaves idle. [`build`] waits for it, and reports its errors.
-pub fn compile_ahead(tools: &Tools) -> Result<Child> {
-    let mut compile = compile(tools, "release");
-    let child = compile
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()?;
-    // The compilers inherit this, since cargo takes a moment to start the first.
-    Command::new("renice")
-        .args(["-n", "19", "-p", &child.id().to_string()])
-        .succeeds();
-    Ok(child)
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {
