@@ -3,10 +3,13 @@
 use std::fs;
 
 use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET, PUBLIC};
-use byway_tests::lab::{Byway, Counter, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport};
+use byway_tests::lab::{
+    Byway, Counter, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, bpf,
+};
 use byway_tests::vm::{self, Kernel};
 
 const PORT: u16 = 7;
+const VERIFIER_BUDGET: u64 = 1_000_000;
 /// CAP_NET_ADMIN, CAP_PERFMON and CAP_BPF.
 const CAPABILITIES: u64 = 1 << 12 | 1 << 38 | 1 << 39;
 
@@ -41,6 +44,14 @@ fn carries_traffic(attach: &str) {
     ));
     start_with_least_privilege(&mut byway);
     assert_eq!(byway.status().attach.as_deref(), Some(attach));
+    let walked = bpf::verified_instructions(byway.process().id());
+    println!("the verifier walked {walked:?} instructions");
+    assert_eq!(walked.len(), 5);
+    assert!(
+        walked
+            .iter()
+            .all(|it| (1..VERIFIER_BUDGET / 2).contains(it))
+    );
     byway.wait_for_pod(&pod);
 
     for (exit, server) in [(&tunnel, PRIVATE), (&wire, PUBLIC)] {

@@ -49,16 +49,30 @@ fn an_interrupted_demo_leaves_nothing() {
 
 #[test]
 fn the_benchmark_measures_every_path() {
-    let arguments = ["--rounds", "1", "--milliseconds", "20"];
+    let chart = tempfile::NamedTempFile::new().unwrap();
+    let arguments = format!(
+        "--rounds 1 --milliseconds 20 --shrink 100 --chart {}",
+        chart.path().display()
+    );
+    let arguments: Vec<_> = arguments.split(' ').collect();
     let output = run_leaving_nothing(env!("CARGO_BIN_EXE_bench"), &arguments, &binary());
     assert!(output.status.success(), "{output:?}");
     let text = String::from_utf8_lossy(&output.stdout);
     for (path, measures) in [
-        ("bare wire", 4),
-        ("byway", 4),
-        ("iptables masquerade", 4),
-        ("proxy pod with DNAT", 4),
-        ("SOCKS5 sidecar", 3),
+        ("bare wire", 5),
+        ("byway", 5),
+        ("iptables masquerade", 5),
+        ("proxy pod with DNAT", 5),
+        ("SOCKS5 sidecar", 4),
+        ("wireguard-go", 4),
+        ("Tailscale", 4),
+        ("with byway against without", 4),
+        ("`from_pod`, carried", 2),
+        ("`to_pod`, unrouted", 2),
+        ("1,000 destinations, 2 pods, 2,500 flows", 5),
+        ("10 × 100, 10", 7),
+        ("350 at once", 3),
+        ("5,000 in a row", 3),
         ("1000 routes", 2),
         ("routed, 32 at a time", 3),
         ("routed, a socket each", 3),
@@ -67,6 +81,11 @@ fn the_benchmark_measures_every_path() {
     ] {
         assert_eq!(figures(&text, path).len(), measures, "{path} in\n{text}");
     }
+    let chart = fs::read_to_string(chart).unwrap();
+    assert!(
+        chart.contains("iptables masquerade") && chart.contains("UDP packets/s"),
+        "{chart}"
+    );
 }
 
 #[test]

@@ -20,6 +20,7 @@ Usage: cargo xtask TASK
   setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, proxies, kube, helm, node, vm, tailscale, monitoring, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
   test [ARG...]     every test; arguments go to `cargo test`
+  test --vm         the datapath's tests on Linux 6.1 and 6.12, in qemu
   demo              a git clone through a tunnel, in a throwaway lab
   bench [ARG...]    byway beside its alternatives; see `bench --help`
   dist [--debug]    a static binary's tarball and an OCI image, in target/dist
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
             None => wrong_call(),
         },
         ["lint"] => run(tasks::lint),
+        ["test", "--vm"] => run(tasks::test_in_guests),
         ["test", rest @ ..] => run(|tools| tasks::test(tools, rest)),
         ["demo"] => run(tasks::demo),
         ["bench", rest @ ..] => run(|tools| tasks::bench(tools, rest)),

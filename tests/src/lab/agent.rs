@@ -28,6 +28,8 @@ pub fn binary() -> PathBuf {
 
 /// byway on the lab's node. Dropped in a panic, it prints the agent's log and state.
 pub struct Byway {
+    /// [`binary`], unless a test puts another in its place.
+    pub binary: PathBuf,
     pub config_file: PathBuf,
     pub state_dir: PathBuf,
     pub pin_dir: PathBuf,
@@ -49,6 +51,7 @@ impl Byway {
             flags.extend(["--resolver".to_owned(), lab.dns.address.to_string()]);
         }
         Self {
+            binary: binary(),
             config_file: config_dir.join("routes.yaml"),
             state_dir: lab.dir().join("state"),
             pin_dir: lab.bpffs().join("byway"),
@@ -73,7 +76,11 @@ impl Byway {
 
     /// `byway SUBCOMMAND` on the node, with the lab's folders.
     pub fn command(&self, subcommand: &str) -> Command {
-        let mut words = self.launcher.iter().map(PathBuf::from).chain([binary()]);
+        let mut words = self
+            .launcher
+            .iter()
+            .map(PathBuf::from)
+            .chain([self.binary.clone()]);
         let mut command = self.node.command(words.next().expect("a program"));
         command.args(words);
         command.arg(subcommand).env("NO_COLOR", "1");

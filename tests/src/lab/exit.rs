@@ -1,11 +1,15 @@
 //! Exits, and the servers behind them.
 
+use std::env;
+
 use super::{
     Dual, Host, Lab, Process,
     addresses::{PRIVATE, PRIVATE_NET, PUBLIC_NET, exit_link, server_link},
     wireguard::Tunnel,
 };
 
+/// If this variable is set, every WireGuard exit is the kernel's.
+pub const KERNEL_WIREGUARD: &str = "BYWAY_KERNEL_WIREGUARD";
 /// The far end of the exit's link, where that is a veth.
 const FAR_DEVICE: &str = "node";
 
@@ -41,6 +45,12 @@ pub struct Exit {
 
 impl Exit {
     pub(super) fn new(lab: &Lab, kind: ExitKind, interface: &str, number: u8) -> Self {
+        let kind = match kind {
+            ExitKind::WireGuard if env::var_os(KERNEL_WIREGUARD).is_some() => {
+                ExitKind::KernelWireGuard
+            }
+            other => other,
+        };
         let servers = lab.host(&format!("behind-{interface}"));
         servers.answer_for(PUBLIC_NET);
         let (router, router_address) = if kind == ExitKind::OnLink {

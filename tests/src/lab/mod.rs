@@ -21,6 +21,7 @@
 
 pub mod addresses;
 mod agent;
+pub mod bpf;
 mod counter;
 mod dns;
 mod exit;
@@ -31,6 +32,7 @@ mod process;
 pub mod report;
 mod server;
 mod shown;
+pub mod tcx;
 mod traffic;
 pub mod usage;
 mod wait;
@@ -49,7 +51,7 @@ pub use self::{
     agent::{Byway, binary},
     counter::Counter,
     dns::Dns,
-    exit::{Exit, ExitKind},
+    exit::{Exit, ExitKind, KERNEL_WIREGUARD},
     follower::Follower,
     host::Host,
     pod::{Pod, PodNetwork},

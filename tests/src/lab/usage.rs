@@ -4,10 +4,25 @@ use std::{fs, time::Duration};
 
 /// Resident memory that no file backs.
 pub fn private_kib(process: u32) -> u64 {
+    memory_kib(process, "Anonymous:")
+}
+
+/// With the program's own pages.
+pub fn resident_kib(process: u32) -> u64 {
+    memory_kib(process, "Rss:")
+}
+
+fn memory_kib(process: u32, kind: &str) -> u64 {
     let sums = fs::read_to_string(format!("/proc/{process}/smaps_rollup")).expect("a process");
-    let line = sums.lines().find_map(|it| it.strip_prefix("Anonymous:"));
+    let line = sums.lines().find_map(|it| it.strip_prefix(kind));
     let kib = line.and_then(|it| it.split_whitespace().next()?.parse().ok());
-    kib.expect("its anonymous memory")
+    kib.expect(kind)
+}
+
+pub fn descriptors(process: u32) -> usize {
+    fs::read_dir(format!("/proc/{process}/fd"))
+        .expect("a process")
+        .count()
 }
 
 /// Of the threads that it has now, with their time in the kernel.

@@ -22,8 +22,9 @@ use crate::lab::Host;
 const IN_GUEST: &str = "BYWAY_IN_GUEST";
 const EXIT_MARK: &str = "guest program exited with ";
 const MEMORY: &str = "2G";
-/// Ends a guest that hangs.
-const TIME_LIMIT: &str = "15m";
+// These end a guest that hangs.
+const TEST_LIMIT: &str = "15m";
+const SUITE_LIMIT: &str = "120m";
 
 pub struct Outcome {
     pub exit_code: u8,
@@ -62,7 +63,8 @@ pub fn rerun_test(kernel: Kernel, tap: Option<&Tap>, variables: &[(&str, &str)])
     let mut again = Command::new(env::current_exe().expect("the test program's path"));
     again.args([test, "--exact", "--nocapture", "--include-ignored"]);
     again.envs(variables.iter().copied());
-    let Outcome { exit_code, console } = boot(kernel, &again, tap).expect("cannot run the guest");
+    let Outcome { exit_code, console } =
+        boot(kernel, &again, tap, TEST_LIMIT).expect("cannot run the guest");
     println!("{}", console.replace("test result:", "in the guest:"));
     assert_eq!(exit_code, 0, "{test} failed on {kernel:?}");
     assert!(
@@ -73,10 +75,10 @@ pub fn rerun_test(kernel: Kernel, tap: Option<&Tap>, variables: &[(&str, &str)])
 
 /// Boots `kernel` and runs `command` in it as root, with this process's `PATH` and `BYWAY_*`.
 pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
-    boot(kernel, command, None)
+    boot(kernel, command, None, SUITE_LIMIT)
 }
 
-fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>) -> Result<Outcome> {
+fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>, time_limit: &str) -> Result<Outcome> {
     let tools = tools_folder()?;
     let image = kernel.find(&tools)?;
     let scratch = tempfile::tempdir()?;
@@ -94,7 +96,7 @@ fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>) -> Result<Outcome>
     ];
     let qemu = tap
         .map_or_else(|| Command::new("timeout"), |tap| tap.0.command("timeout"))
-        .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
+        .args(["--foreground", time_limit, "qemu-system-x86_64"])
         .args([
             "-nodefaults",
             "-no-reboot",

@@ -58,7 +58,7 @@ pub fn measure(rounds: u16) -> String {
     text
 }
 
-fn first_arrival(sender: &UdpSocket, receiver: &UdpSocket, target: SocketAddr) -> Instant {
+pub fn first_arrival(sender: &UdpSocket, receiver: &UdpSocket, target: SocketAddr) -> Instant {
     receiver.set_nonblocking(true).expect("a mode");
     let start = Instant::now();
     loop {

@@ -5,26 +5,37 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use byway_tests::lab::addresses::ANY;
 use byway_tests::lab::{Family, bind};
 use socket2::{SockRef, Type};
 
-use crate::paths::{Path, SERVER};
+use crate::paths::Path;
 
 const DATAGRAM: [u8; 64] = [0; 64];
 /// Few enough for the receiver's buffer to hold.
 const DATAGRAMS_PER_BURST: usize = 32;
+const LOST_AFTER: Duration = Duration::from_millis(100);
 const CHUNK: usize = 128 * 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Measure {
     RoundTrips,
     Connections,
+    /// Each to an address and port that no connection has gone to.
+    ConnectionsAfar,
     Datagrams,
     Throughput,
 }
 
 impl Measure {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
+        Self::RoundTrips,
+        Self::Connections,
+        Self::ConnectionsAfar,
+        Self::Datagrams,
+        Self::Throughput,
+    ];
+    pub const TO_ONE_SERVER: [Self; 4] = [
         Self::RoundTrips,
         Self::Connections,
         Self::Datagrams,
@@ -35,19 +46,30 @@ impl Measure {
         match self {
             Self::RoundTrips => "Round trips/s",
             Self::Connections => "New connections/s",
+            Self::ConnectionsAfar => "The same, to ever-new servers",
             Self::Datagrams => "UDP packets/s",
             Self::Throughput => "TCP Gb/s",
         }
     }
 
     /// Loads `path` for `span`, and gives the rate in the heading's unit.
-    pub fn run(self, path: &Path, port: u16, span: Duration) -> io::Result<f64> {
+    pub fn rate(self, path: &Path, port: u16, span: Duration) -> f64 {
+        let rate = self.run(path, port, span);
+        rate.unwrap_or_else(|error| panic!("{}, {}: {error}", path.name, self.heading()))
+    }
+
+    fn run(self, path: &Path, port: u16, span: Duration) -> io::Result<f64> {
         match self {
             Self::RoundTrips => {
                 with_server(path, port, echo, || round_trips(path.connect(port)?, span))
             }
-            Self::Connections => {
-                with_server(path, port, answer_once, || connections(path, port, span))
+            Self::Connections => with_server(path, port, answer_once, || {
+                connections(span, || path.connect(port))
+            }),
+            Self::ConnectionsAfar => {
+                let mut servers = path.many_targets();
+                let connect = || path.connect_to((servers.next().expect("a server"), port).into());
+                with_server(path, port, answer_once, || connections(span, connect))
             }
             Self::Datagrams => datagrams(path, port, span),
             Self::Throughput => with_server(path, port, discard, || {
@@ -64,7 +86,7 @@ fn with_server(
     serve: fn(TcpStream) -> io::Result<()>,
     client: impl FnOnce() -> io::Result<f64> + Send,
 ) -> io::Result<f64> {
-    let socket = bind(&path.server, Type::STREAM, SocketAddr::new(SERVER, port));
+    let socket = bind(&path.server, Type::STREAM, ANY.at(Family::V4, port));
     socket.set_tcp_nodelay(true)?;
     socket.listen(128)?;
     let listener = TcpListener::from(socket);
@@ -111,9 +133,12 @@ fn echo(mut stream: TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-fn connections(path: &Path, port: u16, span: Duration) -> io::Result<f64> {
+fn connections(
+    span: Duration,
+    mut connect: impl FnMut() -> io::Result<TcpStream>,
+) -> io::Result<f64> {
     per_second(span, || {
-        let mut stream = path.connect(port)?;
+        let mut stream = connect()?;
         exchange_byte(&stream)?;
         // The server closes first, so that the client's ports are not held in TIME_WAIT.
         stream.read_to_end(&mut Vec::new()).map(|_| 1)
@@ -131,7 +156,7 @@ fn datagrams(path: &Path, port: u16, span: Duration) -> io::Result<f64> {
     let receiver = UdpSocket::from(bind(
         &path.server,
         Type::DGRAM,
-        SocketAddr::new(SERVER, port),
+        SocketAddr::new(path.server_address, port),
     ));
     let sender = UdpSocket::from(path.client.socket(Family::V4, Type::DGRAM, None));
     sender.connect((path.target, port))?;
@@ -141,19 +166,18 @@ fn datagrams(path: &Path, port: u16, span: Duration) -> io::Result<f64> {
     receiver.send_to(&DATAGRAM, receiver.recv_from(&mut buffer)?.1)?;
     sender.recv(&mut buffer)?;
 
-    receiver.set_nonblocking(true)?;
+    receiver.set_read_timeout(Some(LOST_AFTER))?;
     per_second(span, || {
         for _ in 0..DATAGRAMS_PER_BURST {
             sender.send(&DATAGRAM)?;
         }
-        let mut arrived = 0;
-        loop {
+        for arrived in 0..DATAGRAMS_PER_BURST {
             match receiver.recv(&mut buffer) {
-                Ok(_) => arrived += 1,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(arrived),
-                Err(error) => return Err(error),
+                received => drop(received?),
             }
         }
+        Ok(DATAGRAMS_PER_BURST)
     })
 }
 

@@ -1,19 +1,28 @@
 //! `cargo xtask bench`: byway beside its alternatives. docs/performance.md gives the method.
 
 mod api_load;
+mod chart;
 mod cluster;
+mod crowd;
 mod edits;
 mod failover;
+mod growth;
+mod hooks;
 mod idle;
 mod load;
 mod names;
 mod paths;
 mod proxy;
 mod relays;
+mod scale;
 mod socks;
 mod table;
+mod tunnels;
+mod turns;
+mod unrouted;
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use byway_tests::scratch;
@@ -21,113 +30,124 @@ use clap::Parser;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use load::Measure;
-use paths::Path;
-use table::Row;
-
-/// Below the ephemeral range.
-const FIRST_PORT: u16 = 10_000;
+use turns::Pace;
 
 /// Measures byway beside its alternatives, and prints Markdown tables.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Measure only DNS lookups
-    #[arg(long)]
-    names: bool,
-    /// Measure only how long new connections take to move to a backup exit
-    #[arg(long)]
-    failover: bool,
-    /// Measure only the relay of proxy exits, beside redsocks
-    #[arg(long)]
-    proxy: bool,
-    /// With --proxy: over how many idle connections memory is measured
-    #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..=2000))]
-    idle: u16,
+    #[command(flatten, next_help_heading = "Parts [default: all but the last three]")]
+    parts: Parts,
     /// How often each path is measured
-    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = None)]
     rounds: u16,
-    /// How long one measurement lasts
-    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..=1000))]
+    /// How long each path is measured in a round
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..=1000), help_heading = None)]
     milliseconds: u64,
-    /// Measure only how long a ConfigMap's edit takes to reach the kernel
+    /// Divide the sizes in --growth, --scale and --crowd by this, for a quick try
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100), help_heading = None)]
+    shrink: u32,
+    /// With --proxy: over how many idle connections memory is measured
+    #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..=2000), help_heading = None)]
+    idle: u16,
+    /// With --paths: draw the results into this SVG file
+    #[arg(long, value_name = "FILE", help_heading = None)]
+    chart: Option<PathBuf>,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+struct Parts {
+    /// How long a ConfigMap's edit takes to reach the kernel
     #[arg(long)]
     edits: bool,
-    /// Measure only one agent's load on the API server, and idle for this long
-    #[arg(long, value_name = "SECONDS", conflicts_with = "edits", value_parser = clap::value_parser!(u64).range(..=3000))]
+    /// The agent's start, edits, memory and idle time, at 1, 10 and 100 times a usual size
+    #[arg(long)]
+    growth: bool,
+    /// byway beside bare wire, masquerade, a proxy pod and a sidecar
+    #[arg(long)]
+    paths: bool,
+    /// A pod beside the node itself, through WireGuard and Tailscale
+    #[arg(long)]
+    tunnels: bool,
+    /// What traffic that no route matches loses
+    #[arg(long)]
+    unrouted: bool,
+    /// Each hook's time for a packet
+    #[arg(long)]
+    hooks: bool,
+    /// A crowded node beside an empty one
+    #[arg(long)]
+    scale: bool,
+    /// Many connections to one server and port, at once and in a row
+    #[arg(long)]
+    crowd: bool,
+    /// DNS lookups
+    #[arg(long)]
+    names: bool,
+    /// The relay of proxy exits, beside redsocks
+    #[arg(long)]
+    proxy: bool,
+    /// How long new connections take to move to a backup exit
+    #[arg(long)]
+    failover: bool,
+    /// One agent's load on the API server, with this long an idle time
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(..=3000))]
     api_load: Option<u64>,
 }
 
 fn main() {
     let options = Options::parse();
+    let (parts, rounds, shrink) = (&options.parts, options.rounds, options.shrink);
     let span = Duration::from_millis(options.milliseconds);
+    let pace = Pace { rounds, span };
+    let usual = *parts == Parts::default();
+    let part = |is_wanted: bool, title: &str, measure: &dyn Fn() -> String| {
+        if is_wanted {
+            eprintln!("==> {title}");
+            println!("{}", measure());
+        }
+    };
     scratch::keep_in_memory();
-    if options.names {
-        pin_to_one_core();
-        return print!("{}", names::measure(options.rounds, span));
-    }
-    if options.proxy {
-        pin_to_one_core();
-        println!("{}", proxy::measure(options.rounds, span, options.idle));
-        return print_conditions(&options);
-    }
-    if options.failover {
-        return print!("{}", failover::measure(options.rounds));
-    }
-    if let Some(idle) = options.api_load {
-        return print!("{}", api_load::measure(Duration::from_secs(idle)));
-    }
-    eprintln!("==> Editing a ConfigMap");
-    println!("{}", edits::measure(options.rounds));
-    if options.edits {
-        return;
+    part(usual || parts.edits, "Editing a ConfigMap", &|| {
+        edits::measure(rounds)
+    });
+    part(usual || parts.growth, "Growing the configuration", &|| {
+        growth::measure(rounds, shrink)
+    });
+    part(parts.failover, "Failing over", &|| {
+        failover::measure(rounds)
+    });
+    if let Some(idle) = parts.api_load {
+        println!("{}", api_load::measure(Duration::from_secs(idle)));
     }
     pin_to_one_core();
-
-    eprintln!("==> Building a lab for each path");
-    let paths = paths::all();
-    let mut rows: Vec<Row> = paths.iter().map(|path| Row::new(path.name)).collect();
-    // A new port each time, so that no measurement meets an earlier one's closed connections.
-    let mut ports = FIRST_PORT..;
-    for round in 0..=options.rounds {
-        match round {
-            0 => eprintln!("==> Warming up"),
-            _ => eprintln!("==> Round {round} of {}", options.rounds),
-        }
-        for (column, measure) in Measure::ALL.into_iter().enumerate() {
-            let port = ports.next().expect("a port");
-            for turn in 0..paths.len() {
-                // Each path takes its turn at going first.
-                let index = (turn + usize::from(round)) % paths.len();
-                let rate = rate(&paths[index], measure, port, span);
-                rows[index].samples[column].extend(rate.filter(|_| round > 0));
-            }
-        }
-    }
-    paths.iter().for_each(Path::check_use);
-
-    println!("{}", table::medians(&rows));
-    println!("{}", table::ratios(&rows, paths::BYWAY));
-    drop(paths);
-    println!("{}", names::measure(options.rounds, span));
-    print_conditions(&options);
-}
-
-fn print_conditions(options: &Options) {
+    part(usual || parts.paths, "Comparing paths", &|| {
+        paths::measure(pace, options.chart.as_deref())
+    });
+    part(usual || parts.tunnels, "Through real tunnels", &|| {
+        tunnels::measure(pace)
+    });
+    part(usual || parts.unrouted, "Unrouted traffic", &|| {
+        unrouted::measure(pace)
+    });
+    part(usual || parts.hooks, "Timing the hooks", &hooks::measure);
+    part(usual || parts.scale, "A crowded node", &|| {
+        scale::measure(pace, shrink)
+    });
+    part(usual || parts.crowd, "Many connections", &|| {
+        crowd::measure(shrink)
+    });
+    part(usual || parts.names, "Looking up names", &|| {
+        names::measure(pace)
+    });
+    part(parts.proxy, "Through proxies", &|| {
+        proxy::measure(pace, options.idle)
+    });
     println!(
-        "{} rounds of {} ms on one core of {}.",
-        options.rounds,
+        "{rounds} rounds of {} ms on {}.",
         options.milliseconds,
         machine()
     );
-}
-
-fn rate(path: &Path, measure: Measure, port: u16, span: Duration) -> Option<f64> {
-    if measure == Measure::Datagrams && !path.carries_udp() {
-        return None;
-    }
-    let rate = measure.run(path, port, span);
-    Some(rate.unwrap_or_else(|error| panic!("{}, {}: {error}", path.name, measure.heading())))
 }
 
 /// Threads and programs started later inherit the core, so a rate reflects the whole path's cost.

@@ -10,12 +10,11 @@ use byway_tests::lab::{Byway, Exit, ExitKind, Family, Lab, PATIENCE, Pod};
 use hickory_proto::rr::RecordType;
 
 use crate::paths::kubernetes_node;
-use crate::table::with_commas;
+use crate::table::{crossed, head_of, line, median, with_commas};
+use crate::turns::{Pace, TURNS};
 
 const NAMES: usize = 100;
 const IN_FLIGHT: usize = 32;
-/// A round is cut into this many turns on each node, since the machine's speed drifts within one.
-const TURNS: usize = 10;
 const CONFIG: &str = "exits: {tunnel: {interface: tunnel}}
 routes: [{match: [git.example.com, '*.corp.example.com'], via: tunnel}]
 ";
@@ -147,11 +146,11 @@ fn pairs(nodes: [&Node; 2], case: &Case, rounds: u16, span: Duration) -> Vec<Pai
     };
     for _ in 0..rounds {
         nodes.iter().for_each(|node| node.prime(case, &queries));
-        for turn in 0..TURNS {
+        for turn in 0..TURNS as usize {
             let mut pair = Pair::default();
             // Each node takes its turn at going first.
             for index in [turn % 2, (turn + 1) % 2] {
-                pair[index] = nodes[index].rate(case, &queries, span / TURNS as u32);
+                pair[index] = nodes[index].rate(case, &queries, span / TURNS);
             }
             pairs.push(pair);
         }
@@ -160,8 +159,7 @@ fn pairs(nodes: [&Node; 2], case: &Case, rounds: u16, span: Duration) -> Vec<Pai
 }
 
 /// A Markdown table. The caller has pinned this process to one core.
-pub fn measure(rounds: u16, span: Duration) -> String {
-    eprintln!("==> Looking up names");
+pub fn measure(Pace { rounds, span }: Pace) -> String {
     let mut nodes = [Node::new(), Node::new()];
     // No two CoreDNS processes are quite as fast, so each node has byway for half of the run.
     let halves = [0, 1].map(|tested| {
@@ -180,35 +178,18 @@ pub fn measure(rounds: u16, span: Duration) -> String {
         samples
     });
 
-    let mut table = String::from(
-        "| Lookups/s | With byway | CoreDNS alone | Ratio: median (95% interval) |\n|---|--:|--:|--:|\n",
-    );
+    let mut table = head_of("Lookups/s", &["With byway", "CoreDNS alone", "Ratio"]);
     for (index, case) in CASES.iter().enumerate() {
         let [first, second] = halves.each_ref().map(|half| &half[index]);
         let rate = |node: usize| {
-            let rates = first.iter().chain(second).map(|pair| pair[node]);
-            with_commas(median_with_interval(rates.collect())[1].round() as u64)
+            let rates: Vec<f64> = first.iter().chain(second).map(|pair| pair[node]).collect();
+            with_commas(median(&rates).round() as u64)
         };
-        let ratios = first.iter().zip(second);
-        let ratios = ratios.map(|(a, b)| (a[0] / a[1] * b[0] / b[1]).sqrt());
-        let [low, middle, high] = median_with_interval(ratios.collect());
-        table += &format!(
-            "| {} | {} | {} | {middle:.3} ({low:.3}–{high:.3}) |\n",
-            case.heading,
-            rate(0),
-            rate(1),
-        );
+        let ratios = |half: &[Pair]| Vec::from_iter(half.iter().map(|pair| pair[0] / pair[1]));
+        let ratio = crossed(&ratios(first), &ratios(second));
+        table += &line(case.heading, [rate(0), rate(1), ratio]);
     }
     table
-}
-
-/// The median, between the two samples that enclose the true one 95 times in 100.
-fn median_with_interval(mut samples: Vec<f64>) -> [f64; 3] {
-    samples.sort_by(f64::total_cmp);
-    let (count, last) = (samples.len() as f64, samples.len() - 1);
-    let low = ((count - 1.0 - 1.96 * count.sqrt()) / 2.0) as usize;
-    let median = (samples[last / 2] + samples[last.div_ceil(2)]) / 2.0;
-    [samples[low], median, samples[last - low]]
 }
 
 fn lookups(load: Load, queries: &[Vec<u8>], span: Duration) -> io::Result<f64> {
@@ -243,13 +224,4 @@ fn connect() -> io::Result<UdpSocket> {
     socket.set_read_timeout(Some(PATIENCE))?;
     socket.connect(ClusterDns::address(Family::V4))?;
     Ok(socket)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_interval_of_100_samples_is_from_the_40th_to_the_61st() {
-        let samples = (1..=100).rev().map(f64::from).collect();
-        assert_eq!(super::median_with_interval(samples), [40.0, 50.5, 61.0]);
-    }
 }

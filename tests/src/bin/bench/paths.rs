@@ -8,21 +8,26 @@
 //! SOCKS5 sidecar       pod (client ── microsocks) ═══ server
 //! ```
 
+use std::any::Any;
 use std::fmt::Write;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 
 use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET};
 use byway_tests::lab::{Byway, Dual, Host, Lab, PATIENCE, Process, run, wait_until};
 use socket2::{Domain, Socket, Type};
 
-use crate::socks;
+use crate::load::Measure;
+use crate::turns::{self, Pace};
+use crate::{chart, socks, table};
 
-pub const BYWAY: &str = "byway";
 pub const SERVER: IpAddr = IpAddr::V4(PRIVATE.v4);
 /// The near end of the tunnel. The server has no route to anything else.
 pub const TUNNEL: Dual = PRIVATE.sibling(2);
 
+/// The server answers for these 32,768 addresses too.
+const MANY: Ipv4Addr = Ipv4Addr::new(100, 64, 128, 0);
+pub const EXITS: &str = "exits: {tunnel: {interface: tunnel}}\n";
 const SERVICES: u8 = 200;
 const MASQUERADE: &str = "iptables -t nat -A POSTROUTING -o tunnel -j MASQUERADE";
 
@@ -30,105 +35,122 @@ pub struct Path {
     pub name: &'static str,
     pub client: Host,
     pub server: Host,
+    pub server_address: IpAddr,
     /// The address that the client dials.
     pub target: IpAddr,
-    carrier: Carrier,
-    _lab: Lab,
+    is_socks: bool,
+    /// What must last as long as the path.
+    _parts: Vec<Box<dyn Any + Send + Sync>>,
 }
 
-/// What carries the traffic, where that is more than the kernel's own rules.
-enum Carrier {
-    Kernel,
-    Byway(Box<Byway>),
-    ProxyPod { _pod: Host },
-    Socks { _proxy: Process },
+pub fn measure(pace: Pace, chart: Option<&std::path::Path>) -> String {
+    let lab = kubernetes_node();
+    let pod = lab.pod();
+    let ours = Path::new("byway", &lab, &pod, &lab.node);
+    let byway = lab.agent(&one_route());
+    byway.wait_for_pod(&pod);
+    let paths = [bare_wire(), ours, masquerade(), proxy_pod(), sidecar()];
+    let rows = turns::take(&paths.each_ref(), &Measure::ALL, pace);
+    check_use(&byway);
+    if let Some(file) = chart {
+        chart::draw(file, &Measure::ALL, &rows).expect("drawing the chart");
+    }
+    let others = rows.iter().filter(|row| row.name != rows[1].name);
+    let ratios: String = others
+        .map(|row| table::ratios(row.name, &rows[1], row))
+        .collect();
+    let head = table::head("byway against", &Measure::ALL);
+    format!("{}\n{head}{ratios}", table::medians(&Measure::ALL, &rows))
 }
 
-pub fn all() -> [Path; 5] {
-    [bare_wire(), byway(), masquerade(), proxy_pod(), sidecar()]
+pub fn one_route() -> String {
+    format!(
+        "{EXITS}routes: [{{match: {}, via: tunnel}}]\n",
+        PRIVATE_NET.v4
+    )
+}
+
+/// Fails if byway's figures are not those of its fast path.
+pub fn check_use(byway: &Byway) {
+    let flows = byway.flows();
+    assert!(!flows.is_empty(), "byway carried no flow");
+    let slow = flows.iter().find(|flow| flow.path != "fast");
+    assert!(slow.is_none(), "not on the fast path: {slow:?}");
 }
 
 impl Path {
     pub fn carries_udp(&self) -> bool {
-        !matches!(self.carrier, Carrier::Socks { .. })
+        !self.is_socks
     }
 
     /// Connects to the server. The calling thread must be inside the client's host.
     pub fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        self.connect_to(SocketAddr::new(self.target, port))
+    }
+
+    pub fn connect_to(&self, target: SocketAddr) -> io::Result<TcpStream> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         socket.set_tcp_nodelay(true)?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        let target = SocketAddr::new(self.target, port);
-        if let Carrier::Socks { .. } = self.carrier {
+        if self.is_socks {
             return socks::connect(socket, target);
         }
         socket.connect(&target.into())?;
         Ok(socket.into())
     }
 
-    /// Fails if byway's figures are not those of its fast path.
-    pub fn check_use(&self) {
-        if let Carrier::Byway(byway) = &self.carrier {
-            let flows = byway.flows();
-            assert!(!flows.is_empty(), "byway carried no flow");
-            let slow = flows.iter().find(|flow| flow.path != "fast");
-            assert!(slow.is_none(), "not on the fast path: {slow:?}");
-        }
+    /// A proxy pod stands for one server, so its address stands in for those of many such pods.
+    pub fn many_targets(&self) -> impl Iterator<Item = IpAddr> {
+        let target = |index| match self.target == self.server_address {
+            true => Ipv4Addr::from_bits(MANY.to_bits() + index).into(),
+            false => self.target,
+        };
+        (1..(1 << 15) - 1).map(target).cycle()
     }
 
     /// A path whose tunnel begins in `entrance`.
-    fn new(name: &'static str, lab: Lab, client: &Host, entrance: &Host) -> Self {
+    pub fn new(name: &'static str, lab: &Lab, client: &Host, entrance: &Host) -> Self {
         let server = lab.host("server");
         entrance.wire("tunnel", &server, "eth0");
         entrance.bring_up("tunnel", TUNNEL);
         server.bring_up("eth0", PRIVATE);
         entrance.wait_for_link("tunnel");
         server.wait_for_link("eth0");
-        Self::between(name, lab, client, server)
+        server.ip(&format!("route add local {MANY}/17 dev lo"));
+        entrance.ip(&format!("route add {MANY}/17 via {SERVER}"));
+        Self::between(name, client, &server, SERVER)
     }
 
     /// A path that the caller has laid.
-    pub fn between(name: &'static str, lab: Lab, client: &Host, server: Host) -> Self {
+    pub fn between(name: &'static str, client: &Host, server: &Host, address: IpAddr) -> Self {
         Self {
             name,
             client: client.clone(),
-            server,
-            target: SERVER,
-            carrier: Carrier::Kernel,
-            _lab: lab,
+            server: server.clone(),
+            server_address: address,
+            target: address,
+            is_socks: false,
+            _parts: Vec::new(),
         }
+    }
+
+    pub fn keeping(mut self, part: impl Any + Send + Sync) -> Self {
+        self._parts.push(Box::new(part));
+        self
     }
 }
 
 fn bare_wire() -> Path {
     let lab = Lab::default();
     let client = lab.host("client");
-    Path::new("bare wire", lab, &client, &client)
-}
-
-fn byway() -> Path {
-    let lab = kubernetes_node();
-    let (pod, node) = (lab.pod(), lab.node.clone());
-    let mut byway = lab.byway(&[]);
-    let path = Path::new(BYWAY, lab, &pod, &node);
-    byway.write_config(&format!(
-        "exits: {{tunnel: {{interface: tunnel}}}}\nroutes: [{{match: {}, via: tunnel}}]\n",
-        PRIVATE_NET.v4
-    ));
-    byway.start();
-    byway.wait_for_pod(&pod);
-    Path {
-        carrier: Carrier::Byway(Box::new(byway)),
-        ..path
-    }
+    Path::new("bare wire", &lab, &client, &client).keeping(lab)
 }
 
 fn masquerade() -> Path {
     let lab = kubernetes_node();
-    let (pod, node) = (lab.pod(), lab.node.clone());
-    node.run(MASQUERADE);
-    Path::new("iptables masquerade", lab, &pod, &node)
+    lab.node.run(MASQUERADE);
+    Path::new("iptables masquerade", &lab, &lab.pod(), &lab.node).keeping(lab)
 }
 
 /// The client dials the proxy's own address, as it would through a headless Service.
@@ -140,14 +162,9 @@ fn proxy_pod() -> Path {
         "iptables -t nat -A PREROUTING -i eth0 -j DNAT --to-destination {SERVER}"
     ));
     proxy.run(MASQUERADE);
-    let path = Path::new("proxy pod with DNAT", lab, &pod, &proxy);
-    Path {
-        target: proxy.address.v4.into(),
-        carrier: Carrier::ProxyPod {
-            _pod: Host::clone(&proxy),
-        },
-        ..path
-    }
+    let mut path = Path::new("proxy pod with DNAT", &lab, &pod, &proxy);
+    path.target = proxy.address.v4.into();
+    path.keeping((proxy, lab))
 }
 
 /// The sidecar holds the tunnel itself, so its traffic is spared the node.
@@ -167,11 +184,9 @@ fn sidecar() -> Path {
         assert_eq!(proxy.exit_status(), None, "microsocks ended");
         pod.run("ss -Hltn").contains(&socks::PROXY.to_string())
     });
-    let path = Path::new("SOCKS5 sidecar", lab, &pod, &pod);
-    Path {
-        carrier: Carrier::Socks { _proxy: proxy },
-        ..path
-    }
+    let mut path = Path::new("SOCKS5 sidecar", &lab, &pod, &pod);
+    path.is_socks = true;
+    path.keeping((proxy, lab))
 }
 
 /// A node with the rules that kube-proxy's iptables mode puts in every forwarded packet's way.

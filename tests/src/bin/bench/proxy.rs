@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use byway_tests::lab::usage::processor_time;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::idle;
 use crate::load::Measure;
 use crate::relays::{Contender, Proxy, Relay};
-use crate::table::{quartiles, ratio, with_commas};
-use crate::{FIRST_PORT, idle};
+use crate::table::{median, ratio, with_commas};
+use crate::turns::{Pace, fresh_port};
 
 const RELAYS: [Relay; 3] = [Relay::Byway, Relay::BywayCopying, Relay::Redsocks];
 const HEADINGS: &str = "New connections/s | TCP Gb/s | Relay's CPU, ms/GB |\n|---|---|--:|--:|--:|";
@@ -16,7 +17,7 @@ const HEADINGS: &str = "New connections/s | TCP Gb/s | Relay's CPU, ms/GB |\n|--
 /// For each heading, one figure per round.
 type Samples = [Vec<f64>; 3];
 
-pub fn measure(rounds: u16, span: Duration, idle_connections: u16) -> String {
+pub fn measure(Pace { rounds, span }: Pace, idle_connections: u16) -> String {
     // redsocks inherits it, and takes its own limit on connections from it.
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).expect("the limit on open files");
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).expect("a higher limit on open files");
@@ -28,21 +29,24 @@ pub fn measure(rounds: u16, span: Duration, idle_connections: u16) -> String {
     eprintln!("==> Opening idle connections");
     let [byway, _, redsocks] = &groups[0];
     let over_tls = Contender::new(Relay::Byway, Proxy::SquidOverTls);
-    let memory = idle::measure(&[byway, redsocks, &over_tls], FIRST_PORT, idle_connections);
+    let memory = idle::measure(
+        &[byway, redsocks, &over_tls],
+        fresh_port(),
+        idle_connections,
+    );
     drop(over_tls);
 
     let mut medians = format!("| Proxy | Relay | {HEADINGS}\n");
-    let mut ratios = format!("| Proxy | byway against: median (quartiles) | {HEADINGS}\n");
+    let mut ratios = format!("| Proxy | byway against | {HEADINGS}\n");
     for group in &groups {
         eprintln!("==> {rounds} rounds through {}", group[0].proxy.name());
         let samples = take_turns(group, rounds, span);
         for (index, (contender, own)) in group.iter().zip(&samples).enumerate() {
-            let [rate, speed, cost] = own.clone().map(|it| quartiles(it).expect("a round")[1]);
+            let [rate, speed, cost] = own.each_ref().map(|it| median(it));
             let (label, rate) = (contender.label(), with_commas(rate.round() as u64));
             medians += &format!("| {label} | {rate} | {speed:.2} | {cost:.0} |\n");
             if index > 0 {
-                let cells = [0, 1, 2]
-                    .map(|column| ratio(&samples[0][column], &own[column]).expect("a round"));
+                let cells = [0, 1, 2].map(|column| ratio(&samples[0][column], &own[column]));
                 ratios += &format!("| {label} | {} |\n", cells.join(" | "));
             }
         }
@@ -53,16 +57,14 @@ pub fn measure(rounds: u16, span: Duration, idle_connections: u16) -> String {
 /// Round 0 warms up.
 fn take_turns(group: &[Contender; 3], rounds: u16, span: Duration) -> [Samples; 3] {
     let mut samples: [Samples; 3] = Default::default();
-    let mut ports = FIRST_PORT + 1..;
     for round in 0..=rounds {
         for measure in [Measure::Connections, Measure::Throughput] {
-            let port = ports.next().expect("a port");
+            let port = fresh_port();
             for turn in 0..group.len() {
                 let index = (turn + usize::from(round)) % group.len();
                 let (contender, [rates, speeds, costs]) = (&group[index], &mut samples[index]);
                 let (start, used) = (Instant::now(), processor_time(contender.process));
-                let rate = measure.run(&contender.path, port, span);
-                let rate = rate.unwrap_or_else(|error| panic!("{}: {error}", contender.label()));
+                let rate = measure.rate(&contender.path, port, span);
                 let share = processor_time(contender.process)
                     .saturating_sub(used)
                     .div_duration_f64(start.elapsed());

@@ -11,7 +11,7 @@ use byway_tests::lab::addresses::PRIVATE_NET;
 use byway_tests::lab::{Host, Lab, Pod, wait_until};
 use byway_tests::proxies::{Authority, HTTP_PORT, HTTPS_PORT, SOCKS_PORT, Site, SquidRules};
 
-use crate::paths::{Path, kubernetes_node};
+use crate::paths::{Path, SERVER, kubernetes_node};
 
 const REDSOCKS_PORT: u16 = 12345;
 const PROXY_NAME: &str = "proxy.corp.test";
@@ -90,7 +90,7 @@ impl Contender {
             process,
             proxy,
             node: lab.node.clone(),
-            path: Path::between(name, lab, &pod, site.host.clone()),
+            path: Path::between(name, &pod, &site.host, SERVER).keeping(lab),
             _running: [running_relay, running_proxy, Box::new(site)],
         }
     }

@@ -8,7 +8,6 @@ pub mod random_config;
 mod rules;
 mod scene;
 pub mod snapshot;
-pub mod tcx;
 
 pub use byway_tests::lab::{
     ExitKind::*, Family::*, PodNetwork::*, Transport::*, addresses::*, report::Flow, *,

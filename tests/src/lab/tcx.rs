@@ -5,12 +5,17 @@ use std::{
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
 };
 
-use super::Host;
+use super::{
+    Host,
+    bpf::{bpf, words},
+};
 
 // From linux/bpf.h.
 const PROG_LOAD: u32 = 5;
 const PROG_ATTACH: u32 = 8;
 const PROG_DETACH: u32 = 9;
+const PROG_TEST_RUN: u32 = 10;
+const PROG_GET_FD_BY_ID: u32 = 13;
 const PROG_QUERY: u32 = 16;
 const LINK_GET_FD_BY_ID: u32 = 30;
 const LINK_DETACH: u32 = 34;
@@ -104,30 +109,32 @@ impl Hook {
         })
     }
 
+    /// Runs the first program `times` times on `frame`, which goes nowhere, as if that had reached
+    /// the node by `arrived_by`. Gives each run's verdict and nanoseconds.
+    pub fn try_frame(&self, frame: &[u8], arrived_by: u32, times: usize) -> Vec<(i32, u32)> {
+        let id = self.programs().unwrap()[0].program;
+        // SAFETY: the command takes no pointer, and returns a new descriptor.
+        let program = unsafe { OwnedFd::from_raw_fd(bpf(PROG_GET_FD_BY_ID, &mut [id]).unwrap()) };
+        // The start of `struct __sk_buff`.
+        let context = [0, 0, 0, 0, 0, 0, 0, 0, 0, arrived_by, self.index];
+        let run = |_| {
+            let mut test = [0; 16];
+            test[0] = program.as_raw_fd().cast_unsigned();
+            (test[2], test[10]) = (frame.len() as u32, size_of_val(&context) as u32);
+            test[4..6].copy_from_slice(&words(frame.as_ptr()));
+            test[12..14].copy_from_slice(&words(context.as_ptr()));
+            // SAFETY: the kernel only reads `frame` and `context`, whose sizes it is given.
+            unsafe { bpf(PROG_TEST_RUN, &mut test) }.unwrap();
+            (test[1].cast_signed(), test[9])
+        };
+        self.host.enter(|| (0..times).map(run).collect())
+    }
+
     fn change(&self, command: u32, program: &OwnedFd, flags: u32) {
         let program = program.as_raw_fd().cast_unsigned();
         let mut attributes = [self.index, program, self.direction as u32, flags];
         // SAFETY: attaching and detaching take no pointer.
         let outcome = self.host.enter(|| unsafe { bpf(command, &mut attributes) });
         outcome.unwrap();
-    }
-}
-
-/// A pointer as it lies in `union bpf_attr`.
-fn words<T>(pointer: *const T) -> [u32; 2] {
-    let [a, b, c, d, e, f, g, h] = (pointer.expose_provenance() as u64).to_ne_bytes();
-    [[a, b, c, d], [e, f, g, h]].map(u32::from_ne_bytes)
-}
-
-/// # Safety
-///
-/// `attributes` must be the start of a `union bpf_attr`, with room for what `command` writes to
-/// it, and its pointers must be valid for what `command` does with them.
-unsafe fn bpf(command: u32, attributes: &mut [u32]) -> io::Result<i32> {
-    let size = size_of_val(attributes);
-    // SAFETY: the caller vouches for the contents, and `size` is their true size.
-    match unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size) } {
-        -1 => Err(io::Error::last_os_error()),
-        result => Ok(result as i32),
     }
 }

@@ -1,0 +1,47 @@
+//! `cargo xtask test --vm`: this suite's tests of the datapath, in guests, with the kernel's WireGuard.
+
+use std::{env, process::Command};
+
+use byway_tests::vm::{self, Kernel};
+
+use crate::support::KERNEL_WIREGUARD;
+
+/// Those that hold the programs to their work on packets. The rest is the agent's, on any kernel.
+const DATAPATH: &str = "carrying:: fragments:: icmp_errors:: sizes:: source_ports:: flows:: senders:: \
+                        hooks:: promises::no_harm:: promises::no_way_round_the_firewall::";
+
+#[test]
+#[ignore = "emulated, and so slow: run `cargo xtask test --vm`"]
+fn linux_6_1_with_classic_tc() {
+    run_datapath_suite(Kernel::Linux6_1, "hooks::tcx::");
+}
+
+#[test]
+#[ignore = "emulated, and so slow: run `cargo xtask test --vm`"]
+fn linux_6_12_with_tcx() {
+    run_datapath_suite(Kernel::Linux6_12, "hooks::classic::");
+}
+
+fn run_datapath_suite(kernel: Kernel, other_way_to_attach: &str) {
+    let chosen = env::var("BYWAY_VM_TESTS").unwrap_or_else(|_| DATAPATH.to_owned());
+    let mut suite = Command::new(env::current_exe().unwrap());
+    suite
+        .args(chosen.split_whitespace())
+        .env(KERNEL_WIREGUARD, "1");
+    suite.args([
+        "--skip",
+        other_way_to_attach,
+        "--skip",
+        "doctor::",
+        "--test-threads=1",
+    ]);
+    let outcome = vm::run(kernel, &suite).unwrap();
+    println!(
+        "{}",
+        outcome
+            .console
+            .replace("test result:", &format!("on {kernel:?}:"))
+    );
+    assert_eq!(outcome.exit_code, 0, "tests failed on {kernel:?}");
+    assert!(!outcome.console.contains(" 0 passed;"), "no test ran");
+}
