@@ -49,8 +49,6 @@ pub mod seen {
 pub mod flag {
     /// The journal needs no word of its end.
     pub const END_IS_TOLD: u8 = 1;
-    /// It counts in `HOLDINGS`. Flows from before that map do not.
-    pub const IS_HELD: u8 = 2;
 }
 
 /// Generations below [`FIRST_POD`](generation::FIRST_POD) name senders that are not one pod.
@@ -73,7 +71,7 @@ pub struct Traffic {
 pub struct Origin {
     /// The pod's interface, or the uplink at which the flow was taken from the stack.
     pub ifindex: u32,
-    /// One pod's hold on one address. It is also the key for counting a pod's flows.
+    /// One pod's hold on one address.
     pub generation: u32,
     /// Destination and source of the Ethernet header on the way back.
     pub macs: [u32; 3],
@@ -112,8 +110,10 @@ pub struct Flow {
     pub exit: u64,
     pub opened: u64,
     pub first_sequence: u32,
+    /// Its place in `HOLDINGS`. Zero in a flow from before that map, which counts for nobody.
+    pub holder: u32,
     /// Zero, and free for later use without a new format.
-    pub reserved: [u32; 3],
+    pub reserved: [u32; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -180,12 +180,13 @@ impl FlowTable {
     }
 }
 
-/// The size of `HOLDINGS`. Generations come in sequence, so two pods seldom share a place.
+/// The size of `HOLDINGS`. Interfaces are numbered in sequence, so two pods seldom share a place.
 pub const HOLDERS: u32 = 8192;
 
+/// A sender is the interface that its packets come by, which it cannot forge. The node's own have zero.
 #[inline(always)]
-pub fn holder(generation: u32) -> u32 {
-    generation % HOLDERS
+pub fn holder(arrived_by: u32) -> u32 {
+    1 + arrived_by % (HOLDERS - 1)
 }
 
 /// Spare slots let a few random probes find a free one even when the table is at its limit.
@@ -227,9 +228,10 @@ mod tests {
         assert_eq!(FORMAT, 1);
         assert_eq!(
             offsets!(Flow: state expires exit_ifindex delivery sent received out back last_ack fin_end
-                original translated next_hop origin route exit opened first_sequence),
+                original translated next_hop origin route exit opened first_sequence holder),
             [
-                0, 8, 16, 20, 21, 22, 24, 40, 56, 60, 64, 104, 144, 160, 184, 192, 200, 208, 224
+                0, 8, 16, 20, 21, 22, 24, 40, 56, 60, 64, 104, 144, 160, 184, 192, 200, 208, 212,
+                224
             ]
         );
         assert_eq!(

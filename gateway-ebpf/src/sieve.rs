@@ -10,7 +10,7 @@ const FIRST_LABEL: u32 = 2 << 16;
 const LABELS: u32 = 4096;
 const FIRST_DEVICE: u32 = FIRST_LABEL + LABELS;
 const DEVICES: u32 = 4096;
-pub const WORDS: u32 = (FIRST_DEVICE + DEVICES) / 64;
+pub const WORDS: usize = (FIRST_DEVICE + DEVICES).next_power_of_two() as usize / 64;
 
 /// Set for a /16 that has a prefix in `DESTINATIONS`, or the destination of a flow, open or ended.
 #[inline(always)]
@@ -33,7 +33,8 @@ pub fn blocks_of(prefix: &Prefix) -> Range<u32> {
 /// The arguments are the label's length and the two bytes that follow that on the wire.
 #[inline(always)]
 pub fn label(len: u8, first: u8, second: u8) -> u32 {
-    let second = if len > 1 { second } else { 0 };
+    // Zero for a label of one byte, with no branch.
+    let second = second & (1u32.wrapping_sub(len.into()) >> 8) as u8;
     let any_case = u32::from_le_bytes([len, first | 0x20, second | 0x20, 0]);
     FIRST_LABEL + (any_case.wrapping_mul(0x9e37_79b1) >> (32 - LABELS.ilog2()))
 }
@@ -71,7 +72,7 @@ mod tests {
             assert_eq!(own, [0x644d, 0x1_fd7a][usize::from(family)]);
             for len in 0..=32 {
                 let bits = blocks_of(&Prefix::new(0, address, len));
-                for block in 0..WORDS * 64 {
+                for block in 0..WORDS as u32 * 64 {
                     let is_inside = (block ^ own) >> 16u8.saturating_sub(len) == 0;
                     assert_eq!(bits.contains(&block), is_inside, "{address}/{len}");
                 }

@@ -22,7 +22,7 @@ pub struct Files {
 impl Files {
     /// Adds what `stream` holds, under the name `path`. Waits for its end.
     pub fn add_stream(&mut self, path: &Path, stream: impl Read) {
-        self.add(path, read_text(stream));
+        self.add(path, read_text(stream, 0));
     }
 
     /// With no last good versions. Given byway's `namespace`, ConfigMaps of others are teams'.
@@ -96,11 +96,11 @@ fn read_file(path: &Path) -> Result<String, String> {
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(path);
-    read_text(file.map_err(explain)?)
+    read_text(file.map_err(explain)?, metadata.len() as usize)
 }
 
-fn read_text(stream: impl Read) -> Result<String, String> {
-    let mut bytes = Vec::new();
+fn read_text(stream: impl Read, likely_len: usize) -> Result<String, String> {
+    let mut bytes = Vec::with_capacity(likely_len);
     stream
         .take(MAX_SOURCE_BYTES as u64 + 1)
         .read_to_end(&mut bytes)

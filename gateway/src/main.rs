@@ -12,6 +12,7 @@ mod doctor;
 mod exits;
 mod file_watch;
 mod files;
+mod heap;
 mod keys;
 mod kube;
 mod net;

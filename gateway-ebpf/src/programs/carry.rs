@@ -54,7 +54,7 @@ pub fn send(skb: Skb, work: &mut Work, hops: u8) -> Outcome {
     if work.packet.has_flag(tcp::FIN) {
         flow.fin_end = work.packet.sequence_end(skb);
     }
-    flows::refresh(flow);
+    flows::refresh(flow, work.now);
     if flow.delivery == delivery::IN_PLACE {
         skb.set_note(note::JUDGED);
     } else {

@@ -12,13 +12,8 @@ use crate::{
 
 #[inline(always)]
 pub fn is_knock(packet: &Packet) -> bool {
-    packet.is_syn() && is_at(packet.tuple.destination_port)
-}
-
-#[inline(always)]
-pub fn is_at(port: u16) -> bool {
-    let door = setting!(door_port);
-    door != 0 && (port == door || port == DOOR_SERVICE_PORT)
+    let (door, dialled) = (setting!(door_port), packet.tuple.destination_port);
+    door != 0 && packet.is_syn() && (dialled == door || dialled == DOOR_SERVICE_PORT)
 }
 
 #[inline(never)]

@@ -14,7 +14,7 @@ use crate::{
         setting,
     },
     packet::{Kind, Packet},
-    ports,
+    ports, recent,
     skb::{Skb, repeat},
     strays, verdict,
     work::{self, NO_SLOT, Work},
@@ -41,7 +41,11 @@ pub fn of_packet(work: &mut Work, side: u8) -> Option<&'static mut Flow> {
         work.key = work.quoted.tuple.reversed(side);
         return find(&work.key, &mut work.slot);
     }
-    find(&work.packet.tuple, &mut work.slot)
+    recent::recall(work, side).or_else(|| {
+        let flow = find(&work.packet.tuple, &mut work.slot)?;
+        recent::note(work);
+        Some(flow)
+    })
 }
 
 /// The flow under `key`, unless it has expired. Its place goes into `found_at`.
@@ -94,7 +98,7 @@ pub fn forget_ended(packet: &Packet) {
 
 /// Puts off the flow's expiry, by as long as its phase allows.
 #[inline(always)]
-pub fn refresh(flow: &mut Flow) {
+pub fn refresh(flow: &mut Flow, now: u64) {
     let seconds = match (flow.original.protocol, flow.phase()) {
         (protocol::TCP, Phase::Open) => setting!(tcp_idle_seconds),
         (protocol::TCP, Phase::Closing) => setting!(tcp_idle_seconds).min(3600),
@@ -106,25 +110,31 @@ pub fn refresh(flow: &mut Flow) {
         (protocol::UDP, Phase::Open) => setting!(udp_idle_seconds),
         _ => setting!(udp_idle_seconds).min(30),
     };
-    flow.expires = now() + u64::from(seconds) * SECOND;
+    flow.expires = now + u64::from(seconds) * SECOND;
 }
 
 /// Makes `work.draft` a live flow with a source port of its own, and leaves its place in `work.slot`.
 #[inline(never)]
 pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     // What holds the key belongs to an earlier pod or connection, unless another CPU has just made it.
-    if let Some(holder) = find(&work.draft.original, &mut work.slot) {
-        if is_same_connection(holder, work) {
+    if let Some(earlier) = find(&work.draft.original, &mut work.slot) {
+        if is_same_connection(earlier, work) {
             return Ok(());
         }
-        release(holder, work.slot);
+        release(earlier, work.slot);
     }
+    // Behind a bridge, only the ticket says which port it was.
+    work.draft.holder = holder(if work.has_ticket {
+        work.ticket.origin.ifindex
+    } else {
+        skb.ingress_ifindex()
+    });
     work.slot = NO_SLOT;
     repeat(SLOT_PROBES, &mut &mut *work, probe_slot);
     let flow = at(work.slot).ok_or_else(why_no_slot)?;
 
     work.draft.state = slot::BUSY;
-    work.draft.flags = flag::END_IS_TOLD | flag::IS_HELD;
+    work.draft.flags = flag::END_IS_TOLD;
     work.draft.opened = now();
     work.draft.first_sequence = work.packet.transport.sequence;
     work.draft.expires = work.draft.opened + SECOND;
@@ -140,8 +150,8 @@ pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
         .is_err()
     {
         release(flow, work.slot);
-        let holder = find(&work.draft.original, &mut work.slot).ok_or(Reason::TableFull)?;
-        return if is_same_connection(holder, work) {
+        let rival = find(&work.draft.original, &mut work.slot).ok_or(Reason::TableFull)?;
+        return if is_same_connection(rival, work) {
             Ok(())
         } else {
             Err(Reason::TableFull)
@@ -189,7 +199,7 @@ fn table() -> Option<&'static mut FlowTable> {
 /// The number of flows that the sender of `flow` has.
 #[inline(always)]
 fn holding(flow: &Flow) -> Option<&'static mut u64> {
-    entry(HOLDINGS.get_ptr_mut(holder(flow.origin.generation)))
+    entry(HOLDINGS.get_ptr_mut(flow.holder))
 }
 
 #[inline(always)]
@@ -232,7 +242,7 @@ pub fn release(flow: &mut Flow, slot: u32) {
         atomic::add(&mut counters.back.packets, flow.back.packets);
         atomic::add(&mut counters.back.bytes, flow.back.bytes);
     }
-    if let Some(held) = holding(flow).filter(|_| flow.flags & flag::IS_HELD != 0) {
+    if let Some(held) = holding(flow) {
         atomic::add(held, 1u64.wrapping_neg());
     }
     if let Some(table) = table() {

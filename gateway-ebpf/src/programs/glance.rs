@@ -1,76 +1,152 @@
 //! Letting most packets that no route matches go on after a look at their headers and at `SIEVE`.
 //!
-//! Every packet of the node pays for this, so it calls no helper and writes no memory. Each function
-//! is true only where the hook's full path would do nothing; in any doubt, that path decides.
+//! Every packet of the node pays for this, so it calls no helper, writes no memory and seldom jumps.
+//! Each function is true only where the hook's full path would do nothing; in any doubt, that path decides.
 
 use byway_ebpf::{
     address::{family, protocol},
     dns::PORT,
+    relay::DOOR_SERVICE_PORT,
     sieve,
 };
 
 use crate::{
     dns::servers,
-    door,
-    maps::{is_in_sieve, setting},
+    likely::{equal, unequal},
+    maps::{setting, sieve_bit},
     packet::{DONT_FRAGMENT, tcp},
-    skb::{ETHERNET_LEN, Skb},
+    skb::{ETHERNET_LEN, ETHERTYPE_V4, ETHERTYPE_V6, Skb, note},
 };
 
+const DNS: u64 = PORT as u64;
 const MOST_LABELS: u32 = 12;
 /// UDP's, and that of DNS.
 const QUERY_HEADERS_LEN: u32 = 8 + 12;
 
-/// A TCP or UDP packet in an Ethernet frame, with no IP option, and not a fragment.
+/// A TCP or UDP packet in an Ethernet frame, with no IP option and no note, and not a fragment.
 struct Glance {
     source_block: u32,
     destination_block: u32,
-    source_port: u16,
-    destination_port: u16,
-    is_tcp: bool,
+    source_port: u64,
+    destination_port: u64,
+    /// One or zero.
+    is_udp: u64,
     /// Of TCP. In UDP they are some byte of the data.
     flags: u8,
     l4: u32,
 }
 
 #[inline(always)]
-fn glance(skb: Skb) -> Option<Glance> {
-    let family = skb.family();
-    let (protocol, source, destination, header_len) = if family == family::V4 {
-        let ip = skb.window::<20>(ETHERNET_LEN)?;
-        if ip.byte::<0>() != 0x45 || ip.number::<6>() & (DONT_FRAGMENT - 1) != 0 {
-            return None;
-        }
-        (ip.byte::<9>(), ip.number::<12>(), ip.number::<16>(), 20)
-    } else {
-        let ip = skb.window::<40>(ETHERNET_LEN)?;
-        (ip.byte::<6>(), ip.number::<8>(), ip.number::<24>(), 40)
-    };
-    let l4 = ETHERNET_LEN + header_len;
-    let transport = skb.window::<14>(l4)?;
-    matches!(protocol, protocol::TCP | protocol::UDP).then(|| Glance {
-        source_block: sieve::block(family, source),
-        destination_block: sieve::block(family, destination),
-        source_port: transport.number::<0>(),
-        destination_port: transport.number::<2>(),
-        is_tcp: protocol == protocol::TCP,
-        flags: transport.byte::<13>(),
-        l4,
-    })
+pub fn passes_from_pod(skb: Skb) -> bool {
+    glance(
+        skb,
+        #[inline(always)]
+        |it| {
+            let door = setting!(door_port);
+            let misses_door = || {
+                unequal(it.destination_port, door.into())
+                    && unequal(it.destination_port, DOOR_SERVICE_PORT.into())
+            };
+            equal(sieve_bit(it.destination_block), 0)
+                && (door == 0 || misses_door())
+                && (unequal(it.source_port, DNS) || (it.is_udp != 0 && servers::was_just_seen(skb)))
+                && (unequal(it.destination_port, DNS)
+                    || (it.is_udp != 0 && asks_for_no_routed_name(skb, it.l4)))
+        },
+    )
 }
 
 #[inline(always)]
-pub fn passes_from_pod(skb: Skb) -> bool {
-    let Some(packet) = glance(skb).filter(|packet| !is_in_sieve(packet.destination_block)) else {
+pub fn passes_to_pod(skb: Skb) -> bool {
+    glance(
+        skb,
+        #[inline(always)]
+        |it| {
+            equal(sieve_bit(it.source_block) & it.is_udp, 0)
+                && unequal(it.source_port, setting!(agent_port).into())
+                && (unequal(it.destination_port, DNS) || servers::was_just_seen(skb))
+        },
+    )
+}
+
+#[inline(always)]
+pub fn passes_to_net(skb: Skb) -> bool {
+    glance(
+        skb,
+        #[inline(always)]
+        |it| {
+            let is_reset = u64::from(it.flags / tcp::RST) & !it.is_udp & 1;
+            equal(
+                sieve_bit(sieve::device(skb.ifindex())) | sieve_bit(it.destination_block),
+                0,
+            ) && ((equal(is_reset, 0) && unequal(it.destination_port, DNS))
+                || skb.ingress_ifindex() != 0)
+        },
+    )
+}
+
+#[inline(always)]
+pub fn passes_from_net(skb: Skb) -> bool {
+    glance(
+        skb,
+        #[inline(always)]
+        |it| {
+            equal(
+                sieve_bit(sieve::device(skb.ifindex())) | sieve_bit(it.source_block) & it.is_udp,
+                0,
+            )
+        },
+    )
+}
+
+#[inline(always)]
+fn glance(skb: Skb, passes: impl Fn(Glance) -> bool) -> bool {
+    let ethertype = skb.ethertype().into();
+    if !equal((skb.note() & !0xff).into(), note::NONE.into()) {
+        return false;
+    }
+    if equal(ethertype, ETHERTYPE_V4.to_be().into()) {
+        let Some(ip) = skb.window::<20>(ETHERNET_LEN) else {
+            return false;
+        };
+        let oddities = u16::from(ip.byte::<0>() ^ 0x45) | ip.number::<6>() & (DONT_FRAGMENT - 1);
+        let blocks = [ip.number::<12>(), ip.number::<16>()].map(|it| sieve::block(family::V4, it));
+        equal(oddities.into(), 0) && transport(skb, ip.byte::<9>(), blocks, 20, &passes)
+    } else if equal(ethertype, ETHERTYPE_V6.to_be().into()) {
+        let Some(ip) = skb.window::<40>(ETHERNET_LEN) else {
+            return false;
+        };
+        let blocks = [ip.number::<8>(), ip.number::<24>()].map(|it| sieve::block(family::V6, it));
+        transport(skb, ip.byte::<6>(), blocks, 40, &passes)
+    } else {
+        false
+    }
+}
+
+#[inline(always)]
+fn transport(
+    skb: Skb,
+    protocol: u8,
+    blocks: [u32; 2],
+    ip_header_len: u32,
+    passes: &impl Fn(Glance) -> bool,
+) -> bool {
+    let (l4, [source_block, destination_block]) = (ETHERNET_LEN + ip_header_len, blocks);
+    let Some(header) = skb.window::<14>(l4) else {
         return false;
     };
-    if packet.is_tcp {
-        return packet.source_port != PORT
-            && packet.destination_port != PORT
-            && !(packet.flags & tcp::SYN != 0 && door::is_at(packet.destination_port));
-    }
-    (packet.source_port != PORT || servers::was_just_seen(skb))
-        && (packet.destination_port != PORT || asks_for_no_routed_name(skb, packet.l4))
+    let is_udp = u64::from(protocol >> 4 & 1);
+    let expected = u64::from(protocol::TCP) + is_udp * u64::from(protocol::UDP - protocol::TCP);
+    equal(protocol.into(), expected)
+        && passes(Glance {
+            source_block,
+            destination_block,
+            source_port: header.number::<0>().into(),
+            destination_port: header.number::<2>().into(),
+            is_udp,
+            flags: header.byte::<13>(),
+            l4,
+        })
 }
 
 #[inline(always)]
@@ -81,50 +157,16 @@ fn asks_for_no_routed_name(skb: Skb, l4: u32) -> bool {
             return false;
         };
         let len = label.byte::<0>();
-        if len == 0 {
+        if !unequal(len.into(), 0) {
             return true;
         }
-        if is_in_sieve(sieve::label(len, label.byte::<1>(), label.byte::<2>())) {
+        if !equal(
+            sieve_bit(sieve::label(len, label.byte::<1>(), label.byte::<2>())),
+            0,
+        ) {
             return false;
         }
         at += 1 + u32::from(len);
     }
     false
-}
-
-#[inline(always)]
-pub fn passes_to_pod(skb: Skb) -> bool {
-    glance(skb).is_some_and(|packet| {
-        if packet.is_tcp {
-            return packet.source_port != setting!(agent_port);
-        }
-        !is_in_sieve(packet.source_block)
-            && (packet.destination_port != PORT || servers::was_just_seen(skb))
-    })
-}
-
-#[inline(always)]
-pub fn passes_to_net(skb: Skb) -> bool {
-    at_plain_uplink(skb).is_some_and(|packet| {
-        let may_need_more = if packet.is_tcp {
-            packet.flags & tcp::RST != 0
-        } else {
-            packet.destination_port == PORT
-        };
-        let is_the_nodes = skb.ingress_ifindex() == 0;
-        !(is_in_sieve(packet.destination_block) || may_need_more && is_the_nodes)
-    })
-}
-
-#[inline(always)]
-pub fn passes_from_net(skb: Skb) -> bool {
-    at_plain_uplink(skb).is_some_and(|packet| packet.is_tcp || !is_in_sieve(packet.source_block))
-}
-
-#[inline(always)]
-fn at_plain_uplink(skb: Skb) -> Option<Glance> {
-    if is_in_sieve(sieve::device(skb.ifindex())) {
-        return None;
-    }
-    glance(skb)
 }

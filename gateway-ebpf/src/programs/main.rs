@@ -1,7 +1,7 @@
 //! byway's tc programs. ARCHITECTURE.md draws the path that a packet takes through them.
 #![no_std]
 #![no_main]
-#![feature(asm_experimental_arch)]
+#![feature(asm_experimental_arch, stmt_expr_attributes)]
 #![expect(
     clippy::needless_borrows_for_generic_args,
     reason = "a key passed by value is copied to the 512-byte stack"
@@ -20,12 +20,14 @@ mod fragments;
 mod glance;
 mod inbound;
 mod journal;
+mod likely;
 mod maps;
 mod mss;
 mod observe;
 mod packet;
 mod pod;
 mod ports;
+mod recent;
 mod reply;
 mod rewrite;
 mod route;
@@ -40,7 +42,7 @@ mod work;
 use aya_ebpf::{macros::classifier, programs::TcContext};
 
 use crate::{
-    skb::Skb,
+    skb::{Skb, note},
     verdict::{Hook, NEXT, Outcome, conclude},
     work::Work,
 };
@@ -48,34 +50,38 @@ use crate::{
 /// Ingress of a pod's interface.
 #[classifier]
 fn byway_from_pod(context: TcContext) -> i32 {
-    let skb = Skb::from(&context);
-    skb.clear_foreign_note();
-    run(skb, Hook::Pod, glance::passes_from_pod, pod::from_pod)
+    hook(&context, glance::passes_from_pod, |skb| {
+        skb.clear_foreign_note();
+        run(skb, Hook::Pod, pod::from_pod)
+    })
 }
 
 /// Egress of a pod's interface.
 #[classifier]
 fn byway_to_pod(context: TcContext) -> i32 {
-    let skb = Skb::from(&context);
-    run(skb, Hook::ToPod, glance::passes_to_pod, pod::to_pod)
+    hook(&context, glance::passes_to_pod, |skb| {
+        run(skb, Hook::ToPod, pod::to_pod)
+    })
 }
 
 /// Egress of every uplink and exit.
 #[classifier]
 fn byway_to_net(context: TcContext) -> i32 {
-    let skb = Skb::from(&context);
-    match uplink::already_judged(skb) {
-        Some(verdict) => verdict,
-        None => run(skb, Hook::Uplink, glance::passes_to_net, uplink::to_net),
+    if !likely::unequal(Skb::from(&context).note().into(), note::JUDGED.into()) {
+        return NEXT;
     }
+    hook(&context, glance::passes_to_net, |skb| {
+        uplink::already_judged(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
+    })
 }
 
 /// Ingress of every uplink and exit.
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
-    let skb = Skb::from(&context);
-    skb.clear_foreign_note();
-    run(skb, Hook::Reply, glance::passes_from_net, reply::from_net)
+    hook(&context, glance::passes_from_net, |skb| {
+        skb.clear_foreign_note();
+        run(skb, Hook::Reply, reply::from_net)
+    })
 }
 
 /// Never attached: the agent runs it.
@@ -85,16 +91,23 @@ fn byway_control(context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn run(
-    skb: Skb,
-    hook: Hook,
-    passes: fn(Skb) -> bool,
-    handle: fn(Skb, &mut Work) -> Outcome,
-) -> i32 {
-    if !skb.is_ip() || passes(skb) {
-        return NEXT;
+fn hook(context: &TcContext, passes: fn(Skb) -> bool, full_path: impl Fn(Skb) -> i32) -> i32 {
+    /// Apart, so that the glance is a few lines of cache and saves no registers.
+    #[inline(never)]
+    fn apart(skb: Skb, full_path: impl Fn(Skb) -> i32) -> i32 {
+        full_path(skb)
     }
-    let Some(work) = Work::for_hook() else {
+    let skb = Skb::from(context);
+    if passes(skb) {
+        NEXT
+    } else {
+        apart(skb, full_path)
+    }
+}
+
+#[inline(always)]
+fn run(skb: Skb, hook: Hook, handle: fn(Skb, &mut Work) -> Outcome) -> i32 {
+    let Some(work) = skb.is_ip().then(Work::for_hook).flatten() else {
         return NEXT;
     };
     let outcome = handle(skb, work);

@@ -28,7 +28,7 @@ use crate::{
     fragments::{Datagram, Fate},
     ports::NodePort,
     ticket::Ticket,
-    work::Work,
+    work::{self, Work},
 };
 
 #[unsafe(no_mangle)]
@@ -70,8 +70,10 @@ pub static FLOW_INDEX: HashMap<Tuple, u32> = HashMap::with_max_entries(1, 0);
 // Derived: each agent fills a set of its own.
 #[map]
 static DESTINATIONS: LpmTrie<[u8; 20], Destination> = LpmTrie::with_max_entries(1 << 22, 0);
-#[map]
-static SIEVE: Array<u64> = Array::with_max_entries(sieve::WORDS, 0);
+/// A section of its own becomes a map with one value, which the programs address with no lookup.
+#[unsafe(link_section = ".data.sieve")]
+#[unsafe(no_mangle)]
+static mut SIEVE: [u64; sieve::WORDS] = [0; sieve::WORDS];
 #[map]
 static RULES: LpmTrie<[u8; 12], Rule> = LpmTrie::with_max_entries(1 << 22, 0);
 #[map]
@@ -184,9 +186,16 @@ pub fn pattern(key: &NameKey) -> Option<&'static Pattern> {
     longest_match(&PATTERNS, key)
 }
 
+/// One or zero.
 #[inline(always)]
-pub fn is_in_sieve(bit: u32) -> bool {
-    entry(SIEVE.get_ptr_mut(bit / 64)).is_none_or(|word| *word >> (bit % 64) & 1 != 0)
+pub fn sieve_bit(bit: u32) -> u64 {
+    let word = (&raw const SIEVE).cast::<u64>();
+    // SAFETY: the index is reduced to the array's length. The read is volatile because the agent writes.
+    let word = unsafe {
+        word.add(work::index_below::<{ sieve::WORDS }>(bit / 64))
+            .read_volatile()
+    };
+    word >> (bit % 64) & 1
 }
 
 pub const SECOND: u64 = 1_000_000_000;

@@ -66,7 +66,7 @@ fn hand_back(skb: Skb, work: &mut Work, flow: &mut Flow) -> Outcome {
     {
         flow.received |= seen::FIN_ACK;
     }
-    flows::refresh(flow);
+    flows::refresh(flow, work.now);
     if packet.has_flag(tcp::SYN) {
         work.mtu = skb.mtu_of(skb.ifindex()).unwrap_or(u32::MAX);
     }

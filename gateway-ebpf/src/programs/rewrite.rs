@@ -68,6 +68,10 @@ pub fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<()
         .plus_address(target.source)
         .plus_address(target.destination)
         .word();
+    let has_ports = matches!(packet.kind, Kind::Tcp | Kind::Udp);
+    let ports = [target.source_port.to_be(), target.destination_port.to_be()];
+    // Then one helper call writes both headers.
+    let ports_follow = has_ports && packet.l4 == packet.l3 + 20;
     if packet.is_v4() {
         let header = &packet.ipv4;
         let before = u16::from_ne_bytes([packet.ttl, header.protocol]);
@@ -77,10 +81,18 @@ pub fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<()
             .minus(before.into())
             .plus(after.into());
         let first = bytemuck::must_cast([after, change.applied_to(header.checksum)]);
-        skb.store(
-            packet.l3 + 8,
-            &[first, target.source.v4(), target.destination.v4()],
-        )?;
+        let words = [
+            first,
+            target.source.v4(),
+            target.destination.v4(),
+            bytemuck::must_cast(ports),
+        ];
+        let [up_to_ports @ .., _] = &words;
+        if ports_follow {
+            skb.store(packet.l3 + 8, &words)?;
+        } else {
+            skb.store(packet.l3 + 8, up_to_ports)?;
+        }
     } else {
         let tuple = bytemuck::must_cast_ref::<_, [u64; 5]>(target);
         let both = tuple
@@ -96,11 +108,9 @@ pub fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<()
         Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => (packet.l4 + 2, 0),
         Kind::LaterFragment | Kind::Other => return Ok(()),
     };
-    let has_ports = matches!(packet.kind, Kind::Tcp | Kind::Udp);
-    let ports = [target.source_port.to_be(), target.destination_port.to_be()];
-    if has_ports {
+    if has_ports && !ports_follow {
         skb.store(packet.l4, &ports)?;
-    } else if packet.kind != Kind::IcmpError {
+    } else if matches!(packet.kind, Kind::EchoRequest | Kind::EchoReply) {
         skb.store(packet.l4 + 4, &(ports[0] | ports[1]))?;
     }
     // A quoted TCP header may end before its checksum.

@@ -23,7 +23,7 @@ use crate::{
 #[inline(always)]
 pub fn covers(work: &mut Work, address: Address) -> bool {
     work.destination = Destination::default();
-    if !maps::is_in_sieve(sieve::block_of(work.packet.tuple.family, address)) {
+    if maps::sieve_bit(sieve::block_of(work.packet.tuple.family, address)) == 0 {
         return false;
     }
     work.prefix = Prefix::host(0, work.packet.tuple.family, address);

@@ -14,9 +14,11 @@ use byway_ebpf::{
     reason::Reason,
 };
 
+use crate::{likely, work};
+
 pub const ETHERNET_LEN: u32 = 14;
-const ETHERTYPE_V4: u16 = 0x0800;
-const ETHERTYPE_V6: u16 = 0x86dd;
+pub const ETHERTYPE_V4: u16 = 0x0800;
+pub const ETHERTYPE_V6: u16 = 0x86dd;
 
 /// Notes to our own later hooks, kept in `tc_index`. They avoid its low byte, which Cilium uses.
 pub mod note {
@@ -64,7 +66,7 @@ impl<const LEN: usize> Window<LEN> {
                 wire = lateout(reg) wire,
                 start = in(reg) self.0,
                 at = const AT,
-                options(readonly, nostack, pure),
+                options(readonly, nostack),
             );
         }
         u16::from_be(wire as u16)
@@ -123,6 +125,7 @@ impl Skb {
         ifindex: ifindex,
         ingress_ifindex: ingress_ifindex,
         hash: hash,
+        packet_type: pkt_type,
         gso_size: gso_size,
         note: tc_index,
         ethertype: protocol,
@@ -179,22 +182,24 @@ impl Skb {
     /// It serves until the packet is changed.
     #[inline(always)]
     pub fn window<const LEN: usize>(self, offset: u32) -> Option<Window<LEN>> {
-        let start: *const u8;
+        if offset > 255 {
+            return None;
+        }
+        let offset = work::byte_index(offset);
+        let (start, limit, end): (*const u8, u64, u64);
         // SAFETY: it only reads the context, which is valid while the program runs. The compiler
         // would reshape this check into one from which the verifier learns nothing.
         unsafe {
             core::arch::asm!(
-                "if {offset} > 255 goto +6",
                 "{start} = *(u32 *)({skb} + {data})",
                 "{start} += {offset}",
-                "{offset} = {start}",
-                "{offset} += {len}",
+                "{limit} = {start}",
+                "{limit} += {len}",
                 "{end} = *(u32 *)({skb} + {data_end})",
-                "if {offset} <= {end} goto +1",
-                "{start} = 0",
-                offset = inout(reg) u64::from(offset) => _,
+                offset = in(reg) offset,
                 start = out(reg) start,
-                end = out(reg) _,
+                limit = out(reg) limit,
+                end = out(reg) end,
                 skb = in(reg) self.0,
                 data = const offset_of!(__sk_buff, data),
                 data_end = const offset_of!(__sk_buff, data_end),
@@ -202,7 +207,7 @@ impl Skb {
                 options(readonly, nostack),
             );
         }
-        (!start.is_null()).then_some(Window(start))
+        likely::at_most(limit, end).then_some(Window(start))
     }
 
     /// As [`load`](Self::load), with no helper call if the bytes lie in the packet's linear part.
@@ -390,7 +395,9 @@ impl Skb {
     #[inline(always)]
     pub fn redirect_to_peer(self, ifindex: u32) {
         // On a bridge port the packet is typed as for another host, and the pod would drop it.
-        call!(bpf_skb_change_type(self, 0));
+        if self.packet_type() != 0 {
+            call!(bpf_skb_change_type(self, 0));
+        }
         // SAFETY: the helper takes only numbers.
         unsafe { helpers::bpf_redirect_peer(ifindex, 0) };
     }

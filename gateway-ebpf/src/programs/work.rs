@@ -13,8 +13,9 @@ use byway_ebpf::{
 use crate::{
     answer::Buffer,
     dns::Query,
-    maps::{WORK, entry},
+    maps::{WORK, entry, now},
     packet::Packet,
+    recent::Recent,
     ticket::Ticket,
 };
 
@@ -46,6 +47,10 @@ pub struct Work {
     pub has_ticket: bool,
     /// For a too-big error.
     pub mtu: u32,
+    /// When the packet came.
+    pub now: u64,
+    /// Outlasts the packet.
+    pub recent: Recent,
     pub buffer: Buffer,
     pub query: Query,
 }
@@ -55,6 +60,7 @@ impl Work {
     pub fn for_hook() -> Option<&'static mut Self> {
         let work = Self::of_last_hook()?;
         work.route = 0;
+        work.now = now();
         work.slot = NO_SLOT;
         (work.is_carried, work.has_ticket) = (false, false);
         work.packet.forget();
@@ -94,16 +100,23 @@ pub fn clear<T: Pod>(value: &mut T) {
     }
 }
 
-/// An index into 256 bytes. The compiler would drop a plain mask where it knows more than the verifier.
+/// An index into 256 bytes.
 #[inline(always)]
 pub fn byte_index(value: u32) -> usize {
-    let mut index = u64::from(value);
+    index_below::<256>(value)
+}
+
+/// The low bits of `value`. The compiler would drop a plain mask where it knows more than the verifier.
+#[inline(always)]
+pub fn index_below<const LEN: usize>(value: u32) -> usize {
+    const { assert!(LEN.is_power_of_two()) };
+    let mut index = value as usize;
     // SAFETY: it only masks one register, after which the assertion holds.
     unsafe {
-        core::arch::asm!("{0} &= 255", inout(reg) index, options(nomem, nostack, pure));
-        core::hint::assert_unchecked(index < 256);
+        core::arch::asm!("{0} &= {1}", inout(reg) index, const LEN - 1, options(nomem, nostack, pure));
+        core::hint::assert_unchecked(index < LEN);
     }
-    index as usize
+    index
 }
 
 /// Reads a value back from the map, so that the verifier forgets by which path it was written.

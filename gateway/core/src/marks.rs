@@ -29,13 +29,21 @@ struct Level {
     is_cluster: bool,
 }
 
-/// Calls `visit` for each prefix in order, with its routes, the strongest first; whether it is the
-/// cluster's; and what `visit` returned for the prefix that encloses it.
-pub fn walk(
+/// All that decides the coverage of a prefix that one route claims, and that encloses no other.
+#[derive(Clone, Copy, PartialEq)]
+struct Leaf {
+    rank: Rank,
+    is_ipv4: bool,
+    outer: Option<IpNet>,
+}
+
+/// In order, each prefix whose coverage is not that of the one around it. `cover` is given whether a
+/// prefix is IPv4, its routes with the strongest first, and whether it is the cluster's.
+pub fn flatten(
     index: &NameIndex<'_>,
     inputs: &Inputs<'_>,
-    mut visit: impl FnMut(IpNet, &[Member], bool, Coverage) -> Coverage,
-) {
+    mut cover: impl FnMut(bool, &[Member], bool) -> Coverage,
+) -> Vec<(IpNet, Coverage)> {
     let mut levels: Vec<Level> = Vec::new();
     // Each level has the claims that are left after its exceptions, at the end of `claims`.
     let mut claims: Vec<(usize, Rank)> = Vec::new();
@@ -44,11 +52,44 @@ pub fn walk(
     // For each route, the last prefix of which it was a member.
     let mut last_seen = vec![None; index.routes.len()];
 
+    // For each route. A long list is mostly leaves that are all alike.
+    let mut last_leaf: Vec<Option<(Leaf, Coverage)>> = vec![None; index.routes.len()];
+    let all = all_marks(&index.routes, inputs);
+    let mut flat = Vec::with_capacity(all.len());
+
     // The order of prefixes puts each straight after those that enclose it.
-    for marks in all_marks(&index.routes, inputs).chunk_by(|a, b| a.0 == b.0) {
+    let mut by_prefix = all.chunk_by(|a, b| a.0 == b.0).peekable();
+    while let Some(marks) = by_prefix.next() {
         let prefix = marks[0].0;
         while levels.pop_if(|it| !it.prefix.contains(&prefix)).is_some() {}
         let outer = levels.last().copied();
+        let inherited = outer.map(|it| it.coverage).unwrap_or_default();
+        let is_ipv4 = matches!(prefix, IpNet::V4(_));
+        let is_innermost = prefix.prefix_len() == prefix.max_prefix_len()
+            || by_prefix
+                .peek()
+                .is_none_or(|next| !prefix.contains(&next[0].0));
+        let leaf = match *marks {
+            [(_, Mark::Claim(route, rank))] if is_innermost => {
+                let outer = outer.map(|it| it.prefix);
+                Some((
+                    route as usize,
+                    Leaf {
+                        rank,
+                        is_ipv4,
+                        outer,
+                    },
+                ))
+            }
+            _ => None,
+        };
+        if let Some((route, leaf)) = leaf
+            && let Some((_, coverage)) = last_leaf[route].filter(|last| last.0 == leaf)
+        {
+            flat.extend((coverage != inherited).then_some((prefix, coverage)));
+            continue;
+        }
+
         claims.truncate(outer.map_or(0, |it| it.claims));
         exceptions.truncate(outer.map_or(0, |it| it.exceptions));
         let mut is_protected = outer.is_some_and(|it| it.is_protected);
@@ -79,16 +120,25 @@ pub fn walk(
             own.iter()
                 .filter_map(|&(route, _)| member(route, prefix, index, inputs)),
         );
-        let inherited = outer.map(|it| it.coverage).unwrap_or_default();
+        let coverage = cover(is_ipv4, &members, is_cluster);
+        flat.extend((coverage != inherited).then_some((prefix, coverage)));
+        // What a `to` or a team's `allow` makes of a prefix depends on the prefix itself.
+        let is_plain = |route: &Route| route.to.is_none() && route.team.is_none();
+        if let Some((route, leaf)) = leaf
+            && own.iter().all(|claim| is_plain(index.routes[claim.0]))
+        {
+            last_leaf[route] = Some((leaf, coverage));
+        }
         levels.push(Level {
             prefix,
-            coverage: visit(prefix, &members, is_cluster, inherited),
+            coverage,
             claims: claims.len(),
             exceptions: exceptions.len(),
             is_protected,
             is_cluster,
         });
     }
+    flat
 }
 
 fn all_marks(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Mark)> {
@@ -108,7 +158,13 @@ fn all_marks(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Mark)> {
             .iter()
             .map(|prefix| (prefix.trunc(), Mark::Cluster)),
     );
-    marks.sort_by_key(|(prefix, _)| *prefix);
+    // Comparing numbers is much the faster, and they settle the order of IPv4.
+    marks.sort_by_cached_key(|(prefix, _)| match prefix {
+        IpNet::V4(net) => u64::from(net.addr().to_bits()) << 8 | u64::from(net.prefix_len()),
+        IpNet::V6(_) => u64::MAX,
+    });
+    let first_of_ipv6 = marks.partition_point(|(prefix, _)| prefix.addr().is_ipv4());
+    marks[first_of_ipv6..].sort_unstable_by_key(|(prefix, _)| *prefix);
     marks
 }
 

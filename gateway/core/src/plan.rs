@@ -101,13 +101,11 @@ impl Plan {
         let mut plan = Self::default();
         // For IPv6, then for IPv4.
         let mut known_groups: [HashMap<Vec<Member>, usize>; 2] = Default::default();
-        let mut destinations = Vec::new();
-        marks::walk(&index, inputs, |prefix, members, is_cluster, inherited| {
+        let destinations = marks::flatten(&index, inputs, |is_ipv4, members, is_cluster| {
             let is_selective = members.iter().any(|member| {
                 let route = routes[member.route];
                 route.from.tells_pods_apart() || route.mode == Mode::Observe
             });
-            let is_ipv4 = prefix.addr().is_ipv4();
             let known = &mut known_groups[usize::from(is_ipv4)];
             let group = (!members.is_empty()).then(|| {
                 known.get(members).copied().unwrap_or_else(|| {
@@ -119,14 +117,10 @@ impl Plan {
                 })
             });
             // A Service in the cluster's ranges may lead to a routed address.
-            let coverage = Coverage {
+            Coverage {
                 group,
                 identify: is_selective || (is_cluster && any_selective),
-            };
-            if coverage != inherited {
-                destinations.push((prefix, coverage));
             }
-            coverage
         });
         plan.destinations = destinations.into_iter().collect();
         stand_ins::add(&mut plan, &index, inputs);

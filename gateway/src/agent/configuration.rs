@@ -159,6 +159,13 @@ impl Configuration {
         has_changed
     }
 
+    /// Adds the warnings. With many routes that takes a while, so the kernel is served first.
+    pub fn lint(&mut self) {
+        if let Some(problems) = self.loader.lint(&self.config) {
+            self.problems = problems;
+        }
+    }
+
     pub fn store(&mut self, state: &StateDir) -> Result<()> {
         if self.needs_storing {
             state.write(&self.last_good)?;

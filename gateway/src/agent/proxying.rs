@@ -13,13 +13,9 @@ use byway_core::{
     relay::{Directory, Relayed},
 };
 use socket2::{Domain, Socket, Type};
-use tokio::{
-    sync::watch,
-    task::JoinHandle,
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
-use super::{TICK, reconcile::Agent};
+use super::reconcile::Agent;
 use crate::{
     datapath::{FlowTable, Pins},
     proxy::{self, Acceptor, Ledger, Relay},
@@ -104,11 +100,13 @@ pub fn store_ledger(relay: Relay, state: StateDir) -> impl Future<Output = ()> {
     async move {
         loop {
             let ledger = relay.ledger();
-            if ledger != stored && state.write(&ledger).is_ok() {
-                stored = ledger;
+            if ledger != stored {
+                if state.write(&ledger).is_ok() {
+                    stored = ledger;
+                }
+                sleep(BETWEEN_WRITES).await;
             }
-            sleep(BETWEEN_WRITES).await;
-            let _ = timeout(TICK, relay.has_failed()).await;
+            relay.ledger_is_due().await;
         }
     }
 }

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     clock,
     datapath::{Datapath, Hooks, Pins},
+    heap,
     net::Netlink,
     proxy::Relay,
     report::{Report, Setup},
@@ -46,6 +47,7 @@ pub(super) struct Due {
     /// A packet that was in flight during a review may have made a flow by the old tables.
     pub second_review: bool,
     chores: bool,
+    trim: bool,
     pub report: bool,
 }
 
@@ -206,6 +208,7 @@ impl Agent {
             Event::Tick => {
                 self.ticks += 1;
                 self.identities.tick();
+                self.proxying.relay.ask_for_ledger();
                 self.due.chores = true;
                 self.due.tables |= self.exit_health.known.lapse(clock::now());
                 self.due.review |= take(&mut self.due.second_review);
@@ -231,6 +234,10 @@ impl Agent {
             .await
             .err()
             .map(|error| format!("{error:#}"));
+        if self.configuration.is_loaded() {
+            self.configuration.lint();
+            self.cluster.announce(&self.configuration);
+        }
         self.due.report |= failure != self.failure;
         self.failure = failure;
         if self.due.report {
@@ -244,7 +251,6 @@ impl Agent {
         if !self.configuration.is_loaded() {
             return Ok(());
         }
-        self.cluster.announce(&self.configuration);
         self.follow_network(now).await?;
         // An earlier agent's tables may know routes, addresses and pods that this one has yet to learn.
         let has_more_to_learn = || {
@@ -259,6 +265,7 @@ impl Agent {
         self.admit_queries(now);
         if self.due.plan {
             self.compile(now);
+            self.due.trim = true;
         }
         if self.due.counters {
             let routes = self
@@ -352,6 +359,9 @@ impl Agent {
         self.datapath.write(self.tables.tidy(now))?;
         if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             self.datapath.flows.sweep(&self.datapath.control)?;
+            if take(&mut self.due.trim) {
+                heap::trim();
+            }
             // Some problems are such only once they have lasted.
             self.due.report = true;
         }

@@ -17,6 +17,7 @@ use super::{pins::Pins, sys, typed::Plain};
 
 /// Few enough that one run of the control program holds its CPU for well under a millisecond.
 const SLOTS_PER_SWEEP: usize = 8192;
+const IDLE_CALLS_PER_SWEEP: u64 = 4;
 
 pub struct FlowTable {
     header: Array<MapData, Plain<flow::FlowTable>>,
@@ -24,6 +25,8 @@ pub struct FlowTable {
     raw_flows: MapData,
     index: MapData,
     slots: HashMap<MapData, Plain<Tuple>, u32>,
+    /// The number of flows at the last call of `sweep`, and for how many calls it had been that.
+    last_sweep: (u64, u64),
 }
 
 impl FlowTable {
@@ -73,6 +76,7 @@ impl FlowTable {
             index: open_sized::<Tuple, u32>(pins, "FLOW_INDEX")?,
             flows: pins.open("FLOWS")?.try_into()?,
             slots: pins.open("FLOW_INDEX")?.try_into()?,
+            last_sweep: (0, 0),
         })
     }
 
@@ -136,8 +140,17 @@ impl FlowTable {
         Ok(Some(slots))
     }
 
-    pub fn sweep(&self, control: &Control) -> Result<()> {
-        if self.header()?.taken == 0 {
+    /// Frees expired flows. While the number of flows stands still, most calls do nothing.
+    pub fn sweep(&mut self, control: &Control) -> Result<()> {
+        let taken = self.header()?.taken;
+        let (last_taken, idle_calls) = self.last_sweep;
+        let idle_calls = if taken == last_taken {
+            idle_calls + 1
+        } else {
+            0
+        };
+        self.last_sweep = (taken, idle_calls);
+        if taken == 0 || (idle_calls > 1 && idle_calls % IDLE_CALLS_PER_SWEEP != 0) {
             return Ok(());
         }
         (0..self.flows.len())

@@ -7,7 +7,6 @@ use aya::maps::{Array, PerCpuArray};
 use byway_ebpf::{
     address::Tuple,
     dns::{Answer, AnswerKey},
-    flow::holder,
     reason::Reason,
     routing::{
         Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
@@ -38,12 +37,12 @@ impl<'a> Inspector<'a> {
     }
 
     /// How many flows count against a sender's share. An older agent keeps no count.
-    pub fn holding(&self, generation: u32) -> Result<u64> {
+    pub fn holding(&self, holder: u32) -> Result<u64> {
         if !self.0.path("HOLDINGS").exists() {
             return Ok(0);
         }
         let holdings: Array<_, u64> = self.0.open("HOLDINGS")?.try_into()?;
-        Ok(holdings.get(&holder(generation), 0)?)
+        Ok(holdings.get(&holder, 0)?)
     }
 
     pub fn journal(&self) -> Result<Journal> {

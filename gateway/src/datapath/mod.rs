@@ -135,6 +135,9 @@ impl Datapath {
         loader
             .map_max_entries("FLOWS", slots_for(max_flows))
             .map_max_entries("FLOW_INDEX", 2 * max_flows + 64);
+        if options.door_port.is_none() {
+            loader.map_max_entries("KNOCKS", 1);
+        }
         for name in STORED_MAPS.into_iter().chain(KEPT_MAPS) {
             loader.map_pin_path(name, pins.path(name));
         }
@@ -148,7 +151,7 @@ impl Datapath {
             debug_log::forward(&mut ebpf)?;
         }
         let tables = Tables {
-            sieve: Sieve::new(duplicate(&ebpf, "SIEVE")?)?,
+            sieve: Sieve::new(duplicate(&ebpf, ".data.sieve")?)?,
             destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
             rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
             next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
@@ -184,9 +187,9 @@ impl Datapath {
 
     pub fn write(&mut self, writes: Vec<Write>) -> Result<()> {
         self.backlog.extend(writes);
+        self.tables.sieve.prepare_for(&self.backlog)?;
         while let Some(write) = self.backlog.front() {
             let tables = &mut self.tables;
-            tables.sieve.prepare_for(write)?;
             match *write {
                 Write::Rule(key, value) => tables.rules.write(key, value),
                 Write::Destination(key, value) => tables.destinations.write(key, value),

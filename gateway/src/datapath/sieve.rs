@@ -17,62 +17,72 @@ use super::{flow_table::open_sized, pins::Pins, sys};
 
 /// Bits are never cleared: a stale one only costs the full path, until the next agent starts.
 pub struct Sieve {
-    map: Array<MapData, u64>,
-    words: Vec<u64>,
+    map: Array<MapData, [u64; sieve::WORDS]>,
+    words: Box<[u64; sieve::WORDS]>,
+    needs_writing: bool,
 }
 
 impl Sieve {
     pub fn new(map: Map) -> Result<Self> {
         Ok(Self {
             map: map.try_into()?,
-            words: vec![0; sieve::WORDS as usize],
+            words: Box::new([0; sieve::WORDS]),
+            needs_writing: false,
         })
     }
 
-    /// Call it before the write is made.
-    pub fn prepare_for(&mut self, write: &Write) -> Result<()> {
-        match write {
-            Write::Destination(prefix, Some(it)) if *it != Destination::default() => {
-                self.set(sieve::blocks_of(prefix))
+    /// Call it before the writes are made.
+    pub fn prepare_for<'a>(&mut self, writes: impl IntoIterator<Item = &'a Write>) -> Result<()> {
+        for write in writes {
+            match write {
+                Write::Destination(prefix, Some(it)) if *it != Destination::default() => {
+                    self.set(sieve::blocks_of(prefix))
+                }
+                Write::Pattern(name, Some(it)) if it.group != 0 => self.set(sieve::labels_of(name)),
+                Write::Uplink(ifindex, Some(it)) if *it != Uplink::PLAIN => {
+                    let bit = sieve::device(*ifindex);
+                    self.set(bit..bit + 1)
+                }
+                _ => {}
             }
-            Write::Pattern(name, Some(it)) if it.group != 0 => self.set(sieve::labels_of(name)),
-            Write::Uplink(ifindex, Some(it)) if *it != Uplink::PLAIN => {
-                let bit = sieve::device(*ifindex);
-                self.set(bit..bit + 1)
-            }
-            _ => Ok(()),
         }
+        self.write()
     }
 
     /// An earlier agent's flows may have no route any more, and must not go direct for that.
     pub fn take_in_flows(&mut self, pins: &Pins) -> Result<()> {
         // In this order, since a flow moves from the first to the second.
         self.take_in_keys::<u32>(pins, "FLOW_INDEX")?;
-        self.take_in_keys::<u64>(pins, "ENDED")
+        self.take_in_keys::<u64>(pins, "ENDED")?;
+        self.write()
     }
 
     fn take_in_keys<V: Pod>(&mut self, pins: &Pins, name: &str) -> Result<()> {
-        let (map, mut outcome) = (open_sized::<Tuple, V>(pins, name)?, Ok(()));
+        let map = open_sized::<Tuple, V>(pins, name)?;
         let take_in = |key: &Tuple, _: &V| {
-            if key.side != side::REPLY && outcome.is_ok() {
+            if key.side != side::REPLY {
                 let bit = sieve::block_of(key.family, key.destination);
-                outcome = self.set(bit..bit + 1);
+                self.set(bit..bit + 1);
             }
         };
         // SAFETY: `open_sized` has checked the sizes of the key and the value.
-        unsafe { sys::for_each_entry(map.fd().as_fd(), take_in) }?;
-        outcome
+        Ok(unsafe { sys::for_each_entry(map.fd().as_fd(), take_in) }?)
     }
 
     /// `bits` are a power of two in number, and start at a multiple of that.
-    fn set(&mut self, bits: Range<u32>) -> Result<()> {
+    fn set(&mut self, bits: Range<u32>) {
         let mask = u64::MAX >> (64 - bits.len().min(64)) << (bits.start % 64);
-        for index in bits.start / 64..bits.end.div_ceil(64) {
-            let word = &mut self.words[index as usize];
-            if *word & mask != mask {
-                self.map.set(index, *word | mask, 0)?;
-                *word |= mask;
-            }
+        for word in &mut self.words[bits.start as usize / 64..bits.end.div_ceil(64) as usize] {
+            self.needs_writing |= *word & mask != mask;
+            *word |= mask;
+        }
+    }
+
+    /// The kernel copies over the old value, so no packet misses a bit that was set before.
+    fn write(&mut self) -> Result<()> {
+        if self.needs_writing {
+            self.map.set(0, &*self.words, 0)?;
+            self.needs_writing = false;
         }
         Ok(())
     }

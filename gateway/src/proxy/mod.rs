@@ -70,7 +70,7 @@ struct Shared {
     is_stopping: watch::Sender<bool>,
     slots: Slots,
     ledger: Mutex<Ledger>,
-    has_failed: Notify,
+    ledger_due: Notify,
 }
 
 #[derive(Default, PartialEq)]
@@ -103,7 +103,7 @@ impl Relay {
             is_stopping: watch::Sender::default(),
             slots: Slots::default(),
             ledger: Mutex::default(),
-            has_failed: Notify::new(),
+            ledger_due: Notify::new(),
         }));
         let thread = thread::Builder::new().name("relay".to_owned());
         thread.spawn(move || runtime.block_on(future::pending::<()>()))?;
@@ -157,7 +157,7 @@ impl Relay {
             upstream.doubt.notify_one();
         }
         lock(&self.0.ledger).record(attempt, failure, clock::unix_seconds());
-        self.0.has_failed.notify_one();
+        self.ask_for_ledger();
     }
 
     /// Counts on from what the last agent stored.
@@ -173,9 +173,13 @@ impl Relay {
         }
     }
 
-    /// Waits until the ledger has a new failure.
-    pub async fn has_failed(&self) {
-        self.0.has_failed.notified().await;
+    pub fn ask_for_ledger(&self) {
+        self.0.ledger_due.notify_one();
+    }
+
+    /// Waits until the ledger has a new failure, or is asked for.
+    pub async fn ledger_is_due(&self) {
+        self.0.ledger_due.notified().await;
     }
 
     /// Ready once the agent is stopping. Listeners should close then, and idle connections may.

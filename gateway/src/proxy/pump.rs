@@ -1,7 +1,7 @@
 //! Carrying bytes both ways, so that each end sees what the other did: data, a FIN or a reset.
 
 use std::{
-    future::poll_fn,
+    future::{pending, poll_fn},
     io::ErrorKind,
     task::{Context, Poll, ready},
     time::Duration,
@@ -17,6 +17,8 @@ use super::{
     stream::{CHUNK, discard},
 };
 
+/// A connection that outlasts this gets keepalive towards the proxy.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
 /// How long a reset waits for a peer that has stopped reading what came before it.
 const PATIENCE_AFTER_RESET: Duration = Duration::from_millis(500);
 /// The same where the sender had finished in order, so that its data is whole and worth more.
@@ -39,6 +41,11 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
         // A socket that is not being read, for back-pressure or after its FIN, can break too.
         fault = client.broken() => fault,
         fault = upstream.broken() => fault,
+        fault = async {
+            sleep(SHORT_LIFE).await;
+            upstream.keep_alive();
+            pending().await
+        } => fault,
     };
     if let Fault::Broken(end, error) = &fault {
         let (from, to) = match end {

@@ -48,8 +48,13 @@ pub struct Stream {
 
 /// An accepted socket inherits these from its listener.
 pub fn tune(socket: &SockRef<'_>) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&KEEPALIVE)?;
+    tune_for_now(socket)
+}
+
+/// Without keepalive, which takes four system calls that a short connection does not need.
+pub(super) fn tune_for_now(socket: &SockRef<'_>) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
     // An urgent byte would otherwise be lost.
     socket.set_out_of_band_inline(true)?;
     // Even if the agent is killed, a stream that was cut short must not look complete.
@@ -89,6 +94,11 @@ impl Stream {
 
     pub fn tcp(&self) -> &TcpStream {
         &self.socket.0
+    }
+
+    pub(super) fn keep_alive(&self) {
+        // It fails only on a connection that has ended, which its reader learns.
+        let _ = SockRef::from(self.tcp()).set_tcp_keepalive(&KEEPALIVE);
     }
 
     pub(super) fn is_plain(&self) -> bool {

@@ -24,7 +24,7 @@ use tokio::{
 
 use super::{
     Cause, End, Endpoint, Failure, Fault, Hop, Stream, connect, credentials::Credentials, lock,
-    socks, stream::tune,
+    socks, stream::tune_for_now,
 };
 use crate::datapath::OwnSockets;
 
@@ -86,10 +86,13 @@ impl Upstream {
 
     pub async fn hop(self: Arc<Self>, to: Endpoint) -> Result<Hop, Failure> {
         if self.proxy.scheme == Scheme::Socks5 {
-            return Ok(Hop::to_server(self.open(&to).await?, to));
+            let stream = self.open(&to).await?;
+            stream.keep_alive();
+            return Ok(Hop::to_server(stream, to));
         }
         let dialled = self.dial().await;
         let stream = dialled.inspect_err(|failure| self.note(Some(failure)))?;
+        stream.keep_alive();
         Ok(Hop::to_proxy(stream, to, self))
     }
 
@@ -217,7 +220,7 @@ impl Upstream {
             SocketAddr::V4(_) => TcpSocket::new_v4(),
             SocketAddr::V6(_) => TcpSocket::new_v6(),
         }?;
-        tune(&SockRef::from(&socket))?;
+        tune_for_now(&SockRef::from(&socket))?;
         // We speak first, so the handshake's last ACK can go with our request.
         SockRef::from(&socket).set_tcp_quickack(false)?;
         self.own_sockets

@@ -96,8 +96,10 @@ fn a_pod_gets_its_share_and_a_full_table_keeps_the_open_flows() {
     let scene = Scene::new(Routed, Ethernet).flags(&["--max-flows", &ROOM.to_string()]);
     let mut scene = scene.start(&private_route("via: tunnel"));
     let grab = |pod: &Pod| {
+        // Both families count as one.
+        let mut families = Family::BOTH.into_iter().cycle();
         let connect = || {
-            pod.connect(Tcp, PRIVATE.at(V4, PORT))
+            pod.connect(Tcp, PRIVATE.at(families.next()?, PORT))
                 .inspect_err(|it| assert!(is_refusal(it)))
                 .ok()
         };
@@ -147,4 +149,16 @@ fn a_deleted_pods_successor_inherits_no_flow() {
     scene.byway.wait_for_pod(&scene.pod);
     let flow = scene.flow_of(&open().unwrap());
     assert_eq!((flow.path.as_str(), flow.traffic.packets_out), ("fast", 1));
+}
+
+#[test]
+fn a_pods_flows_through_a_service_count_as_its_own() {
+    let scene = Scene::new(Routed, Ethernet).flags(&["--max-flows", "16"]);
+    let scene = scene.start(&private_route("via: tunnel"));
+    add_service(&scene.lab.node, PRIVATE);
+    let connect = |pod: &Pod| pod.connect(Tcp, SERVICE.at(V4, PORT));
+    let _held = [(); 12].map(|()| connect(&scene.pod).unwrap());
+    assert_refused(connect(&scene.pod));
+    assert_refused(scene.pod.connect(Tcp, PRIVATE.at(V4, PORT)));
+    connect(&scene.another_pod()).unwrap();
 }

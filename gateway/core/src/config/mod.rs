@@ -85,15 +85,21 @@ pub fn load_with_services(
     services: &Services,
     last_good: &LastGood,
 ) -> Loaded {
-    Loader::default().load(sources, unreadable, team_sources, services, last_good)
+    let mut loader = Loader::default();
+    let loaded = loader.load(sources, unreadable, team_sources, services, last_good);
+    loader.complete(loaded)
 }
 
 /// For one load after another. It parses only those of the operator's sources that have changed.
 #[derive(Default)]
-pub struct Loader(Memory);
+pub struct Loader {
+    memory: Memory,
+    /// Of the last load, until it is linted.
+    report: Option<Report>,
+}
 
 impl Loader {
-    /// As [`load_with_services`].
+    /// As [`load_with_services`], but without the warnings of [`lint`](Self::lint), which can wait.
     pub fn load(
         &mut self,
         sources: &[Source],
@@ -109,7 +115,21 @@ impl Loader {
             services,
             namespace: None,
         }
-        .load(last_good, &mut self.0)
+        .load(last_good, self)
+    }
+
+    /// All the problems of the last load, which gave `config`. `None` if it has been asked already.
+    pub fn lint(&mut self, config: &Config) -> Option<Vec<Problem>> {
+        let mut report = self.report.take()?;
+        lint::check(config, &mut report);
+        Some(report.into_problems())
+    }
+
+    fn complete(mut self, loaded: Loaded) -> Loaded {
+        Loaded {
+            problems: self.lint(&loaded.config).unwrap_or(loaded.problems),
+            ..loaded
+        }
     }
 }
 
@@ -120,14 +140,16 @@ pub fn load_as_cluster(
     unreadable: &[(Origin, String)],
     namespace: &str,
 ) -> Loaded {
-    Input {
+    let mut loader = Loader::default();
+    let loaded = Input {
         sources,
         unreadable,
         team_sources: &[],
         services: &Services::default(),
         namespace: Some(namespace),
     }
-    .load(&LastGood::default(), &mut Memory::default())
+    .load(&LastGood::default(), &mut loader);
+    loader.complete(loaded)
 }
 
 struct Input<'a> {
@@ -139,24 +161,25 @@ struct Input<'a> {
 }
 
 impl Input<'_> {
-    fn load(&self, last_good: &LastGood, memory: &mut Memory) -> Loaded {
-        let mut loaded = self.load_once(last_good, memory);
+    fn load(&self, last_good: &LastGood, loader: &mut Loader) -> Loaded {
+        let memory = &mut loader.memory;
+        let (mut loaded, report) = self.load_once(last_good, memory);
+        loader.report = Some(report);
         // History differs from node to node, and matters only where there is an error.
         let has_error = loaded
             .problems
             .iter()
             .any(|each| each.severity == Severity::Error);
         if has_error && !loaded.accepted.is_empty() && *last_good != LastGood::default() {
-            loaded.accepted = self.load_once(&LastGood::default(), memory).accepted;
+            loaded.accepted = self.load_once(&LastGood::default(), memory).0.accepted;
         }
         loaded
     }
 
-    fn load_once(&self, previous: &LastGood, memory: &mut Memory) -> Loaded {
+    fn load_once(&self, previous: &LastGood, memory: &mut Memory) -> (Loaded, Report) {
         let mut report = Report::default();
         let mut written = self.read(memory, &mut report);
         let (mut config, mut last_good) = merge::merge(&mut written, previous, &mut report);
-        lint::check(&config, &mut report);
 
         let mut texts: Vec<TeamText> = take(&mut written.team_texts);
         for source in in_order(self.team_sources) {
@@ -179,12 +202,13 @@ impl Input<'_> {
         config.routes.extend(teams.routes);
         config.routes.sort_by(|a, b| a.id.cmp(&b.id));
         last_good.teams = teams.history;
-        Loaded {
+        let loaded = Loaded {
             accepted: accepted::count(&written, &config),
             config,
-            problems: report.into_problems(),
+            problems: report.clone().into_problems(),
             last_good,
-        }
+        };
+        (loaded, report)
     }
 
     fn read(&self, memory: &mut Memory, report: &mut Report) -> Written {

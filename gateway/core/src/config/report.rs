@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{limits::MAX_PROBLEMS, source::source_of};
 use crate::problem::{Place, Problem, Severity};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Report {
     problems: Vec<Problem>,
     counts: BTreeMap<(Severity, Place), usize>,

@@ -47,6 +47,9 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 
 /// Names a character that word processors and web pages put in place of a plain one.
 pub fn lookalike(text: &str) -> Option<String> {
+    if text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return None;
+    }
     text.chars().find_map(|character| {
         let (what, fix) = match character {
             '\u{a0}' | '\u{2007}' | '\u{202f}' => ("a non-breaking space", "use a plain space"),

@@ -7,7 +7,7 @@ use byway_core::{
     names::{Leases, Names},
     network::Network,
 };
-use byway_ebpf::address::family;
+use byway_ebpf::{address::family, flow::holder};
 
 use super::{
     Bounds, Definitions, Destination, Explanation, Origin, Source, seat::Seat, way::describe_way,
@@ -165,7 +165,7 @@ impl Live<'_> {
         }
         let needs_flow = outcome.verdict == Verdict::Carried
             || (outcome.verdict == Verdict::Direct && rule.is_stand_in != 0);
-        if needs_flow && let Some(cause) = self.want_of_room(seat.generation)? {
+        if needs_flow && let Some(cause) = self.want_of_room(holder(seat.ifindex))? {
             outcome = Outcome::refused(cause);
         }
         it.conclude(outcome);

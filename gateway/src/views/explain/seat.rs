@@ -4,7 +4,7 @@ use std::{error::Error, fmt, net::IpAddr};
 
 use anyhow::Result;
 use byway_core::{identity::Identities, matching::Sender};
-use byway_ebpf::{flow::generation, routing::class};
+use byway_ebpf::routing::class;
 
 use super::{Source, live::Live};
 use crate::report::Report;
@@ -14,7 +14,8 @@ pub struct Seat {
     pub address: Option<IpAddr>,
     pub sender: Sender,
     pub class: u32,
-    pub generation: u32,
+    /// Zero for the node.
+    pub ifindex: u32,
 }
 
 /// The source is none of this node's pods.
@@ -54,7 +55,7 @@ impl Live<'_> {
                         address,
                         sender,
                         class,
-                        generation: generation::HOST,
+                        ifindex: 0,
                     }],
                 ));
             }
@@ -80,7 +81,7 @@ impl Live<'_> {
             address: Some(key.ip()),
             sender: identities.sender(key.ip()),
             class: source.class,
-            generation: source.generation,
+            ifindex: key.ifindex(),
         });
         Ok((pod, seats.collect()))
     }

@@ -125,15 +125,15 @@ impl Live<'_> {
 
     /// Why the flow table would refuse the sender. A new flow frees the expired ones that it meets,
     /// so those do not count.
-    pub(super) fn want_of_room(&self, generation: u32) -> Result<Option<Cause>> {
+    pub(super) fn want_of_room(&self, holder: u32) -> Result<Option<Cause>> {
         let flows = self.kernel.flows()?;
-        let (mut header, mut held) = (flows.header()?, self.kernel.holding(generation)?);
+        let (mut header, mut held) = (flows.header()?, self.kernel.holding(holder)?);
         if !header.has_share_for(held) {
             let now = clock::now();
             flows.for_each(|_, flow| {
                 if has_expired(flow, now) {
                     header.taken = header.taken.saturating_sub(1);
-                    held = held.saturating_sub((flow.origin.generation == generation).into());
+                    held = held.saturating_sub((flow.holder == holder).into());
                 }
             })?;
         }

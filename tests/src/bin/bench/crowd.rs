@@ -57,13 +57,21 @@ fn row(how: &str, count: u32, node: &Host, byway: &Byway, run: impl FnOnce()) ->
     node.run("conntrack --flush");
     let start = Instant::now();
     run();
-    let seconds = format!("{:.0}", start.elapsed().as_secs_f64());
+    let seconds = start.elapsed().as_secs();
     let drops: u64 = byway.status().drops.values().sum();
-    let entries = node.run("conntrack --count").trim().to_owned();
-    line(
-        &format!("{} {how}", with_commas(count.into())),
-        [seconds, drops.to_string(), entries],
-    )
+    let entries: u64 = node
+        .run("conntrack --count")
+        .trim()
+        .parse()
+        .expect("a count");
+    assert_eq!(drops, 0);
+    // Each pod asks the firewall again every 0.9 s.
+    assert!(
+        entries <= 2 * (seconds + u64::from(PODS)),
+        "{entries} conntrack entries"
+    );
+    let label = format!("{} {how}", with_commas(count.into()));
+    line(&label, [seconds, drops, entries].map(|it| it.to_string()))
 }
 
 impl<'a> Crowd<'a> {

@@ -123,8 +123,8 @@ fn measure_size(
         costs.push(processor_time(agent).saturating_sub(used));
     }
 
-    // An edit's last chores come two seconds after it.
-    thread::sleep(idle / 5);
+    // An edit's last chores come some seconds after it.
+    thread::sleep(idle / 3);
     let used = processor_time(agent);
     thread::sleep(idle);
     let share = processor_time(agent)

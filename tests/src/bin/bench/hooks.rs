@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use byway_tests::lab::addresses::{NODE, PRIVATE, PUBLIC};
-use byway_tests::lab::tcx::{Direction, Hook};
+use byway_tests::lab::tcx::{Direction, Hook, Verdict};
 use byway_tests::lab::{ExitKind, Family, Lab, Server, Transport};
 use etherparse::PacketBuilder;
 
@@ -22,6 +22,8 @@ pub fn measure() -> String {
     let _server = Server::start(&exit.servers, PRIVATE, PORT);
     let byway = lab.agent(&one_route());
     byway.wait_for_pod(&pod);
+    let empty = Hook::new(&lab.node, "lo", Direction::Ingress);
+    empty.attach_first(Verdict::Pass);
     let (private, public) = (PRIVATE.at(Family::V4, PORT), PUBLIC.at(Family::V4, PORT));
     let connections = Transport::BOTH.map(|it| pod.connect(it, private).expect("a flow"));
     let (pods, nodes) = (pod.address.at(Family::V4, 5000), NODE.at(Family::V4, 5000));
@@ -32,7 +34,10 @@ pub fn measure() -> String {
             let hook = Hook::new(&lab.node, device, direction);
             let cell = |it: usize| {
                 let frame = frame(Transport::BOTH[it], ends(it));
-                format!("{:.0}", nanoseconds(&hook, &frame, from_pod, verdict))
+                format!(
+                    "{:.0}",
+                    nanoseconds([&hook, &empty], &frame, from_pod, verdict)
+                )
             };
             line(label, [0, 1].map(cell))
         };
@@ -84,11 +89,9 @@ pub fn measure() -> String {
     .concat()
 }
 
-/// Less the time for a frame that is not IP, which is nearly all the kernel's own timing.
-fn nanoseconds(hook: &Hook, frame: &[u8], arrived_by: u32, verdict: i32) -> f64 {
-    let mut other = frame.to_vec();
-    other[12..14].copy_from_slice(&(libc::ETH_P_ARP as u16).to_be_bytes());
-    let time = |frame: &[u8], verdict: i32| {
+/// Less the time for an `empty` program, which is nearly all the kernel's own timing.
+fn nanoseconds([hook, empty]: [&Hook; 2], frame: &[u8], arrived_by: u32, verdict: i32) -> f64 {
+    let time = |hook: &Hook, verdict: i32| {
         let runs = hook.try_frame(frame, arrived_by, RUNS);
         assert!(
             runs.iter().all(|run| run.0 == verdict),
@@ -97,7 +100,7 @@ fn nanoseconds(hook: &Hook, frame: &[u8], arrived_by: u32, verdict: i32) -> f64 
         );
         median(&Vec::from_iter(runs.iter().map(|run| run.1.into())))
     };
-    let differences = (0..TURNS).map(|_| time(frame, verdict) - time(&other, NEXT));
+    let differences = (0..TURNS).map(|_| time(hook, verdict) - time(empty, Verdict::Pass as i32));
     median(&Vec::from_iter(differences))
 }
 

@@ -1,5 +1,6 @@
 //! The load generator. Every rate counts what arrived, not what was sent.
 
+use std::ffi::CString;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use byway_tests::lab::addresses::ANY;
 use byway_tests::lab::{Family, bind};
+use nix::sys::prctl;
 use socket2::{SockRef, Type};
 
 use crate::paths::Path;
@@ -54,6 +56,9 @@ impl Measure {
 
     /// Loads `path` for `span`, and gives the rate in the heading's unit.
     pub fn rate(self, path: &Path, port: u16, span: Duration) -> f64 {
+        // Its threads inherit this, so `perf report --comm` can tell each path and measure apart.
+        let name = format!("{}{}", self as u8, path.name.replace(' ', "-"));
+        prctl::set_name(&CString::new(name).expect("a name")).expect("naming the thread");
         let rate = self.run(path, port, span);
         rate.unwrap_or_else(|error| panic!("{}, {}: {error}", path.name, self.heading()))
     }

@@ -39,8 +39,8 @@ pub fn measure(pace: Pace, shrink: u32) -> String {
     };
     let nodes = [Node::new(&many), Node::new(&few)];
     let rows = turns::take(&nodes.each_ref().map(|it| &it.path), &Measure::ALL, pace);
-    check_use(&nodes[1].byway);
     for node in &nodes {
+        check_use(&node.byway);
         assert!(
             node.byway.status().flows >= node.flows.into(),
             "flows have ended"
@@ -52,9 +52,10 @@ pub fn measure(pace: Pace, shrink: u32) -> String {
     table::head("Against ten of each", &Measure::ALL) + &table::ratios(&label, &rows[0], &rows[1])
 }
 
-/// The items of `routes` for these of the destinations, which are addresses spread over 100.64.0.0/10.
+/// The items of `routes` for these of the destinations, which are addresses in no order, all over 100.64.0.0/10.
 pub fn routes(destinations: Range<u32>, per_route: usize) -> String {
-    let address = |index: u32| Ipv4Addr::from_bits(0x6440_0100 + index * 41).to_string();
+    let address =
+        |index: u32| Ipv4Addr::from_bits(0x6440_0100 + index * 7919 % 100_000 * 41).to_string();
     let (addresses, mut text) = (Vec::from_iter(destinations.map(address)), String::new());
     for listed in addresses.chunks(per_route) {
         writeln!(text, "  - {{match: [{}], via: tunnel}}", listed.join(", "))

@@ -76,6 +76,7 @@ fn a_seeded_run_corrupts_nothing_leaks_nothing_and_leaves_nothing() {
     let half = Duration::from_secs(setting("BYWAY_FAULT_SECONDS").unwrap_or(0)) / 2;
     println!("seed {seed}");
     let mut run = Run::start(seed);
+    let mut before = usage::counts(&mut run.scene);
 
     run.repeat(&[&FAULTS[..], &KILLS].concat(), half);
     // A fresh agent makes some things only at their first use.
@@ -83,7 +84,7 @@ fn a_seeded_run_corrupts_nothing_leaks_nothing_and_leaves_nothing() {
         &[Fault::Edit, Fault::RecreateTunnel, Fault::RecreatePod],
         Duration::ZERO,
     );
-    let before = run.come_to_rest();
+    before.insert("descriptors", run.come_to_rest()["descriptors"]);
     let memory = private_kib(run.scene.byway.process().id());
     run.repeat(&FAULTS, half);
     run.come_to_rest();
@@ -122,6 +123,8 @@ impl Run {
         let mut scene = scene.flags(&["--udp-idle=2", "--tcp-idle=4", "--max-flows=4096"]);
         cluster.apply_routes("default", "routes", &[("routes", &routes(&[]))]);
         scene.byway.start();
+        scene.byway.wait_for_pod(&scene.pod);
+        scene.byway.wait_for_pod(&fickle);
         let openings = [
             format!("ip daddr {}", PRIVATE_NET.v4),
             format!("ip6 daddr {}", PRIVATE_NET.v6),

@@ -1,6 +1,7 @@
 //! Warnings about routes that are valid, but probably not what was meant.
 
 mod exits;
+mod listings;
 mod names;
 mod rivals;
 mod scope;
@@ -24,9 +25,11 @@ const PRIVATE: [(&str, u8); 5] = [
     ("fc00::/7", 16),
 ];
 
+/// Of the operator's exits and routes.
 pub fn check(config: &Config, report: &mut Report) {
     exits::check_shared_keys(config, report);
-    let routes = working(&config.routes);
+    let mut routes = working(&config.routes);
+    routes.retain(|route| route.team.is_none());
     let protected = protected(config);
     let private: Vec<(IpNet, u8)> = PRIVATE
         .into_iter()

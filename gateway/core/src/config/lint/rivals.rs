@@ -1,12 +1,11 @@
 //! Finds the routes that tie for a destination, or always lose it.
 
-use std::cmp::Reverse;
-
 use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use ipnet::IpNet;
 
 use super::{
     cidr,
+    listings::Listings,
     names::{NameSet, differing_answer},
     scope::Scope,
 };
@@ -21,8 +20,7 @@ const MAX_RIVALS: usize = 32;
 
 pub struct Rivals<'a> {
     contenders: Vec<Contender<'a>>,
-    /// The strongest first.
-    by_destination: HashMap<&'a Destination, Vec<usize>>,
+    listings: Listings<'a>,
     /// The prefixes that longer ones take over completely.
     split: HashSet<IpNet>,
     /// The relations of the stronger routes to the route that is being judged.
@@ -66,19 +64,6 @@ impl<'a> Rivals<'a> {
     /// `routes` are sorted by id.
     pub fn new(routes: &[&'a Route]) -> Self {
         let total = routes.iter().map(|route| route.matches.len()).sum();
-        let mut by_destination: HashMap<_, Vec<usize>> = HashMap::with_capacity(total);
-        let enforced = routes
-            .iter()
-            .enumerate()
-            .filter(|(_, route)| route.mode == Mode::Enforce);
-        for (index, route) in enforced {
-            for destination in &route.matches {
-                by_destination.entry(destination).or_default().push(index);
-            }
-        }
-        for (destination, indexes) in by_destination.iter_mut().filter(|it| it.1.len() > 1) {
-            indexes.sort_by_key(|index| Reverse(Rank::of(routes[*index], destination)));
-        }
         let contenders = routes.iter().map(|route| Contender {
             route,
             scope: Scope::of(route),
@@ -87,7 +72,7 @@ impl<'a> Rivals<'a> {
         });
         Self {
             contenders: contenders.collect(),
-            by_destination,
+            listings: Listings::new(routes),
             split: split_prefixes(routes, total),
             relations: HashMap::new(),
             judged: 0,
@@ -118,12 +103,7 @@ impl<'a> Rivals<'a> {
         {
             return Some("is wholly taken by longer prefixes".to_owned());
         }
-        let stronger = self
-            .by_destination
-            .get(destination)?
-            .iter()
-            .take_while(|other| **other != index);
-        for &other in stronger.take(MAX_RIVALS) {
+        for other in self.listings.above(index, destination).take(MAX_RIVALS) {
             let theirs = &self.contenders[other];
             let relation = self.relations.entry(other).or_insert_with(|| Relation {
                 covers: theirs.route.except.is_empty() && theirs.scope.covers(&ours.scope),
@@ -179,12 +159,10 @@ impl<'a> Rivals<'a> {
             return None;
         }
         let scope = Scope::of(route);
-        let listing = claims
-            .filter_map(|claim| self.by_destination.get(&claim))
-            .flatten();
-        listing
+        claims
+            .flat_map(|claim| self.listings.of(claim))
             .take(MAX_RIVALS)
-            .map(|index| &self.contenders[*index])
+            .map(|index| &self.contenders[index])
             .find(|theirs| !theirs.may_except(destination) && theirs.scope.covers(&scope))
             .map(|theirs| theirs.route)
     }
