@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::files::{self, Files};
 
 /// For changes that inotify does not report, such as one behind a symbolic link.
-const REREAD: Duration = Duration::from_secs(2);
+const REREAD: Duration = Duration::from_secs(5);
 /// How long a file must stay missing or empty before that is believed.
 const ABSENCE: Duration = Duration::from_millis(400);
 /// How long to wait for a writer to close the file. One that has written nothing is waited for without end.

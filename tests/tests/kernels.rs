@@ -93,7 +93,8 @@ fn start_with_least_privilege(byway: &mut Byway) {
 
 fn exchange(byway: &Byway, pod: &Pod, exit: &Exit, server: Dual, family: Family) {
     let case = format!("{family:?} through {}", exit.interface);
-    for (transport, length) in [(Transport::Tcp, 200_000), (Transport::Udp, 1_000)] {
+    // UDP first: it is sent once, and must wait for the exit's neighbour without going astray.
+    for (transport, length) in [(Transport::Udp, 1_000), (Transport::Tcp, 200_000)] {
         let case = format!("{transport:?} over {case}");
         let connection = pod
             .connect(transport, server.at(family, PORT))

@@ -7,7 +7,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    atomic, flows, mss,
+    atomic, detour, flows, mss,
     packet::{Kind, Packet, tcp},
     rewrite,
     skb::{Skb, note},
@@ -74,7 +74,11 @@ pub fn send(skb: Skb, work: &mut Work, hops: u8) -> Outcome {
             if work.packet.l3 == 0 {
                 skb.set_ethernet_header(0, &[0; 3])?;
             }
-            skb.redirect_to_neighbour(flow.exit_ifindex, flow.next_hop);
+            if hops == 0 {
+                detour::begin(skb, flow.exit_ifindex);
+            } else {
+                skb.redirect_to_neighbour(flow.exit_ifindex, flow.next_hop);
+            }
         }
     }
     Ok(())

@@ -13,6 +13,7 @@ mod beacon;
 mod carry;
 mod checksum;
 mod control;
+mod detour;
 mod dns;
 mod door;
 mod flows;
@@ -79,7 +80,6 @@ fn byway_to_net(context: TcContext) -> i32 {
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
     hook(&context, glance::passes_from_net, |skb| {
-        skb.clear_foreign_note();
         run(skb, Hook::Reply, reply::from_net)
     })
 }

@@ -6,7 +6,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    carry, flows, fragments, inbound,
+    carry, detour, flows, fragments, inbound,
     packet::{self, Kind, tcp},
     skb::Skb,
     uplink,
@@ -16,11 +16,17 @@ use crate::{
 
 #[inline(always)]
 pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
+    let note = skb.note();
+    skb.clear_foreign_note();
     work.device = uplink::device(skb);
     if skb.vlan_present() != 0
         || packet::parse(skb, work, work.device.link_header_len.into()).is_err()
     {
         return Err(Stop::Pass);
+    }
+    if detour::is_on_one(note) && work.device.has_flows != 0 {
+        detour::end(skb, work, note);
+        return Ok(());
     }
     let flow = match work.packet.kind {
         _ if work.device.has_flows == 0 => None,

@@ -150,7 +150,6 @@ fn exit_of(work: &Work, exit: u64) -> Option<&'static mut Exit> {
 /// Drafts a flow through the rule's best exit.
 #[inline(always)]
 fn pick_exit(skb: Skb, work: &mut Work, rule: &Rule) -> bool {
-    let family = work.packet.tuple.family;
     let id = best_exit(skb, work, rule);
     let Some(exit) = exit_of(work, id) else {
         return false;
@@ -169,12 +168,17 @@ fn pick_exit(skb: Skb, work: &mut Work, rule: &Rule) -> bool {
     if draft.delivery == delivery::RELAY {
         aim_at_relay(&mut draft.translated, &draft.original, exit.relay_port);
     } else if draft.delivery == delivery::ETHERNET {
-        work.prefix = Prefix::host(exit.ifindex, family, draft.next_hop);
-        if let Some(gateway) = maps::next_hop(&work.prefix).filter(|gateway| !gateway.is_unset()) {
-            draft.next_hop = *gateway;
-        }
+        work.draft.next_hop = next_hop(work, exit.ifindex, work.draft.translated.destination);
     }
     true
+}
+
+/// The gateway by which an Ethernet exit reaches `destination`, or else that itself.
+#[inline(always)]
+pub fn next_hop(work: &mut Work, exit_ifindex: u32, destination: Address) -> Address {
+    work.prefix = Prefix::host(exit_ifindex, work.packet.tuple.family, destination);
+    let gateway = maps::next_hop(&work.prefix).filter(|gateway| !gateway.is_unset());
+    gateway.map_or(destination, |gateway| *gateway)
 }
 
 /// Drafts a flow that leaves the packet's tuple as it is. The caller fills in the origin.

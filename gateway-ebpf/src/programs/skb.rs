@@ -29,6 +29,8 @@ pub mod note {
     pub const OVERSIZE: u32 = 0xb800;
     /// A copy of an oversize packet, to become the fragment that the low byte numbers.
     pub const PIECE: u32 = 0xb900;
+    /// Taken off [`JUDGED`] or [`OVERSIZE`] for the length of a [`detour`](crate::detour).
+    pub const DETOUR: u32 = 0x200;
 }
 
 #[repr(transparent)]
@@ -163,7 +165,7 @@ impl Skb {
     /// A note from another network namespace says nothing about this one.
     #[inline(always)]
     pub fn clear_foreign_note(self) {
-        if (note::JUDGED..=note::PIECE | 0xff).contains(&self.note()) {
+        if (note::JUDGED - note::DETOUR..=note::PIECE | 0xff).contains(&self.note()) {
             self.set_note(note::NONE);
         }
     }

@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    mem::take,
     time::Duration,
 };
 
@@ -280,6 +281,7 @@ struct Numbered<T> {
     /// With the time since which each is unused.
     ids: BTreeMap<T, (u32, Option<Duration>)>,
     last: u32,
+    may_have_unused: bool,
 }
 
 impl<T> Default for Numbered<T> {
@@ -287,6 +289,7 @@ impl<T> Default for Numbered<T> {
         Self {
             ids: BTreeMap::new(),
             last: class::FIRST_POD - 1,
+            may_have_unused: false,
         }
     }
 }
@@ -301,6 +304,7 @@ impl<T: Ord + Clone> Numbered<T> {
     where
         T: 'a,
     {
+        self.may_have_unused = true;
         for (_, unused_since) in self.ids.values_mut() {
             unused_since.get_or_insert(now);
         }
@@ -317,7 +321,11 @@ impl<T: Ord + Clone> Numbered<T> {
     }
 
     fn forget_unused(&mut self, now: Duration) -> BTreeSet<u32> {
+        if !take(&mut self.may_have_unused) {
+            return BTreeSet::new();
+        }
         let unused = self.ids.extract_if(.., |_, (_, since)| {
+            self.may_have_unused |= since.is_some();
             since.is_some_and(|since| since + LINGER <= now)
         });
         unused.map(|(_, (id, _))| id).collect()

@@ -1,6 +1,9 @@
 //! The configuration in force, from files or from the cluster.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::replace,
+};
 
 use anyhow::Result;
 use byway_core::{
@@ -35,6 +38,8 @@ pub struct Configuration {
     pub accepted: BTreeMap<String, Accepted>,
     last_good: LastGood,
     loader: Loader,
+    /// Freeing it takes milliseconds, which can wait until the kernel is served.
+    replaced: Option<(Config, LastGood)>,
     node_labels: BTreeMap<String, String>,
     /// The text that `config` came from. `None` until there is any.
     text: Option<Text>,
@@ -138,16 +143,19 @@ impl Configuration {
                 services,
                 &self.last_good,
             );
-            (self.config, self.accepted, self.problems) =
-                (loaded.config, loaded.accepted, loaded.problems);
-            (self.last_good, self.text, self.needs_storing) = (loaded.last_good, Some(text), true);
+            self.replaced = Some((
+                replace(&mut self.config, loaded.config),
+                replace(&mut self.last_good, loaded.last_good),
+            ));
+            (self.accepted, self.problems) = (loaded.accepted, loaded.problems);
+            (self.text, self.needs_storing) = (Some(text), true);
         }
         let here = self
             .config
             .routes
             .iter()
             .filter(|route| route.nodes.matches(labels));
-        let before = std::mem::replace(&mut self.routes, here.cloned().collect());
+        let before = replace(&mut self.routes, here.cloned().collect());
         let has_changed = has_new_text || before != self.routes;
         // Through several quick edits, the routes to fall back on are those from before the first.
         if has_changed && self.outgoing.is_empty() {
@@ -161,6 +169,7 @@ impl Configuration {
 
     /// Adds the warnings. With many routes that takes a while, so the kernel is served first.
     pub fn lint(&mut self) {
+        self.replaced = None;
         if let Some(problems) = self.loader.lint(&self.config) {
             self.problems = problems;
         }

@@ -51,9 +51,8 @@ impl Agent {
         }
         blockers.extend(self.cluster.blockers());
         // Once ready, an edit that brings a new name is no reason to stop being so.
-        if let Some(name) = self
-            .unsettled_name()
-            .filter(|_| !self.report.blockers.is_empty())
+        if !self.report.blockers.is_empty()
+            && let Some(name) = self.unsettled_name()
         {
             blockers.push(format!("{name} has not been resolved yet"));
         }

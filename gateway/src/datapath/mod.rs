@@ -90,6 +90,8 @@ pub struct Datapath {
     pins: Pins,
     tables: Tables,
     counters: Hash<u64, RouteCounters>,
+    /// The keys of `counters`, once they are known.
+    counted: Option<BTreeSet<u64>>,
     /// Writes that failed or came after one that did. Their order matters, so none is skipped.
     backlog: VecDeque<Write>,
 }
@@ -181,6 +183,7 @@ impl Datapath {
             pins: pins.clone(),
             tables,
             counters: Hash::new(pins.open("ROUTE_COUNTERS")?)?,
+            counted: None,
             backlog: VecDeque::new(),
         })
     }
@@ -220,12 +223,16 @@ impl Datapath {
 
     /// Keeps counters for just these routes.
     pub fn count_routes(&mut self, routes: &BTreeSet<u64>) -> Result<()> {
-        let counted: BTreeSet<u64> = self
-            .counters
-            .entries()?
-            .into_iter()
-            .map(|(route, _)| route)
-            .collect();
+        // Taken, so that after a failed write the kernel is asked again.
+        let counted = match self.counted.take() {
+            Some(counted) => counted,
+            None => self
+                .counters
+                .entries()?
+                .into_iter()
+                .map(|it| it.0)
+                .collect(),
+        };
         for route in counted.difference(routes) {
             self.counters.write(*route, None)?;
         }
@@ -233,6 +240,7 @@ impl Datapath {
             self.counters
                 .write(*route, Some(RouteCounters::default()))?;
         }
+        self.counted = Some(routes.clone());
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use crate::support::KERNEL_WIREGUARD;
 
 /// Those that hold the programs to their work on packets. The rest is the agent's, on any kernel.
 const DATAPATH: &str = "carrying:: fragments:: icmp_errors:: sizes:: source_ports:: flows:: senders:: \
-                        hooks:: promises::no_harm:: promises::no_way_round_the_firewall::";
+                        hooks:: promises::no_harm:: promises::no_leak:: promises::no_way_round_the_firewall::";
 
 #[test]
 #[ignore = "emulated, and so slow: run `cargo xtask test --vm`"]
@@ -33,7 +33,10 @@ fn run_datapath_suite(kernel: Kernel, other_way_to_attach: &str) {
         other_way_to_attach,
         "--skip",
         "doctor::",
+        "--skip",
+        "during_500_edits",
         "--test-threads=1",
+        "--color=never",
     ]);
     let outcome = vm::run(kernel, &suite).unwrap();
     println!(

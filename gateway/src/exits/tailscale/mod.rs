@@ -15,6 +15,8 @@ use crate::{clock, net::Netlink};
 const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 /// Failover does not wait for this: a tailscaled that is logged out takes its addresses off at once.
 const INTERVAL: Duration = Duration::from_secs(2);
+/// Most nodes have no tailscaled, and should not be woken for one.
+const INTERVAL_WITH_NONE: Duration = Duration::from_secs(15);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A device's addresses lag behind the status, so a change is followed by a few looks at the network.
 const LOOKS_PER_CHANGE: u8 = 4;
@@ -38,6 +40,7 @@ pub async fn watch(context: &Context) {
         })
         .collect();
     let mut watched = context.exits.clone();
+    let mut is_expected = !context.tailscale_sockets.is_empty();
     loop {
         let mut exits = watched.borrow_and_update().clone().unwrap_or_default();
         exits.retain(|_, exit| exit.wireguard.is_none() && exit.proxy.is_none());
@@ -53,8 +56,14 @@ pub async fn watch(context: &Context) {
                     said.insert(name, testimony);
                 }
             }
+            is_expected |= daemons.iter().any(|daemon| daemon.socket.exists());
+            let interval = if is_expected {
+                INTERVAL
+            } else {
+                INTERVAL_WITH_NONE
+            };
             tokio::select! {
-                () = sleep(INTERVAL), if !exits.is_empty() => {}
+                () = sleep(interval), if !exits.is_empty() => {}
                 changed = watched.changed() => if changed.is_ok() { break } else { return },
             }
         }

@@ -38,12 +38,11 @@ pub fn take(paths: &[&Path], measures: &[Measure], pace: Pace) -> Vec<Row> {
     let mut rows: Vec<Row> = paths.iter().map(row).collect();
     for (column, &measure) in measures.iter().enumerate() {
         for turn in 0..=usize::from(pace.rounds) * TURNS as usize {
-            let port = fresh_port();
             // Each path takes its turn at going first.
             for index in (turn..turn + paths.len()).map(|it| it % paths.len()) {
                 let path = paths[index];
                 if measure != Measure::Datagrams || path.carries_udp() {
-                    let rate = measure.rate(path, port, pace.span / TURNS);
+                    let rate = measure.rate(path, fresh_port(), pace.span / TURNS);
                     rows[index].samples[column].extend((turn > 0).then_some(rate));
                 }
             }

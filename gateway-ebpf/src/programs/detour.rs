@@ -1,0 +1,33 @@
+//! Taking the node's route off a packet before it enters an Ethernet exit.
+//!
+//! A packet at an uplink still has that route. If it must wait for the exit's neighbour to be resolved,
+//! older kernels then send it on by the route, out of the uplink. A turn through the exit's ingress
+//! drops the route.
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+
+use crate::{
+    route,
+    skb::{Skb, note},
+    work::Work,
+};
+
+/// For a packet that is translated, and has its note for the exit.
+#[inline(always)]
+pub fn begin(skb: Skb, exit_ifindex: u32) {
+    skb.set_note(skb.note() - note::DETOUR);
+    skb.redirect(exit_ifindex, BPF_F_INGRESS);
+}
+
+#[inline(always)]
+pub fn is_on_one(note: u32) -> bool {
+    matches!(note + note::DETOUR, note::JUDGED | note::OVERSIZE)
+}
+
+/// At the exit's ingress, where the packet came with `note`.
+#[inline(never)]
+pub fn end(skb: Skb, work: &mut Work, note: u32) {
+    skb.set_note(note + note::DETOUR);
+    let next_hop = route::next_hop(work, skb.ifindex(), work.packet.tuple.destination);
+    skb.redirect_to_neighbour(skb.ifindex(), next_hop);
+}
