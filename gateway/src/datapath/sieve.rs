@@ -81,7 +81,7 @@ impl Sieve {
     /// The kernel copies over the old value, so no packet misses a bit that was set before.
     fn write(&mut self) -> Result<()> {
         if self.needs_writing {
-            self.map.set(0, &*self.words, 0)?;
+            self.map.set(0, *self.words, 0)?;
             self.needs_writing = false;
         }
         Ok(())

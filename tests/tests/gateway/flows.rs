@@ -115,7 +115,7 @@ fn a_pod_gets_its_share_and_a_full_table_keeps_the_open_flows() {
     );
 
     let others = [scene.another_pod(), scene.another_pod()];
-    let held = others.each_ref().map(|pod| grab(pod));
+    let held = others.each_ref().map(grab);
     assert_eq!(held.each_ref().map(Vec::len), [3, 1]);
     let status = scene.byway.status();
     assert_eq!((status.flows, status.max_flows), (ROOM, ROOM));

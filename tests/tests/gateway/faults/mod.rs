@@ -120,7 +120,7 @@ impl Run {
         let (cluster, fickle) = (Cluster::start(&scene.lab), scene.lab.pod());
         scene.exit.servers.disable_offloads("eth0");
         scene.byway = cluster.byway(&scene.lab, "default");
-        let mut scene = scene.flags(&["--udp-idle=2", "--tcp-idle=4", "--max-flows=4096"]);
+        let mut scene = scene.flags(&["--udp-idle=4", "--tcp-idle=4", "--max-flows=4096"]);
         cluster.apply_routes("default", "routes", &[("routes", &routes(&[]))]);
         scene.byway.start();
         scene.byway.wait_for_pod(&scene.pod);

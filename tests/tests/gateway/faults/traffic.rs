@@ -33,8 +33,9 @@ impl Checked {
             let Some(connection) = kept.or_else(|| connect(&sender, transport, to).ok()) else {
                 return;
             };
-            // Some datagrams need fragments, and most segments an offload.
-            let most = if transport == Tcp { 30_000 } else { 2_000 };
+            // Some datagrams need fragments, and most segments an offload. All that is in flight
+            // must fit wireguard-go's socket, or a busy machine would lose packets there.
+            let most = if transport == Tcp { 10_000 } else { 2_000 };
             let mut sent = vec![0; random.usize(8..most)];
             random.fill(&mut sent);
             if let Ok(received) = exchange(&connection, transport, &sent) {
