@@ -71,6 +71,17 @@ pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
     Some(flow)
 }
 
+/// The device by which the flow under `key` leaves the node, or zero.
+#[inline(always)]
+pub fn exit_of(key: &Tuple) -> u32 {
+    match slot_of(key).and_then(at) {
+        Some(flow) if matches!(flow.delivery, delivery::LAYER3 | delivery::ETHERNET) => {
+            flow.exit_ifindex
+        }
+        _ => 0,
+    }
+}
+
 /// Whether the packet starts a new connection on the tuple of `flow`, which the firewall must see.
 #[inline(always)]
 pub fn is_superseded(flow: &Flow, packet: &Packet) -> bool {

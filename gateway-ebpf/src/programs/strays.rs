@@ -1,11 +1,12 @@
 //! Keeping the node's answers to late packets off its ordinary routes.
 //!
-//! A packet for a flow that has ended, or for a probe that has given up, reaches the node's stack.
-//! That answers with a reset or an ICMP error, and may have no route back into the exit.
+//! A packet for a flow that has ended, or for a probe that has given up, reaches the node's stack. So
+//! does one for an open flow whose exit has no hook. The stack answers with a reset or an ICMP error, and may have no route back into the exit.
 
 use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
 
 use crate::{
+    flows,
     maps::{OWN_SOCKETS, STRAYS, entry},
     packet::{Kind, tcp},
     skb::{Skb, note},
@@ -36,11 +37,17 @@ pub fn guard(skb: Skb, work: &mut Work) -> Result<(), Reason> {
         }
         return Ok(());
     }
-    match entry(STRAYS.get_ptr_mut(&work.key)) {
-        Some(exit) if *exit != skb.ifindex() => return Err(Reason::FlowGone),
+    let noted = entry(STRAYS.get_ptr_mut(&work.key)).map_or(0, |exit| *exit);
+    let exit = if noted == 0 {
+        flows::exit_of(&work.key)
+    } else {
+        noted
+    };
+    match exit {
+        0 => {}
+        exit if exit != skb.ifindex() => return Err(Reason::FlowGone),
         // So that a device below the exit does not take it for one that has gone astray.
-        Some(_) => skb.set_note(note::JUDGED),
-        None => {}
+        _ => skb.set_note(note::JUDGED),
     }
     Ok(())
 }

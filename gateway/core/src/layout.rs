@@ -60,10 +60,15 @@ impl Layout {
             let role = survey.role(link);
             layout.roles.extend(role.map(|role| (link.index, role)));
             if role == Some(Role::Pod) {
-                layout.pod_ranges.insert(
-                    link.index,
-                    survey.on_link(link.controller.unwrap_or(link.index)),
-                );
+                let mut ranges = survey.on_link(link.controller.unwrap_or(link.index));
+                // IPv6 has a route to the node's own /128 on the device too.
+                let is_the_nodes = |range: &IpNet| {
+                    link.addresses
+                        .iter()
+                        .any(|own| IpNet::from(own.net.addr()) == *range)
+                };
+                ranges.retain(|range| !is_the_nodes(range));
+                layout.pod_ranges.insert(link.index, ranges);
             }
             if role == Some(Role::Pod) || survey.faces_pods(link) {
                 layout.protected.extend(survey.on_link(link.index));

@@ -186,10 +186,10 @@ impl Run {
         self.checked_bytes += loads.iter().map(Checked::bytes).sum::<u64>();
         self.faults += 1;
         drop(loads);
-        // With a hook gone, packets of open connections take the node's own routes.
+        // Without its hook, a pod's open connections take the node's own routes.
         match fault {
             RemoveUplinkHooks => {}
-            RemovePodHooks | RemoveExitHooks => {
+            RemovePodHooks => {
                 assert_eq!(self.leaked_openings.packets(), leaked.1)
             }
             _ => assert_eq!(self.scene.lab.leaked(), leaked.0),
