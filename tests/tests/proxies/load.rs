@@ -25,12 +25,12 @@ fn open(host: &Host, to: SocketAddr, count: usize) -> Vec<TcpStream> {
     host.enter(|| {
         let opened =
             (0..count).map(|_| TcpStream::connect_timeout(&to, byway_tests::lab::PATIENCE));
-        let is_reset = |it: &std::io::Result<_>| {
-            it.as_ref()
-                .is_err_and(|it| it.kind() == ErrorKind::ConnectionReset)
-        };
+        // Refused, if it comes just while the listener is turning others away.
+        let ends = [ErrorKind::ConnectionReset, ErrorKind::ConnectionRefused];
+        let is_turned_away =
+            |it: &std::io::Result<_>| it.as_ref().is_err_and(|it| ends.contains(&it.kind()));
         opened
-            .filter(|it| !is_reset(it))
+            .filter(|it| !is_turned_away(it))
             .map(Result::unwrap)
             .collect()
     })
