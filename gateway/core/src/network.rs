@@ -84,7 +84,8 @@ pub struct Peer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkAddress {
     pub net: IpNet,
-    /// Fit to be an exit's source: not link-local, temporary, or refused as a duplicate.
+    /// Fit to be an exit's source: not IPv6 link-local, host-scoped, secondary, temporary, or refused
+    /// as a duplicate.
     pub is_usable: bool,
 }
 

@@ -234,8 +234,8 @@ impl<'e, 'p: 'e> Pairing<'e, 'p> {
     }
 }
 
-/// A broken copy of a working route must not tie with it, and perhaps win. Also drops the routes
-/// that have nothing to reject.
+/// Takes from each rejecting route the matches that a working route lists for the same ports,
+/// senders and nodes. Then drops those that have nothing to reject.
 fn yield_to_working(rejecters: &mut Vec<Route>, working: &[Route]) {
     let mut carried: HashMap<_, HashSet<&Destination>> = HashMap::new();
     let scope = |route: &Route| (route.ports.clone(), route.from.clone(), route.nodes.clone());
