@@ -1,9 +1,6 @@
 //! An exit, after it has been read and checked.
 
-use std::{
-    fmt,
-    net::{IpAddr, SocketAddr},
-};
+use std::{fmt, net::SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -102,11 +99,10 @@ impl fmt::Display for Proxy {
             Scheme::Https => "https",
             Scheme::Socks5 => "socks5",
         };
-        match &self.server {
-            Server::Address(IpAddr::V6(address)) => write!(f, "{scheme}://[{address}]"),
-            Server::Address(address) => write!(f, "{scheme}://{address}"),
-            Server::Name(name) => write!(f, "{scheme}://{name}"),
-        }?;
-        write!(f, ":{}", self.port)
+        let target = Target {
+            server: self.server.clone(),
+            port: Some(self.port),
+        };
+        write!(f, "{scheme}://{target}")
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub(super) use parse::is_dns_word;
+pub(super) use parse::{is_dns_word, is_subdomain};
 
 /// Requirements that must all hold. The default has none, and matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

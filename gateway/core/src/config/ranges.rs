@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::Destination;
+
 /// Sorted spans that neither overlap nor touch.
 pub struct Ranges(Vec<(IpAddr, IpAddr)>);
 
@@ -42,6 +44,13 @@ impl Ranges {
         self.0
             .get(self.0.partition_point(|(_, last)| *last < start))
             .copied()
+    }
+}
+
+pub fn cidr(destination: &Destination) -> Option<IpNet> {
+    match destination {
+        Destination::Cidr(net) => Some(*net),
+        Destination::Name(_) | Destination::Wildcard(_) => None,
     }
 }
 

@@ -125,7 +125,7 @@ fn is_word(text: &str) -> bool {
     text.len() <= 63 && text.chars().all(is_allowed) && has_plain_ends(text)
 }
 
-fn is_subdomain(text: &str) -> bool {
+pub(in crate::config) fn is_subdomain(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_dns_word)
 }
 

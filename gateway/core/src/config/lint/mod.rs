@@ -9,7 +9,11 @@ mod tiers;
 
 use ipnet::IpNet;
 
-use super::{Config, Destination, Route, Standing, Via, ranges::Ranges, report::Report};
+use super::{
+    Config, Destination, Route, Standing, Via,
+    ranges::{Ranges, cidr},
+    report::Report,
+};
 use crate::matching;
 use names::NameSet;
 use rivals::Rivals;
@@ -155,12 +159,5 @@ fn wide_match(route: &Route, private: &[(IpNet, u8)], report: &mut Report) {
             route.id
         );
         report.warning(route.place.clone(), message);
-    }
-}
-
-fn cidr(destination: &Destination) -> Option<IpNet> {
-    match destination {
-        Destination::Cidr(net) => Some(*net),
-        Destination::Name(_) | Destination::Wildcard(_) => None,
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{collections::HashSet, iter::successors};
 
-use super::cidr;
 use crate::config::{Addressing, Destination, Host, Mode, Route, Server, Via, report::Report};
 
 /// The names and wildcards of a list.
@@ -73,7 +72,7 @@ pub fn check(route: &Route, report: &mut Report) {
         }
         return;
     }
-    let has_name = route.matches.iter().any(|each| cidr(each).is_none());
+    let has_name = route.matches.iter().any(Destination::is_name);
     if route.from.host == Host::No || route.via == Via::Direct || !has_name {
         return;
     }

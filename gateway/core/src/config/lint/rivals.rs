@@ -132,7 +132,7 @@ impl<'a> Rivals<'a> {
                 );
                 report.warning(ours.route.place.clone(), message);
             }
-            if cidr(destination).is_none()
+            if destination.is_name()
                 && !theirs.excepts(destination)
                 && let Some(field) = relation.unreported_difference.take()
             {

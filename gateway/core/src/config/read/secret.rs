@@ -6,7 +6,7 @@ use std::path::Path;
 use super::reader::Reader;
 use crate::config::{
     SecretSource,
-    labels::is_dns_word,
+    labels::is_subdomain,
     wording::{closest, lookalike},
     yaml::{Node, Value},
 };
@@ -54,7 +54,7 @@ pub fn source(reader: &mut Reader, field: &str, holds: &str, node: &Node) -> Opt
 }
 
 fn secret_name(text: &str) -> Result<String, String> {
-    if text.len() <= 253 && text.split('.').all(is_dns_word) {
+    if is_subdomain(text) {
         return Ok(text.to_owned());
     }
     Err(

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use crate::config::{
     Config, Destination, Exit, Host, Mode, Route, Server, Standing, Team, Via,
     merge::{check_real_addresses, rejecting},
-    ranges::Ranges,
+    ranges::{Ranges, cidr},
     read::RouteEntry,
     report::Report,
     wording::{closest, one_of},
@@ -188,10 +188,7 @@ impl<'a> Delegation<'a> {
 /// The ranges in `match`, and the address in `to`, that `allow` does not hold in full.
 fn outside(route: &Route, allow: &[IpNet]) -> Vec<IpNet> {
     let allow: Ranges = allow.iter().copied().collect();
-    let matched = route.matches.iter().filter_map(|each| match each {
-        Destination::Cidr(net) => Some(*net),
-        Destination::Name(_) | Destination::Wildcard(_) => None,
-    });
+    let matched = route.matches.iter().filter_map(cidr);
     let target = route.to.iter().filter_map(|to| match to.server {
         Server::Address(address) => Some(address.into()),
         Server::Name(_) => None,

@@ -6,7 +6,7 @@
 use std::iter::Sum;
 
 use crate::config::{
-    Destination, Route, Server, Service,
+    Route, Server, Service,
     limits::{
         FULL_TEAM_SHARES, MAX_TEAM_BYTES, MAX_TEAM_DESTINATIONS, MAX_TEAM_KEYS, MAX_TEAM_NAMES,
         MAX_TEAM_PORT_RANGES, MAX_TEAM_ROUTES,
@@ -46,7 +46,7 @@ impl Usage {
 
     pub fn of(route: &Route) -> Self {
         let listed = route.matches.iter().chain(&route.except);
-        let names = listed.filter(|each| !matches!(each, Destination::Cidr(_)));
+        let names = listed.filter(|each| each.is_name());
         let to_names = route
             .to
             .iter()
