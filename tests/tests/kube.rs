@@ -6,7 +6,7 @@ use byway_tests::git::{self, GitServer};
 use byway_tests::kube::Cluster;
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{
-    Byway, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_for, wait_until,
+    Byway, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_until,
 };
 use serde_json::json;
 
@@ -234,10 +234,7 @@ fn a_broken_edit_keeps_the_last_good_route_across_a_restart() {
         &[("exits", EXITS), ("git.yaml", &broken)],
     );
     let assert_reported_and_routed = |node: &Node| {
-        let problem = wait_for("status shows the typo", || {
-            let mut problems = node.byway.status().problems.into_iter();
-            problems.find(|problem| problem.message.contains("mtach"))
-        });
+        let problem = node.byway.wait_for_problem("mtach");
         assert_eq!(problem.configmap.as_deref(), Some("byway/team"));
         assert_eq!(
             (problem.key.as_deref(), problem.line),
@@ -280,8 +277,7 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
     let agent = node.byway.spawn_agent();
     wait_until("the agent says that it is cut off", || {
         let status = node.byway.status();
-        let mut problems = status.problems.iter();
-        status.running && problems.any(|problem| problem.message.contains("cannot follow"))
+        status.running && status.has_problem("cannot follow")
     });
     node.assert_routed(PRIVATE);
     assert_eq!(node.lab.leaked(), 0);

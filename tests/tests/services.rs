@@ -200,13 +200,9 @@ fn annotated_services_are_routes_under_the_teams_rules() {
     scene.byway.stop();
     scene.cluster.kill_api_server();
     let agent = scene.byway.spawn_agent();
-    wait_until("the new agent has reported", || {
-        let mut problems = scene.byway.status().problems.into_iter();
-        problems.any(|it| {
-            it.message
-                .contains("cannot follow the ExternalName Services")
-        })
-    });
+    scene
+        .byway
+        .wait_for_problem("cannot follow the ExternalName Services");
     assert_eq!(scene.routes(), [db("last_good")]);
     drop(agent);
     scene

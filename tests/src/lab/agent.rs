@@ -181,6 +181,20 @@ impl Byway {
         })
     }
 
+    /// The first problem in `status` that has these words.
+    #[track_caller]
+    pub fn wait_for_problem(&self, words: &str) -> report::Problem {
+        wait_for(&format!("status says {words:?}"), || {
+            let mut problems = self.status().problems.into_iter();
+            problems.find(|it| it.message.contains(words))
+        })
+    }
+
+    #[track_caller]
+    pub fn has_problem(&self, words: &str) -> bool {
+        self.status().has_problem(words)
+    }
+
     pub fn is_ready(&self) -> bool {
         let output = self.command("status").output();
         output.expect("running byway status").status.success()

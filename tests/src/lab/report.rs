@@ -23,6 +23,12 @@ pub struct Status {
     pub last_sync_age_seconds: Option<u64>,
 }
 
+impl Status {
+    pub fn has_problem(&self, words: &str) -> bool {
+        self.problems.iter().any(|it| it.message.contains(words))
+    }
+}
+
 #[derive(Debug, Deserialize)]
 pub struct Problem {
     pub severity: String,

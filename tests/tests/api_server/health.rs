@@ -9,7 +9,7 @@ use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::addresses::{NODE, PRIVATE};
 use byway_tests::lab::{Family, wait_for, wait_until};
 
-use crate::scene::{Scene, wait_for_warning, warns};
+use crate::scene::Scene;
 
 const HEALTH_PORT: u16 = 9000;
 
@@ -59,7 +59,7 @@ pub fn the_taint_stays_until_the_agent_is_ready(scene: &mut Scene) {
         .flags
         .push(format!("--health-listen=:{HEALTH_PORT}"));
     let agent = scene.byway.spawn_agent();
-    wait_for_warning(&scene.byway, "cannot follow the ConfigMaps");
+    scene.byway.wait_for_problem("cannot follow the ConfigMaps");
     wait_for_blocker(
         scene,
         HEALTH_PORT,
@@ -90,10 +90,10 @@ pub fn a_taint_that_comes_later_is_removed_once_that_is_allowed(scene: &Scene) {
     rules.retain(|rule| rule["verbs"][0] != "patch");
     in_cluster::allow_only(&scene.cluster, &rules);
     taint(scene, "byway/not-ready:NoSchedule");
-    wait_for_warning(&scene.byway, "cannot remove the taint");
+    scene.byway.wait_for_problem("cannot remove the taint");
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules());
-    wait_until("the warning clears", || !warns(&scene.byway, "taint"));
+    wait_until("the warning clears", || !scene.byway.has_problem("taint"));
     assert!(!taints(scene).contains("byway"));
 }
 

@@ -8,7 +8,7 @@ use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET};
 use byway_tests::lab::{Dual, wait_until};
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, wait_for_warning, warns};
+use crate::scene::Scene;
 
 fn stored_view(scene: &Scene) -> Value {
     let text = fs::read_to_string(scene.byway.state_dir.join("cluster.json"));
@@ -130,7 +130,7 @@ pub fn teams_configmaps_are_followed_only_on_request(scene: &mut Scene) {
 pub fn a_missing_node_or_permission_is_only_a_warning(scene: &mut Scene) {
     scene.cluster.kubectl(&format!("delete node {NODE_NAME}"));
     scene.byway.start();
-    assert!(warns(&scene.byway, "no Node named node1"));
+    assert!(scene.byway.has_problem("no Node named node1"));
     scene.byway.stop();
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules()[..1]);
@@ -138,11 +138,13 @@ pub fn a_missing_node_or_permission_is_only_a_warning(scene: &mut Scene) {
     scene.byway.start();
     assert_eq!(scene.routed_hosts(), [1]);
     for words in ["this node's pods", "this Node", "put Events"] {
-        wait_for_warning(&scene.byway, words);
+        scene.byway.wait_for_problem(words);
     }
     let status = scene.byway.status();
     assert!(status.ready && status.last_sync_age_seconds.is_some());
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules());
-    wait_until("the warnings clear", || !warns(&scene.byway, "forbidden"));
+    wait_until("the warnings clear", || {
+        !scene.byway.has_problem("forbidden")
+    });
 }

@@ -8,7 +8,7 @@ use byway_tests::lab::{Byway, eventually, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::scene::{Scene, wait_for_warning, warns};
+use crate::scene::Scene;
 
 const CUT_OFF: &str = "cannot follow";
 
@@ -77,7 +77,7 @@ fn a_watch_that_is_dropped_in_silence_is_noticed() {
     assert!(oldest >= 35, "{oldest}");
     assert!(scene.byway.log().contains("the watch has gone silent"));
     wait_until("the agent is in sync again", || {
-        !warns(&scene.byway, CUT_OFF) && sync_age(&scene.byway) < oldest
+        !scene.byway.has_problem(CUT_OFF) && sync_age(&scene.byway) < oldest
     });
 }
 
@@ -154,23 +154,23 @@ fn an_outage_that_rotates_the_authority_and_the_token_is_outlived(scene: &mut Sc
         ));
     }
     scene.cluster.kill_api_server();
-    wait_for_warning(&scene.byway, "cannot follow the ConfigMaps");
+    scene.byway.wait_for_problem("cannot follow the ConfigMaps");
     assert!(scene.byway.is_ready());
     assert_eq!(scene.routed_hosts(), [3]);
 
     fs::remove_file(&certificate).unwrap();
     fs::remove_file(certificate.with_extension("key")).unwrap();
     scene.cluster.start_api_server();
-    wait_for_warning(&scene.byway, "certificate");
+    scene.byway.wait_for_problem("certificate");
     in_cluster::renew_authority(&scene.lab, &scene.cluster);
     for byway in [&scene.byway, &outside] {
-        wait_for_warning(byway, "Unauthorized");
+        byway.wait_for_problem("Unauthorized");
     }
     let age = sync_age(&scene.byway);
     write_kubeconfig(&in_cluster::renew_token(&scene.lab, &scene.cluster));
     for byway in [&scene.byway, &outside] {
         wait_until("the warnings clear with nothing changed", || {
-            !warns(byway, CUT_OFF)
+            !byway.has_problem(CUT_OFF)
         });
     }
     assert!(sync_age(&scene.byway) < age);

@@ -6,9 +6,7 @@ use std::path::PathBuf;
 use byway_tests::in_cluster::{self, NAMESPACE, Request};
 use byway_tests::kube::Cluster;
 use byway_tests::lab::addresses::{ANY, PRIVATE};
-use byway_tests::lab::{
-    Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, wait_until,
-};
+use byway_tests::lab::{Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport};
 
 pub const PORT: u16 = 7;
 pub const EXITS: &str = "exits:\n  tunnel: {interface: tunnel0}\n";
@@ -89,16 +87,4 @@ impl Scene {
             .filter(|request| request.action == action)
             .collect()
     }
-}
-
-pub fn warns(byway: &Byway, words: &str) -> bool {
-    let problems = byway.status().problems;
-    problems
-        .iter()
-        .any(|problem| problem.message.contains(words))
-}
-
-#[track_caller]
-pub fn wait_for_warning(byway: &Byway, words: &str) {
-    wait_until(&format!("status says {words:?}"), || warns(byway, words));
 }

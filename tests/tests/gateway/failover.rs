@@ -202,10 +202,7 @@ fn a_ping_needs_cap_net_raw_and_an_agent_that_cannot_probe_keeps_the_last_verdic
     two.silence();
 
     let ping_sockets = |groups| two.scene.lab.node.sysctl("ipv4/ping_group_range", groups);
-    let warns = || {
-        let problems = two.scene.byway.status().problems;
-        problems.iter().any(|it| it.message.contains("CAP_NET_RAW"))
-    };
+    let warns = || two.scene.byway.has_problem("CAP_NET_RAW");
     ping_sockets("1 0");
     wait_until("status names the capability", warns);
     two.connect_by_spare();

@@ -83,10 +83,7 @@ fn another_size_of_the_flow_table_waits_for_a_cleanup_and_says_so() {
     traffic.has_its_first_flows(&scene);
     let status = scene.byway.status();
     let words = "keeps its size of 50000; --max-flows 100 applies after `byway cleanup`";
-    assert!(
-        status.problems.iter().any(|it| it.message.contains(words)),
-        "{status:?}"
-    );
+    assert!(status.has_problem(words), "{status:?}");
     assert_eq!(status.max_flows, 50_000);
 
     drop(traffic);
@@ -95,13 +92,7 @@ fn another_size_of_the_flow_table_waits_for_a_cleanup_and_says_so() {
     scene.byway.start();
     let status = scene.byway.status();
     assert_eq!(
-        (
-            status.max_flows,
-            status
-                .problems
-                .iter()
-                .any(|it| it.message.contains("keeps its size"))
-        ),
+        (status.max_flows, status.has_problem("keeps its size")),
         (100, false)
     );
 }

@@ -7,7 +7,7 @@ use byway_tests::lab::addresses::{INTERNET, NODE, POD_GATEWAY};
 use byway_tests::lab::{Transport, run, wait_until};
 use serde_json::Value;
 
-use crate::scene::{CONFIG, LOCAL, Scene, curl, has_problem, status_of, wait_for_problem};
+use crate::scene::{CONFIG, LOCAL, Scene, curl, status_of};
 
 const PRIVATE_PATHS: [&str; 11] = [
     "/",
@@ -149,11 +149,14 @@ fn a_busy_default_port_is_reported_and_taken_once_it_is_free() {
     let squatter = scene.lab.node.enter(|| TcpListener::bind(address)).unwrap();
     scene.byway.start();
     scene.connect(Transport::Tcp);
-    let problem = wait_for_problem(&scene.byway, "nothing is served at 127.0.0.1:9943");
+    let problem = scene
+        .byway
+        .wait_for_problem("nothing is served at 127.0.0.1:9943")
+        .message;
     assert!(problem.contains("--listen"), "{problem}");
 
     drop(squatter);
-    wait_until("the warning goes", || !has_problem(&scene.byway, "9943"));
+    wait_until("the warning goes", || !scene.byway.has_problem("9943"));
     assert_eq!(scene.get("/readyz"), "ok\n");
 
     // An address that was asked for must be the node's.

@@ -14,7 +14,7 @@ use byway_tests::node::outcome;
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
-use crate::scene::{HOSTILE_NAME, PORT, curl, has_problem, wait_for_problem};
+use crate::scene::{HOSTILE_NAME, PORT, curl};
 use crate::tls::{Pair, assert_probes_work};
 
 const ROUTES: &str = "
@@ -227,7 +227,7 @@ fn a_secret_is_followed(lab: &Lab, cluster: &Cluster, byway: &Byway) {
         }));
     };
     let serves = |pair: &Pair| pair.serves(&lab.internet, 9942, "/metrics");
-    let problem = wait_for_problem(byway, "there is no certificate");
+    let problem = byway.wait_for_problem("there is no certificate").message;
     assert!(problem.contains("byway-tls"), "{problem}");
     assert_probes_work(&lab.node);
 
@@ -253,14 +253,14 @@ fn a_secret_is_followed(lab: &Lab, cluster: &Cluster, byway: &Byway) {
     wait_until("the Secret is served", || serves(&first));
 
     put(&second.certificate, &first.key);
-    wait_for_problem(byway, "Secret byway-tls: tls.key does not match tls.crt");
+    byway.wait_for_problem("Secret byway-tls: tls.key does not match tls.crt");
     assert!(serves(&first));
     put(&second.certificate, &second.key);
     wait_until("the new pair is served", || serves(&second));
-    wait_until("the error goes", || !has_problem(byway, "certificate"));
+    wait_until("the error goes", || !byway.has_problem("certificate"));
 
     cluster.kubectl("delete secret byway-tls --namespace byway");
-    wait_for_problem(byway, "keep their last good certificate");
+    byway.wait_for_problem("keep their last good certificate");
     assert!(serves(&second));
     assert_probes_work(&lab.node);
 }

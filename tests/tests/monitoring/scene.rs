@@ -5,8 +5,7 @@ use std::fs;
 
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{
-    Byway, Connection, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_for,
-    wait_until,
+    Byway, Connection, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, wait_until,
 };
 use byway_tests::node::outcome;
 
@@ -138,18 +137,4 @@ pub fn curl(from: &Host, arguments: &[&str]) -> Result<Answer, String> {
 #[track_caller]
 pub fn status_of(from: &Host, arguments: &[&str]) -> u16 {
     curl(from, arguments).expect("an answer").status
-}
-
-/// The first of the agent's problems that has these words.
-#[track_caller]
-pub fn wait_for_problem(byway: &Byway, words: &str) -> String {
-    wait_for(&format!("status says {words:?}"), || {
-        let mut messages = byway.status().problems.into_iter().map(|it| it.message);
-        messages.find(|message| message.contains(words))
-    })
-}
-
-pub fn has_problem(byway: &Byway, words: &str) -> bool {
-    let problems = byway.status().problems;
-    problems.iter().any(|it| it.message.contains(words))
 }

@@ -7,7 +7,7 @@ use byway_tests::lab::addresses::NODE;
 use byway_tests::lab::{Host, Lab, wait_until};
 use byway_tests::proxies::{Authority, KeyPair};
 
-use crate::scene::{Scene, curl, has_problem, status_of, wait_for_problem};
+use crate::scene::{Scene, curl, status_of};
 
 const NAME: &str = "byway.example";
 
@@ -73,15 +73,15 @@ fn a_certificate_is_followed_through_good_and_bad_rotations() {
     let put = |name: &str, text: &str| fs::write(folder.join(name), text).unwrap();
     let plain_metrics = format!("http://{}:9942/metrics", NODE.v4);
 
-    wait_for_problem(byway, "there is no certificate");
+    byway.wait_for_problem("there is no certificate");
     assert_probes_work(node);
     assert_eq!(status_of(neighbour, &[&plain_metrics]), 403);
 
     fs::create_dir(&folder).unwrap();
     put("tls.crt", &first.certificate);
-    wait_for_problem(byway, "tls.key is missing");
+    byway.wait_for_problem("tls.key is missing");
     put("tls.key", &first.key);
-    wait_until("the error goes", || !has_problem(byway, "tls"));
+    wait_until("the error goes", || !byway.has_problem("tls"));
     assert!(first.serves(neighbour, 9942, "/metrics") && first.serves(node, 9943, "/"));
     assert!(!first.serves(neighbour, 9943, "/"));
     assert_eq!(status_of(neighbour, &[&plain_metrics]), 403);
@@ -93,7 +93,9 @@ fn a_certificate_is_followed_through_good_and_bad_rotations() {
     scene.get("/v1/flows");
 
     put("tls.crt", &second.certificate);
-    let problem = wait_for_problem(byway, "tls.key does not match tls.crt");
+    let problem = byway
+        .wait_for_problem("tls.key does not match tls.crt")
+        .message;
     assert!(
         problem.contains("last good") && problem.contains(folder.to_str().unwrap()),
         "{problem}"
@@ -106,6 +108,6 @@ fn a_certificate_is_followed_through_good_and_bad_rotations() {
         second.serves(neighbour, 9942, "/metrics")
     });
     assert!(!first.serves(neighbour, 9942, "/metrics"));
-    wait_until("the error goes", || !has_problem(byway, "tls"));
+    wait_until("the error goes", || !byway.has_problem("tls"));
     assert!(!byway.log().contains(second.key.lines().nth(1).unwrap()));
 }

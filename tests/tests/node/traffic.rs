@@ -160,10 +160,7 @@ pub fn a_wide_route_spares_the_cluster(scene: &Scene) {
 pub fn a_macvlan_pod_is_reported(scene: &Scene) {
     step("A pod on macvlan, whose traffic the node never sees, is reported");
     let node = &scene.node;
-    let mentions_it = || {
-        let problems = scene.status().problems;
-        problems.iter().any(|it| it.message.contains("macvlan"))
-    };
+    let mentions_it = || scene.status().has_problem("macvlan");
     assert!(!mentions_it());
     node.set_cni(
         json!({"type": "macvlan", "master": "eth0"}),

@@ -8,7 +8,7 @@ use byway_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::scene::{PORT, Scene, gets_through, step, tailnet_exit, wait_for_problem};
+use crate::scene::{PORT, Scene, gets_through, step, tailnet_exit};
 
 const NAMESPACE: &str = "byway";
 const STATE_NAMESPACE: &str = "byway-tailscale";
@@ -225,7 +225,7 @@ fn with_a_key_for_each_node() {
     wait_until("the pod asks for another key", || {
         release.state("reissue_authkey") == KEY
     });
-    wait_for_problem(&byway, "exit `tailnet` is down");
+    byway.wait_for_problem("exit `tailnet` is down");
 
     step("it takes the next one");
     issue(&pod, NEXT_KEY);
@@ -269,7 +269,7 @@ fn beside_a_tailscaled_on_the_host_and_then_with_a_login_by_hand() {
 
     step("it lets the host's tailscaled restart");
     daemon.stop();
-    wait_for_problem(&byway, "interface tailscale0 does not exist");
+    byway.wait_for_problem("interface tailscale0 does not exist");
     daemon.resume();
     assert_eq!(scene.wait_for_tunnel(&byway), own);
     assert_eq!(pod.commands(), "");
@@ -284,14 +284,14 @@ fn beside_a_tailscaled_on_the_host_and_then_with_a_login_by_hand() {
         let url = log.lines().map(str::trim).find(|it| it.starts_with("http"));
         url.map(str::to_owned)
     });
-    wait_for_problem(&byway, "Tailscale is not logged in");
+    byway.wait_for_problem("Tailscale is not logged in");
     assert_eq!(tailnet_exit(&byway)["login"], "NeedsLogin");
     let (_, token) = url.rsplit_once('/').expect("a path");
     assert!(!all_that_shows(&byway, node).contains(token));
     scene.tailnet.log_in_by_hand(&url);
 
     step("the device is approved once");
-    wait_for_problem(&byway, "this node awaits approval");
+    byway.wait_for_problem("this node awaits approval");
     scene.tailnet.approve(NODE_NAME);
     let own = scene.wait_for_tunnel(&byway);
     pod.stop();

@@ -6,7 +6,7 @@ use byway_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::scene::{PORT, Scene, step, tailnet_exit, unix_now, wait_for_problem};
+use crate::scene::{PORT, Scene, step, tailnet_exit, unix_now};
 
 const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 const DAY: u64 = 86_400;
@@ -41,7 +41,7 @@ fn with_tailscales_default_firewall_and_across_a_restart() {
 
     step("a restart");
     daemon.stop();
-    wait_for_problem(&byway, "interface tailscale0 does not exist");
+    byway.wait_for_problem("interface tailscale0 does not exist");
     let refusal = scene
         .selected
         .connect(Transport::Tcp, scene.peer(Family::V4));
@@ -106,7 +106,7 @@ fn login_state_and_key_expiry_are_shown_and_a_logout_fails_over() {
 
     step("never logged in");
     wait_for_exit(false, "NeedsLogin");
-    wait_for_problem(&byway, "Tailscale is not logged in; run `tailscale up`");
+    byway.wait_for_problem("Tailscale is not logged in; run `tailscale up`");
 
     step("logged in, with a key that does not expire");
     daemon.up("");
@@ -117,7 +117,7 @@ fn login_state_and_key_expiry_are_shown_and_a_logout_fails_over() {
     step("a key that expires in three days");
     let expiry = unix_now() + 3 * DAY;
     tailnet.set_key_expiry("node", expiry);
-    wait_for_problem(&byway, "Tailscale key expires within 3 days");
+    byway.wait_for_problem("Tailscale key expires within 3 days");
     let exit = tailnet_exit(&byway);
     assert_eq!(exit["key_expires_at"], expiry, "{exit}");
     assert_eq!(exit["up"], true);
@@ -136,7 +136,7 @@ fn login_state_and_key_expiry_are_shown_and_a_logout_fails_over() {
     daemon.up("");
     wait_for_exit(true, "Running");
     tailnet.set_key_expiry("node", unix_now() - 60);
-    wait_for_problem(&byway, "this node's Tailscale key has expired");
+    byway.wait_for_problem("this node's Tailscale key has expired");
     wait_for_exit(false, "NeedsLogin");
     assert_eq!(exit_taken(), "backup");
 }

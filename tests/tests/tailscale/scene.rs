@@ -155,14 +155,6 @@ pub fn tailnet_exit(byway: &Byway) -> Value {
     row.unwrap_or_default()
 }
 
-#[track_caller]
-pub fn wait_for_problem(byway: &Byway, text: &str) {
-    wait_until(&format!("`status` says: {text}"), || {
-        let problems = byway.status().problems;
-        problems.iter().any(|it| it.message.contains(text))
-    });
-}
-
 pub fn unix_now() -> u64 {
     let since = SystemTime::UNIX_EPOCH.elapsed();
     since.expect("a clock after 1970").as_secs()

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use byway_tests::lab::Byway;
 use serde_json::{Value, json};
 
 pub const SECRET: &str = "pool";
@@ -38,9 +37,4 @@ pub fn assert_no_key(shown: &str, seeds: impl IntoIterator<Item = u8>) {
             assert!(!shown.contains(form), "a key shows, as {form}");
         }
     }
-}
-
-pub fn warns(byway: &Byway, text: &str) -> bool {
-    let problems = byway.status().problems;
-    problems.iter().any(|it| it.message.contains(text))
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{self, LEASES},
-    files::{assert_no_key, key, secret, warns},
+    files::{assert_no_key, key, secret},
 };
 
 const EXHAUSTED: &str = "every key of its pool is taken";
@@ -101,7 +101,7 @@ fn settled(nodes: &[Node]) -> usize {
         let files: Vec<_> = nodes.iter().map(file_of).collect();
         let waiting = files.iter().position(Option::is_none)?;
         let are_distinct = files.iter().collect::<BTreeSet<_>>().len() == nodes.len();
-        (are_distinct && warns(&nodes[waiting].byway, EXHAUSTED)).then_some(waiting)
+        (are_distinct && nodes[waiting].byway.has_problem(EXHAUSTED)).then_some(waiting)
     })
 }
 
@@ -113,7 +113,9 @@ fn nodes_share_a_pool_and_never_a_key() {
         |cluster: &Cluster, text| cluster.apply_routes("byway", "exits", &[("a.yaml", text)]);
     configure(&cluster, "exits: {office: {wireguard: {secret: unlisted}}}");
     let mut nodes = [1, 2, 3].map(|number| join(&lab, &kubeconfig, number));
-    let says = |node: &Node, text: &str| wait_until(text, || warns(&node.byway, text));
+    let says = |node: &Node, text: &str| {
+        node.byway.wait_for_problem(text);
+    };
 
     println!("a Secret that is forbidden, missing or empty is reported");
     says(&nodes[0], "add it to the chart's `secrets`");
@@ -226,12 +228,8 @@ fn an_exit_that_cannot_come_up_says_why() {
         "exits: {{office: {{wireguard: {{file: {}}}}}, far: {{wireguard: {{secret: pool}}}}}}",
         path.display()
     ));
-    wait_until("the flaw is placed", || {
-        warns(&byway, "office.conf, line 3: unknown setting")
-    });
-    wait_until("a Secret needs a cluster", || {
-        warns(&byway, "run the agent with --kube")
-    });
+    byway.wait_for_problem("office.conf, line 3: unknown setting");
+    byway.wait_for_problem("run the agent with --kube");
 
     let mut trial = lab.internet.command("ip");
     let trial = trial
@@ -243,6 +241,6 @@ fn an_exit_that_cannot_come_up_says_why() {
         "run wireguard-go on the node and name its device with `interface:`"
     };
     std::fs::write(&path, file(1)).expect("the file");
-    wait_until(wanted, || warns(&byway, wanted));
+    byway.wait_for_problem(wanted);
     assert!(byway.exits().iter().all(|exit| !exit.up));
 }

@@ -136,8 +136,7 @@ impl Scene {
     }
 
     pub fn warns(&self, text: &str) -> bool {
-        let problems = self.status().problems;
-        problems.iter().any(|it| it.message.contains(text))
+        self.status().has_problem(text)
     }
 
     #[track_caller]

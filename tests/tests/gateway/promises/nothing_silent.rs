@@ -107,10 +107,7 @@ fn an_agent_that_captures_nothing_is_not_ready() {
     wait_until("a problem names the name that does not resolve", || {
         let status = scene.byway.status();
         assert!(!status.ready, "{status:?}");
-        status
-            .problems
-            .iter()
-            .any(|it| it.message.contains("git.example.com"))
+        status.has_problem("git.example.com")
     });
 
     scene.lab.dns.set("git.example.com", &PRIVATE.both());
