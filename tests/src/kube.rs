@@ -2,16 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::http;
 use crate::lab::addresses::{NODE, SERVICE_NET};
-use crate::lab::{Byway, Host, Lab, Process, eventually, run};
+use crate::lab::{Byway, Host, Lab, Process, eventually, run, wait_until};
 
 pub const NODE_NAME: &str = "node1";
 
+/// Where [`Cluster::start_proxy`] listens, on the lab's node.
+pub const KUBECTL_PROXY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8001);
 const ETCD: &str = "http://127.0.0.1:2379";
 const TOKEN: &str = "lab-admin";
 /// The API server needs seconds of processor time to start, so it gets several times the usual wait.
@@ -143,14 +147,20 @@ impl Cluster {
     /// byway, set to run from the ConfigMaps in `namespace`. No agent runs yet.
     pub fn byway(&self, lab: &Lab, namespace: &str) -> Byway {
         let mut byway = lab.byway(&["--kube", "--namespace", namespace, "--node-name", NODE_NAME]);
-        // Without the caller's proxy settings, which name a host outside the lab.
-        byway.launcher = vec![
-            "env".to_owned(),
-            "--ignore-environment".to_owned(),
-            "NO_COLOR=1".to_owned(),
-            format!("KUBECONFIG={}", self.kubeconfig().display()),
-        ];
+        byway.launcher = launcher(&self.kubeconfig());
         byway
+    }
+
+    /// `kubectl proxy` with `flags`, which saves starting kubectl for each request.
+    pub fn start_proxy(&self, flags: &[&str]) -> Process {
+        let mut kubectl = self.command();
+        kubectl.args(["proxy", "--port", &KUBECTL_PROXY.port().to_string()]);
+        kubectl.args(flags);
+        let proxy = self.node.spawn("kubectl-proxy", kubectl);
+        wait_until("kubectl proxy listens", || {
+            http::connect(&self.node, KUBECTL_PROXY).is_ok()
+        });
+        proxy
     }
 
     /// kubectl, as the cluster's administrator.
@@ -189,4 +199,12 @@ impl Cluster {
             fs::write(self.dir.join(name), text).expect("a file in the cluster's folder");
         }
     }
+}
+
+/// For [`Byway::launcher`]. It drops the caller's proxy settings, which name a host outside the lab.
+pub fn launcher(kubeconfig: &Path) -> Vec<String> {
+    let kubeconfig = format!("KUBECONFIG={}", kubeconfig.display());
+    ["env", "--ignore-environment", "NO_COLOR=1", &kubeconfig]
+        .map(String::from)
+        .into()
 }

@@ -6,18 +6,15 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use byway_tests::{
     chart::helm,
     http,
-    kube::Cluster,
-    lab::{Lab, Process, addresses::NODE, binary, run, wait_for, wait_until},
+    kube::{Cluster, KUBECTL_PROXY},
+    lab::{Lab, Process, addresses::NODE, binary, run, wait_for},
     node::outcome,
 };
 use serde_json::{Value, json};
 
 use crate::stand_in::{self, CLIENT_ID, CLIENT_SECRET, StandIn, TAG};
 
-const KUBECTL_PROXY: &str = "127.0.0.1:8001";
-
 pub struct ControlPlane {
-    /// `kubectl proxy`, which saves starting kubectl for each request.
     _proxy: Process,
     pub cluster: Cluster,
     pub lab: Lab,
@@ -28,14 +25,8 @@ impl ControlPlane {
     pub fn start() -> Self {
         let lab = Lab::default();
         let cluster = Cluster::start(&lab);
-        let mut proxy = cluster.command();
-        proxy.arg("proxy");
-        let proxy = lab.node.spawn("kubectl-proxy", proxy);
-        wait_until("kubectl proxy listens", || {
-            http::connect(&lab.node, KUBECTL_PROXY.parse().unwrap()).is_ok()
-        });
         Self {
-            _proxy: proxy,
+            _proxy: cluster.start_proxy(&[]),
             certificate: stand_in::certify(&lab.internet, lab.dir()),
             cluster,
             lab,
@@ -45,7 +36,7 @@ impl ControlPlane {
     /// As the administrator. Null for 404.
     #[track_caller]
     pub fn ask(&self, request: &str, body: Value) -> Value {
-        let stream = http::connect(&self.lab.node, KUBECTL_PROXY.parse().unwrap()).unwrap();
+        let stream = http::connect(&self.lab.node, KUBECTL_PROXY).unwrap();
         let body = if body.is_null() {
             String::new()
         } else {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use byway_tests::chart::render;
 use byway_tests::in_cluster::{self, NAMESPACE};
-use byway_tests::kube::{Cluster, NODE_NAME};
+use byway_tests::kube::{Cluster, KUBECTL_PROXY, NODE_NAME};
 use byway_tests::lab::addresses::{ANY, NODE, PRIVATE};
 use byway_tests::lab::{
     Byway, Dual, ExitKind, Lab, Pod, Server, Transport, Worker, run, wait_until,
@@ -85,11 +85,9 @@ fn in_a_cluster() {
         true,
     );
 
-    let mut proxy = cluster.command();
-    proxy.args(["proxy", "--port=8001", "--api-prefix=/behind/"]);
-    let _proxy = lab.node.spawn("kubectl-proxy", proxy);
+    let _proxy = cluster.start_proxy(&["--api-prefix=/behind/"]);
     let page = |pod: &str| {
-        format!("http://127.0.0.1:8001/behind/api/v1/namespaces/byway/pods/{pod}:9943/proxy/")
+        format!("http://{KUBECTL_PROXY}/behind/api/v1/namespaces/byway/pods/{pod}:9943/proxy/")
     };
     wait_until("the proxy works", || {
         curl(&lab.node, &[&page("byway-one")]).is_ok_and(|it| it.status == 200)

@@ -47,11 +47,3 @@ pub fn kubeconfig_of(cluster: &Cluster, account: &str) -> PathBuf {
     fs::write(&path, config.to_string()).expect("an account's kubeconfig");
     path
 }
-
-/// Without the caller's proxy settings, which name a host outside the lab.
-pub fn launcher(kubeconfig: &std::path::Path) -> Vec<String> {
-    let kubeconfig = format!("KUBECONFIG={}", kubeconfig.display());
-    ["env", "--ignore-environment", "NO_COLOR=1", &kubeconfig]
-        .map(String::from)
-        .into()
-}

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use byway_tests::{
-    kube::Cluster,
+    kube::{self, Cluster},
     lab::{Byway, Dual, Host, Lab, all_that_shows, run, wait_for, wait_until},
 };
 use serde_json::{Value, json};
@@ -52,7 +52,7 @@ fn join(lab: &Lab, kubeconfig: &Path, number: u8) -> Node {
         lab,
         &["--kube", "--node-name", &name, "--log", "debug"],
     );
-    byway.launcher = api::launcher(kubeconfig);
+    byway.launcher = kube::launcher(kubeconfig);
     byway.start();
     Node { name, byway, host }
 }
@@ -214,7 +214,7 @@ fn nodes_share_a_pool_and_never_a_key() {
         "patch daemonset byway -n byway --subresource=status --type=merge -p {status}"
     ));
     let mut uninstall = lab.byway(&[]);
-    uninstall.launcher = api::launcher(&api::kubeconfig_of(&cluster, "byway-uninstall"));
+    uninstall.launcher = kube::launcher(&api::kubeconfig_of(&cluster, "byway-uninstall"));
     run(&mut uninstall.command("uninstall"), "");
     assert_eq!(leases(&cluster), BTreeSet::new());
 }

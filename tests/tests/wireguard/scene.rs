@@ -7,6 +7,7 @@ use std::{fs, net::Ipv4Addr, path::PathBuf, process::Command};
 use byway_tests::{
     http,
     in_cluster::API_SERVICE,
+    kube,
     lab::{
         Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, addresses::PRIVATE,
         report, run, wait_for, wait_until,
@@ -16,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{self, LEASES},
+    api::LEASES,
     files::{key, secret},
 };
 
@@ -72,7 +73,7 @@ impl Scene {
         let mut byway = lab.byway(&["--node-name", "node1"]);
         let least = "setpriv --inh-caps=-all --bounding-set=-all,+net_admin,+perfmon,+bpf";
         byway.launcher = least.split(' ').map(String::from).collect();
-        byway.launcher.extend(api::launcher(&kubeconfig));
+        byway.launcher.extend(kube::launcher(&kubeconfig));
         let admins = fs::read_to_string(kubeconfig.with_file_name("kubeconfig"));
         let admins: Value = admins.expect("the kubeconfig").parse().expect("JSON");
         let text = |value: &Value| value.as_str().expect("text").to_owned();

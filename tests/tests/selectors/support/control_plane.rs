@@ -1,12 +1,11 @@
 //! One API server for all cases, in a lab of its own. Each case has its own Node and namespaces.
 
-use std::{
-    io,
-    net::TcpStream,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
-use byway_tests::{http, kube::Cluster};
+use byway_tests::{
+    http,
+    kube::{Cluster, KUBECTL_PROXY},
+};
 
 use super::*;
 
@@ -14,12 +13,9 @@ use super::*;
 pub const SHARED_SPACE_SERVICES: &str = "100.71.0.0/16";
 pub const SHARED_SPACE_PODS: &str = "100.72.0.0/16";
 
-const PROXY: &str = "127.0.0.1:8001";
-
 static SHARED: Mutex<Option<Arc<ControlPlane>>> = Mutex::new(None);
 
 pub struct ControlPlane {
-    /// `kubectl proxy`, which saves starting kubectl for each of hundreds of writes.
     _proxy: Process,
     pub cluster: Cluster,
     pub lab: Lab,
@@ -41,14 +37,11 @@ impl ControlPlane {
     fn start() -> Self {
         let lab = Lab::default();
         let cluster = Cluster::start(&lab);
-        let mut proxy = cluster.command();
-        proxy.arg("proxy");
         let api = Self {
-            _proxy: lab.node.spawn("kubectl-proxy", proxy),
+            _proxy: cluster.start_proxy(&[]),
             cluster,
             lab,
         };
-        wait_until("kubectl proxy listens", || api.dial().is_ok());
         api.apply(
             "/apis/networking.k8s.io/v1/servicecidrs/more",
             json!({
@@ -107,14 +100,10 @@ impl ControlPlane {
         );
     }
 
-    fn dial(&self) -> io::Result<TcpStream> {
-        http::connect(&self.lab.node, PROXY.parse().unwrap())
-    }
-
     #[track_caller]
     fn ask(&self, request: &str, content_type: &str, body: &Value) -> Value {
-        let (stream, body) = (self.dial().unwrap(), body.to_string());
-        let answer = http::send_as(stream, request, content_type, &body).unwrap();
+        let stream = http::connect(&self.lab.node, KUBECTL_PROXY).unwrap();
+        let answer = http::send_as(stream, request, content_type, &body.to_string()).unwrap();
         assert!((200..210).contains(&answer.status), "{request}: {answer:?}");
         serde_json::from_str(&answer.body).unwrap()
     }

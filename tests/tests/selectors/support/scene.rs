@@ -11,6 +11,8 @@ use std::{
     },
 };
 
+use byway_tests::kube;
+
 use super::{relay::Relay, *};
 
 /// Where every [`Scene`]'s servers listen.
@@ -82,11 +84,7 @@ impl Scene {
             &format!("--node-name={node_name}"),
             &format!("--cni-results={}", cni_results.display()),
         ]);
-        byway.launcher = vec![
-            "env".to_owned(),
-            "--ignore-environment".to_owned(),
-            format!("KUBECONFIG={}", write_kubeconfig(&api, &lab).display()),
-        ];
+        byway.launcher = kube::launcher(&write_kubeconfig(&api, &lab));
         let mut scene = Self {
             byway,
             exit,
