@@ -109,14 +109,9 @@ pub fn byway(lab: &Lab) -> Byway {
 /// An agent, not started, on a further node that reaches the API server through the first.
 pub fn other_node(lab: &Lab, number: u8) -> (Byway, Host) {
     let name = format!("node{number}");
-    let (host, link) = (
-        lab.host(&name),
-        Dual::new([10, 0, number, 1], [0xfd00, 0, number.into()]),
-    );
-    lab.node.wire(&name, &host, "eth0");
-    lab.node.bring_up(&name, link);
-    host.bring_up("eth0", link.sibling(2));
-    host.route_by_default(link);
+    let host = lab.host(&name);
+    let address = Dual::new([10, 0, number, 2], [0xfd00, 0, number.into()]);
+    lab.node.become_gateway(&name, &host, address);
     let mut byway = byway(lab);
     let enter = ["nsenter".to_owned(), format!("--net={}", host.netns_path())];
     byway.launcher.splice(0..0, enter);

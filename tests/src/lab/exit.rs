@@ -147,11 +147,7 @@ impl Exit {
 
 fn put_behind(router: &Host, servers: &Host, link: Dual) {
     let far = link.sibling(2);
-    router.forward();
-    router.wire("servers", servers, "eth0");
-    router.bring_up("servers", link);
-    servers.bring_up("eth0", far);
-    servers.route_by_default(link);
+    router.become_gateway("servers", servers, far);
     let routes = [PRIVATE_NET, PUBLIC_NET].map(|net| {
         format!(
             "route add {} via {}\nroute add {} via {}\n",
@@ -159,6 +155,4 @@ fn put_behind(router: &Host, servers: &Host, link: Dual) {
         )
     });
     router.ip(&routes.concat());
-    router.wait_for_link("servers");
-    servers.wait_for_link("eth0");
 }

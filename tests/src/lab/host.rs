@@ -209,6 +209,20 @@ impl Host {
         ));
     }
 
+    /// Wires `host`'s `eth0` to `device` and gives it `address`. This host, the first of that
+    /// subnet, becomes its gateway.
+    #[track_caller]
+    pub fn become_gateway(&self, device: &str, host: &Host, address: Dual) {
+        let gateway = address.sibling(1);
+        self.forward();
+        self.wire(device, host, "eth0");
+        self.bring_up(device, gateway);
+        host.bring_up("eth0", address);
+        host.route_by_default(gateway);
+        self.wait_for_link(device);
+        host.wait_for_link("eth0");
+    }
+
     /// Gives `device` an address in a /24 and in a /64, and sets it up.
     pub fn bring_up(&self, device: &str, Dual { v4, v6 }: Dual) {
         self.ip(&format!(

@@ -66,8 +66,8 @@ impl Tailnet {
         });
 
         let (peer, office) = (lab.host("git"), lab.host("office"));
-        put_behind(&internet, "peer", &peer, PEER_LINK.sibling(2));
-        put_behind(&peer, "office", &office, OFFICE);
+        internet.become_gateway("peer", &peer, PEER_LINK.sibling(2));
+        peer.become_gateway("office", &office, OFFICE);
         let daemon = Tailscaled::start(lab, &peer, "/run/peer.sock");
         daemon.up(&format!(
             "--netfilter-mode=off --advertise-routes={OFFICE_NET}"
@@ -145,17 +145,6 @@ pub fn address_on(host: &Host) -> Option<Dual> {
         [IpAddr::V4(v4), IpAddr::V6(v6)] => Some(Dual { v4, v6 }),
         _ => None,
     }
-}
-
-fn put_behind(router: &Host, device: &str, host: &Host, address: Dual) {
-    let gateway = address.sibling(1);
-    router.forward();
-    router.wire(device, host, "eth0");
-    router.bring_up(device, gateway);
-    host.bring_up("eth0", address);
-    host.route_by_default(gateway);
-    router.wait_for_link(device);
-    host.wait_for_link("eth0");
 }
 
 fn show_on_panic(title: &str, log: &str) {

@@ -53,11 +53,8 @@ impl Scene {
 
         // It has no exit, and its page has another port.
         let second = lab.host("node2");
-        let link = Dual::new([10, 7, 2, 1], [0xfd00, 7, 2]);
-        lab.internet.wire("node2", &second, "eth0");
-        lab.internet.bring_up("node2", link);
-        second.bring_up("eth0", link.sibling(2));
-        second.route_by_default(link);
+        let address = Dual::new([10, 7, 2, 2], [0xfd00, 7, 2]);
+        lab.internet.become_gateway("node2", &second, address);
         let mut other = Byway::on(
             &second,
             &lab,

@@ -42,11 +42,8 @@ fn file(seed: u8) -> String {
 fn join(lab: &Lab, kubeconfig: &Path, number: u8) -> Node {
     let name = format!("worker{number}");
     let host = lab.host(&name);
-    let link = Dual::new([10, 7, number, 1], [0xfd00, 7, number.into()]);
-    lab.node.wire(&name, &host, "eth0");
-    lab.node.bring_up(&name, link);
-    host.bring_up("eth0", link.sibling(2));
-    host.route_by_default(link);
+    let address = Dual::new([10, 7, number, 2], [0xfd00, 7, number.into()]);
+    lab.node.become_gateway(&name, &host, address);
     let mut byway = Byway::on(
         &host,
         lab,
