@@ -14,3 +14,8 @@ pub mod proxies;
 pub mod scratch;
 pub mod tailscale;
 pub mod vm;
+
+/// Names a part of a long test, for its output if it fails.
+pub fn step(title: &str) {
+    eprintln!("==> {title}");
+}

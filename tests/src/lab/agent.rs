@@ -9,7 +9,7 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
-use super::{Exit, Host, Lab, Pod, Process, report, run, wait_for, wait_until};
+use super::{Exit, Host, Lab, Pod, Process, report, run, show_tail, wait_for, wait_until};
 
 const LOG_LINES_SHOWN: usize = 80;
 
@@ -252,10 +252,8 @@ impl Drop for Byway {
             return;
         }
         let log = self.log();
-        let lines: Vec<_> = log.lines().collect();
-        let tail = &lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..];
-        eprintln!("── the agent's log\n{}", tail.join("\n"));
-        if lines.is_empty() && self.agent.is_none() {
+        show_tail("the agent's log", &log, LOG_LINES_SHOWN);
+        if log.is_empty() && self.agent.is_none() {
             return;
         }
         // `status` includes the drop counters.

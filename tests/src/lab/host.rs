@@ -60,7 +60,7 @@ impl Mounts {
             unshare(CloneFlags::CLONE_NEWNS).expect("the lab needs root");
             let private = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
             mount(None::<&str>, "/", None::<&str>, private, None::<&str>).expect("private mounts");
-            mount_new("tmpfs", Path::new("/run"));
+            mount_new("tmpfs", "/run");
             mount_new("bpf", &bpffs);
             // With systemd-resolved, resolv.conf is a link into the /run that is now hidden.
             if resolv_conf.starts_with("/run") {
@@ -97,7 +97,7 @@ impl Host {
         let (net, mounts) = on_own_thread(|| {
             join_mounts(&shared.namespace).expect("the lab's mounts");
             unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("new namespaces");
-            mount_new("sysfs", Path::new("/sys"));
+            mount_new("sysfs", "/sys");
             let (bind, none) = (MsFlags::MS_BIND, None::<&str>);
             mount(Some(&resolv_conf), RESOLV_CONF, none, bind, none).expect("own resolv.conf");
             (own_namespace("net"), own_namespace("mnt"))
@@ -286,7 +286,8 @@ fn own_namespace(kind: &str) -> File {
     File::open(format!("/proc/thread-self/ns/{kind}")).expect("this thread's namespace")
 }
 
-fn mount_new(kind: &str, at: &Path) {
+pub(crate) fn mount_new(kind: &str, at: impl AsRef<Path>) {
+    let at = at.as_ref();
     mount(Some(kind), at, Some(kind), MsFlags::empty(), None::<&str>)
         .unwrap_or_else(|error| panic!("mounting {kind} at {}: {error}", at.display()));
 }

@@ -61,6 +61,7 @@ pub use self::{
     traffic::{Connection, Ping, Transport, bind, echo},
     wait::{PATIENCE, eventually, wait_for, wait_until},
 };
+pub(crate) use self::{host::mount_new, process::show_tail};
 
 pub struct Lab {
     pub node: Host,

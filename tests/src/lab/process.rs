@@ -52,6 +52,13 @@ pub fn run_line(line: &str, command: impl FnOnce(&str) -> Command) -> String {
     run(command(words.next().expect("a program")).args(words), "")
 }
 
+/// Prints the last `count` lines of a log, for the output of a test that fails.
+pub(crate) fn show_tail(title: &str, log: &str, count: usize) {
+    let lines: Vec<_> = log.lines().collect();
+    let tail = &lines[lines.len().saturating_sub(count)..];
+    eprintln!("── {title}\n{}", tail.join("\n"));
+}
+
 /// A program in the background, killed on drop.
 pub struct Process {
     child: Child,

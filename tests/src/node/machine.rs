@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, setns};
 
 use super::cgroup::Cgroup;
 use crate::kube::NODE_NAME;
-use crate::lab::{Host, Process, run_line, wait_for};
+use crate::lab::{Host, Process, mount_new, run_line, wait_for};
 
 /// kubelet sets these unless they have these values already, and they are the whole machine's.
 const KUBELET_SYSCTLS: [(&str, &str); 6] = [
@@ -141,8 +141,4 @@ fn bind(from: &Path, to: &str) {
 fn make_read_only(at: &str) {
     let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
     mount(NONE, at, NONE, flags, NONE).expect(at);
-}
-
-fn mount_new(kind: &str, at: &str) {
-    mount(Some(kind), at, Some(kind), MsFlags::empty(), NONE).expect(at);
 }

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 pub use self::machine::Machine;
 use crate::kube::{Cluster, NODE_NAME};
 use crate::lab::addresses::SERVICE;
-use crate::lab::{Host, Lab, Process, run};
+use crate::lab::{Host, Lab, Process, run, show_tail};
 
 pub const CLUSTER_DNS: Ipv4Addr = SERVICE.v4;
 
@@ -190,11 +190,7 @@ impl Drop for Node {
         if !thread::panicking() {
             return;
         }
-        let show = |title: &str, text: &str| {
-            let lines: Vec<_> = text.lines().collect();
-            let tail = &lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..];
-            eprintln!("── {title}\n{}", tail.join("\n"));
-        };
+        let show = |title: &str, text: &str| show_tail(title, text, LOG_LINES_SHOWN);
         for (name, daemon) in &self.daemons {
             show(name, &daemon.log());
         }

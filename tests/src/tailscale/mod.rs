@@ -22,7 +22,7 @@ use serde::Deserialize;
 pub use self::{daemon::Tailscaled, pod::TailscalePod};
 use crate::{
     http,
-    lab::{Dual, Family, Host, Lab, Process, addresses::PUBLIC, wait_until},
+    lab::{Dual, Family, Host, Lab, Process, addresses::PUBLIC, show_tail, wait_until},
 };
 
 pub const DEVICE: &str = "tailscale0";
@@ -149,8 +149,6 @@ pub fn address_on(host: &Host) -> Option<Dual> {
 
 fn show_on_panic(title: &str, log: &str) {
     if thread::panicking() {
-        let lines: Vec<_> = log.lines().collect();
-        let tail = &lines[lines.len().saturating_sub(50)..];
-        eprintln!("── {title}\n{}", tail.join("\n"));
+        show_tail(title, log, 50);
     }
 }

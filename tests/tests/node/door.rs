@@ -1,9 +1,10 @@
 //! The door, behind the chart's Service.
 
 use byway_tests::git;
+use byway_tests::step;
 use serde_json::json;
 
-use crate::scene::{Scene, step};
+use crate::scene::Scene;
 
 /// The chart must have `door.enabled`.
 pub fn git_clones_through_the_service(scene: &Scene) {

@@ -8,8 +8,9 @@ use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Connection, Family, Server, Transport};
 use byway_tests::node::pod;
+use byway_tests::step;
 
-use crate::scene::{AGENT_PODS, Scene, step};
+use crate::scene::{AGENT_PODS, Scene};
 
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// Leaves the processors to the rollout.

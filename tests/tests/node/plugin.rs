@@ -9,8 +9,9 @@ use byway_tests::http;
 use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::Transport;
 use byway_tests::plugin::{self, Printed, has_line};
+use byway_tests::step;
 
-use crate::scene::{Scene, step};
+use crate::scene::Scene;
 use crate::uninstall::Untouched;
 
 fn command(scene: &Scene, arguments: &str) -> Command {

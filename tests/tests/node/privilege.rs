@@ -7,9 +7,10 @@ use std::path::Path;
 use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::addresses::NODE;
 use byway_tests::node::outcome;
+use byway_tests::step;
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, step};
+use crate::scene::Scene;
 
 /// CAP_NET_ADMIN, CAP_NET_RAW, CAP_PERFMON and CAP_BPF.
 const CAPABILITIES: u64 = 1 << 12 | 1 << 13 | 1 << 38 | 1 << 39;

@@ -130,8 +130,3 @@ impl Scene {
         serde_json::from_str(&printed).expect(&printed)
     }
 }
-
-/// Names a part of the story, for the output of a test that fails.
-pub fn step(title: &str) {
-    eprintln!("==> {title}");
-}

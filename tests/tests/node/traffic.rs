@@ -7,9 +7,10 @@ use byway_tests::git;
 use byway_tests::lab::addresses::{INTERNET, NODE, PRIVATE};
 use byway_tests::lab::{Counter, PATIENCE, Seen, Transport};
 use byway_tests::node::pod::{self, Pod};
+use byway_tests::step;
 use serde_json::json;
 
-use crate::scene::{PORT, Scene, step};
+use crate::scene::{PORT, Scene};
 
 pub fn only_selected_pods_clone(scene: &Scene) {
     step("A selected pod clones, and the others do not");

@@ -6,10 +6,11 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use byway_tests::lab::binary;
 use byway_tests::node::outcome;
+use byway_tests::step;
 use serde_json::json;
 
 use crate::privilege::{descriptors, number};
-use crate::scene::{AGENT_PODS, Scene, step};
+use crate::scene::{AGENT_PODS, Scene};
 
 const BPF_PROG_GET_FD_BY_ID: i32 = 13;
 const BPF_MAP_GET_FD_BY_ID: i32 = 14;

@@ -4,11 +4,12 @@ use byway_tests::{
     dist::checkout,
     kube::{Cluster, NODE_NAME},
     lab::{Byway, Family, Transport, all_that_shows, run, wait_for, wait_until},
+    step,
     tailscale::{DEVICE, OFFICE, Tailnet, TailscalePod, Tailscaled, address_on},
 };
 use serde_json::{Value, json};
 
-use crate::scene::{PORT, Scene, gets_through, step, tailnet_exit};
+use crate::scene::{PORT, Scene, gets_through, tailnet_exit};
 
 const NAMESPACE: &str = "byway";
 const STATE_NAMESPACE: &str = "byway-tailscale";

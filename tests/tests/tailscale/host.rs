@@ -2,11 +2,12 @@
 
 use byway_tests::{
     lab::{ExitKind, Family, Lab, Server, Transport, addresses::PUBLIC, run, wait_until},
+    step,
     tailscale::{DEVICE, Tailnet, Tailscaled},
 };
 use serde_json::{Value, json};
 
-use crate::scene::{PORT, Scene, step, tailnet_exit, unix_now};
+use crate::scene::{PORT, Scene, tailnet_exit, unix_now};
 
 const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 const DAY: u64 = 86_400;

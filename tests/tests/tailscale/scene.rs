@@ -159,8 +159,3 @@ pub fn unix_now() -> u64 {
     let since = SystemTime::UNIX_EPOCH.elapsed();
     since.expect("a clock after 1970").as_secs()
 }
-
-/// Names a part of the story, for the output of a test that fails.
-pub fn step(title: &str) {
-    eprintln!("==> {title}");
-}

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, path::Path};
 use byway_tests::{
     kube::{self, Cluster},
     lab::{Byway, Dual, Host, Lab, all_that_shows, run, wait_for, wait_until},
+    step,
 };
 use serde_json::{Value, json};
 
@@ -114,14 +115,14 @@ fn nodes_share_a_pool_and_never_a_key() {
         node.byway.wait_for_problem(text);
     };
 
-    println!("a Secret that is forbidden, missing or empty is reported");
+    step("a Secret that is forbidden, missing or empty is reported");
     says(&nodes[0], "add it to the chart's `secrets`");
     configure(&cluster, ONE_EXIT);
     says(&nodes[0], "Secret pool does not exist");
     cluster.apply(&secret(&[]));
     says(&nodes[0], "Secret pool is empty");
 
-    println!("two keys in three files serve two nodes");
+    step("two keys in three files serve two nodes");
     let (a, b, c) = (file(1), file(2), file(3));
     cluster.apply(&secret(&[("a", &a), ("b", &b), ("copy", &a)]));
     let waiting = settled(&nodes);
@@ -133,7 +134,7 @@ fn nodes_share_a_pool_and_never_a_key() {
     let firsts = lease_of(&cluster, first).expect("a Lease");
     assert_eq!(firsts.owner, uid_of(&cluster, first));
 
-    println!("a dead agent keeps its key, and has it again after a reboot");
+    step("a dead agent keeps its key, and has it again after a reboot");
     let firsts_file = file_of(first);
     first.byway.kill();
     first.byway.cleanup();
@@ -146,7 +147,7 @@ fn nodes_share_a_pool_and_never_a_key() {
     wait_until("the key is back", || file_of(first) == firsts_file);
     assert_eq!(leases(&cluster), before, "a Lease was written");
 
-    println!("the key of a Node that is gone is picked up");
+    step("the key of a Node that is gone is picked up");
     first.byway.kill();
     first.byway.cleanup();
     cluster.kubectl(&format!("delete node {}", first.name));
@@ -158,13 +159,13 @@ fn nodes_share_a_pool_and_never_a_key() {
         Some(firsts.name)
     );
 
-    println!("a deleted Lease is made again by the node that has its key");
+    step("a deleted Lease is made again by the node that has its key");
     let seconds = lease_of(&cluster, second).expect("a Lease");
     cluster.kubectl(&format!("delete --raw {LEASES}/{}", seconds.name));
     let anew = wait_for("the Lease is back", || lease_of(&cluster, second));
     assert_eq!(anew.name, seconds.name);
 
-    println!("an outage of the API server takes no key away");
+    step("an outage of the API server takes no key away");
     let seconds_file = file_of(second);
     cluster.apply(&api::node(&first.name));
     first.byway.start();
@@ -175,7 +176,7 @@ fn nodes_share_a_pool_and_never_a_key() {
     assert_eq!(file_of(second), seconds_file);
     cluster.start_api_server();
 
-    println!("a new key is picked up, and a removed one given back");
+    step("a new key is picked up, and a removed one given back");
     cluster.apply(&secret(&[("a", &a), ("b", &b), ("c", &c)]));
     wait_until("the new key is in use", || {
         file_of(first).as_deref() == Some("c")
@@ -184,7 +185,7 @@ fn nodes_share_a_pool_and_never_a_key() {
     wait_until("its Lease is gone", || lease_of(&cluster, first).is_none());
     says(first, EXHAUSTED);
 
-    println!("a second exit on the pool gets none of the keys in use");
+    step("a second exit on the pool gets none of the keys in use");
     let before = leases(&cluster);
     configure(
         &cluster,
@@ -199,7 +200,7 @@ fn nodes_share_a_pool_and_never_a_key() {
     }
     assert_no_key(&shown, 1..=3);
 
-    println!("an uninstall leaves no Lease");
+    step("an uninstall leaves no Lease");
     for node in &mut nodes {
         node.byway.stop();
         node.byway.cleanup();
