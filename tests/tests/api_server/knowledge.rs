@@ -142,6 +142,7 @@ pub fn a_missing_node_or_permission_is_only_a_warning(scene: &mut Scene) {
     }
     let status = scene.byway.status();
     assert!(status.ready && status.last_sync_age_seconds.is_some());
+    assert!(status.has_problem("forbidden"), "{status:?}");
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules());
     wait_until("the warnings clear", || {

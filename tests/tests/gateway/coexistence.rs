@@ -142,5 +142,6 @@ fn a_burst_of_connections_leaves_few_conntrack_entries() {
         .lab
         .node
         .run(&format!("conntrack -L -d {}", PRIVATE.v4));
-    assert!(entries.lines().count() as u128 <= admissions, "{entries}");
+    let count = entries.lines().count() as u128;
+    assert!((1..=admissions).contains(&count), "{entries}");
 }
