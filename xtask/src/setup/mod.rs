@@ -15,7 +15,7 @@ use crate::tools::Tools;
 
 const COREDNS: &str = "coredns=1.8.4";
 
-const LAB_CLIENTS: [&str; 12] = [
+const LAB_CLIENTS: [&str; 11] = [
     "conntrack",
     "ethtool",
     "git",
@@ -25,7 +25,6 @@ const LAB_CLIENTS: [&str; 12] = [
     "nftables",
     "openssh-client",
     "procps",
-    "tcpdump",
     "wireguard-go",
     "wireguard-tools",
 ];
