@@ -105,7 +105,7 @@ impl Directory<'_> {
         let Some(route) = viewer.filter(|route| route.lets_proxy_resolve()) else {
             return resolved;
         };
-        let own = self.names.get(&route.key_of(name));
+        let own = self.entry(viewer, name);
         let exists = matches!(reply_from(own), Reply::Addresses(_))
             || (own.is_some() && !self.index.must_exist(route, name));
         let targets = match &resolved {
@@ -132,10 +132,13 @@ impl Directory<'_> {
         })
     }
 
+    fn entry(&self, viewer: Option<&Route>, name: &str) -> Option<&Name> {
+        let key = viewer.map_or(name.to_owned(), |route| route.key_of(name));
+        self.names.get(&key)
+    }
+
     fn reply_as_resolved(&self, viewer: Option<&Route>, name: &str) -> Reply {
-        let own = self
-            .names
-            .get(&viewer.map_or(name.to_owned(), |route| route.key_of(name)));
+        let own = self.entry(viewer, name);
         let mut reply = reply_from(own);
         let Some(route) = viewer else { return reply };
         if let Some(to) = &route.to
@@ -211,9 +214,7 @@ impl Directory<'_> {
         let plain = (is_learned && viewers.iter().all(|route| route.via == Via::Direct))
             .then_some((PLAIN_VIEW, None));
         let answer = |(view, viewer): (u64, Option<&Route>)| {
-            let entry = self
-                .names
-                .get(&viewer.map_or(name.to_owned(), |route| route.key_of(name)))?;
+            let entry = self.entry(viewer, name)?;
             // The agent keeps the others fresh by itself.
             let fresh_until = if entry.learned.is_some() {
                 entry.fresh_until

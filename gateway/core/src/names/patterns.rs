@@ -171,13 +171,7 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
         ..Rule::default()
     };
     let view = |route: &Route| match &route.via {
-        Via::Direct
-            if route
-                .matches
-                .contains(&Destination::Name(sample.to_owned())) =>
-        {
-            Rule::default()
-        }
+        Via::Direct if route.names_exactly(sample) => Rule::default(),
         Via::Direct => plain,
         Via::Exits(_) => Rule {
             route: id_of(&route.id),
