@@ -235,11 +235,12 @@ impl<'e, 'p: 'e> Pairing<'e, 'p> {
 }
 
 /// Takes from each rejecting route the matches that a working route lists for the same ports,
-/// senders and nodes. Then drops those that have nothing to reject.
+/// senders and nodes, with no exception. Then drops those that have nothing to reject.
 fn yield_to_working(rejecters: &mut Vec<Route>, working: &[Route]) {
     let mut carried: HashMap<_, HashSet<&Destination>> = HashMap::new();
     let scope = |route: &Route| (route.ports.clone(), route.from.clone(), route.nodes.clone());
-    for route in working.iter().filter(|route| route.mode == Mode::Enforce) {
+    let takes_all = |route: &&Route| route.mode == Mode::Enforce && route.except.is_empty();
+    for route in working.iter().filter(takes_all) {
         carried
             .entry(scope(route))
             .or_default()
