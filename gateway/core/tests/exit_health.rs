@@ -155,6 +155,25 @@ fn the_last_agents_word_stands_until_it_is_renewed_or_lapses() {
     }
 }
 
+#[test]
+fn a_first_failure_after_a_reboot_is_no_relapse() {
+    let mut node = Node::new();
+    let fail_and_recover = |node: &mut Node| {
+        assert_eq!(node.state(), "up");
+        node.hear(Witness::Probe, Some("silent"));
+        assert_eq!(node.state(), "down");
+        node.hear(Witness::Probe, None);
+        assert_ne!(node.state(), "up");
+        node.now += Duration::from_secs(5);
+        assert_eq!(node.state(), "up");
+    };
+    node.now = Duration::from_secs(100_000);
+    fail_and_recover(&mut node);
+    node.now = Duration::from_secs(30);
+    node.health = std::mem::take(&mut node.health).resume(node.now);
+    fail_and_recover(&mut node);
+}
+
 /// Probes as the agent does, and returns when the exit is first found dead, in milliseconds.
 fn death(is_answered: impl Fn(u128) -> bool) -> Option<u128> {
     let (mut pulse, mut now) = (Pulse::default(), Duration::ZERO);

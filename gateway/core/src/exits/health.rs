@@ -87,8 +87,10 @@ impl Health {
         for record in self.exits.values_mut() {
             let witnesses = record.testimonies.keys();
             record.hearsay = witnesses.map(|it| (*it, now + HEARSAY)).collect();
-            if let Standing::OnProbation(until) = &mut record.standing {
-                *until = (now + record.probation).min(*until);
+            match &mut record.standing {
+                Standing::OnProbation(until) => *until = (now + record.probation).min(*until),
+                Standing::Trusted(since) => *since = since.filter(|at| *at <= now),
+                Standing::NeverUp | Standing::Down => {}
             }
         }
         self
