@@ -1,8 +1,8 @@
 //! Taking the node's route off a packet before it enters an Ethernet exit.
 //!
 //! A packet at an uplink still has that route. If it must wait for the exit's neighbour to be resolved,
-//! older kernels then send it on by the route, out of the uplink. A turn through the exit's ingress
-//! drops the route.
+//! Linux 6.1 never delivers it to the exit, and may send it on by that route. A turn through the
+//! exit's ingress drops the route.
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
 

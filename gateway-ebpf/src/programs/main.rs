@@ -72,7 +72,7 @@ fn byway_to_net(context: TcContext) -> i32 {
         return NEXT;
     }
     hook(&context, glance::passes_to_net, |skb| {
-        uplink::already_judged(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
+        uplink::split_as_noted(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
     })
 }
 

@@ -27,17 +27,13 @@ enum Sender {
     Exempt,
 }
 
-/// The verdict for a packet that one of our hooks has dealt with.
+/// The verdict for a carried packet that is too big for this device, or a piece of one.
 #[inline(always)]
-pub fn already_judged(skb: Skb) -> Option<i32> {
-    match skb.note() & !0xff {
-        note::JUDGED => Some(NEXT),
-        note::OVERSIZE | note::PIECE => {
-            let l3 = device(skb).link_header_len.into();
-            Some(split::cut(skb, l3).map_or_else(verdict::discard, |()| NEXT))
-        }
-        _ => None,
-    }
+pub fn split_as_noted(skb: Skb) -> Option<i32> {
+    matches!(skb.note() & !0xff, note::OVERSIZE | note::PIECE).then(|| {
+        let l3 = device(skb).link_header_len.into();
+        split::cut(skb, l3).map_or_else(verdict::discard, |()| NEXT)
+    })
 }
 
 #[inline(always)]
@@ -68,7 +64,11 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
         return Err(Reason::Exclusive.into());
     }
     if found == Err(Stop::Pass) && skb.ingress_ifindex() == 0 {
-        strays::guard(skb, work)?;
+        if work.packet.may_open() {
+            strays::expect_if_the_agents(skb, work);
+        } else {
+            strays::guard(skb, work)?;
+        }
     }
     match found {
         Ok(()) => carry::send(skb, work, 0),
