@@ -1,6 +1,6 @@
 //! The pinned flow table: its format, its flows, and commands to it.
 
-use std::{fs, net::SocketAddr, os::fd::AsFd, time::Duration};
+use std::{fs, mem::replace, net::SocketAddr, os::fd::AsFd, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use aya::{
@@ -25,8 +25,9 @@ pub struct FlowTable {
     raw_flows: MapData,
     index: MapData,
     slots: HashMap<MapData, Plain<Tuple>, u32>,
-    /// The number of flows at the last call of `sweep`, and for how many calls it had been that.
-    last_sweep: (u64, u64),
+    taken_at_last_sweep: u64,
+    /// How many calls of `sweep` in a row have found that same number of flows.
+    idle_calls: u64,
 }
 
 impl FlowTable {
@@ -76,7 +77,8 @@ impl FlowTable {
             index: open_sized::<Tuple, u32>(pins, "FLOW_INDEX")?,
             flows: pins.open("FLOWS")?.try_into()?,
             slots: pins.open("FLOW_INDEX")?.try_into()?,
-            last_sweep: (0, 0),
+            taken_at_last_sweep: 0,
+            idle_calls: 0,
         })
     }
 
@@ -143,14 +145,10 @@ impl FlowTable {
     /// Frees expired flows. While the number of flows stands still, most calls do nothing.
     pub fn sweep(&mut self, control: &Control) -> Result<()> {
         let taken = self.header()?.taken;
-        let (last_taken, idle_calls) = self.last_sweep;
-        let idle_calls = if taken == last_taken {
-            idle_calls + 1
-        } else {
-            0
-        };
-        self.last_sweep = (taken, idle_calls);
-        if taken == 0 || (idle_calls > 1 && idle_calls % IDLE_CALLS_PER_SWEEP != 0) {
+        let is_idle = taken == replace(&mut self.taken_at_last_sweep, taken);
+        self.idle_calls = if is_idle { self.idle_calls + 1 } else { 0 };
+        let is_due = self.idle_calls <= 1 || self.idle_calls.is_multiple_of(IDLE_CALLS_PER_SWEEP);
+        if taken == 0 || !is_due {
             return Ok(());
         }
         (0..self.flows.len())

@@ -85,9 +85,14 @@ pub fn load_with_services(
     services: &Services,
     last_good: &LastGood,
 ) -> Loaded {
-    let mut loader = Loader::default();
-    let loaded = loader.load(sources, unreadable, team_sources, services, last_good);
-    loader.complete(loaded)
+    Input {
+        sources,
+        unreadable,
+        team_sources,
+        services,
+        namespace: None,
+    }
+    .load_and_lint(last_good)
 }
 
 /// For one load after another. It parses only those of the operator's sources that have changed.
@@ -124,13 +129,6 @@ impl Loader {
         lint::check(config, &mut report);
         Some(report.into_problems())
     }
-
-    fn complete(mut self, loaded: Loaded) -> Loaded {
-        Loaded {
-            problems: self.lint(&loaded.config).unwrap_or(loaded.problems),
-            ..loaded
-        }
-    }
 }
 
 /// Judges manifests as a cluster would with byway in `namespace`: the labelled ConfigMaps that name
@@ -140,16 +138,14 @@ pub fn load_as_cluster(
     unreadable: &[(Origin, String)],
     namespace: &str,
 ) -> Loaded {
-    let mut loader = Loader::default();
-    let loaded = Input {
+    Input {
         sources,
         unreadable,
         team_sources: &[],
         services: &Services::default(),
         namespace: Some(namespace),
     }
-    .load(&LastGood::default(), &mut loader);
-    loader.complete(loaded)
+    .load_and_lint(&LastGood::default())
 }
 
 struct Input<'a> {
@@ -161,6 +157,15 @@ struct Input<'a> {
 }
 
 impl Input<'_> {
+    fn load_and_lint(&self, last_good: &LastGood) -> Loaded {
+        let mut loader = Loader::default();
+        let loaded = self.load(last_good, &mut loader);
+        Loaded {
+            problems: loader.lint(&loaded.config).unwrap_or(loaded.problems),
+            ..loaded
+        }
+    }
+
     fn load(&self, last_good: &LastGood, loader: &mut Loader) -> Loaded {
         let memory = &mut loader.memory;
         let (mut loaded, report) = self.load_once(last_good, memory);
