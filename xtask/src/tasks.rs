@@ -93,13 +93,11 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     let variables = lab_variables(tools, "tested")?;
     let mut test = cargo(tools, "test --locked --workspace --no-fail-fast");
     if !is_root() {
-        let mut runner = [
-            "sudo",
-            "--preserve-env=BYWAY_DIST,CARGO_MANIFEST_DIR,RUST_BACKTRACE",
-            "env",
-        ]
-        .map(String::from)
-        .to_vec();
+        let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let mut kept: Vec<String> = names.filter(|name| name.starts_with("BYWAY_")).collect();
+        kept.extend(["CARGO_MANIFEST_DIR", "RUST_BACKTRACE"].map(String::from));
+        let preserve = format!("--preserve-env={}", kept.join(","));
+        let mut runner = vec!["sudo".to_owned(), preserve, "env".to_owned()];
         runner.extend(assignments(&variables));
         test.arg("--config")
             .arg(format!("target.'cfg(unix)'.runner={runner:?}"));
