@@ -18,6 +18,11 @@ use crate::{
 impl Agent {
     /// Writes the report if it has changed, and logs what is new in it.
     pub(super) fn publish_report(&mut self) -> Result<()> {
+        if self.destination_problems.is_none() {
+            let (layout, network) = (&self.topology.layout, &self.topology.network);
+            let obstacles = layout.obstacles(network, self.plan.captured());
+            self.destination_problems = Some([self.name_problems(), obstacles].concat());
+        }
         let problems = self.problems();
         let report = Report {
             blockers: self.blockers(),
@@ -108,16 +113,11 @@ impl Agent {
                 .chain(&self.topology.layout.problems)
                 .cloned(),
         );
-        problems.extend(self.name_problems());
+        problems.extend(self.destination_problems.iter().flatten().cloned());
         problems.extend(self.selector_problems());
         for team in &self.plan.over_budget {
             problems.push(warning(format!("the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, so what they match is refused; use fewer port ranges, or fewer routes that overlap")));
         }
-        problems.extend(
-            self.topology
-                .layout
-                .obstacles(&self.topology.network, self.plan.captured()),
-        );
         for (ifindex, failure) in self
             .hooks
             .failures

@@ -88,7 +88,7 @@ impl Agent {
         if !self.is_in_force || writes.iter().any(may_end_flows) {
             (self.due.review, self.due.second_review) = (true, true);
         }
-        self.due.report = true;
+        (self.due.report, self.destination_problems) = (true, None);
         self.datapath.write(writes)?;
         self.due.tables = false;
         Ok(())

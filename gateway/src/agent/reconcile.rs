@@ -73,6 +73,8 @@ pub struct Agent {
     /// Ahead of `report` while that cannot be written, so that no line is logged at each try.
     pub(super) logged: Report,
     pub(super) serving_problems: Vec<Problem>,
+    /// Those that take a pass over every destination. Kept while only time passes.
+    pub(super) destination_problems: Option<Vec<Problem>>,
     /// Whether this agent's programs have taken the place of any that were there.
     pub(super) is_in_force: bool,
     pub(super) failure: Option<String>,
@@ -150,6 +152,7 @@ impl Agent {
                 ..Due::default()
             },
             serving_problems: Vec::new(),
+            destination_problems: None,
             is_in_force: false,
             failure: None,
             has_new_text: false,
@@ -166,6 +169,9 @@ impl Agent {
     }
 
     pub(super) fn take_in(&mut self, event: Event) {
+        if !matches!(event, Event::Tick) {
+            self.destination_problems = None;
+        }
         self.due.report |= !matches!(
             event,
             Event::Tick
@@ -212,7 +218,7 @@ impl Agent {
                 self.due.chores = true;
                 self.due.tables |= self.exit_health.known.lapse(clock::now());
                 self.due.review |= take(&mut self.due.second_review);
-                self.due.hooks |= self.hooks.tick();
+                self.due.hooks |= self.hooks.tick(&self.datapath.programs);
             }
         }
     }
@@ -237,6 +243,9 @@ impl Agent {
         if self.configuration.is_loaded() {
             self.configuration.lint();
             self.cluster.announce(&self.configuration);
+        }
+        if failure.is_some() || self.failure.is_some() {
+            self.destination_problems = None;
         }
         self.due.report |= failure != self.failure;
         self.failure = failure;

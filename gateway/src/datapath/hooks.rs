@@ -41,6 +41,8 @@ pub struct Hooks {
     pub failures: BTreeMap<u32, String>,
     /// The interfaces on which another classic filter holds the first place.
     pub outranked: BTreeSet<u32>,
+    /// What the last pass found or put there, if it used tcx.
+    by_tcx: Vec<(HookPoint, &'static str)>,
     /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
     hooked: Option<BTreeSet<u32>>,
     /// In ticks, up to [`CNI_TICKS`].
@@ -66,18 +68,20 @@ impl Hooks {
             complete,
             failures,
             outranked,
+            by_tcx: Vec::new(),
             hooked: None,
             pod_ages: BTreeMap::new(),
         })
     }
 
     /// Returns whether the hooks need a look: the kernel announces changes to classic filters, but not to tcx programs.
-    pub fn tick(&mut self) -> bool {
+    pub fn tick(&mut self, programs: &Programs) -> bool {
         let has_young_pods = self.pod_ages.values().any(|ticks| *ticks < CNI_TICKS);
         self.pod_ages
             .values_mut()
             .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
-        self.attach == Attach::Tcx || !self.failures.is_empty() || has_young_pods
+        let is_in_place = |&(point, name): &(HookPoint, &str)| tcx::is_first(programs, point, name);
+        !self.failures.is_empty() || has_young_pods || !self.by_tcx.iter().all(is_in_place)
     }
 
     /// The CNI's bandwidth plugin fails if our qdisc is there before its own. So with classic tc a
@@ -132,16 +136,15 @@ impl Hooks {
             .filter(|ifindex| !self.failures.contains_key(ifindex) && !gone.contains(*ifindex))
             .copied()
             .collect();
+        if classic.is_none() {
+            self.by_tcx = wanted;
+        }
 
         let hooked: BTreeSet<u32> = roles.keys().copied().collect();
         if self.hooked.as_ref() == Some(&hooked) {
             return Ok(());
         }
-        let by_tcx = wanted
-            .iter()
-            .map(|(point, _)| *point)
-            .filter(|_| classic.is_none());
-        tcx::remove_except(&self.pins, by_tcx)?;
+        tcx::remove_except(&self.pins, self.by_tcx.iter().map(|(point, _)| *point))?;
         let may_have_filters = |ifindex: &u32| match &self.hooked {
             None => classic.is_none() || !hooked.contains(ifindex),
             Some(before) => {

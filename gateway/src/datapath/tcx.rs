@@ -22,6 +22,12 @@ fn pin_path(pins: &Pins, point: HookPoint) -> PathBuf {
         .join(format!("{}-{}", point.ifindex, point.direction))
 }
 
+/// Only its pin holds a link, so one that is there is pinned.
+pub fn is_first(programs: &Programs, point: HookPoint, name: &str) -> bool {
+    let attached = sys::tcx_programs(point.ifindex, point.direction);
+    attached.is_ok_and(|ids| ids.first().is_some_and(|id| programs.is_copy_of(name, *id)))
+}
+
 /// Makes `name` the first program on the hook, with no moment in which none of ours is there.
 pub fn ensure(
     pins: &Pins,
@@ -29,12 +35,11 @@ pub fn ensure(
     point: HookPoint,
     name: &'static str,
 ) -> Result<()> {
-    let attached = sys::tcx_programs(point.ifindex, point.direction)?;
-    let first = attached.first().copied();
-    // Only its pin holds a link, so one that is there is pinned.
-    if first.is_some_and(|id| programs.is_copy_of(name, id)) {
+    if is_first(programs, point, name) {
         return Ok(());
     }
+    let attached = sys::tcx_programs(point.ifindex, point.direction)?;
+    let first = attached.first().copied();
     let path = pin_path(pins, point);
     let program = programs.other_than(name, &attached)?.fd.as_fd();
     let old = Link::from_pin(&path).ok();
