@@ -74,6 +74,11 @@ impl Failure {
         Self::new(Cause::ProxyStalled, message)
     }
 
+    pub(super) fn silent_server() -> Self {
+        let message = "the server does not answer the proxy, which itself is alive";
+        Self::new(Cause::ServerUnreachable, message)
+    }
+
     fn of_tls(error: &rustls::Error) -> Self {
         let fix = match error {
             rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer) => {

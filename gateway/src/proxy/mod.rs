@@ -6,6 +6,7 @@
 mod accept;
 mod connect;
 mod credentials;
+mod dialler;
 pub mod door;
 mod endpoint;
 mod failure;
@@ -16,6 +17,7 @@ mod ledger;
 mod locate;
 mod pump;
 mod slots;
+mod socket;
 mod socks;
 mod splice;
 mod stream;

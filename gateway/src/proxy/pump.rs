@@ -1,7 +1,7 @@
 //! Carrying bytes both ways, so that each end sees what the other did: data, a FIN or a reset.
 
 use std::{
-    future::{pending, poll_fn},
+    future::poll_fn,
     io::ErrorKind,
     task::{Context, Poll, ready},
     time::Duration,
@@ -17,8 +17,8 @@ use super::{
     stream::{CHUNK, discard},
 };
 
-/// A connection that outlasts this gets keepalive towards the proxy.
-const SHORT_LIFE: Duration = Duration::from_secs(1);
+/// As a length: up to the FIN, which the caller then passes on.
+pub(super) const ALL: u64 = u64::MAX;
 /// How long a reset waits for a peer that has stopped reading what came before it.
 const PATIENCE_AFTER_RESET: Duration = Duration::from_millis(500);
 /// The same where the sender had finished in order, so that its data is whole and worth more.
@@ -41,11 +41,6 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
         // A socket that is not being read, for back-pressure or after its FIN, can break too.
         fault = client.broken() => fault,
         fault = upstream.broken() => fault,
-        fault = async {
-            sleep(SHORT_LIFE).await;
-            upstream.keep_alive();
-            pending().await
-        } => fault,
     };
     if let Fault::Broken(end, error) = &fault {
         let (from, to) = match end {
@@ -63,7 +58,7 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
 }
 
 async fn to_the_end(from: &Stream, to: &Stream) -> Result<(), Fault> {
-    carry(from, to, u64::MAX).await?;
+    carry(from, to, ALL).await?;
     to.finish_writing().await
 }
 
@@ -72,7 +67,7 @@ pub(super) async fn carry(from: &Stream, to: &Stream, length: u64) -> Result<u64
     let (mut carried, mut is_bulk) = (0, false);
     while carried < length {
         let most = usize::try_from(length - carried).unwrap_or(usize::MAX);
-        match poll_fn(|cx| poll_pass(cx, from, to, most, &mut is_bulk)).await? {
+        match poll_fn(|cx| poll_pass(cx, from, to, most, length == ALL, &mut is_bulk)).await? {
             0 => break,
             passed => {
                 carried += passed as u64;
@@ -92,6 +87,7 @@ fn poll_pass(
     from: &Stream,
     to: &Stream,
     most: usize,
+    is_last: bool,
     is_bulk: &mut bool,
 ) -> Poll<Result<usize, Fault>> {
     ready!(to.poll_flush(cx))?;
@@ -109,11 +105,17 @@ fn poll_pass(
         return Poll::Ready(Ok(sent));
     }
     let waker = cx.waker().clone();
+    let is_fin_next = is_last && from.has_finished();
     let send = |bytes: &[u8]| {
         if bytes.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        let sent = to.poll_send(&mut Context::from_waker(&waker), bytes);
+        let cx = &mut Context::from_waker(&waker);
+        let sent = if is_fin_next {
+            to.poll_send_before_fin(cx, bytes)
+        } else {
+            to.poll_send(cx, bytes)
+        };
         let taken = match sent {
             Poll::Ready(Ok(taken)) => taken,
             _ => 0,

@@ -4,22 +4,23 @@ use std::{
     cell::RefCell,
     future::poll_fn,
     io::{self, ErrorKind},
-    net::Shutdown,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
     time::Duration,
 };
 
+use futures::FutureExt;
+use rustix::net::SendFlags;
 use rustls::{ClientConfig, pki_types::ServerName};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready},
     net::TcpStream,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{End, Fault, lock};
+use super::{End, Fault, lock, socket::Socket};
 
 /// One TLS record.
 pub(super) const CHUNK: usize = 16 * 1024;
@@ -49,11 +50,6 @@ pub struct Stream {
 /// An accepted socket inherits these from its listener.
 pub fn tune(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_keepalive(&KEEPALIVE)?;
-    tune_for_now(socket)
-}
-
-/// Without keepalive, which takes four system calls that a short connection does not need.
-pub(super) fn tune_for_now(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // An urgent byte would otherwise be lost.
     socket.set_out_of_band_inline(true)?;
@@ -94,11 +90,6 @@ impl Stream {
 
     pub fn tcp(&self) -> &TcpStream {
         &self.socket.0
-    }
-
-    pub(super) fn keep_alive(&self) {
-        // It fails only on a connection that has ended, which its reader learns.
-        let _ = SockRef::from(self.tcp()).set_tcp_keepalive(&KEEPALIVE);
     }
 
     pub(super) fn is_plain(&self) -> bool {
@@ -208,9 +199,28 @@ impl Stream {
     ) -> Poll<Result<usize, Fault>> {
         match &self.tls {
             Some(tls) => Pin::new(&mut *lock(tls)).poll_write(cx, bytes),
-            None => self.socket.poll_send(cx, bytes),
+            None => self.socket.poll_send(cx, bytes, SendFlags::empty()),
         }
         .map_err(|error| self.fault(error))
+    }
+
+    /// Whether the peer's FIN is known to wait behind what is left to read. It makes no system call.
+    pub(super) fn has_finished(&self) -> bool {
+        let ready = self.tcp().ready(Interest::READABLE | Interest::ERROR);
+        let is_fin = |ready: Ready| ready.is_read_closed() && !ready.is_error();
+        self.is_plain() && ready.now_or_never().is_some_and(|it| it.is_ok_and(is_fin))
+    }
+
+    /// Holds the last segment back, so that it can carry the FIN.
+    pub(super) fn poll_send_before_fin(
+        &self,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<Result<usize, Fault>> {
+        if !self.is_plain() {
+            return self.poll_send(cx, bytes);
+        }
+        (self.socket.poll_send(cx, bytes, SendFlags::MORE)).map_err(|error| self.fault(error))
     }
 
     pub(super) fn poll_flush(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
@@ -228,64 +238,5 @@ pub(super) fn discard(bytes: &mut Vec<u8>, length: usize) {
         *bytes = Vec::new();
     } else {
         bytes.drain(..length);
-    }
-}
-
-/// Shared with TLS, so that a reset can be awaited beside it.
-#[derive(Clone)]
-struct Socket(Arc<TcpStream>);
-
-impl Socket {
-    fn poll_receive(&self, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        loop {
-            ready!(self.0.poll_read_ready(cx))?;
-            // A short read does not show that the queue is empty: it also stops at an urgent byte.
-            match self.0.try_read(into.initialize_unfilled()) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                read => return Poll::Ready(read.map(|length| into.advance(length))),
-            }
-        }
-    }
-
-    fn poll_send(&self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        loop {
-            ready!(self.0.poll_write_ready(cx))?;
-            match self.0.try_write(bytes) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                written => return Poll::Ready(written),
-            }
-        }
-    }
-
-    fn shut_down(&self) -> io::Result<()> {
-        SockRef::from(&*self.0).shutdown(Shutdown::Write)
-    }
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        into: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        self.poll_receive(cx, into)
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_send(cx, bytes)
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.shut_down())
     }
 }

@@ -3,36 +3,32 @@
 use std::{
     io,
     net::SocketAddr,
-    os::fd::AsFd,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering},
-    },
+    pin::pin,
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
 use byway_core::config::{Proxy, Scheme, Server};
-use futures::{StreamExt, stream::FuturesUnordered};
 use rustix::io::Errno;
 use rustls::{ClientConfig, pki_types::ServerName};
-use socket2::SockRef;
 use tokio::{
-    net::{TcpSocket, TcpStream},
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
 
 use super::{
-    Cause, End, Endpoint, Failure, Fault, Hop, Stream, connect, credentials::Credentials, lock,
-    socks, stream::tune_for_now,
+    Cause, End, Endpoint, Failure, Fault, Hop, Stream, connect, credentials::Credentials,
+    dialler::Dialler, lock, socks,
 };
 use crate::datapath::OwnSockets;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// It includes the proxy's own lookup and connection.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
-/// Before the proxy's next address is tried as well.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// What the proxy answers this long after a silent request shows that it is the server that is silent.
+const SILENCE: Duration = Duration::from_secs(2);
+/// A proxy's address that takes longer over a question of ours is no longer tried first.
+const REACTION_TIME: Duration = Duration::from_millis(700);
 /// A proxy that wants credentials only for some hosts must not make the warning flicker.
 const SHORTEST_COMPLAINT: Duration = Duration::from_secs(5);
 
@@ -59,10 +55,12 @@ pub(super) struct Upstream {
     pub complaint: watch::Sender<Option<Complaint>>,
     /// Its health is in doubt.
     pub doubt: Notify,
+    /// It has answered a check.
+    pub takes_questions: AtomicBool,
     answered_at: Mutex<Option<Instant>>,
-    /// Which of its addresses worked last.
-    favourite: AtomicUsize,
-    own_sockets: OwnSockets,
+    /// When it was last asked a question for the sake of a silent request.
+    sounded_at: Mutex<Option<Instant>>,
+    dialler: Dialler,
 }
 
 impl Upstream {
@@ -72,9 +70,10 @@ impl Upstream {
             access: watch::Sender::new(None),
             complaint: watch::Sender::new(None),
             doubt: Notify::new(),
+            takes_questions: AtomicBool::new(false),
             answered_at: Mutex::default(),
-            favourite: AtomicUsize::new(0),
-            own_sockets,
+            sounded_at: Mutex::default(),
+            dialler: Dialler::new(own_sockets),
         }
     }
 
@@ -86,13 +85,10 @@ impl Upstream {
 
     pub async fn hop(self: Arc<Self>, to: Endpoint) -> Result<Hop, Failure> {
         if self.proxy.scheme == Scheme::Socks5 {
-            let stream = self.open(&to).await?;
-            stream.keep_alive();
-            return Ok(Hop::to_server(stream, to));
+            return Ok(Hop::to_server(self.open(&to).await?, to));
         }
         let dialled = self.dial().await;
         let stream = dialled.inspect_err(|failure| self.note(Some(failure)))?;
-        stream.keep_alive();
         Ok(Hop::to_proxy(stream, to, self))
     }
 
@@ -100,10 +96,11 @@ impl Upstream {
     pub fn note(&self, failure: Option<&Failure>) {
         let (now, cause) = (Instant::now(), failure.map(|it| it.cause));
         match cause {
-            Some(Cause::ProxyUnreachable | Cause::ProxyStalled | Cause::ProxyTls) => {
-                self.doubt.notify_one();
-            }
+            Some(
+                Cause::ProxyUnreachable | Cause::ProxyStalled | Cause::ProxyTls | Cause::ProxyError,
+            ) => self.doubt.notify_one(),
             Some(Cause::NoSlot | Cause::NoSecret) => {}
+            Some(_) if failure == Some(&Failure::silent_server()) => {}
             _ => *lock(&self.answered_at) = Some(now),
         }
         self.complaint.send_if_modified(|complaint| match failure {
@@ -123,7 +120,7 @@ impl Upstream {
         });
     }
 
-    /// When it last answered for a pod.
+    /// When it last answered a pod's request, or a question on behalf of one.
     pub fn answered_at(&self) -> Option<Instant> {
         *lock(&self.answered_at)
     }
@@ -145,21 +142,66 @@ impl Upstream {
 
     pub async fn ask_for(&self, stream: &Stream, to: &Endpoint) -> Result<(), Failure> {
         let credentials = self.credentials();
-        let handshake = async {
+        let mut handshake = pin!(async {
             match self.proxy.scheme {
                 Scheme::Socks5 => socks::connect(stream, to, credentials.as_deref()).await,
                 _ => connect::connect(stream, to, credentials.as_deref()).await,
             }
+        });
+        if let Ok(answer) = timeout(SILENCE, &mut handshake).await {
+            return answer;
+        }
+        tokio::select! {
+            answer = handshake => answer,
+            failure = Box::pin(self.give_up()) => Err(failure),
+        }
+    }
+
+    /// Waits out a request that has met with [`SILENCE`], and finds out meanwhile whose that is.
+    async fn give_up(&self) -> Failure {
+        let (since, rest) = (Some(Instant::now()), ANSWER_TIME - SILENCE);
+        let sounding = async {
+            sleep(rest / 2).await;
+            let is_needed = self.answered_at() < since && *lock(&self.sounded_at) < since;
+            if is_needed {
+                *lock(&self.sounded_at) = Some(Instant::now());
+                if let Ok(stream) = self.dial().await
+                    && self.question(&stream).await.is_ok()
+                {
+                    *lock(&self.answered_at) = Some(Instant::now());
+                }
+            }
         };
-        let answer = timeout(ANSWER_TIME, handshake).await;
-        answer.unwrap_or_else(|_| Err(Failure::stalled()))
+        let _ = tokio::join!(sleep(rest), timeout(rest, sounding));
+        if self.answered_at() < since {
+            Failure::stalled()
+        } else {
+            Failure::silent_server()
+        }
+    }
+
+    /// Asks what the proxy must answer by itself, and waits for the first byte of that.
+    pub async fn question(&self, stream: &Stream) -> Result<(), Fault> {
+        let question = match self.proxy.scheme {
+            Scheme::Socks5 => socks::greeting(self.credentials().is_some()).to_vec(),
+            _ => connect::question().into_bytes(),
+        };
+        stream.allow_orderly_close();
+        stream.write_all(&question).await?;
+        if let Ok(reaction) = timeout(REACTION_TIME, stream.speaks()).await {
+            return reaction;
+        }
+        if let (Ok(peer), Some(Ok(access))) = (stream.tcp().peer_addr(), &*self.access.borrow()) {
+            self.dialler.shun(peer, &access.addresses);
+        }
+        stream.speaks().await
     }
 
     /// A connection to the proxy itself, on which nothing has been asked yet.
     pub async fn dial(&self) -> Result<Stream, Failure> {
         let access = self.wait_for_access().await?;
-        let connected = timeout(CONNECT_TIME, self.connect_to_any(&access.addresses)).await;
-        let tcp = connected.map_err(|_| self.silence())??;
+        let connected = timeout(CONNECT_TIME, self.dialler.connect(&access.addresses)).await;
+        let tcp = (connected.map_err(|_| self.silence())?).map_err(|error| self.blame(&error))?;
         let stream = Stream::tuned(End::Upstream, tcp);
         let Some(config) = access.tls.clone() else {
             return Ok(stream);
@@ -191,42 +233,6 @@ impl Upstream {
         .await;
         let access = self.access.borrow().clone();
         access.unwrap_or_else(|| Err(Failure::unreachable("its name has not been resolved yet")))
-    }
-
-    async fn connect_to_any(&self, addresses: &[SocketAddr]) -> Result<TcpStream, Failure> {
-        let first = self.favourite.load(Ordering::Relaxed);
-        let mut untried = (0..addresses.len()).map(|turn| (first + turn) % addresses.len());
-        let (mut attempts, mut failure) = (FuturesUnordered::new(), None);
-        loop {
-            let attempt =
-                |index: usize| async move { (index, self.connect_to(addresses[index]).await) };
-            attempts.extend(untried.next().map(attempt));
-            tokio::select! {
-                ended = attempts.next() => match ended {
-                    Some((index, Ok(tcp))) => {
-                        self.favourite.store(index, Ordering::Relaxed);
-                        return Ok(tcp);
-                    }
-                    Some((_, Err(error))) => failure = failure.or(Some(error)),
-                    None => return Err(failure.map_or_else(|| self.silence(), |it| self.blame(&it))),
-                },
-                () = sleep(HEAD_START), if untried.len() > 0 => {}
-            }
-        }
-    }
-
-    async fn connect_to(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        let socket = match address {
-            SocketAddr::V4(_) => TcpSocket::new_v4(),
-            SocketAddr::V6(_) => TcpSocket::new_v6(),
-        }?;
-        tune_for_now(&SockRef::from(&socket))?;
-        // We speak first, so the handshake's last ACK can go with our request.
-        SockRef::from(&socket).set_tcp_quickack(false)?;
-        self.own_sockets
-            .add(socket.as_fd())
-            .map_err(io::Error::other)?;
-        socket.connect(address).await
     }
 
     fn blame(&self, error: &io::Error) -> Failure {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use byway_core::{
-    config::{Exit, Scheme, Server},
+    config::{Exit, Server},
     exits::{Testimony, Witness},
 };
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
     time::{sleep, sleep_until, timeout},
 };
 
-use super::{Cause, Endpoint, Failure, Relay, connect, socks, supply::supply, upstream::Upstream};
+use super::{Cause, Endpoint, Failure, Relay, supply::supply, upstream::Upstream};
 use crate::exits::Context;
 
 /// With a fallback, a silent death is known after at most these two together.
@@ -200,17 +200,15 @@ async fn check(
     if !is_urgent {
         return Ok(());
     }
-    // The kernel of a frozen proxy still takes connections. Any reaction shows life, even a hang-up.
-    let question = match upstream.proxy.scheme {
-        Scheme::Socks5 => socks::greeting(upstream.credentials().is_some()).to_vec(),
-        _ => connect::question().into_bytes(),
+    // The kernel of a frozen proxy still takes connections.
+    let Err(fault) = upstream.question(&stream).await else {
+        upstream.takes_questions.store(true, Ordering::Relaxed);
+        return Ok(());
     };
-    let reaction = async {
-        stream.write_all(&question).await?;
-        stream.speaks().await
-    };
-    let failure = reaction.await.err().and_then(|fault| fault.failure());
-    failure
-        .filter(|it| it.cause == Cause::ProxyTls)
-        .map_or(Ok(()), Err)
+    // Some proxies hang up on every question. If this one has not, it is a load balancer that does.
+    let failure = fault.in_handshake();
+    if failure.cause == Cause::ProxyTls || upstream.takes_questions.load(Ordering::Relaxed) {
+        return Err(failure);
+    }
+    Ok(())
 }

@@ -55,7 +55,7 @@ pub use self::{
     follower::Follower,
     host::Host,
     pod::{Pod, PodNetwork},
-    process::{Process, Worker, run, run_line},
+    process::{Process, Worker, find_program, run, run_line},
     server::{Seen, Server},
     shown::all_that_shows,
     traffic::{Connection, Ping, Transport, bind, echo},

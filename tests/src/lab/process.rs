@@ -1,6 +1,7 @@
 //! Programs and threads that end with their owner.
 
 use std::{
+    env,
     fs::{self, File},
     io::{self, Write},
     os::fd::AsFd,
@@ -20,7 +21,7 @@ use nix::{
     unistd::Pid,
 };
 
-use super::wait_for;
+use super::{wait_for, wait_until};
 
 /// Runs `command` to its end and returns what it printed. Panics unless it succeeds.
 #[track_caller]
@@ -104,6 +105,44 @@ impl Process {
         }
     }
 
+    /// Stops it and its descendants, and waits until every thread stands still.
+    #[track_caller]
+    pub fn freeze(&mut self) {
+        let threads = self.signal_family(Signal::SIGSTOP);
+        wait_until("the process is frozen", || {
+            let mut states = threads
+                .iter()
+                .map(|it| fs::read_to_string(it.join("status")));
+            states.all(|state| {
+                state.map_or(true, |it| {
+                    it.contains("(stopped)") || it.contains("(zombie)")
+                })
+            })
+        });
+    }
+
+    pub fn thaw(&mut self) {
+        self.signal_family(Signal::SIGCONT);
+    }
+
+    /// Gives the folders in `/proc` of all their threads.
+    fn signal_family(&mut self, signal: Signal) -> Vec<PathBuf> {
+        assert_eq!(self.exit_status(), None, "{}", self.log());
+        let (mut ids, mut threads) = (vec![self.id().cast_signed()], Vec::new());
+        while let Some(id) = ids.pop() {
+            let _ = kill(Pid::from_raw(id), signal);
+            let tasks = fs::read_dir(format!("/proc/{id}/task"))
+                .into_iter()
+                .flatten();
+            for thread in tasks.flatten().map(|it| it.path()) {
+                let children = fs::read_to_string(thread.join("children")).unwrap_or_default();
+                ids.extend(children.split_whitespace().flat_map(str::parse::<i32>));
+                threads.push(thread);
+            }
+        }
+        threads
+    }
+
     /// Sends SIGTERM and waits.
     #[track_caller]
     pub fn terminate(mut self) -> ExitStatus {
@@ -177,4 +216,11 @@ impl Drop for Worker {
             std::panic::resume_unwind(panic);
         }
     }
+}
+
+pub fn find_program(name: &str) -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut candidates = env::split_paths(&path).map(|folder| folder.join(name));
+    let found = candidates.find(|program| program.is_file());
+    found.unwrap_or_else(|| panic!("{name} is missing: run the tests with `cargo xtask test`"))
 }

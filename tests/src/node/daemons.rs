@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{CLUSTER_DNS, Node, Plan, image};
 use crate::kube::NODE_NAME;
 use crate::lab::addresses::{NODE, RESOLVER};
+use crate::lab::find_program;
 
 const CONTROLLERS: &str = "daemonset,endpointslice,garbagecollector,job,nodelifecycle,\
                            root-ca-cert-publisher,serviceaccount";
@@ -28,7 +29,7 @@ impl Node {
     }
 
     pub(super) fn start_containerd(&mut self) {
-        let plugins = image::find_program("containerd").with_file_name("../lib/cni");
+        let plugins = find_program("containerd").with_file_name("../lib/cni");
         let config = format!(
             r#"
             version = 2
@@ -114,7 +115,7 @@ impl Node {
         );
         fs::write(self.dir.join("Corefile"), corefile).expect("a Corefile");
         let mounts = [
-            (image::find_program("coredns"), "/coredns"),
+            (find_program("coredns"), "/coredns"),
             (self.dir.join("Corefile"), "/Corefile"),
         ];
         let mut pod = super::pod::manifest("kube-system", "coredns", &mounts);

@@ -1,13 +1,13 @@
 //! The one image that the lab's own pods run. They mount the machine's `/usr` for their programs.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use crate::lab::run;
+use crate::lab::{find_program, run};
 
 pub const NAME: &str = "localhost/lab:1";
 
@@ -40,11 +40,4 @@ pub fn pack(dir: &Path, name: &str, settings: &Value) -> PathBuf {
     }
     in_dir("tar -cf image.tar manifest.json config.json layer.tar");
     dir.join("image.tar")
-}
-
-pub fn find_program(name: &str) -> PathBuf {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let mut candidates = env::split_paths(&path).map(|folder| folder.join(name));
-    let found = candidates.find(|program| program.is_file());
-    found.unwrap_or_else(|| panic!("{name} is missing: run the tests with `cargo xtask test`"))
 }

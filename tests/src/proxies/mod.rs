@@ -47,18 +47,10 @@ pub struct Site {
 impl Site {
     pub fn new(lab: &Lab, number: u8) -> Self {
         let name = format!("site{number}");
-        let (host, gateway) = (
-            lab.host(&name),
-            Dual::new([10, 99, number, 1], [0xfd00, 0x99, number.into()]),
-        );
-        let address = gateway.sibling(2);
-        host.wire("eth0", &lab.internet, &name);
-        lab.internet.bring_up(&name, gateway);
-        host.bring_up("eth0", address);
-        host.route_by_default(gateway);
+        let host = lab.host(&name);
+        let address = Dual::new([10, 99, number, 1], [0xfd00, 0x99, number.into()]).sibling(2);
+        lab.internet.become_gateway(&name, &host, address);
         host.answer_for(PRIVATE_NET);
-        host.wait_for_link("eth0");
-        lab.internet.wait_for_link(&name);
         host.set_resolv_conf("nameserver 127.0.0.1\n");
         let dns = Dns::start(&host, (Ipv4Addr::LOCALHOST, 53).into());
         dns.set("*.example.net", &[PRIVATE.v4.into()]);

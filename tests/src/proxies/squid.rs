@@ -1,9 +1,9 @@
 //! Debian's Squid. It asks only its site's resolver, and has no peer, cache or pinger.
 
-use std::{env, path::PathBuf};
+use std::path::PathBuf;
 
 use super::{HTTP_PORT, HTTPS_PORT, KeyPair, Site};
-use crate::lab::{Host, Process, run, wait_until};
+use crate::lab::{Host, Process, find_program, run, wait_until};
 
 /// By default it is as Squid ships, with CONNECT only to 443. It always denies `denied.example.net`.
 #[derive(Clone, Copy, Default)]
@@ -22,14 +22,16 @@ pub struct SquidRules<'a> {
 }
 
 pub struct Squid {
-    process: Process,
+    pub process: Process,
     host: Host,
     log: PathBuf,
 }
 
 impl Site {
     pub fn squid(&self, rules: SquidRules<'_>) -> Squid {
-        let (root, log) = (unpacked_root(), self.write("access.log", ""));
+        // Set-up unpacks Squid's helpers and pages beside it.
+        let root = find_program("squid").with_file_name("../..");
+        let log = self.write("access.log", "");
         let root = root.display();
         let mut config = format!(
             "http_port {HTTP_PORT}
@@ -130,13 +132,4 @@ impl Squid {
             self.process.log()
         );
     }
-}
-
-/// Set-up unpacks Squid's helpers and pages beside it.
-fn unpacked_root() -> PathBuf {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let folder = env::split_paths(&path).find(|folder| folder.join("squid").is_file());
-    folder
-        .expect("no Squid: run `cargo xtask setup proxies`")
-        .join("../..")
 }

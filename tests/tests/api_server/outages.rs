@@ -5,7 +5,6 @@ use std::fs;
 use byway_tests::in_cluster::{self, API_SERVICE, NAMESPACE};
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Byway, eventually, wait_until};
-use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::scene::Scene;
@@ -100,7 +99,7 @@ fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
         scene.byway.is_ready() && sync_age(&scene.byway) >= 4
     });
     // Stopped, the agent sees no failure, and so resumes from a version that the new cache lacks.
-    agent.signal(Signal::SIGSTOP);
+    agent.freeze();
     // The new cache starts at etcd's revision, which must be past the agent's.
     scene.cluster.kubectl("create namespace one-more-revision");
     scene.cluster.kill_api_server();
@@ -108,7 +107,7 @@ fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
     edit_and_delete(scene);
     wait_until("the age grows", || sync_age(&scene.byway) >= 10);
     assert_eq!(scene.routed_hosts(), [1, 2]);
-    agent.signal(Signal::SIGCONT);
+    agent.thaw();
     scene.byway.adopt(agent);
 
     wait_until("the edit and the delete apply", || {

@@ -3,7 +3,6 @@
 use std::{io::Read, net::Shutdown, time::Duration};
 
 use byway_tests::http;
-use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::support::*;
@@ -164,12 +163,12 @@ fn a_watcher_that_falls_behind_is_told_how_much_it_lost() {
     const SENT: usize = 1500;
     let scene = Scene::new(Routed, Ethernet).start(&private_route("via: spare"));
     let mut json = scene.byway.follow(&JSON);
-    json.0.signal(Signal::SIGSTOP);
+    json.0.freeze();
     let socket = scene.pod.socket(V4, Type::DGRAM, None);
     for _ in 0..SENT {
         socket.send_to(b"?", &PRIVATE.at(V4, PORT).into()).unwrap();
     }
-    json.0.signal(Signal::SIGCONT);
+    json.0.thaw();
     let warning = json.line("events were lost");
     let lost: usize = warning.split(' ').nth(1).unwrap().parse().unwrap();
     wait_until("the rest are shown", || json.events().len() + lost == SENT);

@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use nix::sys::signal::Signal;
-
 use crate::scene::*;
 
 const KNOWN: &str = "known.corp.example.com";
@@ -22,7 +20,7 @@ fn running() -> Scene {
 #[test]
 fn known_names_resolve_and_unknown_ones_fail_with_the_agent_frozen() {
     let mut scene = running();
-    scene.byway.process().signal(Signal::SIGSTOP);
+    scene.byway.process().freeze();
     assert_carries_on(&scene);
     // Nothing tells a frozen agent from a slow one at first, so a query may go unanswered.
     let frozen = insist(&scene.pod, "frozen.corp.example.com", A);
@@ -30,7 +28,7 @@ fn known_names_resolve_and_unknown_ones_fail_with_the_agent_frozen() {
     assert_eq!(scene.lab.dns.queries_for("frozen.corp.example.com"), 0);
     // By now the known names' TTL has run out.
     assert_carries_on(&scene);
-    scene.byway.process().signal(Signal::SIGCONT);
+    scene.byway.process().thaw();
     wait_until("new names resolve again", || {
         scene.stub().code("thawed.corp.example.com") == NoError
     });

@@ -4,6 +4,7 @@ mod door;
 mod install;
 mod plugin;
 mod privilege;
+mod proxy;
 mod scene;
 mod traffic;
 mod uninstall;
@@ -33,6 +34,7 @@ fn on_a_bridged_network_with_iptables() {
     privilege::the_agent_may_only_untaint_its_own_node(&scene);
     install::an_upgrade_loses_nothing(&scene);
     door::git_clones_through_the_service(&scene);
+    proxy::a_pod_reaches_a_name_that_only_the_proxy_knows(&scene);
     install::deleting_the_agents_pod_removes_nothing(&scene);
     uninstall::helm_leaves_nothing(&scene, &untouched);
 

@@ -1,8 +1,14 @@
 //! A failure says whose it is.
 
+use std::{
+    io::{Read, Write},
+    iter::repeat_with,
+    net::TcpStream,
+};
+
 use byway_tests::{
-    lab::{Family, Server, addresses::PRIVATE, wait_until},
-    proxies::{API, HTTP_PORT, Puppet, SquidRules},
+    lab::{Family, PATIENCE, Server, addresses::PRIVATE, wait_until},
+    proxies::{API, HTTP_PORT, Puppet, SOCKS_PORT, SquidRules},
 };
 
 use crate::scene::{Scene, reset, reset_after, rest, send};
@@ -27,13 +33,10 @@ fn assert_shown(scene: &Scene, cause: &str, words: &str, target: &str) {
         .as_array()
         .unwrap()
         .iter()
-        .filter(|it| it["failure"]["cause"] == cause)
+        .filter(|it| it["failure"]["cause"] == cause && it["exit"] == "corp")
         .collect();
     assert_eq!(rows.len(), 1, "{flows}");
-    assert_eq!(
-        (&rows[0]["state"], &rows[0]["exit"]),
-        (&"failed".into(), &"corp".into())
-    );
+    assert_eq!(rows[0]["state"], "failed");
     let series = format!("byway_relay_failures_total{{exit=\"corp\",cause=\"{cause}\"}} 1\n");
     wait_until(&series, || {
         scene.get("/metrics").unwrap().body.contains(&series)
@@ -156,6 +159,49 @@ fn a_proxy_that_demands_ntlm_or_kerberos_gets_an_error_that_says_so() {
     let _kerberos = squid(&scene, "negotiate");
     scene.assert_reset(API, 443);
     scene.wait_for_status("it demands Kerberos (Negotiate), and byway speaks only Basic");
+}
+
+#[test]
+fn a_socks_proxy_that_demands_kerberos_gets_an_error_that_says_so() {
+    let mut scene = Scene::new();
+    // Debian's Dante is built without GSSAPI.
+    let puppet = Puppet::listen(&scene.site.host, scene.site.at(SOCKS_PORT));
+    let credentials = scene.credentials("operator:s3cret");
+    scene.start_with(&scene.site.socks_url(), &credentials);
+    let client = scene.dial(API, 443);
+    // The first connections may be checks, which send nothing.
+    let greeted = |mut proxy: &TcpStream| proxy.read_exact(&mut [0; 4]).is_ok();
+    let mut proxy = repeat_with(|| puppet.accept())
+        .find(|it| greeted(it))
+        .unwrap();
+    proxy.write_all(b"\x05\xff").unwrap();
+    assert_eq!(rest(&client), reset_after(""));
+    scene.wait_for_status("it may demand Kerberos (GSSAPI), which byway does not speak");
+}
+
+#[test]
+fn a_server_that_never_answers_is_not_the_proxys_fault() {
+    let mut scene = Scene::new();
+    let _proxies = (scene.site.squid(SquidRules::default()), scene.site.dante());
+    scene.site.host.nft("table inet deaf { chain input { type filter hook input priority 0; tcp dport 443 drop; }; }");
+    let (http, socks) = (scene.site.http_url(), scene.site.socks_url());
+    scene.start(&format!(
+        "exits: {{corp: {{proxy: '{http}'}}, socks: {{proxy: '{socks}'}}}}
+routes: [{{match: {API}, via: corp}}, {{match: b.example.net, via: socks}}]"
+    ));
+    for client in [API, "b.example.net"].map(|name| scene.dial(name, 443)) {
+        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert_eq!(rest(&client), reset_after(""));
+    }
+    assert_shown(
+        &scene,
+        "server_unreachable",
+        "the server does not answer the proxy",
+        "api.example.net:443",
+    );
+    wait_until("the same for SOCKS5", || {
+        scene.json("status")["relay_failures"]["socks"]["server_unreachable"]["count"] == 1
+    });
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Proxies take part in failover, and are checked only as much as that needs.
 
 use byway_tests::{
-    lab::{Counter, ExitKind, Server, addresses::PRIVATE, wait_until},
-    proxies::{API, HTTP_PORT, Puppet, Site, SquidRules},
+    lab::{Counter, ExitKind, Server, Worker, addresses::PRIVATE, bind, wait_until},
+    proxies::{API, HTTP_PORT, Site, SquidRules},
 };
+use socket2::Type;
 
 use crate::scene::{Scene, config};
 
@@ -62,7 +63,8 @@ fn a_dead_proxy_gives_way_to_the_next_then_to_a_tunnel_and_comes_back() {
 #[test]
 fn a_frozen_proxy_is_down_if_there_is_another_way() {
     let mut scene = Scene::new();
-    let _frozen = Puppet::listen(&scene.site.host, scene.site.at(HTTP_PORT));
+    let mut squid = scene.site.squid(SquidRules::default());
+    squid.process.freeze();
     let _server = Server::start(&scene.site.host, PRIVATE, 443);
     let _socks = scene.site.microsocks(None);
     let exits = format!(
@@ -74,6 +76,55 @@ fn a_frozen_proxy_is_down_if_there_is_another_way() {
     scene
         .wait_for_status("exit `corp` is down: the proxy took the connection, and does not answer");
     scene.wait_for_connection(443);
+}
+
+#[test]
+fn a_load_balancer_that_hangs_up_for_a_dead_proxy_is_down() {
+    let mut scene = Scene::new();
+    let second = Site::new(&scene.lab, 2);
+    let _servers = [&scene.site, &second].map(|site| Server::start(&site.host, PRIVATE, 443));
+    let (squid, _socks) = (
+        scene.site.squid(SquidRules::default()),
+        second.microsocks(None),
+    );
+    let (first, spare) = (scene.site.http_url(), second.socks_url());
+    let exits = format!("corp: {{proxy: '{first}'}}, spare: {{proxy: '{spare}'}}");
+    scene.start(&config(&exits, "corp, spare"));
+    wait_for_way(&scene, "site1");
+
+    drop(squid);
+    wait_until("Squid has gone", || !scene.site.is_listening(HTTP_PORT));
+    let listener = bind(&scene.site.host, Type::STREAM, scene.site.at(HTTP_PORT));
+    listener.listen(16).unwrap();
+    let _balancer = Worker::on_readable(listener, |it| drop(it.accept()));
+    wait_until("the hang-ups count", || {
+        let status = scene.text("status");
+        ["hung up", "reset the connection"]
+            .iter()
+            .any(|words| status.contains(&format!("exit `corp` is down: the proxy {words}")))
+    });
+    wait_for_way(&scene, "site2");
+}
+
+#[test]
+fn a_frozen_address_gives_way_to_the_proxys_next() {
+    let mut scene = Scene::new();
+    let second = Site::new(&scene.lab, 2);
+    let sites = [&scene.site, &second];
+    let _servers = sites.map(|site| Server::start(&site.host, PRIVATE, 443));
+    let [mut squid, other] = sites.map(|site| site.squid(SquidRules::default()));
+    (scene.lab.dns).set("proxy.corp.test", &sites.map(|site| site.address.v4.into()));
+    scene.start(&format!(
+        "exits: {{corp: {{proxy: 'http://proxy.corp.test:{HTTP_PORT}'}}}}
+routes: [{{match: {API}, via: corp, onFailure: direct}}]"
+    ));
+    wait_for_way(&scene, "site1");
+    let asked = other.requests().len();
+    squid.process.freeze();
+    wait_until("a check goes to the other", || {
+        other.requests().len() > asked
+    });
+    assert_eq!(scene.wait_for_connection(443).seen.host, "site2");
 }
 
 #[test]

@@ -16,7 +16,7 @@ use byway_tests::{
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::scene::{Scene, config, expect, memory, reset_after, rest, send};
+use crate::scene::{Real, Scene, config, expect, memory, reset_after, rest, send};
 
 const MANY: usize = 10_000;
 
@@ -69,7 +69,8 @@ fn assert_reconciles(scene: &Scene, round: u8) {
 
 #[test]
 fn a_stalled_proxy_costs_little_and_its_connections_are_reset() {
-    let (mut scene, stalled) = Scene::with_puppet();
+    let (mut scene, mut squid, server) = Scene::with_real(Real::Squid);
+    squid.freeze();
     let (to, before) = (scene.address(API, 443), memory(&mut scene.byway));
     let waiting = open(&scene.pod, to, 1000);
     assert_calm(&mut scene);
@@ -91,9 +92,9 @@ fn a_stalled_proxy_costs_little_and_its_connections_are_reset() {
     scene.wait_for_relayed(0);
     assert_calm(&mut scene);
 
-    drop(stalled);
+    drop(server);
     let _server = Server::start(&scene.site.host, PRIVATE, 443);
-    let _squid = scene.site.squid(SquidRules::default());
+    squid.thaw();
     scene.wait_for_connection(443);
 }
 
@@ -177,7 +178,7 @@ fn open_ten_thousand() -> usize {
 
 #[test]
 fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
-    let (mut scene, puppet) = Scene::with_puppet();
+    let (mut scene, _squid, server) = Scene::with_real(Real::Squid);
     let other = scene.lab.pod();
     scene.byway.wait_for_pod(&other);
     let (to, agent) = (scene.address(API, 443), scene.byway.process().id());
@@ -190,11 +191,11 @@ fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
 
     // 100 slots, and one pod gets three quarters.
     limit(&scene, 400);
-    let tunnels: Vec<_> = (0..75).map(|_| scene.tunnel(&puppet)).collect();
+    let tunnels: Vec<_> = (0..75).map(|_| scene.reach(&server)).collect();
     scene.assert_reset(API, 443);
     scene.wait_for_status("the pod has used up its share of the relay");
     let _other = http::connect(&other, to).unwrap();
-    let _asked = puppet.next_request();
+    let _asked = server.accept();
     assert_reconciles(&scene, 1);
 
     // Below what is in use already, so that `accept` itself fails.
@@ -209,12 +210,12 @@ fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
         scene.byway.log().contains("cannot write")
     });
     assert_calm(&mut scene);
-    let (client, proxy) = &tunnels[74];
+    let (client, far) = &tunnels[74];
     send(client, "still here");
-    expect(proxy, "still here");
+    expect(far, "still here");
 
     limit(&scene, 4000);
-    scene.tunnel(&puppet);
+    scene.reach(&server);
     assert_reconciles(&scene, 2);
     assert!(scene.byway.is_ready());
     let log = scene.byway.log();

@@ -127,6 +127,9 @@ fn one_connection_carries_pipelines_bodies_chunks_expect_and_an_upgrade_through_
     send(&client, "\x01 not HTTP");
     expect(&origin, "\x01 not HTTP");
     squid.wait_for_request("POST http://api.example.net/5 200");
+    // Squid logs a tunnel only when it has ended.
+    drop((client, origin));
+    scene.wait_for_relayed(0);
     assert!(!squid.requests().concat().contains("CONNECT"));
 }
 
@@ -263,6 +266,7 @@ fn an_unmarked_error_page_that_quotes_the_credentials_never_reaches_the_pod() {
         let _ = proxy.write_all(page(body).as_bytes());
         assert_eq!(rest(&client), reset_after(""));
     }
+    scene.wait_for_status("the proxy or the server answered 503: the page is withheld");
     let (client, proxy) = ask();
     send(&proxy, &page("the server's own"));
     assert_eq!(rest(&client), finished(&page("the server's own")));
@@ -270,6 +274,6 @@ fn an_unmarked_error_page_that_quotes_the_credentials_never_reaches_the_pod() {
     let (client, proxy) = ask();
     reset(proxy);
     assert_eq!(rest(&client), reset_after(""));
-    scene.wait_for_failures("proxy_error", 1);
+    scene.wait_for_failures("proxy_error", 2);
     assert_eq!(scene.failures("server_reset"), 0);
 }

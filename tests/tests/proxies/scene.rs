@@ -11,10 +11,12 @@ use std::{
 use byway_tests::{
     http,
     lab::{
-        Byway, Connection, Host, Lab, Pod, PodNetwork, Transport, addresses::PRIVATE_NET,
-        usage::private_kib, wait_for, wait_until,
+        Byway, Connection, Counter, Family, Host, Lab, Pod, PodNetwork, Process, Transport,
+        addresses::{PRIVATE, PRIVATE_NET},
+        usage::private_kib,
+        wait_for, wait_until,
     },
-    proxies::{API, HTTP_PORT, Puppet, Site},
+    proxies::{API, HTTP_PORT, Puppet, SOCKS_PORT, Site, SquidRules},
 };
 use serde_json::Value;
 use socket2::SockRef;
@@ -29,6 +31,12 @@ pub struct Scene {
     pub site: Site,
     pub pod: Pod,
     pub lab: Lab,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Real {
+    Squid,
+    Dante,
 }
 
 pub fn config(exits: &str, via: &str) -> String {
@@ -59,6 +67,19 @@ impl Scene {
         let puppet = Puppet::listen(&scene.site.host, scene.site.at(HTTP_PORT));
         scene.start_with(&scene.site.http_url(), "");
         (scene, puppet)
+    }
+
+    /// With the proxy's process, and a server behind it on port 443.
+    pub fn with_real(proxy: Real) -> (Self, Process, Puppet) {
+        let mut scene = Self::new();
+        let site = &scene.site;
+        let server = Puppet::listen(&site.host, PRIVATE.at(Family::V4, 443));
+        let (process, url) = match proxy {
+            Real::Squid => (site.squid(SquidRules::default()).process, site.http_url()),
+            Real::Dante => (site.dante(), site.socks_url()),
+        };
+        scene.start_with(&url, "");
+        (scene, process, server)
     }
 
     /// The one exit is `corp`, and `more` are its other fields.
@@ -119,6 +140,20 @@ impl Scene {
         send(&proxy, "!");
         expect(&client, "!");
         (client, proxy)
+    }
+
+    /// The pod's end and the server's, through a real proxy.
+    pub fn reach(&self, server: &Puppet) -> (TcpStream, TcpStream) {
+        let (client, server) = (self.dial(API, 443), server.accept());
+        send(&server, "!");
+        expect(&client, "!");
+        (client, server)
+    }
+
+    /// Counts the segments with this flag that the node sends to the proxy.
+    pub fn count_at_proxy(&self, flag: &str) -> Counter {
+        let filter = format!("tcp dport {{ {HTTP_PORT}, {SOCKS_PORT} }} tcp flags & {flag} != 0");
+        Counter::new(&self.site.host, &filter)
     }
 
     #[track_caller]

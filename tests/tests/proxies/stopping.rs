@@ -4,24 +4,23 @@ use std::io::ErrorKind;
 
 use byway_tests::{
     http,
-    lab::{Family, addresses::PRIVATE, wait_for, wait_until},
-    proxies::{API, HTTP_PORT, Puppet},
+    lab::{Family, Process, addresses::PRIVATE, wait_for, wait_until},
+    proxies::{API, Puppet},
 };
 use nix::sys::signal::Signal;
 
-use crate::scene::{Scene, expect, finished, reset_after, resolve, rest, send};
+use crate::scene::{Real, Scene, expect, finished, reset_after, resolve, rest, send};
 
 #[test]
 fn with_the_agent_dead_connections_are_reset_and_new_ones_refused() {
-    let (mut scene, puppet) = Scene::with_puppet();
-    let (client, proxy) = scene.tunnel(&puppet);
+    let (mut scene, _squid, server) = Scene::with_real(Real::Squid);
+    let (client, _far) = scene.reach(&server);
+    let resets = scene.count_at_proxy("rst");
     let mut destinations = resolve(&scene.pod, API, 443);
     destinations.extend(Family::BOTH.map(|family| PRIVATE.at(family, 443)));
     scene.byway.kill();
-    assert_eq!(
-        [rest(&client), rest(&proxy)],
-        [reset_after(""), reset_after("")]
-    );
+    assert_eq!(rest(&client), reset_after(""));
+    wait_until("the proxy is reset", || resets.packets() > 0);
     for to in destinations {
         assert_eq!(
             http::connect(&scene.pod, to).unwrap_err().kind(),
@@ -30,29 +29,30 @@ fn with_the_agent_dead_connections_are_reset_and_new_ones_refused() {
     }
     assert_eq!(scene.lab.leaked(), 0);
     scene.byway.start();
-    scene.tunnel(&puppet);
+    scene.reach(&server);
 }
 
-fn with_drain(seconds: &str) -> (Scene, Puppet) {
+fn with_drain(seconds: &str) -> (Scene, Process, Puppet) {
     let mut scene = Scene::new();
-    let puppet = Puppet::listen(&scene.site.host, scene.site.at(HTTP_PORT));
+    let server = Puppet::listen(&scene.site.host, PRIVATE.at(Family::V4, 443));
+    let dante = scene.site.dante();
     scene
         .byway
         .flags
         .extend(["--drain".to_owned(), seconds.to_owned()]);
     scene.byway.write_config(&crate::scene::config(
-        &format!("corp: {{proxy: '{}'}}", scene.site.http_url()),
+        &format!("corp: {{proxy: '{}'}}", scene.site.socks_url()),
         "corp",
     ));
-    (scene, puppet)
+    (scene, dante, server)
 }
 
 #[test]
 fn on_sigterm_open_connections_drain_while_the_next_agent_takes_over() {
-    let (mut scene, puppet) = with_drain("600");
+    let (mut scene, _dante, server) = with_drain("600");
     let mut old = scene.byway.spawn_agent();
     wait_until("the agent is ready", || scene.byway.is_ready());
-    let (client, proxy) = scene.tunnel(&puppet);
+    let (client, far) = scene.reach(&server);
     let to = scene.address(API, 443);
     old.signal(Signal::SIGTERM);
     wait_until("it drains", || {
@@ -66,13 +66,13 @@ fn on_sigterm_open_connections_drain_while_the_next_agent_takes_over() {
         ErrorKind::ConnectionRefused
     );
     send(&client, "with no agent");
-    expect(&proxy, "with no agent");
+    expect(&far, "with no agent");
 
     scene.byway.start();
     wait_until("the new agent has the health port", || {
         scene.get("/readyz").is_ok_and(|it| it.status == 200)
     });
-    scene.tunnel(&puppet);
+    scene.reach(&server);
     wait_until("the old agent has let the port go", || {
         !scene
             .lab
@@ -80,8 +80,8 @@ fn on_sigterm_open_connections_drain_while_the_next_agent_takes_over() {
             .run("ss -Hltnp")
             .contains(&format!("pid={},", old.id()))
     });
-    send(&proxy, "with both");
-    drop(proxy);
+    send(&far, "with both");
+    drop(far);
     assert_eq!(rest(&client), finished("with both"));
     assert_eq!(old.exit_status(), None);
     drop(client);
@@ -91,12 +91,11 @@ fn on_sigterm_open_connections_drain_while_the_next_agent_takes_over() {
 
 #[test]
 fn at_the_deadline_what_is_still_open_is_reset() {
-    let (mut scene, puppet) = with_drain("1");
+    let (mut scene, _dante, server) = with_drain("1");
     scene.byway.start();
-    let (client, proxy) = scene.tunnel(&puppet);
+    let (client, _far) = scene.reach(&server);
+    let resets = scene.count_at_proxy("rst");
     scene.byway.stop();
-    assert_eq!(
-        [rest(&client), rest(&proxy)],
-        [reset_after(""), reset_after("")]
-    );
+    assert_eq!(rest(&client), reset_after(""));
+    wait_until("the proxy is reset", || resets.packets() > 0);
 }

@@ -7,12 +7,16 @@ use std::{
 };
 
 use byway_tests::{
-    lab::{Family, addresses::PRIVATE, wait_until},
+    lab::{
+        Counter, Family, Host,
+        addresses::{NODE, PRIVATE},
+        wait_until,
+    },
     proxies::{API, Authority, HTTPS_PORT, Puppet, SOCKS_PORT, Site, SquidRules},
 };
 
 use crate::scene::{
-    ESTABLISHED, Scene, config, expect, finished, memory, reset, reset_after, rest, send,
+    ESTABLISHED, Real, Scene, config, expect, finished, memory, reset, reset_after, rest, send,
 };
 
 #[test]
@@ -86,13 +90,102 @@ fn a_fin_stays_a_fin_and_a_reset_a_reset() {
 
 #[test]
 fn half_closes_pass_through_dante() {
-    let mut scene = Scene::new();
-    let server = Puppet::listen(&scene.site.host, PRIVATE.at(Family::V4, 443));
-    let _dante = scene.site.dante();
-    scene.start_with(&scene.site.socks_url(), "");
-    half_closes_are_passed_on(|| reach(&scene, &server));
+    let (scene, _dante, server) = Scene::with_real(Real::Dante);
+    half_closes_are_passed_on(|| scene.reach(&server));
     scene.assert_reset(API, 25);
     scene.wait_for_failures("proxy_403", 1);
+}
+
+#[test]
+fn a_fin_that_waits_behind_the_last_bytes_leaves_with_them() {
+    let (mut scene, puppet) = Scene::with_puppet();
+    let [(client, proxy), (other_client, other_proxy)] = [(); 2].map(|()| scene.tunnel(&puppet));
+    let both = Counter::new(&scene.pod, "tcp flags & fin != 0 ip length > 60");
+    scene.byway.process().freeze();
+    let long = "last words".repeat(3000);
+    for end in [&proxy, &other_proxy] {
+        send(end, &long);
+        wait_until("the node has it all", || {
+            queues(
+                &scene.site.host,
+                &format!("dst {}", end.peer_addr().unwrap()),
+            ) == [(0, 0)]
+        });
+    }
+    drop(proxy);
+    reset(other_proxy);
+    scene.byway.process().thaw();
+    assert_eq!(rest(&client), finished(&long));
+    assert_eq!(rest(&other_client), reset_after(&long));
+    assert_eq!(both.packets(), 1);
+}
+
+/// What waits to be read and to be acknowledged, for each connection that `filter` gives `ss`.
+fn queues(host: &Host, filter: &str) -> Vec<(usize, usize)> {
+    let listing = host.run(&format!("ss -Htn state established {filter}"));
+    let queues_on = |line: &str| {
+        let mut numbers = line.split_whitespace().map(|it| it.parse().unwrap());
+        (numbers.next().unwrap(), numbers.next().unwrap())
+    };
+    listing.lines().map(queues_on).collect()
+}
+
+fn greetings_and_endings_pass_through(proxy: Real) {
+    let (mut scene, mut process, server) = Scene::with_real(proxy);
+    let (node, site) = (scene.lab.node.clone(), scene.site.host.clone());
+    let to_proxy = format!("dst {}", scene.site.address.v4);
+
+    // The server is deaf until the relay has asked and is frozen. So it reads the reply and the greeting at once.
+    site.nft("table inet deaf { chain input { type filter hook input priority 0; tcp dport 443 drop; }; }");
+    let client = scene.dial(API, 443);
+    wait_until("the proxy dials the server", || {
+        !site.run("ss -Htn state syn-sent dport = 443").is_empty()
+    });
+    scene.byway.process().freeze();
+    site.nft("delete table inet deaf");
+    let (far, greeting) = (server.accept(), "SSH-2.0-first".repeat(20));
+    send(&far, &greeting);
+    wait_until("both wait for the relay", || {
+        queues(&node, &to_proxy)
+            .iter()
+            .any(|it| it.0 > greeting.len())
+    });
+    scene.byway.process().thaw();
+    expect(&client, &greeting);
+
+    let [fins, resets] = ["fin", "rst"].map(|flag| scene.count_at_proxy(flag));
+    drop(client);
+    assert_eq!(rest(&far), finished(""));
+    drop(far);
+    scene.wait_for_relayed(0);
+    assert!(fins.packets() > 0 && resets.packets() == 0);
+
+    let (client, _far) = scene.reach(&server);
+    let fins_before = fins.packets();
+    reset(client);
+    wait_until("the proxy is reset", || resets.packets() > 0);
+    assert_eq!(fins.packets(), fins_before);
+
+    // A proxy that dies with unread bytes resets its clients.
+    let (client, _far) = scene.reach(&server);
+    process.freeze();
+    send(&client, "unread");
+    wait_until("the proxy's kernel has it", || {
+        queues(&site, &format!("dst {}", NODE.v4)) == [("unread".len(), 0)]
+    });
+    drop(process);
+    assert_eq!(rest(&client), reset_after(""));
+    scene.wait_for_failures("server_reset", 1);
+}
+
+#[test]
+fn greetings_and_endings_pass_through_squid() {
+    greetings_and_endings_pass_through(Real::Squid);
+}
+
+#[test]
+fn greetings_and_endings_pass_through_dante() {
+    greetings_and_endings_pass_through(Real::Dante);
 }
 
 const PERIOD: usize = 251;
@@ -158,19 +251,19 @@ fn a_reader_that_stops_holds_the_writer_back_and_loses_nothing() {
     );
     scene.byway.apply(&config(&exit, "secure"));
     wait_until("the proxy is up", || scene.byway.exits()[0].up);
-    readers_hold_writers_back(&mut scene, |scene| reach(scene, &server));
-    let (client, far) = reach(&scene, &server);
+    readers_hold_writers_back(&mut scene, |scene| scene.reach(&server));
+    let (client, far) = scene.reach(&server);
     send(&far, "goodbye");
     drop(far);
     assert_eq!(rest(&client), finished("goodbye"));
 }
 
-/// The pod's end and the server's, through a real proxy.
-fn reach(scene: &Scene, server: &Puppet) -> (TcpStream, TcpStream) {
-    let (client, server) = (scene.dial(API, 443), server.accept());
-    send(&server, "!");
-    expect(&client, "!");
-    (client, server)
+#[test]
+fn back_pressure_passes_through_squid_and_dante() {
+    for proxy in [Real::Squid, Real::Dante] {
+        let (mut scene, _process, server) = Scene::with_real(proxy);
+        readers_hold_writers_back(&mut scene, |scene| scene.reach(&server));
+    }
 }
 
 #[test]
@@ -178,18 +271,12 @@ fn an_urgent_byte_neither_stalls_the_stream_nor_is_lost() {
     let (mut scene, puppet) = Scene::with_puppet();
     let (client, proxy) = scene.tunnel(&puppet);
     // So that all three are queued when the relay reads.
-    scene
-        .byway
-        .process()
-        .signal(nix::sys::signal::Signal::SIGSTOP);
+    scene.byway.process().freeze();
     send(&client, "before");
     socket2::SockRef::from(&client)
         .send_out_of_band(b"!")
         .unwrap();
     send(&client, "after");
-    scene
-        .byway
-        .process()
-        .signal(nix::sys::signal::Signal::SIGCONT);
+    scene.byway.process().thaw();
     expect(&proxy, "before!after");
 }

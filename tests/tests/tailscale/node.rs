@@ -9,7 +9,7 @@ use std::{
 use byway_tests::{
     dist::{self, checkout},
     kube::NODE_NAME,
-    lab::{Family, Lab, Server, Transport},
+    lab::{Family, Lab, Server, Transport, find_program},
     node::{Cni, Node, Plan, image, outcome, pod},
     step,
     tailscale::{DEVICE, Tailnet, address_on},
@@ -121,7 +121,7 @@ fn tailscales_image(dir: &Path) -> PathBuf {
     symlink("../run", root.join("var/run")).expect("a link");
     for program in ["busybox", "containerboot", "tailscale", "tailscaled"] {
         let copy = root.join("bin").join(program);
-        fs::copy(image::find_program(program), copy).expect(program);
+        fs::copy(find_program(program), copy).expect(program);
     }
     for applet in ["sh", "grep", "mkdir", "mv", "rm", "sleep", "touch"] {
         symlink("busybox", root.join("bin").join(applet)).expect("a link");

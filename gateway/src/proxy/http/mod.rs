@@ -13,9 +13,9 @@ use self::fields::Framing;
 pub use self::request::Request;
 pub(super) use self::{request::Form, response::Response};
 use super::{
-    End, Endpoint, Failure, Fault, Stream,
+    Cause, End, Endpoint, Failure, Fault, Stream,
     credentials::Credentials,
-    pump::{carry, pass_last_words, pump},
+    pump::{ALL, carry, pass_last_words, pump},
     stream::LONGEST_MESSAGE,
     upstream::Upstream,
 };
@@ -192,12 +192,11 @@ impl Hop {
         };
         if let (Some(proxy), Form::ForProxy(credentials)) = (&self.proxy, form) {
             // The pod asked no proxy, and an error page can quote our credentials.
-            let is_refusal = response.is_refusal()
-                || match credentials {
-                    Some(credentials) => self.may_quote(credentials, request, &response).await?,
-                    None => false,
-                };
-            let refusal = is_refusal.then(|| response.refusal(credentials.is_some()));
+            let refusal = match credentials {
+                _ if response.is_refusal() => Some(response.refusal(credentials.is_some())),
+                Some(credentials) => self.withhold(credentials, request, &response).await?,
+                None => None,
+            };
             proxy.note(refusal.as_ref());
             if let Some(refusal) = refusal {
                 return Ok(Ending::Refused(refusal));
@@ -214,7 +213,7 @@ impl Hop {
         *has_answered = true;
         client.write_all(&response.head).await?;
         if framing == Framing::Unstated {
-            carry(&self.stream, client, u64::MAX).await?;
+            carry(&self.stream, client, ALL).await?;
             return Ok(Ending::Drained);
         }
         body::pass(&self.stream, client, framing).await?;
@@ -226,29 +225,34 @@ impl Hop {
     }
 
     /// A proxy's error page may lack the headers that mark it, so it is read before the pod is sent any.
-    async fn may_quote(
+    async fn withhold(
         &self,
         credentials: &Credentials,
         request: &Request,
         response: &Response,
-    ) -> Result<bool, Fault> {
+    ) -> Result<Option<Failure>, Fault> {
         let length = match response.framing {
             Ok(Framing::Length(length @ 1..))
                 if response.status >= 400 && request.method != "HEAD" =>
             {
                 length
             }
-            _ => return Ok(false),
+            _ => return Ok(None),
         };
         if length > LONGEST_MESSAGE as u64 {
-            return Ok(true);
+            let message = format!(
+                "the proxy or the server answered {}: the page is withheld, since at over 64 KiB it cannot be searched for the exit's credentials",
+                response.status
+            );
+            return Ok(Some(Failure::new(Cause::ProxyError, message)));
         }
         let search = |bytes: &[u8]| {
             Ok(bytes
                 .get(..length as usize)
                 .map(|page| (credentials.are_quoted_in(page), 0)))
         };
-        self.stream.read(search).await
+        let quotes_them = self.stream.read(search).await?;
+        Ok(quotes_them.then(|| response.refusal(true)))
     }
 
     /// Between exchanges, so that dropping it sends no reset.

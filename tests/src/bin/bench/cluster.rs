@@ -1,16 +1,14 @@
 //! A cluster with byway installed, and a quick way to write to its API server.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 
 use byway_tests::http;
 use byway_tests::in_cluster::{self, NAMESPACE};
-use byway_tests::kube::Cluster;
-use byway_tests::lab::{Lab, Process, wait_until};
+use byway_tests::kube::{Cluster, KUBECTL_PROXY};
+use byway_tests::lab::{Lab, Process};
 use serde_json::{Value, json};
 
 pub const EXIT: &str = "tunnel0";
-
-const KUBECTL_PROXY: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 8001);
 
 pub struct Api<'a> {
     lab: &'a Lab,
@@ -25,15 +23,9 @@ impl<'a> Api<'a> {
         in_cluster::install(lab, &cluster);
         let exits = format!("exits: {{tunnel: {{interface: {EXIT}}}}}");
         cluster.apply_routes(NAMESPACE, "routes", &[("exits", &exits)]);
-        let mut kubectl = cluster.command();
-        kubectl.args(["proxy", "--port", &KUBECTL_PROXY.1.to_string()]);
-        let kubectl_proxy = lab.node.spawn("kubectl-proxy", kubectl);
-        wait_until("kubectl proxy listens", || {
-            http::connect(&lab.node, KUBECTL_PROXY.into()).is_ok()
-        });
         Self {
             lab,
-            _kubectl_proxy: kubectl_proxy,
+            _kubectl_proxy: cluster.start_proxy(&[]),
             _cluster: cluster,
         }
     }
@@ -54,7 +46,7 @@ impl<'a> Api<'a> {
     }
 
     fn connect(&self) -> TcpStream {
-        http::connect(&self.lab.node, SocketAddr::from(KUBECTL_PROXY)).expect("kubectl proxy")
+        http::connect(&self.lab.node, KUBECTL_PROXY).expect("kubectl proxy")
     }
 }
 

@@ -1,7 +1,5 @@
 //! Programs that run before byway's, and hooks that are gone.
 
-use nix::sys::signal::Signal;
-
 use super::*;
 use crate::support::tcx::{Direction, Hook, Verdict};
 
@@ -14,13 +12,7 @@ fn tcx_hooks_are_read_from_the_kernel_and_not_from_the_agents_word() {
         hook("pod2", Direction::Ingress),
     );
     // A frozen agent mends nothing, and still says that it is ready.
-    scene.byway.process().signal(Signal::SIGSTOP);
-    let process = format!("/proc/{}/status", scene.byway.process().id());
-    wait_until("the agent is frozen", || {
-        std::fs::read_to_string(&process)
-            .unwrap()
-            .contains("(stopped)")
-    });
+    scene.byway.process().freeze();
     let _other = uplink.attach_first(Verdict::Pass);
     pod.detach_links();
     let id = uplink.programs().unwrap()[0].program;
@@ -33,7 +25,7 @@ fn tcx_hooks_are_read_from_the_kernel_and_not_from_the_agents_word() {
             "the agent mends",
         ),
     ]);
-    scene.byway.process().signal(Signal::SIGCONT);
+    scene.byway.process().thaw();
     wait_for_diagnosis(&scene.byway, &[]);
 }
 
