@@ -45,6 +45,15 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .map(|(_, candidate)| candidate)
 }
 
+/// Refuses a value that is empty or has a [`lookalike`].
+pub fn filled(text: &str) -> Result<&str, String> {
+    match lookalike(text) {
+        Some(cause) => Err(cause),
+        None if text.is_empty() => Err("the value is empty; fill it in or remove it".to_owned()),
+        None => Ok(text),
+    }
+}
+
 /// Names a character that word processors and web pages put in place of a plain one.
 pub fn lookalike(text: &str) -> Option<String> {
     if text.bytes().all(|byte| byte.is_ascii_graphic()) {

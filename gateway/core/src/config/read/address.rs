@@ -67,12 +67,17 @@ pub fn resolver(text: &str) -> Result<SocketAddr, String> {
             quote(text)
         ));
     };
+    refuse_local(address, "resolver")?;
+    Ok(SocketAddr::new(address, port.unwrap_or(DNS_PORT)))
+}
+
+pub fn refuse_local(address: IpAddr, what: &str) -> Result<(), String> {
     if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
         return Err(format!(
-            "`{address}` cannot be reached through an exit; name a resolver behind the exit"
+            "`{address}` cannot be reached through an exit; name a {what} behind the exit"
         ));
     }
-    Ok(SocketAddr::new(address, port.unwrap_or(DNS_PORT)))
+    Ok(())
 }
 
 pub fn target(text: &str) -> Result<Target, String> {

@@ -189,11 +189,7 @@ fn probe_by_device(text: &str) -> Result<Target, String> {
             quote(text)
         ));
     };
-    if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
-        return Err(format!(
-            "`{address}` cannot be reached through an exit; name a host behind the exit"
-        ));
-    }
+    address::refuse_local(address, "host")?;
     Ok(target)
 }
 

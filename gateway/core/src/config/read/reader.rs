@@ -8,7 +8,7 @@ use super::{Written, fields::Fields};
 use crate::{
     config::{
         report::Report,
-        wording::{lookalike, quote},
+        wording::{filled, lookalike, quote},
         yaml::{Node, Value},
     },
     problem::Place,
@@ -119,14 +119,7 @@ impl<'a> Reader<'a> {
             self.skip(node);
             return None;
         };
-        let parsed = match lookalike(text) {
-            Some(cause) => Err(cause),
-            None if text.is_empty() => {
-                Err("the value is empty; fill it in or remove it".to_owned())
-            }
-            None => parse(text),
-        };
-        parsed
+        (filled(text).and_then(parse))
             .map_err(|why| self.error(node, format!("`{field}`: {why}")))
             .ok()
     }

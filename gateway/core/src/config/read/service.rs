@@ -8,7 +8,7 @@ use crate::{
         Destination, Route, Server, Service, ServiceSettings, Target, Via,
         report::Report,
         services::{OWNER, PORTS, PREFIX, TAILNET_FQDN, TO, VIA},
-        wording::{closest, lookalike, one_of, quote},
+        wording::{closest, filled, one_of, quote},
     },
     problem::Place,
 };
@@ -77,13 +77,7 @@ impl Annotations<'_> {
 
     fn value<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text = self.service.annotations.get(key)?.trim_ascii();
-        let parsed = match lookalike(text) {
-            Some(cause) => Err(cause),
-            None if text.is_empty() => {
-                Err("the value is empty; fill it in or remove it".to_owned())
-            }
-            None => parse(text),
-        };
+        let parsed = filled(text).and_then(parse);
         parsed.map_err(|why| self.error(key, why)).ok()
     }
 
