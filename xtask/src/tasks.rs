@@ -57,6 +57,11 @@ pub fn lint(tools: &Tools) -> Result<()> {
 }
 
 pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
+    test_build(tools, "debug", arguments)
+}
+
+/// The tests themselves are a debug build, whichever `profile` the product has.
+fn test_build(tools: &Tools, profile: &str, arguments: &[&str]) -> Result<()> {
     require_root(LAB_PURPOSE)?;
     provide(tools, &[Need::Build])?;
     let needs = [
@@ -89,7 +94,7 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
     let tested = built("tested", "")?;
     remove_folder(&tested)?;
     fs::create_dir(&tested)?;
-    fs::hard_link(built("debug", "byway")?, tested.join("byway"))?;
+    fs::hard_link(built(profile, "byway")?, tested.join("byway"))?;
     let variables = lab_variables(tools, "tested")?;
     let mut test = cargo(tools, "test --locked --workspace --no-fail-fast");
     if !is_root() {
@@ -106,8 +111,12 @@ pub fn test(tools: &Tools, arguments: &[&str]) -> Result<()> {
 }
 
 pub fn test_in_guests(tools: &Tools) -> Result<()> {
-    let arguments = "--test gateway -- --ignored --show-output other_kernels::";
-    test(tools, &Vec::from_iter(arguments.split(' ')))
+    require_root(LAB_PURPOSE)?;
+    provide(tools, &[Need::Build])?;
+    announce("Building for release, since the guests are slow");
+    cargo(tools, "build --locked --release --workspace --bin byway").run()?;
+    let arguments = "--test gateway -- --ignored other_kernels::";
+    test_build(tools, "release", &Vec::from_iter(arguments.split(' ')))
 }
 
 pub fn demo(tools: &Tools) -> Result<()> {

@@ -9,8 +9,9 @@ mod kernel;
 
 use std::env;
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
@@ -64,7 +65,7 @@ pub fn rerun_test(kernel: Kernel, tap: Option<&Tap>, variables: &[(&str, &str)])
     again.args([test, "--exact", "--nocapture", "--include-ignored"]);
     again.envs(variables.iter().copied());
     let Outcome { exit_code, console } =
-        boot(kernel, &again, tap, TEST_LIMIT).expect("cannot run the guest");
+        boot(kernel, &again, tap, TEST_LIMIT, |_| {}).expect("cannot run the guest");
     println!("{}", console.replace("test result:", "in the guest:"));
     assert_eq!(exit_code, 0, "{test} failed on {kernel:?}");
     assert!(
@@ -74,11 +75,18 @@ pub fn rerun_test(kernel: Kernel, tap: Option<&Tap>, variables: &[(&str, &str)])
 }
 
 /// Boots `kernel` and runs `command` in it as root, with this process's `PATH` and `BYWAY_*`.
-pub fn run(kernel: Kernel, command: &Command) -> Result<Outcome> {
-    boot(kernel, command, None, SUITE_LIMIT)
+/// `show` is given each line of the console as it comes.
+pub fn run(kernel: Kernel, command: &Command, show: impl Fn(&str)) -> Result<Outcome> {
+    boot(kernel, command, None, SUITE_LIMIT, show)
 }
 
-fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>, time_limit: &str) -> Result<Outcome> {
+fn boot(
+    kernel: Kernel,
+    command: &Command,
+    tap: Option<&Tap>,
+    time_limit: &str,
+    show: impl Fn(&str),
+) -> Result<Outcome> {
     let tools = tools_folder()?;
     let image = kernel.find(&tools)?;
     let scratch = tempfile::tempdir()?;
@@ -94,7 +102,7 @@ fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>, time_limit: &str) 
         "-device",
         "virtio-net-pci,netdev=wire,romfile=",
     ];
-    let qemu = tap
+    let mut qemu = tap
         .map_or_else(|| Command::new("timeout"), |tap| tap.0.command("timeout"))
         .args(["--foreground", time_limit, "qemu-system-x86_64"])
         .args([
@@ -142,10 +150,19 @@ fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>, time_limit: &str) 
             "QEMU_MODULE_DIR",
             tools.join("root/usr/lib/x86_64-linux-gnu/qemu"),
         )
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
         .stderr(log)
-        .output()?;
+        .spawn()?;
 
-    let console = String::from_utf8_lossy(&qemu.stdout).replace('\r', "");
+    let mut console = String::new();
+    let output = BufReader::new(qemu.stdout.take().context("qemu's output")?);
+    for line in output.split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line).replace('\r', "");
+        show(&line);
+        console += &(line + "\n");
+    }
+    let status = qemu.wait()?;
     let exit_code = console
         .lines()
         .rev()
@@ -153,8 +170,7 @@ fn boot(kernel: Kernel, command: &Command, tap: Option<&Tap>, time_limit: &str) 
     match exit_code {
         Some(exit_code) => Ok(Outcome { exit_code, console }),
         None => bail!(
-            "the guest ended before its program did (qemu: {})\n{console}\n{}",
-            qemu.status,
+            "the guest ended before its program did (qemu: {status})\n{console}\n{}",
             fs::read_to_string(host_log)?
         ),
     }

@@ -1,6 +1,10 @@
 //! `cargo xtask test --vm`: this suite's tests of the datapath, in guests, with the kernel's WireGuard.
 
-use std::{env, process::Command};
+use std::{
+    env,
+    io::{self, Write},
+    process::Command,
+};
 
 use byway_tests::vm::{self, Kernel};
 
@@ -38,13 +42,12 @@ fn run_datapath_suite(kernel: Kernel, other_way_to_attach: &str) {
         "--test-threads=1",
         "--color=never",
     ]);
-    let outcome = vm::run(kernel, &suite).unwrap();
-    println!(
-        "{}",
-        outcome
-            .console
-            .replace("test result:", &format!("on {kernel:?}:"))
-    );
+    // Unlike `eprintln!`, this is not held back until the test ends.
+    let show = |line: &str| {
+        let line = line.replace("test result:", "in all:");
+        writeln!(io::stderr(), "{kernel:?}: {line}").unwrap();
+    };
+    let outcome = vm::run(kernel, &suite, show).unwrap();
     assert_eq!(outcome.exit_code, 0, "tests failed on {kernel:?}");
     assert!(!outcome.console.contains(" 0 passed;"), "no test ran");
 }
