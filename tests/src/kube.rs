@@ -91,7 +91,7 @@ impl Cluster {
                 server.log()
             );
             // kubectl is costly to start, so ask only once there is someone to answer.
-            let listens = !self.node.run("ss -Hltn sport = :6443").is_empty();
+            let listens = self.node.is_listening(6443);
             let answer =
                 listens.then(|| self.command().args(["get", "--raw", "/readyz"]).output())?;
             answer

@@ -256,6 +256,11 @@ impl Host {
         ));
     }
 
+    /// By TCP.
+    pub fn is_listening(&self, port: u16) -> bool {
+        !self.run(&format!("ss -Hltn sport = {port}")).is_empty()
+    }
+
     pub fn index_of(&self, device: &str) -> u32 {
         let index = self.read(&format!("/sys/class/net/{device}/ifindex"));
         index.parse().expect("an index")

@@ -1,10 +1,10 @@
 //! A private CA.
 
-use std::{fs, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 use tempfile::TempDir;
 
-use crate::lab::run;
+use crate::lab::{Host, Process, run, wait_until};
 
 pub struct Authority {
     /// In PEM.
@@ -35,6 +35,23 @@ impl Authority {
             "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{name}"
         );
         make(&self.folder, "leaf", name, &options)
+    }
+
+    /// Holds the CA's certificate.
+    pub fn file(&self) -> PathBuf {
+        self.folder.path().join("ca.crt")
+    }
+
+    /// A server of this name on port 443, whose page says `s_server`.
+    pub fn serve_https(&self, host: &Host, name: &str) -> Process {
+        let (pair, path) = (self.issue(name), self.folder.path().join(name));
+        fs::write(&path, pair.certificate + &pair.key).expect("the server's key");
+        let mut command = host.command("openssl");
+        command.args(["s_server", "-www", "-accept", "443", "-cert"]);
+        command.arg(path);
+        let server = host.spawn("https", command);
+        wait_until("the server listens", || host.is_listening(443));
+        server
     }
 }
 

@@ -140,15 +140,8 @@ impl Site {
     fn listening(&self, mut server: Process, port: u16) -> Process {
         wait_until("the proxy listens", || {
             assert_eq!(server.exit_status(), None, "{}", server.log());
-            self.is_listening(port)
+            self.host.is_listening(port)
         });
         server
-    }
-
-    pub fn is_listening(&self, port: u16) -> bool {
-        !self
-            .host
-            .run(&format!("ss -Hltn sport = {port}"))
-            .is_empty()
     }
 }

@@ -7,15 +7,23 @@ use std::{
 
 use socket2::Type;
 
-use crate::lab::{Host, bind};
+use crate::lab::{Family, Host, Worker};
 
 pub struct Puppet(TcpListener);
 
 impl Puppet {
     pub fn listen(host: &Host, at: SocketAddr) -> Self {
-        let socket = bind(host, Type::STREAM, at);
+        let socket = host.socket(Family::of(at.ip()), Type::STREAM, None);
+        // A real proxy may have left connections on the port.
+        socket.set_reuse_address(true).expect("a socket option");
+        socket.bind(&at.into()).expect("a free port");
         socket.listen(i32::MAX).expect("listening");
         Self(socket.into())
+    }
+
+    /// As a load balancer does that has no live proxy.
+    pub fn hang_up_on_all(self) -> Worker {
+        Worker::on_readable(self.0, |it| drop(it.accept()))
     }
 
     #[track_caller]

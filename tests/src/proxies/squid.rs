@@ -105,7 +105,9 @@ impl Site {
         command
             .args(["-N", "-d", "1", "-f"])
             .arg(self.write("squid.conf", &config));
-        wait_until("the last Squid has gone", || !self.is_listening(HTTP_PORT));
+        wait_until("the last Squid has gone", || {
+            !self.host.is_listening(HTTP_PORT)
+        });
         let port = rules.certificate.map_or(HTTP_PORT, |_| HTTPS_PORT);
         Squid {
             process: self.listening(self.host.spawn("squid", command), port),

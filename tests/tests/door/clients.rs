@@ -5,6 +5,7 @@ use std::fs;
 use byway_tests::{
     git::{self, GitServer},
     http,
+    proxies::Authority,
 };
 
 use crate::scene::*;
@@ -59,6 +60,25 @@ fn curl_gets_through_in_each_dialect() {
     let refusal = "byway: no route with `door: true` takes this pod there\n";
     assert_eq!(pages, Ok(format!("{page}1;{page}0;{refusal}0;")));
     assert_eq!(web.heads().len(), 10);
+    scene.assert_no_leak();
+}
+
+#[test]
+fn curl_fetches_https_with_no_resolver_of_its_own() {
+    let route = format!("match: {NAME}, ports: 443, door: true, via: tunnel");
+    let scene = scene(Routed, WireGuard).start(&config(&[&route]));
+    let ca = Authority::new("ca");
+    let _server = ca.serve_https(&scene.exit.servers, NAME);
+    scene.pod.set_resolv_conf("");
+    for scheme in ["socks5h", "http"] {
+        let (ca, door) = (ca.file(), door(V4));
+        let line = format!(
+            "--cacert {} -x {scheme}://{door} https://{NAME}",
+            ca.display()
+        );
+        let page = curl(&scene.pod, &line).expect(scheme);
+        assert!(page.contains("s_server"), "{page}");
+    }
     scene.assert_no_leak();
 }
 

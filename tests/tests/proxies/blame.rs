@@ -92,7 +92,9 @@ fn squids_refusals_are_told_apart_and_no_credential_shows() {
     scene.connect(API, 443).unwrap();
 
     drop(squid);
-    wait_until("Squid has gone", || !scene.site.is_listening(HTTP_PORT));
+    wait_until("Squid has gone", || {
+        !scene.site.host.is_listening(HTTP_PORT)
+    });
     scene.assert_reset(API, 443);
     assert_shown(
         &scene,

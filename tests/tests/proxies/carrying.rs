@@ -6,7 +6,7 @@ use byway_tests::{
     lab::{
         Dns, Family, Server, Transport,
         addresses::{PRIVATE, PUBLIC},
-        run, wait_until,
+        run,
     },
     proxies::{API, Authority, HTTP_PORT, Site, SquidRules},
 };
@@ -16,13 +16,8 @@ use crate::scene::{PASSWORD, Scene, USER, resolve};
 #[test]
 fn curl_fetches_https_with_no_outside_dns_and_no_default_route() {
     let mut scene = Scene::new();
-    let (ca, host) = (Authority::new("ca"), &scene.site.host);
-    let pair = ca.issue(API);
-    let mut server = host.command("openssl");
-    server.args(["s_server", "-www", "-accept", "443", "-cert"]);
-    server.arg(scene.file("server.pem", &(pair.certificate + &pair.key)));
-    let _server = host.spawn("server", server);
-    wait_until("the server listens", || scene.site.is_listening(443));
+    let ca = Authority::new("ca");
+    let _server = ca.serve_https(&scene.site.host, API);
     let squid = scene.site.squid(SquidRules {
         names_only: true,
         login: Some((USER, PASSWORD)),
@@ -40,7 +35,7 @@ fn curl_fetches_https_with_no_outside_dns_and_no_default_route() {
 
     let mut curl = scene.pod.command("curl");
     curl.args(["-sS", "--max-time", "30", "--noproxy", "*", "--cacert"])
-        .arg(scene.file("ca.pem", &ca.certificate));
+        .arg(ca.file());
     let page = run(curl.arg("https://api.example.net"), "");
     assert!(page.contains("s_server"), "{page}");
     squid.wait_for_request("CONNECT api.example.net:443 200");

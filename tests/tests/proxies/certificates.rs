@@ -84,3 +84,24 @@ fn certificates_rotate_with_no_restart_and_the_last_good_pair_stays() {
         .apply(&crate::scene::config(&by_address, "corp"));
     scene.wait_for_status("certificate not valid for name");
 }
+
+#[test]
+fn with_no_tls_setting_the_systems_cas_are_trusted_and_no_other() {
+    let mut scene = Scene::new();
+    let ca = Authority::new("corp");
+    let _server = Server::start(&scene.site.host, PRIVATE, 443);
+    let _squid = scene.site.squid(SquidRules {
+        certificate: Some(&ca.issue(PROXY)),
+        ..SquidRules::default()
+    });
+    scene.lab.dns.set(PROXY, &scene.site.address.both());
+    let url = format!("https://{PROXY}:3129");
+    scene.start_with(&url, "");
+    scene.wait_for_status("invalid peer certificate: UnknownIssuer");
+
+    scene.byway.stop();
+    let trusted = format!("SSL_CERT_FILE={}", ca.file().display());
+    scene.byway.launcher = vec!["env".into(), trusted];
+    scene.start_with(&url, "");
+    scene.wait_for_connection(443).echo(10).unwrap();
+}

@@ -1,10 +1,9 @@
 //! Proxies take part in failover, and are checked only as much as that needs.
 
 use byway_tests::{
-    lab::{Counter, ExitKind, Server, Worker, addresses::PRIVATE, bind, wait_until},
-    proxies::{API, HTTP_PORT, Site, SquidRules},
+    lab::{Counter, ExitKind, Server, addresses::PRIVATE, wait_until},
+    proxies::{API, HTTP_PORT, Puppet, Site, SquidRules},
 };
-use socket2::Type;
 
 use crate::scene::{Scene, config};
 
@@ -91,12 +90,15 @@ fn a_load_balancer_that_hangs_up_for_a_dead_proxy_is_down() {
     let exits = format!("corp: {{proxy: '{first}'}}, spare: {{proxy: '{spare}'}}");
     scene.start(&config(&exits, "corp, spare"));
     wait_for_way(&scene, "site1");
+    wait_until("Squid has answered a check", || {
+        squid.requests().iter().any(|it| it.starts_with("OPTIONS"))
+    });
 
     drop(squid);
-    wait_until("Squid has gone", || !scene.site.is_listening(HTTP_PORT));
-    let listener = bind(&scene.site.host, Type::STREAM, scene.site.at(HTTP_PORT));
-    listener.listen(16).unwrap();
-    let _balancer = Worker::on_readable(listener, |it| drop(it.accept()));
+    wait_until("Squid has gone", || {
+        !scene.site.host.is_listening(HTTP_PORT)
+    });
+    let _balancer = Puppet::listen(&scene.site.host, scene.site.at(HTTP_PORT)).hang_up_on_all();
     wait_until("the hang-ups count", || {
         let status = scene.text("status");
         ["hung up", "reset the connection"]

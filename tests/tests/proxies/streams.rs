@@ -102,9 +102,9 @@ fn a_fin_that_waits_behind_the_last_bytes_leaves_with_them() {
     let [(client, proxy), (other_client, other_proxy)] = [(); 2].map(|()| scene.tunnel(&puppet));
     let both = Counter::new(&scene.pod, "tcp flags & fin != 0 ip length > 60");
     scene.byway.process().freeze();
-    let long = "last words".repeat(3000);
-    for end in [&proxy, &other_proxy] {
-        send(end, &long);
+    let (short, long) = ("last words".repeat(10), "last words".repeat(3000));
+    for (end, words) in [(&proxy, &short), (&other_proxy, &long)] {
+        send(end, words);
         wait_until("the node has it all", || {
             queues(
                 &scene.site.host,
@@ -115,7 +115,7 @@ fn a_fin_that_waits_behind_the_last_bytes_leaves_with_them() {
     drop(proxy);
     reset(other_proxy);
     scene.byway.process().thaw();
-    assert_eq!(rest(&client), finished(&long));
+    assert_eq!(rest(&client), finished(&short));
     assert_eq!(rest(&other_client), reset_after(&long));
     assert_eq!(both.packets(), 1);
 }

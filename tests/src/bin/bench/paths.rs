@@ -182,7 +182,7 @@ fn sidecar() -> Path {
     let mut proxy = Process::start(command, "/dev/null".as_ref());
     wait_until("microsocks listens", || {
         assert_eq!(proxy.exit_status(), None, "microsocks ended");
-        pod.run("ss -Hltn").contains(&socks::PROXY.to_string())
+        pod.is_listening(socks::PROXY.port())
     });
     let mut path = Path::new("SOCKS5 sidecar", &lab, &pod, &pod);
     path.is_socks = true;

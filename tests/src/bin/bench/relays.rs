@@ -133,7 +133,7 @@ fn redsocks(lab: &Lab, site: &Site, proxy: Proxy) -> (u32, Box<dyn Any>) {
     let mut process = node.spawn("redsocks", command);
     wait_until("redsocks listens", || {
         assert_eq!(process.exit_status(), None, "{}", process.log());
-        node.run("ss -Hltn").contains(&format!(":{REDSOCKS_PORT} "))
+        node.is_listening(REDSOCKS_PORT)
     });
     node.run(&format!(
         "iptables -t nat -A PREROUTING -d {} -p tcp -j REDIRECT --to-ports {REDSOCKS_PORT}",
