@@ -4,8 +4,11 @@ use std::{
     io,
     net::SocketAddr,
     os::fd::AsFd,
-    sync::atomic::{AtomicUsize, Ordering},
-    time::Duration,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -15,7 +18,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::tune;
+use super::{lock, tune};
 use crate::datapath::OwnSockets;
 
 /// Before the proxy's next address is tried as well.
@@ -24,6 +27,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 pub(super) struct Dialler {
     /// Which of the addresses is tried first.
     favourite: AtomicUsize,
+    last_shunned: Mutex<Option<(SocketAddr, Instant)>>,
     own_sockets: OwnSockets,
 }
 
@@ -31,6 +35,7 @@ impl Dialler {
     pub fn new(own_sockets: OwnSockets) -> Self {
         Self {
             favourite: AtomicUsize::new(0),
+            last_shunned: Mutex::default(),
             own_sockets,
         }
     }
@@ -45,9 +50,16 @@ impl Dialler {
 
     /// A frozen proxy's kernel still takes connections, so it would stay the favourite.
     pub fn shun(&self, frozen: SocketAddr, addresses: &[SocketAddr]) {
-        if let Some(index) = addresses.iter().position(|it| *it == frozen) {
+        if let [_, _, ..] = addresses
+            && let Some(index) = addresses.iter().position(|it| *it == frozen)
+        {
             self.favourite.store(index + 1, Ordering::Relaxed);
+            *lock(&self.last_shunned) = Some((frozen, Instant::now()));
         }
+    }
+
+    pub fn has_shunned(&self, address: SocketAddr, since: Instant) -> bool {
+        lock(&self.last_shunned).is_some_and(|(shunned, at)| shunned == address && at >= since)
     }
 
     async fn race(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {

@@ -27,7 +27,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(5);
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 /// What the proxy answers this long after a silent request shows that it is the server that is silent.
 const SILENCE: Duration = Duration::from_secs(2);
-/// A proxy's address that takes longer over a question of ours is no longer tried first.
+/// A proxy's address that takes longer over a check or a TLS handshake is no longer tried first.
 const REACTION_TIME: Duration = Duration::from_millis(700);
 /// A proxy that wants credentials only for some hosts must not make the warning flicker.
 const SHORTEST_COMPLAINT: Duration = Duration::from_secs(5);
@@ -153,12 +153,13 @@ impl Upstream {
         }
         tokio::select! {
             answer = handshake => answer,
-            failure = Box::pin(self.give_up()) => Err(failure),
+            failure = Box::pin(self.give_up(stream)) => Err(failure),
         }
     }
 
     /// Waits out a request that has met with [`SILENCE`], and finds out meanwhile whose that is.
-    async fn give_up(&self) -> Failure {
+    async fn give_up(&self, silent: &Stream) -> Failure {
+        let asked_at = Instant::now() - SILENCE;
         let (since, rest) = (Some(Instant::now()), ANSWER_TIME - SILENCE);
         let sounding = async {
             sleep(rest / 2).await;
@@ -173,7 +174,9 @@ impl Upstream {
             }
         };
         let _ = tokio::join!(sleep(rest), timeout(rest, sounding));
-        if self.answered_at() < since {
+        // Another address's answers say nothing of this one.
+        let is_frozen = |peer| self.dialler.has_shunned(peer, asked_at);
+        if self.answered_at() < since || silent.tcp().peer_addr().is_ok_and(is_frozen) {
             Failure::stalled()
         } else {
             Failure::silent_server()
@@ -188,13 +191,23 @@ impl Upstream {
         };
         stream.allow_orderly_close();
         stream.write_all(&question).await?;
-        if let Ok(reaction) = timeout(REACTION_TIME, stream.speaks()).await {
-            return reaction;
+        self.shun_if_slow(stream.tcp().peer_addr(), stream.speaks())
+            .await
+    }
+
+    pub async fn shun_if_slow<T>(
+        &self,
+        peer: io::Result<SocketAddr>,
+        reaction: impl Future<Output = T>,
+    ) -> T {
+        let mut reaction = pin!(reaction);
+        if let Ok(in_time) = timeout(REACTION_TIME, &mut reaction).await {
+            return in_time;
         }
-        if let (Ok(peer), Some(Ok(access))) = (stream.tcp().peer_addr(), &*self.access.borrow()) {
+        if let (Ok(peer), Some(Ok(access))) = (peer, &*self.access.borrow()) {
             self.dialler.shun(peer, &access.addresses);
         }
-        stream.speaks().await
+        reaction.await
     }
 
     /// A connection to the proxy itself, on which nothing has been asked yet.
@@ -212,7 +225,8 @@ impl Upstream {
                 Failure::new(Cause::ProxyTls, "no certificate can bear the proxy's name")
             })?,
         };
-        let secured = timeout(ANSWER_TIME, Box::pin(stream.secure(config, name))).await;
+        let handshake = self.shun_if_slow(stream.tcp().peer_addr(), stream.secure(config, name));
+        let secured = timeout(ANSWER_TIME, Box::pin(handshake)).await;
         secured
             .map_err(|_| Failure::stalled())?
             .map_err(Fault::in_handshake)

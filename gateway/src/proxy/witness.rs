@@ -194,7 +194,8 @@ async fn check(
     has_connected.store(true, Ordering::Relaxed);
     stream.allow_orderly_close();
     if let Some(probe) = probe {
-        let answer = upstream.ask_for(&stream, probe).await;
+        let asked = upstream.ask_for(&stream, probe);
+        let answer = upstream.shun_if_slow(stream.tcp().peer_addr(), asked).await;
         return answer.map_err(|it| Failure::new(it.cause, format!("probing {probe}, {it}")));
     }
     if !is_urgent {

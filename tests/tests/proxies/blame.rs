@@ -4,11 +4,12 @@ use std::{
     io::{Read, Write},
     iter::repeat_with,
     net::TcpStream,
+    time::Duration,
 };
 
 use byway_tests::{
     lab::{Family, PATIENCE, Server, addresses::PRIVATE, wait_until},
-    proxies::{API, HTTP_PORT, Puppet, SOCKS_PORT, SquidRules},
+    proxies::{API, HTTP_PORT, Puppet, SOCKS_PORT, Site, SquidRules},
 };
 
 use crate::scene::{Scene, reset, reset_after, rest, send};
@@ -204,6 +205,35 @@ routes: [{{match: {API}, via: corp}}, {{match: b.example.net, via: socks}}]"
     wait_until("the same for SOCKS5", || {
         scene.json("status")["relay_failures"]["socks"]["server_unreachable"]["count"] == 1
     });
+}
+
+#[test]
+fn a_frozen_address_is_the_proxys_fault_though_its_next_answers() {
+    let mut scene = Scene::new();
+    let second = Site::new(&scene.lab, 2);
+    let sites = [&scene.site, &second];
+    let _server = Server::start(&second.host, PRIVATE, 443);
+    let [mut squid, _other] = sites.map(|site| site.squid(SquidRules::default()));
+    (scene.lab.dns).set("proxy.corp.test", &sites.map(|site| site.address.v4.into()));
+    squid.process.freeze();
+    scene.start_with(&format!("http://proxy.corp.test:{HTTP_PORT}"), "");
+    let (stuck, mut later) = (scene.dial(API, 443), Vec::new());
+    wait_until("the next address serves a pod", || {
+        let client = scene.dial(API, 443);
+        client
+            .set_read_timeout(Some(Duration::from_millis(500)))
+            .unwrap();
+        let is_greeted = client.peek(&mut [0]).is_ok();
+        later.push(client);
+        is_greeted
+    });
+    later.into_iter().for_each(reset);
+    stuck.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(rest(&stuck), reset_after(""));
+    wait_until("it counts as a stall", || {
+        scene.failures("proxy_stalled") > 0
+    });
+    assert_eq!(scene.failures("server_unreachable"), 0);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use byway_tests::{
     lab::{Counter, ExitKind, Server, addresses::PRIVATE, wait_until},
-    proxies::{API, HTTP_PORT, Puppet, Site, SquidRules},
+    proxies::{API, Authority, HTTP_PORT, HTTPS_PORT, Puppet, Site, SquidRules},
 };
 
 use crate::scene::{Scene, config};
@@ -108,16 +108,22 @@ fn a_load_balancer_that_hangs_up_for_a_dead_proxy_is_down() {
     wait_for_way(&scene, "site2");
 }
 
-#[test]
-fn a_frozen_address_gives_way_to_the_proxys_next() {
+/// `{ca}` in `exit` stands for the file of the CA that vouches for the proxy.
+fn a_frozen_address_gives_way(exit: &str) {
     let mut scene = Scene::new();
+    let ca = Authority::new("corp");
+    let rules = SquidRules {
+        certificate: Some(&ca.issue("proxy.corp.test")),
+        ..SquidRules::default()
+    };
+    let exit = exit.replace("{ca}", ca.file().to_str().unwrap());
     let second = Site::new(&scene.lab, 2);
     let sites = [&scene.site, &second];
     let _servers = sites.map(|site| Server::start(&site.host, PRIVATE, 443));
-    let [mut squid, other] = sites.map(|site| site.squid(SquidRules::default()));
+    let [mut squid, other] = sites.map(|site| site.squid(rules));
     (scene.lab.dns).set("proxy.corp.test", &sites.map(|site| site.address.v4.into()));
     scene.start(&format!(
-        "exits: {{corp: {{proxy: 'http://proxy.corp.test:{HTTP_PORT}'}}}}
+        "exits: {{corp: {{{exit}}}}}
 routes: [{{match: {API}, via: corp, onFailure: direct}}]"
     ));
     wait_for_way(&scene, "site1");
@@ -127,6 +133,25 @@ routes: [{{match: {API}, via: corp, onFailure: direct}}]"
         other.requests().len() > asked
     });
     assert_eq!(scene.wait_for_connection(443).seen.host, "site2");
+}
+
+#[test]
+fn a_frozen_address_gives_way_to_the_proxys_next() {
+    a_frozen_address_gives_way(&format!("proxy: 'http://proxy.corp.test:{HTTP_PORT}'"));
+}
+
+#[test]
+fn a_frozen_address_gives_way_in_the_tls_handshake() {
+    a_frozen_address_gives_way(&format!(
+        "proxy: 'https://proxy.corp.test:{HTTPS_PORT}', tls: {{file: '{{ca}}'}}"
+    ));
+}
+
+#[test]
+fn a_frozen_address_gives_way_under_a_probe() {
+    a_frozen_address_gives_way(&format!(
+        "proxy: 'http://proxy.corp.test:{HTTP_PORT}', probe: '{API}:443'"
+    ));
 }
 
 #[test]

@@ -196,6 +196,11 @@ fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
     scene.wait_for_status("the pod has used up its share of the relay");
     let _other = http::connect(&other, to).unwrap();
     let _asked = server.accept();
+
+    // Every slot is taken, and the rest of the agent has its own descriptors still.
+    limit(&scene, 304);
+    scene.assert_reset(API, 443);
+    scene.wait_for_status("the relay is full");
     assert_reconciles(&scene, 1);
 
     // Below what is in use already, so that `accept` itself fails.
