@@ -222,14 +222,18 @@ impl Run {
             Fault::RemoveUplinkHooks => self.remove_hooks("eth0"),
             Fault::KillInEdit => {
                 self.edit();
-                self.pause(20);
+                self.pause(Duration::from_millis(20));
                 self.scene.byway.kill();
                 self.scene.byway.start();
             }
             Fault::KillInStart => {
                 self.scene.byway.kill();
+                let began = Instant::now();
+                self.scene.byway.start();
+                let whole_start = began.elapsed();
+                self.scene.byway.kill();
                 let starting = self.scene.byway.spawn_agent();
-                self.pause(2000);
+                self.pause(whole_start);
                 drop(starting);
                 self.scene.byway.start();
             }
@@ -243,10 +247,8 @@ impl Run {
     }
 
     /// It picks the moment of a fault, and waits for nothing.
-    fn pause(&mut self, most_milliseconds: u64) {
-        thread::sleep(Duration::from_micros(
-            self.random.u64(..most_milliseconds * 1000),
-        ));
+    fn pause(&mut self, most: Duration) {
+        thread::sleep(most.mul_f64(self.random.f64()));
     }
 
     /// Other routes come and go, and each leads the traffic into the same exit.
