@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::thread;
+use std::time::Duration;
 
 use byway_tests::lab::usage::private_kib;
 use byway_tests::proxies::Puppet;
@@ -13,6 +15,8 @@ use crate::relays::Contender;
 
 /// Each way before it idles, so that the buffers that a relay keeps have been touched.
 const EXCHANGED: usize = 32 * 1024;
+/// The agent gives back what its start has freed within five seconds, which would pass for a saving.
+const UNTIL_TRIMMED: Duration = Duration::from_secs(7);
 /// The kernel's objects for a socket that is being polled, by the names of their caches.
 const SOCKET: [&str; 6] = [
     "TCPv6",
@@ -37,6 +41,7 @@ pub fn measure(contenders: &[&Contender], port: u16, count: u16) -> String {
         "| Proxy | Relay, for each of {count} idle connections | Sockets | Pipes | Process, KiB | Kernel, KiB | Total, KiB |\n\
          |---|---|--:|--:|--:|--:|--:|\n"
     );
+    thread::sleep(UNTIL_TRIMMED);
     for contender in contenders {
         let label = contender.label();
         let server = Puppet::listen(&contender.path.server, SocketAddr::new(SERVER, port));
