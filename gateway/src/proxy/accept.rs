@@ -35,6 +35,8 @@ impl Acceptor {
         listener.set_nonblocking(true)?;
         tune(&SockRef::from(&listener))?;
         SockRef::from(&listener).listen(BACKLOG)?;
+        // Our answer then carries the ACK of a client's first bytes. `listen` would undo this.
+        SockRef::from(&listener).set_tcp_quickack(false)?;
         // SAFETY: the listener owns its descriptor, and keeps it for as long as it lives.
         let listener = unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }?;
         Ok(Self {

@@ -18,7 +18,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{lock, tune};
+use super::{lock, stream::tune_for_a_short_life};
 use crate::datapath::OwnSockets;
 
 /// Before the proxy's next address is tried as well.
@@ -91,7 +91,7 @@ impl Dialler {
             SocketAddr::V4(_) => TcpSocket::new_v4(),
             SocketAddr::V6(_) => TcpSocket::new_v6(),
         }?;
-        tune(&SockRef::from(&socket))?;
+        tune_for_a_short_life(&SockRef::from(&socket))?;
         // We speak first, so the handshake's last ACK can go with our request.
         SockRef::from(&socket).set_tcp_quickack(false)?;
         self.own_sockets

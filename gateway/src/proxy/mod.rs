@@ -30,7 +30,10 @@ use std::{
     collections::BTreeMap,
     future,
     net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
     time::Duration,
 };
@@ -71,6 +74,7 @@ struct Shared {
     surroundings: watch::Sender<Surroundings>,
     is_stopping: watch::Sender<bool>,
     slots: Slots,
+    capacity: AtomicU64,
     ledger: Mutex<Ledger>,
     ledger_due: Notify,
 }
@@ -104,6 +108,7 @@ impl Relay {
             surroundings: watch::Sender::default(),
             is_stopping: watch::Sender::default(),
             slots: Slots::default(),
+            capacity: AtomicU64::new(slots::capacity()),
             ledger: Mutex::default(),
             ledger_due: Notify::new(),
         }));
@@ -137,7 +142,16 @@ impl Relay {
 
     /// `pod` is its generation.
     pub fn slot(&self, pod: u32) -> Result<Slot, Failure> {
-        self.0.slots.take(pod, slots::capacity())
+        let slots = &self.0.slots;
+        let known = self.0.capacity.load(Ordering::Relaxed);
+        (slots.take(pod, known)).or_else(|_| slots.take(pod, self.read_capacity()))
+    }
+
+    /// The limit can be changed from outside, so each ledger and each refusal reads it anew.
+    fn read_capacity(&self) -> u64 {
+        let capacity = slots::capacity();
+        self.0.capacity.store(capacity, Ordering::Relaxed);
+        capacity
     }
 
     /// A stream to `to`, through the proxy exit of this name.
@@ -170,7 +184,7 @@ impl Relay {
     pub fn ledger(&self) -> Ledger {
         Ledger {
             open: self.0.slots.in_use(),
-            slots: slots::capacity(),
+            slots: self.read_capacity(),
             ..lock(&self.0.ledger).clone()
         }
     }

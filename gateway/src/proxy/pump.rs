@@ -1,8 +1,9 @@
 //! Carrying bytes both ways, so that each end sees what the other did: data, a FIN or a reset.
 
 use std::{
-    future::poll_fn,
+    future::{pending, poll_fn},
     io::ErrorKind,
+    sync::atomic::{AtomicBool, Ordering},
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -19,13 +20,25 @@ use super::{
 
 /// As a length: up to the FIN, which the caller then passes on.
 pub(super) const ALL: u64 = u64::MAX;
+/// A connection that outlasts this gets keepalive towards the proxy.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
 /// How long a reset waits for a peer that has stopped reading what came before it.
 const PATIENCE_AFTER_RESET: Duration = Duration::from_millis(500);
 /// The same where the sender had finished in order, so that its data is whole and worth more.
 const PATIENCE_AFTER_FIN: Duration = Duration::from_secs(30);
 
-/// Runs until both directions have ended, or one end breaks. Then the other is reset when dropped.
+/// Runs until both directions have ended, or one end breaks. Drop both then: that sends the last FIN, or the reset.
 pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
+    let is_half_closed = AtomicBool::new(false);
+    let to_the_end = async |from: &Stream, to: &Stream| {
+        carry(from, to, ALL).await?;
+        if is_half_closed.load(Ordering::Relaxed) && to.is_plain() {
+            return Ok(());
+        }
+        let finished = to.finish_writing().await;
+        is_half_closed.store(true, Ordering::Relaxed);
+        finished
+    };
     let both_ways =
         async { tokio::try_join!(to_the_end(upstream, client), to_the_end(client, upstream)) };
     let fault = tokio::select! {
@@ -41,6 +54,11 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
         // A socket that is not being read, for back-pressure or after its FIN, can break too.
         fault = client.broken() => fault,
         fault = upstream.broken() => fault,
+        fault = async {
+            sleep(SHORT_LIFE).await;
+            upstream.keep_alive();
+            pending().await
+        } => fault,
     };
     if let Fault::Broken(end, error) = &fault {
         let (from, to) = match end {
@@ -55,11 +73,6 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
         .await;
     }
     fault.failure().map_or(Ok(()), Err)
-}
-
-async fn to_the_end(from: &Stream, to: &Stream) -> Result<(), Fault> {
-    carry(from, to, ALL).await?;
-    to.finish_writing().await
 }
 
 /// Passes on `length` bytes, or fewer if a FIN comes first, and says how many.

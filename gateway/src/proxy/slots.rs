@@ -38,7 +38,6 @@ pub(super) fn raise_descriptor_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
 }
 
-/// The limit is read each time, since it can be changed from outside.
 pub(super) fn capacity() -> u64 {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     MOST.min((limit - KEPT_DESCRIPTORS.min(limit / 2)) / 2)

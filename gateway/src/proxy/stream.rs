@@ -50,6 +50,11 @@ pub struct Stream {
 /// An accepted socket inherits these from its listener.
 pub fn tune(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_keepalive(&KEEPALIVE)?;
+    tune_for_a_short_life(socket)
+}
+
+/// Keepalive takes four system calls, so it is left to [`Stream::keep_alive`].
+pub(super) fn tune_for_a_short_life(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // An urgent byte would otherwise be lost.
     socket.set_out_of_band_inline(true)?;
@@ -161,6 +166,14 @@ impl Stream {
             None => Poll::Ready(self.socket.shut_down()),
         });
         (sent.await).map_err(|error| self.fault(self.pending_error(error)))
+    }
+
+    pub(super) fn keep_alive(&self) {
+        let _ = SockRef::from(self.tcp()).set_tcp_keepalive(&KEEPALIVE);
+    }
+
+    pub(super) fn acknowledge_at_once(&self) {
+        let _ = SockRef::from(self.tcp()).set_tcp_quickack(true);
     }
 
     pub(super) fn allow_orderly_close(&self) {

@@ -79,6 +79,8 @@ async fn choose_way(
     let upstream = relay.upstream(exit).await?;
     let mut is_undecided = false;
     if to.port() == 80 && upstream.proxy.scheme != Scheme::Socks5 {
+        // A client with Nagle's algorithm holds its body back until the head is acknowledged.
+        client.acknowledge_at_once();
         match timeout(FIRST_WORD, client.read(Request::sniff)).await {
             Ok(Ok(true)) => return Ok(Some(Way::Http)),
             Ok(Err(Fault::Broken(..))) => return Ok(None),

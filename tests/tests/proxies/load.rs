@@ -189,8 +189,15 @@ fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
             .run(&format!("prlimit --pid {agent} --nofile={soft}:"))
     };
 
-    // 100 slots, and one pod gets three quarters.
-    limit(&scene, 400);
+    let leave_slots = |scene: &Scene, slots: usize| {
+        limit(scene, 4 * slots);
+        wait_until("the relay knows its limit", || {
+            scene.json("status")["max_relayed"] == slots
+        });
+    };
+
+    // One pod gets three quarters.
+    leave_slots(&scene, 100);
     let tunnels: Vec<_> = (0..75).map(|_| scene.reach(&server)).collect();
     scene.assert_reset(API, 443);
     scene.wait_for_status("the pod has used up its share of the relay");
@@ -198,7 +205,7 @@ fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
     let _asked = server.accept();
 
     // Every slot is taken, and the rest of the agent has its own descriptors still.
-    limit(&scene, 304);
+    leave_slots(&scene, 76);
     scene.assert_reset(API, 443);
     scene.wait_for_status("the relay is full");
     assert_reconciles(&scene, 1);

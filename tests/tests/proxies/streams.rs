@@ -280,3 +280,16 @@ fn an_urgent_byte_neither_stalls_the_stream_nor_is_lost() {
     scene.byway.process().thaw();
     expect(&proxy, "before!after");
 }
+
+#[test]
+fn a_connection_that_lasts_has_keepalive_towards_both_ends() {
+    let (scene, puppet) = Scene::with_puppet();
+    let _tunnel = scene.tunnel(&puppet);
+    let client = scene.dial(API, 80);
+    send(&client, "GET / HTTP/1.1\r\nHost: a\r\n\r\n");
+    let _forwarded = puppet.next_request();
+    wait_until("all four sockets have the timer", || {
+        let sockets = scene.lab.node.run("ss -Htno state established");
+        sockets.matches("timer:(keepalive").count() == 4
+    });
+}

@@ -52,6 +52,7 @@ enum Ending {
 
 impl Hop {
     pub fn to_server(stream: Stream, to: Endpoint) -> Self {
+        stream.keep_alive();
         Self {
             stream,
             to,

@@ -1,6 +1,8 @@
 //! A response head, and what it means when it is the proxy's own.
 
-use httparse::{EMPTY_HEADER, Header, ParserConfig, Status};
+use std::mem::MaybeUninit;
+
+use httparse::{Header, ParserConfig, Status};
 
 use super::fields::{self, Framing, MOST_FIELDS};
 use crate::proxy::{Cause, Failure, Parsed};
@@ -21,12 +23,12 @@ pub struct Response {
 
 impl Response {
     pub fn parse(bytes: &[u8]) -> Parsed<Self> {
-        let mut room = [EMPTY_HEADER; MOST_FIELDS];
-        let mut head = httparse::Response::new(&mut room);
+        let mut room = [MaybeUninit::uninit(); MOST_FIELDS];
+        let mut head = httparse::Response::new(&mut []);
         let parsed = ParserConfig::default()
             .allow_multiple_spaces_in_response_status_delimiters(true)
             .allow_obsolete_multiline_headers_in_responses(true)
-            .parse_response(&mut head, bytes)
+            .parse_response_with_uninit_headers(&mut head, bytes, &mut room)
             .map_err(|_| "an answer that is not HTTP; check the scheme and the port in `proxy`");
         let Status::Complete(length) = parsed? else {
             return Ok(None);
