@@ -45,7 +45,8 @@ fn run_datapath_suite(kernel: Kernel, other_way_to_attach: &str) {
     // Unlike `eprintln!`, this is not held back until the test ends.
     let show = |line: &str| {
         let line = line.replace("test result:", "in all:");
-        writeln!(io::stderr(), "{kernel:?}: {line}").unwrap();
+        let line = format!("{kernel:?}: {line}\n");
+        io::stderr().write_all(line.as_bytes()).unwrap();
     };
     let outcome = vm::run(kernel, &suite, show).unwrap();
     assert_eq!(outcome.exit_code, 0, "tests failed on {kernel:?}");
