@@ -28,8 +28,11 @@ fn linux_6_12_with_tcx() {
 
 fn run_datapath_suite(kernel: Kernel, other_way_to_attach: &str) {
     let chosen = env::var("BYWAY_VM_TESTS").unwrap_or_else(|_| DATAPATH.to_owned());
-    let mut suite = Command::new(env::current_exe().unwrap());
+    let mut suite = Command::new("sh");
+    // A Kubernetes node loads this module at boot, and Linux never does on demand.
     suite
+        .args(["-c", r#"modprobe br_netfilter && exec "$@""#, "sh"])
+        .arg(env::current_exe().unwrap())
         .args(chosen.split_whitespace())
         .env(KERNEL_WIREGUARD, "1");
     suite.args([
