@@ -78,9 +78,9 @@ fn one_byte_too_many_gets_a_too_big_error() {
 fn a_flows_first_packet_can_be_too_big() {
     let scene = narrow_exit(WireGuard);
     for family in Family::BOTH {
-        Ping::new(&scene.pod, PRIVATE.of(family))
-            .send(1420)
-            .unwrap();
+        // Linux ignores an error about a ping whose socket has closed.
+        let ping = Ping::new(&scene.pod, PRIVATE.of(family));
+        ping.send(1420).unwrap();
         wait_for_path_mtu(&scene, family, EXIT_MTU);
     }
     scene.assert_no_leak();
