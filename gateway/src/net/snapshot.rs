@@ -152,7 +152,7 @@ fn link_of(message: LinkMessage) -> Link {
         }
     }
     link.peer = peer_netns
-        .filter(|_| link.kind == LinkKind::Veth)
+        .filter(|_| matches!(link.kind, LinkKind::Veth | LinkKind::Netkit))
         .map(|netns| Peer {
             netns,
             index: peer_index,
