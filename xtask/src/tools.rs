@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// Folders with programs, in the order that they take on `PATH`.
-const PROGRAM_FOLDERS: [&str; 11] = [
+const PROGRAM_FOLDERS: [&str; 12] = [
     "bin",
     "bpf-linker/bin",
     "coredns/bin",
@@ -19,6 +19,7 @@ const PROGRAM_FOLDERS: [&str; 11] = [
     "root/usr/bin",
     "root/usr/sbin",
     "root/bin",
+    "root/usr/lib/openvswitch-switch",
 ];
 
 pub struct Tools {

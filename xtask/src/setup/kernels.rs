@@ -1,4 +1,4 @@
-//! qemu, and the kernels that the tests boot in it.
+//! qemu, the kernels that the tests boot in it, and the servers that need those kernels.
 
 use std::fs;
 use std::path::Path;
@@ -19,10 +19,13 @@ const QEMU: [&str; 5] = [
     "seabios",
     "busybox-static",
 ];
+/// For the guests, whose kernels have its datapath.
+const OPEN_VSWITCH: [&str; 2] = ["openvswitch-common", "openvswitch-switch"];
 
 pub fn provide(tools: &Tools) -> Result<()> {
     apt::install(&["kmod"])?;
     apt::unpack(tools, &QEMU)?;
+    apt::unpack(tools, &OPEN_VSWITCH)?;
     // Part of qemu up to its release 7, and a package of its own since.
     if !tools.join("root/usr/lib/qemu/virtiofsd").exists() {
         apt::unpack(tools, &["virtiofsd"])?;
