@@ -5,11 +5,13 @@ use std::net::IpAddr;
 use byway_core::{config::Service, pods::Pod};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
+use serde_json::Value;
 
 use super::view::{ConfigMap, NodeFacts};
 
 /// On a static pod's mirror: the uid that the kubelet gives the container runtime.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+const OVN_GATEWAY_ANNOTATION: &str = "k8s.ovn.org/l3-gateway-config";
 
 #[derive(Clone, Default, PartialEq)]
 pub struct OwnNode {
@@ -76,18 +78,27 @@ pub fn node(object: api::Node) -> Option<OwnNode> {
         .map(IpNet::from);
     let ranges = pod_ranges.filter_map(|range| range.parse().ok());
     let taints = spec.taints.into_iter().flatten();
+    let annotations = object.metadata.annotations.unwrap_or_default();
     Some(OwnNode {
         facts: NodeFacts {
             labels: object.metadata.labels.unwrap_or_default(),
             ranges: ranges.chain(addresses).collect(),
+            ovn_gateway_mode: annotations
+                .get(OVN_GATEWAY_ANNOTATION)
+                .and_then(|config| ovn_gateway_mode(config)),
         },
         taint_keys: taints.map(|taint| taint.key).collect(),
     })
 }
 
+fn ovn_gateway_mode(config: &str) -> Option<String> {
+    let config: Value = serde_json::from_str(config).ok()?;
+    Some(config["default"]["mode"].as_str()?.to_owned())
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
@@ -122,6 +133,18 @@ mod tests {
             is_terminating: true,
         };
         assert_eq!(found, Some(wanted));
+    }
+
+    #[test]
+    fn the_ovn_gateway_mode_comes_from_the_nodes_annotation() {
+        let mode = |config: &str| {
+            let object = json!({"metadata": {"annotations": {OVN_GATEWAY_ANNOTATION: config}}});
+            let own = node(serde_json::from_value(object).unwrap()).unwrap();
+            own.facts.ovn_gateway_mode
+        };
+        let shared = mode(r#"{"default":{"mode":"shared","bridge-id":"br-ex"}}"#);
+        assert_eq!(shared.as_deref(), Some("shared"));
+        assert_eq!(mode("not JSON"), None);
     }
 
     #[test]

@@ -55,6 +55,8 @@ pub struct NodeFacts {
     pub labels: BTreeMap<String, String>,
     /// Its pod ranges and its addresses.
     pub ranges: Vec<IpNet>,
+    /// `shared` or `local`, on a node of OVN-Kubernetes.
+    pub ovn_gateway_mode: Option<String>,
 }
 
 /// The part of the view that is read now and then, and not watched.
