@@ -37,6 +37,8 @@ pub struct Network {
 pub struct Link {
     pub index: u32,
     pub name: String,
+    /// The kernel takes these wherever it takes the name, except in ip rules, `/proc` and `/sys`.
+    pub alt_names: Vec<String>,
     pub kind: LinkKind,
     pub framing: Framing,
     /// Set up, and with a carrier.
@@ -98,9 +100,16 @@ pub struct KernelRoute {
     pub metric: u32,
 }
 
+impl Link {
+    /// By its name or an alternative name. No two links share either.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.alt_names.iter().any(|it| it == name)
+    }
+}
+
 impl Network {
     pub fn link_named(&self, name: &str) -> Option<&Link> {
-        self.links.values().find(|link| link.name == name)
+        self.links.values().find(|link| link.is_named(name))
     }
 
     /// The near and the far end, unless a user's device has one of those names.

@@ -12,7 +12,7 @@ use rtnetlink::packet_route::{
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
     link::{
         InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo,
-        LinkLayerType, LinkMessage,
+        LinkLayerType, LinkMessage, Prop,
     },
     route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
 };
@@ -141,6 +141,7 @@ fn link_of(message: LinkMessage) -> Link {
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::PropList(properties) => link.alt_names = alt_names_of(properties),
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Controller(index) => link.controller = Some(index),
             LinkAttribute::Link(index) => peer_index = index,
@@ -158,6 +159,14 @@ fn link_of(message: LinkMessage) -> Link {
             index: peer_index,
         });
     link
+}
+
+pub(super) fn alt_names_of(properties: Vec<Prop>) -> Vec<String> {
+    let name = |property| match property {
+        Prop::AltIfName(name) => Some(name),
+        _ => None,
+    };
+    properties.into_iter().filter_map(name).collect()
 }
 
 fn add_detail(link: &mut Link, detail: LinkInfo) {
