@@ -24,6 +24,9 @@ const RETRY: Timespec = Timespec {
 #[serde(rename_all = "camelCase")]
 struct Record {
     cni_args: Vec<(String, String)>,
+    /// The pod's end.
+    #[serde(default)]
+    if_name: String,
     result: Outcome,
 }
 
@@ -37,7 +40,7 @@ struct Outcome {
 #[derive(Deserialize)]
 struct Interface {
     name: String,
-    /// Empty on the node's side.
+    /// Empty on the node's side, and in Azure's results on the pod's too.
     #[serde(default)]
     sandbox: String,
 }
@@ -91,11 +94,15 @@ fn attachment_in(path: &Path) -> Option<Attachment> {
     let metadata = fs::metadata(path)
         .ok()
         .filter(|metadata| metadata.is_file() && metadata.len() <= MAX_RECORD_BYTES)?;
-    let Record { cni_args, result } = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    let Record {
+        cni_args,
+        if_name,
+        result,
+    } = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
     let on_node = result
         .interfaces
         .into_iter()
-        .filter(|interface| interface.sandbox.is_empty());
+        .filter(|interface| interface.sandbox.is_empty() && interface.name != if_name);
     let addresses = result.ips.iter().map(|ip| ip.address.addr());
     Some(Attachment {
         uid: cni_args

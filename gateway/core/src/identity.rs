@@ -3,6 +3,7 @@
 //! The container runtime's record names a pod's interface before its containers start, and is
 //! believed first. Without it there is only the address in the pod's status, which arrives late, and
 //! lingers after the address has gone to another pod. So what each address was is remembered.
+//! All the addresses of one network namespace are one pod's, so the best evidence for any serves all.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     matching::Sender,
     network::Network,
-    ownership::Owners,
+    ownership::{Claims, Owners},
     pods::Pod,
     problem::{Place, Problem},
 };
@@ -19,15 +20,45 @@ use crate::{
 /// How long a pod and its interface may take to find each other before that is reported.
 const PATIENCE_SECONDS: i64 = 10;
 const MEMORY_SECONDS: i64 = 3600;
+/// Interfaces that a CNI makes for itself, with no pod behind them.
+const CNI_ENDPOINTS: [&str; 1] = ["lxc_health"];
 
 /// The container runtime's record of one network of one pod. Times here are Unix seconds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attachment {
     pub uid: String,
-    /// Those on the node's side.
+    /// Those on the node's side. Azure's CNI names none.
     pub interfaces: Vec<String>,
     pub addresses: Vec<IpAddr>,
     pub written_at: i64,
+}
+
+impl Attachment {
+    /// The addresses of each interface that a record names. Of several records, the latest counts.
+    pub fn addresses_by_interface(attachments: &[Self], network: &Network) -> Claims {
+        let mut by_name: BTreeMap<&str, &Self> = BTreeMap::new();
+        for attachment in attachments {
+            for name in &attachment.interfaces {
+                let latest = by_name.entry(name).or_insert(attachment);
+                if attachment.written_at > latest.written_at {
+                    *latest = attachment;
+                }
+            }
+        }
+        let links = network.links.values();
+        links
+            .filter_map(|link| Some((link.index, by_name.get(&*link.name)?.addresses.clone())))
+            .collect()
+    }
+}
+
+/// What names the pod behind an address. A later one outweighs an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Basis {
+    Nothing,
+    Memory,
+    Status,
+    Record,
 }
 
 /// A stored format.
@@ -96,12 +127,10 @@ impl Identities {
             gone.held_at + MEMORY_SECONDS > evidence.now || is_still_claimed()
         });
 
+        let mut namespaces: BTreeMap<i32, Vec<(Basis, IpAddr)>> = BTreeMap::new();
         for (address, owner) in evidence.owners.iter() {
-            let interface = evidence
-                .network
-                .links
-                .get(&owner.ifindex)
-                .map(|link| &link.name);
+            let link = evidence.network.links.get(&owner.ifindex);
+            let interface = link.map(|link| &link.name);
             let former = self.former.get(&address);
             let Some(holder) = self.current.get_mut(&address) else {
                 continue;
@@ -122,6 +151,28 @@ impl Identities {
             holder.pod = listed
                 .cloned()
                 .or(known.filter(|pod| Some(&pod.uid) == uid.as_ref()));
+            let basis = match &holder.pod {
+                _ if record.is_some() => Basis::Record,
+                Some(pod) if pod.addresses.contains(&address) => Basis::Status,
+                Some(_) => Basis::Memory,
+                None => Basis::Nothing,
+            };
+            if let Some(peer) = link.and_then(|link| link.peer) {
+                let addresses = namespaces.entry(peer.netns).or_default();
+                addresses.push((basis, address));
+            }
+        }
+        namespaces.values().for_each(|it| self.share_pod(it));
+    }
+
+    /// Among the addresses of one network namespace.
+    fn share_pod(&mut self, addresses: &[(Basis, IpAddr)]) {
+        let Some(&(best, source)) = addresses.iter().max() else {
+            return;
+        };
+        for (_, address) in addresses.iter().filter(|(basis, _)| *basis < best) {
+            let pod = self.pod_at(source).cloned();
+            (self.current.entry(*address)).and_modify(|holder| holder.pod = pod);
         }
     }
 
@@ -172,12 +223,17 @@ impl Identities {
                     .any(|address| !self.current.contains_key(address) && !was_seen(address))
         };
         let unseen = evidence.pods.iter().filter(is_unseen).map(Pod::full_name);
-        let unnamed = self
-            .current
-            .iter()
-            .filter(|(_, holder)| are_needed && holder.pod.is_none() && is_overdue(holder.held_at));
+        let unnamed = evidence.owners.iter().filter(|(address, owner)| {
+            let (link, holder) = (
+                evidence.network.links.get(&owner.ifindex),
+                self.current.get(address),
+            );
+            are_needed
+                && link.is_none_or(|link| !CNI_ENDPOINTS.contains(&&*link.name))
+                && holder.is_some_and(|it| it.pod.is_none() && is_overdue(it.held_at))
+        });
         let unseen = some_of(unseen).map(|pods| {
-            format!("pod {pods} has an address that is on no veth of this node, as with macvlan, ipvlan or netkit: routes may not apply to it")
+            format!("pod {pods} has an address that is on no veth or netkit device of this node, as with macvlan or ipvlan: routes may not apply to it")
         });
         let unnamed = some_of(unnamed.map(|(address, _)| address.to_string())).map(|addresses| {
             format!("no pod of this node has the address {addresses}, so what it sends to a route with `namespaces` or `labels` is dropped; if its interface is not a pod's, give --uplink")
@@ -213,7 +269,8 @@ fn record_of<'a>(
     };
     let fits = |attachment: &&Attachment| {
         attachment.addresses.contains(&address)
-            && interface.is_some_and(|name| attachment.interfaces.contains(name))
+            && (attachment.interfaces.is_empty()
+                || interface.is_some_and(|name| attachment.interfaces.contains(name)))
             && former.is_none_or(|gone| !is_left_over(attachment, gone))
     };
     evidence

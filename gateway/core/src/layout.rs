@@ -1,6 +1,9 @@
 //! Which of the node's interfaces lead to pods, and which lead out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -25,10 +28,13 @@ pub enum Role {
 pub struct Layout {
     /// The interfaces that get hooks.
     pub roles: BTreeMap<u32, Role>,
-    /// For each pod's interface, what the node routes to it or to its bridge.
+    /// For each pod's interface, what the node routes to it or to its bridge. It may be nothing.
     pub pod_ranges: BTreeMap<u32, Vec<IpNet>>,
     /// The node's and its pods' addresses, and its tunnels' far ends.
     pub protected: BTreeSet<IpNet>,
+    /// An uplink that is a port of Open vSwitch while pods are too, so that their packets may never
+    /// pass the node's stack.
+    pub switched_uplink: Option<u32>,
     pub problems: Vec<Problem>,
 }
 
@@ -61,21 +67,24 @@ impl Layout {
             layout.roles.extend(role.map(|role| (link.index, role)));
             if role == Some(Role::Pod) {
                 let mut ranges = survey.on_link(link.controller.unwrap_or(link.index));
-                // IPv6 has a route to the node's own /128 on the device too.
-                let is_the_nodes = |range: &IpNet| {
-                    link.addresses
-                        .iter()
-                        .any(|own| IpNet::from(own.net.addr()) == *range)
-                };
-                ranges.retain(|range| !is_the_nodes(range));
+                ranges.retain(|range| !is_own_host_route(link, range));
                 layout.pod_ranges.insert(link.index, ranges);
             }
             if role == Some(Role::Pod) || survey.faces_pods(link) {
                 layout.protected.extend(survey.on_link(link.index));
             }
+            layout.protected.extend(survey.by_own_address(link));
             if role.is_none() {
                 layout.problems.extend(survey.unsupported(link));
             }
+        }
+        let switched = (network.links.values()).filter(|link| survey.is_switched(link));
+        let is_pod = |link: &Link| layout.roles.get(&link.index) == Some(&Role::Pod);
+        if switched.clone().any(is_pod) {
+            layout.switched_uplink = switched
+                .into_iter()
+                .find(|it| is_wire(it))
+                .map(|it| it.index);
         }
         for name in uplinks
             .iter()
@@ -90,6 +99,20 @@ impl Layout {
         layout.problems.sort();
         layout.problems.dedup();
         layout
+    }
+
+    /// The hooked devices by which the node's routes may send a pod's first packet.
+    pub fn routed_uplinks(&self, network: &Network) -> BTreeSet<u32> {
+        let leads_off_the_node = |route: &&KernelRoute| {
+            matches!(
+                self.roles.get(&route.ifindex),
+                Some(Role::Uplink | Role::Exit)
+            ) && !is_link_local(route.prefix.addr())
+                && (network.links.get(&route.ifindex))
+                    .is_some_and(|link| !is_own_host_route(link, &route.prefix))
+        };
+        let routes = network.routes.iter().filter(leads_off_the_node);
+        routes.map(|route| route.ifindex).collect()
     }
 
     /// Where the stack may stop a routed connection's first packet before any hook sees it.
@@ -151,9 +174,25 @@ impl Survey<'_> {
             .routes(ifindex)
             .filter(is_direct)
             .map(|route| route.prefix);
-        prefixes
-            .filter(|prefix| !is_link_local(prefix.addr()))
-            .collect()
+        // In EKS's IPv6 mode, a pod's IPv4 address is link-local.
+        let may_be_a_pods = |prefix: &IpNet| {
+            !is_link_local(prefix.addr()) || (prefix.addr().is_ipv4() && is_single(prefix))
+        };
+        prefixes.filter(may_be_a_pods).collect()
+    }
+
+    /// Cilium routes its pod range into a veth pair within the node, by way of its own address.
+    fn by_own_address(&self, link: &Link) -> Vec<IpNet> {
+        let is_inner = link.kind == LinkKind::Veth && link.peer.is_none() && !self.leads_out(link);
+        let routes = self
+            .routes(link.index)
+            .filter(|route| is_inner && route.gateway.is_some_and(|it| has_address(link, it)));
+        routes.map(|route| route.prefix).collect()
+    }
+
+    fn is_switched(&self, link: &Link) -> bool {
+        self.controller(link)
+            .is_some_and(|controller| controller.kind == LinkKind::OpenVswitch)
     }
 
     fn controller(&self, link: &Link) -> Option<&Link> {
@@ -176,32 +215,31 @@ impl Survey<'_> {
                 return (link.name == pair.near).then_some(role);
             }
         }
-        if self.exits.contains(link.name.as_str()) {
+        if self.is_exit(link) {
             return Some(Role::Exit);
         }
         if let Some(controller) = self.controller(link) {
-            let is_pod = link.kind == LinkKind::Veth
-                && controller.kind == LinkKind::Bridge
-                && self.faces_pods(controller);
-            return (is_pod && link.peer.is_some()).then_some(Role::Pod);
+            let is_pod = self.faces_pods(controller) && link.peer.is_some() && !is_wire(link);
+            return is_pod.then_some(Role::Pod);
         }
         match link.kind {
             _ if self.leads_out(link) => Some(Role::Uplink),
-            LinkKind::Veth if link.peer.is_some() => Some(Role::Pod),
+            LinkKind::Veth | LinkKind::Netkit if link.peer.is_some() => Some(Role::Pod),
             _ => None,
         }
     }
 
+    fn is_exit(&self, link: &Link) -> bool {
+        self.exits.iter().any(|name| link.is_named(name))
+    }
+
     /// Whether it is a device with pods behind it that is not one pod's own veth.
     fn faces_pods(&self, link: &Link) -> bool {
-        matches!(
-            link.kind,
-            LinkKind::Bridge | LinkKind::Netkit | LinkKind::OpenVswitch
-        ) && !self.leads_out(link)
+        matches!(link.kind, LinkKind::Bridge | LinkKind::OpenVswitch) && !self.leads_out(link)
     }
 
     fn leads_out(&self, link: &Link) -> bool {
-        let is_named = self.uplinks.contains(&link.name) || self.exits.contains(link.name.as_str());
+        let is_named = self.uplinks.iter().any(|name| link.is_named(name)) || self.is_exit(link);
         if is_named
             || self
                 .routes(link.index)
@@ -216,10 +254,7 @@ impl Survey<'_> {
                     .links
                     .values()
                     .filter(|port| port.controller == Some(link.index));
-                ports.any(|port| {
-                    port.kind == LinkKind::Wire
-                        || (port.peer.is_some() && is_named_like_uplink(&port.name))
-                })
+                ports.any(is_wire)
             }
             // One sign is not enough: a node may route by way of a pod, or give its veth a subnet.
             LinkKind::Veth => {
@@ -240,33 +275,20 @@ impl Survey<'_> {
     }
 
     fn has_gateway(&self, link: &Link) -> bool {
-        // Cilium routes its pod range by way of its own address.
-        let is_own = |gateway| {
-            link.addresses
-                .iter()
-                .any(|address| address.net.addr() == gateway)
-        };
         self.routes(link.index)
             .filter_map(|route| route.gateway)
-            .any(|gateway| !is_own(gateway))
+            .any(|gateway| !has_address(link, gateway))
     }
 
     fn unsupported(&self, link: &Link) -> Option<Problem> {
         let controller = self
             .controller(link)
             .filter(|_| link.peer.is_some() && !is_named_like_uplink(&link.name));
-        let slow = "byway carries their traffic only on its slower path, and drops what a route with `from` matches";
         let message = match controller {
-            _ if link.kind == LinkKind::Netkit => {
-                format!("pods use netkit devices: {slow}; set the CNI to use veth")
-            }
             Some(bridge) if bridge.kind == LinkKind::Bridge && self.leads_out(bridge) => format!(
                 "pods on {} share that bridge with an uplink, so byway takes them for the node's neighbours and does not capture their traffic",
                 bridge.name
             ),
-            Some(switch) if switch.kind == LinkKind::OpenVswitch => {
-                format!("pods are on Open vSwitch: {slow}")
-            }
             _ if link.framing == Framing::Unknown && self.routes(link.index).next().is_some() => {
                 format!(
                     "{} has a link type that byway cannot read, so what leaves by it is not captured",
@@ -277,6 +299,24 @@ impl Survey<'_> {
         };
         Some(Problem::warning(Place::default(), message))
     }
+}
+
+pub(crate) fn is_single(prefix: &IpNet) -> bool {
+    prefix.prefix_len() == prefix.max_prefix_len()
+}
+
+fn has_address(link: &Link, address: IpAddr) -> bool {
+    link.addresses.iter().any(|own| own.net.addr() == address)
+}
+
+/// IPv6 has a route to the node's own /128 on the device that holds it.
+fn is_own_host_route(link: &Link, prefix: &IpNet) -> bool {
+    is_single(prefix) && has_address(link, prefix.addr())
+}
+
+/// Whether a port of a bridge leads off the node.
+fn is_wire(port: &Link) -> bool {
+    port.kind == LinkKind::Wire || (port.peer.is_some() && is_named_like_uplink(&port.name))
 }
 
 /// No CNI gives a pod's veth a subnet on the node's side, but a hand-made network may.

@@ -1,8 +1,9 @@
 //! Which pod's interface may use which source address.
 //!
-//! On a routed network the node's own routes say so. On a bridge only the pod's namespace does, and a
-//! pod may be able to change that. So a pod keeps the addresses with which it was first seen, gains
-//! none of the same family later, and cannot take one that another pod holds.
+//! An interface keeps its addresses for as long as it exists, whatever becomes of the node's routes.
+//! It gets them from the routes, from the container runtime's record, or else from the pod's network
+//! namespace. A pod may be able to change that, so it counts only when first seen, and never takes an
+//! address that another pod holds.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,9 +13,12 @@ use std::{
 use byway_ebpf::flow::generation;
 use ipnet::IpNet;
 
-use crate::layout::Layout;
+use crate::{
+    layout::{Layout, is_single},
+    network::is_link_local,
+};
 
-/// The addresses inside each pod's namespace, by the index of the node's end of its veth.
+/// Addresses, by the index of the node's end of each pod's interface.
 pub type Claims = BTreeMap<u32, Vec<IpAddr>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +32,14 @@ pub struct Owner {
 pub struct Owners {
     by_address: BTreeMap<IpAddr, Owner>,
     next_generation: u32,
+}
+
+/// What says that an interface has an address. A later one outweighs an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Authority {
+    Namespace,
+    Runtime,
+    Route,
 }
 
 impl Owners {
@@ -46,23 +58,20 @@ impl Owners {
             .map(|(address, owner)| (*address, *owner))
     }
 
-    /// The interfaces for which [`update`](Self::update) needs [`Claims`].
-    pub fn needs_claims(layout: &Layout) -> impl Iterator<Item = u32> {
-        let shares_range = |ranges: &[IpNet]| ranges.iter().any(|range| !is_single(range));
-        layout
-            .pod_ranges
-            .iter()
-            .filter(move |(_, ranges)| shares_range(ranges))
-            .map(|(ifindex, _)| *ifindex)
-    }
-
-    /// Whether some pod's namespace has yet to show an address in a family that its range has.
-    pub fn await_addresses(&self, layout: &Layout) -> bool {
+    /// The interfaces that lack an address which only their namespace can show. With no route, nothing
+    /// says which families a pod has, so the second is awaited only while its interface `is_new`.
+    pub fn awaited(&self, layout: &Layout, is_new: impl Fn(u32) -> bool) -> Vec<u32> {
         let settled = self.settled();
-        Self::needs_claims(layout).any(|ifindex| {
-            let mut ranges = layout.pod_ranges.get(&ifindex).into_iter().flatten();
-            ranges.any(|range| !settled.contains(&(ifindex, range.addr().is_ipv4())))
-        })
+        let is_awaited = |&(&ifindex, ranges): &(&u32, &Vec<IpNet>)| {
+            let lacks = |is_ipv4: bool| !settled.contains(&(ifindex, is_ipv4));
+            match (&ranges[..], is_new(ifindex)) {
+                ([], true) => lacks(true) || lacks(false),
+                ([], false) => lacks(true) && lacks(false),
+                _ => (ranges.iter()).any(|it| !is_single(it) && lacks(it.addr().is_ipv4())),
+            }
+        };
+        let awaited = layout.pod_ranges.iter().filter(is_awaited);
+        awaited.map(|(ifindex, _)| *ifindex).collect()
     }
 
     /// Each interface that has an address, and whether that is IPv4.
@@ -72,44 +81,25 @@ impl Owners {
             .collect()
     }
 
-    pub fn update(&mut self, layout: &Layout, claims: &Claims) {
-        let settled = self.settled();
-        let mut claimants: BTreeMap<IpAddr, BTreeSet<u32>> = BTreeMap::new();
-        for (&ifindex, ranges) in &layout.pod_ranges {
-            let routed = ranges
-                .iter()
-                .filter(|range| is_single(range))
-                .map(IpNet::addr);
-            let claimed = claims
-                .get(&ifindex)
-                .into_iter()
-                .flatten()
-                .copied()
-                .filter(|address| {
-                    let is_held = self
-                        .by_address
-                        .get(address)
-                        .is_some_and(|owner| owner.ifindex == ifindex);
-                    ranges.iter().any(|range| range.contains(address))
-                        && (is_held || !settled.contains(&(ifindex, address.is_ipv4())))
-                });
-            for address in routed.chain(claimed) {
-                claimants.entry(address).or_default().insert(ifindex);
-            }
-        }
-        self.by_address
-            .retain(|address, owner| match claimants.get(address) {
-                Some(claimants) => claimants.contains(&owner.ifindex),
-                // A pod on a bridge that drops its address is not thereby free to pick another.
-                None => layout
-                    .pod_ranges
-                    .get(&owner.ifindex)
-                    .is_some_and(|ranges| ranges.iter().any(|range| range.contains(address))),
-            });
-        for (address, claimants) in claimants {
-            if let (1, Some(&ifindex), false) = (
-                claimants.len(),
-                claimants.first(),
+    /// `recorded` is the runtime's word, and `shown` what the namespaces have.
+    pub fn update(&mut self, layout: &Layout, recorded: &Claims, shown: &Claims) {
+        let claimants = self.claimants(layout, recorded, shown);
+        self.by_address.retain(|address, owner| {
+            let authorities = claimants.get(address);
+            let own = authorities.and_then(|all| all.get(&owner.ifindex));
+            let is_outweighed = (authorities.into_iter().flat_map(BTreeMap::values))
+                .any(|other| other > own.unwrap_or(&Authority::Namespace));
+            let record = recorded.get(&owner.ifindex).map_or(&[][..], Vec::as_slice);
+            let is_contradicted =
+                own.is_none() && has_family_of(address, record) && !record.contains(address);
+            layout.pod_ranges.contains_key(&owner.ifindex) && !is_outweighed && !is_contradicted
+        });
+        for (address, authorities) in claimants {
+            let highest = authorities.values().max();
+            let mut best = authorities.iter().filter(|(_, it)| Some(*it) == highest);
+            if let (Some((&ifindex, _)), None, false) = (
+                best.next(),
+                best.next(),
                 self.by_address.contains_key(&address),
             ) {
                 self.next_generation = self
@@ -126,8 +116,43 @@ impl Owners {
             }
         }
     }
+
+    /// For each interface and family, only the highest authority that names an address counts.
+    fn claimants(
+        &self,
+        layout: &Layout,
+        recorded: &Claims,
+        shown: &Claims,
+    ) -> BTreeMap<IpAddr, BTreeMap<u32, Authority>> {
+        let settled = self.settled();
+        let mut claimants: BTreeMap<IpAddr, BTreeMap<u32, Authority>> = BTreeMap::new();
+        for (&ifindex, ranges) in &layout.pod_ranges {
+            let of = |claims: &Claims| claims.get(&ifindex).cloned().unwrap_or_default();
+            let routed = ranges.iter().filter(|it| is_single(it)).map(IpNet::addr);
+            let mut shown = of(shown);
+            shown.retain(|address| {
+                (ranges.is_empty() || ranges.iter().any(|range| range.contains(address)))
+                    && !is_link_local(*address)
+                    && !settled.contains(&(ifindex, address.is_ipv4()))
+            });
+            let mut named = Vec::new();
+            for (authority, mut addresses) in [
+                (Authority::Route, routed.collect()),
+                (Authority::Runtime, of(recorded)),
+                (Authority::Namespace, shown),
+            ] {
+                addresses.retain(|address| !has_family_of(address, &named));
+                for address in addresses {
+                    let authorities = claimants.entry(address).or_default();
+                    authorities.insert(ifindex, authority);
+                    named.push(address);
+                }
+            }
+        }
+        claimants
+    }
 }
 
-fn is_single(range: &IpNet) -> bool {
-    range.prefix_len() == range.max_prefix_len()
+fn has_family_of(address: &IpAddr, addresses: &[IpAddr]) -> bool {
+    addresses.iter().any(|it| it.is_ipv4() == address.is_ipv4())
 }

@@ -8,8 +8,10 @@ use std::{
 use byway_core::{
     layout::{Layout, Role},
     network::{KernelRoute, Link, LinkAddress, LinkKind, Network, Peer},
-    ownership::Owners,
+    ownership::{Claims, Owners},
 };
+
+const NONE: Claims = Claims::new();
 
 #[derive(Default)]
 struct Node(Network);
@@ -23,7 +25,7 @@ impl Node {
         address: Option<&str>,
     ) -> u32 {
         let index = self.0.links.len() as u32 + 2;
-        let peer = (kind == LinkKind::Veth).then_some(Peer {
+        let peer = matches!(kind, LinkKind::Veth | LinkKind::Netkit).then_some(Peer {
             netns: index as i32,
             index: 2,
         });
@@ -129,7 +131,6 @@ fn layouts_that_byway_cannot_serve_are_reported_once() {
     node.link("eno1", LinkKind::Wire, Some(bridge), None);
     for number in 0..2 {
         node.link(&format!("veth{number}"), LinkKind::Veth, Some(bridge), None);
-        node.link(&format!("lxc{number}"), LinkKind::Netkit, None, None);
     }
     let layout = node.layout();
     assert_eq!(layout.roles, BTreeMap::from([(bridge, Role::Uplink)]));
@@ -139,7 +140,7 @@ fn layouts_that_byway_cannot_serve_are_reported_once() {
         .map(|problem| &problem.message)
         .collect();
     assert!(
-        matches!(messages[..], [shared, netkit] if shared.contains("cni0") && netkit.contains("netkit")),
+        matches!(messages[..], [shared] if shared.contains("cni0")),
         "{messages:?}"
     );
 }
@@ -152,12 +153,20 @@ fn a_pod_on_a_bridge_keeps_its_first_address_and_gains_no_other() {
     let (layout, mut owners) = (node.layout(), Owners::resume(BTreeMap::new(), 0));
     let (a, b, free) = (ip("10.244.0.2"), ip("10.244.0.3"), ip("10.244.0.9"));
 
-    owners.update(&layout, &[(first, vec![a, ip("192.0.2.1")])].into());
-    assert!(owners.await_addresses(&layout));
-    owners.update(&layout, &[(first, vec![a]), (second, vec![b, a])].into());
-    assert!(!owners.await_addresses(&layout));
+    owners.update(&layout, &NONE, &[(first, vec![a, ip("192.0.2.1")])].into());
+    assert_eq!(owners.awaited(&layout, |_| true), [second]);
+    owners.update(
+        &layout,
+        &NONE,
+        &[(first, vec![a]), (second, vec![b, a])].into(),
+    );
+    assert_eq!(owners.awaited(&layout, |_| true), [0; 0]);
     for claimed in [vec![b, free], vec![], vec![free]] {
-        owners.update(&layout, &[(first, vec![a]), (second, claimed)].into());
+        owners.update(
+            &layout,
+            &NONE,
+            &[(first, vec![a]), (second, claimed)].into(),
+        );
         assert_eq!(holders(&owners), [(a, first), (b, second)]);
     }
 }
@@ -169,6 +178,7 @@ fn an_address_that_two_new_pods_claim_is_neither_s() {
     let mut owners = Owners::resume(BTreeMap::new(), 0);
     owners.update(
         &node.layout(),
+        &NONE,
         &pods.map(|pod| (pod, vec![ip("10.244.0.2")])).into(),
     );
     assert_eq!(holders(&owners), []);
@@ -182,11 +192,80 @@ fn a_reused_address_gets_a_new_generation() {
     let generations = [old, old, new].map(|pod| {
         node.0.routes.clear();
         node.route("10.244.0.2/32", pod, None);
-        owners.update(&node.layout(), &BTreeMap::new());
+        owners.update(&node.layout(), &NONE, &NONE);
         assert_eq!(holders(&owners), [(ip("10.244.0.2"), pod)]);
         owners.iter().next().unwrap().1.generation
     });
     assert_eq!(generations, [16, 16, 17]);
+}
+
+#[test]
+fn an_address_outlasts_its_route_and_not_its_interface() {
+    let mut node = Node::default();
+    let [pod, other] = ["cali1", "cali2"].map(|name| node.link(name, LinkKind::Veth, None, None));
+    node.route("10.244.0.2/32", pod, None);
+    let mut owners = Owners::resume(BTreeMap::new(), 0);
+    owners.update(&node.layout(), &NONE, &NONE);
+    let before = owners.clone();
+
+    node.0.routes.clear();
+    let forged = [(other, vec![ip("10.244.0.2")])].into();
+    owners.update(&node.layout(), &NONE, &forged);
+    assert_eq!(owners, before);
+    node.0.links.remove(&pod);
+    owners.update(&node.layout(), &NONE, &NONE);
+    assert_eq!(holders(&owners), []);
+}
+
+#[test]
+fn with_no_route_the_runtime_outweighs_what_a_namespace_shows() {
+    let mut node = Node::default();
+    let [pod, forger] = ["lxc1", "lxc2"].map(|name| node.link(name, LinkKind::Netkit, None, None));
+    let (layout, mut owners) = (node.layout(), Owners::resume(BTreeMap::new(), 0));
+    let (a, b, free) = (ip("10.244.0.2"), ip("10.244.0.3"), ip("10.244.0.9"));
+    let shown = [(forger, vec![a, b, free, ip("fe80::1")])].into();
+    owners.update(&layout, &NONE, &shown);
+    assert_eq!(holders(&owners), [a, b, free].map(|it| (it, forger)));
+    assert_eq!(owners.awaited(&layout, |_| true), [pod, forger]);
+    assert_eq!(owners.awaited(&layout, |_| false), [pod]);
+
+    owners.update(&layout, &[(pod, vec![a]), (forger, vec![b])].into(), &shown);
+    assert_eq!(holders(&owners), [(a, pod), (b, forger)]);
+}
+
+#[test]
+fn a_route_outweighs_a_record_that_is_left_over() {
+    let mut node = Node::default();
+    let pod = node.link("cali1", LinkKind::Veth, None, None);
+    node.route("10.244.0.2/32", pod, None);
+    let mut owners = Owners::resume(BTreeMap::new(), 0);
+    let recorded = [(pod, vec![ip("10.244.0.9")])].into();
+    owners.update(&node.layout(), &recorded, &NONE);
+    assert_eq!(holders(&owners), [(ip("10.244.0.2"), pod)]);
+}
+
+#[test]
+fn ciliums_pod_range_is_protected() {
+    let mut node = Node::default();
+    let host = node.link("cilium_host", LinkKind::Veth, None, Some("10.0.0.80/32"));
+    node.0.links.get_mut(&host).unwrap().peer = None;
+    node.route("10.0.0.0/24", host, Some("10.0.0.80"));
+    let layout = node.layout();
+    assert_eq!(layout.roles, BTreeMap::new());
+    assert!(layout.protected.contains(&"10.0.0.0/24".parse().unwrap()));
+}
+
+#[test]
+fn an_uplink_on_open_vswitch_matters_only_beside_pods() {
+    let mut node = Node::default();
+    let switch = node.link("ovs-system", LinkKind::OpenVswitch, None, None);
+    let wire = node.link("eno1", LinkKind::Wire, Some(switch), None);
+    assert_eq!(node.layout().switched_uplink, None);
+    let pod = node.link("1a2b_h", LinkKind::Veth, Some(switch), None);
+    assert_eq!(node.layout().roles, BTreeMap::from([(pod, Role::Pod)]));
+    assert_eq!(node.layout().switched_uplink, Some(wire));
+    node.0.links.remove(&wire);
+    assert_eq!(node.layout().switched_uplink, None);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Keeping track of which pod is behind each address.
 
+use std::{collections::BTreeSet, net::IpAddr};
+
 use anyhow::Result;
 use byway_core::{
     identity::{Attachment, Evidence, Identities},
@@ -55,6 +57,16 @@ impl PodIdentities {
             sender: self.known.sender(address),
         });
         sources.collect()
+    }
+
+    /// Those whose CNI has finished.
+    pub fn recorded_interfaces(&self, topology: &Topology) -> BTreeSet<u32> {
+        let attachments = self.attachments.iter();
+        let recorded: BTreeSet<&IpAddr> = attachments.flat_map(|it| &it.addresses).collect();
+        let owners = topology.owners.iter();
+        owners
+            .filter_map(|(address, owner)| recorded.contains(&address).then_some(owner.ifindex))
+            .collect()
     }
 
     pub fn store(&mut self, state: &StateDir) -> Result<()> {

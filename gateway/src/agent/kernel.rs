@@ -1,6 +1,6 @@
 //! The loop's steps that fill the kernel's tables and keep the hooks on.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use byway_core::{
@@ -102,17 +102,10 @@ impl Agent {
         let Topology {
             layout, network, ..
         } = &self.topology;
-        let recorded = self
-            .identities
-            .attachments
-            .iter()
-            .flat_map(|attachment| &attachment.interfaces);
-        let recorded: BTreeSet<&str> = recorded.map(String::as_str).collect();
+        let recorded = self.identities.recorded_interfaces(&self.topology);
         let roles = self
             .hooks
-            .without_unfinished_pods(&layout.roles, |ifindex| {
-                recorded.contains(self.topology.name_of(ifindex))
-            });
+            .without_unfinished_pods(&layout.roles, |ifindex| recorded.contains(&ifindex));
         self.hooks
             .ensure(
                 &mut self.datapath.programs,

@@ -356,7 +356,10 @@ impl Agent {
             (self.due.tables, self.due.hooks, self.due.routing) = (true, true, true);
         }
         if is_laid_out_anew || self.topology.next_poll().is_some_and(|at| at <= now) {
-            self.due.tables |= self.topology.verify_addresses(&self.netlink, now).await;
+            let attachments = &self.identities.attachments;
+            self.due.tables |= (self.topology)
+                .verify_addresses(&self.netlink, attachments, now)
+                .await;
         }
         Ok(())
     }

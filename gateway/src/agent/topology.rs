@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use anyhow::Result;
 use byway_core::{
     config::Config,
+    identity::Attachment,
     layout::{Layout, Role},
     network::{Framing, Network, RELAY},
     ownership::{Claims, Owner, Owners},
@@ -16,15 +17,20 @@ use crate::{
     net::Netlink,
 };
 
-/// Nothing tells the node when a pod on a bridge gets its address, so it asks, less and less often.
+/// Nothing tells the node when a pod with no route gets its address, so it asks, less and less often.
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const LAST_POLL: Duration = Duration::from_secs(2);
+/// Longer than a CNI takes between a pod's first address and its second.
+const NEW_FOR: Duration = Duration::from_secs(5);
 
 pub struct Topology {
     pub network: Network,
     pub layout: Layout,
     pub owners: Owners,
-    claims: Claims,
+    /// What the namespaces of pods that lacked an address showed at the last poll.
+    shown: Claims,
+    /// When each pod's interface was first seen.
+    first_seen: BTreeMap<u32, Duration>,
     /// When to ask the pods that have no address yet, and how long the wait until then is.
     poll: Option<(Duration, Duration)>,
 }
@@ -57,12 +63,13 @@ impl Topology {
                 },
             );
         }
-        let (network, layout, claims) = Default::default();
+        let (network, layout, shown, first_seen) = Default::default();
         Ok(Self {
             network,
             layout,
             owners: Owners::resume(owners, rand::random()),
-            claims,
+            shown,
+            first_seen,
             poll: None,
         })
     }
@@ -103,26 +110,36 @@ impl Topology {
     }
 
     /// Returns whether an address changed hands.
-    pub async fn verify_addresses(&mut self, netlink: &Netlink, now: Duration) -> bool {
+    pub async fn verify_addresses(
+        &mut self,
+        netlink: &Netlink,
+        attachments: &[Attachment],
+        now: Duration,
+    ) -> bool {
         let before = self.owners.clone();
-        let Some((_, waited)) = self.poll.filter(|(at, _)| *at <= now) else {
-            self.owners.update(&self.layout, &self.claims);
-            return self.owners != before;
-        };
-        self.claims.clear();
-        for ifindex in Owners::needs_claims(&self.layout) {
-            if let Some(peer) = self.network.links.get(&ifindex).and_then(|link| link.peer) {
-                self.claims
-                    .insert(ifindex, netlink.addresses_of(peer).await);
+        let pods = self.layout.pod_ranges.keys();
+        self.first_seen = pods
+            .map(|pod| (*pod, self.first_seen.get(pod).copied().unwrap_or(now)))
+            .collect();
+        let recorded = Attachment::addresses_by_interface(attachments, &self.network);
+        self.owners.update(&self.layout, &recorded, &self.shown);
+        if let Some((_, waited)) = self.poll.filter(|(at, _)| *at <= now) {
+            self.shown.clear();
+            for ifindex in self.awaited(now) {
+                if let Some(peer) = self.network.links.get(&ifindex).and_then(|link| link.peer) {
+                    self.shown.insert(ifindex, netlink.addresses_of(peer).await);
+                }
             }
+            self.owners.update(&self.layout, &recorded, &self.shown);
+            let wait = (waited * 2).min(LAST_POLL);
+            self.poll = (!self.awaited(now).is_empty()).then_some((now + wait, wait));
         }
-        self.owners.update(&self.layout, &self.claims);
-        let wait = (waited * 2).min(LAST_POLL);
-        self.poll = self
-            .owners
-            .await_addresses(&self.layout)
-            .then_some((now + wait, wait));
         self.owners != before
+    }
+
+    fn awaited(&self, now: Duration) -> Vec<u32> {
+        let is_new = |pod| (self.first_seen.get(&pod)).is_some_and(|at| now < *at + NEW_FOR);
+        self.owners.awaited(&self.layout, is_new)
     }
 
     pub fn uplinks(&self, config: &Config, has_stand_ins: bool) -> BTreeMap<u32, Uplink> {
@@ -144,7 +161,7 @@ impl Topology {
                     has_flows: (*role == Role::Exit || has_stand_ins).into(),
                     is_last_resort: (*role == Role::LastResort).into(),
                     is_exclusive: (config.exits.values())
-                        .any(|exit| exit.exclusive && exit.interface == link.name)
+                        .any(|exit| exit.exclusive && link.is_named(&exit.interface))
                         .into(),
                     is_relay: (*role == Role::Exit && link.name == RELAY.near).into(),
                 },
