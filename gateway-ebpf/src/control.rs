@@ -13,7 +13,7 @@ pub mod operation {
     pub const END: u32 = 1;
     /// Gives one flow a new next hop.
     pub const REPOINT: u32 = 2;
-    /// Sends the packet that the command follows out of, or into, the interface in `slot`.
+    /// Hands the packet that the command follows to the pod behind the interface in `slot`, or makes it arrive there.
     pub const SEND: u32 = 3;
     pub const RECEIVE: u32 = 4;
 }

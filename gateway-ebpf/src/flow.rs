@@ -103,6 +103,7 @@ pub struct Flow {
     pub original: Tuple,
     /// As it enters the exit.
     pub translated: Tuple,
+    /// Unset: the kernel's routes choose it.
     pub next_hop: Address,
     pub origin: Origin,
     /// Hashes of the route's id and the exit's name, so that they outlast edits and restarts.
@@ -128,6 +129,12 @@ impl Flow {
     #[inline(always)]
     pub fn is_tcp(&self) -> bool {
         self.original.protocol == protocol::TCP
+    }
+
+    /// Whether no exit takes it: it is only translated, or leads from a virtual IP out of an uplink.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
+        self.exit == 0
     }
 
     #[inline(always)]

@@ -49,4 +49,6 @@ reasons! {
     Exclusive "exclusive" "The node's own routing led a pod, or a neighbour, into an exclusive exit.",
     ProxyTcpOnly "proxy_tcp_only" "The route's exit is a proxy, which carries only TCP.",
     ShareUsed "share_used" "The sender has its share of the flow table.",
+    UplinkUnhooked "uplink_unhooked" "An uplink has no hook, so a new connection would go direct.",
+    PodUnhooked "pod_unhooked" "The packet may be a flow's, and has passed no hook on its pod's interface.",
 }

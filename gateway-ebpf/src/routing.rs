@@ -61,6 +61,12 @@ impl Prefix {
         }
     }
 
+    /// The key in `SOURCES` of what Cilium's proxy dials for the pods with that security identity.
+    #[inline(always)]
+    pub fn of_cilium_identity(family: u8, identity: u32) -> Self {
+        Self::host(0, family, Address(0, identity.into()))
+    }
+
     pub fn ifindex(&self) -> u32 {
         self.scope >> 1
     }
@@ -189,6 +195,19 @@ impl Uplink {
         is_exclusive: 0,
         is_relay: 0,
     };
+}
+
+pub const MAX_ROUTED_UPLINKS: usize = 256;
+
+/// The one entry of `NODE`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Node {
+    /// Pods' packets may leave the node past every uplink's hook.
+    pub is_bypassed: u32,
+    pub has_netkit: u32,
+    /// The devices by which a first packet may leave. Zero ends the list.
+    pub routed_uplinks: [u32; MAX_ROUTED_UPLINKS],
 }
 
 /// A route's totals. A flow's traffic is added when the flow ends.

@@ -65,6 +65,8 @@ pub fn send(skb: Skb, work: &mut Work, hops: u8) -> Outcome {
 
     match flow.delivery {
         delivery::IN_PLACE => return Err(Stop::Pass),
+        // The stack has brought a direct flow's first packet to its uplink already.
+        _ if hops == 0 && flow.is_direct() => return Err(Stop::Pass),
         delivery::LAYER3 => skb.redirect(flow.exit_ifindex, 0),
         delivery::RELAY => {
             skb.set_ethernet_header(work.packet.l3, &RELAY_MACS)?;
@@ -90,7 +92,7 @@ fn fit_exit(skb: Skb, work: &mut Work, flow: &Flow) -> Result<(), Reason> {
     let packet = &work.packet;
     let len = match skb.gso_size() {
         0 => skb.len() - packet.l3,
-        segment => packet.l4 - packet.l3 + packet.transport_header_len() + segment,
+        segment => packet.segments_ip_header_len() + packet.transport_header_len() + segment,
     };
     skb.set_note(note::JUDGED);
     if len <= work.mtu {

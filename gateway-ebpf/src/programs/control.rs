@@ -13,6 +13,7 @@ use crate::{
     flows,
     packet::tcp,
     skb::{ETHERNET_LEN, Skb, note, repeat},
+    stamp,
     work::{self, Work},
 };
 
@@ -23,10 +24,10 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
     skb.load(packet_len, &mut command)?;
     if matches!(command.operation, operation::SEND | operation::RECEIVE) {
         skb.resize(packet_len)?;
-        return skb.send_copy(
-            command.slot,
-            u32::from(command.operation == operation::RECEIVE) * BPF_F_INGRESS,
-        );
+        if command.operation == operation::SEND {
+            skb.set_note(note::FOR_POD);
+        }
+        return skb.send_copy(command.slot, BPF_F_INGRESS);
     }
     if command.operation == operation::SWEEP {
         repeat(command.count as u32, &mut command.slot, sweep);
@@ -44,10 +45,15 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
 
 extern "C" fn sweep(index: u64, first: &mut u32) -> u64 {
     let slot = first.wrapping_add(index as u32);
-    flows::at(slot)
-        .map(|flow| flows::release_if_expired(flow, slot))
-        .is_none()
-        .into()
+    let Some(flow) = flows::at(slot) else {
+        return 1;
+    };
+    flows::release_if_expired(flow, slot);
+    // The flows may be older than the map of ports.
+    if flow.state == slot::LIVE && flow.original.side == side::POD {
+        stamp::note_port(flow.original.destination_port);
+    }
+    0
 }
 
 /// An idle sender would wait for ever, so it is sent a reset, made from the command's packet.

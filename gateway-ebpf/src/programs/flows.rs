@@ -137,6 +137,8 @@ pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     // Behind a bridge, only the ticket says which port it was.
     work.draft.holder = holder(if work.has_ticket {
         work.ticket.origin.ifindex
+    } else if work.draft.original.side == side::POD {
+        skb.ifindex()
     } else {
         skb.ingress_ifindex()
     });
@@ -243,7 +245,11 @@ pub fn release(flow: &mut Flow, slot: u32) {
     let reply = flow.translated.reversed(side::REPLY);
     let server_has_finished =
         flow.received & (seen::FIN_ACK | seen::RESET) != 0 && flow.phase() == Phase::Closed;
-    if matches!(flow.delivery, delivery::LAYER3 | delivery::ETHERNET) && !server_has_finished {
+    let has_exits_address = match flow.delivery {
+        delivery::IN_PLACE => flow.translated.source != flow.original.source,
+        delivery => delivery != delivery::RELAY,
+    };
+    if has_exits_address && !server_has_finished {
         strays::expect(&reply, &flow.exit_ifindex);
     }
     unindex(&reply, slot);

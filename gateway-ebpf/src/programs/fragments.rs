@@ -3,7 +3,7 @@
 use byway_ebpf::{address::Address, flow::slot, reason::Reason};
 
 use crate::{
-    carry, flows,
+    carry, direct, flows,
     maps::{FRAGMENTS, SECOND, entry, now},
     skb::Skb,
     verdict::{Outcome, Stop},
@@ -11,6 +11,8 @@ use crate::{
 };
 
 const LIFETIME: u64 = 5 * SECOND;
+/// In the place of a slot: the first fragment was given its virtual IP's true address.
+const READDRESSED: u32 = NO_SLOT - 1;
 
 #[repr(C)]
 pub struct Datagram {
@@ -42,7 +44,11 @@ fn datagram(skb: Skb, work: &Work) -> Datagram {
 
 #[inline(never)]
 pub fn record(skb: Skb, work: &Work, was_dropped: bool) {
-    let slot = if work.is_carried { work.slot } else { NO_SLOT };
+    let slot = match (work.is_carried, work.is_readdressed) {
+        (true, _) => work.slot,
+        (_, true) => READDRESSED,
+        _ => NO_SLOT,
+    };
     let fate = Fate {
         recorded: now(),
         slot,
@@ -68,6 +74,9 @@ pub fn follow_first(skb: Skb, work: &mut Work) -> Outcome {
     let fate = fate(skb, work).ok_or(Stop::Pass)?;
     if fate.was_dropped != 0 {
         return Err(Reason::StrayFragment.into());
+    }
+    if fate.slot == READDRESSED {
+        return direct::to_true_address(skb, work);
     }
     work.slot = fate.slot;
     let flow = flows::at(fate.slot).ok_or(Stop::Pass)?;

@@ -16,6 +16,7 @@ use crate::{
     maps::{setting, sieve_bit},
     packet::{DONT_FRAGMENT, tcp},
     skb::{ETHERNET_LEN, ETHERTYPE_V4, ETHERTYPE_V6, Skb, note},
+    stamp,
 };
 
 const DNS: u64 = PORT as u64;
@@ -36,6 +37,14 @@ struct Glance {
     l4: u32,
 }
 
+impl Glance {
+    /// One or zero.
+    #[inline(always)]
+    fn is_reset(&self) -> u64 {
+        u64::from(self.flags / tcp::RST) & !self.is_udp & 1
+    }
+}
+
 #[inline(always)]
 pub fn passes_from_pod(skb: Skb) -> bool {
     glance(
@@ -47,7 +56,7 @@ pub fn passes_from_pod(skb: Skb) -> bool {
                 unequal(it.destination_port, door.into())
                     && unequal(it.destination_port, DOOR_SERVICE_PORT.into())
             };
-            equal(sieve_bit(it.destination_block), 0)
+            equal(sieve_bit(it.destination_block) | stamp::all_until(), 0)
                 && (door == 0 || misses_door())
                 && (unequal(it.source_port, DNS) || (it.is_udp != 0 && servers::was_just_seen(skb)))
                 && (unequal(it.destination_port, DNS)
@@ -62,7 +71,7 @@ pub fn passes_to_pod(skb: Skb) -> bool {
         skb,
         #[inline(always)]
         |it| {
-            equal(sieve_bit(it.source_block) & it.is_udp, 0)
+            equal(sieve_bit(it.source_block) & it.is_udp | it.is_reset(), 0)
                 && unequal(it.source_port, setting!(agent_port).into())
                 && (unequal(it.destination_port, DNS) || servers::was_just_seen(skb))
         },
@@ -75,11 +84,10 @@ pub fn passes_to_net(skb: Skb) -> bool {
         skb,
         #[inline(always)]
         |it| {
-            let is_reset = u64::from(it.flags / tcp::RST) & !it.is_udp & 1;
             equal(
                 sieve_bit(sieve::device(skb.ifindex())) | sieve_bit(it.destination_block),
                 0,
-            ) && ((equal(is_reset, 0) && unequal(it.destination_port, DNS))
+            ) && ((equal(it.is_reset(), 0) && unequal(it.destination_port, DNS))
                 || skb.ingress_ifindex() != 0)
         },
     )

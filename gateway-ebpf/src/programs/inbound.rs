@@ -1,13 +1,26 @@
 //! Telling the reply to an inbound UDP datagram from the start of a new flow.
+//!
+//! `INBOUND` holds the tuples that keep their path, each until a deadline.
 
-use byway_ebpf::address::Tuple;
+use byway_ebpf::{
+    address::{Address, Tuple},
+    flow::side,
+};
 
 use crate::{
-    maps::{INBOUND, SECOND, entry, now, setting},
+    maps::{INBOUND, SECOND, entry, is_current, now, setting},
     packet::Kind,
     route,
-    work::Work,
+    work::{self, Work},
 };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reply {
+    No,
+    /// Its destination has sent the node a datagram, which a NodePort may have led to this pod.
+    Perhaps,
+    Yes,
+}
 
 /// Notes a datagram from a routed address, under the tuple that its reply will have at `side`.
 #[inline(always)]
@@ -16,15 +29,49 @@ pub fn note(work: &mut Work, side: u8) {
         return;
     }
     work.key = work.packet.tuple.reversed(side);
-    match entry(INBOUND.get_ptr_mut(&work.key)) {
+    remember(&work.key);
+    if side == side::STACK {
+        forget_source(&mut work.key);
+        remember(&work.key);
+    }
+}
+
+#[inline(always)]
+fn forget_source(key: &mut Tuple) {
+    (key.source, key.source_port) = (Address::default(), 0);
+}
+
+#[inline(never)]
+pub fn remember(tuple: &Tuple) {
+    match entry(INBOUND.get_ptr_mut(tuple)) {
         Some(expires) => *expires = deadline(),
-        None => drop(INBOUND.insert(&work.key, deadline(), 0)),
+        None => drop(INBOUND.insert(tuple, deadline(), 0)),
+    }
+}
+
+/// For a pod's packet. Cilium's BPF host routing delivers past the hook on the pod's interface, so
+/// the uplink's notes count too.
+#[inline(always)]
+pub fn is_reply(work: &mut Work) -> Reply {
+    if work.packet.kind != Kind::Udp {
+        return Reply::No;
+    }
+    work::copy(&work.packet.tuple, &mut work.key);
+    work.key.side = side::STACK;
+    if keeps_its_path(&work.packet.tuple) || keeps_its_path(&work.key) {
+        return Reply::Yes;
+    }
+    forget_source(&mut work.key);
+    if is_current(&INBOUND, &work.key) {
+        Reply::Perhaps
+    } else {
+        Reply::No
     }
 }
 
 /// A reply keeps the exchange alive too, as it does in conntrack.
 #[inline(always)]
-pub fn is_reply(tuple: &Tuple) -> bool {
+pub fn keeps_its_path(tuple: &Tuple) -> bool {
     let Some(expires) = entry(INBOUND.get_ptr_mut(tuple)).filter(|expires| now() < **expires)
     else {
         return false;

@@ -8,14 +8,14 @@ use byway_ebpf::{
 };
 
 use crate::{
-    atomic,
+    atomic, direct,
     maps::{JOURNAL, JOURNAL_STATE, entry, now},
-    skb::Skb,
+    ticket,
     work::{self, Work},
 };
 
 #[inline(always)]
-fn is_watched() -> bool {
+pub fn is_watched() -> bool {
     let Some(until) = entry(JOURNAL_STATE.get_ptr_mut(WATCHED_UNTIL)) else {
         return false;
     };
@@ -97,19 +97,27 @@ pub fn blocked(work: &Work) {
     write_ticket(REFUSALS, kind::BLOCKED, work);
 }
 
+/// With the destination that the firewall sees.
 #[inline(always)]
 fn write_ticket(ring: Ring, kind: u8, work: &Work) {
+    let is_readdressed = work.ticket.purpose == ticket::purpose::READDRESSED;
+    let judged = is_readdressed
+        .then(|| direct::true_address(&work.ticket.tuple))
+        .flatten();
     write(ring, kind, &work.ticket.tuple, |event| {
         (event.route, event.generation) = (work.route, work.ticket.origin.generation);
+        if let Some(address) = judged {
+            event.tuple.destination = *address;
+        }
     });
 }
 
 #[inline(never)]
-pub fn refused(skb: Skb, work: &Work, reason: Reason) {
+pub fn refused(work: &Work, reason: Reason, is_the_nodes: bool) {
     // After the masquerade, only the ticket says who sent it.
     let (tuple, sender) = if work.has_ticket {
         (&work.ticket.tuple, work.ticket.origin.generation)
-    } else if skb.ingress_ifindex() == 0 {
+    } else if is_the_nodes {
         (&work.packet.tuple, generation::HOST)
     } else {
         (&work.packet.tuple, generation::UNIDENTIFIED)

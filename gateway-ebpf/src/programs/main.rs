@@ -12,13 +12,16 @@ mod atomic;
 mod beacon;
 mod carry;
 mod checksum;
+mod cilium;
 mod control;
 mod detour;
+mod direct;
 mod dns;
 mod door;
 mod flows;
 mod fragments;
 mod glance;
+mod hook_probe;
 mod inbound;
 mod journal;
 mod likely;
@@ -32,15 +35,17 @@ mod recent;
 mod reply;
 mod rewrite;
 mod route;
+mod sender;
 mod skb;
 mod split;
+mod stamp;
 mod strays;
 mod ticket;
 mod uplink;
 mod verdict;
 mod work;
 
-use aya_ebpf::{macros::classifier, programs::TcContext};
+use aya_ebpf::{bindings::TC_ACT_REDIRECT, macros::classifier, programs::TcContext};
 
 use crate::{
     skb::{Skb, note},
@@ -48,12 +53,30 @@ use crate::{
     work::Work,
 };
 
-/// Ingress of a pod's interface.
+/// Ingress of a pod's veth, or the pod's end of a netkit device.
 #[classifier]
 fn byway_from_pod(context: TcContext) -> i32 {
     hook(&context, glance::passes_from_pod, |skb| {
-        skb.clear_foreign_note();
-        run(skb, Hook::Pod, pod::from_pod)
+        hand_to_pod(skb).unwrap_or_else(|| {
+            skb.clear_foreign_note();
+            run(skb, Hook::Pod, pod::from_pod)
+        })
+    })
+}
+
+/// Ingress of a pod's netkit device, whose own hook cannot hand a packet back.
+#[classifier]
+fn byway_netkit_in(context: TcContext) -> i32 {
+    hand_to_pod(Skb::from(&context)).unwrap_or(NEXT)
+}
+
+/// byway's own answers go past the CNI's programs, which never saw the question.
+#[inline(always)]
+fn hand_to_pod(skb: Skb) -> Option<i32> {
+    (skb.note() == note::FOR_POD).then(|| {
+        skb.set_note(note::NONE);
+        skb.redirect_to_peer(skb.ifindex());
+        TC_ACT_REDIRECT
     })
 }
 
@@ -72,6 +95,9 @@ fn byway_to_net(context: TcContext) -> i32 {
         return NEXT;
     }
     hook(&context, glance::passes_to_net, |skb| {
+        if skb.note() == note::PROBE {
+            return hook_probe::answer();
+        }
         uplink::split_as_noted(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
     })
 }

@@ -17,8 +17,8 @@ use byway_ebpf::{
     reason::MAX_REASONS,
     relay::Knock,
     routing::{
-        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
-        Uplink,
+        Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey,
+        Source, Uplink,
     },
     settings::Settings,
     sieve,
@@ -26,6 +26,7 @@ use byway_ebpf::{
 
 use crate::{
     fragments::{Datagram, Fate},
+    hook_probe::{CHUNK_LEN, CHUNKS},
     ports::NodePort,
     ticket::Ticket,
     work::{self, Work},
@@ -84,6 +85,13 @@ pub static SOURCES: HashMap<Prefix, Source> = HashMap::with_max_entries(8192, BP
 pub static EXITS: HashMap<ExitKey, Exit> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
 #[map]
 pub static UPLINKS: HashMap<u32, Uplink> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
+/// A hash map, since the kernel replaces its values in one step.
+#[map]
+static NODE: HashMap<u32, Node> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+/// By uplink and family, where the CNI masquerades only after the uplink's hook.
+#[map]
+pub static MASQUERADE_ADDRESSES: HashMap<Prefix, Address> =
+    HashMap::with_max_entries(1024, BPF_F_NO_PREALLOC);
 #[map]
 static PATTERNS: LpmTrie<[u8; 256], Pattern> = LpmTrie::with_max_entries(1 << 20, 0);
 #[map]
@@ -102,11 +110,17 @@ pub static TCP_INVITATIONS: LruHashMap<Prefix, TcpInvitation> =
 /// The other address of a steered DNS connection, under each of its tuples.
 #[map]
 pub static STEERED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(2048, 0);
+/// The virtual IP of each first packet that is in the stack with its true address.
+#[map]
+pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(1024, 0);
 /// The generation of the pod behind each knock.
 #[map]
 pub static KNOCKS: LruHashMap<Knock, u32> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(2, 0);
+/// The packet's bytes, while it serves as a probe.
+#[map]
+pub static SAVED_BYTES: PerCpuArray<[u8; CHUNK_LEN]> = PerCpuArray::with_max_entries(CHUNKS, 0);
 
 // Handed on to a new agent while their layout stays the same.
 #[map]
@@ -117,6 +131,12 @@ pub static ROUTE_COUNTERS: HashMap<u64, RouteCounters> =
 pub static HOLDINGS: Array<u64> = Array::with_max_entries(HOLDERS, 0);
 #[map]
 pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 0);
+/// Shared, since one agent's programs probe another's while it takes over.
+#[map]
+pub static PROBES_SEEN: PerCpuArray<u32> = PerCpuArray::with_max_entries(1, 0);
+/// A byte for each destination port, set once a flow that goes round the stack has used it.
+#[map]
+pub static FLOW_PORTS: Array<[u8; 256]> = Array::with_max_entries(256, 0);
 #[map]
 pub static TICKETS: LruHashMap<u32, Ticket> = LruHashMap::with_max_entries(8192, 0);
 /// Until when a pod may open flows to a destination and port without asking the firewall again.
@@ -128,7 +148,7 @@ pub static ENDED: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(16384, 0
 /// The exit by which a late packet with this tuple may come.
 #[map]
 pub static STRAYS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
-/// Until when a UDP tuple counts as the reply to an inbound datagram.
+/// Until when a tuple keeps its path, above all as the reply to an inbound datagram.
 #[map]
 pub static INBOUND: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(32768, 0);
 #[map]
@@ -184,6 +204,11 @@ pub fn next_hop(key: &Prefix) -> Option<&'static Address> {
 #[inline(always)]
 pub fn pattern(key: &NameKey) -> Option<&'static Pattern> {
     longest_match(&PATTERNS, key)
+}
+
+#[inline(always)]
+pub fn node() -> Option<&'static Node> {
+    entry(NODE.get_ptr_mut(0)).map(|node| &*node)
 }
 
 /// One or zero.

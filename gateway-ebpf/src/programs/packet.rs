@@ -130,6 +130,14 @@ impl Packet {
         }
     }
 
+    /// For a packet that is yet to be segmented. Those of IPv6's BIG TCP have a header of eight bytes
+    /// for their length, which their segments lack.
+    #[inline(always)]
+    pub fn segments_ip_header_len(&self) -> u32 {
+        let is_jumbo = !self.is_v4() && self.ipv6.payload_len == 0 && self.ipv6.next_header == 0;
+        self.l4 - self.l3 - 8 * u32::from(is_jumbo)
+    }
+
     /// The sequence number that follows this TCP segment.
     #[inline(always)]
     pub fn sequence_end(&self, skb: Skb) -> u32 {

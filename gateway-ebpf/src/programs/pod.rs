@@ -6,12 +6,15 @@ use byway_ebpf::{
 };
 
 use crate::{
-    carry, dns, door, flows, fragments, inbound,
+    carry, direct, dns, door, flows, fragments, hook_probe,
+    inbound::{self, Reply},
+    journal,
     maps::{SOURCES, entry},
     packet::{self, Kind},
     route,
     skb::{ETHERNET_LEN, Skb},
-    ticket,
+    stamp,
+    ticket::{self, purpose},
     verdict::{self, Hook, Outcome, Stop},
     work::Work,
 };
@@ -73,6 +76,12 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
     }
     if !work.packet.may_open() {
         flows::refuse_if_ended(&work.packet)?;
+        stamp::apply(skb, work);
+        if journal::is_watched()
+            && let Some(source) = verified_source(skb, work)
+        {
+            ticket::withdraw(work, source.generation);
+        }
         return Err(Stop::Pass);
     }
     admit(skb, work)?;
@@ -90,25 +99,49 @@ fn admit(skb: Skb, work: &mut Work) -> Outcome {
     if !is_covered && work.destination.identify == 0 {
         return Err(Stop::Pass);
     }
-    let source = verified_source(skb, work).ok_or(Stop::Pass)?;
+    let Some(source) = verified_source(skb, work) else {
+        return let_in(skb, work, class::UNIDENTIFIED);
+    };
     skb.describe_origin(&mut work.ticket.origin, source.generation, ETHERNET_LEN);
 
-    let is_reply = work.packet.kind == Kind::Udp && inbound::is_reply(&work.packet.tuple);
-    let way = if is_covered && !is_reply {
-        route::choose(skb, work, source.class, false)
-    } else {
-        Err(Stop::Pass)
-    };
-    if way.is_ok() {
-        work.draft.origin = work.ticket.origin;
-        if work.draft.delivery != delivery::IN_PLACE && ticket::was_just_admitted(work) {
-            return Ok(());
-        }
-    } else if way != Err(Stop::Pass) || (!is_reply && work.destination.identify == 0) {
-        return way;
-    }
     // The node may have masqueraded an inbound datagram, and then only its own note can tell.
-    ticket::issue(skb, work, is_reply || !is_covered);
+    let reply = if is_covered {
+        inbound::is_reply(work)
+    } else {
+        Reply::Yes
+    };
+    if reply == Reply::Yes {
+        ticket::issue(skb, work, purpose::REPLY);
+        return Err(Stop::Pass);
+    }
+    match route::choose(skb, work, source.class, false) {
+        Ok(()) if work.draft.delivery == delivery::IN_PLACE => {
+            ticket::issue(skb, work, purpose::READDRESSED);
+            return direct::to_true_address(skb, work);
+        }
+        Ok(()) if reply == Reply::No => {
+            work.draft.origin = work.ticket.origin;
+            if ticket::was_just_admitted(work) {
+                return Ok(());
+            }
+        }
+        Err(Stop::Pass) if work.destination.identify == 0 => return Err(Stop::Pass),
+        Err(Stop::Drop(reason)) if reply == Reply::No => return Err(reason.into()),
+        _ => {}
+    }
+    let outcome = let_in(skb, work, source.class);
+    if outcome == Err(Stop::Pass) {
+        ticket::issue(skb, work, purpose::OPENING);
+    }
+    outcome
+}
+
+/// Lets a first packet into the stack, unless it must not go direct and no uplink would stop it.
+#[inline(always)]
+fn let_in(skb: Skb, work: &Work, class: u32) -> Outcome {
+    if route::must_not_go_direct(work, class) {
+        hook_probe::check_uplinks(skb)?;
+    }
     Err(Stop::Pass)
 }
 
@@ -131,5 +164,6 @@ pub fn to_pod(skb: Skb, work: &mut Work) -> Outcome {
     }
     inbound::note(work, side::POD);
     dns::tcp::restore(skb, work)?;
+    direct::restore_in_refusal(skb, work)?;
     Err(Stop::Pass)
 }

@@ -50,6 +50,14 @@ pub fn rule_for(work: &Work, group: u32, class: u32) -> Option<&'static Rule> {
     maps::rule(&key)
 }
 
+/// Whether the rule for the packet's port sends it to an exit, or refuses it.
+#[inline(always)]
+pub fn must_not_go_direct(work: &Work, class: u32) -> bool {
+    rule_for(work, work.destination.group, class).is_some_and(|rule| {
+        rule.is_stand_in != 0 || (rule.action != action::DIRECT && rule.direct_on_failure == 0)
+    })
+}
+
 /// `Ok` if an exit takes the connection. `work.draft` then says which, and with which addresses.
 #[inline(never)]
 pub fn choose(skb: Skb, work: &mut Work, class: u32, has_ticket: bool) -> Outcome {

@@ -14,11 +14,13 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use crate::{likely, work};
+use crate::{answer::Buffer, likely, work};
 
 pub const ETHERNET_LEN: u32 = 14;
 pub const ETHERTYPE_V4: u16 = 0x0800;
 pub const ETHERTYPE_V6: u16 = 0x86dd;
+const AF_INET: u32 = 2;
+const AF_INET6: u32 = 10;
 
 /// Notes to our own later hooks, kept in `tc_index`. They avoid its low byte, which Cilium uses.
 pub mod note {
@@ -29,6 +31,10 @@ pub mod note {
     pub const OVERSIZE: u32 = 0xb800;
     /// A copy of an oversize packet, to become the fragment that the low byte numbers.
     pub const PIECE: u32 = 0xb900;
+    /// A [probe](crate::hook_probe) of an uplink's hook.
+    pub const PROBE: u32 = 0xba00;
+    /// byway's own answer, for the pod behind the interface at which it arrives.
+    pub const FOR_POD: u32 = 0xbb00;
     /// Taken off [`JUDGED`] or [`OVERSIZE`] for the length of a [`detour`](crate::detour).
     pub const DETOUR: u32 = 0x200;
 }
@@ -127,6 +133,7 @@ impl Skb {
         ifindex: ifindex,
         ingress_ifindex: ingress_ifindex,
         hash: hash,
+        mark: mark,
         packet_type: pkt_type,
         gso_size: gso_size,
         note: tc_index,
@@ -157,6 +164,15 @@ impl Skb {
     }
 
     #[inline(always)]
+    fn address_family(self) -> u32 {
+        if self.family() == family::V4 {
+            AF_INET
+        } else {
+            AF_INET6
+        }
+    }
+
+    #[inline(always)]
     pub fn set_note(self, note: u32) {
         // SAFETY: the context is valid while the program runs, and tc programs may write this field.
         unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, note) }
@@ -165,7 +181,7 @@ impl Skb {
     /// A note from another network namespace says nothing about this one.
     #[inline(always)]
     pub fn clear_foreign_note(self) {
-        if (note::JUDGED - note::DETOUR..=note::PIECE | 0xff).contains(&self.note()) {
+        if (note::JUDGED - note::DETOUR..=note::FOR_POD).contains(&self.note()) {
             self.set_note(note::NONE);
         }
     }
@@ -366,16 +382,63 @@ impl Skb {
     /// mark would not do: firewall rules change it.
     #[inline(always)]
     pub fn socket_mark(self) -> u32 {
-        // SAFETY: the context is valid, and each socket pointer is checked before it is used.
+        // SAFETY: the pointer is not null, and the socket outlives the packet.
+        self.socket().map_or(0, |socket| unsafe { (*socket).mark })
+    }
+
+    /// The source address of the sending socket, if that is bound to this hook's device.
+    #[inline(always)]
+    pub fn bound_source(self) -> Option<Address> {
+        // SAFETY: the context is valid, and the socket pointer is checked before it is used.
         unsafe {
-            let socket = (*self.0).__bindgen_anon_2.sk;
-            let socket = if socket.is_null() {
-                return 0;
+            let socket = self.socket()?;
+            let word = |field: *const u32| field.read_volatile();
+            if word(&raw const (*socket).bound_dev_if) != self.ifindex() {
+                return None;
+            }
+            Some(if self.family() == family::V4 {
+                Address::from_v4(word(&raw const (*socket).src_ip4))
             } else {
-                helpers::bpf_sk_fullsock(socket)
-            };
-            if socket.is_null() { 0 } else { (*socket).mark }
+                bytemuck::must_cast([
+                    word(&raw const (*socket).src_ip6[0]),
+                    word(&raw const (*socket).src_ip6[1]),
+                    word(&raw const (*socket).src_ip6[2]),
+                    word(&raw const (*socket).src_ip6[3]),
+                ])
+            })
         }
+    }
+
+    #[inline(always)]
+    fn socket(self) -> Option<*mut bindings::bpf_sock> {
+        // SAFETY: the context is valid, and the first pointer is checked before it is used.
+        let socket = unsafe {
+            let socket = (*self.0).__bindgen_anon_2.sk;
+            if socket.is_null() {
+                return None;
+            }
+            helpers::bpf_sk_fullsock(socket)
+        };
+        (!socket.is_null()).then_some(socket)
+    }
+
+    /// Whether the node would forward a packet for `address`, which is then not its own.
+    #[inline(always)]
+    pub fn forwards_to(self, address: Address, buffer: &mut Buffer) -> bool {
+        const LEN: usize = size_of::<bindings::bpf_fib_lookup>();
+        buffer.clear();
+        let lookup = &mut buffer.words;
+        assert!(LEN <= size_of_val(lookup));
+        // The family is the first byte, the device the third word, and the destination starts at the ninth.
+        lookup[0] = u32::from_ne_bytes([self.address_family() as u8, 0, 0, 0]);
+        lookup[2] = self.ifindex();
+        [lookup[8], lookup[9], lookup[10], lookup[11]] = bytemuck::must_cast(address);
+        // SAFETY: the helper reads and writes `LEN` bytes of the buffer.
+        let status = unsafe {
+            helpers::bpf_fib_lookup(self.0.cast(), lookup.as_mut_ptr().cast(), LEN as i32, 0)
+        };
+        !(bindings::BPF_FIB_LKUP_RET_BLACKHOLE..=bindings::BPF_FIB_LKUP_RET_FWD_DISABLED)
+            .contains(&(status as u32))
     }
 
     /// `None` if the device is gone, which the kernel knows even when the agent is dead.
@@ -410,18 +473,16 @@ impl Skb {
         unsafe { helpers::bpf_redirect(ifindex, flags.into()) };
     }
 
-    /// Redirects, and leaves finding the next hop's Ethernet address to the kernel.
+    /// Redirects, and leaves finding the next hop's Ethernet address, or an unset next hop, to the kernel.
     #[inline(always)]
     pub fn redirect_to_neighbour(self, ifindex: u32, next_hop: Address) {
-        const AF_INET: u32 = 2;
-        const AF_INET6: u32 = 10;
+        if next_hop.is_unset() {
+            // SAFETY: with no length, the helper reads nothing.
+            unsafe { helpers::bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0) };
+            return;
+        }
         let [a, b, c, d] = bytemuck::cast::<Address, [u32; 4]>(next_hop);
-        let family = if self.family() == family::V4 {
-            AF_INET
-        } else {
-            AF_INET6
-        };
-        let mut neighbour = [family, a, b, c, d];
+        let mut neighbour = [self.address_family(), a, b, c, d];
         // SAFETY: `neighbour` has the layout and the 20 bytes of `struct bpf_redir_neigh`.
         unsafe { helpers::bpf_redirect_neigh(ifindex, neighbour.as_mut_ptr().cast(), 20, 0) };
     }

@@ -27,16 +27,25 @@ pub struct Ticket {
     expires: u64,
     /// One for each stamped packet that has not reached an uplink.
     uses: u64,
+    /// One of [`purpose`].
+    pub purpose: u64,
+}
+
+pub mod purpose {
+    pub const OPENING: u64 = 0;
     /// It may be the reply to an inbound datagram.
-    pub is_reply: u64,
+    pub const REPLY: u64 = 1;
+    /// It is for a virtual IP, and has the [true address](crate::direct) in its place.
+    pub const READDRESSED: u64 = 2;
 }
 
 /// Stamps the packet. `work.ticket` holds its origin.
 #[inline(never)]
-pub fn issue(skb: Skb, work: &mut Work, is_reply: bool) {
+pub fn issue(skb: Skb, work: &mut Work, purpose: u64) {
+    let is_journaled = work.route != 0 || purpose == purpose::READDRESSED;
     let ticket = &mut work.ticket;
     ticket.tuple = work.packet.tuple;
-    ticket.is_reply = is_reply.into();
+    ticket.purpose = purpose;
     ticket.expires = now() + LIFETIME;
     ticket.uses = 1;
     let number = number_of(ticket);
@@ -49,20 +58,20 @@ pub fn issue(skb: Skb, work: &mut Work, is_reply: bool) {
             if has_expired {
                 pending.uses = 0;
             }
-            pending.is_reply = ticket.is_reply;
+            pending.purpose = ticket.purpose;
             atomic::add(&mut pending.uses, 1);
             // Left to expire, or a steady sender would never be found blocked.
-            if is_waiting && !has_expired && work.route != 0 {
+            if is_waiting && !has_expired && is_journaled {
                 return;
             }
             pending.expires = ticket.expires;
-            if is_waiting && work.route != 0 {
+            if is_waiting && is_journaled {
                 journal::blocked(work);
             }
         }
         _ => drop(TICKETS.insert(number, ticket, 0)),
     }
-    if work.route != 0 {
+    if is_journaled {
         journal::waiting(work);
     }
 }
@@ -93,6 +102,26 @@ fn number_of(ticket: &Ticket) -> u32 {
         },
     );
     ((mixed.wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32).max(1)
+}
+
+#[inline(always)]
+pub fn is_readdressed(skb: Skb) -> bool {
+    entry(TICKETS.get_ptr_mut(skb.hash())).is_some_and(|it| it.purpose == purpose::READDRESSED)
+}
+
+/// For a pod's TCP segment that has no flow. If its SYN has a ticket, a proxy on the node took that,
+/// and no firewall.
+#[inline(never)]
+pub fn withdraw(work: &mut Work, generation: u32) {
+    work.ticket.tuple = work.packet.tuple;
+    work.ticket.origin.generation = generation;
+    let pending = entry(TICKETS.get_ptr_mut(number_of(&work.ticket)));
+    if let Some(pending) = pending.filter(|it| it.uses as i64 > 0 && is_same_flow(it, &work.ticket))
+    {
+        pending.uses = 0;
+        work.ticket = *pending;
+        journal::admitted(work);
+    }
 }
 
 /// Uses up the packet's ticket, if it has one, and copies it to `work.ticket`.

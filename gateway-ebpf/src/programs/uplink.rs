@@ -3,29 +3,21 @@
 use byway_ebpf::{
     flow::{Flow, delivery, generation, side},
     reason::Reason,
-    routing::{Prefix, Uplink, class, socket_use},
+    routing::{Uplink, class, socket_use},
 };
 
 use crate::{
-    carry, dns, flows, fragments, inbound,
-    maps::{OWN_SOCKETS, SOURCES, UPLINKS, entry},
+    carry, cilium, direct, dns, flows, fragments, inbound,
+    maps::{OWN_SOCKETS, UPLINKS, entry},
     packet::{self, Kind},
     ports, route,
+    sender::{self, Sender},
     skb::{Skb, note},
-    split, strays, ticket,
+    split, stamp, strays,
+    ticket::{self, purpose},
     verdict::{self, Hook, NEXT, Outcome, Stop},
     work::Work,
 };
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Sender {
-    /// `work.ticket` says which pod.
-    Pod,
-    UnidentifiedPod,
-    Host,
-    /// Passing through from another uplink, a tunnel's transport, or the agent's own.
-    Exempt,
-}
 
 /// The verdict for a carried packet that is too big for this device, or a piece of one.
 #[inline(always)]
@@ -82,7 +74,7 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
 
 /// Whether it is not the node's own packet, and would go on into this device though no route sends it here.
 #[inline(never)]
-fn trespasses(skb: Skb, work: &Work, found: Outcome) -> bool {
+fn trespasses(skb: Skb, work: &mut Work, found: Outcome) -> bool {
     let goes_on = match found {
         Ok(()) => flows::at(work.slot).is_some_and(|flow| flow.delivery == delivery::IN_PLACE),
         Err(stop) => stop == Stop::Pass,
@@ -92,13 +84,13 @@ fn trespasses(skb: Skb, work: &Work, found: Outcome) -> bool {
             .is_some_and(|it| *it == socket_use::FOR_POD)
     };
     // What comes from an uplink may be another node's pod, by way of a NodePort.
-    goes_on && (skb.ingress_ifindex() != 0 || may_be_from_pod(skb, work) || is_the_doors())
+    goes_on && (skb.ingress_ifindex() != 0 || sender::may_be_pod(skb, work) || is_the_doors())
 }
 
 /// For the node's own lookups. Pods' are answered at their own hook.
 #[inline(never)]
 fn answer_query(skb: Skb, work: &mut Work) -> Outcome {
-    if !dns::is_routed(skb, work) || identify(skb, work) != Sender::Host {
+    if !dns::is_routed(skb, work) || sender::identify(skb, work) != Sender::Host {
         return Err(Stop::Pass);
     }
     skb.describe_origin(
@@ -124,8 +116,10 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
     let known = flows::of_packet(work, side::STACK);
     let may_open = work.packet.may_open();
     let is_covered = may_open && route::covers(work, work.packet.tuple.destination);
-    let sender = if is_covered {
-        identify(skb, work)
+    // With virtual IPs, every uplink has flows.
+    let is_readdressed = may_open && work.device.has_flows != 0 && ticket::is_readdressed(skb);
+    let sender = if is_covered || is_readdressed {
+        sender::identify(skb, work)
     } else {
         Sender::Exempt
     };
@@ -142,13 +136,20 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
         flows::forget_ended(&work.packet);
     } else {
         flows::refuse_if_ended(&work.packet)?;
+        stamp::check(skb, work)?;
     }
-    let way = if sender == Sender::Exempt {
-        Err(Stop::Pass)
-    } else {
+    let way = if is_readdressed && sender == Sender::Pod {
+        stamp::note_port(work.ticket.tuple.destination_port);
+        direct::draft_flow(skb, work)
+    } else if is_covered && sender != Sender::Exempt {
         admit(skb, work, sender)
+    } else {
+        Err(Stop::Pass)
     };
-    if way != Err(Stop::Pass) || work.device.has_flows == 0 || !needs_another_port(skb, work) {
+    if way != Err(Stop::Pass)
+        || work.device.has_flows == 0
+        || !(needs_own_source(skb, work) || needs_another_port(skb, work))
+    {
         way?;
     }
     carry::open(skb, work)
@@ -159,69 +160,11 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
 fn drop_if_routed(skb: Skb, work: &mut Work, reason: Reason) -> Outcome {
     let is_routed =
         route::covers(work, work.packet.tuple.destination) && work.destination.captures_pods != 0;
-    Err(if is_routed && is_from_pod(skb) {
+    Err(if is_routed && sender::is_pod(skb, work) {
         reason.into()
     } else {
         Stop::Pass
     })
-}
-
-#[inline(always)]
-fn is_from_pod(skb: Skb) -> bool {
-    let arrived_by = skb.ingress_ifindex();
-    arrived_by != 0 && UPLINKS.get_ptr(arrived_by).is_none()
-}
-
-/// When the stack fragments an IPv6 packet anew, the fragments forget where it arrived.
-#[inline(always)]
-fn may_be_from_pod(skb: Skb, work: &Work) -> bool {
-    let is_refragmented = || skb.ingress_ifindex() == 0 && skb.socket_cookie() == 0;
-    is_from_pod(skb) || (work.packet.is_first_fragment && !work.packet.is_v4() && is_refragmented())
-}
-
-#[inline(never)]
-fn identify(skb: Skb, work: &mut Work) -> Sender {
-    if may_be_from_pod(skb, work) {
-        return if ticket::redeem(skb, work) {
-            Sender::Pod
-        } else {
-            Sender::UnidentifiedPod
-        };
-    }
-    // Tailscale and wg-quick mark their own sockets, to keep them out of their own tunnels.
-    let is_exempt = skb.ingress_ifindex() != 0
-        || skb.socket_mark() != 0
-        || OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
-        || is_wireguard(skb, work);
-    if is_exempt {
-        Sender::Exempt
-    } else {
-        Sender::Host
-    }
-}
-
-/// Known by its message type, three zero bytes, and its length or the empty half of its counter.
-#[inline(always)]
-fn is_wireguard(skb: Skb, work: &Work) -> bool {
-    let payload = work.packet.l4 + 8;
-    let mut words = [0u32; 4];
-    if work.packet.kind != Kind::Udp || skb.load(payload, &mut words).is_err() {
-        return false;
-    }
-    match (u32::from_le(words[0]), skb.len() - payload) {
-        (1, 148) | (2, 92) | (3, 64) => true,
-        (4, 32..) => words[3] == 0,
-        _ => false,
-    }
-}
-
-#[inline(always)]
-fn generation_of(work: &Work, sender: Sender) -> u32 {
-    match sender {
-        Sender::Pod => work.ticket.origin.generation,
-        Sender::Host => generation::HOST,
-        Sender::UnidentifiedPod | Sender::Exempt => generation::UNIDENTIFIED,
-    }
 }
 
 /// The masquerade may give a tuple to another sender while its flow is still here.
@@ -230,23 +173,21 @@ fn has_other_owner(flow: &Flow, work: &Work, sender: Sender) -> bool {
     match flow.origin.generation {
         _ if flow.delivery == delivery::IN_PLACE => false,
         generation::UNIDENTIFIED => !matches!(sender, Sender::Pod | Sender::UnidentifiedPod),
-        owner => owner != generation_of(work, sender),
+        owner => owner != sender.generation(work),
     }
 }
 
 /// Decides a new connection to a routed address. With `Ok`, `work.draft` is its flow.
 #[inline(never)]
 fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Outcome {
-    let may_be_reply =
-        work.packet.kind == Kind::Udp && (sender != Sender::Pod || work.ticket.is_reply != 0);
-    if (may_be_reply && inbound::is_reply(&work.packet.tuple)) || is_below_exit(skb, work) {
+    let may_be_reply = work.packet.kind == Kind::Udp
+        && (sender != Sender::Pod
+            || work.ticket.purpose == purpose::REPLY
+            || cilium::is_node_port_reply(skb));
+    if (may_be_reply && inbound::keeps_its_path(&work.packet.tuple)) || is_below_exit(skb, work) {
         return Err(Stop::Pass);
     }
-    let class = match sender {
-        Sender::Pod => class_of_ticket(work),
-        Sender::Host => class::HOST,
-        Sender::UnidentifiedPod | Sender::Exempt => class::UNIDENTIFIED,
-    };
+    let class = sender.class(skb, work);
     let way = route::choose(skb, work, class, sender == Sender::Pod);
     if way == Err(Stop::Pass) && sender == Sender::Pod {
         // The ticket is spent, so a device below this one must not judge the packet again.
@@ -257,29 +198,20 @@ fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Outcome {
     if goes_direct && work.device.is_last_resort != 0 {
         return Err(Stop::Pass);
     }
-    if !goes_direct
-        && sender == Sender::Pod
-        && ticket::has_same_destination(&work.ticket.tuple, &work.packet.tuple)
+    if goes_direct && sender != Sender::Host {
+        // The firewall has not seen the true address, which only the pod's hook can show it.
+        return Err(Reason::UnidentifiedPod.into());
+    }
+    if sender == Sender::Pod && ticket::has_same_destination(&work.ticket.tuple, &work.packet.tuple)
     {
         (work.draft.original, work.draft.origin) = (work.ticket.tuple, work.ticket.origin);
         ticket::remember_admission(work);
+        stamp::note_port(work.ticket.tuple.destination_port);
     } else {
-        let generation = generation_of(work, sender);
+        let generation = sender.generation(work);
         skb.describe_origin(&mut work.draft.origin, generation, work.packet.l3);
     }
     Ok(())
-}
-
-/// Looked up anew, since the ticket may be from the programs of the agent before this one.
-#[inline(always)]
-fn class_of_ticket(work: &mut Work) -> u32 {
-    let ticket = &work.ticket;
-    work.prefix = Prefix::host(
-        ticket.origin.ifindex,
-        ticket.tuple.family,
-        ticket.tuple.source,
-    );
-    entry(SOURCES.get_ptr_mut(&work.prefix)).map_or(class::UNIDENTIFIED, |source| source.class)
 }
 
 /// The flow whose translated packets look just like this one.
@@ -293,6 +225,30 @@ fn lookalike(work: &mut Work) -> Option<&'static mut Flow> {
 #[inline(always)]
 fn is_below_exit(skb: Skb, work: &mut Work) -> bool {
     lookalike(work).is_some_and(|flow| flow.exit_ifindex != skb.ifindex())
+}
+
+/// For what the agent sends into an exit. If the node's firewall has changed its source, as the AWS
+/// CNI's rule does, this drafts a flow that changes it back.
+#[inline(never)]
+fn needs_own_source(skb: Skb, work: &mut Work) -> bool {
+    if !work.packet.may_open() || OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_none() {
+        return false;
+    }
+    let Some(own) = skb.bound_source() else {
+        return false;
+    };
+    if own.is_unset() || own == work.packet.tuple.source {
+        return false;
+    }
+    draft_in_place(skb, work);
+    work.draft.translated.source = own;
+    true
+}
+
+#[inline(always)]
+fn draft_in_place(skb: Skb, work: &mut Work) {
+    route::start_draft(work, skb.ifindex(), delivery::IN_PLACE);
+    skb.describe_origin(&mut work.draft.origin, generation::HOST, work.packet.l3);
 }
 
 /// For what the node sends into an exit by its own routing. If a flow holds the same tuple, this
@@ -309,7 +265,6 @@ fn needs_another_port(skb: Skb, work: &mut Work) -> bool {
     if flow.exit_ifindex != skb.ifindex() || !work.packet.may_open() {
         return false;
     }
-    route::start_draft(work, skb.ifindex(), delivery::IN_PLACE);
-    skb.describe_origin(&mut work.draft.origin, generation::HOST, work.packet.l3);
+    draft_in_place(skb, work);
     true
 }

@@ -70,7 +70,11 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
     log(skb, &work.packet.tuple, Some(reason));
     // A packet that is too big is sent again, smaller.
     if matches!(hook, Hook::Pod | Hook::Uplink) && reason != Reason::TooBig {
-        journal::refused(skb, work, reason);
+        journal::refused(
+            work,
+            reason,
+            hook == Hook::Uplink && skb.ingress_ifindex() == 0,
+        );
     }
     let answer = match reason {
         Reason::ExitDown
@@ -86,6 +90,8 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         Reason::TooBig => Answer::TooBig,
         Reason::NoRoute => Answer::NoRoute,
         Reason::UnidentifiedPod
+        | Reason::UplinkUnhooked
+        | Reason::PodUnhooked
         | Reason::StrayFragment
         | Reason::DnsFlood
         | Reason::Malformed
@@ -108,6 +114,11 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
 #[inline(always)]
 pub fn send_back(skb: Skb, hook: Hook) {
     match hook {
+        // A netkit device runs its hook as the pod sends, before the packet has arrived anywhere.
+        Hook::Pod if skb.ingress_ifindex() == 0 => {
+            skb.set_note(note::FOR_POD);
+            skb.redirect(skb.ifindex(), BPF_F_INGRESS);
+        }
         Hook::Pod => skb.redirect_to_peer(skb.ifindex()),
         // Back in through the stack, which undoes its own translation.
         Hook::Uplink | Hook::ToPod => skb.redirect(skb.ifindex(), BPF_F_INGRESS),

@@ -43,6 +43,8 @@ pub struct Work {
     pub slot: u32,
     /// The packet was translated by the flow in `slot`.
     pub is_carried: bool,
+    /// The packet was given its virtual IP's true address.
+    pub is_readdressed: bool,
     /// `ticket` is the one that the packet came with.
     pub has_ticket: bool,
     /// For a too-big error.
@@ -62,7 +64,7 @@ impl Work {
         work.route = 0;
         work.now = now();
         work.slot = NO_SLOT;
-        (work.is_carried, work.has_ticket) = (false, false);
+        (work.is_carried, work.is_readdressed, work.has_ticket) = (false, false, false);
         work.packet.forget();
         Some(work)
     }

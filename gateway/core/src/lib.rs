@@ -1,6 +1,7 @@
 //! byway's decisions. Nothing here reads a file, a clock, the network or the kernel.
 
 pub mod access;
+pub mod cilium;
 pub mod config;
 pub mod door;
 pub mod exits;

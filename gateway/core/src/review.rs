@@ -54,6 +54,9 @@ impl<'a> Review<'a> {
         let Some(sender) = self.senders.get(&flow.origin.generation) else {
             return Ruling::End;
         };
+        if flow.is_direct() {
+            return Ruling::Keep;
+        }
         let dialled = flow.original.receiver();
         let protocol = Protocol::from_number(flow.original.protocol);
         let candidates = self.plan.candidates(dialled.ip()).iter();

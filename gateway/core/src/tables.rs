@@ -13,7 +13,7 @@ use std::{
 use byway_ebpf::{
     address::Address,
     dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern},
-    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, Source, Uplink, class},
+    routing::{Destination, Exit, ExitKey, Node, Prefix, Rule, RuleKey, Source, Uplink, class},
 };
 
 use ipnet::IpNet;
@@ -41,6 +41,8 @@ pub enum Write {
     Exit(ExitKey, Option<Exit>),
     NextHop(Prefix, Option<Address>),
     Uplink(u32, Option<Uplink>),
+    Node(Box<Node>),
+    MasqueradeAddress(Prefix, Option<Address>),
 }
 
 /// A pod's verified address.
@@ -56,6 +58,8 @@ pub struct Wanted<'a> {
     pub sources: &'a [PodSource],
     pub exits: &'a Exits,
     pub uplinks: &'a BTreeMap<u32, Uplink>,
+    pub node: &'a Node,
+    pub masquerade_addresses: &'a BTreeMap<Prefix, Address>,
 }
 
 /// A mirror of one set of maps, which start empty.
@@ -74,6 +78,8 @@ pub struct Tables {
     exits: Mirror<ExitKey, Exit>,
     next_hops: Mirror<Prefix, Address>,
     uplinks: Mirror<u32, Uplink>,
+    node: Option<Node>,
+    masquerade_addresses: Mirror<Prefix, Address>,
 }
 
 impl Tables {
@@ -145,8 +151,14 @@ impl Tables {
         let next_hops =
             (self.next_hops.follow(wanted.exits.next_hops.clone())).in_prefix_order(|key| key.bits);
         let uplinks = self.uplinks.follow(wanted.uplinks.clone());
+        let masquerade = (self.masquerade_addresses).follow(wanted.masquerade_addresses.clone());
 
         let mut writes = self.new_rules(known_groups, known_classes);
+        if self.node.replace(*wanted.node).as_ref() != Some(wanted.node) {
+            writes.push(Write::Node(Box::new(*wanted.node)));
+        }
+        writes.extend(masquerade.set(Write::MasqueradeAddress));
+        writes.extend(masquerade.deleted(Write::MasqueradeAddress));
         writes.extend(
             uplinks
                 .set(Write::Uplink)

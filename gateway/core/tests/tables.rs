@@ -67,7 +67,9 @@ impl Kernel {
             | Write::Answer(..)
             | Write::Exit(..)
             | Write::NextHop(..)
-            | Write::Uplink(..) => {}
+            | Write::Uplink(..)
+            | Write::Node(_)
+            | Write::MasqueradeAddress(..) => {}
         }
     }
 
@@ -147,6 +149,8 @@ impl World {
                 sources: &sources,
                 exits: &Exits::default(),
                 uplinks: &BTreeMap::new(),
+                node: &bytemuck::Zeroable::zeroed(),
+                masquerade_addresses: &BTreeMap::new(),
             },
             now,
         )

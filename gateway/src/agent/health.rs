@@ -84,6 +84,7 @@ impl Agent {
                     .to_owned(),
             );
         }
+        blockers.extend(self.bypass().map(|uplink| format!("pods' traffic can leave by {uplink} without ever leaving Open vSwitch, where byway cannot see it, so routed connections are dropped; with OVN-Kubernetes use its local gateway mode (routingViaHost), and with another CNI whose traffic does pass the node's stack, name the switch's own port with --uplink")));
         let is_meant_to_capture = |route: &Route| {
             route.team.is_none() && route.mode == Mode::Enforce && route.via != Via::Direct
         };
@@ -115,6 +116,9 @@ impl Agent {
         );
         problems.extend(self.destination_problems.iter().flatten().cloned());
         problems.extend(self.selector_problems());
+        if let Err(error) = &self.identities.security_identities {
+            problems.push(warning(format!("{error}, so what Cilium's L7 proxy dials for a pod is dropped if a route with `from` matches it; use a byway that knows this release of Cilium")));
+        }
         for team in &self.plan.over_budget {
             problems.push(warning(format!("the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, so what they match is refused; use fewer port ranges, or fewer routes that overlap")));
         }

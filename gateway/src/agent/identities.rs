@@ -17,6 +17,8 @@ use crate::{clock, state::StateDir};
 pub struct PodIdentities {
     pub known: Identities,
     pub attachments: Vec<Attachment>,
+    /// Cilium's, for each of [`sources`](Self::sources), if a route depends on the pod.
+    pub security_identities: Result<Vec<u32>, String>,
     stored: Identities,
     /// The last two ticks. A change of the network that came before the older one has been seen.
     ticks: [Option<i64>; 2],
@@ -29,6 +31,7 @@ impl PodIdentities {
             stored: known.clone(),
             known,
             attachments: Vec::new(),
+            security_identities: Ok(Vec::new()),
             ticks: [None; 2],
         }
     }

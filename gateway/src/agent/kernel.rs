@@ -1,15 +1,17 @@
 //! The loop's steps that fill the kernel's tables and keep the hooks on.
 
-use std::time::Duration;
+use std::{mem::replace, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
+    cilium,
     exits::{Exits, Surroundings},
     plan::{Inputs, Plan},
     tables::{Wanted, Write},
 };
 
 use super::{reconcile::Agent, topology::Topology};
+use crate::datapath;
 
 impl Agent {
     pub(super) fn compile(&mut self, now: Duration) {
@@ -62,7 +64,8 @@ impl Agent {
             &self.configuration.config,
         );
         self.identities.update(&self.topology, self.cluster.pods());
-        let (sources, uplinks) = (
+        self.read_security_identities();
+        let (mut sources, uplinks) = (
             self.identities.sources(&self.topology),
             self.topology.uplinks(
                 &self.configuration.config,
@@ -70,19 +73,36 @@ impl Agent {
             ),
         );
         self.share_rules(&sources);
+        let identities = self
+            .identities
+            .security_identities
+            .as_deref()
+            .unwrap_or_default();
+        sources.extend(cilium::proxy_sources(
+            &sources,
+            identities,
+            &self.configuration.routes,
+        ));
+        let node = self.topology.node(self.bypass().is_some());
         let writes = self.tables.advance(
             &Wanted {
                 plan: &self.plan,
                 sources: &sources,
                 exits: &self.exits,
                 uplinks: &uplinks,
+                node: &node,
+                masquerade_addresses: &self.topology.masquerade_addresses(),
             },
             now,
         );
         let may_end_flows = |write: &Write| {
             !matches!(
                 write,
-                Write::Rule(..) | Write::Pattern(..) | Write::Uplink(..)
+                Write::Rule(..)
+                    | Write::Pattern(..)
+                    | Write::Uplink(..)
+                    | Write::Node(_)
+                    | Write::MasqueradeAddress(..)
             )
         };
         if !self.is_in_force || writes.iter().any(may_end_flows) {
@@ -92,6 +112,27 @@ impl Agent {
         self.datapath.write(writes)?;
         self.due.tables = false;
         Ok(())
+    }
+
+    /// Returns whether they have changed, of which Cilium gives no sign.
+    pub(super) fn read_security_identities(&mut self) -> bool {
+        let mut routes = self.configuration.routes.iter();
+        let found = if routes.any(|route| route.from.tells_pods_apart()) {
+            let addresses = self.topology.owners.iter().map(|(address, _)| address);
+            datapath::security_identities(&self.datapath.pins, addresses)
+        } else {
+            Ok(Vec::new())
+        };
+        let found = found.map_err(|error| format!("{error:#}"));
+        replace(&mut self.identities.security_identities, found)
+            != self.identities.security_identities
+    }
+
+    /// See [`Topology::bypass`].
+    pub(super) fn bypass(&self) -> Option<&str> {
+        let node = self.cluster.view.node.as_ref();
+        let mode = node.and_then(|node| node.ovn_gateway_mode.as_deref());
+        self.topology.bypass(mode, &self.options.uplinks)
     }
 
     pub(super) async fn ensure_hooks(&mut self, now: Duration) -> Result<()> {

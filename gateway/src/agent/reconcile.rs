@@ -214,6 +214,7 @@ impl Agent {
             Event::Tick => {
                 self.ticks += 1;
                 self.identities.tick();
+                self.due.tables |= self.read_security_identities();
                 self.proxying.relay.ask_for_ledger();
                 self.due.chores = true;
                 self.due.tables |= self.exit_health.known.lapse(clock::now());

@@ -3,14 +3,19 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use anyhow::Result;
+use bytemuck::Zeroable;
 use byway_core::{
     config::Config,
     identity::Attachment,
     layout::{Layout, Role},
-    network::{Framing, Network, RELAY},
+    network::{Framing, LinkKind, Network, RELAY},
     ownership::{Claims, Owner, Owners},
 };
-use byway_ebpf::{flow::side, routing::Uplink};
+use byway_ebpf::{
+    address::{Address, family},
+    flow::side,
+    routing::{Node, Prefix, Uplink},
+};
 
 use crate::{
     datapath::{FlowTable, Inspector, Pins},
@@ -168,6 +173,51 @@ impl Topology {
             ))
         };
         self.layout.roles.iter().filter_map(uplink).collect()
+    }
+
+    /// The uplink by which pods' packets may leave without passing the node's stack. OVN-Kubernetes
+    /// says in `ovn_gateway_mode` whether they do, and an administrator by naming the switch's port.
+    pub fn bypass(&self, ovn_gateway_mode: Option<&str>, named_uplinks: &[String]) -> Option<&str> {
+        let mut named = named_uplinks
+            .iter()
+            .filter_map(|it| self.network.link_named(it));
+        let passes_the_stack = match ovn_gateway_mode {
+            Some(mode) => mode == "local",
+            None => named.any(|link| link.kind == LinkKind::OpenVswitch),
+        };
+        let uplink = self.layout.switched_uplink.filter(|_| !passes_the_stack);
+        uplink.map(|ifindex| self.name_of(ifindex))
+    }
+
+    pub fn node(&self, is_bypassed: bool) -> Node {
+        let mut links = self.network.links.values();
+        let mut node = Node {
+            is_bypassed: is_bypassed.into(),
+            has_netkit: links.any(|link| link.kind == LinkKind::Netkit).into(),
+            ..Node::zeroed()
+        };
+        let uplinks = self.layout.routed_uplinks(&self.network);
+        for (place, ifindex) in node.routed_uplinks.iter_mut().zip(uplinks) {
+            *place = ifindex;
+        }
+        node
+    }
+
+    /// Cilium may masquerade in a program that runs after ours.
+    pub fn masquerade_addresses(&self) -> BTreeMap<Prefix, Address> {
+        let mut addresses = BTreeMap::new();
+        if self.network.link_named("cilium_host").is_none() {
+            return addresses;
+        }
+        let uplinks = self.layout.routed_uplinks(&self.network).into_iter();
+        for link in uplinks.filter_map(|ifindex| self.network.links.get(&ifindex)) {
+            for address in link.addresses.iter().filter(|it| it.is_usable) {
+                let address = address.net.addr();
+                let key = Prefix::host(link.index, family::of(address), Address::default());
+                addresses.entry(key).or_insert(address.into());
+            }
+        }
+        addresses
     }
 
     /// An address of the node that `pod` can be sent to.

@@ -219,7 +219,7 @@ impl Control {
         self.run(command, flow.original.family)
     }
 
-    /// Sends an Ethernet frame out of an interface, or makes it arrive there.
+    /// Hands an Ethernet frame to the pod behind an interface, or makes it arrive there.
     pub fn deliver(&self, frame: &[u8], ifindex: u32, is_inbound: bool) -> Result<()> {
         let operation = if is_inbound {
             operation::RECEIVE

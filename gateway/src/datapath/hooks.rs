@@ -6,13 +6,16 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use byway_core::{layout::Role, network::Network};
+use byway_core::{
+    layout::Role,
+    network::{LinkKind, Network},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Pins,
-    programs::{FROM_NET, FROM_POD, Programs, TO_NET, TO_POD},
-    tcx,
+    programs::{FROM_NET, FROM_POD, NETKIT_IN, Programs, TO_NET, TO_POD},
+    tcx::{self, Point},
 };
 use crate::{
     net::{ClassicTc, Direction, HookPoint, Netlink, Position},
@@ -42,7 +45,7 @@ pub struct Hooks {
     /// The interfaces on which another classic filter holds the first place.
     pub outranked: BTreeSet<u32>,
     /// What the last pass found or put there, if it used tcx.
-    by_tcx: Vec<(HookPoint, &'static str)>,
+    by_tcx: Vec<(Point, &'static str)>,
     /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
     hooked: Option<BTreeSet<u32>>,
     /// In ticks, up to [`CNI_TICKS`].
@@ -80,7 +83,7 @@ impl Hooks {
         self.pod_ages
             .values_mut()
             .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
-        let is_in_place = |&(point, name): &(HookPoint, &str)| tcx::is_first(programs, point, name);
+        let is_in_place = |&(point, name): &(Point, &str)| tcx::is_first(programs, point, name);
         !self.failures.is_empty() || has_young_pods || !self.by_tcx.iter().all(is_in_place)
     }
 
@@ -118,17 +121,23 @@ impl Hooks {
             _ => None,
         };
         (self.failures, self.outranked) = Default::default();
-        let (wanted, mut gone) = (wanted_hooks(roles), Vec::new());
+        let is_netkit = |ifindex: u32| {
+            let link = network.links.get(&ifindex);
+            self.attach == Attach::Tcx && link.is_some_and(|link| link.kind == LinkKind::Netkit)
+        };
+        let (wanted, mut gone) = (wanted_hooks(roles, is_netkit), Vec::new());
         for &(point, name) in &wanted {
-            let outcome = match &mut classic {
-                Some(classic) => ensure_classic(classic, programs, point, name).await,
-                None => tcx::ensure(&self.pins, programs, point, name).map(|()| Position::First),
+            let outcome = match (&mut classic, point) {
+                (Some(classic), Point::Tc(point)) => {
+                    ensure_classic(classic, programs, point, name).await
+                }
+                _ => tcx::ensure(&self.pins, programs, point, name).map(|()| Position::First),
             };
             match outcome {
                 Ok(Position::First) => {}
-                Ok(Position::Later) => drop(self.outranked.insert(point.ifindex)),
-                Err(error) if is_gone(&error) => gone.push(point.ifindex),
-                Err(error) => drop(self.failures.insert(point.ifindex, format!("{error:#}"))),
+                Ok(Position::Later) => drop(self.outranked.insert(point.ifindex())),
+                Err(error) if is_gone(&error) => gone.push(point.ifindex()),
+                Err(error) => drop(self.failures.insert(point.ifindex(), format!("{error:#}"))),
             }
         }
         self.complete = roles
@@ -178,7 +187,10 @@ pub(super) fn is_gone(error: &anyhow::Error) -> bool {
 }
 
 /// Replies must have a way back before anything is carried, and tickets a reader before any is issued.
-fn wanted_hooks(roles: &BTreeMap<u32, Role>) -> Vec<(HookPoint, &'static str)> {
+fn wanted_hooks(
+    roles: &BTreeMap<u32, Role>,
+    is_netkit: impl Fn(u32) -> bool,
+) -> Vec<(Point, &'static str)> {
     let mut hooks = Vec::new();
     for (for_pods, direction, name) in [
         (false, Direction::Ingress, FROM_NET),
@@ -189,7 +201,14 @@ fn wanted_hooks(roles: &BTreeMap<u32, Role>) -> Vec<(HookPoint, &'static str)> {
         let interfaces = roles
             .iter()
             .filter(|(_, role)| (**role == Role::Pod) == for_pods);
-        hooks.extend(interfaces.map(|(&ifindex, _)| (HookPoint { ifindex, direction }, name)));
+        for (&ifindex, _) in interfaces {
+            let point = Point::Tc(HookPoint { ifindex, direction });
+            if name == FROM_POD && is_netkit(ifindex) {
+                hooks.extend([(point, NETKIT_IN), (Point::NetkitPeer(ifindex), name)]);
+            } else {
+                hooks.push((point, name));
+            }
+        }
     }
     hooks
 }

@@ -1,5 +1,6 @@
 //! The eBPF programs and their maps. This is the only module that uses aya.
 
+mod cilium;
 mod debug_log;
 mod examine;
 mod flow_table;
@@ -36,13 +37,14 @@ use byway_ebpf::{
     dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
     flow::slots_for,
     routing::{
-        Destination, Exit, ExitKey, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink,
+        Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink,
         socket_use,
     },
     settings::{ALL_PORTS, FIRST_PORT, Settings},
 };
 
 pub use self::{
+    cilium::security_identities,
     examine::{Occupant, occupants, try_loading},
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Attach, Hooks, remove_hooks},
@@ -87,7 +89,7 @@ pub struct Datapath {
     tcp_invitations: Hash<Prefix, TcpInvitation>,
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
-    pins: Pins,
+    pub pins: Pins,
     tables: Tables,
     counters: Hash<u64, RouteCounters>,
     /// The keys of `counters`, once they are known.
@@ -106,6 +108,8 @@ struct Tables {
     sources: Hash<Prefix, Source>,
     exits: Hash<ExitKey, Exit>,
     uplinks: Hash<u32, Uplink>,
+    node: Hash<u32, Node>,
+    masquerade_addresses: Hash<Prefix, Address>,
 }
 
 impl Datapath {
@@ -162,6 +166,8 @@ impl Datapath {
             sources: Hash::new(duplicate(&ebpf, "SOURCES")?)?,
             exits: Hash::new(duplicate(&ebpf, "EXITS")?)?,
             uplinks: Hash::new(duplicate(&ebpf, "UPLINKS")?)?,
+            node: Hash::new(duplicate(&ebpf, "NODE")?)?,
+            masquerade_addresses: Hash::new(duplicate(&ebpf, "MASQUERADE_ADDRESSES")?)?,
         };
         let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
         let knocks = Knocks::new(duplicate(&ebpf, "KNOCKS")?)?;
@@ -204,6 +210,10 @@ impl Datapath {
                 Write::Exit(key, value) => tables.exits.write(key, value),
                 Write::NextHop(key, value) => tables.next_hops.write(key, value),
                 Write::Uplink(key, value) => tables.uplinks.write(key, value),
+                Write::Node(ref value) => tables.node.write(0, Some(**value)),
+                Write::MasqueradeAddress(key, value) => {
+                    tables.masquerade_addresses.write(key, value)
+                }
             }
             .context("cannot write to the kernel's tables")?;
             self.backlog.pop_front();

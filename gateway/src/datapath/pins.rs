@@ -11,10 +11,12 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 15] = [
+pub const KEPT_MAPS: [&str; 17] = [
     "ROUTE_COUNTERS",
     "HOLDINGS",
     "DROPS",
+    "PROBES_SEEN",
+    "FLOW_PORTS",
     "TICKETS",
     "ADMISSIONS",
     "ENDED",

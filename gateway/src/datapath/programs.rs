@@ -21,6 +21,8 @@ use super::{
 
 pub const FROM_POD: &str = "byway_from_pod";
 pub const TO_POD: &str = "byway_to_pod";
+/// Loaded only for a node that has netkit devices.
+pub const NETKIT_IN: &str = "byway_netkit_in";
 pub const FROM_NET: &str = "byway_from_net";
 pub const TO_NET: &str = "byway_to_net";
 

@@ -10,10 +10,13 @@ use std::{
     path::Path,
 };
 
+use aya::maps::{MapInfo, MapType};
 use bytemuck::Pod;
 
+use super::tcx::Point;
 use crate::net::Direction;
 
+const MAP_LOOKUP_ELEM: i32 = 1;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
@@ -58,19 +61,20 @@ fn word(fd: impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
-fn attach_type(direction: Direction) -> u32 {
-    match direction {
-        Direction::Ingress => 46,
-        Direction::Egress => 47,
+fn attach_type(point: Point) -> u32 {
+    match point {
+        Point::Tc(point) if point.direction == Direction::Ingress => 46,
+        Point::Tc(_) => 47,
+        Point::NetkitPeer(_) => 55,
     }
 }
 
-/// The ids of the tcx programs on a hook, in the order in which they run.
-pub fn tcx_programs(ifindex: u32, direction: Direction) -> io::Result<Vec<u32>> {
+/// The ids of the tcx or netkit programs on a hook, in the order in which they run.
+pub fn tcx_programs(point: Point) -> io::Result<Vec<u32>> {
     let mut ids = [0u32; MAX_TCX_PROGRAMS];
     let words = [
-        ifindex,
-        attach_type(direction),
+        point.ifindex(),
+        attach_type(point),
         0,
         0,
         0,
@@ -83,17 +87,13 @@ pub fn tcx_programs(ifindex: u32, direction: Direction) -> io::Result<Vec<u32>> 
     Ok(ids.into_iter().take(attributes.0[6] as usize).collect())
 }
 
-/// A tcx link. Unless it is pinned, its program is detached when it is dropped.
+/// A tcx or netkit link. Unless it is pinned, its program is detached when it is dropped.
 pub struct Link(OwnedFd);
 
 impl Link {
-    pub fn attach_first(
-        program: BorrowedFd<'_>,
-        ifindex: u32,
-        direction: Direction,
-    ) -> io::Result<Self> {
+    pub fn attach_first(program: BorrowedFd<'_>, point: Point) -> io::Result<Self> {
         let mut attributes =
-            Attributes::new(&[word(program), ifindex, attach_type(direction), F_BEFORE]);
+            Attributes::new(&[word(program), point.ifindex(), attach_type(point), F_BEFORE]);
         // SAFETY: there is no pointer, and the call returns a descriptor that nothing else owns.
         unsafe { Ok(Self(OwnedFd::from_raw_fd(attributes.call(LINK_CREATE)?))) }
     }
@@ -137,6 +137,22 @@ impl Link {
     pub fn detach(&self) -> io::Result<()> {
         // SAFETY: there is no pointer.
         unsafe { Attributes::new(&[word(&self.0)]).call(LINK_DETACH) }.map(drop)
+    }
+}
+
+/// The value under `key` in another program's trie, whose values may have any size.
+pub fn look_up(map: BorrowedFd<'_>, info: &MapInfo, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    if !matches!(info.map_type(), Ok(MapType::LpmTrie)) || info.key_size() as usize != key.len() {
+        return Err(io::Error::other("its layout is not the known one"));
+    }
+    let mut value = vec![0; info.value_size() as usize];
+    let mut attributes = Attributes::new(&[word(map)])
+        .with_pointer(2, key.as_ptr())
+        .with_pointer(4, value.as_mut_ptr());
+    // SAFETY: both have the sizes that the map states, and a trie has one value for a key.
+    match unsafe { attributes.call(MAP_LOOKUP_ELEM) } {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(|_| Some(value)),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Hooks as pinned tcx links, on Linux 6.6 and later.
+//! Hooks as pinned tcx links, on Linux 6.6 and later, and as netkit's links, which work alike.
 
 use std::{fs, os::fd::AsFd, path::PathBuf};
 
@@ -12,19 +12,39 @@ use super::{
 };
 use crate::net::{Direction, HookPoint};
 
-pub fn is_supported() -> bool {
-    const LOOPBACK: u32 = 1;
-    sys::tcx_programs(LOOPBACK, Direction::Ingress).is_ok()
+#[derive(Clone, Copy)]
+pub enum Point {
+    Tc(HookPoint),
+    /// What the pod sends. The CNI's program there may redirect it past the node's end.
+    NetkitPeer(u32),
 }
 
-fn pin_path(pins: &Pins, point: HookPoint) -> PathBuf {
-    pins.links()
-        .join(format!("{}-{}", point.ifindex, point.direction))
+impl Point {
+    pub fn ifindex(self) -> u32 {
+        match self {
+            Self::Tc(HookPoint { ifindex, .. }) | Self::NetkitPeer(ifindex) => ifindex,
+        }
+    }
+}
+
+pub fn is_supported() -> bool {
+    const LOOPBACK: HookPoint = HookPoint {
+        ifindex: 1,
+        direction: Direction::Ingress,
+    };
+    sys::tcx_programs(Point::Tc(LOOPBACK)).is_ok()
+}
+
+fn pin_path(pins: &Pins, point: Point) -> PathBuf {
+    pins.links().join(match point {
+        Point::Tc(point) => format!("{}-{}", point.ifindex, point.direction),
+        Point::NetkitPeer(ifindex) => format!("{ifindex}-netkit"),
+    })
 }
 
 /// Only its pin holds a link, so one that is there is pinned.
-pub fn is_first(programs: &Programs, point: HookPoint, name: &str) -> bool {
-    let attached = sys::tcx_programs(point.ifindex, point.direction);
+pub fn is_first(programs: &Programs, point: Point, name: &str) -> bool {
+    let attached = sys::tcx_programs(point);
     attached.is_ok_and(|ids| ids.first().is_some_and(|id| programs.is_copy_of(name, *id)))
 }
 
@@ -32,13 +52,13 @@ pub fn is_first(programs: &Programs, point: HookPoint, name: &str) -> bool {
 pub fn ensure(
     pins: &Pins,
     programs: &mut Programs,
-    point: HookPoint,
+    point: Point,
     name: &'static str,
 ) -> Result<()> {
     if is_first(programs, point, name) {
         return Ok(());
     }
-    let attached = sys::tcx_programs(point.ifindex, point.direction)?;
+    let attached = sys::tcx_programs(point)?;
     let first = attached.first().copied();
     let path = pin_path(pins, point);
     let program = programs.other_than(name, &attached)?.fd.as_fd();
@@ -49,13 +69,18 @@ pub fn ensure(
     {
         return Ok(old.swap_program(program)?);
     }
-    let new = Link::attach_first(program, point.ifindex, point.direction)?;
+    let new = Link::attach_first(program, point)?;
     Pins::replace(&path, |path| new.pin(path))?;
     Ok(old.map_or(Ok(()), |old| old.detach())?)
 }
 
 pub fn occupants(pins: &Pins, point: HookPoint) -> Result<Vec<Occupant>> {
-    let ids = sys::tcx_programs(point.ifindex, point.direction)?;
+    let netkit = Point::NetkitPeer(point.ifindex);
+    let point = match point.direction {
+        Direction::Ingress if pin_path(pins, netkit).exists() => netkit,
+        _ => Point::Tc(point),
+    };
+    let ids = sys::tcx_programs(point)?;
     let link = Link::from_pin(&pin_path(pins, point));
     let ours = link.and_then(|it| it.attached_program()).ok().flatten();
     let occupant = |id| match ours == Some(id) {
@@ -65,7 +90,7 @@ pub fn occupants(pins: &Pins, point: HookPoint) -> Result<Vec<Occupant>> {
     Ok(ids.into_iter().map(occupant).collect())
 }
 
-pub fn remove_except(pins: &Pins, wanted: impl Iterator<Item = HookPoint>) -> Result<()> {
+pub fn remove_except(pins: &Pins, wanted: impl Iterator<Item = Point>) -> Result<()> {
     let wanted: std::collections::BTreeSet<PathBuf> =
         wanted.map(|point| pin_path(pins, point)).collect();
     for path in pins::entries(&pins.links())?
