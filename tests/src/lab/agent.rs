@@ -161,10 +161,11 @@ impl Byway {
         let index = self.node.index_of(&pod.interface);
         let addresses = pod.address.both();
         wait_until(&format!("{} is attached", pod.name()), || {
-            self.status().interfaces.iter().any(|found| {
-                (found.index, found.role.as_str()) == (index, "pod")
-                    && addresses.iter().all(|own| found.addresses.contains(own))
-            })
+            let mut hooked = self.status().interfaces;
+            // The pod may have a second interface, whose name starts with that of its first.
+            hooked.retain(|it| it.role == "pod" && it.name.starts_with(&pod.interface));
+            let is_known = |own| hooked.iter().any(|it| it.addresses.contains(own));
+            hooked.iter().any(|it| it.index == index) && addresses.iter().all(is_known)
         });
     }
 

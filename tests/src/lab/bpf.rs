@@ -14,10 +14,14 @@ use std::{
 use super::Host;
 
 // From linux/bpf.h.
+const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_GET_NEXT_KEY: u32 = 4;
+const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
+const LPM_TRIE: u32 = 11;
+const NO_PREALLOC: u32 = 1;
 
 pub struct PinnedMap {
     fd: OwnedFd,
@@ -26,6 +30,22 @@ pub struct PinnedMap {
 }
 
 impl PinnedMap {
+    pub fn new_trie(host: &Host, path: &Path, key_size: u32, value_size: u32) -> Self {
+        let name = CString::new(path.as_os_str().as_bytes()).expect("a path");
+        let mut shape = [LPM_TRIE, key_size, value_size, 1024, NO_PREALLOC];
+        // SAFETY: the first call returns a new descriptor, and the second only reads the string.
+        let pin = || unsafe {
+            let map = OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut shape)?);
+            let [name0, name1] = words(name.as_ptr());
+            bpf(
+                OBJ_PIN,
+                &mut [name0, name1, map.as_raw_fd().cast_unsigned()],
+            )
+        };
+        host.enter(pin).expect("a pinned trie");
+        Self::open(host, path)
+    }
+
     pub fn open(host: &Host, path: &Path) -> Self {
         let path = CString::new(path.as_os_str().as_bytes()).expect("a path");
         // SAFETY: the kernel only reads the string, and returns a new descriptor.

@@ -28,6 +28,7 @@ mod exit;
 mod follower;
 mod host;
 mod pod;
+mod pod_network;
 mod process;
 pub mod report;
 mod server;
@@ -54,7 +55,8 @@ pub use self::{
     exit::{Exit, ExitKind, KERNEL_WIREGUARD},
     follower::Follower,
     host::Host,
-    pod::{Pod, PodNetwork},
+    pod::Pod,
+    pod_network::{IpCache, PodNetwork},
     process::{Process, Worker, find_program, run, run_line},
     server::{Seen, Server},
     shown::all_that_shows,
@@ -68,6 +70,7 @@ pub struct Lab {
     pub internet: Host,
     pub dns: Dns,
     pod_network: PodNetwork,
+    _network_daemons: Vec<Process>,
     leaks: Counter,
     pods_made: AtomicU8,
     exits_made: AtomicU8,
@@ -109,12 +112,12 @@ impl Lab {
             }}",
             POD_NET.v4, POD_NET.v6
         ));
-        pod_network.prepare(&node);
         node.wait_for_link("eth0");
         internet.wait_for_link("node");
 
         Self {
             dns: Dns::start(&internet, (RESOLVER.v4, 53).into()),
+            _network_daemons: pod_network.prepare(&node, &internet),
             node,
             internet,
             pod_network,

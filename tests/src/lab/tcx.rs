@@ -28,6 +28,8 @@ const MOST_PROGRAMS: usize = 64;
 pub enum Direction {
     Ingress = 46,
     Egress = 47,
+    /// What a pod sends by its netkit device.
+    NetkitPeer = 55,
 }
 
 /// Both end the chain, as Cilium's programs do. Classic tc uses the same numbers.
@@ -42,6 +44,13 @@ pub enum Verdict {
 pub struct Attached {
     pub program: u32,
     pub link: u32,
+}
+
+pub(super) type Instruction = [u8; 8];
+
+pub(super) fn instruction(code: u8, to: u8, from: u8, offset: i16, value: i32) -> Instruction {
+    let ([a, b], [c, d, e, f]) = (offset.to_ne_bytes(), value.to_ne_bytes());
+    [code, from << 4 | to, a, b, c, d, e, f]
 }
 
 pub struct Hook {
@@ -61,18 +70,21 @@ impl Hook {
 
     /// Loads a program that always returns `verdict`, and puts it before all others.
     pub fn attach_first(&self, verdict: Verdict) -> OwnedFd {
-        let set_r0_and_exit = [
-            [0xb7, 0, 0, 0],
-            (verdict as u32).to_ne_bytes(),
-            [0x95, 0, 0, 0],
-            [0; 4],
-        ];
-        let ([code0, code1], [licence0, licence1]) =
-            (words(set_r0_and_exit.as_ptr()), words(c"MIT".as_ptr()));
-        let mut load = [PROG_TYPE_SCHED_CLS, 2, code0, code1, licence0, licence1];
+        let set_r0 = instruction(0xb7, 0, 0, 0, verdict as i32);
+        self.attach(&[set_r0, instruction(0x95, 0, 0, 0, 0)], F_BEFORE)
+    }
+
+    pub(super) fn attach_last(&self, code: &[Instruction]) {
+        self.attach(code, 0);
+    }
+
+    fn attach(&self, code: &[Instruction], flags: u32) -> OwnedFd {
+        let ([code0, code1], [licence0, licence1]) = (words(code.as_ptr()), words(c"MIT".as_ptr()));
+        let count = code.len() as u32;
+        let mut load = [PROG_TYPE_SCHED_CLS, count, code0, code1, licence0, licence1];
         // SAFETY: both pointers are to live data that the kernel only reads; it returns a new descriptor.
         let program = unsafe { OwnedFd::from_raw_fd(bpf(PROG_LOAD, &mut load).unwrap()) };
-        self.change(PROG_ATTACH, &program, F_BEFORE);
+        self.change(PROG_ATTACH, &program, flags);
         program
     }
 
@@ -80,9 +92,10 @@ impl Hook {
         self.change(PROG_DETACH, program, 0);
     }
 
-    /// Breaks the link of every program on the hook, as `bpftool link detach` does.
+    /// Breaks the link of every program on the hook that has one, as `bpftool link detach` does.
     pub fn detach_links(&self) {
-        for Attached { link, .. } in self.programs().unwrap() {
+        let links = self.programs().unwrap().into_iter().map(|it| it.link);
+        for link in links.filter(|link| *link != 0) {
             // SAFETY: neither command takes a pointer, and the first returns a new descriptor.
             unsafe {
                 let link = OwnedFd::from_raw_fd(bpf(LINK_GET_FD_BY_ID, &mut [link]).unwrap());

@@ -10,3 +10,4 @@ mod endings;
 mod guards;
 mod routing;
 mod scene;
+mod snat;

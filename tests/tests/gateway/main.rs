@@ -16,6 +16,7 @@ mod following;
 mod fragments;
 mod hooks;
 mod icmp_errors;
+mod missing_hooks;
 mod names;
 mod never_captured;
 mod other_kernels;

@@ -167,3 +167,18 @@ fn what_comes_by_an_interface_named_with_uplink_is_not_a_pods() {
         through(&scene.exit, &scene.pod, transport, to);
     }
 }
+
+#[test]
+fn an_overlays_own_packets_are_left_alone() {
+    let (scene, _server) = selecting(Ethernet, |_| "host: true".into());
+    for port in [4789, 8472, 6081] {
+        let sides = [&scene.lab.internet, &scene.exit.servers];
+        let _servers = sides.map(|host| Server::start(host, PUBLIC, port));
+        for family in Family::BOTH {
+            let to = PUBLIC.at(family, port);
+            direct(&scene.lab.node, Udp, to);
+            through(&scene.exit, &scene.lab.node, Tcp, to);
+            through(&scene.exit, &scene.pod, Udp, to);
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod scene;
 
 mod agent_down;
 mod answers;
+mod direct;
 mod exits;
 mod fixtures;
 mod freshness;

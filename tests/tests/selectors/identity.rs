@@ -47,47 +47,18 @@ fn a_first_connection_waits_for_the_pods_identity_and_then_takes_the_right_path(
     }
 }
 
-/// As libcni caches it for the container runtime.
-fn record_cni_result(scene: &Scene, pod: &Pod, interface: &str, object: &PodObject) {
-    let (namespace, name) = object.id.split_once('/').unwrap();
-    let Dual { v4, v6 } = pod.address;
-    let record = json!({
-        "kind": "cniCacheV1",
-        "containerId": name,
-        "config": "e30=",
-        "ifName": "eth0",
-        "networkName": "pods",
-        "cniArgs": [
-            ["IgnoreUnknown", "1"],
-            ["K8S_POD_NAMESPACE", namespace],
-            ["K8S_POD_NAME", name],
-            ["K8S_POD_INFRA_CONTAINER_ID", name],
-            ["K8S_POD_UID", object.uid],
-        ],
-        "result": {
-            "cniVersion": "1.0.0",
-            "interfaces": [{"name": interface}, {"name": "eth0", "sandbox": pod.netns_path()}],
-            "ips": [
-                {"interface": 1, "address": format!("{v4}/24"), "gateway": POD_GATEWAY.v4},
-                {"interface": 1, "address": format!("{v6}/64"), "gateway": POD_GATEWAY.v6},
-            ],
-        },
-    });
-    fs::create_dir_all(&scene.cni_results).unwrap();
-    let file = scene.cni_results.join(format!("pods-{name}-eth0"));
-    fs::write(file, record.to_string()).unwrap();
-}
-
 #[test]
 fn the_runtimes_record_names_a_pod_whose_address_is_not_in_the_api() {
     let mut scene = Scene::new(Bridged);
     scene.start(&for_git_pods());
     let [misplaced, selected, other] =
         ["git", "git", "web"].map(|app| (scene.lab.pod(), scene.schedule(&scene.blue, app)));
-    record_cni_result(&scene, &misplaced.0, "elsewhere", &misplaced.1);
+    let mut result = misplaced.0.cni_result();
+    result["interfaces"][0]["name"] = "elsewhere".into();
+    scene.record(&misplaced.1, result);
     fs::write(scene.cni_results.join("half-written"), r#"{"kind": "cni"#).unwrap();
     for (pod, object) in [&selected, &other] {
-        record_cni_result(&scene, pod, &pod.interface, object);
+        scene.record(object, pod.cni_result());
         scene.wait_for_identity(pod, object);
     }
     scene.assert_routed(&selected.0, PRIVATE);

@@ -6,6 +6,7 @@ mod support;
 
 mod cluster_ranges;
 mod identity;
+mod networks;
 mod pods;
 mod rollout;
 mod teams;

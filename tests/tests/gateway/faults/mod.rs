@@ -61,8 +61,6 @@ struct Run {
     cluster: Cluster,
     /// The pod that is recreated.
     fickle: Pod,
-    /// The first packets of connections that have gone direct.
-    leaked_openings: Counter,
     random: fastrand::Rng,
     slowest_repair: Duration,
     faults: u32,
@@ -125,13 +123,7 @@ impl Run {
         scene.byway.start();
         scene.byway.wait_for_pod(&scene.pod);
         scene.byway.wait_for_pod(&fickle);
-        let openings = [
-            format!("ip daddr {}", PRIVATE_NET.v4),
-            format!("ip6 daddr {}", PRIVATE_NET.v6),
-        ]
-        .map(|to| format!("{to} tcp flags syn; {to} udp dport {PORT}"));
         Self {
-            leaked_openings: Counter::new(&scene.lab.internet, &openings.join(";")),
             scene,
             cluster,
             fickle,
@@ -157,7 +149,6 @@ impl Run {
     fn undergo(&mut self, fault: Fault) {
         use Fault::*;
         println!("{fault:?}");
-        let leaked = (self.scene.lab.leaked(), self.leaked_openings.packets());
         let senders = [&self.scene.pod, &self.fickle];
         let loads = senders
             .into_iter()
@@ -186,14 +177,7 @@ impl Run {
         self.checked_bytes += loads.iter().map(Checked::bytes).sum::<u64>();
         self.faults += 1;
         drop(loads);
-        // Without its hook, a pod's open connections take the node's own routes.
-        match fault {
-            RemoveUplinkHooks => {}
-            RemovePodHooks => {
-                assert_eq!(self.leaked_openings.packets(), leaked.1)
-            }
-            _ => assert_eq!(self.scene.lab.leaked(), leaked.0),
-        }
+        self.scene.assert_no_leak();
     }
 
     fn cause(&mut self, fault: Fault) {

@@ -19,7 +19,15 @@ pub struct Capture(Socket);
 
 impl Capture {
     pub fn new(host: &Host, family: Family) -> Self {
-        let ether_type: u16 = if family == V4 { 0x0800 } else { 0x86dd };
+        Self::of_type(host, if family == V4 { 0x0800 } else { 0x86dd })
+    }
+
+    /// Also frames that hold no IP packet.
+    pub fn of_everything(host: &Host) -> Self {
+        Self::of_type(host, libc::ETH_P_ALL as u16)
+    }
+
+    fn of_type(host: &Host, ether_type: u16) -> Self {
         let protocol = Protocol::from(i32::from(ether_type.to_be()));
         let socket = host.enter(|| Socket::new(Domain::PACKET, Type::DGRAM, Some(protocol)));
         let socket = socket.unwrap();

@@ -1,10 +1,17 @@
 //! One API server for all cases, in a lab of its own. Each case has its own Node and namespaces.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    env,
+    net::{Ipv4Addr, TcpStream},
+    path::PathBuf,
+    process::Command,
+    sync::{Arc, Mutex},
+};
 
 use byway_tests::{
     http,
     kube::{Cluster, KUBECTL_PROXY},
+    vm,
 };
 
 use super::*;
@@ -13,12 +20,16 @@ use super::*;
 pub const SHARED_SPACE_SERVICES: &str = "100.71.0.0/16";
 pub const SHARED_SPACE_PODS: &str = "100.72.0.0/16";
 
+/// The two ends of the wire to a guest, which uses the API server of the test that booted it.
+const GUEST_LINK: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 8, 0, 1), Ipv4Addr::new(10, 8, 0, 2)];
+const KUBECONFIG: &str = "BYWAY_TEST_KUBECONFIG";
+
 static SHARED: Mutex<Option<Arc<ControlPlane>>> = Mutex::new(None);
 
 pub struct ControlPlane {
-    _proxy: Process,
-    pub cluster: Cluster,
-    pub lab: Lab,
+    pub kubeconfig: PathBuf,
+    /// `kubectl proxy`, the cluster and its lab. A guest has none.
+    own: Option<(Process, Cluster, Lab)>,
 }
 
 impl ControlPlane {
@@ -30,7 +41,11 @@ impl ControlPlane {
         Arc::clone(shared.get_or_insert_with(|| {
             // SAFETY: `stop` takes no argument, and is part of the program until it ends.
             assert_eq!(unsafe { libc::atexit(stop) }, 0);
-            Arc::new(Self::start())
+            Arc::new(if vm::is_guest() {
+                Self::join()
+            } else {
+                Self::start()
+            })
         }))
     }
 
@@ -38,9 +53,8 @@ impl ControlPlane {
         let lab = Lab::default();
         let cluster = Cluster::start(&lab);
         let api = Self {
-            _proxy: cluster.start_proxy(&[]),
-            cluster,
-            lab,
+            kubeconfig: cluster.kubeconfig(),
+            own: Some((cluster.start_proxy(&["--address=0.0.0.0"]), cluster, lab)),
         };
         api.apply(
             "/apis/networking.k8s.io/v1/servicecidrs/more",
@@ -57,6 +71,33 @@ impl ControlPlane {
             }),
         );
         api
+    }
+
+    fn join() -> Self {
+        let address = format!("ip address add {}/24 dev eth0", GUEST_LINK[1]);
+        for line in ["modprobe virtio_net", &address, "ip link set eth0 up"] {
+            run_line(line, |program| Command::new(program));
+        }
+        Self {
+            kubeconfig: env::var_os(KUBECONFIG).expect(KUBECONFIG).into(),
+            own: None,
+        }
+    }
+
+    pub fn rerun_test_on(&self, kernel: vm::Kernel) {
+        let (.., lab) = self.own.as_ref().expect("a guest boots no other");
+        let tap = vm::Tap::new(&lab.node, &format!("{}/24", GUEST_LINK[0]));
+        let path = self.kubeconfig.display().to_string();
+        vm::rerun_test(kernel, Some(&tap), &[(KUBECONFIG, &path)]);
+    }
+
+    /// To a port of the API server's host.
+    pub fn connect(&self, port: u16) -> TcpStream {
+        let connected = match &self.own {
+            Some((.., lab)) => lab.node.enter(|| TcpStream::connect(NODE.at(V4, port))),
+            None => TcpStream::connect((GUEST_LINK[0], port)),
+        };
+        connected.unwrap()
     }
 
     /// Creates the object at `path`, or makes it so.
@@ -102,7 +143,7 @@ impl ControlPlane {
 
     #[track_caller]
     fn ask(&self, request: &str, content_type: &str, body: &Value) -> Value {
-        let stream = http::connect(&self.lab.node, KUBECTL_PROXY).unwrap();
+        let stream = self.connect(KUBECTL_PROXY.port());
         let answer = http::send_as(stream, request, content_type, &body.to_string()).unwrap();
         assert!((200..210).contains(&answer.status), "{request}: {answer:?}");
         serde_json::from_str(&answer.body).unwrap()

@@ -12,6 +12,9 @@ mod configs;
 #[path = "../../gateway/support/connections.rs"]
 mod connections;
 #[allow(dead_code)]
+#[path = "../../gateway/support/load.rs"]
+pub mod load;
+#[allow(dead_code)]
 #[path = "../../gateway/support/packet.rs"]
 pub mod packet;
 #[allow(dead_code)]

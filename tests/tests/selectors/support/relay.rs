@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    sync::Arc,
     thread,
 };
 
@@ -14,13 +15,12 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn start(host: &Host, address: SocketAddr, api: &ControlPlane) -> Self {
+    pub fn start(host: &Host, address: SocketAddr, api: &Arc<ControlPlane>) -> Self {
         let listener = host.enter(|| TcpListener::bind(address)).unwrap();
-        let (server, mut open) = (api.lab.node.clone(), Vec::new());
+        let (api, mut open) = (Arc::clone(api), Vec::new());
         let worker = Worker::on_readable(listener, move |listener| {
             let (near, _) = listener.accept().unwrap();
-            let far = server.enter(|| TcpStream::connect((NODE.v4, 6443)));
-            let far = far.unwrap();
+            let far = api.connect(6443);
             pump(&near, &far);
             pump(&far, &near);
             open.push(ClosedOnDrop(near));

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use byway_tests::kube;
+use byway_tests::{kube, vm};
 
 use super::{relay::Relay, *};
 
@@ -52,7 +52,8 @@ pub struct PodObject {
 
 fn unique(prefix: &str) -> String {
     static MADE: AtomicU32 = AtomicU32::new(0);
-    format!("{prefix}{}", MADE.fetch_add(1, Ordering::Relaxed))
+    let place = if vm::is_guest() { "guest-" } else { "" };
+    format!("{place}{prefix}{}", MADE.fetch_add(1, Ordering::Relaxed))
 }
 
 impl Scene {
@@ -168,10 +169,11 @@ impl Scene {
     pub fn declare(&self, pod: &Pod, namespace: &str, app: &str) -> PodObject {
         let object = self.schedule(namespace, app);
         let now = run(Command::new("date").args(["-u", "+%FT%TZ"]), "");
+        let addresses = pod.reported_addresses();
         let status = json!({
             "phase": "Running",
-            "podIP": pod.address.v4,
-            "podIPs": pod.address.both().map(|ip| json!({"ip": ip})),
+            "podIP": addresses[0],
+            "podIPs": addresses.iter().map(|ip| json!({"ip": ip})).collect::<Value>(),
             "conditions": [{
                 "type": "PodReadyToStartContainers", "status": "True",
                 "lastTransitionTime": now.trim(),
@@ -180,6 +182,29 @@ impl Scene {
         let path = format!("{}/status", object.path);
         self.api.patch(&path, json!({"status": status}));
         object
+    }
+
+    /// Caches a CNI's `result` as libcni does for the container runtime.
+    pub fn record(&self, object: &PodObject, result: Value) {
+        let (namespace, name) = object.id.split_once('/').unwrap();
+        let record = json!({
+            "kind": "cniCacheV1",
+            "containerId": name,
+            "config": "e30=",
+            "ifName": "eth0",
+            "networkName": "pods",
+            "cniArgs": [
+                ["IgnoreUnknown", "1"],
+                ["K8S_POD_NAMESPACE", namespace],
+                ["K8S_POD_NAME", name],
+                ["K8S_POD_INFRA_CONTAINER_ID", name],
+                ["K8S_POD_UID", object.uid],
+            ],
+            "result": result,
+        });
+        fs::create_dir_all(&self.cni_results).unwrap();
+        let file = self.cni_results.join(format!("pods-{name}-eth0"));
+        fs::write(file, record.to_string()).unwrap();
     }
 
     /// A running pod that the agent has identified.
@@ -191,9 +216,17 @@ impl Scene {
         (pod, object)
     }
 
+    /// That of all the pod's interfaces.
     pub fn identity_of(&self, pod: &Pod) -> Option<String> {
-        let mut interfaces = self.byway.status().interfaces.into_iter();
-        interfaces.find(|found| found.name == pod.interface)?.pod
+        let mut own = self.byway.status().interfaces;
+        own.retain(|it| {
+            pod.address
+                .both()
+                .iter()
+                .any(|own| it.addresses.contains(own))
+        });
+        own.dedup_by_key(|it| it.pod.clone());
+        own.pop().filter(|_| own.is_empty())?.pod
     }
 
     #[track_caller]
@@ -245,10 +278,15 @@ impl Scene {
     /// `send` sends so many packets, and each is dropped for want of an identity.
     #[track_caller]
     pub fn assert_held<T>(&self, packets: u64, send: impl FnOnce() -> T) -> T {
-        let before = self.byway.drops("unidentified_pod");
+        self.assert_dropped("unidentified_pod", packets, send)
+    }
+
+    #[track_caller]
+    pub fn assert_dropped<T>(&self, reason: &str, packets: u64, send: impl FnOnce() -> T) -> T {
+        let before = self.byway.drops(reason);
         let sent = send();
-        wait_until("the packets are held back", || {
-            self.byway.drops("unidentified_pod") >= before + packets
+        wait_until(&format!("the packets are dropped as {reason}"), || {
+            self.byway.drops(reason) >= before + packets
         });
         sent
     }
@@ -274,7 +312,7 @@ pub fn for_git_pods() -> String {
 }
 
 fn write_kubeconfig(api: &ControlPlane, lab: &Lab) -> PathBuf {
-    let original = fs::read(api.cluster.kubeconfig()).unwrap();
+    let original = fs::read(&api.kubeconfig).unwrap();
     let mut kubeconfig: Value = serde_json::from_slice(&original).unwrap();
     let cluster = &mut kubeconfig["clusters"][0]["cluster"];
     cluster["server"] = format!("https://{API_SERVER}:6443").into();

@@ -1,0 +1,32 @@
+//! What is particular to Open vSwitch.
+
+use super::*;
+
+/// As in OVN-Kubernetes, an uplink is a port of the switch. The Node says whether pods use it directly.
+pub fn traffic_that_never_leaves_the_switch_is_dropped_and_reported(node: &Node) {
+    let Node {
+        scene, selected, ..
+    } = node;
+    let set_mode = |mode: &str| {
+        let config = json!({"default": {"mode": mode}}).to_string();
+        scene.patch_node(
+            json!({"metadata": {"annotations": {"k8s.ovn.org/l3-gateway-config": config}}}),
+        );
+    };
+    set_mode("shared");
+    scene.lab.node.wire("eth1", &scene.lab.internet, "node1");
+    scene.lab.node.run("ovs-vsctl add-port br-int eth1");
+    wait_until("the agent says why it is not ready", || {
+        let mut blockers = scene.byway.status().blockers.into_iter();
+        blockers.any(|it| it.contains("eth1") && it.contains("local gateway mode"))
+    });
+    assert!(!scene.byway.is_ready());
+    scene.assert_dropped("uplink_unhooked", 1, || {
+        knock(selected, Udp, PRIVATE.at(V4, 82))
+    });
+
+    set_mode("local");
+    wait_until("the agent is ready", || scene.byway.is_ready());
+    scene.assert_routed(selected, PRIVATE);
+    scene.assert_no_leak();
+}
