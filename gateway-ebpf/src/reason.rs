@@ -51,4 +51,5 @@ reasons! {
     ShareUsed "share_used" "The sender has its share of the flow table.",
     UplinkUnhooked "uplink_unhooked" "An uplink has no hook, so a new connection would go direct.",
     PodUnhooked "pod_unhooked" "The packet may be a flow's, and has passed no hook on its pod's interface.",
+    StaleConntrack "stale_conntrack" "The firewall let a SYN out by the conntrack entry of an earlier pod.",
 }

@@ -21,6 +21,8 @@ pub enum Answer {
     Refusal,
     TooBig,
     NoRoute,
+    /// To a SYN: a reset that acknowledges nothing. conntrack ends its entry, and the sender ignores it.
+    EndEntry,
 }
 
 /// Room for the parts of a packet that is being built or examined.
@@ -59,14 +61,19 @@ pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason
     }
     turn_round(skb, work)?;
     let (packet, l3) = (&work.packet, work.packet.l3);
-    if answer == Answer::Refusal && packet.kind == Kind::Tcp {
+    if matches!(answer, Answer::Refusal | Answer::EndEntry) && packet.kind == Kind::Tcp {
         let sequence = if packet.has_flag(tcp::ACK) {
             u32::from_be(packet.transport.ack)
         } else {
             0
         };
         let ack = packet.sequence_end(skb);
-        write_segment(skb, work, l3, [sequence, ack], RESET)
+        let flags = if answer == Answer::Refusal {
+            RESET
+        } else {
+            tcp::RST
+        };
+        write_segment(skb, work, l3, [sequence, ack], flags)
     } else {
         write_icmp_error(skb, work, answer)
     }
@@ -125,10 +132,10 @@ fn write_icmp_error(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Rea
         .ok_or(Reason::Malformed)?;
     skb.load_some(l3, quote, quote_len)?;
     let (message, code) = match (answer, is_v4) {
-        (Answer::Refusal, true) => (3, 3),
+        (Answer::Refusal | Answer::EndEntry, true) => (3, 3),
         (Answer::TooBig, true) => (3, 4),
         (Answer::NoRoute, true) => (3, 0),
-        (Answer::Refusal, false) => (1, 4),
+        (Answer::Refusal | Answer::EndEntry, false) => (1, 4),
         (Answer::TooBig, false) => (2, 0),
         (Answer::NoRoute, false) => (1, 0),
     };

@@ -13,6 +13,7 @@ mod beacon;
 mod carry;
 mod checksum;
 mod cilium;
+mod conntrack;
 mod control;
 mod detour;
 mod direct;

@@ -140,6 +140,7 @@ pub static FLOW_PORTS: Array<[u8; 256]> = Array::with_max_entries(256, 0);
 #[map]
 pub static TICKETS: LruHashMap<u32, Ticket> = LruHashMap::with_max_entries(8192, 0);
 /// Until when a pod may open flows to a destination and port without asking the firewall again.
+/// Under a tuple at an uplink, it has whose SYN left a [conntrack entry](crate::conntrack).
 #[map]
 pub static ADMISSIONS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(8192, 0);
 /// TCP flows that ended while their sender may still speak.

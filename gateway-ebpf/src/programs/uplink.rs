@@ -7,7 +7,7 @@ use byway_ebpf::{
 };
 
 use crate::{
-    carry, cilium, direct, dns, flows, fragments, inbound,
+    carry, cilium, conntrack, direct, dns, flows, fragments, inbound,
     maps::{OWN_SOCKETS, UPLINKS, entry},
     packet::{self, Kind},
     ports, route,
@@ -138,8 +138,11 @@ fn find_flow(skb: Skb, work: &mut Work) -> Outcome {
         flows::refuse_if_ended(&work.packet)?;
         stamp::check(skb, work)?;
     }
+    if work.packet.is_syn() && matches!(sender, Sender::Pod | Sender::UnidentifiedPod) {
+        conntrack::check_entry(work, sender.generation(work))?;
+    }
     let way = if is_readdressed && sender == Sender::Pod {
-        stamp::note_port(work.ticket.tuple.destination_port);
+        leave_the_stack(work);
         direct::draft_flow(skb, work)
     } else if is_covered && sender != Sender::Exempt {
         admit(skb, work, sender)
@@ -206,12 +209,19 @@ fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Outcome {
     {
         (work.draft.original, work.draft.origin) = (work.ticket.tuple, work.ticket.origin);
         ticket::remember_admission(work);
-        stamp::note_port(work.ticket.tuple.destination_port);
+        leave_the_stack(work);
     } else {
         let generation = sender.generation(work);
         skb.describe_origin(&mut work.draft.origin, generation, work.packet.l3);
     }
     Ok(())
+}
+
+/// For the first packet of a flow whose later ones go round the stack.
+#[inline(never)]
+fn leave_the_stack(work: &Work) {
+    stamp::note_port(work.ticket.tuple.destination_port);
+    conntrack::note_entry(work);
 }
 
 /// The flow whose translated packets look just like this one.

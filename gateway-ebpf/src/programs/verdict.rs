@@ -87,6 +87,7 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         | Reason::ShareUsed
         | Reason::NoFreePort
         | Reason::FlowGone => Answer::Refusal,
+        Reason::StaleConntrack => Answer::EndEntry,
         Reason::TooBig => Answer::TooBig,
         Reason::NoRoute => Answer::NoRoute,
         Reason::UnidentifiedPod

@@ -157,3 +157,33 @@ fn a_pod_that_configures_anothers_address_is_not_believed() {
     assert_eq!(arrived.packets(), 0);
     scene.assert_no_leak();
 }
+
+#[test]
+fn with_no_agent_a_new_pod_does_not_inherit_a_verdict_that_is_kept_in_conntrack() {
+    for is_allowed in [false, true] {
+        let mut scene = Scene::running(Ethernet);
+        let mut heir = scene.lab.unplugged_pod();
+        heir.address = scene.pod.address;
+        let rule = format!("iifname {} ct mark set 1 accept", scene.pod.interface);
+        let for_heir = if is_allowed { "accept" } else { REJECT };
+        for rule in ["ct mark 1 accept", &rule, for_heir] {
+            firewall(&scene.lab.node, "forward", PRIVATE, rule);
+        }
+        let dial = |pod: &Pod, family: Family| {
+            let socket = bind(pod, Type::STREAM, pod.address.at(family, 5000));
+            Connection::open(socket, PRIVATE.at(family, PORT))
+        };
+        let _open = Family::BOTH.map(|family| dial(&scene.pod, family).unwrap());
+        scene.byway.kill();
+        scene.pod.unplug();
+        heir.plug();
+        for family in Family::BOTH {
+            match dial(&heir, family) {
+                Ok(connection) if is_allowed => connection.echo(100).unwrap(),
+                outcome => assert!(!is_allowed && outcome.is_err_and(|it| is_refusal(&it))),
+            }
+        }
+        assert_eq!(scene.byway.drops("stale_conntrack"), 2);
+        scene.assert_no_leak();
+    }
+}
