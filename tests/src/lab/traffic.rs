@@ -8,7 +8,7 @@ use std::{
 
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::{Family, Host, PATIENCE, Seen, server::WHO};
+use super::{Family, Host, Seen, server::WHO, wait::patience};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -38,7 +38,7 @@ pub fn bind(host: &Host, kind: Type, address: SocketAddr) -> Socket {
 }
 
 impl Host {
-    /// A socket whose calls give up after [`PATIENCE`].
+    /// A socket whose calls give up after [`PATIENCE`](super::PATIENCE).
     pub fn socket(&self, family: Family, kind: Type, protocol: Option<Protocol>) -> Socket {
         let domain = match family {
             Family::V4 => Domain::IPV4,
@@ -46,8 +46,8 @@ impl Host {
         };
         let make = || {
             let socket = Socket::new(domain, kind, protocol)?;
-            socket.set_read_timeout(Some(PATIENCE))?;
-            socket.set_write_timeout(Some(PATIENCE))?;
+            socket.set_read_timeout(Some(patience()))?;
+            socket.set_write_timeout(Some(patience()))?;
             io::Result::Ok(socket)
         };
         self.enter(make).expect("a socket")

@@ -13,12 +13,20 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 /// An emulated processor is slower by more than this, above all in the verifier.
 const GUEST_SLOWDOWN: u32 = 10;
 
+/// [`PATIENCE`], by a guest's slower time if this is one.
+pub(super) fn patience() -> Duration {
+    PATIENCE * slowdown()
+}
+
+fn slowdown() -> u32 {
+    if vm::is_guest() { GUEST_SLOWDOWN } else { 1 }
+}
+
 /// Polls until `probe` gives a value, or until [`PATIENCE`] runs out. In a guest, time runs slower.
 pub fn eventually<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
-    let slowdown = if vm::is_guest() { GUEST_SLOWDOWN } else { 1 };
     loop {
-        let last_try = start.elapsed() > PATIENCE * slowdown;
+        let last_try = start.elapsed() > patience();
         let found = probe();
         if found.is_some() || last_try {
             return found;
@@ -26,7 +34,7 @@ pub fn eventually<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
         let pause = start.elapsed() / 4;
         thread::sleep(pause.clamp(
             Duration::from_millis(2),
-            Duration::from_millis(100) * slowdown,
+            Duration::from_millis(100) * slowdown(),
         ));
     }
 }
