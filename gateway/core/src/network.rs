@@ -49,6 +49,8 @@ pub struct Link {
     /// A veth's other end, if that is in another network namespace.
     pub peer: Option<Peer>,
     pub addresses: Vec<LinkAddress>,
+    /// Where a VXLAN device sends its own packets from.
+    pub local: Option<IpAddr>,
     /// Where a kernel tunnel sends its own packets.
     pub remote: Option<IpAddr>,
 }

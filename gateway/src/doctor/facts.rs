@@ -28,6 +28,8 @@ pub struct Facts {
     pub layout: Layout,
     /// The pod and Service ranges that the API server told the agent.
     pub cluster_ranges: Vec<IpNet>,
+    /// The addresses and pod ranges of its Node.
+    pub node_ranges: Vec<IpNet>,
     /// Those on which byway belongs. None while nothing is installed.
     pub hooks: Vec<Hook>,
     /// Each with the cause.

@@ -70,6 +70,7 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
         network,
         layout,
         cluster_ranges: view.ranges().collect(),
+        node_ranges: view.node.map(|node| node.ranges).unwrap_or_default(),
         hooks,
         unread: unread.0,
     }

@@ -161,7 +161,7 @@ fn link_of(message: LinkMessage) -> Link {
     link
 }
 
-pub(super) fn alt_names_of(properties: Vec<Prop>) -> Vec<String> {
+fn alt_names_of(properties: Vec<Prop>) -> Vec<String> {
     let name = |property| match property {
         Prop::AltIfName(name) => Some(name),
         _ => None,
@@ -182,11 +182,15 @@ fn add_detail(link: &mut Link, detail: LinkInfo) {
         }
         LinkInfo::Kind(_) => link.kind = LinkKind::Other,
         LinkInfo::Data(InfoData::Vxlan(settings)) => {
-            link.remote = settings.into_iter().find_map(|setting| match setting {
-                InfoVxlan::Group(remote) => Some(remote.into()),
-                InfoVxlan::Group6(remote) => Some(remote.into()),
-                _ => None,
-            });
+            for setting in settings {
+                match setting {
+                    InfoVxlan::Group(remote) => link.remote = Some(remote.into()),
+                    InfoVxlan::Group6(remote) => link.remote = Some(remote.into()),
+                    InfoVxlan::Local(local) => link.local = Some(local.into()),
+                    InfoVxlan::Local6(local) => link.local = Some(local.into()),
+                    _ => {}
+                }
+            }
         }
         _ => {}
     }

@@ -7,6 +7,7 @@ mod layout;
 mod mtu;
 mod ranges;
 mod system;
+mod tunnels;
 
 use std::net::IpAddr;
 
@@ -21,13 +22,14 @@ use crate::report::RouteLabel;
 type Check = fn(&Facts, &mut Notes);
 
 /// The agent's own problems come last, so that those which a check tells better are left out.
-const CHECKS: [(&str, Check); 10] = [
+const CHECKS: [(&str, Check); 11] = [
     ("kernel", system::kernel),
     ("capabilities", system::capabilities),
     ("bpffs", system::bpffs),
     ("cni", layout::check),
     ("hooks", hooks::check),
     ("mtu", mtu::check),
+    ("tunnels", tunnels::check),
     ("ranges", ranges::check),
     ("exits", exits::check),
     ("config", agent::configuration),

@@ -7,6 +7,7 @@ use byway_core::{
     network::{Framing, Link},
 };
 
+use super::tunnels::has_lowered_ciliums_mtu;
 use crate::{
     doctor::{facts::Facts, finding::Notes},
     text::some_of,
@@ -31,7 +32,10 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
     for tunnel in tunnels {
         let is_named_exit = facts.layout.roles.get(&tunnel.index) == Some(&Role::Exit);
         let is_taken = |mtu: &&u32| could_give(tunnel, **mtu) && !could_give(wire, **mtu);
-        let taken = pods.iter().find(is_taken);
+        let taken = pods
+            .iter()
+            .find(is_taken)
+            .filter(|_| !has_lowered_ciliums_mtu(facts, tunnel));
         if let Some(mtu) = taken.filter(|_| !carries_cluster(facts, tunnel)) {
             notes.warning(
                 format!(
@@ -70,7 +74,7 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
 }
 
 /// The uplink with the best default route.
-fn wire(facts: &Facts) -> Option<&Link> {
+pub fn wire(facts: &Facts) -> Option<&Link> {
     let defaults = facts.network.default_routes();
     let by_wire = defaults.filter_map(|route| {
         let link = (facts.links(Role::Uplink)).find(|link| link.index == route.ifindex)?;
@@ -85,7 +89,7 @@ fn has_address(link: &Link) -> bool {
 }
 
 /// Where other nodes' pods are reached by the tunnel, its MTU is the right one.
-fn carries_cluster(facts: &Facts, tunnel: &Link) -> bool {
+pub fn carries_cluster(facts: &Facts, tunnel: &Link) -> bool {
     let mut ranges = facts.labels.cluster.iter().chain(&facts.cluster_ranges);
     let routes = facts.network.routes.iter();
     let routes = routes.filter(|route| route.ifindex == tunnel.index);

@@ -46,6 +46,45 @@ fn an_mtu_that_the_cni_took_from_the_tunnel_is_told_from_an_overlays() {
 }
 
 #[test]
+fn the_setting_is_named_for_a_cni_that_takes_after_a_tunnel() {
+    let scene = Scene::new(Routed, WireGuard);
+    let node = &scene.lab.node;
+    let diagnosis = |commands: &str| {
+        node.ip(commands);
+        Diagnosis::of(&scene.byway)
+    };
+    diagnosis("link add cilium_host type veth peer name cilium_net")
+        .assert_is(&[])
+        .assert_says("skipped tunnels", "`MTU: 1500`");
+    diagnosis("link set cilium_host mtu 1280\nlink set pod2 mtu 1280").assert_is(&[(
+        "warning tunnels",
+        "Cilium has taken the MTU of exit0, 1280",
+        "`devices: eth0`",
+    )]);
+
+    let setting = "IP_AUTODETECTION_METHOD=kubernetes-internal-ip";
+    diagnosis("link delete cilium_host\nlink set pod2 mtu 1500")
+        .assert_says("ok tunnels", "no sign");
+    diagnosis("link add cali1 type veth peer name unused")
+        .assert_is(&[])
+        .assert_says("skipped tunnels", setting);
+    let vxlan =
+        |local| format!("link add vxlan.calico type vxlan id 4096 dstport 4789 local {local}");
+    // On an interface that is older than the tunnel, which is not Calico's default choice.
+    let older = NODE.sibling(77).v4;
+    node.ip(&format!("address add {older} dev lo"));
+    diagnosis(&vxlan(older)).assert_says("ok tunnels", "no sign");
+    node.ip("link delete vxlan.calico");
+    diagnosis(&vxlan(scene.exit.address.v4)).assert_is(&[(
+        "warning tunnels",
+        "Calico has taken the address of exit0",
+        setting,
+    )]);
+    diagnosis("link set exit0 down\nlink set exit0 name cni-exit0")
+        .assert_says("ok tunnels", "no sign");
+}
+
+#[test]
 fn overlapping_ranges_are_named_with_their_route() {
     let scene = Scene::new(Bridged, Ethernet).flags(&["--virtual-pool", "172.20.0.0/24"]);
     let node = scene.lab.node.clone();
