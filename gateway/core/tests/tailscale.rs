@@ -37,6 +37,14 @@ fn network(links: &[(&str, &str)]) -> Network {
     }
 }
 
+fn device_of<'a>(
+    status: &TailscaleStatus,
+    network: &'a Network,
+    last: Option<&str>,
+) -> Option<&'a str> {
+    status.device(network, last).map(|link| link.name.as_str())
+}
+
 #[test]
 fn only_a_state_that_needs_someone_is_trouble() {
     for (state, fix) in [
@@ -87,17 +95,20 @@ fn expiry_is_a_warning_for_two_weeks_and_then_trouble() {
 fn the_device_is_the_one_with_its_address() {
     let network = network(&[("tailscale0", "100.64.0.1/32"), ("ts1", "100.64.0.2/32")]);
     let mut status = status("Running", &["100.64.0.2"]);
-    assert_eq!(status.device(&network, Some("tailscale0")), Some("ts1"));
+    assert_eq!(
+        device_of(&status, &network, Some("tailscale0")),
+        Some("ts1")
+    );
     status.has_device = false;
-    assert_eq!(status.device(&network, None), None);
+    assert_eq!(device_of(&status, &network, None), None);
 }
 
 #[test]
 fn without_an_address_it_is_the_last_or_the_usual_one_unless_that_is_in_use() {
     let logged_out = status("NeedsLogin", &[]);
     let idle = network(&[("tailscale0", "fe80::1/64"), ("ts1", "fe80::2/64")]);
-    assert_eq!(logged_out.device(&idle, None), Some("tailscale0"));
-    assert_eq!(logged_out.device(&idle, Some("ts1")), Some("ts1"));
+    assert_eq!(device_of(&logged_out, &idle, None), Some("tailscale0"));
+    assert_eq!(device_of(&logged_out, &idle, Some("ts1")), Some("ts1"));
     let anothers = network(&[("tailscale0", "100.64.0.1/32")]);
-    assert_eq!(logged_out.device(&anothers, None), None);
+    assert_eq!(device_of(&logged_out, &anothers, None), None);
 }

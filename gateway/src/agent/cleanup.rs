@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use byway_core::network::RELAY;
+use byway_core::{
+    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE},
+    network::RELAY,
+};
 
 use crate::{
     datapath::{Control, FlowTable, Pins, remove_hooks},
@@ -40,6 +43,13 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
     reset_flows(pins);
     netlink.remove_pair(&network, RELAY).await?;
     net::loosen_only(&BTreeSet::new(), &network, &netlink, state).await?;
+    if let Some(device) = network.link_named(CHART_TAILSCALE_DEVICE)
+        && device.is_named(TAILSCALE_DEVICE)
+    {
+        netlink
+            .set_alt_name(device, TAILSCALE_DEVICE, false)
+            .await?;
+    }
     WireGuardLinks(netlink).keep_only(&BTreeSet::new()).await?;
     pins.remove_all()?;
     state.remove_all()

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use byway_core::{
+    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE},
     layout::Role,
     network::{LAST_RESORT_PAIR, RELAY},
     review::{Review, Ruling},
@@ -36,7 +37,7 @@ impl Agent {
         outcome.context("cannot end a flow that no route sends any more")
     }
 
-    /// The two things that byway may need of the node's own routing.
+    /// What byway may need of the node's own devices and routing.
     pub(super) async fn adjust_routing(&mut self) -> Result<()> {
         if !self.due.routing {
             return Ok(());
@@ -45,6 +46,15 @@ impl Agent {
         let Topology {
             layout, network, ..
         } = &self.topology;
+        if let Some(device) = network.link_named(CHART_TAILSCALE_DEVICE)
+            && network.link_named(TAILSCALE_DEVICE).is_none()
+        {
+            self.netlink
+                .set_alt_name(device, TAILSCALE_DEVICE, true)
+                .await?;
+            // Not every kernel announces that.
+            self.due.network = true;
+        }
         let exits = layout
             .roles
             .iter()

@@ -11,11 +11,17 @@ mod wireguard_links;
 use std::{fmt, io};
 
 use anyhow::{Context, Result};
+use byway_core::network::Link;
 use futures::StreamExt;
 use rtnetlink::{
     Handle,
-    packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
-    packet_route::{RouteNetlinkMessage, link::LinkMessage},
+    packet_core::{
+        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    },
+    packet_route::{
+        RouteNetlinkMessage,
+        link::{LinkAttribute, LinkMessage, Prop},
+    },
     sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE},
 };
 use tokio::io::{Interest, unix::AsyncFd};
@@ -76,6 +82,22 @@ impl Netlink {
         message.header.index = index;
         let removed = self.change(RouteNetlinkMessage::DelLink(message), 0).await;
         unless(&[libc::ENODEV], removed).with_context(|| format!("cannot remove {name}"))
+    }
+
+    pub async fn set_alt_name(&self, link: &Link, name: &str, is_wanted: bool) -> Result<()> {
+        let mut message = LinkMessage::default();
+        message.header.index = link.index;
+        let names = vec![Prop::AltIfName(name.to_owned())];
+        message.attributes.push(LinkAttribute::PropList(names));
+        let changed = if is_wanted {
+            self.change(RouteNetlinkMessage::NewLinkProp(message), NLM_F_CREATE)
+                .await
+        } else {
+            self.change(RouteNetlinkMessage::DelLinkProp(message), 0)
+                .await
+        };
+        unless(&[libc::ENODEV, libc::EEXIST, libc::ENOENT], changed)
+            .with_context(|| format!("cannot change the alternative name {name} of {}", link.name))
     }
 
     async fn request(

@@ -113,6 +113,9 @@ impl Release {
         let settings: Value = settings.parse().expect("JSON");
         assert_eq!(settings["CorpDNS"], false);
         assert_eq!(settings["NetfilterMode"], 0);
+        // Calico and Cilium go by the first name, and pass over one that starts with `cni`.
+        let link = node.run(&format!("ip -oneline link show dev {DEVICE}"));
+        assert!(link.contains(": cni-tailscale0: "), "{link}");
         let own = address_on(node).expect("the node's addresses");
         assert!(!self.scene.lets_tailnet_in(own));
     }
@@ -195,6 +198,12 @@ fn with_an_auth_key() {
 
     step("the exit is exclusive");
     assert!(!scene.lets_unselected_in());
+
+    step("`byway cleanup` takes the alternative name back");
+    let mut byway = byway;
+    byway.stop();
+    byway.cleanup();
+    assert!(!node.run("ip link").contains(&format!("altname {DEVICE}")));
 }
 
 /// The test writes the keys, as the controller would.

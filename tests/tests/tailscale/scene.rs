@@ -68,8 +68,11 @@ impl Scene {
         wait_until("the exit is up", || {
             let exit = tailnet_exit(byway);
             let addresses = json!(address.both());
+            // `/sys` knows no alternative names.
+            let link = || node.run(&format!("ip -oneline link show dev {DEVICE}"));
             (exit["up"] == true && exit["login"] == "Running")
-                && (exit["index"] == node.index_of(DEVICE) && exit["addresses"] == addresses)
+                && link().starts_with(&format!("{}: ", exit["index"]))
+                && exit["addresses"] == addresses
         });
         wait_until("the node reaches the peer", || {
             gets_through(node, self.peer(Family::V4))

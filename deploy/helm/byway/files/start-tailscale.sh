@@ -8,7 +8,7 @@ trap 'exit 0' TERM
 rm -f "$TS_STATE_DIR/standing-by"
 seconds_left=0
 while :; do
-  if grep -q '^ *tailscale0:' /proc/net/dev; then
+  if grep -Eq '^ *(cni-)?tailscale0:' /proc/net/dev; then
     [ "$seconds_left" -gt 0 ] || echo "This node has a tailscale0 already, which byway will use. Standing by."
     touch "$TS_STATE_DIR/standing-by"
     seconds_left=60
@@ -44,4 +44,7 @@ if [ -n "${KEY_FILE-}" ]; then
   while sleep 2; do write_config || true; done &
 fi
 
+# Under its usual name, Calico would take the device's address for the node's, and Cilium its MTU for the pods'.
+# Both pass over this one, and byway's agent adds tailscale0 as an alternative name.
+export TS_TAILSCALED_EXTRA_ARGS="--tun=cni-tailscale0 ${TS_TAILSCALED_EXTRA_ARGS-}"
 exec containerboot

@@ -17,7 +17,7 @@ use ipnet::IpNet;
 pub use self::{
     health::{Facts, Health, Testimony, Witness},
     pulse::{PATIENCE, Pulse},
-    tailscale::TailscaleStatus,
+    tailscale::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus},
 };
 use crate::{
     config::{self, Config},

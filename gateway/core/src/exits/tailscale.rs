@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use super::{Facts, Testimony};
 use crate::network::{Link, Network, is_link_local};
 
-const USUAL_DEVICE: &str = "tailscale0";
+pub const TAILSCALE_DEVICE: &str = "tailscale0";
+/// Calico and Cilium pass over a device whose name starts with `cni`. The agent gives it the usual
+/// name as an alternative one.
+pub const CHART_TAILSCALE_DEVICE: &str = "cni-tailscale0";
 const DAY: i64 = 24 * 60 * 60;
 const NOTICE: i64 = 14 * DAY;
 /// Any other word is not repeated, since it would be stored, shown and used as a metric's label.
@@ -35,16 +38,20 @@ pub struct TailscaleStatus {
 impl TailscaleStatus {
     /// tailscaled does not name its device, so that is known by its addresses. While it has none, it
     /// is taken to be the `last` one, or the usual one, unless something else has addresses there.
-    pub fn device<'a>(&self, network: &'a Network, last: Option<&str>) -> Option<&'a str> {
+    pub fn device<'a>(&self, network: &'a Network, last: Option<&str>) -> Option<&'a Link> {
         if !self.has_device {
             return None;
         }
         let is_own = |link: &&Link| addresses_of(link).any(|it| self.addresses.contains(&it));
-        let link = network.links.values().find(is_own).or_else(|| {
-            let guess = network.link_named(last.unwrap_or(USUAL_DEVICE));
+        network.links.values().find(is_own).or_else(|| {
+            let usual = || {
+                [TAILSCALE_DEVICE, CHART_TAILSCALE_DEVICE]
+                    .into_iter()
+                    .find_map(|it| network.link_named(it))
+            };
+            let guess = last.map_or_else(usual, |name| network.link_named(name));
             guess.filter(|link| addresses_of(link).next().is_none())
-        });
-        link.map(|link| link.name.as_str())
+        })
     }
 
     /// A tailscaled that is starting, or cannot reach its coordination server, is no trouble: its

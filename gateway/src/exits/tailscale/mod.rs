@@ -5,7 +5,10 @@ mod local_api;
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
-use byway_core::exits::{TailscaleStatus, Testimony, Witness};
+use byway_core::{
+    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus, Testimony, Witness},
+    network::Link,
+};
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
@@ -26,7 +29,7 @@ struct Daemon {
     socket: PathBuf,
     /// `None` while it does not answer.
     status: Option<TailscaleStatus>,
-    device: Option<String>,
+    device: Option<Link>,
     last_device: Option<String>,
     looks_left: u8,
 }
@@ -71,7 +74,12 @@ pub async fn watch(context: &Context) {
 }
 
 fn testimony_on(device: &str, daemons: &[Daemon]) -> Testimony {
-    let mut owners = (daemons.iter()).filter(|daemon| daemon.device.as_deref() == Some(device));
+    // The chart's device may have been seen before it had its alternative name.
+    let is_meant = |link: &Link| {
+        link.is_named(device) || (link.name == CHART_TAILSCALE_DEVICE && device == TAILSCALE_DEVICE)
+    };
+    let is_owner = |daemon: &&Daemon| daemon.device.as_ref().is_some_and(is_meant);
+    let mut owners = daemons.iter().filter(is_owner);
     let status = owners.find_map(|daemon| daemon.status.as_ref());
     let now = clock::unix_seconds().cast_signed();
     status.map(|it| it.testimony(now)).unwrap_or_default()
@@ -98,8 +106,8 @@ impl Daemon {
         if let Some(status) = &self.status {
             let network = Netlink::connect()?.network().await?;
             let device = status.device(&network, self.last_device.as_deref());
-            self.device = device.map(str::to_owned);
-            self.last_device = self.device.clone().or(self.last_device.take());
+            self.device = device.cloned();
+            self.last_device = device.map(|it| it.name.clone()).or(self.last_device.take());
         }
         Ok(())
     }

@@ -91,7 +91,7 @@ impl Live<'_> {
             )));
         };
         let mut exits = self.definitions.exits.iter();
-        let barred = exits.find(|(_, exit)| exit.exclusive && exit.interface == link.name);
+        let barred = exits.find(|(_, exit)| exit.exclusive && link.is_named(&exit.interface));
         Ok(barred.filter(|_| !it.source.host).map(|(name, _)| {
             format!("the node's own routing leads into exit {name}, which is exclusive")
         }))
