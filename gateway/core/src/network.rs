@@ -49,6 +49,8 @@ pub struct Link {
     /// A veth's other end, if that is in another network namespace.
     pub peer: Option<Peer>,
     pub addresses: Vec<LinkAddress>,
+    /// The `Address` of a `wireguard:` exit. It is the node's only inside the tunnel.
+    pub tunnel_addresses: Vec<IpAddr>,
     /// Where a VXLAN device sends its own packets from.
     pub local: Option<IpAddr>,
     /// Where a kernel tunnel sends its own packets.
@@ -106,6 +108,12 @@ impl Link {
     /// By its name or an alternative name. No two links share either.
     pub fn is_named(&self, name: &str) -> bool {
         self.name == name || self.alt_names.iter().any(|it| it == name)
+    }
+
+    /// What it may send from as an exit, best first.
+    pub fn source_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let usable = self.addresses.iter().filter(|address| address.is_usable);
+        (self.tunnel_addresses.iter().copied()).chain(usable.map(|address| address.net.addr()))
     }
 }
 

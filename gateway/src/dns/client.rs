@@ -4,8 +4,8 @@
 
 use std::{
     fs,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::AsFd,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
 
@@ -16,10 +16,11 @@ use hickory_proto::{
     op::{Edns, Message, MessageType, Query, ResponseCode},
     rr::{Name, RData, RecordType},
 };
+use socket2::{Domain, Socket, Type};
 use tokio::{net::UdpSocket, time::timeout};
 
 use super::{Question, Response, tcp};
-use crate::datapath::OwnSockets;
+use crate::{datapath::OwnSockets, net};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 2;
@@ -137,18 +138,17 @@ impl Resolver {
         }
     }
 
-    fn interface(&self) -> Option<&[u8]> {
-        self.upstream.interface.as_ref().map(String::as_bytes)
+    async fn bind(&self, socket: BorrowedFd<'_>, server: SocketAddr) -> Result<()> {
+        if let Some(interface) = &self.upstream.interface {
+            net::bind_to_exit(socket, interface, server.ip()).await?;
+        }
+        Ok(())
     }
 
     async fn over_udp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
-        let any: IpAddr = if server.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
-        let socket = UdpSocket::bind((any, 0)).await?;
-        socket.bind_device(self.interface())?;
+        let socket = Socket::new(Domain::for_address(server), Type::DGRAM.nonblocking(), None)?;
+        self.bind(socket.as_fd(), server).await?;
+        let socket = UdpSocket::from_std(socket.into())?;
         self.own_sockets.add(socket.as_fd())?;
         socket.connect(server).await?;
         socket.send(&query.to_vec()?).await?;
@@ -163,7 +163,7 @@ impl Resolver {
 
     async fn over_tcp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
         let socket = tcp::socket_for(server.ip())?;
-        socket.bind_device(self.interface())?;
+        self.bind(socket.as_fd(), server).await?;
         self.own_sockets.add(socket.as_fd())?;
         let mut stream = socket.connect(server).await?;
         tcp::write_message(&mut stream, &query.to_vec()?).await?;

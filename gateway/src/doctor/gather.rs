@@ -7,7 +7,7 @@ use byway_core::{
     config::{self, Config},
     exits::{Exits, Health, Surroundings},
     layout::{Layout, Role},
-    network::Network,
+    network::{Link, Network},
     problem::Problem,
 };
 use rustix::{fs::Access, io::Errno};
@@ -181,12 +181,11 @@ fn exits_by_device(config: Config, network: &Network) -> Vec<Exit> {
     Exits::judge(&config, &mut health, &around);
     let exit = |(name, exit): (String, config::Exit)| {
         let link = network.link_named(&exit.interface).into_iter();
-        let usable = link.flat_map(|it| &it.addresses).filter(|it| it.is_usable);
         Exit {
             state: match health.why_down(&name) {
                 _ if exit.proxy.is_some() || exit.wireguard.is_some() => ExitState::Untried,
                 Some(why) => ExitState::Down(why.to_owned()),
-                None => ExitState::Up(usable.map(|it| it.net.addr()).collect()),
+                None => ExitState::Up(link.flat_map(Link::source_addresses).collect()),
             },
             name,
             place: exit.place,

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::Context;
-use crate::clock;
+use crate::{clock, net};
 
 /// The loop forgets an exit that is edited, and this task may not see an edit that is undone at once.
 const REMINDER: Duration = Duration::from_secs(5);
@@ -96,16 +96,17 @@ fn unanswered(error: io::Error) -> Failure {
     Failure::Unanswered(error.to_string())
 }
 
-fn through(
+async fn through(
     context: &Context,
     interface: &str,
+    peer: IpAddr,
     made: io::Result<Socket>,
 ) -> Result<Socket, Failure> {
     let socket = made.map_err(Failure::NoSocket)?;
     socket.set_nonblocking(true).map_err(Failure::NoSocket)?;
     let noted = context.own_sockets.add(socket.as_fd());
     noted.map_err(|error| Failure::NoSocket(io::Error::other(error)))?;
-    let bound = socket.bind_device(Some(interface.as_bytes()));
+    let bound = net::bind_to_exit(socket.as_fd(), interface, peer).await;
     bound.map(|()| socket).map_err(unanswered)
 }
 
@@ -117,7 +118,8 @@ async fn connect(context: &Context, interface: &str, server: SocketAddr) -> Resu
         socket.set_linger(Some(Duration::ZERO))?;
         Ok(socket)
     });
-    let socket = TcpSocket::from_std_stream(through(context, interface, made)?.into());
+    let socket = through(context, interface, server.ip(), made).await?;
+    let socket = TcpSocket::from_std_stream(socket.into());
     socket.connect(server).await.map(drop).map_err(unanswered)
 }
 
@@ -127,11 +129,8 @@ async fn ping(context: &Context, interface: &str, address: IpAddr) -> Result<(),
         IpAddr::V6(_) => (Domain::IPV6, Protocol::ICMPV6, 128, 129),
     };
     let open = |kind: Type| Socket::new(domain, kind, Some(protocol));
-    let socket = through(
-        context,
-        interface,
-        open(Type::DGRAM).or_else(|_| open(Type::RAW)),
-    )?;
+    let made = open(Type::DGRAM).or_else(|_| open(Type::RAW));
+    let socket = through(context, interface, address, made).await?;
     let socket = UdpSocket::from_std(socket.into()).map_err(Failure::NoSocket)?;
 
     let token: [u8; 16] = rand::random();

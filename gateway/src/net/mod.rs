@@ -1,6 +1,8 @@
 //! The node's network, by netlink. This is the only module that uses rtnetlink.
 
 mod classic_tc;
+mod exit_socket;
+mod ip_rules;
 mod last_resort;
 mod own_pair;
 mod rp_filter;
@@ -28,6 +30,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 pub use self::{
     classic_tc::{ClassicTc, Position},
+    exit_socket::bind_to_exit,
     last_resort::LastResort,
     rp_filter::loosen_only,
     wireguard_links::{WireGuardLink, WireGuardLinks},

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
-use byway_core::network::{
-    Framing, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer, is_link_local,
+use byway_core::{
+    network::{Framing, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer, is_link_local},
+    wireguard::is_device_name,
 };
 use ipnet::IpNet;
 use rtnetlink::packet_route::{
@@ -45,9 +46,21 @@ impl Netlink {
                 .entry(ifindex)
                 .and_modify(|link| link.addresses.push(address));
         }
-        for message in self.routes().await?.iter().filter(|message| {
-            ![last_resort::TABLE, wireguard_links::TABLE].contains(&table_of(message))
-        }) {
+        if network.links.values().any(|it| is_device_name(&it.name)) {
+            // After the links' own addresses, which a device loses only once it has these.
+            let found = self.tunnel_addresses().await;
+            let mut found = found.context("cannot list the ip rules")?;
+            for link in network.links.values_mut() {
+                link.tunnel_addresses = found.remove(&link.name).unwrap_or_default();
+            }
+        }
+        let own_tables = [last_resort::TABLE, wireguard_links::TABLE];
+        for message in self
+            .routes()
+            .await?
+            .iter()
+            .filter(|message| !own_tables.contains(&table_of(message)))
+        {
             network.routes.extend(routes_of(message));
             let is_dead_end = matches!(
                 message.header.kind,

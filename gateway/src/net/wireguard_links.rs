@@ -1,32 +1,47 @@
 //! The links of `wireguard:` exits, which add nothing to the node's own routing.
 //!
+//! A link does not get the tunnel's `Address`. That may also be a pod's or a neighbour's, and Calico
+//! and Cilium would take a link that has one for the node's own. An ip rule makes the address local
+//! for what arrives by the link, and is also where the rest of byway reads it.
+//!
 //! A socket that is bound to a device needs no route in IPv4. In IPv6 it does, so each link has one
 //! in a table that only such sockets consult.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io,
-    net::{IpAddr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use byway_core::wireguard::is_device_name;
+use ipnet::IpNet;
 use rtnetlink::{
     LinkUnspec, LinkWireguard, RouteMessageBuilder,
     packet_core::{NLM_F_CREATE, NLM_F_EXCL},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
-        address::{AddressAttribute, AddressFlags, AddressMessage},
+        address::{AddressAttribute, AddressMessage, AddressScope},
         link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
-        rule::{RuleAction, RuleAttribute, RuleMessage},
+        route::{RouteScope, RouteType},
     },
 };
 
-use super::{NO_IPV6, Netlink, unless};
+use super::{
+    NO_IPV6, Netlink, exit_socket,
+    ip_rules::{Action, IpRule},
+    unless,
+};
 
 pub(super) const TABLE: u32 = 0xb7b9;
 /// Before `main`, whose unreachable routes would end the search.
 const RULE_PRIORITY: u32 = 32_747;
+/// Every address is local in this one.
+const LOCAL_TABLE: u32 = 0xb7ba;
+/// Before those of CNIs, which would lead to a pod that has the same address.
+const LOCAL_RULE_PRIORITY: u32 = 7;
+/// Reverse-path filtering refuses everything at a device that has no IPv4 address.
+const PLACEHOLDER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 183, 185, 1));
 
 #[derive(Default)]
 pub struct WireGuardLink {
@@ -57,7 +72,7 @@ impl WireGuardLinks {
 
     pub async fn add(&self, name: &str) -> Result<WireGuardLink> {
         let mut message = LinkWireguard::new(name).build();
-        // It comes up once it has its addresses.
+        // It comes up once it has its settings.
         message.header.flags.remove(LinkFlags::Up);
         match self.create(Message::NewLink(message)).await {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => bail!(
@@ -82,8 +97,6 @@ impl WireGuardLinks {
             let resized = self.0.change(Message::SetLink(resized), 0).await;
             resized.with_context(|| format!("cannot set the MTU of {name}"))?;
         }
-        let refused = self.set_addresses(link.index, addresses).await;
-        let refused = refused.with_context(|| format!("cannot give {name} its `Address`"))?;
         if !link.is_up {
             let up = LinkUnspec::new_with_index(link.index).up().build();
             match self.0.change(Message::SetLink(up), 0).await {
@@ -95,20 +108,8 @@ impl WireGuardLinks {
                 done => done.with_context(|| format!("cannot bring {name} up"))?,
             }
         }
-        if refused.is_empty() && addresses.iter().any(IpAddr::is_ipv6) {
-            let route = RouteMessageBuilder::<Ipv6Addr>::new()
-                .output_interface(link.index)
-                .priority(link.index)
-                .table_id(TABLE);
-            for message in [
-                Message::NewRoute(route.build()),
-                Message::NewRule(rule_for(name)),
-            ] {
-                unless(&NO_IPV6, self.create(message).await)
-                    .with_context(|| format!("cannot route the agent's own IPv6 into {name}"))?;
-            }
-        }
-        Ok(refused)
+        let refused = self.set_addresses(link, addresses).await;
+        refused.with_context(|| format!("cannot give {name} its `Address`"))
     }
 
     pub async fn remove(&self, link: &WireGuardLink) -> Result<()> {
@@ -126,56 +127,88 @@ impl WireGuardLinks {
         for link in &strays {
             self.remove(link).await?;
         }
-        let mut request = RuleMessage::default();
-        request.header.family = AddressFamily::Inet6;
-        // A kernel that cannot list such rules has none.
-        let rules = self.0.dump(Message::GetRule(request)).await;
-        for name in rules
-            .into_iter()
-            .flatten()
-            .filter_map(link_of_rule)
-            .filter(is_stray)
-        {
-            let removed = self.0.change(Message::DelRule(rule_for(&name)), 0).await;
-            unless(&[libc::ENOENT], removed)
-                .with_context(|| format!("cannot remove ip rule {RULE_PRIORITY}"))?;
-        }
+        let is_strays = |rule: &IpRule| link_of_rule(rule).is_some_and(is_stray);
+        let removed = self.0.set_ip_rules(&[], is_strays).await;
+        removed.context("cannot remove the ip rules of a former exit")?;
         Ok(!strays.is_empty())
     }
 
-    async fn set_addresses(&self, ifindex: u32, wanted: &[IpAddr]) -> Result<Vec<IpAddr>> {
+    async fn set_addresses(&self, link: &WireGuardLink, wanted: &[IpAddr]) -> Result<Vec<IpAddr>> {
         let mut request = AddressMessage::default();
-        request.header.index = ifindex;
+        request.header.index = link.index;
         let mut present = self.0.addresses(request).await?;
-        present.retain(|(index, _)| *index == ifindex);
-        let present: Vec<_> = present.iter().map(|(_, address)| address.net).collect();
-        let mut refused = Vec::new();
-        for address in wanted
-            .iter()
-            .filter(|it| present.iter().all(|net| net.addr() != **it))
-        {
-            let message = address_message(ifindex, (*address).into());
+        present.retain(|(index, _)| *index == link.index);
+        let (placeholder, others): (Vec<_>, Vec<_>) = (present.into_iter())
+            .map(|(_, address)| address.net)
+            .partition(|net| net.addr() == PLACEHOLDER);
+        if placeholder.is_empty() {
+            let mut message = address_message(link.index, PLACEHOLDER.into());
+            message.header.scope = AddressScope::Host;
+            self.create(Message::NewAddress(message)).await?;
+        }
+        let (mut taken, mut refused, mut rules) = (Vec::new(), Vec::new(), Vec::new());
+        for &address in wanted {
             let is_for_lack_of_ipv6 = |error: &io::Error| {
                 address.is_ipv6() && NO_IPV6.contains(&error.raw_os_error().unwrap_or_default())
             };
-            match self.create(Message::NewAddress(message)).await {
-                Err(error) if is_for_lack_of_ipv6(&error) => refused.push(*address),
-                added => added?,
+            match self.add_routes(link.index, address).await {
+                Err(error) if is_for_lack_of_ipv6(&error) => refused.push(address),
+                added => {
+                    added?;
+                    taken.push(address);
+                    rules.extend(rules_for(&link.name, address));
+                }
             }
         }
-        for net in present
-            .into_iter()
-            .filter(|net| !wanted.contains(&net.addr()))
-        {
-            let removal = Message::DelAddress(address_message(ifindex, net));
+        let is_its = |rule: &IpRule| link_of_rule(rule) == Some(&link.name);
+        self.0.set_ip_rules(&rules, is_its).await?;
+        exit_socket::remember_sources(&link.name, taken);
+        // Last, so that an exit is never without its address.
+        for net in others {
+            let removal = Message::DelAddress(address_message(link.index, net));
             unless(&[libc::EADDRNOTAVAIL], self.0.change(removal, 0).await)?;
         }
         Ok(refused)
     }
 
+    /// Those that [`rules_for`] lead to. Each link has its own, which go with it.
+    async fn add_routes(&self, ifindex: u32, address: IpAddr) -> io::Result<()> {
+        let mut local = RouteMessageBuilder::<IpAddr>::new()
+            .output_interface(ifindex)
+            .priority(ifindex)
+            .table_id(LOCAL_TABLE)
+            .kind(RouteType::Local)
+            .scope(RouteScope::Host)
+            .build();
+        local.header.address_family = family_of(address);
+        self.create(Message::NewRoute(local)).await?;
+        if address.is_ipv4() {
+            return Ok(());
+        }
+        let way_in = RouteMessageBuilder::<Ipv6Addr>::new()
+            .output_interface(ifindex)
+            .priority(ifindex)
+            .table_id(TABLE);
+        self.create(Message::NewRoute(way_in.build())).await
+    }
+
     async fn create(&self, message: Message) -> io::Result<()> {
         let created = self.0.change(message, NLM_F_CREATE | NLM_F_EXCL).await;
         unless(&[libc::EEXIST], created)
+    }
+}
+
+impl Netlink {
+    /// By the name of the link.
+    pub(super) async fn tunnel_addresses(&self) -> io::Result<BTreeMap<String, Vec<IpAddr>>> {
+        let is_local = |rule: &IpRule| rule.action == Action::Lookup(LOCAL_TABLE);
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for rule in self.ip_rules(is_local).await? {
+            if let (Some(name), Some(address)) = (rule.iif, rule.to) {
+                found.entry(name).or_default().push(address.addr());
+            }
+        }
+        Ok(found)
     }
 }
 
@@ -204,40 +237,40 @@ fn links_of(messages: Vec<Message>) -> impl Iterator<Item = WireGuardLink> {
     })
 }
 
-fn address_message(ifindex: u32, net: ipnet::IpNet) -> AddressMessage {
+fn family_of(address: IpAddr) -> AddressFamily {
+    match address {
+        IpAddr::V4(_) => AddressFamily::Inet,
+        IpAddr::V6(_) => AddressFamily::Inet6,
+    }
+}
+
+fn address_message(ifindex: u32, net: IpNet) -> AddressMessage {
     let mut message = AddressMessage::default();
     message.header.index = ifindex;
     message.header.prefix_len = net.prefix_len();
-    message.header.family = match net.addr() {
-        IpAddr::V4(_) => AddressFamily::Inet,
-        IpAddr::V6(_) => AddressFamily::Inet6,
-    };
-    message.attributes = vec![
-        AddressAttribute::Local(net.addr()),
-        AddressAttribute::Flags(AddressFlags::Noprefixroute | AddressFlags::Nodad),
-    ];
+    message.header.family = family_of(net.addr());
+    message.attributes = vec![AddressAttribute::Local(net.addr())];
     message
 }
 
-fn rule_for(name: &str) -> RuleMessage {
-    let mut rule = RuleMessage::default();
-    rule.header.family = AddressFamily::Inet6;
-    rule.header.action = RuleAction::ToTable;
-    rule.attributes = vec![
-        RuleAttribute::Priority(RULE_PRIORITY),
-        RuleAttribute::Oifname(name.to_owned()),
-        RuleAttribute::Table(TABLE),
-    ];
-    rule
+fn rules_for(name: &str, address: IpAddr) -> impl Iterator<Item = IpRule> {
+    let rule = |priority, table| IpRule::new(family_of(address), priority, Action::Lookup(table));
+    let outbound = address.is_ipv6().then(|| IpRule {
+        oif: Some(name.to_owned()),
+        ..rule(RULE_PRIORITY, TABLE)
+    });
+    let inbound = IpRule {
+        iif: Some(name.to_owned()),
+        to: Some(address.into()),
+        ..rule(LOCAL_RULE_PRIORITY, LOCAL_TABLE)
+    };
+    outbound.into_iter().chain([inbound])
 }
 
-fn link_of_rule(message: Message) -> Option<String> {
-    let Message::NewRule(rule) = message else {
-        return None;
-    };
-    let is_ours = rule.attributes.contains(&RuleAttribute::Table(TABLE));
-    rule.attributes.into_iter().find_map(|it| match it {
-        RuleAttribute::Oifname(name) if is_ours => Some(name),
+fn link_of_rule(rule: &IpRule) -> Option<&String> {
+    match rule.action {
+        Action::Lookup(TABLE) => rule.oif.as_ref(),
+        Action::Lookup(LOCAL_TABLE) => rule.iif.as_ref(),
         _ => None,
-    })
+    }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use byway_tests::lab::{
-    Counter, Dns, Family, Ping, Transport, Worker,
+    Counter, Dns, Dual, Family, Ping, Transport, Worker,
     addresses::{PRIVATE, PUBLIC},
     all_that_shows, wait_for, wait_until,
 };
@@ -26,9 +26,15 @@ use crate::{
 const FROM_SECRET: &str = "wireguard: {secret: pool}";
 
 fn routing(scene: &Scene) -> String {
-    ["ip route", "ip -6 route", "ip rule"]
-        .map(|it| scene.lab.node.run(it))
-        .concat()
+    let listings = [
+        "ip route",
+        "ip -6 route",
+        "ip rule",
+        "ip -oneline address show scope global",
+    ];
+    let all = listings.map(|it| scene.lab.node.run(it)).concat();
+    // Only what arrives by the device meets those rules.
+    all.lines().filter(|it| !it.contains(" iif bywg")).collect()
 }
 
 pub fn a_file_carries_both_families_and_leaves_routing_alone(scene: &mut Scene) {
@@ -80,6 +86,7 @@ pub fn the_agents_own_lookups_and_probes_go_through_it(scene: &Scene) {
             .any(|name| name.addresses == PRIVATE.both().into())
     });
     wait_until("probes arrive in IPv4", || probes.packets() > 2);
+    scene.carries();
     scene.configure(&scene.config(FROM_SECRET));
     scene.wait_for_warning("ignored `DNS`");
     scene.carries();
@@ -125,6 +132,14 @@ pub fn a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost(scene: &mut Scen
     });
     let session = scene.show("latest-handshakes");
     scene.byway.kill();
+    // As the first release left it: with the addresses on the device.
+    let (device, Dual { v4, v6 }) = (scene.device().expect("the device"), scene.address());
+    let node = scene.lab.node.clone();
+    node.ip(&format!(
+        "address add {v4} dev {device}\naddress add {v6} dev {device} nodad\n\
+         address delete 127.183.185.1/32 dev {device}\nrule delete priority 7"
+    ));
+    node.run("ip -6 rule delete priority 7");
     scene.byway.flags.push("--kube".to_owned());
     scene.byway.start();
     // Only the new agent can say this, and only once it has been through the file.
@@ -134,6 +149,10 @@ pub fn a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost(scene: &mut Scen
     drop(traffic);
     assert!(echoes.load(Ordering::Relaxed) > 10);
     assert_eq!(identity(scene), before);
+    assert_eq!(
+        node.run(&format!("ip address show dev {device} scope global")),
+        ""
+    );
     // WireGuard itself makes a new session every two minutes.
     let seconds = |shown: &str| -> u64 {
         let at = shown
@@ -244,7 +263,12 @@ pub fn the_device_and_the_lease_go_with_the_exit(scene: &Scene) {
     scene.configure("cluster: [10.244.0.0/16]");
     wait_until("the Lease is gone", || scene.leases().is_empty());
     assert_eq!(scene.device(), None);
-    assert!(!scene.lab.node.run("ip -6 rule").contains("bywg"));
+    assert_no_rule(scene);
+}
+
+fn assert_no_rule(scene: &Scene) {
+    let rules = scene.lab.node.run("ip rule") + &scene.lab.node.run("ip -6 rule");
+    assert!(!rules.contains("bywg"), "{rules}");
 }
 
 pub fn no_key_shows_and_cleanup_leaves_nothing(scene: &mut Scene) {
@@ -259,5 +283,5 @@ pub fn no_key_shows_and_cleanup_leaves_nothing(scene: &mut Scene) {
     assert!(scene.device().is_some());
     scene.byway.cleanup();
     assert_eq!(scene.device(), None);
-    assert!(!scene.lab.node.run("ip -6 rule").contains("bywg"));
+    assert_no_rule(scene);
 }

@@ -1,5 +1,6 @@
 //! `wireguard:` exits: pools of keys on a real API server, and devices on a kernel that has WireGuard.
 
+mod address;
 mod api;
 mod device;
 mod files;
@@ -32,6 +33,8 @@ fn an_exit_lives_its_whole_life_on_the_kernels_wireguard() {
     device::a_file_carries_both_families_and_leaves_routing_alone(&mut scene);
     device::a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost(&mut scene);
     device::the_agents_own_lookups_and_probes_go_through_it(&scene);
+    address::it_may_be_a_pods_or_a_neighbours_too(&scene);
+    address::replies_pass_the_reverse_path_filter(&scene);
     device::it_is_exclusive_by_default(&scene);
     device::a_rotation_applies_and_a_broken_one_does_not(&mut scene);
     device::the_endpoint_follows_its_name(&scene);

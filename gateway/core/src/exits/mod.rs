@@ -64,9 +64,7 @@ impl Surroundings<'_> {
                 "is not a tun, WireGuard or Ethernet-like device"
             }
             Some(link) if !link.is_up => "is down",
-            Some(link) if !link.addresses.iter().any(|address| address.is_usable) => {
-                "has no address"
-            }
+            Some(link) if link.source_addresses().next().is_none() => "has no address",
             Some(link) if !(self.is_hooked)(link.index) => "has no hooks",
             Some(link) => return Ok(link),
         };
@@ -151,8 +149,7 @@ impl Exits {
         } else {
             delivery::LAYER3
         };
-        let usable = link.addresses.iter().filter(|address| address.is_usable);
-        let mut addresses: Vec<IpAddr> = usable.map(|address| address.net.addr()).collect();
+        let mut addresses: Vec<IpAddr> = link.source_addresses().collect();
         addresses.sort_by_key(|address| is_link_local(*address));
         for address in addresses {
             let key = exit_key(name, family::of(address));

@@ -85,7 +85,7 @@ pub fn wire(facts: &Facts) -> Option<&Link> {
 
 /// The kernel's fallback devices, such as `sit0`, have none.
 fn has_address(link: &Link) -> bool {
-    link.addresses.iter().any(|address| address.is_usable)
+    link.source_addresses().next().is_some()
 }
 
 /// Where other nodes' pods are reached by the tunnel, its MTU is the right one.

@@ -198,7 +198,7 @@ pub async fn connect_by(
     }?;
     let noted = match interface {
         Some(interface) => {
-            socket.bind_device(Some(interface.as_bytes()))?;
+            crate::net::bind_to_exit(socket.as_fd(), interface, server.ip()).await?;
             own_sockets.add(socket.as_fd())
         }
         None => own_sockets.add_for_pod(socket.as_fd()),
