@@ -184,6 +184,8 @@ pub struct Uplink {
     pub is_exclusive: u8,
     /// It leads to the agent's relay.
     pub is_relay: u8,
+    /// For the fallback device: the index of Tailscale's, in native byte order, or zeros.
+    pub replies_to: [u8; 4],
 }
 
 impl Uplink {
@@ -194,6 +196,7 @@ impl Uplink {
         is_last_resort: 0,
         is_exclusive: 0,
         is_relay: 0,
+        replies_to: [0; 4],
     };
 }
 

@@ -66,10 +66,23 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
         Ok(()) => carry::send(skb, work, 0),
         // The device's own multicast reports are nobody's loss.
         Err(Stop::Pass) if work.device.is_last_resort != 0 && work.packet.kind != Kind::Other => {
-            Err(Reason::NoRoute.into())
+            leave_fallback(skb, work)
         }
         Err(stop) => Err(stop),
     }
+}
+
+/// Routing cannot tell a first packet from a reply to the tailnet's own connection, which must go on.
+#[inline(never)]
+fn leave_fallback(skb: Skb, work: &Work) -> Outcome {
+    let tailscale = u32::from_ne_bytes(work.device.replies_to);
+    let is_reply = !work.packet.may_open()
+        || (work.packet.kind == Kind::Udp && inbound::keeps_its_path(&work.packet.tuple));
+    if tailscale == 0 || !is_reply || skb.note() == note::JUDGED {
+        return Err(Reason::NoRoute.into());
+    }
+    skb.redirect(tailscale, 0);
+    Ok(())
 }
 
 /// Whether it is not the node's own packet, and would go on into this device though no route sends it here.

@@ -12,7 +12,7 @@ pub struct OwnPair {
     pub far: &'static str,
 }
 
-/// For nodes with no default route.
+/// The fallback device, for first packets that would otherwise reach no uplink hook.
 pub const LAST_RESORT_PAIR: OwnPair = OwnPair {
     near: LAST_RESORT,
     far: "byway1",
@@ -31,6 +31,15 @@ pub struct Network {
     pub routes: Vec<KernelRoute>,
     /// The blackhole, unreachable and prohibit routes of the main table.
     pub dead_ends: Vec<IpNet>,
+    /// The IPv4 routes of tailscaled's own table.
+    pub tailscale_routes: BTreeMap<IpNet, RouteTarget>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteTarget {
+    Device(u32),
+    /// On to the next ip rule.
+    Throw,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -135,6 +144,14 @@ impl Network {
     pub fn last_resort_end(&self, name: &str) -> Option<&Link> {
         let mut ends = self.own_pair(LAST_RESORT_PAIR)?.into_iter();
         ends.find(|link| link.name == name)
+    }
+
+    /// Where tailscaled's routes lead, whatever its name.
+    pub fn tailscale_device(&self) -> Option<&Link> {
+        (self.tailscale_routes.values()).find_map(|target| match target {
+            RouteTarget::Device(index) => self.links.get(index),
+            RouteTarget::Throw => None,
+        })
     }
 
     pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {

@@ -1,9 +1,12 @@
-//! What a tailscaled's status means, and which device it is about.
+//! What a tailscaled's status means, which device it is about, and what is led round its firewall.
+
+use std::collections::BTreeSet;
 
 use byway_core::{
-    exits::TailscaleStatus,
-    network::{Link, LinkAddress, Network},
+    exits::{TailscaleStatus, cgnat},
+    network::{Link, LinkAddress, Network, RouteTarget},
 };
+use ipnet::IpNet;
 
 const NOW: i64 = 1_800_000_000;
 const DAY: i64 = 86_400;
@@ -111,4 +114,44 @@ fn without_an_address_it_is_the_last_or_the_usual_one_unless_that_is_in_use() {
     assert_eq!(device_of(&logged_out, &idle, Some("ts1")), Some("ts1"));
     let anothers = network(&[("tailscale0", "100.64.0.1/32")]);
     assert_eq!(device_of(&logged_out, &anothers, None), None);
+}
+
+fn prefixes(list: &str) -> BTreeSet<IpNet> {
+    list.split(' ').map(|it| it.parse().unwrap()).collect()
+}
+
+fn with_routes(routed: &str, thrown: &str) -> Network {
+    let mut network = network(&[("ts1", "100.64.0.2/32")]);
+    for (list, target) in [
+        (routed, RouteTarget::Device(1)),
+        (thrown, RouteTarget::Throw),
+    ] {
+        (network.tailscale_routes).extend(prefixes(list).into_iter().map(|it| (it, target)));
+    }
+    network
+}
+
+#[test]
+fn the_range_is_shared_only_with_addresses_that_are_not_tailscales() {
+    let network = with_routes("100.64.0.1/32", "127.0.0.0/8");
+    let is_shared = |cluster| cgnat::is_shared(&network, &prefixes(cluster));
+    assert!(!is_shared(
+        "100.64.0.2/32 10.244.0.0/16 100.128.0.0/16 ::/0"
+    ));
+    assert!(is_shared("100.64.0.2/32 100.96.1.7/32"));
+    assert!(is_shared("100.0.0.0/8"));
+    assert!(!cgnat::is_shared(
+        &Network::default(),
+        &prefixes("100.96.0.0/11")
+    ));
+}
+
+#[test]
+fn only_what_is_both_captured_and_tailscales_is_diverted() {
+    let network = with_routes("100.64.0.1/32 100.65.0.1/32 172.16.0.0/12", "172.20.0.0/16");
+    let captured = prefixes("100.64.0.0/16 172.17.0.7/32 172.20.0.7/32 192.0.2.0/24 ::/0");
+    assert_eq!(
+        cgnat::diverted(&network, &captured),
+        prefixes("100.64.0.1/32 172.17.0.7/32")
+    );
 }

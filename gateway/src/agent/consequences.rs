@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use byway_core::{
-    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE},
+    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, cgnat},
     layout::Role,
     network::{LAST_RESORT_PAIR, RELAY},
     review::{Review, Ruling},
@@ -55,14 +55,20 @@ impl Agent {
             // Not every kernel announces that.
             self.due.network = true;
         }
+        let diverted = self.diverted_from_tailscale()?;
         let exits = layout
             .roles
             .iter()
             .filter(|(_, role)| **role == Role::Exit)
             .map(|(ifindex, _)| *ifindex);
         let relay = network.own_pair(RELAY).map(|[_, far]| far.index);
+        // The way back to the tailnet now seems to be the fallback device.
+        let tailscale = network.tailscale_device().filter(|_| !diverted.is_empty());
         net::loosen_only(
-            &exits.chain(relay).collect(),
+            &exits
+                .chain(relay)
+                .chain(tailscale.map(|it| it.index))
+                .collect(),
             network,
             &self.netlink,
             &self.state,
@@ -75,12 +81,15 @@ impl Agent {
             .captured()
             .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
             .collect();
+        let is_needless = unroutable.is_empty() && diverted.is_empty();
         let last_resort = LastResort(&self.netlink);
         match network.last_resort_end(LAST_RESORT_PAIR.near) {
-            None if unroutable.is_empty() => {}
-            Some(_) if unroutable.is_empty() => last_resort.remove(network).await?,
+            None if is_needless => {}
+            Some(_) if is_needless => last_resort.remove(network).await?,
             Some(device) if self.hooks.complete.contains(&device.index) => {
-                last_resort.route(network, device, &unroutable).await?
+                last_resort
+                    .route(network, device, &unroutable, &diverted)
+                    .await?
             }
             Some(_) => {}
             None => {
@@ -92,5 +101,18 @@ impl Agent {
         }
         self.due.routing = false;
         Ok(())
+    }
+
+    /// If so, routing depends on Tailscale's firewall, whose changes nothing announces.
+    pub(super) fn shares_range_with_tailscale(&self) -> bool {
+        cgnat::is_shared(&self.topology.network, &self.never_captured)
+    }
+
+    fn diverted_from_tailscale(&self) -> Result<BTreeSet<IpNet>> {
+        if !self.shares_range_with_tailscale() || !net::has_filter_chain(cgnat::FIREWALL_CHAIN)? {
+            return Ok(BTreeSet::new());
+        }
+        let captured = self.plan.captured().collect();
+        Ok(cgnat::diverted(&self.topology.network, &captured))
     }
 }

@@ -217,6 +217,8 @@ impl Agent {
                 self.due.tables |= self.read_security_identities();
                 self.proxying.relay.ask_for_ledger();
                 self.due.chores = true;
+                self.due.routing |= self.ticks.is_multiple_of(TICKS_PER_SWEEP)
+                    && self.shares_range_with_tailscale();
                 self.due.tables |= self.exit_health.known.lapse(clock::now());
                 self.due.review |= take(&mut self.due.second_review);
                 self.due.hooks |= self.hooks.tick(&self.datapath.programs);

@@ -2,6 +2,7 @@
 
 mod classic_tc;
 mod exit_socket;
+mod firewall;
 mod ip_rules;
 mod last_resort;
 mod own_pair;
@@ -31,6 +32,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 pub use self::{
     classic_tc::{ClassicTc, Position},
     exit_socket::bind_to_exit,
+    firewall::has_filter_chain,
     last_resort::LastResort,
     rp_filter::loosen_only,
     wireguard_links::{WireGuardLink, WireGuardLinks},

@@ -4,7 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
 use byway_core::{
-    network::{Framing, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer, is_link_local},
+    network::{
+        Framing, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer, RouteTarget,
+        is_link_local,
+    },
     wireguard::is_device_name,
 };
 use ipnet::IpNet;
@@ -19,6 +22,8 @@ use rtnetlink::packet_route::{
 };
 
 use super::{Netlink, last_resort, wireguard_links};
+
+const TAILSCALE_TABLE: u32 = 52;
 
 impl Netlink {
     pub async fn network(&self) -> Result<Network> {
@@ -54,13 +59,22 @@ impl Netlink {
                 link.tunnel_addresses = found.remove(&link.name).unwrap_or_default();
             }
         }
-        let own_tables = [last_resort::TABLE, wireguard_links::TABLE];
+        let own_tables = [
+            last_resort::TABLE,
+            last_resort::CGNAT_TABLE,
+            wireguard_links::TABLE,
+        ];
         for message in self
             .routes()
             .await?
             .iter()
             .filter(|message| !own_tables.contains(&table_of(message)))
         {
+            if table_of(message) == TAILSCALE_TABLE
+                && message.header.address_family == AddressFamily::Inet
+            {
+                network.tailscale_routes.extend(target_of(message));
+            }
             network.routes.extend(routes_of(message));
             let is_dead_end = matches!(
                 message.header.kind,
@@ -270,7 +284,15 @@ fn prefix_of(message: &RouteMessage) -> Option<IpNet> {
     .ok()
 }
 
-pub(super) fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
+pub(super) fn target_of(message: &RouteMessage) -> Option<(IpNet, RouteTarget)> {
+    let target = match message.header.kind {
+        RouteType::Throw => RouteTarget::Throw,
+        _ => RouteTarget::Device(routes_of(message).first()?.ifindex),
+    };
+    Some((prefix_of(message)?, target))
+}
+
+fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
     let Some(prefix) = prefix_of(message).filter(|_| message.header.kind == RouteType::Unicast)
     else {
         return Vec::new();

@@ -1,16 +1,17 @@
 //! A tailscaled that is on the node already, with plain `interface:`.
 
 use byway_tests::{
-    lab::{ExitKind, Family, Lab, Server, Transport, addresses::PUBLIC, run, wait_until},
+    lab::{Dual, ExitKind, Family, Lab, Server, Transport, addresses::PUBLIC, run, wait_until},
     step,
-    tailscale::{DEVICE, Tailnet, Tailscaled},
+    tailscale::{DEVICE, OFFICE, OFFICE_NET, Tailnet, Tailscaled},
 };
 use serde_json::{Value, json};
 
-use crate::scene::{PORT, Scene, tailnet_exit, unix_now};
+use crate::scene::{PORT, Scene, gets_through, tailnet_exit, unix_now};
 
 const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 const DAY: u64 = 86_400;
+const CGNAT_POD: Dual = Dual::new([100, 96, 1, 2], [0xfd00, 0x96, 1]);
 
 #[test]
 fn with_tailscales_default_firewall_and_across_a_restart() {
@@ -68,6 +69,100 @@ fn with_tailscales_default_firewall_and_across_a_restart() {
     byway.start();
     assert_eq!(scene.wait_for_tunnel(&byway), own);
     scene.assert_peer_is_reached(own);
+}
+
+#[test]
+fn pods_in_tailscales_own_range_get_past_its_firewall() {
+    let scene = Scene::new();
+    let node = &scene.lab.node;
+    let [pod, unselected] = [CGNAT_POD, Dual::new([100, 96, 2, 2], [0xfd00, 0x96, 2])].map(|address| {
+        let name = format!("cgnat{}", address.v4.octets()[2]);
+        let (pod, gateway) = (scene.lab.host(&name), address.sibling(1).v4);
+        node.wire(&name, &pod, "eth0");
+        let address = address.v4;
+        pod.ip(&format!(
+            "address add {address}/24 dev eth0\nlink set eth0 up\nroute add default via {gateway}"
+        ));
+        node.ip(&format!(
+            "address add {gateway}/32 dev {name}\nlink set {name} up\nroute add {address} dev {name}"
+        ));
+        pod
+    });
+    let daemon = Tailscaled::start(&scene.lab, node, USUAL_SOCKET);
+    daemon.up("--accept-routes");
+    let routing = || node.run("ip -4 rule") + &node.run("ip -4 route show table all");
+    let (peer, office) = (scene.peer(Family::V4), OFFICE.at(Family::V4, PORT));
+    wait_until("the node reaches the subnet", || gets_through(node, office));
+    // As kube-proxy's, which comes first if it starts after tailscaled.
+    node.run("iptables -I FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT");
+    let firewall = || node.run("nft --stateless list ruleset");
+    let before = (routing(), firewall());
+    assert!(before.1.contains("ts-forward"), "{}", before.1);
+
+    let from = json!({"cidrs": [CGNAT_POD.v4]});
+    let config = json!({
+        "cluster": ["100.96.0.0/11"],
+        "exits": {"tailnet": {"interface": DEVICE}},
+        "routes": [{"match": ["100.64.0.0/10", OFFICE_NET], "from": from, "via": "tailnet"}],
+    });
+    let mut byway = scene.lab.agent(&config.to_string());
+    let own = scene.wait_for_tunnel(&byway);
+    let is_diverted = || node.run("ip rule").contains("5261:");
+    wait_until("first packets are diverted", is_diverted);
+    assert_eq!(firewall(), before.1);
+
+    step("a selected pod gets through with the agent dead, and so does the node");
+    byway.kill();
+    for server in [peer, office] {
+        for transport in Transport::BOTH {
+            let connection = pod.connect(transport, server).expect("a connection");
+            assert_eq!(connection.seen.from.ip(), own.v4);
+            connection.echo(1000).expect("an echo");
+        }
+        assert!(gets_through(node, server));
+        assert!(!gets_through(&unselected, server));
+    }
+
+    step("the rest of the firewall still judges the first packet");
+    let _denied = Server::start(&scene.tailnet.peer, scene.tailnet.peer_address, PORT + 1);
+    let denied = scene.tailnet.peer_address.at(Family::V4, PORT + 1);
+    let policy = format!("FORWARD -p tcp --dport {} -j REJECT", PORT + 1);
+    node.run(&format!("iptables -A {policy}"));
+    assert!(!gets_through(&pod, denied));
+    node.run(&format!("iptables -D {policy}"));
+    assert!(gets_through(&pod, denied));
+
+    step("a pod's replies to the tailnet keep their path");
+    node.nft(&format!(
+        "table ip service {{ chain c {{ type nat hook prerouting priority dstnat; \
+         iifname {DEVICE} meta l4proto {{ tcp, udp }} th dport 30007 dnat to {}:{PORT}; }}; }}",
+        CGNAT_POD.v4
+    ));
+    pod.ip(&format!("address add {} dev eth0 nodad", CGNAT_POD.v6));
+    let _server = Server::start(&pod, CGNAT_POD, PORT);
+    for (transport, length) in [(Transport::Tcp, 300_000), (Transport::Udp, 1000)] {
+        let connection = (scene.tailnet.peer).connect(transport, own.at(Family::V4, 30007));
+        let connection = connection.expect("the NodePort");
+        connection.echo(length).expect("an echo");
+    }
+    node.nft("delete table ip service");
+    scene.assert_nothing_strayed();
+
+    step("cleanup");
+    byway.cleanup();
+    assert_eq!(routing(), before.0);
+
+    step("nothing is diverted while Tailscale has no firewall, of either kind");
+    byway.start();
+    wait_until("first packets are diverted", is_diverted);
+    daemon.cli("set --netfilter-mode=off");
+    wait_until("the fallback device is gone", || {
+        !node.run("ip link").contains("byway0")
+    });
+    assert!(!is_diverted());
+    assert!(gets_through(&pod, peer));
+    node.run("iptables-legacy -N ts-forward");
+    wait_until("first packets are diverted", is_diverted);
 }
 
 #[test]

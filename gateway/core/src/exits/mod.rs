@@ -1,5 +1,6 @@
 //! Which exits can carry traffic now, from which address, and by which next hop.
 
+pub mod cgnat;
 mod health;
 mod pulse;
 mod tailscale;
