@@ -7,7 +7,7 @@ teams:
   enabled: false
 
 services:
-  # Also take routes from annotated ExternalName Services. Needs Kubernetes 1.31.
+  # Also take routes from annotated ExternalName Services.
   enabled: false
   # The exit for Services that have the Tailscale operator's annotations. Empty leaves them alone.
   tailnetExit: ""

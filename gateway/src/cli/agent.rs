@@ -39,7 +39,7 @@ pub struct Args {
     /// Also take teams' own routes, from the labelled ConfigMaps of other namespaces
     #[arg(long, conflicts_with = "config")]
     teams: bool,
-    /// Also take routes from annotated ExternalName Services; needs Kubernetes 1.31
+    /// Also take routes from annotated ExternalName Services
     #[arg(long, conflicts_with = "config")]
     services: bool,
     /// The exit for Services that have the Tailscale operator's annotations

@@ -27,16 +27,12 @@ pub enum Condition {
     InSync,
     Failing(String),
     Forbidden(String),
-    /// The API server does not know a field that the watch selects by.
-    UnknownField(String),
 }
 
 impl From<&Failure> for Condition {
     fn from(failure: &Failure) -> Self {
         if failure.is_forbidden() {
             Self::Forbidden(failure.to_string())
-        } else if failure.is_unknown_field() {
-            Self::UnknownField(failure.to_string())
         } else {
             Self::Failing(failure.to_string())
         }
@@ -46,8 +42,7 @@ impl From<&Failure> for Condition {
 #[derive(Default)]
 pub struct Contact {
     conditions: BTreeMap<Subject, Condition>,
-    /// In Unix seconds. `None` for what the agent does without, since it is forbidden or
-    /// cannot be had.
+    /// In Unix seconds. `None` for what the agent does without, since it is forbidden.
     synced_at: BTreeMap<Subject, Option<u64>>,
     earlier_agents_sync: Option<u64>,
     follows_services: bool,
@@ -65,9 +60,7 @@ impl Contact {
     pub fn note(&mut self, subject: Subject, condition: Condition, now: u64) {
         match condition {
             Condition::InSync => drop(self.synced_at.insert(subject, Some(now))),
-            Condition::Forbidden(_) | Condition::UnknownField(_)
-                if subject != Subject::ConfigMaps =>
-            {
+            Condition::Forbidden(_) if subject != Subject::ConfigMaps => {
                 self.synced_at.entry(subject).or_default();
             }
             _ => {}
@@ -103,10 +96,6 @@ impl Contact {
                 Condition::InSync => return None,
                 Condition::Failing(cause) => (cause, ""),
                 Condition::Forbidden(cause) => (cause, "; allow it in the agent's role"),
-                Condition::UnknownField(cause) if *subject == Subject::Services => {
-                    (cause, "; --services needs Kubernetes 1.31 or later")
-                }
-                Condition::UnknownField(cause) => (cause, ""),
             };
             let effect = match subject {
                 Subject::NodeName => return Some(cause.clone()),
@@ -146,7 +135,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn services_hold_up_readiness_unless_the_api_server_is_too_old() {
+    fn services_hold_up_readiness_unless_they_are_forbidden() {
         let mut contact = Contact::resume(None, true);
         for subject in WATCHES {
             contact.note(subject, Condition::InSync, 1);
@@ -154,11 +143,11 @@ mod tests {
         assert_eq!(contact.awaited().collect::<Vec<_>>(), [Subject::Services]);
 
         let refusal = Failure {
-            code: Some(400),
-            message: r#""spec.type" is not a known field selector: only "metadata.name", "metadata.namespace""#.to_owned(),
+            code: Some(403),
+            message: "services is forbidden".to_owned(),
         };
         contact.note(Subject::Services, Condition::from(&refusal), 2);
         assert_eq!(contact.awaited().count(), 0);
-        assert!(contact.warnings().any(|it| it.contains("Kubernetes 1.31")));
+        assert!(contact.warnings().any(|it| it.contains("the agent's role")));
     }
 }

@@ -223,7 +223,7 @@ async fn delete(api: &Api<Lease>, lease: &Lease) -> kube::Result<()> {
 
 fn explain(condition: Condition) -> String {
     match condition {
-        Condition::Failing(cause) | Condition::UnknownField(cause) => cause,
+        Condition::Failing(cause) => cause,
         Condition::Forbidden(_) | Condition::InSync => FORBIDDEN.to_owned(),
     }
 }

@@ -177,7 +177,8 @@ async fn services(settings: &Settings, namespace: &str, known: &ClusterView, del
     }
     let scope = kube::core::Request::new("/api/v1/services");
     Watch::new(Subject::Services, scope, known, deliver)
-        .fields("spec.type=ExternalName".to_owned())
+        // Kubernetes 1.31 is the first that selects Services by type.
+        .fields_if_supported("spec.type=ExternalName".to_owned())
         .run::<api::Service, _>(objects::service, async |all, version| {
             let (own, teams) = all
                 .values()

@@ -35,6 +35,9 @@ pub fn configmap(object: api::ConfigMap) -> Option<ConfigMap> {
 }
 
 pub fn service(object: api::Service) -> Option<Service> {
+    if object.spec?.type_? != "ExternalName" {
+        return None;
+    }
     let metadata = object.metadata;
     let mut annotations = metadata.annotations?;
     annotations.retain(|key, _| Service::reads(key));

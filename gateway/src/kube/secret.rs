@@ -40,7 +40,7 @@ pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries
                     )));
                 }
             }
-            Condition::Failing(cause) | Condition::UnknownField(cause) => {
+            Condition::Failing(cause) => {
                 if listed.is_none() {
                     publish(Err(format!("cannot read Secret {name}: {cause}")));
                 }

@@ -35,6 +35,7 @@ pub struct Watch<'a> {
     scope: Request,
     labels: Option<String>,
     fields: Option<String>,
+    may_drop_fields: bool,
     /// The newest version seen. No list may be older, or one API server's stale cache would undo an
     /// edit. `None` asks for the very newest.
     version: Option<String>,
@@ -57,6 +58,7 @@ impl<'a> Watch<'a> {
             scope,
             labels: None,
             fields: None,
+            may_drop_fields: false,
             version: Some(version.map_or(ANY_VERSION, String::as_str).to_owned()),
             connection: Connection::default(),
             backoff: Backoff::default(),
@@ -75,6 +77,12 @@ impl<'a> Watch<'a> {
         self
     }
 
+    /// An API server that cannot select by them sends every object, so the digest must select too.
+    pub fn fields_if_supported(mut self, selector: String) -> Self {
+        self.may_drop_fields = true;
+        self.fields(selector)
+    }
+
     /// Calls `publish` after the first list, and then whenever a digest changes.
     pub async fn run<K, T>(
         mut self,
@@ -87,6 +95,10 @@ impl<'a> Watch<'a> {
         let mut known = None;
         loop {
             let Err(failure) = self.list_and_watch(&mut known, digest, &publish).await;
+            if self.may_drop_fields && failure.is_unknown_field() && self.fields.take().is_some() {
+                tracing::info!("picking {} from the whole list: {failure}", self.subject);
+                continue;
+            }
             // Expired, not a version at all, or from before etcd was restored.
             let is_bad_version = matches!(failure.code, Some(400 | 410))
                 || failure.message.contains("Too large resource version");

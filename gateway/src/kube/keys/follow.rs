@@ -64,10 +64,7 @@ pub async fn follow(places: &Places, watched: &RefCell<Watched>) {
                 Update::Condition(_, Condition::Forbidden(cause)) => {
                     troubles.insert(what, format!("{cause}; {}", super::FORBIDDEN_FIX))
                 }
-                Update::Condition(
-                    _,
-                    Condition::Failing(cause) | Condition::UnknownField(cause),
-                ) => troubles.insert(what, cause),
+                Update::Condition(_, Condition::Failing(cause)) => troubles.insert(what, cause),
                 _ => None,
             };
         }
