@@ -183,7 +183,7 @@ spec:
               - key: byway/paused
                 operator: DoesNotExist
       tolerations:
-        - {key: byway/not-ready, operator: Exists}
+        - {key: "byway/not-ready", operator: Exists}
         - operator: Exists
       containers:
         - name: agent

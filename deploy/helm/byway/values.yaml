@@ -60,7 +60,7 @@ tailscale:
     # A ConfigMap with more authorities to trust, under `ca.crt`.
     caConfigMap: ""
     nodeSelector: {}
-    # Beside byway/not-ready and the control plane's taints.
+    # Beside taint.key and the control plane's taints.
     tolerations: []
     # Empty: requests 10m and 32Mi.
     resources: {}
@@ -94,7 +94,7 @@ resources:
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
-# The byway/not-ready taint is always tolerated.
+# The taint of taint.key is always tolerated.
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
@@ -145,7 +145,10 @@ metrics:
 logFormat: text
 
 taint:
-  # Let a ready agent take the byway/not-ready taint off its node. Grants `patch` on nodes.
+  # The taint that keeps pods off a new node. Cluster Autoscaler needs a key that it knows to be
+  # temporary, such as startup-taint.cluster-autoscaler.kubernetes.io/byway-not-ready.
+  key: byway/not-ready
+  # Let a ready agent take that taint off its node. Grants `patch` on nodes.
   remove: true
   # Confine that grant to that one change. Needs Kubernetes 1.30.
   admissionPolicy: true

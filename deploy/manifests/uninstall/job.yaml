@@ -85,7 +85,7 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
-        - {key: byway/not-ready, operator: Exists}
+        - {key: "byway/not-ready", operator: Exists}
         - key: node-role.kubernetes.io/control-plane
           operator: Exists
         - key: CriticalAddonsOnly

@@ -52,10 +52,7 @@ impl Cluster {
         let api = kube::Cluster::follow(settings.clone(), view.clone(), announced, deliver).await?;
         Ok(Self {
             view,
-            contact: Contact::resume(
-                state.read_or_set_aside::<Report>().last_sync_at,
-                settings.services.is_some(),
-            ),
+            contact: Contact::resume(state.read_or_set_aside::<Report>().last_sync_at, settings),
             api: Some(api),
             ..Self::default()
         })

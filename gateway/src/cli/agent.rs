@@ -45,6 +45,9 @@ pub struct Args {
     /// The exit for Services that have the Tailscale operator's annotations
     #[arg(long, value_name = "NAME", requires = "services", value_parser = parse_exit)]
     tailnet_exit: Option<String>,
+    /// The key of the taint that a ready agent takes off its Node
+    #[arg(long, value_name = "KEY", default_value = "byway/not-ready", conflicts_with = "config", value_parser = parse_taint_key)]
+    not_ready_taint: String,
     /// The domain of the cluster's own names
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = config::parse_name)]
     cluster_domain: String,
@@ -124,6 +127,7 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         Input::Cluster(kube::Settings {
             namespace: args.namespace,
             node_name: node_name.clone(),
+            not_ready_taint: args.not_ready_taint,
             teams: args.teams,
             services: args.services.then(|| ServiceSettings {
                 cluster_domain: args.cluster_domain.clone(),
@@ -185,6 +189,12 @@ fn host_name() -> String {
 
 fn parse_exit(text: &str) -> Result<String, String> {
     config::check_exit_name(text).map(|()| text.to_owned())
+}
+
+fn parse_taint_key(text: &str) -> Result<String, &'static str> {
+    config::is_qualified_name(text)
+        .then(|| text.to_owned())
+        .ok_or("give a taint's key with no value or effect, such as example.com/not-ready")
 }
 
 fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::client::Failure;
+use super::{Settings, client::Failure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -46,12 +46,14 @@ pub struct Contact {
     synced_at: BTreeMap<Subject, Option<u64>>,
     earlier_agents_sync: Option<u64>,
     follows_services: bool,
+    not_ready_taint: String,
 }
 
 impl Contact {
-    pub fn resume(earlier_agents_sync: Option<u64>, follows_services: bool) -> Self {
+    pub fn resume(earlier_agents_sync: Option<u64>, settings: &Settings) -> Self {
         Self {
-            follows_services,
+            follows_services: settings.services.is_some(),
+            not_ready_taint: settings.not_ready_taint.clone(),
             earlier_agents_sync,
             ..Self::default()
         }
@@ -105,7 +107,9 @@ impl Contact {
                 }
                 Subject::Pods => "follow this node's pods, so new pods and labels are not seen",
                 Subject::Node => "follow this Node, so changes to its labels are not seen",
-                Subject::Taint => "remove the taint byway/not-ready from this Node",
+                Subject::Taint => {
+                    &format!("remove the taint {} from this Node", self.not_ready_taint)
+                }
                 Subject::Events => "put Events on the ConfigMaps",
                 // The exits that need them report these.
                 Subject::Secret | Subject::Leases => return None,
@@ -136,7 +140,10 @@ mod tests {
 
     #[test]
     fn services_hold_up_readiness_unless_they_are_forbidden() {
-        let mut contact = Contact::resume(None, true);
+        let mut contact = Contact {
+            follows_services: true,
+            ..Contact::default()
+        };
         for subject in WATCHES {
             contact.note(subject, Condition::InSync, 1);
         }

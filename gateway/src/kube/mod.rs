@@ -48,6 +48,8 @@ pub struct Settings {
     /// If not the agent's own.
     pub namespace: Option<String>,
     pub node_name: String,
+    /// The key of the taint that a ready agent removes.
+    pub not_ready_taint: String,
     /// Whether to follow the labelled ConfigMaps of every namespace.
     pub teams: bool,
     /// `None`: ExternalName Services are not followed.
@@ -122,7 +124,7 @@ impl Cluster {
                     services(&settings, &namespace, &known, &deliver),
                     pods(node_name, &known, &deliver),
                     node(node_name, &known, &taints, &deliver),
-                    taint::remove_when_ready(node_name, taints.subscribe(), readiness, &deliver),
+                    taint::remove_when_ready(&settings, taints.subscribe(), readiness, &deliver),
                     events::announce(announced, to_announce, &deliver),
                 )
             });
@@ -131,7 +133,7 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// A ready agent takes the `byway/not-ready` taint off its node.
+    /// A ready agent takes the not-ready taint off its node.
     pub fn set_ready(&self, is_ready: bool) {
         self.is_ready
             .send_if_modified(|was| std::mem::replace(was, is_ready) != is_ready);

@@ -5,23 +5,22 @@ use serde_json::{Value, json};
 use tokio::sync::watch::Receiver;
 
 use super::{
-    Condition, Deliver, Subject, Update,
+    Condition, Deliver, Settings, Subject, Update,
     backoff::Backoff,
     client::{Connection, Failure},
 };
 
-const KEY: &str = "byway/not-ready";
-
 /// `taint_keys` follows the Node's taints.
 pub async fn remove_when_ready(
-    node_name: &str,
+    settings: &Settings,
     mut taint_keys: Receiver<Vec<String>>,
     mut is_ready: Receiver<bool>,
     deliver: Deliver<'_>,
 ) {
+    let (node_name, key) = (&settings.node_name, &settings.not_ready_taint);
     let (mut backoff, mut has_warned) = (Backoff::default(), false);
     loop {
-        let patch = removal(&taint_keys.borrow_and_update());
+        let patch = removal(key, &taint_keys.borrow_and_update());
         if *is_ready.borrow_and_update() && !patch.is_empty() {
             if let Err(failure) = send(node_name, patch).await {
                 // A failed test means that the taints have changed, and the watch will say how.
@@ -32,7 +31,7 @@ pub async fn remove_when_ready(
                 backoff.wait_after(&failure).await;
                 continue;
             }
-            tracing::info!("removed the taint {KEY} from this Node");
+            tracing::info!("removed the taint {key} from this Node");
         }
         backoff = Backoff::default();
         if std::mem::take(&mut has_warned) {
@@ -47,12 +46,12 @@ pub async fn remove_when_ready(
 }
 
 /// A JSON patch goes by position, so it tests each one, and works from the last to the first.
-fn removal(taint_keys: &[String]) -> Vec<Value> {
-    let ours = taint_keys.iter().enumerate().filter(|(_, key)| *key == KEY);
+fn removal(key: &str, taint_keys: &[String]) -> Vec<Value> {
+    let ours = taint_keys.iter().enumerate().filter(|(_, it)| *it == key);
     ours.rev()
         .flat_map(|(index, _)| {
             [
-                json!({"op": "test", "path": format!("/spec/taints/{index}/key"), "value": KEY}),
+                json!({"op": "test", "path": format!("/spec/taints/{index}/key"), "value": key}),
                 json!({"op": "remove", "path": format!("/spec/taints/{index}")}),
             ]
         })

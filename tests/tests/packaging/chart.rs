@@ -55,6 +55,7 @@ fn wrong_values_are_refused_by_name() {
         (json!({"clusterDomain": ""}), "clusterDomain"),
         (json!({"virtualPools": ["198.18.0.0"]}), "virtualPools"),
         (json!({"config": {"route": []}}), "route"),
+        (json!({"taint": {"key": "not-ready:NoSchedule"}}), "taint"),
         // An empty name in a Role would stand for every Secret.
         (json!({"secrets": [""]}), "secrets"),
     ] {
@@ -178,7 +179,7 @@ fn values_reach_the_pods() {
         ),
         (json!({"extraEnv": [proxy]}), "name: HTTPS_PROXY", 2),
         (json!({"image": {"tag": "edge"}}), "localhost/byway:edge", 2),
-        (json!({"tolerations": []}), "key: byway/not-ready", 2),
+        (json!({"tolerations": []}), r#"key: "byway/not-ready""#, 2),
     ] {
         let rendered = render(values).expect(text);
         assert_eq!(
@@ -187,6 +188,17 @@ fn values_reach_the_pods() {
             "{text} in {rendered}"
         );
     }
+}
+
+#[test]
+fn every_pod_tolerates_the_chosen_taint() {
+    let tailscale = json!({"enabled": true, "oauthSecret": "oauth", "tags": ["tag:k8s"]});
+    let values = json!({"taint": {"key": "example.com/wait"}, "tailscale": tailscale});
+    let rendered = render(values).expect("a chart");
+    let toleration = r#"{key: "example.com/wait", operator: Exists}"#;
+    let pods = rendered.matches("serviceAccountName:").count();
+    assert_eq!((pods, rendered.matches(toleration).count()), (4, 4));
+    assert!(!rendered.contains("byway/not-ready"), "{rendered}");
 }
 
 #[track_caller]

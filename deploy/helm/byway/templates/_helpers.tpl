@@ -26,6 +26,11 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
+{{/* An upgrade with --reuse-values may bring no key. */}}
+{{- define "byway.taintKey" -}}
+{{- .Values.taint.key | default "byway/not-ready" -}}
+{{- end -}}
+
 {{/* For the containers that only talk to APIs. */}}
 {{- define "byway.unprivileged" -}}
 securityContext:

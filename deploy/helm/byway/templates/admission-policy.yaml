@@ -26,10 +26,10 @@ spec:
       expression: >-
         request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
         == [object.metadata.name]
-    - message: a byway agent may only remove the byway/not-ready taint
+    - message: a byway agent may only remove the {{ include "byway.taintKey" . }} taint
       expression: >-
         variables.after.spec.?taints.orValue([])
-        == variables.before.spec.?taints.orValue([]).filter(taint, taint.key != 'byway/not-ready')
+        == variables.before.spec.?taints.orValue([]).filter(taint, taint.key != '{{ include "byway.taintKey" . }}')
     - message: a byway agent may change nothing of a node but that taint
       expression: >-
         ['metadata', 'spec'].all(part, [variables.before, variables.after].all(node,

@@ -46,7 +46,7 @@ spec:
       affinity:
         {{- include "byway.affinity" . | nindent 8 }}
       tolerations:
-        - {key: byway/not-ready, operator: Exists}
+        - {key: {{ include "byway.taintKey" . | quote }}, operator: Exists}
         {{- with .Values.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -83,6 +83,9 @@ spec:
             {{- end }}
             {{- if (.Values.door | default dict).enabled }}
             - --proxy-listen=:{{ int (.Values.door.port | default 1055) }}
+            {{- end }}
+            {{- if ne (include "byway.taintKey" .) "byway/not-ready" }}
+            - --not-ready-taint={{ .Values.taint.key }}
             {{- end }}
             - --cluster-domain={{ .Values.clusterDomain }}
             {{- range .Values.virtualPools }}

@@ -100,7 +100,7 @@ spec:
       {{- end }}
       # Not every taint, or it would stay on a node that is down.
       tolerations:
-        - {key: byway/not-ready, operator: Exists}
+        - {key: {{ include "byway.taintKey" . | quote }}, operator: Exists}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: CriticalAddonsOnly, operator: Exists}
         {{- with $keys.tolerations }}

@@ -102,7 +102,7 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       tolerations:
-        - {key: byway/not-ready, operator: Exists}
+        - {key: {{ include "byway.taintKey" . | quote }}, operator: Exists}
         {{- with .Values.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

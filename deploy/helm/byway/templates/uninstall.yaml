@@ -59,7 +59,7 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       tolerations:
-        - {key: byway/not-ready, operator: Exists}
+        - {key: {{ include "byway.taintKey" . | quote }}, operator: Exists}
         {{- with .Values.uninstall.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

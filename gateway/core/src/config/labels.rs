@@ -9,6 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+pub use parse::is_qualified_name;
 pub(super) use parse::{is_dns_word, is_subdomain};
 
 /// Requirements that must all hold. The default has none, and matches everything.

@@ -23,7 +23,7 @@ mod yaml;
 
 pub use accepted::Accepted;
 pub use exit::*;
-pub use labels::LabelSelector;
+pub use labels::{LabelSelector, is_qualified_name};
 pub use last_good::LastGood;
 pub use model::*;
 pub use read::{

@@ -88,12 +88,16 @@ fn requirement(text: &str) -> Result<Requirement, String> {
     Ok(Requirement { key, test })
 }
 
-fn key(text: &str) -> Result<String, String> {
-    let is_valid = match text.split_once('/') {
+/// Kubernetes' rule for the keys of labels and taints.
+pub fn is_qualified_name(text: &str) -> bool {
+    match text.split_once('/') {
         Some((prefix, name)) => is_subdomain(prefix) && is_word(name),
         None => is_word(text),
-    };
-    if is_valid {
+    }
+}
+
+fn key(text: &str) -> Result<String, String> {
+    if is_qualified_name(text) {
         Ok(text.to_owned())
     } else if text.is_empty() {
         Err("a label's key is missing; write it as in `app=web`".to_owned())
