@@ -7,6 +7,21 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# Source: byway/templates/quota.yaml
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: byway
+  namespace: "byway"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+spec:
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: ["system-node-critical"]}
+
+---
 # Source: byway/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount

@@ -98,6 +98,8 @@ affinity: {}
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
+# With a system class, add the ResourceQuota that GKE requires for it. It limits nothing.
+priorityClassQuota: true
 podAnnotations: {}
 podLabels: {}
 # How many nodes a rollout takes at once.

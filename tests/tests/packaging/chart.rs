@@ -106,6 +106,8 @@ fn each_privilege_has_its_switch() {
             "[services], verbs: [list, watch]",
             false,
         ),
+        (json!({"priorityClassQuota": false}), "ResourceQuota", true),
+        (json!({"priorityClassName": ""}), "ResourceQuota", true),
         (json!({"cniDir": ""}), "/var/lib/cni", true),
         (
             json!({"door": {"enabled": true}}),
