@@ -230,7 +230,8 @@ spec:
               drop: [ALL]
               # NET_RAW is for a `probe` by ping.
               add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile:
+              type: RuntimeDefault
           livenessProbe:
             httpGet:
               host: "127.0.0.1"

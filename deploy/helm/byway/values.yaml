@@ -161,6 +161,11 @@ mountBpffs: false
 # The node's folder that holds the container runtime's CNI results. Empty mounts nothing.
 cniDir: /var/lib/cni
 
+# The agent's. Where the runtime's default refuses bpf(), as older CRI-O's does: {type: Unconfined}, or
+# {type: Localhost, localhostProfile: FILE}.
+seccompProfile:
+  type: RuntimeDefault
+
 # For nodes that enforce SELinux, such as {type: spc_t}.
 seLinuxOptions: {}
 

@@ -55,6 +55,10 @@ fn wrong_values_are_refused_by_name() {
         (json!({"clusterDomain": ""}), "clusterDomain"),
         (json!({"virtualPools": ["198.18.0.0"]}), "virtualPools"),
         (json!({"config": {"route": []}}), "route"),
+        (
+            json!({"seccompProfile": {"type": "Localhost"}}),
+            "localhostProfile",
+        ),
         (json!({"taint": {"key": "not-ready:NoSchedule"}}), "taint"),
         // An empty name in a Role would stand for every Secret.
         (json!({"secrets": [""]}), "secrets"),
@@ -179,6 +183,11 @@ fn values_reach_the_pods() {
             "--virtual-pool=",
             2,
         ),
+        (
+            json!({"seccompProfile": {"type": "Unconfined"}}),
+            "type: Unconfined",
+            1,
+        ),
         (json!({"extraEnv": [proxy]}), "name: HTTPS_PROXY", 2),
         (json!({"image": {"tag": "edge"}}), "localhost/byway:edge", 2),
         (json!({"tolerations": []}), r#"key: "byway/not-ready""#, 2),
@@ -190,6 +199,14 @@ fn values_reach_the_pods() {
             "{text} in {rendered}"
         );
     }
+}
+
+#[test]
+fn values_that_an_earlier_release_lacks_have_their_defaults() {
+    // A null removes a default, as `helm upgrade --reuse-values` does.
+    let lacking =
+        json!({"taint": {"key": null}, "priorityClassQuota": null, "seccompProfile": null});
+    assert_eq!(render(lacking), render(json!({})));
 }
 
 #[test]

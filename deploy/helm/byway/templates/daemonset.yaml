@@ -124,7 +124,8 @@ spec:
               drop: [ALL]
               # NET_RAW is for a `probe` by ping.
               add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile:
+              {{- .Values.seccompProfile | default (dict "type" "RuntimeDefault") | toYaml | nindent 14 }}
             {{- with .Values.seLinuxOptions }}
             seLinuxOptions:
               {{- toYaml . | nindent 14 }}
