@@ -43,6 +43,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  # OpenShift's cluster DNS. A Role would need its namespace, which other clusters lack.
+  - {apiGroups: [""], resources: [services], resourceNames: [dns-default], verbs: [get]}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 ---
 # Source: byway/templates/rbac.yaml
@@ -85,7 +87,7 @@ metadata:
     app.kubernetes.io/name: byway
     app.kubernetes.io/instance: "byway"
 rules:
-  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config], verbs: [get]}
 ---
 # Source: byway/templates/rbac.yaml

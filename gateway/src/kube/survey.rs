@@ -26,6 +26,15 @@ const INTERVAL: Duration = Duration::from_secs(600);
 const SECOND_LOOK: Duration = Duration::from_secs(60);
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Where distributions keep cluster DNS, by namespace and name. The first that has an address counts.
+const DNS_SERVICES: [(&str, &str); 4] = [
+    ("kube-system", "kube-dns"),
+    ("kube-system", "rke2-coredns-rke2-coredns"),
+    // Kubespray's, and that of CoreDNS's own chart.
+    ("kube-system", "coredns"),
+    ("openshift-dns", "dns-default"),
+];
+
 pub async fn repeat(mut known: Survey, is_surveyed: &Sender<bool>, deliver: Deliver<'_>) {
     let (mut backoff, mut interval) = (Backoff::default(), SECOND_LOOK);
     loop {
@@ -54,13 +63,7 @@ async fn read_into(survey: &mut Survey) -> Result<(), Failure> {
     let mut connection = Connection::default();
     let (cached, cached_list) = (GetParams::any(), ListParams::default().match_any());
 
-    let dns = connection.ask(async |client| {
-        let services = Api::<Service>::namespaced(client, "kube-system");
-        services.get_with("kube-dns", &cached).await
-    });
-    if let Some(service) = optional(dns.await)? {
-        survey.cluster_dns = service.spec.and_then(|spec| spec.cluster_ip?.parse().ok());
-    }
+    survey.cluster_dns = cluster_dns(&mut connection).await?.or(survey.cluster_dns);
 
     let (mut pod_ranges, mut service_ranges) = (BTreeSet::new(), BTreeSet::new());
     for name in ["kube-proxy", "kubeadm-config"] {
@@ -100,6 +103,20 @@ async fn read_into(survey: &mut Survey) -> Result<(), Failure> {
         survey.api_endpoints = addresses.filter_map(|it| it.parse().ok()).collect();
     }
     Ok(())
+}
+
+async fn cluster_dns(connection: &mut Connection) -> Result<Option<IpAddr>, Failure> {
+    for (namespace, name) in DNS_SERVICES {
+        let service = connection.ask(async |client| {
+            let services = Api::<Service>::namespaced(client, namespace);
+            services.get_with(name, &GetParams::any()).await
+        });
+        let address = optional(service.await)?.and_then(|it| it.spec?.cluster_ip?.parse().ok());
+        if address.is_some() {
+            return Ok(address);
+        }
+    }
+    Ok(None)
 }
 
 fn optional<T>(answer: Result<T, Failure>) -> Result<Option<T>, Failure> {

@@ -20,6 +20,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  # OpenShift's cluster DNS. A Role would need its namespace, which other clusters lack.
+  - {apiGroups: [""], resources: [services], resourceNames: [dns-default], verbs: [get]}
   {{- if .Values.taint.remove }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
@@ -61,7 +63,7 @@ metadata:
   labels:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config], verbs: [get]}
 ---
 {{ include "byway.binding" (dict "root" . "name" (print $name "-ranges") "namespace" "kube-system") }}
