@@ -289,14 +289,14 @@ impl Rank {
     }
 }
 
-/// Loopback, link-local, multicast and the like, which are never captured on any node.
+/// Loopback, link-local, multicast, clouds' metadata servers and the like, which are never captured on any node.
 pub fn reserved() -> impl Iterator<Item = IpNet> {
     static PARSED: LazyLock<Vec<IpNet>> =
         LazyLock::new(|| RESERVED.into_iter().flat_map(str::parse).collect());
     PARSED.iter().copied()
 }
 
-const RESERVED: [&str; 9] = [
+const RESERVED: [&str; 15] = [
     "0.0.0.0/8",
     "127.0.0.0/8",
     "169.254.0.0/16",
@@ -306,6 +306,13 @@ const RESERVED: [&str; 9] = [
     "::ffff:0:0/96",
     "fe80::/10",
     "ff00::/8",
+    // Clouds' metadata and DNS servers that are not link-local, at addresses that mean nothing else.
+    "168.63.129.16/32",       // Azure
+    "fd00:ec2::/32",          // AWS
+    "fd20:ce::254/128",       // Google Cloud
+    "fd00:c1::a9fe:a9fe/128", // Oracle Cloud
+    "fd00:a9fe:a9fe::1/128",  // Akamai
+    "fd00:42::42/128",        // Scaleway
 ];
 
 /// The route that takes `connection`, if any. `protected` adds to [`reserved`].

@@ -1,4 +1,4 @@
-//! What the agent knows of the cluster, and what it tells it. Empty when it runs from files.
+//! What the agent knows of the cluster, and what it tells it. From files, it knows only the cloud.
 
 use anyhow::Result;
 use byway_core::{
@@ -43,9 +43,12 @@ impl Cluster {
     /// With the API server down, an agent carries on from what the last one saw.
     pub(super) async fn follow(input: &Input, state: &StateDir, events: Events) -> Result<Self> {
         let Input::Cluster(settings) = input else {
-            return Ok(Self::default());
+            let mut none = Self::default();
+            none.view.cloud_services = kube::cloud::service_addresses();
+            return Ok(none);
         };
         let mut view: ClusterView = state.read_or_set_aside();
+        view.cloud_services = kube::cloud::service_addresses();
         view.take_service_settings(settings.services.as_ref());
         let deliver = move |update| drop(events.send(Event::Cluster(update)));
         let announced = state.read_or_set_aside();

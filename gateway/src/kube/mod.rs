@@ -5,6 +5,7 @@
 pub mod agents;
 mod backoff;
 mod client;
+pub mod cloud;
 mod contact;
 mod events;
 pub mod fleet;

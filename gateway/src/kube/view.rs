@@ -34,6 +34,9 @@ pub struct ClusterView {
     /// Where the `kubernetes` Service leads.
     pub api_endpoints: Vec<IpAddr>,
     pub cluster_dns: Option<IpAddr>,
+    /// The cloud's metadata and DNS servers. Each agent finds them anew, also without a cluster.
+    #[serde(skip)]
+    pub cloud_services: Vec<IpAddr>,
     /// The resource version at which each watch last changed this view.
     pub(super) versions: BTreeMap<Subject, String>,
 }
@@ -130,11 +133,12 @@ impl ClusterView {
         self.service_ranges.iter().chain(&self.pod_ranges).copied()
     }
 
-    /// The node's ranges, and every address of the API server.
+    /// The node's ranges, and every address of the API server and of the cloud's own servers.
     pub fn protected(&self) -> impl Iterator<Item = IpNet> {
-        let api_server = self.api_server.iter().chain(&self.api_endpoints).copied();
+        let api_server = self.api_server.iter().chain(&self.api_endpoints);
+        let servers = api_server.chain(&self.cloud_services).copied();
         let node = self.node.iter().flat_map(|node| &node.ranges).copied();
-        node.chain(api_server.map(IpNet::from))
+        node.chain(servers.map(IpNet::from))
     }
 }
 

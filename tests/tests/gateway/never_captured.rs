@@ -17,6 +17,46 @@ fn entering_the_tunnel(scene: &Scene) -> Counter {
     )
 }
 
+/// Those of `addresses` that `explain` says are never captured. It sends nothing to them.
+fn never_captured<'a>(scene: &Scene, addresses: &[&'a str]) -> Vec<&'a str> {
+    let is_spared = |address: &&str| {
+        let pod = scene.pod.address;
+        let source = pod.of(if address.contains(':') { V6 } else { V4 });
+        let mut explain = scene.byway.command("explain");
+        explain.args([&source.to_string(), *address, "-o", "json"]);
+        let said: serde_json::Value = run(&mut explain, "").parse().unwrap();
+        said["cause"] == "never_captured"
+    };
+    addresses.iter().copied().filter(is_spared).collect()
+}
+
+#[test]
+fn a_clouds_addresses_are_left_alone_unless_they_may_be_another_hosts() {
+    let everywhere = ["168.63.129.16", "fd00:ec2::254", "fd20:ce::254"];
+    let (alibaba, aws) = (["100.100.100.200", "100.100.2.136"], ["10.8.0.2"]);
+    let others = ["168.63.129.17", "10.8.0.53"];
+    let all = [&everywhere[..], &alibaba, &aws, &others].concat();
+
+    // With no name in the route, the agent asks no resolver.
+    let mut scene = Scene::new(Routed, Ethernet);
+    let node = scene.lab.node.clone();
+    node.set_resolv_conf("nameserver 10.8.0.2\nnameserver 10.8.0.53\n");
+    // The lab's node has its own mounts.
+    node.run("mount -t tmpfs firmware /sys/class");
+    node.run("mkdir -p /sys/class/dmi/id");
+    scene.byway.write_config(&everything(""));
+    for (vendor, own) in [
+        ("QEMU\n", &[][..]),
+        ("Alibaba Cloud\n", &alibaba),
+        ("Amazon EC2\n", &aws),
+    ] {
+        node.enter(|| std::fs::write("/sys/class/dmi/id/sys_vendor", vendor).unwrap());
+        scene.byway.start();
+        assert_eq!(never_captured(&scene, &all), [&everywhere, own].concat());
+        scene.byway.stop();
+    }
+}
+
 #[test]
 fn pods_services_and_the_node_are_left_alone_with_no_cluster_line() {
     for network in [Routed, Bridged] {
