@@ -141,6 +141,11 @@ impl Failure {
         self.code == Some(400) && wordings.iter().any(|it| self.message.contains(it))
     }
 
+    /// Whether what was asked for is forbidden or not there, so that asking again soon is no use.
+    pub fn is_unavailable(&self) -> bool {
+        matches!(self.code, Some(403 | 404))
+    }
+
     pub fn is_forbidden(&self) -> bool {
         self.code == Some(403)
     }

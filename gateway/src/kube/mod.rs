@@ -12,6 +12,7 @@ pub mod fleet;
 pub mod keys;
 pub mod leases;
 mod objects;
+mod pools;
 mod proxy;
 pub mod secret;
 mod survey;

@@ -19,6 +19,7 @@ use super::{
     Deliver, Survey, Update,
     backoff::{self, Backoff},
     client::{self, Connection, Failure, host_of},
+    pools::{self, ranges_in},
 };
 
 const INTERVAL: Duration = Duration::from_secs(600);
@@ -65,7 +66,9 @@ async fn read_into(survey: &mut Survey) -> Result<(), Failure> {
 
     survey.cluster_dns = cluster_dns(&mut connection).await?.or(survey.cluster_dns);
 
-    let (mut pod_ranges, mut service_ranges) = (BTreeSet::new(), BTreeSet::new());
+    let pools = pools::read(&mut connection).await?;
+    let mut pod_ranges = BTreeSet::from_iter(pools.pods);
+    let mut service_ranges = BTreeSet::from_iter(pools.services);
     for name in ["kube-proxy", "kubeadm-config"] {
         let configmap = connection.ask(async |client| {
             let configmaps = Api::<ConfigMap>::namespaced(client, "kube-system");
@@ -121,17 +124,9 @@ async fn cluster_dns(connection: &mut Connection) -> Result<Option<IpAddr>, Fail
 
 fn optional<T>(answer: Result<T, Failure>) -> Result<Option<T>, Failure> {
     match answer {
-        Err(failure) if matches!(failure.code, Some(403 | 404)) => Ok(None),
+        Err(failure) if failure.is_unavailable() => Ok(None),
         answer => answer.map(Some),
     }
-}
-
-/// A `clusterCIDR` of everything only turns kube-proxy's masquerading off; it names no pod range.
-fn ranges_in(list: &Value) -> impl Iterator<Item = IpNet> {
-    let ranges = list.as_str().unwrap_or_default().split(',');
-    ranges
-        .filter_map(|range| range.trim().parse::<IpNet>().ok())
-        .filter(|range| range.prefix_len() > 0)
 }
 
 /// Asks only DNS, so it works while a route or an outage keeps the agent from the API server.

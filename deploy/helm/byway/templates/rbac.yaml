@@ -20,6 +20,9 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  - {apiGroups: [crd.projectcalico.org, projectcalico.org], resources: [ippools], verbs: [list]}
+  - {apiGroups: [cilium.io], resources: [ciliumpodippools], verbs: [list]}
+  - {apiGroups: [config.openshift.io], resources: [networks], resourceNames: [cluster], verbs: [get]}
   # OpenShift's cluster DNS. A Role would need its namespace, which other clusters lack.
   - {apiGroups: [""], resources: [services], resourceNames: [dns-default], verbs: [get]}
   {{- if .Values.taint.remove }}
@@ -64,7 +67,7 @@ metadata:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config, cilium-config], verbs: [get]}
 ---
 {{ include "byway.binding" (dict "root" . "name" (print $name "-ranges") "namespace" "kube-system") }}
 ---
