@@ -44,6 +44,7 @@ rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [crd.projectcalico.org, projectcalico.org], resources: [ippools], verbs: [list]}
+  - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
   - {apiGroups: [cilium.io], resources: [ciliumpodippools], verbs: [list]}
   - {apiGroups: [config.openshift.io], resources: [networks], resourceNames: [cluster], verbs: [get]}
   # OpenShift's cluster DNS. A Role would need its namespace, which other clusters lack.
@@ -79,6 +80,12 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # In a large cluster, one agent publishes the nodes' addresses in these.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [byway-nodes, byway-nodes-0, byway-nodes-1, byway-nodes-2, byway-nodes-3, byway-nodes-4, byway-nodes-5, byway-nodes-6, byway-nodes-7, byway-nodes-8, byway-nodes-9, byway-nodes-10, byway-nodes-11, byway-nodes-12, byway-nodes-13, byway-nodes-14, byway-nodes-15, byway-nodes-16, byway-nodes-17, byway-nodes-18, byway-nodes-19, byway-nodes-20, byway-nodes-21, byway-nodes-22, byway-nodes-23, byway-nodes-24, byway-nodes-25, byway-nodes-26, byway-nodes-27, byway-nodes-28, byway-nodes-29, byway-nodes-30, byway-nodes-31]
+    verbs: [create, update]
 ---
 # Source: byway/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -77,6 +77,10 @@ impl Cluster {
                 self.view.take_survey(survey);
                 Change::Addresses
             }
+            Update::NodeRanges(ranges) => {
+                self.view.node_ranges = ranges;
+                Change::Addresses
+            }
             Update::Dialled(addresses) => {
                 self.view.api_server = addresses;
                 Change::Addresses

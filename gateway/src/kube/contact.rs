@@ -18,6 +18,10 @@ pub enum Subject {
     Events,
     Secret,
     Leases,
+    Nodes,
+    CiliumNodes,
+    NodeRanges,
+    NodeRangesLeader,
 }
 
 const WATCHES: [Subject; 3] = [Subject::ConfigMaps, Subject::Pods, Subject::Node];
@@ -110,6 +114,18 @@ impl Contact {
                 Subject::Taint => {
                     &format!("remove the taint {} from this Node", self.not_ready_taint)
                 }
+                Subject::Nodes => {
+                    "follow the other Nodes, so a route may capture a new node's addresses"
+                }
+                Subject::CiliumNodes => {
+                    "follow the CiliumNodes, so a route may capture a new node's addresses"
+                }
+                Subject::NodeRanges => {
+                    "follow the Leases byway-nodes, so a route may capture a new node's addresses"
+                }
+                Subject::NodeRangesLeader => {
+                    "write the Leases byway-nodes, so a route may capture a new node's addresses"
+                }
                 Subject::Events => "put Events on the ConfigMaps",
                 // The exits that need them report these.
                 Subject::Secret | Subject::Leases => return None,
@@ -130,6 +146,9 @@ impl fmt::Display for Subject {
             Self::Events => "the Events",
             Self::Secret => "a Secret",
             Self::Leases => "this node's Leases",
+            Self::Nodes => "the Nodes",
+            Self::CiliumNodes => "the CiliumNodes",
+            Self::NodeRanges | Self::NodeRangesLeader => "the nodes' ranges",
         })
     }
 }

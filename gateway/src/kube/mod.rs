@@ -11,6 +11,7 @@ mod events;
 pub mod fleet;
 pub mod keys;
 pub mod leases;
+mod node_ranges;
 mod objects;
 mod pools;
 mod proxy;
@@ -21,13 +22,14 @@ pub mod uninstall;
 mod view;
 mod watch;
 
-use std::{net::IpAddr, thread, time::Duration};
+use std::{cell::Cell, net::IpAddr, thread, time::Duration};
 
 use anyhow::Result;
 use byway_core::{
     config::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, Service, ServiceSettings},
     pods::Pod,
 };
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 use tokio::{
     sync::{mpsc, watch::Sender},
@@ -62,6 +64,8 @@ pub enum Update {
     /// Content, with the resource version at which a watch saw it. Only sent when it has changed.
     Watched(Content, String),
     Survey(Survey),
+    /// The addresses and pod ranges of all nodes.
+    NodeRanges(Vec<IpNet>),
     /// The addresses that the agent dials: the API server's, and its proxy's.
     Dialled(Vec<IpAddr>),
     /// The names of those that are given by name.
@@ -115,14 +119,23 @@ impl Cluster {
             is_ready,
             verdicts,
         };
+        let home = cluster.home.clone();
         let work = move || {
+            let knows_nodes = Sender::new(false);
             let (is_surveyed, taints) = (Sender::new(false), Sender::new(Vec::new()));
             let node_name = &settings.node_name;
             runtime.block_on(async {
                 tokio::join!(
                     survey::repeat(known.survey(), &is_surveyed, &deliver),
                     survey::follow_dialled(&deliver),
-                    configmaps(&settings, &namespace, &known, &is_surveyed, &deliver),
+                    node_ranges::follow(&home, &known.node_ranges, &knows_nodes, &deliver),
+                    configmaps(
+                        &settings,
+                        &namespace,
+                        &known,
+                        [&is_surveyed, &knows_nodes],
+                        &deliver
+                    ),
                     services(&settings, &namespace, &known, &deliver),
                     pods(node_name, &known, &deliver),
                     node(node_name, &known, &taints, &deliver),
@@ -151,7 +164,7 @@ async fn configmaps(
     settings: &Settings,
     namespace: &str,
     known: &ClusterView,
-    is_surveyed: &Sender<bool>,
+    awaited: [&Sender<bool>; 2],
     deliver: Deliver<'_>,
 ) {
     let scope = if settings.teams {
@@ -162,8 +175,16 @@ async fn configmaps(
     let watch = Watch::new(Subject::ConfigMaps, scope, known, deliver)
         .labels(format!("{CONFIGMAP_LABEL}={CONFIGMAP_LABEL_VALUE}"));
     let own_prefix = format!("{namespace}/");
+    let is_first = Cell::new(true);
     let publish = async |all: &ConfigMaps, version: String| {
-        let _ = timeout(SURVEY_WAIT, is_surveyed.subscribe().wait_for(|is| *is)).await;
+        if is_first.take() {
+            let ranges = async {
+                for is_known in awaited {
+                    let _ = is_known.subscribe().wait_for(|is| *is).await;
+                }
+            };
+            let _ = timeout(SURVEY_WAIT, ranges).await;
+        }
         let (own, teams) = all
             .clone()
             .into_iter()

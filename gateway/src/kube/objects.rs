@@ -12,6 +12,13 @@ use super::view::{ConfigMap, NodeFacts};
 /// On a static pod's mirror: the uid that the kubelet gives the container runtime.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const OVN_GATEWAY_ANNOTATION: &str = "k8s.ovn.org/l3-gateway-config";
+/// Where CNIs record the address at which other nodes reach this one. The status may lack it.
+const ADDRESS_ANNOTATIONS: [&str; 4] = [
+    "flannel.alpha.coreos.com/public-ip",
+    "flannel.alpha.coreos.com/public-ipv6",
+    "projectcalico.org/IPv4Address",
+    "projectcalico.org/IPv6Address",
+];
 
 #[derive(Clone, Default, PartialEq)]
 pub struct OwnNode {
@@ -72,20 +79,32 @@ pub fn pod(object: api::Pod) -> Option<Pod> {
     })
 }
 
+/// Its pod ranges and its addresses, also those that only its CNI records.
+pub fn ranges_of(node: &api::Node) -> Vec<IpNet> {
+    let annotation = |key| node.metadata.annotations.as_ref()?.get(key);
+    let addresses = node.status.iter().flat_map(|it| &it.addresses).flatten();
+    let addresses = (addresses.map(|it| &it.address))
+        .chain(ADDRESS_ANNOTATIONS.into_iter().filter_map(annotation))
+        // Calico adds the subnet's length.
+        .filter_map(|text| text.split('/').next()?.parse::<IpAddr>().ok());
+    let pod_ranges = node.spec.iter().flat_map(|it| &it.pod_cidrs).flatten();
+    let pod_ranges = pod_ranges.filter_map(|range| range.parse::<IpNet>().ok());
+    let pod_ranges = pod_ranges.filter(|range| range.prefix_len() > 0);
+    pod_ranges
+        .map(|range| range.trunc())
+        .chain(addresses.map(IpNet::from))
+        .collect()
+}
+
 pub fn node(object: api::Node) -> Option<OwnNode> {
+    let ranges = ranges_of(&object);
     let spec = object.spec.unwrap_or_default();
-    let pod_ranges = spec.pod_cidrs.iter().flatten();
-    let addresses = object.status.and_then(|status| status.addresses);
-    let addresses = (addresses.iter().flatten())
-        .filter_map(|it| it.address.parse::<IpAddr>().ok())
-        .map(IpNet::from);
-    let ranges = pod_ranges.filter_map(|range| range.parse().ok());
     let taints = spec.taints.into_iter().flatten();
     let annotations = object.metadata.annotations.unwrap_or_default();
     Some(OwnNode {
         facts: NodeFacts {
             labels: object.metadata.labels.unwrap_or_default(),
-            ranges: ranges.chain(addresses).collect(),
+            ranges,
             ovn_gateway_mode: annotations
                 .get(OVN_GATEWAY_ANNOTATION)
                 .and_then(|config| ovn_gateway_mode(config)),

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     client::{self, Failure},
-    leases,
+    leases, node_ranges,
 };
 
 pub(super) const AGENT: &str = "agent";
@@ -118,6 +118,11 @@ pub async fn clean_nodes(
     leases::release_all(client.clone(), namespace, cleaned.as_ref())
         .await
         .context("cannot remove the Leases of WireGuard keys")?;
+    if finished {
+        node_ranges::delete_leases(client.clone(), namespace)
+            .await
+            .context("cannot remove the Leases of the nodes' ranges")?;
+    }
     Ok(outcome)
 }
 

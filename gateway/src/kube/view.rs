@@ -25,6 +25,8 @@ pub struct ClusterView {
     pub pods: Option<Vec<Pod>>,
     /// Empty if the cluster has no such Node.
     pub node: Option<NodeFacts>,
+    /// The addresses and pod ranges of all nodes, aggregated.
+    pub node_ranges: Vec<IpNet>,
     pub service_ranges: Vec<IpNet>,
     pub pod_ranges: Vec<IpNet>,
     /// What the agent dials to reach the API server, a proxy included.
@@ -133,12 +135,13 @@ impl ClusterView {
         self.service_ranges.iter().chain(&self.pod_ranges).copied()
     }
 
-    /// The node's ranges, and every address of the API server and of the cloud's own servers.
+    /// The nodes' ranges, and every address of the API server and of the cloud's own servers.
     pub fn protected(&self) -> impl Iterator<Item = IpNet> {
         let api_server = self.api_server.iter().chain(&self.api_endpoints);
         let servers = api_server.chain(&self.cloud_services).copied();
-        let node = self.node.iter().flat_map(|node| &node.ranges).copied();
-        node.chain(servers.map(IpNet::from))
+        let node = self.node.iter().flat_map(|node| &node.ranges);
+        let nodes = node.chain(&self.node_ranges).copied();
+        nodes.chain(servers.map(IpNet::from))
     }
 }
 

@@ -26,6 +26,9 @@ const GRACE: Duration = Duration::from_secs(3);
 const SIGN_OF_LIFE: Duration = Duration::from_secs(5);
 /// Asks for whatever the API server's cache holds.
 const ANY_VERSION: &str = "0";
+const PAGE: u32 = 100;
+/// How often to look for a resource that the cluster does not have.
+const LOOK_AGAIN: Duration = Duration::from_secs(60);
 
 /// What matters of each object, by `namespace/name`.
 type Digests<T> = BTreeMap<String, T>;
@@ -36,6 +39,8 @@ pub struct Watch<'a> {
     labels: Option<String>,
     fields: Option<String>,
     may_drop_fields: bool,
+    is_paged: bool,
+    is_optional: bool,
     /// The newest version seen. No list may be older, or one API server's stale cache would undo an
     /// edit. `None` asks for the very newest.
     version: Option<String>,
@@ -59,6 +64,8 @@ impl<'a> Watch<'a> {
             labels: None,
             fields: None,
             may_drop_fields: false,
+            is_paged: false,
+            is_optional: false,
             version: Some(version.map_or(ANY_VERSION, String::as_str).to_owned()),
             connection: Connection::default(),
             backoff: Backoff::default(),
@@ -83,6 +90,18 @@ impl<'a> Watch<'a> {
         self.fields(selector)
     }
 
+    /// Bounds the memory that a list takes. The API server may have to ask etcd for such a list.
+    pub fn paged(mut self) -> Self {
+        self.is_paged = true;
+        self
+    }
+
+    /// A resource that the cluster lacks, or forbids, has no objects.
+    pub fn optional(mut self) -> Self {
+        self.is_optional = true;
+        self
+    }
+
     /// Calls `publish` after the first list, and then whenever a digest changes.
     pub async fn run<K, T>(
         mut self,
@@ -97,6 +116,14 @@ impl<'a> Watch<'a> {
             let Err(failure) = self.list_and_watch(&mut known, digest, &publish).await;
             if self.may_drop_fields && failure.is_unknown_field() && self.fields.take().is_some() {
                 tracing::info!("picking {} from the whole list: {failure}", self.subject);
+                continue;
+            }
+            if self.is_optional && failure.is_unavailable() {
+                if known.is_none() {
+                    publish(known.insert(Digests::new()), String::new()).await;
+                }
+                (self.deliver)(Update::Condition(self.subject, Condition::InSync));
+                sleep(backoff::between(LOOK_AGAIN / 2, LOOK_AGAIN * 3 / 2)).await;
                 continue;
             }
             // Expired, not a version at all, or from before etcd was restored.
@@ -125,11 +152,16 @@ impl<'a> Watch<'a> {
         K: ResourceExt + Clone + Debug + DeserializeOwned,
         T: PartialEq,
     {
-        let list: ObjectList<K> = self.list().await?;
-        let mut version = list.metadata.resource_version.unwrap_or_default();
-        let listed: Digests<T> = (list.items.into_iter())
-            .filter_map(|object| Some((id_of(&object), digest(object)?)))
-            .collect();
+        let (mut listed, mut next_page) = (Digests::new(), None);
+        let mut version = loop {
+            let list: ObjectList<K> = self.list(next_page).await?;
+            let objects = list.items.into_iter();
+            listed.extend(objects.filter_map(|object| Some((id_of(&object), digest(object)?))));
+            next_page = list.metadata.continue_.filter(|token| !token.is_empty());
+            if next_page.is_none() {
+                break list.metadata.resource_version.unwrap_or_default();
+            }
+        };
         if known.as_ref() != Some(&listed) {
             publish(&listed, version.clone()).await;
         }
@@ -182,12 +214,19 @@ impl<'a> Watch<'a> {
         }
     }
 
-    async fn list<K: Clone + DeserializeOwned>(&mut self) -> Result<ObjectList<K>, Failure> {
+    async fn list<K: Clone + DeserializeOwned>(
+        &mut self,
+        page: Option<String>,
+    ) -> Result<ObjectList<K>, Failure> {
+        // A list from the cache may ignore the limit.
+        let version = self.version.clone().filter(|_| !self.is_paged);
         let params = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
-            version_match: self.version.is_some().then_some(VersionMatch::NotOlderThan),
-            resource_version: self.version.clone(),
+            version_match: version.is_some().then_some(VersionMatch::NotOlderThan),
+            resource_version: version,
+            limit: self.is_paged.then_some(PAGE),
+            continue_token: page,
             ..ListParams::default()
         };
         let request = self

@@ -21,6 +21,7 @@ rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [crd.projectcalico.org, projectcalico.org], resources: [ippools], verbs: [list]}
+  - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
   - {apiGroups: [cilium.io], resources: [ciliumpodippools], verbs: [list]}
   - {apiGroups: [config.openshift.io], resources: [networks], resourceNames: [cluster], verbs: [get]}
   # OpenShift's cluster DNS. A Role would need its namespace, which other clusters lack.
@@ -48,6 +49,12 @@ metadata:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
   {{- include "byway.routeRules" . | nindent 2 }}
+  # In a large cluster, one agent publishes the nodes' addresses in these.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [byway-nodes{{ range until 32 }}, byway-nodes-{{ . }}{{ end }}]
+    verbs: [create, update]
   {{- with (.Values.tls | default dict).secret }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get, list, watch]}
   {{- end }}
