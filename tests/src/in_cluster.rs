@@ -75,6 +75,14 @@ pub fn renew_token(lab: &Lab, cluster: &Cluster) -> String {
     token.trim().to_owned()
 }
 
+/// As the token of a pod on [`NODE_NAME`] is, which the chart's admission policy requires.
+pub fn bind_token_to_node(lab: &Lab, cluster: &Cluster) {
+    let token = cluster.kubectl(&format!(
+        "create token byway --namespace {NAMESPACE} --bound-object-kind Node --bound-object-name {NODE_NAME}"
+    ));
+    write_file(lab, "token", token.trim());
+}
+
 pub fn renew_authority(lab: &Lab, cluster: &Cluster) {
     let certificate = fs::read_to_string(cluster.certificate()).expect("the certificate");
     write_file(lab, "ca.crt", &certificate);

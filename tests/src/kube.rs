@@ -126,10 +126,15 @@ impl Cluster {
 
     #[track_caller]
     pub fn apply(&self, manifest: &Value) {
+        self.apply_text(&manifest.to_string());
+    }
+
+    #[track_caller]
+    pub fn apply_text(&self, manifests: &str) {
         run(
             self.command()
                 .args(["apply", "--validate=false", "-f", "-"]),
-            &manifest.to_string(),
+            manifests,
         );
     }
 

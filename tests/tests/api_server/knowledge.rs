@@ -1,19 +1,12 @@
 //! What the agent reads of the cluster, and what it does when it may not.
 
-use std::fs;
-
 use byway_tests::in_cluster::{self, NAMESPACE};
 use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET};
 use byway_tests::lab::{Dual, wait_until};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::scene::Scene;
-
-fn stored_view(scene: &Scene) -> Value {
-    let text = fs::read_to_string(scene.byway.state_dir.join("cluster.json"));
-    text.unwrap().parse().unwrap()
-}
 
 fn in_subnet(subnet: u8) -> Dual {
     Dual::new([100, 64, subnet, 7], [0; 3])
@@ -40,7 +33,7 @@ pub fn the_clusters_ranges_are_never_captured(scene: &mut Scene) {
             .collect()
     };
     assert_eq!(routed(scene), [0, 4, 5]);
-    let view = stored_view(scene);
+    let view = scene.stored_view();
     assert_eq!(view["cluster_dns"], "10.96.0.10");
     assert_eq!(view["api_endpoints"], json!(["192.0.2.2"]));
 
@@ -93,16 +86,16 @@ pub fn only_the_own_nodes_pods_are_followed(scene: &Scene) {
     };
     on_pod("label", "app=git");
     wait_until("the label is seen", || {
-        stored_view(scene)["pods"][0]["labels"]["app"] == "git"
+        scene.stored_view()["pods"][0]["labels"]["app"] == "git"
     });
-    assert_eq!(stored_view(scene)["pods"].as_array().unwrap().len(), 1);
+    assert_eq!(scene.stored_view()["pods"].as_array().unwrap().len(), 1);
 
     on_pod(
         "patch",
         r#"--subresource status --patch {"status":{"phase":"Succeeded"}}"#,
     );
     wait_until("the finished pod is gone", || {
-        stored_view(scene)["pods"] == json!([])
+        scene.stored_view()["pods"] == json!([])
     });
 }
 

@@ -5,8 +5,10 @@
 mod events;
 mod health;
 mod knowledge;
+mod managed;
 mod outages;
 mod proxy;
+mod ranges;
 mod scene;
 
 use scene::Scene;
@@ -29,4 +31,15 @@ fn the_agent_tells_the_kubelet_the_scheduler_and_the_author() {
     health::a_new_agent_is_live_while_it_waits_and_takes_over_the_port(&mut scene);
     health::nothing_else_is_served_and_idle_clients_keep_no_probe_out(&scene);
     events::each_result_has_one_event_however_many_agents_there_are(&mut scene);
+}
+
+#[test]
+fn the_chart_fits_managed_clusters_and_their_networks() {
+    let mut scene = managed::scene_with_gkes_admission();
+    managed::the_quota_admits_the_charts_pods_and_limits_none(&scene);
+    managed::the_chosen_taint_is_removed_under_the_admission_policy(&mut scene);
+    managed::cluster_dns_is_found_under_its_other_names(&mut scene);
+    ranges::the_cnis_pools_are_never_captured(&mut scene);
+    ranges::other_nodes_are_never_captured_while_they_exist(&scene);
+    ranges::in_a_large_cluster_one_agent_watches_the_nodes_for_all(&mut scene);
 }

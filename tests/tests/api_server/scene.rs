@@ -1,5 +1,6 @@
 //! A node with a pod and a tunnel, in a cluster where byway is installed.
 
+use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
@@ -7,6 +8,7 @@ use byway_tests::in_cluster::{self, NAMESPACE, Request};
 use byway_tests::kube::Cluster;
 use byway_tests::lab::addresses::{ANY, PRIVATE};
 use byway_tests::lab::{Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport};
+use serde_json::Value;
 
 pub const PORT: u16 = 7;
 pub const EXITS: &str = "exits:\n  tunnel: {interface: tunnel0}\n";
@@ -24,10 +26,16 @@ pub struct Scene {
 
 impl Scene {
     pub fn new() -> Self {
+        Self::with_flags(Vec::new())
+    }
+
+    /// With more flags for kube-apiserver.
+    pub fn with_flags(flags: Vec<String>) -> Self {
         let lab = Lab::default();
         let (pod, tunnel) = (lab.pod(), lab.exit(ExitKind::Ethernet, "tunnel0"));
         let audit_log = lab.dir().join("audit.log");
-        let cluster = Cluster::start_with(&lab, in_cluster::audit_flags(&audit_log));
+        let flags = [flags, in_cluster::audit_flags(&audit_log)].concat();
+        let cluster = Cluster::start_with(&lab, flags);
         in_cluster::install(&lab, &cluster);
         cluster.apply_routes(NAMESPACE, "exits", &[("exits", EXITS)]);
         Self {
@@ -79,6 +87,11 @@ impl Scene {
         (1..=5)
             .filter(|host| self.is_routed(PRIVATE.sibling(*host)))
             .collect()
+    }
+
+    pub fn stored_view(&self) -> Value {
+        let text = fs::read_to_string(self.byway.state_dir.join("cluster.json"));
+        text.unwrap().parse().unwrap()
     }
 
     pub fn requests(&self, action: &str) -> Vec<Request> {
