@@ -16,7 +16,7 @@ pub const API_SERVICE: &str = "10.96.0.1";
 /// In the lab's own `/run`.
 const ACCOUNT_FILES: &str = "/run/secrets/kubernetes.io/serviceaccount";
 
-/// Makes the namespace and the account, which has all the permissions that the agent uses.
+/// Makes the namespace and the account, which has the permissions that the agent uses with no CNI's objects.
 pub fn install(lab: &Lab, cluster: &Cluster) {
     lab.node.ip(&format!("address add {API_SERVICE}/32 dev lo"));
     let role =
@@ -57,6 +57,12 @@ pub fn rules() -> Vec<Value> {
             &["kubernetes"],
         ),
         rule("networking.k8s.io", "servicecidrs", &["list"], &[]),
+        rule(
+            "coordination.k8s.io",
+            "leases",
+            &["list", "watch", "create", "update"],
+            &[],
+        ),
     ]
 }
 
@@ -148,6 +154,7 @@ pub struct Request {
     /// Such as `watch pods`.
     pub action: String,
     pub uri: String,
+    pub source: String,
 }
 
 /// The agents' requests so far, oldest first.
@@ -160,6 +167,7 @@ pub fn requests(log: &Path) -> Vec<Request> {
         .map(|entry| Request {
             action: text(&entry["verb"]) + " " + &text(&entry["objectRef"]["resource"]),
             uri: text(&entry["requestURI"]),
+            source: text(&entry["sourceIPs"][0]),
         })
         .collect()
 }

@@ -5,6 +5,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    iter::successors,
     net::IpAddr,
     sync::LazyLock,
 };
@@ -315,6 +316,19 @@ const RESERVED: [&str; 15] = [
     "fd00:42::42/128",        // Scaleway
 ];
 
+/// Whether one of `prefixes` holds `address`. A large cluster has thousands, so it does not try each.
+pub fn any_holds(prefixes: &BTreeSet<IpNet>, address: IpAddr) -> bool {
+    let mut bound = Some(IpNet::from(address));
+    while let Some(prefix) = bound.and_then(|bound| prefixes.range(..=bound).next_back()) {
+        if prefix.contains(&address) {
+            return true;
+        }
+        // An earlier prefix that holds the address holds this one too.
+        bound = successors(bound, IpNet::supernet).find(|it| it.contains(prefix));
+    }
+    false
+}
+
 /// The route that takes `connection`, if any. `protected` adds to [`reserved`].
 pub fn winner<'a>(
     routes: &'a [Route],
@@ -356,4 +370,32 @@ pub fn winner<'a>(
         })
         .max_by_key(|(rank, route)| (*rank, Reverse(&route.id)))
         .map(|(_, route)| route)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::btree_set, prelude::*};
+
+    use super::*;
+
+    /// Few enough that they often nest.
+    fn address() -> impl Strategy<Value = IpAddr> {
+        (any::<bool>(), any::<u8>()).prop_map(|(is_ipv4, first)| match is_ipv4 {
+            true => IpAddr::from([first, 0, 0, 0]),
+            false => IpAddr::from((u128::from(first) << 120).to_be_bytes()),
+        })
+    }
+
+    fn prefix() -> impl Strategy<Value = IpNet> {
+        (address(), 0..10_u8)
+            .prop_map(|(address, length)| IpNet::new_assert(address, length).trunc())
+    }
+
+    proptest! {
+        #[test]
+        fn any_holds_agrees_with_trying_each(prefixes in btree_set(prefix(), 0..12), address in address()) {
+            let wanted = prefixes.iter().any(|prefix| prefix.contains(&address));
+            prop_assert_eq!(any_holds(&prefixes, address), wanted);
+        }
+    }
 }
