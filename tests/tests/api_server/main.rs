@@ -42,4 +42,5 @@ fn the_chart_fits_managed_clusters_and_their_networks() {
     ranges::the_cnis_pools_are_never_captured(&mut scene);
     ranges::other_nodes_are_never_captured_while_they_exist(&scene);
     ranges::in_a_large_cluster_one_agent_watches_the_nodes_for_all(&mut scene);
+    ranges::an_uninstall_removes_the_leases(&scene);
 }

@@ -209,3 +209,24 @@ pub fn in_a_large_cluster_one_agent_watches_the_nodes_for_all(scene: &mut Scene)
     assert_eq!(leader(scene), "node2");
     assert!(!follower.has_problem("byway-nodes"));
 }
+
+pub fn an_uninstall_removes_the_leases(scene: &Scene) {
+    let leases = || {
+        scene
+            .cluster
+            .kubectl(&format!("-n {NAMESPACE} get leases -o name"))
+    };
+    assert!(leases().contains("byway-nodes-31"));
+    // No controller runs here, so say that the rollout has ended.
+    scene.cluster.kubectl(&format!(
+        r#"-n {NAMESPACE} patch daemonset byway --subresource=status -p {{"status":{{"observedGeneration":99}}}}"#
+    ));
+    let administrator = scene.cluster.byway(&scene.lab, NAMESPACE);
+    run(
+        administrator
+            .command("uninstall")
+            .args(["--namespace", NAMESPACE]),
+        "",
+    );
+    assert_eq!(leases(), "");
+}
