@@ -18,7 +18,7 @@ use crate::{
     config::{Mode, OnFailure, PortRange, Route, Selector, Server, Via},
     ids::id_of,
     marks,
-    matching::{Answers, reserved},
+    matching::{Answers, any_holds, reserved},
     names::{Leases, NameCoverage, NameIndex, Scope, patterns},
     rules, stand_ins,
 };
@@ -202,7 +202,8 @@ pub(crate) fn never_captured(inputs: &Inputs<'_>) -> impl Iterator<Item = IpNet>
 }
 
 pub(crate) fn is_never_captured(address: IpAddr, inputs: &Inputs<'_>) -> bool {
-    never_captured(inputs).any(|prefix| prefix.contains(&address))
+    let mut few = reserved().chain(inputs.cluster.iter().copied());
+    few.any(|prefix| prefix.contains(&address)) || any_holds(inputs.protected, address)
 }
 
 pub(crate) fn candidate(

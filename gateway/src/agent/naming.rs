@@ -6,7 +6,7 @@ use anyhow::Result;
 use byway_core::{
     config::{Destination, Route, Server},
     exits::Exits,
-    matching::{reserved, split_key},
+    matching::{any_holds, reserved, split_key},
     names::{Demand, Directory, Holder, Leases, NameIndex, Names, Reply, Resolution, Scope},
 };
 use ipnet::IpNet;
@@ -395,8 +395,6 @@ impl Agent {
 
 fn unfit_as_stand_in(never_captured: &BTreeSet<IpNet>) -> impl Fn(IpAddr) -> bool {
     move |address| {
-        reserved()
-            .chain(never_captured.iter().copied())
-            .any(|prefix| prefix.contains(&address))
+        reserved().any(|prefix| prefix.contains(&address)) || any_holds(never_captured, address)
     }
 }

@@ -64,6 +64,7 @@ fn cluster(node: &Node) -> Result<impl Serialize> {
         "configmap_versions": versions,
         "pods": view.pods,
         "node": view.node,
+        "node_ranges": view.node_ranges,
         "pod_ranges": view.pod_ranges,
         "service_ranges": view.service_ranges,
         "api_server": view.api_server,
