@@ -97,7 +97,7 @@ metadata:
     app.kubernetes.io/name: byway
     app.kubernetes.io/instance: "byway"
 rules:
-  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, kube-dns-upstream, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config, cilium-config], verbs: [get]}
 ---
 # Source: byway/templates/rbac.yaml

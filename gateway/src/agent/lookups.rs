@@ -7,9 +7,10 @@ use std::{
 };
 
 use byway_core::{
-    config::{Config, Route},
+    config::{Config, Destination, Host, Route},
     exits::Exits,
     matching::split_key,
+    network::Network,
 };
 use tokio::sync::Semaphore;
 
@@ -19,6 +20,8 @@ use crate::{
     dns::{self, FailedOver, Resolver, Upstream},
 };
 
+/// Where NodeLocal DNSCache keeps its addresses.
+const NODE_CACHE_DEVICE: &str = "nodelocaldns";
 const AT_ONCE_PER_LANE: usize = 32;
 /// Each takes two descriptors.
 const AT_ONCE_FOR_PODS: usize = 256;
@@ -38,6 +41,8 @@ pub struct Lookups {
     /// From `--resolver`.
     chosen: Option<SocketAddr>,
     pub cluster_dns: Option<IpAddr>,
+    /// NodeLocal DNSCache's address, if it is to be asked first.
+    node_cache: Option<IpAddr>,
     pub failed_over: FailedOver,
     own_sockets: OwnSockets,
     lanes: BTreeMap<Lane, Arc<Semaphore>>,
@@ -50,6 +55,7 @@ impl Lookups {
         Self {
             chosen,
             cluster_dns: None,
+            node_cache: None,
             failed_over: FailedOver::default(),
             own_sockets,
             lanes: BTreeMap::new(),
@@ -58,15 +64,28 @@ impl Lookups {
         }
     }
 
-    fn cluster_dns(&self) -> Option<SocketAddr> {
-        self.cluster_dns
-            .map(|address| SocketAddr::new(address, dns::PORT))
+    /// Pods hear the node's cache, which may have stub domains of its own. But it forwards as the
+    /// node, so while byway answers the node's lookups, the agent's would come back to it.
+    pub fn follow_node(&mut self, network: &Network, routes: &[Route]) {
+        let answers_host = routes.iter().any(|route| {
+            route.from.host != Host::No && route.matches.iter().any(Destination::is_name)
+        });
+        let device = network
+            .link_named(NODE_CACHE_DEVICE)
+            .filter(|_| !answers_host);
+        let mut addresses = device.into_iter().flat_map(|link| &link.addresses);
+        self.node_cache = addresses.find(|it| it.is_usable).map(|it| it.net.addr());
+    }
+
+    fn cluster_dns(&self) -> Option<Vec<SocketAddr>> {
+        let addresses = self.node_cache.into_iter().chain([self.cluster_dns?]);
+        Some(addresses.map(|it| SocketAddr::new(it, dns::PORT)).collect())
     }
 
     pub fn own_servers(&self) -> Vec<SocketAddr> {
-        self.chosen
-            .or(self.cluster_dns())
-            .map_or_else(dns::servers_of_resolv_conf, |server| vec![server])
+        (self.chosen.map(|server| vec![server]))
+            .or_else(|| self.cluster_dns())
+            .unwrap_or_else(dns::servers_of_resolv_conf)
     }
 
     /// Notes the routes that have failed over to another exit with a resolver.
@@ -98,8 +117,7 @@ impl Lookups {
 
     /// For questions that are the cluster's, and came to the agent all the same.
     pub fn clusters_upstream(&self) -> Upstream {
-        let cluster_dns = self.cluster_dns().map(|server| vec![server]);
-        Upstream::plain(cluster_dns.unwrap_or_else(|| self.own_servers()))
+        Upstream::plain(self.cluster_dns().unwrap_or_else(|| self.own_servers()))
     }
 
     pub fn resolve(&mut self, key: String, lane: Lane, config: &Config) {

@@ -355,6 +355,7 @@ impl Agent {
             let protected = take(&mut self.topology.layout.protected);
             self.topology
                 .lay_out(&self.configuration.config, &self.options.uplinks);
+            (self.lookups).follow_node(&self.topology.network, &self.configuration.routes);
             self.due.plan |= protected != self.topology.layout.protected;
             (self.due.tables, self.due.hooks, self.due.routing) = (true, true, true);
         }

@@ -28,7 +28,9 @@ const SECOND_LOOK: Duration = Duration::from_secs(60);
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Where distributions keep cluster DNS, by namespace and name. The first that has an address counts.
-const DNS_SERVICES: [(&str, &str); 4] = [
+const DNS_SERVICES: [(&str, &str); 5] = [
+    // NodeLocal DNSCache takes over the address of kube-dns, and adds this way past itself.
+    ("kube-system", "kube-dns-upstream"),
     ("kube-system", "kube-dns"),
     ("kube-system", "rke2-coredns-rke2-coredns"),
     // Kubespray's, and that of CoreDNS's own chart.

@@ -39,6 +39,7 @@ fn the_chart_fits_managed_clusters_and_their_networks() {
     managed::the_quota_admits_the_charts_pods_and_limits_none(&scene);
     managed::the_chosen_taint_is_removed_under_the_admission_policy(&mut scene);
     managed::cluster_dns_is_found_under_its_other_names(&mut scene);
+    managed::the_nodes_cache_is_asked_unless_the_nodes_lookups_are_answered(&mut scene);
     ranges::the_cnis_pools_are_never_captured(&mut scene);
     ranges::other_nodes_are_never_captured_while_they_exist(&scene);
     ranges::in_a_large_cluster_one_agent_watches_the_nodes_for_all(&mut scene);

@@ -3,10 +3,11 @@
 use std::fs;
 
 use byway_tests::chart::render;
+use byway_tests::dns::{Client, ClusterDns, NODE_LOCAL};
 use byway_tests::in_cluster::{self, NAMESPACE};
 use byway_tests::kube::NODE_NAME;
-use byway_tests::lab::addresses::PRIVATE;
-use byway_tests::lab::wait_until;
+use byway_tests::lab::addresses::{PRIVATE, SERVICE};
+use byway_tests::lab::{Dns, wait_until};
 use byway_tests::node::outcome;
 use serde_json::{Value, json};
 
@@ -101,6 +102,13 @@ pub fn the_chosen_taint_is_removed_under_the_admission_policy(scene: &mut Scene)
     in_cluster::renew_token(&scene.lab, &scene.cluster);
 }
 
+fn add_dns_service(scene: &Scene, namespace: &str, name: &str, address: &str) {
+    scene.cluster.apply(&json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": namespace, "name": name},
+        "spec": {"clusterIP": address, "ports": [{"port": 53}]},
+    }));
+}
+
 pub fn cluster_dns_is_found_under_its_other_names(scene: &mut Scene) {
     scene.cluster.kubectl("create namespace openshift-dns");
     // Each outranks those before it.
@@ -109,12 +117,51 @@ pub fn cluster_dns_is_found_under_its_other_names(scene: &mut Scene) {
         ("kube-system", "coredns", "10.96.0.12"),
         ("kube-system", "rke2-coredns-rke2-coredns", "10.96.0.13"),
     ] {
-        scene.cluster.apply(&json!({
-            "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": namespace, "name": name},
-            "spec": {"clusterIP": address, "ports": [{"port": 53}]},
-        }));
+        add_dns_service(scene, namespace, name, address);
         scene.byway.start();
         assert_eq!(scene.stored_view()["cluster_dns"], address);
         scene.byway.stop();
     }
+}
+
+pub fn the_nodes_cache_is_asked_unless_the_nodes_lookups_are_answered(scene: &mut Scene) {
+    const KUBE_DNS: &str = "10.96.0.14";
+    let (node, _coredns) = (scene.lab.node.clone(), ClusterDns::start(&scene.lab));
+    add_dns_service(scene, "kube-system", "kube-dns", KUBE_DNS);
+    add_dns_service(
+        scene,
+        "kube-system",
+        "kube-dns-upstream",
+        &SERVICE.v4.to_string(),
+    );
+    // A bridge stands in for the dummy device, which some kernels lack.
+    node.ip(&format!(
+        "link add nodelocaldns up type bridge
+        address add {NODE_LOCAL}/32 dev nodelocaldns
+        address add {KUBE_DNS}/32 dev nodelocaldns"
+    ));
+    let cache = Dns::start(&node, (NODE_LOCAL, 53).into());
+    let (in_stub_domain, public) = (PRIVATE.sibling(1), PRIVATE.sibling(2));
+    cache.set("git.stub.example", &[in_stub_domain.v4.into()]);
+    scene.lab.dns.set("a.corp.example", &[public.v4.into()]);
+
+    let flags = std::mem::replace(&mut scene.byway.flags, vec!["--kube".to_owned()]);
+    scene.route("git", "git.stub.example");
+    scene.byway.start();
+    wait_until("the cache's answer is routed", || {
+        scene.is_routed(in_stub_domain)
+    });
+
+    let revision = scene.byway.status().revision;
+    scene.route("git", r#""*.corp.example", from: {host: true}"#);
+    wait_until("the edit applies", || {
+        scene.byway.status().revision > revision
+    });
+    assert!(!scene.is_routed(public));
+    wait_until("the node's lookup is routed", || {
+        Client::Glibc.lookup(&node, "a.corp.example");
+        scene.is_routed(public)
+    });
+    scene.byway.stop();
+    scene.byway.flags = flags;
 }

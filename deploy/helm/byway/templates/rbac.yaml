@@ -73,7 +73,7 @@ metadata:
   labels:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, kube-dns-upstream, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config, cilium-config], verbs: [get]}
 ---
 {{ include "byway.binding" (dict "root" . "name" (print $name "-ranges") "namespace" "kube-system") }}
