@@ -12,6 +12,7 @@ use crate::{
     network::{
         Framing, KernelRoute, LAST_RESORT_PAIR, Link, LinkKind, Network, RELAY, is_link_local,
     },
+    overlay,
     problem::{Place, Problem},
 };
 
@@ -61,6 +62,9 @@ impl Layout {
         layout
             .protected
             .extend(network.own_addresses().map(IpNet::from));
+        layout
+            .protected
+            .extend(overlay::other_nodes(network, exits));
         for link in network.links.values() {
             layout.protected.extend(link.remote.map(IpNet::from));
             let role = survey.role(link);

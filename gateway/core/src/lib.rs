@@ -16,6 +16,7 @@ pub mod matching;
 mod mirror;
 pub mod names;
 pub mod network;
+pub mod overlay;
 pub mod ownership;
 pub mod plan;
 pub mod pods;

@@ -33,6 +33,8 @@ pub struct Network {
     pub dead_ends: Vec<IpNet>,
     /// The IPv4 routes of tailscaled's own table.
     pub tailscale_routes: BTreeMap<IpNet, RouteTarget>,
+    /// The other nodes, as the CNI's VXLAN devices know them.
+    pub vxlan_peers: Vec<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

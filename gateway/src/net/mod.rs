@@ -2,6 +2,7 @@
 
 mod classic_tc;
 mod exit_socket;
+mod fdb;
 mod firewall;
 mod ip_rules;
 mod last_resort;

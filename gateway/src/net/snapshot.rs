@@ -84,6 +84,7 @@ impl Netlink {
                 .dead_ends
                 .extend(prefix_of(message).filter(|_| is_dead_end && is_main(message)));
         }
+        network.vxlan_peers = self.vxlan_peers(&network).await?;
         Ok(network)
     }
 

@@ -175,3 +175,26 @@ fn a_name_that_resolves_into_the_cluster_captures_nothing() {
         assert_eq!(connection.seen.from, connection.local());
     }
 }
+
+#[test]
+fn the_nodes_and_pods_that_the_overlay_leads_to_are_left_alone() {
+    let scene = Scene::running(Ethernet);
+    let node = &scene.lab.node;
+    // The overlay's own packets would go to a host of the lab.
+    let (peer, pod, elsewhere) = (PUBLIC.sibling(9).v4.to_string(), "10.250.1.9", "10.251.1.9");
+    scene.byway.apply(&everything(""));
+    let all = [&peer, pod, elsewhere];
+    assert_eq!(never_captured(&scene, &all), [""; 0]);
+
+    // As flannel does it, beside a VXLAN of the user's.
+    node.ip("link add office up type vxlan id 2 dstport 4789
+        route add 10.251.1.0/24 dev office
+        link add flannel.1 up type vxlan id 1 dstport 8472 nolearning");
+    node.run(&format!(
+        "bridge fdb add 02:00:00:00:00:01 dev flannel.1 dst {peer}"
+    ));
+    node.ip("route add 10.250.1.0/24 dev flannel.1");
+    wait_until("the other node is known", || {
+        never_captured(&scene, &all) == all[..2]
+    });
+}
