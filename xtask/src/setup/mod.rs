@@ -4,6 +4,7 @@ mod apt;
 mod conda;
 mod kernels;
 mod monitoring;
+mod oldest_kubernetes;
 mod resolvers;
 mod sshd;
 mod tailscale;
@@ -119,6 +120,7 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
                 apt::unpack(tools, &["etcd-server"])?;
                 apt::unpack(tools, &["tinyproxy-bin"])?;
                 conda::provide(tools, "kubernetes", &KUBERNETES, conda::Dependencies::Skip)?;
+                oldest_kubernetes::provide(tools)?;
             }
             Need::Helm => {
                 conda::provide(tools, "helm", &HELM, conda::Dependencies::Skip)?;
