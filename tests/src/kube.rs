@@ -24,6 +24,7 @@ const WAITS_FOR_START: usize = 5;
 pub struct Cluster {
     node: Host,
     dir: PathBuf,
+    program: &'static str,
     flags: Vec<String>,
     api_server: Option<Process>,
     etcd: Process,
@@ -37,6 +38,15 @@ impl Cluster {
 
     /// With more flags for kube-apiserver.
     pub fn start_with(lab: &Lab, flags: Vec<String>) -> Self {
+        Self::start_program(lab, "kube-apiserver", flags)
+    }
+
+    /// Kubernetes 1.30, the oldest that the chart's defaults install on.
+    pub fn start_oldest(lab: &Lab) -> Self {
+        Self::start_program(lab, "kube-apiserver-1.30", Vec::new())
+    }
+
+    fn start_program(lab: &Lab, program: &'static str, flags: Vec<String>) -> Self {
         let (node, dir) = (lab.node.clone(), lab.dir().join("kube"));
         fs::create_dir(&dir).expect("the cluster's folder");
         let mut etcd = node.command("etcd");
@@ -54,6 +64,7 @@ impl Cluster {
         let mut cluster = Self {
             node,
             dir,
+            program,
             flags,
             api_server: None,
             etcd,
@@ -68,7 +79,7 @@ impl Cluster {
     /// Starts the API server on what etcd holds, and waits until it is ready.
     pub fn start_api_server(&mut self) {
         let dir = self.dir.display();
-        let mut command = self.node.command("kube-apiserver");
+        let mut command = self.node.command(self.program);
         command.args([
             format!("--etcd-servers={ETCD}"),
             format!("--advertise-address={}", NODE.v4),

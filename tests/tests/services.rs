@@ -31,14 +31,14 @@ struct Scene {
 
 impl Scene {
     /// With an exit that lets [`TEAM`] reach [`TEAMS`]. No agent runs yet.
-    fn new() -> Self {
+    fn new(start_cluster: fn(&Lab) -> Cluster) -> Self {
         let lab = Lab::default();
         let (member, stranger) = (lab.pod(), lab.pod());
         let tunnel = lab.exit(ExitKind::Ethernet, "tail0");
         let servers = [SHARED, TEAMS].map(|at| Server::start(&tunnel.servers, at, PORT));
         lab.dns.set(MAGIC_NAME, &[TEAMS.v4.into()]);
 
-        let cluster = Cluster::start(&lab);
+        let cluster = start_cluster(&lab);
         cluster.kubectl(&format!("create namespace {OWN}"));
         cluster.kubectl(&format!("create namespace {TEAM}"));
         for (namespace, pod) in [(TEAM, &member), ("default", &stranger)] {
@@ -131,7 +131,7 @@ fn register(cluster: &Cluster, namespace: &str, pod: &Pod) {
 
 #[test]
 fn annotated_services_are_routes_under_the_teams_rules() {
-    let mut scene = Scene::new();
+    let mut scene = Scene::new(Cluster::start);
     scene.apply_both_services();
     scene.apply_service(OWN, "plain", json!({"other": "annotation"}));
     scene.cluster.apply(&json!({
@@ -213,4 +213,31 @@ fn annotated_services_are_routes_under_the_teams_rules() {
     wait_until("the team's route is gone", || {
         scene.is_left_alone(&scene.member, TEAMS)
     });
+}
+
+#[test]
+fn services_are_routes_where_the_api_server_cannot_select_them_by_type() {
+    let mut scene = Scene::new(Cluster::start_oldest);
+    let annotations = json!({"byway/to": SHARED.v4, "byway/via": "tailnet"});
+    scene.apply_service(OWN, "git", annotations.clone());
+    scene.cluster.apply(&json!({
+        "apiVersion": "v1", "kind": "Service",
+        "metadata": {"namespace": OWN, "name": "inner", "annotations": annotations},
+        "spec": {"ports": [{"port": 80}]},
+    }));
+    scene.start();
+    assert_eq!(
+        scene.routes(),
+        ["Service/git git.byway.svc.k8s.example current"]
+    );
+    assert!(scene.reaches(&scene.stranger, SHARED));
+    assert!(scene.byway.log().contains("from the whole list"));
+    assert!(!scene.byway.has_problem("cannot"));
+
+    let retype =
+        json!({"spec": {"type": "ClusterIP", "externalName": null, "ports": [{"port": 80}]}});
+    scene
+        .cluster
+        .kubectl(&format!("-n {OWN} patch service git -p {retype}"));
+    wait_until("its route is gone", || scene.routes().is_empty());
 }
