@@ -16,6 +16,7 @@ use crate::cluster::{self, Api, EXIT};
 
 const PODS: u16 = 30;
 const ROUTES: u16 = 20;
+const NODES: u16 = 5000;
 /// Long enough for what a step sets off to end.
 const SETTLE: Duration = Duration::from_secs(1);
 
@@ -34,7 +35,12 @@ pub fn measure(idle: Duration) -> String {
     let routes = |last: u8| cluster::routes(ROUTES, Ipv4Addr::new(100, 64, 0, last));
     api.set_routes(&routes(1));
     (0..PODS).for_each(|number| start_pod(&api, NODE_NAME, number));
-    let counter = |end| Counter::new(&lab.node, &format!("ip daddr {API_SERVICE} tcp {end} 6443"));
+    let counter = |end| {
+        Counter::new(
+            &lab.node,
+            &format!("ip saddr {API_SERVICE} ip daddr {API_SERVICE} tcp {end} 6443"),
+        )
+    };
     let mut meter = Meter {
         audit_log: &audit_log,
         to_server: counter("dport"),
@@ -62,7 +68,20 @@ pub fn measure(idle: Duration) -> String {
         api.set_routes(&routes(2));
         wait_for_event(&byway, &before);
     });
-    meter.step(&format!("Idle for {} s", idle.as_secs()), || {
+    meter.step("A node joins", || join(&api, &byway, 0));
+    let idle_for = format!("Idle for {} s", idle.as_secs());
+    meter.step(&idle_for, || thread::sleep(idle));
+
+    byway.stop();
+    (1..NODES).for_each(|number| add_node(&api, number));
+    let (mut leader, _node) = in_cluster::other_node(&lab, 2);
+    leader.start();
+    wait_for_node(&leader, NODES - 1);
+    meter.step(&format!("{NODES} nodes, not the leader: start"), || {
+        byway.start()
+    });
+    meter.step("The same: a node joins", || join(&api, &byway, NODES));
+    meter.step(&format!("The same: {}", idle_for.to_lowercase()), || {
         thread::sleep(idle)
     });
     meter.table
@@ -75,7 +94,11 @@ impl Meter<'_> {
         act();
         thread::sleep(SETTLE);
         let mut by_verb = BTreeMap::<String, usize>::new();
-        for request in in_cluster::requests(self.audit_log).iter().skip(earlier) {
+        for request in in_cluster::requests(self.audit_log)
+            .iter()
+            .skip(earlier)
+            .filter(|it| it.source == API_SERVICE)
+        {
             let verb = request.action.split(' ').next().unwrap_or_default();
             *by_verb.entry(verb.to_owned()).or_default() += 1;
         }
@@ -124,4 +147,33 @@ fn start_pod(api: &Api, node: &str, number: u16) {
             &json!({"status": status}),
         );
     }
+}
+
+/// Addresses that do not aggregate, and pod ranges that do so only in the whole list.
+fn add_node(api: &Api, number: u16) {
+    let [high, low] = number.to_be_bytes();
+    let pods = format!("10.{}.{low}.0/24", 128 + high);
+    let node = json!({
+        "metadata": {"name": format!("other{number}")},
+        "spec": {"podCIDR": pods, "podCIDRs": [pods]},
+        "status": {"addresses": [{"type": "InternalIP", "address": address_of(number)}]},
+    });
+    api.send("POST /api/v1/nodes", &node);
+}
+
+fn address_of(node: u16) -> Ipv4Addr {
+    Ipv4Addr::from(0xac10_0000 + u32::from(node) * 4)
+}
+
+fn wait_for_node(byway: &Byway, number: u16) {
+    let range = format!("\"{}/32\"", address_of(number));
+    wait_until("the agent knows the node", || {
+        let view = fs::read_to_string(byway.state_dir.join("cluster.json"));
+        view.is_ok_and(|view| view.contains(&range))
+    });
+}
+
+fn join(api: &Api, byway: &Byway, number: u16) {
+    add_node(api, number);
+    wait_for_node(byway, number);
 }

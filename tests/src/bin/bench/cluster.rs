@@ -33,8 +33,15 @@ impl<'a> Api<'a> {
     /// `request` is a method and a path below the namespace. It must succeed.
     pub fn write(&self, request: &str, body: &Value) {
         let (method, path) = request.split_once(' ').expect("a method and a path");
-        let request = format!("{method} /api/v1/namespaces/{NAMESPACE}/{path}");
-        let answer = http::send(self.connect(), &request, &body.to_string()).expect("an answer");
+        self.send(
+            &format!("{method} /api/v1/namespaces/{NAMESPACE}/{path}"),
+            body,
+        );
+    }
+
+    /// With the whole path.
+    pub fn send(&self, request: &str, body: &Value) {
+        let answer = http::send(self.connect(), request, &body.to_string()).expect("an answer");
         assert!(answer.status < 300, "{request}: {answer:?}");
     }
 
