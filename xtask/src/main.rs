@@ -17,7 +17,7 @@ use tools::Tools;
 const USAGE: &str = "\
 Usage: cargo xtask TASK
 
-  setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, proxies, kube, helm, node, vm, tailscale, monitoring, all
+  setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, proxies, kube, helm, node, vm, tailscale, policy, monitoring, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
   test [ARG...]     every test; arguments go to `cargo test`
   test --vm         the datapath's tests on Linux 6.1 and 6.12, in qemu

@@ -75,6 +75,7 @@ fn test_build(tools: &Tools, profile: &str, arguments: &[&str]) -> Result<()> {
         Need::Proxies,
         Need::Vm,
         Need::Tailscale,
+        Need::Policy,
         Need::Monitoring,
     ];
     // Fetching tools leaves the processors mostly idle.

@@ -7,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// Folders with programs, in the order that they take on `PATH`.
-const PROGRAM_FOLDERS: [&str; 12] = [
+const PROGRAM_FOLDERS: [&str; 13] = [
     "bin",
     "bpf-linker/bin",
     "coredns/bin",
@@ -16,6 +16,7 @@ const PROGRAM_FOLDERS: [&str; 12] = [
     "helm/bin",
     "node/bin",
     "tailscale/bin",
+    "kube-router/bin",
     "root/usr/bin",
     "root/usr/sbin",
     "root/bin",

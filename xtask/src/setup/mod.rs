@@ -2,7 +2,9 @@
 
 mod apt;
 mod conda;
+mod go;
 mod kernels;
+mod kube_router;
 mod monitoring;
 mod oldest_kubernetes;
 mod resolvers;
@@ -63,6 +65,7 @@ pub enum Need {
     Proxies,
     Vm,
     Tailscale,
+    Policy,
     Monitoring,
 }
 
@@ -83,10 +86,11 @@ impl Need {
                 "proxies" => &[Bench, Proxies],
                 "vm" => &[Vm],
                 "tailscale" => &[Tailscale],
+                "policy" => &[Policy],
                 "monitoring" => &[Monitoring],
                 "all" => &[
                     Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Helm, Node, Proxies, Vm,
-                    Tailscale, Monitoring,
+                    Tailscale, Policy, Monitoring,
                 ],
                 _ => return None,
             });
@@ -138,9 +142,10 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
             Need::Monitoring => monitoring::provide(tools)?,
             Need::Vm => kernels::provide(tools)?,
             Need::Tailscale => tailscale::provide(tools)?,
+            Need::Policy => kube_router::provide(tools)?,
         }
     }
-    Ok(())
+    go::remove_fetched(tools)
 }
 
 fn provide_coredns(tools: &Tools) -> Result<()> {
