@@ -27,8 +27,12 @@ pub struct Parties {
 impl Parties {
     pub(super) fn gather(node: &Node) -> Result<Self> {
         let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for row in names::gather(node)? {
-            for address in row.addresses.iter().chain(&row.retired) {
+        let rows = names::gather(node)?;
+        let told = (rows.iter()).flat_map(|row| [(row, &row.addresses), (row, &row.retired)]);
+        // Where a virtual IP goes direct, the firewall's events have the true address.
+        let virtuals = rows.iter().filter(|row| row.is_virtual);
+        for (row, addresses) in told.chain(virtuals.map(|row| (row, &row.targets))) {
+            for address in addresses {
                 let names = hosts.entry(*address).or_default();
                 names.push((row.name.clone(), row.route.clone()));
             }

@@ -218,7 +218,7 @@ fn it_tells_of_what_the_firewall_has_lately_blocked() {
     explain(&scene, "git.example.com:81").is(
         "carried",
         "routed",
-        "look at the pod's NetworkPolicy",
+        "allow TCP port 81 to 100.64.0.7 in the pod's NetworkPolicy",
     );
     for other in [
         "git.example.com:80",

@@ -91,6 +91,9 @@ fn a_flow_that_the_firewall_never_let_out_is_shown_as_that() {
             (&*event.reason, &*event.route),
             ("firewall", "routes.yaml/private")
         );
+        let protocol = format!("{transport:?}").to_uppercase();
+        let rule = format!("allow {protocol} port {DENIED} to {}", PRIVATE.of(family));
+        assert!(event.message.contains(&rule), "{}", event.message);
     }
     assert!(text.line("blocked").contains("NetworkPolicy"));
     for connection in allowed {

@@ -10,7 +10,7 @@ use byway_ebpf::journal::{ADMISSIONS, Event, FLOWS, REFUSALS, kind};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-pub use self::row::{Row, Verdict};
+pub use self::row::{Row, Verdict, egress_rule};
 use super::Node;
 use crate::{
     clock,

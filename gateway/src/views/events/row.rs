@@ -82,25 +82,33 @@ pub struct Totals {
 impl Row {
     /// `boot` is when the monotonic clock began.
     pub(super) fn of_event(event: &Event, parties: &Parties, boot: Timestamp) -> Self {
+        let (source, destination) = (event.tuple.sender(), event.tuple.receiver());
+        let protocol = Protocol::from_number(event.tuple.protocol);
+        let denial;
         let (verdict, (reason, message)) = match event.kind {
             kind::OPENED => (Verdict::Opened, ("", "")),
             kind::CLOSED => (
                 Verdict::Closed,
                 ending_of(event, parties.is_proxy(event.exit)),
             ),
-            kind::BLOCKED => (Verdict::Blocked, FIREWALL),
+            kind::BLOCKED => {
+                denial = format!(
+                    "The node's firewall never let it out; allow {} in the pod's NetworkPolicy.",
+                    egress_rule(protocol, destination)
+                );
+                (Verdict::Blocked, ("firewall", denial.as_str()))
+            }
             _ => {
                 let reason = Reason::ALL.get(usize::from(event.reason));
                 let words = reason.map(|reason| (reason.name(), reason.meaning()));
                 (Verdict::Refused, words.unwrap_or_default())
             }
         };
-        let (source, destination) = (event.tuple.sender(), event.tuple.receiver());
         let route = parties.label(event.route);
         Self {
             time: boot + Duration::from_nanos(event.at),
             verdict,
-            protocol: Protocol::from_number(event.tuple.protocol),
+            protocol,
             source,
             destination,
             pod: parties.pod(event.generation, source.ip()),
@@ -151,10 +159,16 @@ impl Row {
     }
 }
 
-const FIREWALL: (&str, &str) = (
-    "firewall",
-    "The node's firewall never let it out; look at the pod's NetworkPolicy.",
-);
+/// What a policy must allow for a first packet to `destination` to pass.
+pub fn egress_rule(protocol: Protocol, destination: SocketAddr) -> String {
+    let (address, port) = (destination.ip(), destination.port());
+    match protocol {
+        Protocol::Tcp => format!("TCP port {port} to {address}"),
+        Protocol::Udp => format!("UDP port {port} to {address}"),
+        // A NetworkPolicy has no word for ICMP.
+        Protocol::Ping => format!("every protocol to {address}"),
+    }
+}
 
 fn ending_of(event: &Event, is_proxied: bool) -> (&'static str, &'static str) {
     let finished = seen::FIN | seen::FIN_ACK;

@@ -172,6 +172,11 @@ impl Live<'_> {
         if let Some(obstacle) = obstacle {
             it.summary += &format!(", and {obstacle}");
         }
+        it.policy_address = match (outcome.verdict, dialled) {
+            _ if it.source.host => None,
+            (Verdict::Direct, Dialled::StandIn(_, real)) => real,
+            _ => address.filter(|_| it.verdict == Verdict::Carried),
+        };
         it.last_failure = self.last_failure(&it)?;
         if is_forecast && !is_unresolved {
             let note = "no pod has asked for this name yet, so this is what the agent would put in the kernel";

@@ -58,6 +58,8 @@ pub struct Explanation {
     pub server: Option<String>,
     /// What the server sees. Unknown behind a proxy.
     pub source_address: Option<IpAddr>,
+    /// The destination as a pod's NetworkPolicy sees it. Absent where byway makes no flow.
+    pub policy_address: Option<IpAddr>,
     pub last_failure: Option<LastFailure>,
     pub notes: Vec<String>,
     pub probe: Option<Probe>,

@@ -99,13 +99,13 @@ impl Live<'_> {
 
     /// What the maps cannot foretell: the firewall's verdict, and a proxy's.
     pub(super) fn last_failure(&self, it: &Explanation) -> Result<Option<LastFailure>> {
-        if it.verdict != Verdict::Carried {
+        if it.verdict != Verdict::Carried && it.policy_address.is_none() {
             return Ok(None);
         }
         let is_alike = |row: &events::Row| {
             let is_same_port = row.protocol == Protocol::Ping || row.destination.port() == it.port;
             let is_same_connection = Some(row.source.ip()) == it.source.address
-                && Some(row.destination.ip()) == it.address
+                && Some(row.destination.ip()) == it.policy_address.or(it.address)
                 && is_same_port;
             // A proxy cannot tell the pods apart.
             let is_same_request = row.verdict == events::Verdict::Failed

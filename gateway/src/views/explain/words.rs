@@ -5,7 +5,10 @@ use std::fmt;
 use byway_core::{config::Protocol, problem::Place};
 
 use super::{Claimant, Dns, ExitState, Explanation};
-use crate::text::{plain, some_of};
+use crate::{
+    text::{plain, some_of},
+    views::events::egress_rule,
+};
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -63,6 +66,10 @@ fn lines(it: &Explanation) -> Vec<(&'static str, String)> {
             "server",
             format!("{server}, which sees {source} as the source"),
         ));
+    }
+    if let Some((address, protocol)) = it.policy_address.zip(it.protocol) {
+        let rule = egress_rule(protocol, (address, it.port).into());
+        lines.push(("policy", format!("NetworkPolicy must allow {rule}")));
     }
     if let Some(failure) = &it.last_failure {
         let (age, message) = (failure.age_seconds, &failure.message);
