@@ -116,6 +116,7 @@ impl Agent {
         );
         problems.extend(self.destination_problems.iter().flatten().cloned());
         problems.extend(self.selector_problems());
+        problems.extend(self.stale_entries.failure.clone().map(warning));
         if let Err(error) = &self.identities.security_identities {
             problems.push(warning(format!("{error}, so what Cilium's L7 proxy dials for a pod is dropped if a route with `from` matches it; use a byway that knows this release of Cilium")));
         }

@@ -3,6 +3,7 @@
 mod cleanup;
 mod cluster;
 mod configuration;
+mod conntrack;
 mod consequences;
 mod exit_health;
 mod health;

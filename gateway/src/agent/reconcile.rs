@@ -10,6 +10,7 @@ use super::{
     Event, Events, Options,
     cluster::{Change, Cluster},
     configuration::Configuration,
+    conntrack::StaleEntries,
     exit_health::ExitHealth,
     identities::PodIdentities,
     lookups::Lookups,
@@ -63,6 +64,7 @@ pub struct Agent {
     /// Of the last plan.
     pub(super) never_captured: BTreeSet<IpNet>,
     pub(super) topology: Topology,
+    pub(super) stale_entries: StaleEntries,
     pub(super) identities: PodIdentities,
     pub(super) plan: Plan,
     pub(super) exits: Exits,
@@ -121,6 +123,7 @@ impl Agent {
             events.clone(),
         );
         lookups.cluster_dns = cluster.view.cluster_dns;
+        let topology = Topology::resume(&pins, &datapath.flows)?;
         Ok(Self {
             configuration: Configuration::resume(&state, &cluster.view),
             naming: Naming::resume(&options, &state),
@@ -137,7 +140,8 @@ impl Agent {
             sharing: Sharing::start(options.proxy_listen, &relay, &datapath)?,
             proxying: Proxying::new(&pins, relay)?,
             never_captured: BTreeSet::new(),
-            topology: Topology::resume(&pins, &datapath.flows)?,
+            stale_entries: StaleEntries::resume(&topology.owners),
+            topology,
             identities: PodIdentities::resume(&state),
             plan: Plan::default(),
             exits: Exits::default(),
@@ -287,6 +291,10 @@ impl Agent {
                 .map(|route| id_of(&route.id));
             self.datapath.count_routes(&routes.collect())?;
             self.due.counters = false;
+        }
+        if self.due.tables {
+            let (owners, flows) = (&self.topology.owners, &self.datapath.flows);
+            self.stale_entries.delete(owners, &self.plan, flows).await;
         }
         self.write_tables(now)?;
         if !self.is_in_force {
