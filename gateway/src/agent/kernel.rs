@@ -48,11 +48,12 @@ impl Agent {
             relay_port: self.proxying.port(),
             now,
         };
-        let exits = Exits::judge(
+        let mut exits = Exits::judge(
             &self.configuration.config,
             &mut self.exit_health.known,
             &around,
         );
+        self.proxying.withhold_blocked_families(&mut exits);
         if !exits.up.keys().eq(self.exits.up.keys()) {
             // Answers hold only the families that an exit carries.
             self.naming.outdate_all();

@@ -1,6 +1,7 @@
 //! The loop's steps for proxies: the relay's device, its listener, and what it must know.
 
 use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     sync::Arc,
@@ -9,8 +10,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use byway_core::{
+    exits::Exits,
     network::RELAY,
     relay::{Directory, Relayed},
+};
+use byway_ebpf::{
+    address::family,
+    flow::delivery,
+    relay::{self, host},
 };
 use socket2::{Domain, Socket, Type};
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
@@ -18,7 +25,7 @@ use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use super::reconcile::Agent;
 use crate::{
     datapath::{FlowTable, Pins},
-    proxy::{self, Acceptor, Ledger, Relay},
+    proxy::{self, Acceptor, Input, InputCheck, Ledger, Relay},
     state::StateDir,
 };
 
@@ -38,6 +45,8 @@ struct Listener {
     device: u32,
     port: u16,
     task: JoinHandle<()>,
+    /// By IP family.
+    checks: BTreeMap<u8, InputCheck>,
 }
 
 impl Drop for Listener {
@@ -86,6 +95,16 @@ impl Proxying {
             },
             directory,
         })
+    }
+
+    /// Takes out the proxies' entries for an IP family that the node's firewall keeps from the relay.
+    pub fn withhold_blocked_families(&self, exits: &mut Exits) {
+        let checks = self.listener.iter().flat_map(|it| &it.checks);
+        for (family, _) in checks.filter(|(_, check)| check.is_blocked()) {
+            exits.up.retain(|key, exit| {
+                exit.delivery != delivery::RELAY || key.family != u64::from(*family)
+            });
+        }
     }
 
     pub fn port(&self) -> Option<u16> {
@@ -165,9 +184,46 @@ impl Agent {
                 device: far,
                 port: listener.local_addr()?.port(),
                 task: relay.spawn(arrivals.clone().serve(listener, relay.clone())),
+                checks: BTreeMap::new(),
             });
         }
         Ok(())
+    }
+
+    /// Call it once a second. A family that no pod has is left out: its firewall may drop everything.
+    pub(super) fn check_relay_input(&mut self) {
+        let pair = self.topology.network.own_pair(RELAY);
+        let pair = pair.filter(|ends| ends.iter().all(|end| end.is_up));
+        let (Some([_, far]), Some(listener)) = (pair, &mut self.proxying.listener) else {
+            return self.proxying.relay.set_input(Input::default());
+        };
+        let pods = self.topology.owners.iter();
+        let of_pods: BTreeSet<u8> = pods.map(|(address, _)| family::of(address)).collect();
+        let mut input = Input::default();
+        for family in [family::V4, family::V6] {
+            let address = relay::address(family, host::RELAY).to_ip(family);
+            let is_used = far.addresses.iter().any(|it| it.net.addr() == address)
+                && (of_pods.is_empty() || of_pods.contains(&family));
+            if !is_used {
+                listener.checks.remove(&family);
+                continue;
+            }
+            let check = match listener.checks.entry(family) {
+                Entry::Occupied(entry) => Ok(entry.into_mut()),
+                Entry::Vacant(entry) => InputCheck::open(family).map(|it| entry.insert(it)),
+            };
+            let send = |frame: &[u8]| self.datapath.control.deliver(frame, far.index, true);
+            // A check that cannot be made says nothing of the firewall, and the last result stands.
+            if let Err(error) = check.map_err(Into::into).and_then(|it| it.advance(send)) {
+                tracing::debug!("cannot check the way into the relay: {error:#}");
+            }
+            if (listener.checks.get(&family)).is_some_and(InputCheck::is_blocked) {
+                input.blocked.push(family);
+            } else {
+                input.has_open_family = true;
+            }
+        }
+        self.proxying.relay.set_input(input);
     }
 
     /// Call it once the last proxy's flows are ended, since their resets go by the device.

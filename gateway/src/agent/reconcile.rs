@@ -381,6 +381,7 @@ impl Agent {
             return Ok(());
         }
         self.datapath.write(self.tables.tidy(now))?;
+        self.check_relay_input();
         if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             self.datapath.flows.sweep(&self.datapath.control)?;
             if take(&mut self.due.trim) {

@@ -13,6 +13,7 @@ mod failure;
 #[cfg(test)]
 mod fuzz;
 mod http;
+mod input_check;
 mod ledger;
 mod locate;
 mod pump;
@@ -52,6 +53,7 @@ pub use self::{
     endpoint::Endpoint,
     failure::{Cause, End, Failure, Fault},
     http::{Hop, Next, Request},
+    input_check::{Input, InputCheck},
     ledger::{Attempt, Failed, Ledger, Tally},
     pump::pump,
     slots::Slot,
@@ -72,6 +74,7 @@ struct Shared {
     runtime: Handle,
     upstreams: watch::Sender<BTreeMap<String, Arc<Upstream>>>,
     surroundings: watch::Sender<Surroundings>,
+    input: watch::Sender<Input>,
     is_stopping: watch::Sender<bool>,
     slots: Slots,
     capacity: AtomicU64,
@@ -106,6 +109,7 @@ impl Relay {
             runtime: runtime.handle().clone(),
             upstreams: watch::Sender::default(),
             surroundings: watch::Sender::default(),
+            input: watch::Sender::default(),
             is_stopping: watch::Sender::default(),
             slots: Slots::default(),
             capacity: AtomicU64::new(slots::capacity()),
@@ -138,6 +142,11 @@ impl Relay {
             fallbacks,
         };
         (self.0.surroundings).send_if_modified(|old| std::mem::replace(old, new) != *old);
+    }
+
+    /// Says what the node's firewall lets in, which is part of every proxy exit's health.
+    pub fn set_input(&self, new: Input) {
+        (self.0.input).send_if_modified(|old| std::mem::replace(old, new) != *old);
     }
 
     /// `pod` is its generation.

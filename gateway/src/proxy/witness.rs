@@ -45,6 +45,7 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit) {
     let testify = async {
         let (mut verdict, mut warnings) = (verdict.subscribe(), warnings.subscribe());
         let (mut complaint, mut said) = (upstream.complaint.subscribe(), None);
+        let mut input = relay.0.input.subscribe();
         let _ = verdict.wait_for(Option::is_some).await;
         loop {
             let trouble: Option<Failure> = verdict.borrow().clone().and_then(Result::err);
@@ -53,11 +54,12 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit) {
             });
             let lapses_at = standing.as_ref().and_then(|it| it.lapses_at);
             let mut testimony = Testimony {
-                trouble: trouble.map(|it| it.message),
+                trouble: trouble.map(|it| it.message).or(input.borrow().trouble()),
                 warnings: warnings.borrow().clone(),
                 ..Testimony::default()
             };
             testimony.warnings.extend(standing.map(|it| it.message));
+            testimony.warnings.extend(input.borrow().warning());
             if let Server::Name(host) = &proxy.server {
                 testimony.hosts.push(host.clone());
             }
@@ -68,6 +70,7 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit) {
                 _ = verdict.changed() => {}
                 _ = warnings.changed() => {}
                 _ = complaint.changed() => {}
+                _ = input.changed() => {}
                 () = sleep_until(lapses_at.unwrap_or_else(Instant::now).into()), if lapses_at.is_some() => {}
             }
         }

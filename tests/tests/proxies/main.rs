@@ -7,6 +7,7 @@ mod carrying;
 mod certificates;
 mod failover;
 mod guards;
+mod host_policy;
 mod load;
 mod nodes;
 mod plain_http;

@@ -17,7 +17,7 @@ use byway_ebpf::{
 use jiff::Timestamp;
 
 use super::{ExitState, Explanation, LastFailure, live::Live, question::host_and_port};
-use crate::{clock, datapath::has_expired, views::events};
+use crate::{clock, datapath::has_expired, proxy::Input, views::events};
 
 impl Live<'_> {
     /// Lists the route's exits with their health, and returns the one that the kernel would take.
@@ -45,7 +45,10 @@ impl Live<'_> {
                 .find(|(key, _)| key.family == u64::from(wanted))
                 .map(|it| it.1);
             let why_down = match exit {
-                None if is_held => Some("it has no address of this family"),
+                None if is_held => (health.testimonies(name).flat_map(|it| &it.warnings))
+                    .map(String::as_str)
+                    .find(|warning| warning.starts_with(Input::BLOCKAGE))
+                    .or(Some("it has no address of this family")),
                 None => health
                     .why_down(name)
                     .or(Some("the kernel does not hold it")),
