@@ -323,7 +323,7 @@ impl Agent {
         }
         self.write_answers()?;
         self.queries
-            .send_responses(&mut self.datapath, &self.topology, now);
+            .send_responses(&mut self.datapath, &self.topology, &self.hooks, now);
         Ok(())
     }
 

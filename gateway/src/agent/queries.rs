@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::{Event, Events, topology::Topology};
 use crate::{
-    datapath::Datapath,
+    datapath::{Datapath, Hooks},
     dns::{self, Question, Response, TcpFallback},
 };
 
@@ -92,11 +92,17 @@ impl Queries {
         }
     }
 
-    pub fn send_responses(&mut self, datapath: &mut Datapath, topology: &Topology, now: Duration) {
+    pub fn send_responses(
+        &mut self,
+        datapath: &mut Datapath,
+        topology: &Topology,
+        hooks: &Hooks,
+        now: Duration,
+    ) {
         for (query, response) in std::mem::take(&mut self.responses) {
             self.open.entry(query.asker).and_modify(|open| *open -= 1);
             // A sender that has gone, or gets nothing, asks again or no longer cares.
-            let _ = self.send(query, response, datapath, topology, now);
+            let _ = self.send(query, response, datapath, topology, hooks, now);
         }
     }
 
@@ -106,6 +112,7 @@ impl Queries {
         response: Response,
         datapath: &mut Datapath,
         topology: &Topology,
+        hooks: &Hooks,
         now: Duration,
     ) -> Option<()> {
         let miss = match query.channel {
@@ -119,7 +126,9 @@ impl Queries {
         let is_host = query.asker == generation::HOST;
         let mut invite = || {
             let (pod, until) = (miss.tuple.sender().ip(), now + TCP_WINDOW);
-            let local = topology.address_for(pod).filter(|_| !is_host)?;
+            // Only a pod's egress hook can make our segments come from its resolver.
+            let can_steer = !is_host && !hooks.ingress_only.contains(&miss.origin.ifindex);
+            let local = topology.address_for(pod).filter(|_| can_steer)?;
             self.tcp.invite(pod, local, until).ok()?;
             let invitation = TcpInvitation {
                 resolver: miss.tuple.destination,

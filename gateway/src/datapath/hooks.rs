@@ -44,6 +44,8 @@ pub struct Hooks {
     pub failures: BTreeMap<u32, String>,
     /// The interfaces on which another classic filter holds the first place.
     pub outranked: BTreeSet<u32>,
+    /// The pods that do without their egress hook.
+    pub ingress_only: BTreeSet<u32>,
     /// What the last pass found or put there, if it used tcx.
     by_tcx: Vec<(Point, &'static str)>,
     /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
@@ -71,6 +73,7 @@ impl Hooks {
             complete,
             failures,
             outranked,
+            ingress_only: BTreeSet::new(),
             by_tcx: Vec::new(),
             hooked: None,
             pod_ages: BTreeMap::new(),
@@ -120,7 +123,7 @@ impl Hooks {
             Attach::Tc => Some(ClassicTc::survey(netlink, state).await?),
             _ => None,
         };
-        (self.failures, self.outranked) = Default::default();
+        (self.failures, self.outranked, self.ingress_only) = Default::default();
         let is_netkit = |ifindex: u32| {
             let link = network.links.get(&ifindex);
             self.attach == Attach::Tcx && link.is_some_and(|link| link.kind == LinkKind::Netkit)
@@ -136,6 +139,7 @@ impl Hooks {
             match outcome {
                 Ok(Position::First) => {}
                 Ok(Position::Later) => drop(self.outranked.insert(point.ifindex())),
+                Ok(Position::Omitted) => drop(self.ingress_only.insert(point.ifindex())),
                 Err(error) if is_gone(&error) => gone.push(point.ifindex()),
                 Err(error) => drop(self.failures.insert(point.ifindex(), format!("{error:#}"))),
             }

@@ -1,5 +1,7 @@
 //! Hooks as classic tc filters, for kernels without tcx.
 
+mod bandwidth;
+
 use std::{
     collections::BTreeMap,
     io,
@@ -15,10 +17,14 @@ use rtnetlink::{
     },
 };
 
+use self::bandwidth::{Limits, MOVED_PRIORITY, OUR_PRIORITY, REDIRECT_PRIORITY};
 use super::{Direction, HookPoint, Netlink, unless};
 use crate::state::{NodeChanges, StateDir};
 
 const CLSACT: &str = "clsact";
+const INGRESS: &str = "ingress";
+/// The bits of a u32 handle that are zero in a hash table, which is listed as if it were a filter.
+const U32_NODE: u32 = 0xfff;
 const OUR_NAMES_START: &str = "byway_";
 const FIRST_HANDLE: u32 = 0xb7;
 const PRIORITIES_TO_TRY: u16 = 16;
@@ -28,6 +34,8 @@ pub enum Position {
     First,
     /// A filter of another kind has priority 1, which no filter can precede.
     Later,
+    /// The pod does without this hook, for the sake of its bandwidth limit.
+    Omitted,
 }
 
 pub struct Filter {
@@ -35,6 +43,9 @@ pub struct Filter {
     handle: u32,
     pub is_ours: bool,
     program: Option<u32>,
+    is_hash_table: bool,
+    /// If it is the redirect of a pod's bandwidth limit, the options of a copy.
+    redirect: Option<Vec<TcOption>>,
 }
 
 pub struct ClassicTc<'a> {
@@ -42,6 +53,7 @@ pub struct ClassicTc<'a> {
     state: &'a StateDir,
     /// The kind of each interface's ingress-side qdisc.
     qdiscs: BTreeMap<u32, String>,
+    limits: Limits,
 }
 
 impl<'a> ClassicTc<'a> {
@@ -66,10 +78,13 @@ impl<'a> ClassicTc<'a> {
             netlink,
             state,
             qdiscs,
+            limits: Limits::read(netlink).await?,
         })
     }
 
     /// Adds the new filter before it deletes an old one, so there is no moment with neither.
+    ///
+    /// A pod that has a bandwidth limit, or may get one, does without its egress hook.
     pub async fn ensure(
         &mut self,
         point: HookPoint,
@@ -77,8 +92,24 @@ impl<'a> ClassicTc<'a> {
         id: u32,
         name: &str,
     ) -> Result<Position> {
-        self.ensure_qdisc(point).await?;
-        let filters = self.filters(point).await?;
+        let ifindex = point.ifindex;
+        self.ensure_qdisc(ifindex).await?;
+        let mut filters = self.filters(point).await?;
+        // An `ingress` qdisc gives its one list of filters for either direction.
+        let is_ingress_only = self.qdiscs.get(&ifindex).is_some_and(|it| it != CLSACT);
+        let makes_room = is_ingress_only
+            && (self.limits.may_come(ifindex) || filters.iter().any(|it| it.redirect.is_some()));
+        match point.direction {
+            Direction::Egress if makes_room => return Ok(Position::Omitted),
+            Direction::Egress if is_ingress_only => bail!(
+                "its `{INGRESS}` qdisc has no egress hook: replace it with clsact, or use Linux 6.6 or later"
+            ),
+            _ => {}
+        }
+        let priorities = [REDIRECT_PRIORITY, MOVED_PRIORITY];
+        if makes_room && self.move_redirect(point, &filters, priorities).await? {
+            filters = self.filters(point).await?;
+        }
         let attach = async |priority: u16, handle: u32, flags: u16| {
             let options = [
                 TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
@@ -96,10 +127,12 @@ impl<'a> ClassicTc<'a> {
         let unused_handle = (FIRST_HANDLE..)
             .find(|handle| filters.iter().all(|filter| filter.handle != *handle))
             .unwrap_or(FIRST_HANDLE);
-        let highest = filters
-            .first()
-            .filter(|filter| filter.is_ours)
-            .map_or(1, |ours| ours.priority);
+        let is_outranked = (filters.iter()).any(|it| !it.is_ours && it.priority < OUR_PRIORITY);
+        let highest = match filters.first() {
+            _ if makes_room && !is_outranked => OUR_PRIORITY,
+            Some(first) if first.is_ours => first.priority,
+            _ => 1,
+        };
 
         for priority in highest..highest.saturating_add(PRIORITIES_TO_TRY) {
             // Within a priority, the newest filter runs first.
@@ -131,56 +164,112 @@ impl<'a> ClassicTc<'a> {
         bail!("other tc filters hold every priority up to {PRIORITIES_TO_TRY}")
     }
 
-    async fn ensure_qdisc(&mut self, point: HookPoint) -> Result<()> {
-        match self.qdiscs.get(&point.ifindex) {
-            Some(kind) if kind == CLSACT || point.direction == Direction::Ingress => return Ok(()),
-            Some(kind) => bail!(
-                "its `{kind}` qdisc has no egress hook: replace it with clsact, or use Linux 6.6 or later"
-            ),
-            None => {}
+    async fn ensure_qdisc(&mut self, ifindex: u32) -> Result<()> {
+        // Changing the qdisc leaves the pod with no hook for a moment, so that waits for the need.
+        if self.qdiscs.get(&ifindex).is_some_and(|kind| kind == CLSACT)
+            && self.limits.was_tried(ifindex)
+            && self.is_our_qdisc(ifindex).await?
+        {
+            self.delete_qdisc(ifindex).await?;
+            self.qdiscs.remove(&ifindex);
         }
+        if self.qdiscs.contains_key(&ifindex) {
+            return Ok(());
+        }
+        let kind = if self.limits.may_come(ifindex) {
+            INGRESS
+        } else {
+            CLSACT
+        };
         self.state.update(|changes: &mut NodeChanges| {
             changes
                 .added_clsact
                 .retain(|ifindex| self.qdiscs.contains_key(ifindex));
-            changes.added_clsact.insert(point.ifindex);
+            changes.added_clsact.insert(ifindex);
         })?;
-        let added = self
-            .netlink
-            .change(
-                Message::NewQueueDiscipline(qdisc_message(point.ifindex)),
-                NLM_F_CREATE | NLM_F_EXCL,
-            )
-            .await;
-        unless(&[libc::EEXIST], added).context("cannot add a clsact qdisc")?;
-        self.qdiscs.insert(point.ifindex, CLSACT.to_owned());
+        let message = Message::NewQueueDiscipline(qdisc_message(ifindex, kind));
+        let added = self.netlink.change(message, NLM_F_CREATE | NLM_F_EXCL);
+        unless(&[libc::EEXIST], added.await)
+            .with_context(|| format!("cannot add the {kind} qdisc"))?;
+        self.qdiscs.insert(ifindex, kind.to_owned());
         Ok(())
+    }
+
+    /// Whether we added the interface's qdisc, and no other program has come to use it.
+    async fn is_our_qdisc(&self, ifindex: u32) -> Result<bool> {
+        let added = self.state.read::<NodeChanges>()?.added_clsact;
+        let mut is_ours = added.contains(&ifindex);
+        for direction in [Direction::Ingress, Direction::Egress] {
+            let filters = self.filters(HookPoint { ifindex, direction }).await?;
+            is_ours &= filters.iter().all(|filter| filter.is_ours);
+        }
+        Ok(is_ours)
+    }
+
+    async fn delete_qdisc(&self, ifindex: u32) -> Result<()> {
+        let kind = &self.qdiscs[&ifindex];
+        let message = Message::DelQueueDiscipline(qdisc_message(ifindex, kind));
+        let deleted = self.netlink.change(message, 0).await;
+        unless(&[libc::ENOENT, libc::ENODEV], deleted)
+            .with_context(|| format!("cannot remove the {kind} qdisc"))?;
+        self.state.update(|changes: &mut NodeChanges| {
+            changes.added_clsact.remove(&ifindex);
+        })
+    }
+
+    /// Gives a limit's redirect another priority, if it is alone at `from`, and says whether it did.
+    /// The copy comes first, so the limit holds throughout.
+    async fn move_redirect(
+        &self,
+        point: HookPoint,
+        filters: &[Filter],
+        [from, to]: [u16; 2],
+    ) -> Result<bool> {
+        let at = |priority| {
+            let found = filters.iter().filter(|it| it.priority == priority);
+            let found = found.filter(|it| !it.is_hash_table);
+            found.map(|it| &it.redirect).collect::<Vec<_>>()
+        };
+        let [Some(options)] = at(from)[..] else {
+            return Ok(false);
+        };
+        match at(to)[..] {
+            [] => {
+                let mut copy = message_of_kind("u32", point, to, 0);
+                copy.attributes.push(TcAttribute::Options(options.clone()));
+                let message = Message::NewTrafficFilter(copy);
+                let added = self.netlink.change(message, NLM_F_CREATE | NLM_F_EXCL);
+                added
+                    .await
+                    .context("cannot move the filter of its bandwidth limit")?;
+            }
+            // An agent was stopped halfway.
+            [Some(_)] => {}
+            _ => return Ok(false),
+        }
+        let message = Message::DelTrafficFilter(message_of_kind("u32", point, from, 0));
+        unless(&[libc::ENOENT], self.netlink.change(message, 0).await)
+            .context("cannot move the filter of its bandwidth limit")?;
+        Ok(true)
     }
 
     /// Removes our filters, and a qdisc that we added unless another program has come to use it.
     pub async fn remove(&self, interfaces: &[u32]) -> Result<()> {
-        let added = self.state.read::<NodeChanges>()?.added_clsact;
         for &ifindex in interfaces
             .iter()
             .filter(|ifindex| self.qdiscs.contains_key(ifindex))
         {
-            let mut is_shared = false;
             for direction in [Direction::Ingress, Direction::Egress] {
                 let point = HookPoint { ifindex, direction };
                 let filters = self.filters(point).await?;
-                is_shared |= filters.iter().any(|filter| !filter.is_ours);
                 self.delete_ours(point, filters.iter()).await?;
+                if filters.iter().any(|filter| filter.is_ours) {
+                    let priorities = [MOVED_PRIORITY, REDIRECT_PRIORITY];
+                    self.move_redirect(point, &filters, priorities).await?;
+                }
             }
-            if added.contains(&ifindex) && !is_shared {
-                let deleted = self
-                    .netlink
-                    .change(Message::DelQueueDiscipline(qdisc_message(ifindex)), 0)
-                    .await;
-                unless(&[libc::ENOENT, libc::ENODEV], deleted)
-                    .context("cannot remove a clsact qdisc")?;
-                self.state.update(|changes: &mut NodeChanges| {
-                    changes.added_clsact.retain(|added| *added != ifindex)
-                })?;
+            if self.is_our_qdisc(ifindex).await? {
+                self.delete_qdisc(ifindex).await?;
             }
         }
         Ok(())
@@ -213,7 +302,7 @@ impl<'a> ClassicTc<'a> {
             .await?;
         let filter = |message| {
             if let Message::NewTrafficFilter(message) = message {
-                Some(filter_of(message))
+                Some(filter_of(message, &self.limits))
             } else {
                 None
             }
@@ -227,17 +316,23 @@ impl<'a> ClassicTc<'a> {
     }
 }
 
-fn filter_of(message: TcMessage) -> Filter {
+fn filter_of(message: TcMessage, limits: &Limits) -> Filter {
     let mut filter = Filter {
         priority: (message.header.info >> 16) as u16,
         handle: message.header.handle.into(),
         is_ours: false,
         program: None,
+        is_hash_table: false,
+        redirect: None,
     };
     for attribute in message.attributes {
+        if matches!(&attribute, TcAttribute::Kind(kind) if kind == "u32") {
+            filter.is_hash_table = filter.handle & U32_NODE == 0;
+        }
         let TcAttribute::Options(options) = attribute else {
             continue;
         };
+        filter.redirect = limits.copy_of_redirect(&options);
         for option in options {
             match option {
                 TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => {
@@ -263,23 +358,25 @@ fn parent(point: HookPoint) -> TcHandle {
 }
 
 fn filter_message(point: HookPoint, priority: u16, handle: u32) -> TcMessage {
+    message_of_kind("bpf", point, priority, handle)
+}
+
+fn message_of_kind(kind: &str, point: HookPoint, priority: u16, handle: u32) -> TcMessage {
     let mut message = TcMessage::with_index(point.ifindex as i32);
     message.header.parent = parent(point);
     message.header.handle = handle.into();
     message.header.info = u32::from(priority) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
-    message.attributes.push(TcAttribute::Kind("bpf".to_owned()));
+    message.attributes.push(TcAttribute::Kind(kind.to_owned()));
     message
 }
 
-fn qdisc_message(ifindex: u32) -> TcMessage {
+fn qdisc_message(ifindex: u32, kind: &str) -> TcMessage {
     let mut message = TcMessage::with_index(ifindex as i32);
     message.header.parent = TcHandle::CLSACT;
     message.header.handle = TcHandle {
         major: TcHandle::CLSACT.major,
         minor: 0,
     };
-    message
-        .attributes
-        .push(TcAttribute::Kind(CLSACT.to_owned()));
+    message.attributes.push(TcAttribute::Kind(kind.to_owned()));
     message
 }

@@ -1,5 +1,7 @@
 //! byway beside what else is on a node. Every lab's node also has a masquerade rule.
 
+mod bandwidth;
+
 use std::io::ErrorKind;
 
 use crate::support::{snapshot::Snapshot, *};
