@@ -18,6 +18,8 @@ use crate::{
 const HTTPS: u16 = 443;
 /// Routed to the proxy, by address.
 const PROXIED: Dual = PRIVATE.sibling(9);
+/// It is [`PUBLIC`]. Pods are told a virtual IP, and the route lists only [`HTTPS`].
+const WEB: &str = "www.example.org";
 
 struct Node {
     scene: Scene,
@@ -38,13 +40,15 @@ fn kube_router_is_obeyed() {
         (&site.host, PROXIED, PORT),
     ]
     .map(|(host, address, port)| Server::start(host, address, port));
+    scene.lab.dns.set(WEB, &PUBLIC.both());
     let firewall = KubeRouter::start(&scene.lab);
     let scene = scene.start(&format!(
         "exits: {{tunnel: {{interface: exit0}}, corp: {{proxy: '{}'}}}}
 routes:
   - {{match: {}, via: tunnel, door: true}}
   - {{match: {}, via: corp}}
-  - {{match: {API}, via: corp}}",
+  - {{match: {API}, via: corp}}
+  - {{match: {WEB}, ports: {HTTPS}, address: virtual, via: tunnel}}",
         site.socks_url(),
         list(PRIVATE),
         list(PROXIED),
@@ -63,6 +67,8 @@ routes:
     a_proxy_by_name(&node);
     step("the explicit proxy");
     the_explicit_proxy(&node);
+    step("a virtual IP that goes direct");
+    a_virtual_ip_that_goes_direct(&node);
 
     node.scene.assert_no_leak();
     let problems = node.scene.byway.status().problems;
@@ -180,5 +186,31 @@ fn the_explicit_proxy(node: &Node) {
         assert_eq!(connection.seen.host, node.scene.exit.servers.name());
         assert_refused(to_node.connect(Tcp, PRIVATE.at(family, PORT)));
         assert_refused(http::connect(&to_server, door::door(family)));
+    }
+}
+
+fn a_virtual_ip_that_goes_direct(node: &Node) {
+    let all_but = json!([{"to": [
+        {"ipBlock": {"cidr": "0.0.0.0/0", "except": [format!("{}/32", PUBLIC.v4)]}},
+        {"ipBlock": {"cidr": "::/0", "except": [format!("{}/128", PUBLIC.v6)]}},
+    ]}]);
+    let denied = node.pod_with_policy("all-but", all_but);
+    let virtual_ip = resolve(&denied, WEB);
+    assert_ne!(virtual_ip, PUBLIC);
+    let arrived = arrivals(&node.scene.lab.internet, PUBLIC, "");
+    for family in Family::BOTH {
+        // The policy does allow the rest.
+        through(&node.scene.exit, &denied, Tcp, PRIVATE.at(family, PORT));
+        let dialled = virtual_ip.at(family, PORT);
+        node.assert_blocked_as(&denied, WEB, dialled, PUBLIC.of(family));
+        assert_refused(denied.connect(Udp, dialled));
+    }
+    assert_eq!(arrived.packets(), 0);
+
+    let allowed = node.pod_with_policy("only", json!([allow(PUBLIC, PORT)]));
+    for (family, transport) in families_and_transports() {
+        let connection = direct(&allowed, transport, virtual_ip.at(family, PORT));
+        assert_eq!(connection.seen.to, PUBLIC.at(family, PORT));
+        connection.echo(1000).unwrap();
     }
 }
