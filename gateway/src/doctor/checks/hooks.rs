@@ -33,8 +33,8 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
         if is_classic && facts.network.link_named(device).is_some() {
             notes.warning(
                 format!(
-                    "{cni} replaces classic tc filters, so traffic goes direct until the agent has \
-                     put its own back"
+                    "{cni} replaces classic tc filters, so pods' new routed connections wait, and \
+                     the node's own go direct, until the agent has put its own back"
                 ),
                 "use Linux 6.6 or later, which has tcx, and leave out `--attach tc`",
             );
