@@ -200,6 +200,9 @@ impl Uplink {
     };
 }
 
+/// The node's own UDP to these is never captured: VXLAN's, Linux's default for VXLAN, and Geneve's.
+pub const OVERLAY_PORTS: [u16; 3] = [4789, 8472, 6081];
+
 pub const MAX_ROUTED_UPLINKS: usize = 256;
 
 /// The one entry of `NODE`.

@@ -2,7 +2,7 @@
 
 use byway_ebpf::{
     flow::generation,
-    routing::{Prefix, class},
+    routing::{OVERLAY_PORTS, Prefix, class},
 };
 
 use crate::{
@@ -13,9 +13,6 @@ use crate::{
     ticket,
     work::Work,
 };
-
-/// VXLAN's, Linux's default for VXLAN, and Geneve's.
-const OVERLAY_PORTS: [u16; 3] = [4789, 8472, 6081];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sender {

@@ -9,7 +9,7 @@ use byway_ebpf::{
     dns::{Answer, AnswerKey},
     reason::Reason,
     routing::{
-        Destination, Exit, ExitKey, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
+        Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
     },
 };
 use ipnet::IpNet;
@@ -55,6 +55,11 @@ impl<'a> Inspector<'a> {
 
     pub fn exits(&self) -> Result<Vec<(ExitKey, Exit)>> {
         Hash::new(self.0.open("EXITS")?)?.entries()
+    }
+
+    pub fn is_bypassed(&self) -> Result<bool> {
+        let node: Option<Node> = Hash::new(self.0.open("NODE")?)?.get(0u32)?;
+        Ok(node.is_some_and(|node| node.is_bypassed != 0))
     }
 
     pub fn observations(&self) -> Result<Vec<(Tuple, Observation)>> {

@@ -31,7 +31,7 @@ pub const KEPT_MAPS: [&str; 17] = [
     "JOURNAL_STATE",
 ];
 /// Each agent fills its own, and pins them for the CLI to read.
-pub const DERIVED_MAPS: [&str; 8] = [
+pub const DERIVED_MAPS: [&str; 9] = [
     "DESTINATIONS",
     "RULES",
     "PATTERNS",
@@ -40,6 +40,7 @@ pub const DERIVED_MAPS: [&str; 8] = [
     "EXITS",
     "NEXT_HOPS",
     "UPLINKS",
+    "NODE",
 ];
 pub const CONTROL_PROGRAM: &str = "byway_control";
 

@@ -179,6 +179,9 @@ fn an_overlays_own_packets_are_left_alone() {
             direct(&scene.lab.node, Udp, to);
             through(&scene.exit, &scene.lab.node, Tcp, to);
             through(&scene.exit, &scene.pod, Udp, to);
+            let mut explain = scene.byway.command("explain");
+            let said = run(explain.args(["host", &format!("{to}/udp")]), "");
+            assert!(said.contains("goes direct"), "{said}");
         }
     }
 }

@@ -42,6 +42,7 @@ pub enum Cause {
     /// The exit is a proxy, and the connection is not TCP.
     ProxyTcpOnly,
     ShareUsed,
+    UplinkUnhooked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -168,6 +168,12 @@ impl Live<'_> {
         if needs_flow && let Some(cause) = self.want_of_room(holder(seat.ifindex))? {
             outcome = Outcome::refused(cause);
         }
+        if outcome.verdict == Verdict::Carried && !it.source.host && self.kernel.is_bypassed()? {
+            outcome = Outcome::refused(Cause::UplinkUnhooked);
+            if rule.direct_on_failure != 0 && rule.is_stand_in == 0 {
+                outcome.verdict = Verdict::Direct;
+            }
+        }
         it.conclude(outcome);
         if let Some(obstacle) = obstacle {
             it.summary += &format!(", and {obstacle}");

@@ -18,7 +18,7 @@ use byway_core::{
     ids::id_of,
     problem::Place,
 };
-use byway_ebpf::routing::Rule;
+use byway_ebpf::routing::{OVERLAY_PORTS, Rule};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -209,6 +209,10 @@ impl Explanation {
     }
 
     fn conclude(&mut self, mut outcome: Outcome) {
+        let is_overlay = self.protocol == Some(Protocol::Udp) && OVERLAY_PORTS.contains(&self.port);
+        if self.source.host && is_overlay && self.route.take().is_some() {
+            (outcome.verdict, outcome.cause) = (Verdict::Direct, Cause::NeverCaptured);
+        }
         if outcome.verdict == Verdict::Carried
             && self.is_proxied()
             && self.protocol != Some(Protocol::Tcp)

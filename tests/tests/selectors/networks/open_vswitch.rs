@@ -24,6 +24,10 @@ pub fn traffic_that_never_leaves_the_switch_is_dropped_and_reported(node: &Node)
     scene.assert_dropped("uplink_unhooked", 1, || {
         knock(selected, Udp, PRIVATE.at(V4, 82))
     });
+    let mut explain = scene.byway.command("explain");
+    explain.args([selected.address.v4, PRIVATE.v4].map(|it| it.to_string()));
+    let said = String::from_utf8(explain.output().unwrap().stdout).unwrap();
+    assert!(said.contains("refused: pods' traffic leaves"), "{said}");
 
     set_mode("local");
     wait_until("the agent is ready", || scene.byway.is_ready());
