@@ -184,8 +184,9 @@ pub struct Uplink {
     pub is_exclusive: u8,
     /// It leads to the agent's relay.
     pub is_relay: u8,
-    /// For the fallback device: the index of Tailscale's, in native byte order, or zeros.
-    pub replies_to: [u8; 4],
+    pub is_xfrm: u16,
+    /// For the fallback device: the index of Tailscale's, or zero.
+    pub replies_to: u32,
 }
 
 impl Uplink {
@@ -196,7 +197,8 @@ impl Uplink {
         is_last_resort: 0,
         is_exclusive: 0,
         is_relay: 0,
-        replies_to: [0; 4],
+        is_xfrm: 0,
+        replies_to: 0,
     };
 }
 

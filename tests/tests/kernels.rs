@@ -2,13 +2,14 @@
 
 use std::fs;
 
-use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET, PUBLIC};
+use byway_tests::lab::addresses::{POD_GATEWAY, PRIVATE, PRIVATE_NET, PUBLIC};
 use byway_tests::lab::{
     Byway, Counter, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, bpf,
 };
 use byway_tests::vm::{self, Kernel};
 
 const PORT: u16 = 7;
+const BEHIND_IPSEC: Dual = PRIVATE.sibling(9);
 const VERIFIER_BUDGET: u64 = 1_000_000;
 /// CAP_NET_ADMIN, CAP_PERFMON and CAP_BPF.
 const CAPABILITIES: u64 = 1 << 12 | 1 << 38 | 1 << 39;
@@ -28,7 +29,9 @@ fn carries_traffic(attach: &str) {
     let pod = lab.pod();
     let tunnel = lab.exit(ExitKind::KernelWireGuard, "wg0");
     let wire = lab.exit(ExitKind::Ethernet, "wire0");
+    let ipsec = lab.exit(ExitKind::Ipsec, "xfrm0");
     let _servers = [
+        Server::start(&ipsec.servers, BEHIND_IPSEC, PORT),
         Server::start(&tunnel.servers, PRIVATE, PORT),
         Server::start(&wire.servers, PUBLIC, PORT),
         Server::start(&lab.internet, PUBLIC, PORT),
@@ -36,11 +39,12 @@ fn carries_traffic(attach: &str) {
 
     let mut byway = lab.byway(&[]);
     byway.write_config(&format!(
-        "exits: {{tunnel: {{interface: wg0}}, wire: {{interface: wire0}}}}\n\
+        "exits: {{tunnel: {{interface: wg0}}, wire: {{interface: wire0}}, ipsec: {{interface: xfrm0}}}}\n\
          routes:\n\
          - {{name: tunnel, match: [{}, '{}'], via: tunnel}}\n\
-         - {{name: wire, match: [{}, '{}'], via: wire}}\n",
-        PRIVATE_NET.v4, PRIVATE_NET.v6, PUBLIC.v4, PUBLIC.v6
+         - {{name: wire, match: [{}, '{}'], via: wire}}\n\
+         - {{name: ipsec, match: [{}, '{}'], from: {{host: true}}, via: ipsec}}\n",
+        PRIVATE_NET.v4, PRIVATE_NET.v6, PUBLIC.v4, PUBLIC.v6, BEHIND_IPSEC.v4, BEHIND_IPSEC.v6
     ));
     start_with_least_privilege(&mut byway);
     assert_eq!(byway.status().attach.as_deref(), Some(attach));
@@ -54,12 +58,21 @@ fn carries_traffic(attach: &str) {
     );
     byway.wait_for_pod(&pod);
 
-    for (exit, server) in [(&tunnel, PRIVATE), (&wire, PUBLIC)] {
+    for (exit, server) in [(&tunnel, PRIVATE), (&wire, PUBLIC), (&ipsec, BEHIND_IPSEC)] {
         byway.wait_for_exit(exit);
         for family in Family::BOTH {
             exchange(&byway, &pod, exit, server, family);
         }
     }
+    for family in Family::BOTH {
+        let to = BEHIND_IPSEC.at(family, PORT);
+        let own = lab
+            .node
+            .connect(Transport::Tcp, to)
+            .expect("the node's own");
+        assert_eq!(own.seen.from.ip(), ipsec.address.of(family));
+    }
+    big_tcp_passes_a_smaller_mtu(&byway, &pod, &tunnel);
     assert_eq!(lab.leaked(), 0);
 
     byway.stop();
@@ -72,6 +85,34 @@ fn carries_traffic(attach: &str) {
             "internet"
         );
     }
+}
+
+/// Its packets are longer than an IPv6 header can say, and have one more header for their length.
+fn big_tcp_passes_a_smaller_mtu(byway: &Byway, pod: &Pod, exit: &Exit) {
+    pod.nft(
+"table ip6 sizes { chain sent { type filter hook output priority 0; meta length > 66000 counter; }; }",
+);
+    pod.ip("link set eth0 gso_max_size 185000");
+    // An emulated sender is too slow to fill such packets by itself.
+    pod.sysctl("ipv4/tcp_min_tso_segs", "140");
+    pod.sysctl("ipv4/tcp_wmem", "4096 2000000 4000000");
+    exit.servers.sysctl("ipv4/tcp_rmem", "4096 4000000 8000000");
+    let gateway = POD_GATEWAY.v6;
+    pod.ip(&format!("route replace ::/0 via {gateway} initcwnd 300"));
+    let server = PRIVATE.sibling(10);
+    let _server = Server::start(&exit.servers, server, PORT);
+    let connection = pod.connect(Transport::Tcp, server.at(Family::V6, PORT));
+    let before = byway.drops("too_big");
+    connection
+        .expect("a connection")
+        .echo(2_000_000)
+        .expect("the echo");
+    assert_eq!(byway.drops("too_big"), before);
+    let counted = pod.run("nft list table ip6 sizes");
+    assert!(
+        !counted.contains("packets 0 "),
+        "none was that long: {counted}"
+    );
 }
 
 fn start_with_least_privilege(byway: &mut Byway) {

@@ -1,5 +1,6 @@
 //! The hook on the ingress of every uplink and exit.
 
+use aya_ebpf::bindings::BPF_F_INGRESS;
 use byway_ebpf::{
     flow::{Flow, seen, side},
     reason::Reason,
@@ -8,7 +9,7 @@ use byway_ebpf::{
 use crate::{
     carry, detour, flows, fragments, inbound,
     packet::{self, Kind, tcp},
-    skb::Skb,
+    skb::{ETHERNET_LEN, Skb, note},
     uplink,
     verdict::{Outcome, Stop},
     work::Work,
@@ -19,6 +20,14 @@ pub fn from_net(skb: Skb, work: &mut Work) -> Outcome {
     let note = skb.note();
     skb.clear_foreign_note();
     work.device = uplink::device(skb);
+    if work.device.is_xfrm != 0 {
+        if note == note::JUDGED {
+            return Err(Stop::Pass);
+        }
+        if !skb.starts_at_ip_header() {
+            work.device.link_header_len = ETHERNET_LEN as u16;
+        }
+    }
     if skb.vlan_present() != 0
         || packet::parse(skb, work, work.device.link_header_len.into()).is_err()
     {
@@ -78,10 +87,22 @@ fn hand_back(skb: Skb, work: &mut Work, flow: &mut Flow) -> Outcome {
     }
     work.target = flow.original.reversed(side::REPLY);
     carry::translate(skb, work, &mut flow.back, goes_round_stack.into())?;
-    if !goes_round_stack {
-        return Err(Stop::Pass);
+    if goes_round_stack {
+        skb.set_ethernet_header(work.packet.l3, &flow.origin.macs)?;
     }
-    skb.set_ethernet_header(work.packet.l3, &flow.origin.macs)?;
-    skb.redirect_to_peer(flow.origin.ifindex);
+    // IPsec's policy would refuse the translated packet, unless it forgets that it was decrypted.
+    // A turn through an ingress does that.
+    match (goes_round_stack, work.device.is_xfrm != 0) {
+        (false, false) => return Err(Stop::Pass),
+        (true, false) => skb.redirect_to_peer(flow.origin.ifindex),
+        (false, true) => {
+            skb.set_note(note::JUDGED);
+            skb.redirect(skb.ifindex(), BPF_F_INGRESS);
+        }
+        (true, true) => {
+            skb.set_note(note::FOR_POD);
+            skb.redirect(flow.origin.ifindex, BPF_F_INGRESS);
+        }
+    }
     Ok(())
 }

@@ -3,7 +3,9 @@
 use core::{ffi::c_long, mem::offset_of, ptr};
 
 use aya_ebpf::{
-    bindings::{self, __sk_buff, bpf_adj_room_mode::BPF_ADJ_ROOM_NET},
+    bindings::{
+        self, __sk_buff, bpf_adj_room_mode::BPF_ADJ_ROOM_NET, bpf_hdr_start_off::BPF_HDR_START_NET,
+    },
     helpers,
     programs::TcContext,
 };
@@ -194,6 +196,18 @@ impl Skb {
             0 => Ok(()),
             _ => Err(Reason::Malformed),
         }
+    }
+
+    /// For a device that passes on the link header of the packet that it has unwrapped, if that had one.
+    #[inline(always)]
+    pub fn starts_at_ip_header(self) -> bool {
+        let (mut first, mut ip) = (0u64, 0u64);
+        let into = (&raw mut ip).cast();
+        // SAFETY: the helper writes the eight bytes of `ip`.
+        unsafe {
+            helpers::bpf_skb_load_bytes_relative(self.0.cast(), 0, into, 8, BPF_HDR_START_NET)
+        };
+        self.load(0, &mut first).is_ok() && first == ip
     }
 
     /// The `LEN` bytes at `offset`, if they lie in the packet's linear part and start among its first 256.

@@ -75,7 +75,7 @@ pub fn to_net(skb: Skb, work: &mut Work) -> Outcome {
 /// Routing cannot tell a first packet from a reply to the tailnet's own connection, which must go on.
 #[inline(never)]
 fn leave_fallback(skb: Skb, work: &Work) -> Outcome {
-    let tailscale = u32::from_ne_bytes(work.device.replies_to);
+    let tailscale = work.device.replies_to;
     let is_reply = !work.packet.may_open()
         || (work.packet.kind == Kind::Udp && inbound::keeps_its_path(&work.packet.tuple));
     if tailscale == 0 || !is_reply || skb.note() == note::JUDGED {

@@ -274,7 +274,7 @@ impl Survey<'_> {
             | LinkKind::Loopback
             | LinkKind::Ifb
             | LinkKind::Vrf => false,
-            LinkKind::Wire | LinkKind::Other => true,
+            LinkKind::Wire | LinkKind::Xfrm | LinkKind::Other => true,
         }
     }
 

@@ -80,6 +80,7 @@ pub enum LinkKind {
     Vrf,
     Netkit,
     OpenVswitch,
+    Xfrm,
     #[default]
     Other,
 }

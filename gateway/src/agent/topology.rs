@@ -169,9 +169,10 @@ impl Topology {
                         .any(|exit| exit.exclusive && link.is_named(&exit.interface))
                         .into(),
                     is_relay: (*role == Role::Exit && link.name == RELAY.near).into(),
+                    is_xfrm: (link.kind == LinkKind::Xfrm).into(),
                     replies_to: (self.network.tailscale_device())
                         .filter(|_| *role == Role::LastResort)
-                        .map_or([0; 4], |device| device.index.to_ne_bytes()),
+                        .map_or(0, |device| device.index),
                 },
             ))
         };

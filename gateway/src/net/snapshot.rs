@@ -204,6 +204,7 @@ fn add_detail(link: &mut Link, detail: LinkInfo) {
         LinkInfo::Kind(InfoKind::Ifb) => link.kind = LinkKind::Ifb,
         LinkInfo::Kind(InfoKind::Bond | InfoKind::Team | InfoKind::Vlan) => {}
         LinkInfo::Kind(InfoKind::Vrf) => link.kind = LinkKind::Vrf,
+        LinkInfo::Kind(InfoKind::Xfrm) => link.kind = LinkKind::Xfrm,
         LinkInfo::Kind(InfoKind::Netkit) => link.kind = LinkKind::Netkit,
         LinkInfo::Kind(InfoKind::Other(kind)) if kind == "openvswitch" => {
             link.kind = LinkKind::OpenVswitch

@@ -1,10 +1,11 @@
 //! Exits, and the servers behind them.
 
-use std::env;
+use std::{env, net::Ipv4Addr};
 
 use super::{
     Dual, Host, Lab, Process,
-    addresses::{PRIVATE, PRIVATE_NET, PUBLIC_NET, exit_link, server_link},
+    addresses::{NODE, PRIVATE, PRIVATE_NET, PUBLIC_NET, exit_link, server_link, transport_link},
+    ipsec,
     wireguard::Tunnel,
 };
 
@@ -19,6 +20,8 @@ pub enum ExitKind {
     WireGuard,
     /// The same with the kernel's own WireGuard, which the guests of [`crate::vm`] have.
     KernelWireGuard,
+    /// An xfrm interface, which only the guests have. The node has no route into it.
+    Ipsec,
     /// A veth to a router. The node's only route by it is a default that the uplink's outranks.
     Ethernet,
     /// A veth straight to the servers, with [`PRIVATE`] on the link and no other private address.
@@ -64,10 +67,17 @@ impl Exit {
             (router, exit_link(number))
         };
         let is_tunnel = matches!(kind, ExitKind::WireGuard | ExitKind::KernelWireGuard);
+        if kind == ExitKind::Ipsec {
+            ipsec::listen(&lab.internet, &router, number);
+        }
         Self {
             interface: interface.to_owned(),
             address: router_address.sibling(2),
-            mtu: if is_tunnel { 1280 } else { 1500 },
+            mtu: if is_tunnel || kind == ExitKind::Ipsec {
+                1280
+            } else {
+                1500
+            },
             tunnel: is_tunnel.then(|| Tunnel::listen(kind, &lab.internet, &router, number)),
             node_daemon: None,
             router,
@@ -84,6 +94,11 @@ impl Exit {
         let (node, interface, mtu) = (&self.node, &self.interface, self.mtu);
         if let Some(tunnel) = &self.tunnel {
             self.node_daemon = tunnel.dial(node, interface, mtu);
+            node.ip(&self.address_commands("add"));
+            return;
+        }
+        if self.kind == ExitKind::Ipsec {
+            ipsec::dial(node, interface, mtu, self.number);
             node.ip(&self.address_commands("add"));
             return;
         }
@@ -123,7 +138,7 @@ impl Exit {
     fn address_commands(&self, verb: &str) -> String {
         let (interface, Dual { v4, v6 }) = (&self.interface, self.address);
         let (bits4, bits6) = match self.kind {
-            ExitKind::WireGuard | ExitKind::KernelWireGuard => (32, 128),
+            ExitKind::WireGuard | ExitKind::KernelWireGuard | ExitKind::Ipsec => (32, 128),
             ExitKind::Ethernet | ExitKind::OnLink => (24, 64),
         };
         format!(
@@ -143,6 +158,16 @@ impl Exit {
              route replace ::/0 via {v6} dev {interface} metric {metric}\n"
         )
     }
+}
+
+/// Wires a tunnel's `router` to the internet, and gives its address there.
+pub(super) fn put_on_internet(internet: &Host, router: &Host, number: u8) -> Ipv4Addr {
+    let (device, link) = (format!("far{number}"), transport_link(number));
+    internet.wire(&device, router, "internet");
+    internet.bring_up(&device, link);
+    router.bring_up("internet", link.sibling(2));
+    router.ip(&format!("route add {} via {}", NODE.v4, link.v4));
+    link.sibling(2).v4
 }
 
 fn put_behind(router: &Host, servers: &Host, link: Dual) {

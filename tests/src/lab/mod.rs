@@ -27,6 +27,7 @@ mod dns;
 mod exit;
 mod follower;
 mod host;
+mod ipsec;
 mod pod;
 mod pod_network;
 mod process;

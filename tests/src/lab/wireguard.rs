@@ -3,9 +3,7 @@
 use std::{net::SocketAddrV4, path::Path};
 
 use super::{
-    ExitKind, Host, Process,
-    addresses::{NODE, exit_link, transport_link},
-    run, wait_until,
+    ExitKind, Host, Process, addresses::exit_link, exit::put_on_internet, run, wait_until,
 };
 
 const PORT: u16 = 51820;
@@ -37,11 +35,7 @@ impl Tunnel {
     pub fn listen(kind: ExitKind, internet: &Host, router: &Host, number: u8) -> Self {
         // Hosts share /run/wireguard, so device names are unique in the lab.
         let far_device = format!("far{number}");
-        let transport = transport_link(number);
-        internet.wire(&far_device, router, "internet");
-        internet.bring_up(&far_device, transport);
-        router.bring_up("internet", transport.sibling(2));
-        router.ip(&format!("route add {} via {}", NODE.v4, transport.v4));
+        let address = put_on_internet(internet, router, number);
 
         let (far_key, node_key) = (Key::new(router), Key::new(router));
         let link = exit_link(number).sibling(0);
@@ -58,7 +52,7 @@ impl Tunnel {
         });
         Self {
             kind,
-            endpoint: SocketAddrV4::new(transport.sibling(2).v4, PORT),
+            endpoint: SocketAddrV4::new(address, PORT),
             far_device,
             far_key,
             node_key,
