@@ -68,7 +68,14 @@ async fn read_into(survey: &mut Survey) -> Result<(), Failure> {
 
     survey.cluster_dns = cluster_dns(&mut connection).await?.or(survey.cluster_dns);
 
-    let pools = pools::read(&mut connection).await?;
+    // Calico's may come from a server of its own, whose failure must not hide the rest.
+    let (pools, outcome) = match pools::read(&mut connection).await {
+        Ok(pools) => (pools, Ok(())),
+        Err(failure) => {
+            let (pods, services) = (survey.pod_ranges.clone(), survey.service_ranges.clone());
+            (pools::Pools { pods, services }, Err(failure))
+        }
+    };
     let mut pod_ranges = BTreeSet::from_iter(pools.pods);
     let mut service_ranges = BTreeSet::from_iter(pools.services);
     for name in ["kube-proxy", "kubeadm-config"] {
@@ -107,7 +114,7 @@ async fn read_into(survey: &mut Survey) -> Result<(), Failure> {
         let addresses = endpoints.flat_map(|endpoint| endpoint.addresses);
         survey.api_endpoints = addresses.filter_map(|it| it.parse().ok()).collect();
     }
-    Ok(())
+    outcome
 }
 
 async fn cluster_dns(connection: &mut Connection) -> Result<Option<IpAddr>, Failure> {
