@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Read},
-    net::UdpSocket,
+    net::{ToSocketAddrs, UdpSocket},
     time::Duration,
 };
 
@@ -97,6 +97,21 @@ fn the_entries_of_a_pod_that_has_gone_are_deleted_and_no_others() {
     assert_eq!(entries(&scene, &scene.pod, PUBLIC.sibling(8)).len(), 2);
     scene.pod.plug();
     assert_next_holder_is_denied(&scene);
+}
+
+#[test]
+fn the_entries_of_a_virtual_ip_that_went_direct_are_deleted_too() {
+    let scene = scene();
+    scene.lab.dns.set(NAME, &PUBLIC.both());
+    let route = format!("match: {NAME}, address: virtual, ports: 443, via: tunnel");
+    scene.byway.apply(&config(&[&route]));
+    let virtual_ips = scene.pod.enter(|| (NAME, PORT).to_socket_addrs()).unwrap();
+    let _open: Vec<_> = virtual_ips.map(|to| direct(&scene.pod, Udp, to)).collect();
+    assert_eq!(entries(&scene, &scene.pod, PUBLIC).len(), 2);
+    scene.pod.unplug();
+    wait_until("its entries have gone", || {
+        entries(&scene, &scene.pod, PUBLIC).is_empty()
+    });
 }
 
 #[test]

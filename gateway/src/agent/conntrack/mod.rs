@@ -16,7 +16,7 @@ use byway_core::{
     ownership::Owners,
     plan::{Candidate, Plan},
 };
-use byway_ebpf::flow::side;
+use byway_ebpf::{address::Address, flow::side};
 
 use self::ctnetlink::{Ctnetlink, Entry};
 use crate::datapath::FlowTable;
@@ -65,9 +65,13 @@ impl StaleEntries {
         flows: &FlowTable,
     ) -> Result<()> {
         let conntrack = Ctnetlink::connect().context("cannot open a ctnetlink socket")?;
+        // The first packet to a virtual IP that goes direct meets conntrack with its true address.
+        let rules = plan.groups.iter().flatten().map(|it| &it.rule);
+        let true_addresses: BTreeSet<Address> = rules.map(|rule| rule.true_address).collect();
         let is_routed = |entry: &Entry| {
-            let candidates = plan.candidates(entry.original.destination.ip());
-            candidates.iter().any(Candidate::captures)
+            let destination = entry.original.destination.ip();
+            true_addresses.contains(&destination.into())
+                || plan.candidates(destination).iter().any(Candidate::captures)
         };
         let listed = conntrack.unreplied(sources, is_routed).await;
         let mut entries = listed.context("cannot list the conntrack entries")?;
