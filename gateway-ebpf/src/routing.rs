@@ -214,6 +214,8 @@ pub struct Node {
     /// Pods' packets may leave the node past every uplink's hook.
     pub is_bypassed: u32,
     pub has_netkit: u32,
+    /// Some pods have no hook on their egress, which would note the datagrams that reach them.
+    pub lacks_pod_egress_hooks: u32,
     /// The devices by which a first packet may leave. Zero ends the list.
     pub routed_uplinks: [u32; MAX_ROUTED_UPLINKS],
 }

@@ -8,7 +8,7 @@ use byway_ebpf::{
 
 use crate::{
     carry, cilium, conntrack, direct, dns, flows, fragments, inbound,
-    maps::{OWN_SOCKETS, UPLINKS, entry},
+    maps::{OWN_SOCKETS, UPLINKS, entry, node},
     packet::{self, Kind},
     ports, route,
     sender::{self, Sender},
@@ -199,7 +199,8 @@ fn admit(skb: Skb, work: &mut Work, sender: Sender) -> Outcome {
     let may_be_reply = work.packet.kind == Kind::Udp
         && (sender != Sender::Pod
             || work.ticket.purpose == purpose::REPLY
-            || cilium::is_node_port_reply(skb));
+            || cilium::is_node_port_reply(skb)
+            || node().is_some_and(|node| node.lacks_pod_egress_hooks != 0));
     if (may_be_reply && inbound::keeps_its_path(&work.packet.tuple)) || is_below_exit(skb, work) {
         return Err(Stop::Pass);
     }

@@ -11,7 +11,7 @@ use byway_core::{
 };
 
 use super::{reconcile::Agent, topology::Topology};
-use crate::datapath;
+use crate::datapath::{self, Attach, Hooks};
 
 impl Agent {
     pub(super) fn compile(&mut self, now: Duration) {
@@ -84,7 +84,10 @@ impl Agent {
             identities,
             &self.configuration.routes,
         ));
-        let node = self.topology.node(self.bypass().is_some());
+        let mut node = self.topology.node(self.bypass().is_some());
+        // Until its first pass over the hooks, an agent cannot know what the last one left out.
+        let is_unknown = !self.is_in_force && self.hooks.attach == Attach::Tc;
+        node.lacks_pod_egress_hooks = (is_unknown || !self.hooks.ingress_only.is_empty()).into();
         let writes = self.tables.advance(
             &Wanted {
                 plan: &self.plan,
@@ -140,7 +143,10 @@ impl Agent {
         if !self.due.hooks {
             return Ok(());
         }
-        let before = (self.hooks.complete.clone(), self.hooks.outranked.clone());
+        let summary = |hooks: &Hooks| {
+            [&hooks.complete, &hooks.outranked, &hooks.ingress_only].map(Clone::clone)
+        };
+        let before = summary(&self.hooks);
         let Topology {
             layout, network, ..
         } = &self.topology;
@@ -162,7 +168,7 @@ impl Agent {
             self.is_in_force = true;
         }
         self.due.hooks = false;
-        self.due.tables |= before != (self.hooks.complete.clone(), self.hooks.outranked.clone());
+        self.due.tables |= before != summary(&self.hooks);
         self.write_tables(now)
     }
 }

@@ -249,6 +249,19 @@ fn a_limited_pods_older_and_inbound_connections_keep_their_path() {
         let connection = Connection::open(client, pod.address.at(family, PORT)).unwrap();
         connection.echo(1000).unwrap();
     }
+    scene.lab.node.nft(&format!(
+        "table inet host_ports {{ chain prerouting {{
+            type nat hook prerouting priority dstnat
+            meta nfproto ipv4 udp dport 30080 dnat ip to {}:{PORT}
+            meta nfproto ipv6 udp dport 30080 dnat ip6 to [{}]:{PORT}
+        }}; }}",
+        pod.address.v4, pod.address.v6
+    ));
+    for family in Family::BOTH {
+        let client = bind(internet, Type::DGRAM, PUBLIC.at(family, 0));
+        let connection = Connection::open(client, NODE.at(family, 30080)).unwrap();
+        connection.echo(1000).unwrap();
+    }
     for connection in older {
         connection.echo(100_000).unwrap();
     }
