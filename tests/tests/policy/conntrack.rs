@@ -101,6 +101,7 @@ fn the_entries_of_a_pod_that_has_gone_are_deleted_and_no_others() {
 
 #[test]
 fn the_entries_of_a_virtual_ip_that_went_direct_are_deleted_too() {
+    const NAME: &str = "git.example.com";
     let scene = scene();
     scene.lab.dns.set(NAME, &PUBLIC.both());
     let route = format!("match: {NAME}, address: virtual, ports: 443, via: tunnel");
