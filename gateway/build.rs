@@ -73,11 +73,11 @@ fn build() -> Result<(), String> {
         .map_err(|error| format!("cannot copy {}: {error}", built.display()))
 }
 
-/// Apart from the outer build's folder, which is locked, and shared by all its profiles.
+/// Apart from the outer build's directory, which is locked, and shared by all its profiles.
 fn target_dir(out_dir: &Path) -> PathBuf {
     let cargo_target = out_dir
         .ancestors()
-        .find(|folder| folder.join("CACHEDIR.TAG").exists());
+        .find(|directory| directory.join("CACHEDIR.TAG").exists());
     cargo_target.unwrap_or(out_dir).join("programs")
 }
 
@@ -87,19 +87,19 @@ fn variable(name: &str) -> Result<String, String> {
 
 /// Where `cargo xtask setup` puts it, else on `PATH`.
 fn find_linker() -> Option<PathBuf> {
-    let folder = |name: &str| {
+    let directory = |name: &str| {
         env::var_os(name)
             .filter(|value| !value.is_empty())
             .map(PathBuf::from)
     };
-    let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
-    let tools = folder("BYWAY_TOOLS").or_else(|| Some(cache?.join("byway")));
+    let cache = directory("XDG_CACHE_HOME").or_else(|| Some(directory("HOME")?.join(".cache")));
+    let tools = directory("BYWAY_TOOLS").or_else(|| Some(cache?.join("byway")));
     let path = env::var_os("PATH").unwrap_or_default();
     tools
         .map(|tools| tools.join("bpf-linker/bin"))
         .into_iter()
         .chain(env::split_paths(&path))
-        .map(|folder| folder.join("bpf-linker"))
+        .map(|directory| directory.join("bpf-linker"))
         .find(|linker| linker.is_file())
 }
 

@@ -14,7 +14,7 @@ pub const MAX_ANSWERS: u32 = 1 << 17;
 pub const OPT_LEN: usize = 11;
 pub const UDP_PAYLOAD: u16 = 1232;
 /// The agent holds a UDP socket here. That socket's existence is how the programs know it is alive.
-pub const BEACON: [u8; 4] = [127, 183, 183, 183];
+pub const LIVENESS_SOCKET: [u8; 4] = [127, 183, 183, 183];
 /// The view that gives a name's own addresses, from the agent's own resolver. Others are routes' ids.
 pub const PLAIN_VIEW: u64 = 1;
 

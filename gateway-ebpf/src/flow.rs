@@ -30,7 +30,7 @@ pub mod slot {
 pub mod delivery {
     pub const LAYER3: u8 = 0;
     pub const ETHERNET: u8 = 1;
-    /// Translated, and left on its way: to a stand-in's true address, or off a port that a flow holds.
+    /// Translated, and left on its way: to a virtual IP's true address, or off a port that a flow holds.
     pub const IN_PLACE: u8 = 2;
     /// To the agent's relay. The flow's `next_hop` is the address that it was meant for.
     pub const RELAY: u8 = 3;
@@ -47,7 +47,7 @@ pub mod seen {
 }
 
 pub mod flag {
-    /// The journal needs no word of its end.
+    /// The flow events needs no word of its end.
     pub const END_IS_TOLD: u8 = 1;
 }
 

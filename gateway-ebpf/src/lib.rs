@@ -7,12 +7,12 @@ pub mod address;
 pub mod control;
 pub mod dns;
 pub mod flow;
-pub mod journal;
+pub mod flow_events;
+pub mod prefilter;
 pub mod reason;
 pub mod relay;
 pub mod routing;
 pub mod settings;
-pub mod sieve;
 
 /// Raise it when the key or value of a map that agents hand on changes, and they start afresh.
 pub const KEPT_LAYOUT: u32 = 1;

@@ -1,4 +1,4 @@
-//! The link between the programs and the agent's relay, and the pods' knocks at its door.
+//! The link between the programs and the agent's relay, and the pods' SYN records at its door.
 //!
 //! To the programs a proxy is an exit like any other, whose device is one end of a veth pair. The
 //! relay listens on the other end.
@@ -9,7 +9,7 @@ use crate::address::{Address, family};
 
 /// Of both ends, so that neither needs to ask for the other's.
 pub const MAC: [u8; 6] = [0x02, 0x62, 0x79, 0x77, 0x61, 0x79];
-/// The port of the chart's Service, which pods may dial whatever the door's own is.
+/// The port of the chart's Service, which pods may dial whatever the explicit proxy's own is.
 pub const DOOR_SERVICE_PORT: u16 = 1055;
 
 /// The last byte of each address on the link.
@@ -34,10 +34,10 @@ pub fn address(family: u8, host: u8) -> Address {
     }
 }
 
-/// A SYN to the door, from an address that is its interface's own.
+/// A SYN to the explicit proxy, from an address that is its interface's own.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Knock {
+pub struct SynRecord {
     pub source: Address,
     pub sequence: u32,
     pub port: u16,

@@ -25,7 +25,7 @@ pub mod class {
 
 pub mod action {
     pub const DIRECT: u8 = 0;
-    pub const CARRY: u8 = 1;
+    pub const FORWARD: u8 = 1;
     /// Drop with no answer until the pod is known.
     pub const HOLD: u8 = 2;
     pub const REFUSE_BROKEN: u8 = 3;
@@ -129,13 +129,13 @@ pub struct Rule {
     pub exits: [u64; MAX_VIA],
     /// Unset or zero: as dialled.
     pub to: Address,
-    /// For a stand-in address: where what goes direct is sent. Unset: it is refused.
+    /// For a virtual IP: where what goes direct is sent. Unset: it is refused.
     pub true_address: Address,
     pub to_port: u16,
     /// One of [`action`].
     pub action: u8,
     pub direct_on_failure: u8,
-    pub is_stand_in: u8,
+    pub is_virtual_ip: u8,
     /// There is no address to lead to, so only a proxy, which is given the name, can take it.
     pub needs_proxy: u8,
     /// For a name: other kinds of record than addresses are also asked through the exit.
@@ -166,7 +166,7 @@ pub struct Exit {
     /// One of [`crate::flow::delivery`].
     pub delivery: u8,
     /// It was down a moment ago, so it serves only routes that have no other.
-    pub is_on_probation: u8,
+    pub is_held_down: u8,
     /// For a proxy: where the agent's relay listens.
     pub relay_port: u16,
 }
@@ -176,10 +176,10 @@ pub struct Exit {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Uplink {
     pub link_header_len: u16,
-    /// It is an exit, or stand-in addresses may go direct by it.
+    /// It is an exit, or virtual IPs may go direct by it.
     pub has_flows: u8,
     /// byway's own device, which stands in for a missing default route.
-    pub is_last_resort: u8,
+    pub is_fallback: u8,
     /// Pods enter it only by a route.
     pub is_exclusive: u8,
     /// It leads to the agent's relay.
@@ -194,7 +194,7 @@ impl Uplink {
     pub const PLAIN: Self = Self {
         link_header_len: 14,
         has_flows: 0,
-        is_last_resort: 0,
+        is_fallback: 0,
         is_exclusive: 0,
         is_relay: 0,
         is_xfrm: 0,
@@ -251,6 +251,6 @@ impl Observation {
 /// The values of `OWN_SOCKETS`.
 pub mod socket_use {
     pub const AGENT: u8 = 1;
-    /// The door's, going direct for a pod. It must not enter an exclusive exit.
+    /// The explicit proxy's, going direct for a pod. It must not enter an exclusive exit.
     pub const FOR_POD: u8 = 2;
 }

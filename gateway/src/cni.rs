@@ -52,7 +52,7 @@ struct Ip {
 
 /// Calls `deliver` with the records after each change, until it returns false.
 pub fn spawn(
-    folder: PathBuf,
+    directory: PathBuf,
     deliver: impl Fn(Vec<Attachment>) -> bool + Send + 'static,
 ) -> Result<()> {
     let mut inotify = Inotify::init()
@@ -60,14 +60,14 @@ pub fn spawn(
     thread::spawn(move || {
         let mut delivered = Vec::new();
         loop {
-            // The folder is made with the node's first pod.
-            let parent = folder
+            // The directory is made with the node's first pod.
+            let parent = directory
                 .parent()
                 .map(|parent| inotify.watches().add(parent, WatchMask::CREATE));
             let mask = WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE;
             let is_watched =
-                inotify.watches().add(&folder, mask).is_ok() || matches!(parent, Some(Ok(_)));
-            let attachments = read(&folder);
+                inotify.watches().add(&directory, mask).is_ok() || matches!(parent, Some(Ok(_)));
+            let attachments = read(&directory);
             if attachments != delivered && !deliver(attachments.clone()) {
                 return;
             }
@@ -83,8 +83,8 @@ pub fn spawn(
 }
 
 /// Skips what is not a pod's record, or is half written: the API server still names that pod.
-fn read(folder: &Path) -> Vec<Attachment> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn read(directory: &Path) -> Vec<Attachment> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
         .filter_map(|entry| attachment_in(&entry.path()))
         .collect()

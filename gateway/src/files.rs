@@ -1,4 +1,4 @@
-//! Reads configuration from a file, or from the files in a folder.
+//! Reads configuration from a file, or from the files in a directory.
 
 use std::{
     fs::{self, OpenOptions},
@@ -44,7 +44,7 @@ impl Files {
     }
 }
 
-/// Reads a file of any name, or a folder's YAML and JSON files. It never waits for a writer.
+/// Reads a file of any name, or a directory's YAML and JSON files. It never waits for a writer.
 pub fn read(path: &Path) -> Files {
     let mut files = Files::default();
     if !path.is_dir() {
@@ -60,9 +60,9 @@ pub fn read(path: &Path) -> Files {
     files
 }
 
-fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         if has_configuration_name(&path) && !path.is_dir() {
             paths.push(path);
@@ -131,7 +131,7 @@ fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String
 pub fn explain(error: io::Error) -> String {
     match error.kind() {
         io::ErrorKind::NotFound => {
-            "no such file or folder; check the path, and any link on it".to_owned()
+            "no such file or directory; check the path, and any link on it".to_owned()
         }
         io::ErrorKind::PermissionDenied => {
             "permission denied; make it readable for the user that runs byway".to_owned()

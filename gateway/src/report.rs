@@ -1,4 +1,4 @@
-//! What the agent tells the CLI, through the state folder.
+//! What the agent tells the CLI, through the state directory.
 
 use std::net::IpAddr;
 
@@ -6,7 +6,7 @@ use byway_core::{
     config::{
         Addressing, Config, LabelSelector, Mode, OnFailure, Route, Selector, Server, Standing, Via,
     },
-    layout::Role,
+    devices::Role,
     problem::{Place, Problem},
 };
 use ipnet::IpNet;

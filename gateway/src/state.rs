@@ -1,4 +1,4 @@
-//! The state folder: what an agent leaves for the next one, for `cleanup`, and for the CLI.
+//! The state directory: what an agent leaves for the next one, for `cleanup`, and for the CLI.
 //!
 //! Each file is JSON, and a stored format: add fields with defaults, and rename or remove none.
 
@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     kube::{Announced, ClusterView},
-    proxy::Ledger,
+    proxy::Stats,
     report::{Labels, Report, Setup},
     views::explain::{Bounds, Definitions},
 };
@@ -62,7 +62,7 @@ stored! {
     Health: "exits.json",
     Definitions: "definitions.json",
     Bounds: "bounds.json",
-    Ledger: "relay.json",
+    Stats: "relay.json",
 }
 
 /// Held by an agent or by `cleanup`, so that only one of them changes the node.
@@ -149,7 +149,7 @@ impl StateDir {
         self.write(&value)
     }
 
-    /// `None` if another process holds the folder.
+    /// `None` if another process holds the directory.
     pub fn try_own(&self) -> Result<Option<Lock>> {
         let made = DirBuilder::new()
             .recursive(true)
@@ -164,7 +164,7 @@ impl StateDir {
         self.try_lock(OWNER_LOCK)
     }
 
-    /// False if someone has removed the folder, and with it the locks.
+    /// False if someone has removed the directory, and with it the locks.
     pub fn is_intact(&self) -> bool {
         self.path.join(OWNER_LOCK).exists()
     }
@@ -174,7 +174,7 @@ impl StateDir {
         self.try_lock(RUNNING_LOCK)
     }
 
-    /// Whether this process is the folder's running agent.
+    /// Whether this process is the directory's running agent.
     pub fn is_own(&self) -> bool {
         self.is_own.load(Ordering::SeqCst)
     }
@@ -200,7 +200,7 @@ impl StateDir {
         }
     }
 
-    /// Leaves what is not byway's, and the folder itself if it holds any of that.
+    /// Leaves what is not byway's, and the directory itself if it holds any of that.
     pub fn remove_all(&self) -> Result<()> {
         let files = FILES.iter().map(|file| self.path.join(file));
         let variants = files.flat_map(|path| {

@@ -1,4 +1,4 @@
-//! Certificates from a Secret or a folder, and keeping the last good ones through a bad rotation.
+//! Certificates from a Secret or a directory, and keeping the last good ones through a bad rotation.
 
 use std::sync::Arc;
 
@@ -78,7 +78,7 @@ impl<T> LastGood<T> {
 pub fn server_config(data: &SecretData) -> Result<ServerConfig, String> {
     let missing = || {
         format!(
-            "it has no {CERTIFICATE} and no {KEY}; give a kubernetes.io/tls Secret, or a folder with both"
+            "it has no {CERTIFICATE} and no {KEY}; give a kubernetes.io/tls Secret, or a directory with both"
         )
     };
     let pair = key_pair(data)?.ok_or_else(missing)?;

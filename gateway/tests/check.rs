@@ -1,4 +1,4 @@
-//! `byway check`, and with it the reading of files and folders.
+//! `byway check`, and with it the reading of files and directories.
 
 use std::{
     fs::{self, File},
@@ -13,9 +13,9 @@ use tempfile::TempDir;
 const GOOD: &str =
     "exits:\n  t: {interface: tun0}\nroutes:\n  - match: git.example.com\n    via: t\n";
 
-struct Folder(TempDir);
+struct Directory(TempDir);
 
-impl Folder {
+impl Directory {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -61,27 +61,27 @@ impl Folder {
 
 #[test]
 fn a_good_configuration_passes_from_a_file_or_a_pipe() {
-    let folder = Folder::new();
-    folder.write("routes", GOOD);
+    let directory = Directory::new();
+    directory.write("routes", GOOD);
     let passed = (0, "ok: 1 valid route, 1 exit\n".to_owned());
-    assert_eq!(folder.check(&["routes", "routes"], ""), passed);
-    assert_eq!(folder.check(&["-"], GOOD), passed);
-    assert_eq!(folder.check(&["/dev/stdin"], GOOD), passed);
+    assert_eq!(directory.check(&["routes", "routes"], ""), passed);
+    assert_eq!(directory.check(&["-"], GOOD), passed);
+    assert_eq!(directory.check(&["/dev/stdin"], GOOD), passed);
 }
 
 #[test]
 fn an_error_exits_1_and_names_its_place() {
-    let folder = Folder::new();
-    folder.write(
+    let directory = Directory::new();
+    directory.write(
         "r.yaml",
         format!("{GOOD}  - mtach: a.example\n    via: t\n"),
     );
     let message = "unknown field `mtach`, did you mean `match`?";
     let printed =
         format!("error: r.yaml, line 6: {message}\nfailed: 1 valid route, 1 exit, 1 error\n");
-    assert_eq!(folder.check(&["r.yaml"], ""), (1, printed));
+    assert_eq!(directory.check(&["r.yaml"], ""), (1, printed));
 
-    let verdict = folder.verdict("r.yaml");
+    let verdict = directory.verdict("r.yaml");
     assert_eq!(verdict["ok"], false);
     assert_eq!(verdict["routes"][0]["id"], "r.yaml/git.example.com");
     assert_eq!(verdict["exits"]["t"]["interface"], "tun0");
@@ -93,25 +93,25 @@ fn an_error_exits_1_and_names_its_place() {
 
 #[test]
 fn warnings_exit_0_and_a_wrong_call_2() {
-    let folder = Folder::new();
-    let (code, printed) = folder.check(&["-"], "kind: ConfigMap\nmetadata: {name: git}");
+    let directory = Directory::new();
+    let (code, printed) = directory.check(&["-"], "kind: ConfigMap\nmetadata: {name: git}");
     assert_eq!(code, 0);
     assert!(
         printed.contains("lacks the label") && printed.contains("found no routes"),
         "{printed}"
     );
-    assert_eq!(folder.check(&[], "").0, 2);
+    assert_eq!(directory.check(&[], "").0, 2);
 }
 
 #[test]
-fn a_folder_is_read_as_kubelet_and_editors_leave_it() {
-    let folder = Folder::new();
-    folder.write("..2026_01_01/a.yaml", GOOD);
-    symlink("..2026_01_01", folder.path("..data")).unwrap();
-    symlink("..data/a.yaml", folder.path("a.yaml")).unwrap();
-    symlink("nobody@host.1", folder.path(".#a.yaml")).unwrap();
-    folder.write("b.YML", "routes: {match: b.example, via: t}");
-    folder.write(
+fn a_directory_is_read_as_kubelet_and_editors_leave_it() {
+    let directory = Directory::new();
+    directory.write("..2026_01_01/a.yaml", GOOD);
+    symlink("..2026_01_01", directory.path("..data")).unwrap();
+    symlink("..data/a.yaml", directory.path("a.yaml")).unwrap();
+    symlink("nobody@host.1", directory.path(".#a.yaml")).unwrap();
+    directory.write("b.YML", "routes: {match: b.example, via: t}");
+    directory.write(
         "c.json",
         r#"{"routes": {"match": "c.example", "via": "t"}}"#,
     );
@@ -123,49 +123,49 @@ fn a_folder_is_read_as_kubelet_and_editors_leave_it() {
         "README.md",
         "old.yaml/a.yaml",
     ] {
-        folder.write(ignored, "[");
+        directory.write(ignored, "[");
     }
     assert_eq!(
-        folder.check(&["."], ""),
+        directory.check(&["."], ""),
         (0, "ok: 3 valid routes, 1 exit\n".to_owned())
     );
 }
 
 #[test]
 fn utf16_is_decoded() {
-    let folder = Folder::new();
-    folder.write("r.yaml", GOOD);
-    let expected = folder.verdict("r.yaml");
+    let directory = Directory::new();
+    directory.write("r.yaml", GOOD);
+    let expected = directory.verdict("r.yaml");
     for encode in [u16::to_le_bytes, u16::to_be_bytes] {
         let bytes: Vec<u8> = format!("\u{feff}{GOOD}")
             .encode_utf16()
             .flat_map(encode)
             .collect();
-        folder.write("r.yaml", bytes);
-        assert_eq!(folder.verdict("r.yaml"), expected);
+        directory.write("r.yaml", bytes);
+        assert_eq!(directory.verdict("r.yaml"), expected);
     }
 }
 
 #[test]
 fn what_cannot_be_read_is_an_error_that_spares_the_rest() {
-    let folder = Folder::new();
-    folder.write("good.yaml", GOOD);
-    folder.write("latin1.yaml", b"routes:\n# caf\xe9\n");
-    folder.write("\x1b[2J.yaml", "[");
-    File::create(folder.path("huge.yaml"))
+    let directory = Directory::new();
+    directory.write("good.yaml", GOOD);
+    directory.write("latin1.yaml", b"routes:\n# caf\xe9\n");
+    directory.write("\x1b[2J.yaml", "[");
+    File::create(directory.path("huge.yaml"))
         .unwrap()
         .set_len(1 << 30)
         .unwrap();
-    symlink("nowhere", folder.path("link.yaml")).unwrap();
+    symlink("nowhere", directory.path("link.yaml")).unwrap();
     assert!(
         Command::new("mkfifo")
-            .arg(folder.path("fifo.yaml"))
+            .arg(directory.path("fifo.yaml"))
             .status()
             .unwrap()
             .success()
     );
 
-    let (code, printed) = folder.check(&[".", "missing"], "");
+    let (code, printed) = directory.check(&[".", "missing"], "");
     assert_eq!(code, 1);
     for part in [
         "latin1.yaml: line 2 is not UTF-8",
@@ -194,20 +194,20 @@ fn with_a_namespace_the_configmaps_of_others_are_teams() {
             "exits: {t: {interface: tun0, delegateTo: a, allow: 192.0.2.0/24}}",
         ) + &configmap("a", &format!("routes: {{match: {destination}, via: t}}"))
     };
-    let folder = Folder::new();
+    let directory = Directory::new();
     let as_cluster = ["--namespace", "byway", "-"];
     assert_eq!(
-        folder.check(&as_cluster, &manifests("192.0.2.7")),
+        directory.check(&as_cluster, &manifests("192.0.2.7")),
         (0, "ok: 1 valid route, 1 exit\n".to_owned())
     );
 
-    let (code, printed) = folder.check(&as_cluster, &manifests("198.51.100.7"));
+    let (code, printed) = directory.check(&as_cluster, &manifests("198.51.100.7"));
     assert_eq!(code, 1);
     let error = "stdin, ConfigMap a/c, key k, line 12: `198.51.100.7` is outside what namespace `a` may reach";
     assert!(printed.contains(error), "{printed}");
 
-    let (code, printed) = folder.check(&["-"], &manifests("198.51.100.7"));
+    let (code, printed) = directory.check(&["-"], &manifests("198.51.100.7"));
     assert_eq!(code, 0);
     assert!(printed.contains("are in 2 namespaces"), "{printed}");
-    assert_eq!(folder.check(&["--namespace", "By Way", "-"], "").0, 2);
+    assert_eq!(directory.check(&["--namespace", "By Way", "-"], "").0, 2);
 }

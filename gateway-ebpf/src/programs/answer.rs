@@ -8,8 +8,8 @@ use byway_ebpf::{
 use crate::{
     checksum::Sum,
     packet::{DONT_FRAGMENT, ICMP_V4, ICMP_V6, Ipv4, Ipv6, Kind, Transport, tcp},
+    scratch::Scratch,
     skb::Skb,
-    work::Work,
 };
 
 pub const RESET: u8 = tcp::RST | tcp::ACK;
@@ -52,15 +52,15 @@ impl Buffer {
 /// The answer comes from the address that was dialled, which passes any reverse-path check that a
 /// true reply would.
 #[inline(never)]
-pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason> {
-    let packet = &work.packet;
+pub fn turn_into(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(), Reason> {
+    let packet = &scratch.packet;
     if !matches!(packet.kind, Kind::Tcp | Kind::Udp | Kind::EchoRequest)
         || packet.has_flag(tcp::RST)
     {
         return Err(Reason::Malformed);
     }
-    turn_round(skb, work)?;
-    let (packet, l3) = (&work.packet, work.packet.l3);
+    turn_round(skb, scratch)?;
+    let (packet, l3) = (&scratch.packet, scratch.packet.l3);
     if matches!(answer, Answer::Refusal | Answer::EndEntry) && packet.kind == Kind::Tcp {
         let sequence = if packet.has_flag(tcp::ACK) {
             u32::from_be(packet.transport.ack)
@@ -73,20 +73,20 @@ pub fn turn_into(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason
         } else {
             tcp::RST
         };
-        write_segment(skb, work, l3, [sequence, ack], flags)
+        write_segment(skb, scratch, l3, [sequence, ack], flags)
     } else {
-        write_icmp_error(skb, work, answer)
+        write_icmp_error(skb, scratch, answer)
     }
 }
 
 /// Swaps the Ethernet addresses, and leaves the answer's tuple in `work.target`.
 #[inline(always)]
-pub fn turn_round(skb: Skb, work: &mut Work) -> Result<(), Reason> {
-    if work.packet.l3 != 0 {
-        skb.reversed_macs(&mut work.buffer.macs)?;
-        skb.store(0, &work.buffer.macs)?;
+pub fn turn_round(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    if scratch.packet.l3 != 0 {
+        skb.reversed_macs(&mut scratch.buffer.macs)?;
+        skb.store(0, &scratch.buffer.macs)?;
     }
-    work.target = work.packet.tuple.reversed(0);
+    scratch.target = scratch.packet.tuple.reversed(0);
     Ok(())
 }
 
@@ -94,20 +94,20 @@ pub fn turn_round(skb: Skb, work: &mut Work) -> Result<(), Reason> {
 #[inline(always)]
 pub fn write_segment(
     skb: Skb,
-    work: &mut Work,
+    scratch: &mut Scratch,
     l3: u32,
     [sequence, ack]: [u32; 2],
     flags: u8,
 ) -> Result<(), Reason> {
-    work.buffer.clear();
-    let header = work
+    scratch.buffer.clear();
+    let header = scratch
         .buffer
         .words
         .first_chunk_mut::<5>()
         .ok_or(Reason::Malformed)?;
     *bytemuck::must_cast_mut(header) = Transport {
-        source_port: work.target.source_port.to_be(),
-        destination_port: work.target.destination_port.to_be(),
+        source_port: scratch.target.source_port.to_be(),
+        destination_port: scratch.target.destination_port.to_be(),
         sequence: sequence.to_be(),
         ack: ack.to_be(),
         data_offset: 5 << 4,
@@ -116,16 +116,16 @@ pub fn write_segment(
         checksum: 0,
         urgent: 0,
     };
-    work.target.protocol = protocol::TCP;
-    replace(skb, &mut work.buffer, &work.target, l3, 20)
+    scratch.target.protocol = protocol::TCP;
+    replace(skb, &mut scratch.buffer, &scratch.target, l3, 20)
 }
 
 #[inline(always)]
-fn write_icmp_error(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Reason> {
-    let (is_v4, l3) = (work.packet.is_v4(), work.packet.l3);
+fn write_icmp_error(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(), Reason> {
+    let (is_v4, l3) = (scratch.packet.is_v4(), scratch.packet.l3);
     let quote_len = (skb.len() - l3).min(QUOTE_LEN as u32);
-    work.buffer.clear();
-    let quote = work
+    scratch.buffer.clear();
+    let quote = scratch
         .buffer
         .bytes()
         .last_chunk_mut::<QUOTE_LEN>()
@@ -139,12 +139,12 @@ fn write_icmp_error(skb: Skb, work: &mut Work, answer: Answer) -> Result<(), Rea
         (Answer::TooBig, false) => (2, 0),
         (Answer::NoRoute, false) => (1, 0),
     };
-    work.buffer.words[0] = u32::from_ne_bytes([message, code, 0, 0]);
+    scratch.buffer.words[0] = u32::from_ne_bytes([message, code, 0, 0]);
     if answer == Answer::TooBig {
-        work.buffer.words[1] = work.mtu.to_be();
+        scratch.buffer.words[1] = scratch.mtu.to_be();
     }
-    work.target.protocol = if is_v4 { ICMP_V4 } else { ICMP_V6 };
-    replace(skb, &mut work.buffer, &work.target, l3, 8 + quote_len)
+    scratch.target.protocol = if is_v4 { ICMP_V4 } else { ICMP_V6 };
+    replace(skb, &mut scratch.buffer, &scratch.target, l3, 8 + quote_len)
 }
 
 /// Replaces everything from `l3` on by an IP header and the first `len` bytes of the buffer.

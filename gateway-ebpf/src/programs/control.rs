@@ -8,13 +8,12 @@ use byway_ebpf::{
 };
 
 use crate::{
-    answer,
-    carry::RELAY_MACS,
-    flows,
+    answer, flows,
+    forward::RELAY_MACS,
     packet::tcp,
-    skb::{ETHERNET_LEN, Skb, note, repeat},
+    scratch::{self, Scratch},
+    skb::{ETHERNET_LEN, Skb, repeat, tag},
     stamp,
-    work::{self, Work},
 };
 
 #[inline(always)]
@@ -25,7 +24,7 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
     if matches!(command.operation, operation::SEND | operation::RECEIVE) {
         skb.resize(packet_len)?;
         if command.operation == operation::SEND {
-            skb.set_note(note::FOR_POD);
+            skb.set_tag(tag::FOR_POD);
         }
         return skb.send_copy(command.slot, BPF_F_INGRESS);
     }
@@ -59,32 +58,32 @@ extern "C" fn sweep(index: u64, first: &mut u32) -> u64 {
 /// An idle sender would wait for ever, so it is sent a reset, made from the command's packet.
 #[inline(always)]
 fn end(skb: Skb, flow: &mut Flow, slot: u32) -> Result<(), Reason> {
-    let work = Work::for_control().ok_or(Reason::KernelRefused)?;
-    work::copy(flow, &mut work.draft);
+    let scratch = Scratch::for_control().ok_or(Reason::KernelRefused)?;
+    scratch::copy(flow, &mut scratch.draft);
     flows::release(flow, slot);
-    if !work.draft.sender_may_continue() {
+    if !scratch.draft.sender_may_continue() {
         return Ok(());
     }
-    let told = reset_sender(skb, work);
-    if work.draft.delivery == delivery::RELAY {
-        provoke_relay(skb, work)?;
+    let told = reset_sender(skb, scratch);
+    if scratch.draft.delivery == delivery::RELAY {
+        provoke_relay(skb, scratch)?;
     }
     told
 }
 
 #[inline(never)]
-fn reset_sender(skb: Skb, work: &mut Work) -> Result<(), Reason> {
-    work.target = work.draft.original.reversed(side::REPLY);
+fn reset_sender(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    scratch.target = scratch.draft.original.reversed(side::REPLY);
     answer::write_segment(
         skb,
-        work,
+        scratch,
         ETHERNET_LEN,
-        [work.draft.last_ack, 0],
+        [scratch.draft.last_ack, 0],
         answer::RESET,
     )?;
-    let origin = &work.draft.origin;
+    let origin = &scratch.draft.origin;
     skb.store(0, &origin.macs)?;
-    let direction = if work.draft.original.side == side::POD {
+    let direction = if scratch.draft.original.side == side::POD {
         0
     } else {
         BPF_F_INGRESS
@@ -95,10 +94,10 @@ fn reset_sender(skb: Skb, work: &mut Work) -> Result<(), Reason> {
 /// A reset needs the very sequence number that the relay expects. A stray SYN makes it say which
 /// that is, and the reply hook then resets it.
 #[inline(never)]
-fn provoke_relay(skb: Skb, work: &mut Work) -> Result<(), Reason> {
-    work::copy(&work.draft.translated, &mut work.target);
-    answer::write_segment(skb, work, ETHERNET_LEN, [0, 0], tcp::SYN)?;
+fn provoke_relay(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    scratch::copy(&scratch.draft.translated, &mut scratch.target);
+    answer::write_segment(skb, scratch, ETHERNET_LEN, [0, 0], tcp::SYN)?;
     skb.set_ethernet_header(ETHERNET_LEN, &RELAY_MACS)?;
-    skb.set_note(note::JUDGED);
-    skb.send_copy(work.draft.exit_ifindex, 0)
+    skb.set_tag(tag::JUDGED);
+    skb.send_copy(scratch.draft.exit_ifindex, 0)
 }

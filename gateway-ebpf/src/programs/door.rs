@@ -1,32 +1,32 @@
 //! Vouching for the pods that dial the agent's door, which cannot see the interface that they came by.
 
-use byway_ebpf::relay::{DOOR_SERVICE_PORT, Knock};
+use byway_ebpf::relay::{DOOR_SERVICE_PORT, SynRecord};
 
 use crate::{
-    maps::{KNOCKS, setting},
+    maps::{SYN_RECORDS, setting},
     packet::Packet,
     pod,
+    scratch::Scratch,
     skb::Skb,
-    work::Work,
 };
 
 #[inline(always)]
-pub fn is_knock(packet: &Packet) -> bool {
+pub fn is_for_door(packet: &Packet) -> bool {
     let (door, dialled) = (setting!(door_port), packet.tuple.destination_port);
     door != 0 && packet.is_syn() && (dialled == door || dialled == DOOR_SERVICE_PORT)
 }
 
 #[inline(never)]
-pub fn note_knock(skb: Skb, work: &mut Work) {
-    let Some(source) = pod::verified_source(skb, work) else {
+pub fn record_syn(skb: Skb, scratch: &mut Scratch) {
+    let Some(source) = pod::verified_source(skb, scratch) else {
         return;
     };
-    let tuple = &work.packet.tuple;
-    let knock = Knock {
+    let tuple = &scratch.packet.tuple;
+    let syn_record = SynRecord {
         source: tuple.source,
-        sequence: u32::from_be(work.packet.transport.sequence),
+        sequence: u32::from_be(scratch.packet.transport.sequence),
         port: tuple.source_port,
         family: tuple.family.into(),
     };
-    let _ = KNOCKS.insert(&knock, &source.generation, 0);
+    let _ = SYN_RECORDS.insert(&syn_record, &source.generation, 0);
 }

@@ -8,16 +8,16 @@ use byway_ebpf::{
 };
 
 use crate::{
-    atomic, journal,
+    atomic, flow_cache, flow_events, late_replies,
     maps::{
-        ENDED, FLOW_INDEX, FLOW_TABLE, FLOWS, HOLDINGS, ROUTE_COUNTERS, SECOND, entry, now, random,
-        setting,
+        ENDED, FLOW_COUNTS, FLOW_INDEX, FLOW_TABLE, FLOWS, ROUTE_COUNTERS, SECOND, entry, now,
+        random, setting,
     },
     packet::{Kind, Packet},
-    ports, recent,
+    ports,
+    scratch::{self, NO_SLOT, Scratch},
     skb::{Skb, repeat},
-    strays, verdict,
-    work::{self, NO_SLOT, Work},
+    verdict,
 };
 
 /// At most four in five slots are taken, so this many probes all fail less than once in 10^12.
@@ -35,15 +35,15 @@ fn slot_of(key: &Tuple) -> Option<u32> {
 
 /// The flow of the packet, or of the one that it quotes, as seen at `side`.
 #[inline(always)]
-pub fn of_packet(work: &mut Work, side: u8) -> Option<&'static mut Flow> {
-    work.packet.tuple.side = side;
-    if work.packet.kind == Kind::IcmpError {
-        work.key = work.quoted.tuple.reversed(side);
-        return find(&work.key, &mut work.slot);
+pub fn of_packet(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
+    scratch.packet.tuple.side = side;
+    if scratch.packet.kind == Kind::IcmpError {
+        scratch.key = scratch.quoted.tuple.reversed(side);
+        return find(&scratch.key, &mut scratch.slot);
     }
-    recent::recall(work, side).or_else(|| {
-        let flow = find(&work.packet.tuple, &mut work.slot)?;
-        recent::note(work);
+    flow_cache::recall(scratch, side).or_else(|| {
+        let flow = find(&scratch.packet.tuple, &mut scratch.slot)?;
+        flow_cache::record(scratch);
         Some(flow)
     })
 }
@@ -90,7 +90,7 @@ pub fn is_superseded(flow: &Flow, packet: &Packet) -> bool {
             || (flow.sent | flow.received) & seen::RESET != 0)
 }
 
-/// A TCP segment with no flow is either from a connection that byway never carried, or from one
+/// A TCP segment with no flow is either from a connection that byway never forwarded, or from one
 /// whose flow has ended. The second kind must not leave by the default route.
 #[inline(always)]
 pub fn refuse_if_ended(packet: &Packet) -> Result<(), Reason> {
@@ -115,7 +115,7 @@ pub fn refresh(flow: &mut Flow, now: u64) {
         (protocol::TCP, Phase::Closing) => setting!(tcp_idle_seconds).min(3600),
         (protocol::TCP, Phase::Opening) => setting!(tcp_idle_seconds).min(60),
         (protocol::TCP, Phase::Closed) => {
-            journal::closed(flow);
+            flow_events::closed(flow);
             setting!(tcp_idle_seconds).min(5)
         }
         (protocol::UDP, Phase::Open) => setting!(udp_idle_seconds),
@@ -126,45 +126,45 @@ pub fn refresh(flow: &mut Flow, now: u64) {
 
 /// Makes `work.draft` a live flow with a source port of its own, and leaves its place in `work.slot`.
 #[inline(never)]
-pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     // What holds the key belongs to an earlier pod or connection, unless another CPU has just made it.
-    if let Some(earlier) = find(&work.draft.original, &mut work.slot) {
-        if is_same_connection(earlier, work) {
+    if let Some(earlier) = find(&scratch.draft.original, &mut scratch.slot) {
+        if is_same_connection(earlier, scratch) {
             return Ok(());
         }
-        release(earlier, work.slot);
+        release(earlier, scratch.slot);
     }
     // Behind a bridge, only the ticket says which port it was.
-    work.draft.holder = holder(if work.has_ticket {
-        work.ticket.origin.ifindex
-    } else if work.draft.original.side == side::POD {
+    scratch.draft.holder = holder(if scratch.has_ticket {
+        scratch.ticket.origin.ifindex
+    } else if scratch.draft.original.side == side::POD {
         skb.ifindex()
     } else {
         skb.ingress_ifindex()
     });
-    work.slot = NO_SLOT;
-    repeat(SLOT_PROBES, &mut &mut *work, probe_slot);
-    let flow = at(work.slot).ok_or_else(why_no_slot)?;
+    scratch.slot = NO_SLOT;
+    repeat(SLOT_PROBES, &mut &mut *scratch, probe_slot);
+    let flow = at(scratch.slot).ok_or_else(why_no_slot)?;
 
-    work.draft.state = slot::BUSY;
-    work.draft.flags = flag::END_IS_TOLD;
-    work.draft.opened = now();
-    work.draft.first_sequence = work.packet.transport.sequence;
-    work.draft.expires = work.draft.opened + SECOND;
-    let has_port = ports::allocate(skb, work);
-    work::copy(&work.draft, flow);
+    scratch.draft.state = slot::BUSY;
+    scratch.draft.flags = flag::END_IS_TOLD;
+    scratch.draft.opened = now();
+    scratch.draft.first_sequence = scratch.packet.transport.sequence;
+    scratch.draft.expires = scratch.draft.opened + SECOND;
+    let has_port = ports::allocate(skb, scratch);
+    scratch::copy(&scratch.draft, flow);
     atomic::exchange(&mut flow.state, slot::BUSY, slot::LIVE);
     if !has_port {
-        release(flow, work.slot);
+        release(flow, scratch.slot);
         return Err(Reason::NoFreePort);
     }
     if FLOW_INDEX
-        .insert(&flow.original, &work.slot, BPF_NOEXIST.into())
+        .insert(&flow.original, &scratch.slot, BPF_NOEXIST.into())
         .is_err()
     {
-        release(flow, work.slot);
-        let rival = find(&work.draft.original, &mut work.slot).ok_or(Reason::TableFull)?;
-        return if is_same_connection(rival, work) {
+        release(flow, scratch.slot);
+        let rival = find(&scratch.draft.original, &mut scratch.slot).ok_or(Reason::TableFull)?;
+        return if is_same_connection(rival, scratch) {
             Ok(())
         } else {
             Err(Reason::TableFull)
@@ -173,22 +173,23 @@ pub fn open(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.flows, 1);
     }
-    journal::opened(flow);
+    flow_events::opened(flow);
     verdict::log(skb, &flow.original, None);
     Ok(())
 }
 
 #[inline(always)]
-fn is_same_connection(flow: &Flow, work: &Work) -> bool {
-    flow.origin.generation == work.draft.origin.generation
-        && flow.exit_ifindex == work.draft.exit_ifindex
-        && !is_superseded(flow, &work.packet)
+fn is_same_connection(flow: &Flow, scratch: &Scratch) -> bool {
+    flow.origin.generation == scratch.draft.origin.generation
+        && flow.exit_ifindex == scratch.draft.exit_ifindex
+        && !is_superseded(flow, &scratch.packet)
 }
 
 /// Expired flows are freed on the way, so the table renews itself with no agent.
-extern "C" fn probe_slot(_: u64, work: &mut &mut Work) -> u64 {
+extern "C" fn probe_slot(_: u64, scratch: &mut &mut Scratch) -> u64 {
     let slot = ((u64::from(random()) * u64::from(setting!(slots))) >> 32) as u32;
-    let (Some(flow), Some(table), Some(held)) = (at(slot), table(), holding(&work.draft)) else {
+    let (Some(flow), Some(table), Some(held)) = (at(slot), table(), flow_count(&scratch.draft))
+    else {
         return 1;
     };
     release_if_expired(flow, slot);
@@ -200,7 +201,7 @@ extern "C" fn probe_slot(_: u64, work: &mut &mut Work) -> u64 {
     }
     atomic::add(&mut table.taken, 1);
     atomic::add(held, 1);
-    work.slot = slot;
+    scratch.slot = slot;
     1
 }
 
@@ -211,8 +212,8 @@ fn table() -> Option<&'static mut FlowTable> {
 
 /// The number of flows that the sender of `flow` has.
 #[inline(always)]
-fn holding(flow: &Flow) -> Option<&'static mut u64> {
-    entry(HOLDINGS.get_ptr_mut(flow.holder))
+fn flow_count(flow: &Flow) -> Option<&'static mut u64> {
+    entry(FLOW_COUNTS.get_ptr_mut(flow.holder))
 }
 
 #[inline(always)]
@@ -236,7 +237,7 @@ pub fn release(flow: &mut Flow, slot: u32) {
     if !atomic::exchange(&mut flow.state, slot::LIVE, slot::BUSY) {
         return;
     }
-    journal::closed(flow);
+    flow_events::closed(flow);
     // Before the key goes, so that no segment finds neither.
     if flow.sender_may_continue() {
         let _ = ENDED.insert(&flow.original, &flow.route, 0);
@@ -250,7 +251,7 @@ pub fn release(flow: &mut Flow, slot: u32) {
         delivery => delivery != delivery::RELAY,
     };
     if has_exits_address && !server_has_finished {
-        strays::expect(&reply, &flow.exit_ifindex);
+        late_replies::expect(&reply, &flow.exit_ifindex);
     }
     unindex(&reply, slot);
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
@@ -259,7 +260,7 @@ pub fn release(flow: &mut Flow, slot: u32) {
         atomic::add(&mut counters.back.packets, flow.back.packets);
         atomic::add(&mut counters.back.bytes, flow.back.bytes);
     }
-    if let Some(held) = holding(flow) {
+    if let Some(held) = flow_count(flow) {
         atomic::add(held, 1u64.wrapping_neg());
     }
     if let Some(table) = table() {

@@ -10,8 +10,8 @@ use byway_ebpf::{reason::Reason, routing::MAX_ROUTED_UPLINKS};
 
 use crate::{
     maps::{PROBES_SEEN, SAVED_BYTES, entry, node},
-    skb::{Skb, note, repeat},
-    work,
+    scratch,
+    skb::{Skb, repeat, tag},
 };
 
 pub const CHUNK_LEN: usize = 256;
@@ -25,7 +25,7 @@ struct Probing {
     has_failed: u64,
 }
 
-/// At an uplink's hook, for a packet with [`note::PROBE`].
+/// At an uplink's hook, for a packet with [`tag::PROBE`].
 #[inline(always)]
 pub fn answer() -> i32 {
     if let Some(seen) = entry(PROBES_SEEN.get_ptr_mut(0)) {
@@ -39,15 +39,15 @@ pub fn check_uplinks(skb: Skb) -> Result<(), Reason> {
     if node().is_some_and(|node| node.is_bypassed != 0) {
         return Err(Reason::UplinkUnhooked);
     }
-    let (chunks, own_note) = (skb.len().div_ceil(CHUNK_LEN as u32), skb.note());
+    let (chunks, own_tag) = (skb.len().div_ceil(CHUNK_LEN as u32), skb.tag());
     let mut probing = Probing { skb, has_failed: 0 };
     repeat(chunks, &mut probing, blank);
     if probing.has_failed != 0 {
         return Err(Reason::KernelRefused);
     }
-    skb.set_note(note::PROBE);
+    skb.set_tag(tag::PROBE);
     repeat(MAX_ROUTED_UPLINKS as u32, &mut probing, probe);
-    skb.set_note(own_note);
+    skb.set_tag(own_tag);
     if probing.has_failed != 0 {
         return Err(Reason::UplinkUnhooked);
     }
@@ -90,14 +90,14 @@ extern "C" fn probe(index: u64, probing: &mut Probing) -> u64 {
     let (Some(node), Some(seen)) = (node(), entry(PROBES_SEEN.get_ptr_mut(0))) else {
         return 1;
     };
-    let uplink = node.routed_uplinks[work::index_below::<MAX_ROUTED_UPLINKS>(index as u32)];
+    let uplink = node.routed_uplinks[scratch::index_below::<MAX_ROUTED_UPLINKS>(index as u32)];
     if uplink == 0 {
         return 1;
     }
-    let before = work::fresh(seen);
+    let before = scratch::fresh(seen);
     // It reports the hook's drop as a failure.
     let _ = probing.skb.send_copy(uplink, 0);
-    let is_unhooked = work::fresh(seen) == before && probing.skb.mtu_of(uplink).is_some();
+    let is_unhooked = scratch::fresh(seen) == before && probing.skb.mtu_of(uplink).is_some();
     probing.has_failed = is_unhooked.into();
     probing.has_failed
 }

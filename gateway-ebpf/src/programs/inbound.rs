@@ -11,7 +11,7 @@ use crate::{
     maps::{INBOUND, SECOND, entry, is_current, now, setting},
     packet::Kind,
     route,
-    work::{self, Work},
+    scratch::{self, Scratch},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,15 +24,15 @@ pub enum Reply {
 
 /// Notes a datagram from a routed address, under the tuple that its reply will have at `side`.
 #[inline(always)]
-pub fn note(work: &mut Work, side: u8) {
-    if work.packet.kind != Kind::Udp || !route::covers(work, work.packet.tuple.source) {
+pub fn record(scratch: &mut Scratch, side: u8) {
+    if scratch.packet.kind != Kind::Udp || !route::covers(scratch, scratch.packet.tuple.source) {
         return;
     }
-    work.key = work.packet.tuple.reversed(side);
-    remember(&work.key);
+    scratch.key = scratch.packet.tuple.reversed(side);
+    remember(&scratch.key);
     if side == side::STACK {
-        forget_source(&mut work.key);
-        remember(&work.key);
+        forget_source(&mut scratch.key);
+        remember(&scratch.key);
     }
 }
 
@@ -52,17 +52,17 @@ pub fn remember(tuple: &Tuple) {
 /// For a pod's packet. Cilium's BPF host routing delivers past the hook on the pod's interface, so
 /// the uplink's notes count too.
 #[inline(always)]
-pub fn is_reply(work: &mut Work) -> Reply {
-    if work.packet.kind != Kind::Udp {
+pub fn is_reply(scratch: &mut Scratch) -> Reply {
+    if scratch.packet.kind != Kind::Udp {
         return Reply::No;
     }
-    work::copy(&work.packet.tuple, &mut work.key);
-    work.key.side = side::STACK;
-    if keeps_its_path(&work.packet.tuple) || keeps_its_path(&work.key) {
+    scratch::copy(&scratch.packet.tuple, &mut scratch.key);
+    scratch.key.side = side::STACK;
+    if keeps_its_path(&scratch.packet.tuple) || keeps_its_path(&scratch.key) {
         return Reply::Yes;
     }
-    forget_source(&mut work.key);
-    if is_current(&INBOUND, &work.key) {
+    forget_source(&mut scratch.key);
+    if is_current(&INBOUND, &scratch.key) {
         Reply::Perhaps
     } else {
         Reply::No

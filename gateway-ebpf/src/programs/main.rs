@@ -9,57 +9,57 @@
 
 mod answer;
 mod atomic;
-mod beacon;
-mod carry;
 mod checksum;
 mod cilium;
-mod conntrack;
 mod control;
-mod detour;
 mod direct;
 mod dns;
 mod door;
+mod flow_cache;
+mod flow_events;
 mod flows;
-mod fragments;
-mod glance;
+mod forward;
+mod fragment;
+mod hairpin;
 mod hook_probe;
 mod inbound;
-mod journal;
+mod late_replies;
+mod later_fragments;
 mod likely;
+mod liveness_socket;
 mod maps;
 mod mss;
 mod observe;
 mod packet;
 mod pod;
 mod ports;
-mod recent;
+mod prefilter;
 mod reply;
 mod rewrite;
 mod route;
+mod scratch;
 mod sender;
 mod skb;
-mod split;
+mod stale_entries;
 mod stamp;
-mod strays;
 mod ticket;
 mod uplink;
 mod verdict;
-mod work;
 
 use aya_ebpf::{bindings::TC_ACT_REDIRECT, macros::classifier, programs::TcContext};
 
 use crate::{
-    skb::{Skb, note},
+    scratch::Scratch,
+    skb::{Skb, tag},
     verdict::{Hook, NEXT, Outcome, conclude},
-    work::Work,
 };
 
 /// Ingress of a pod's veth, or the pod's end of a netkit device.
 #[classifier]
 fn byway_from_pod(context: TcContext) -> i32 {
-    hook(&context, glance::passes_from_pod, |skb| {
+    hook(&context, prefilter::passes_from_pod, |skb| {
         hand_to_pod(skb).unwrap_or_else(|| {
-            skb.clear_foreign_note();
+            skb.clear_foreign_tag();
             run(skb, Hook::Pod, pod::from_pod)
         })
     })
@@ -74,8 +74,8 @@ fn byway_netkit_in(context: TcContext) -> i32 {
 /// byway's own answers go past the CNI's programs, which never saw the question.
 #[inline(always)]
 fn hand_to_pod(skb: Skb) -> Option<i32> {
-    (skb.note() == note::FOR_POD).then(|| {
-        skb.set_note(note::NONE);
+    (skb.tag() == tag::FOR_POD).then(|| {
+        skb.set_tag(tag::NONE);
         skb.redirect_to_peer(skb.ifindex());
         TC_ACT_REDIRECT
     })
@@ -84,7 +84,7 @@ fn hand_to_pod(skb: Skb) -> Option<i32> {
 /// Egress of a pod's interface.
 #[classifier]
 fn byway_to_pod(context: TcContext) -> i32 {
-    hook(&context, glance::passes_to_pod, |skb| {
+    hook(&context, prefilter::passes_to_pod, |skb| {
         run(skb, Hook::ToPod, pod::to_pod)
     })
 }
@@ -92,21 +92,21 @@ fn byway_to_pod(context: TcContext) -> i32 {
 /// Egress of every uplink and exit.
 #[classifier]
 fn byway_to_net(context: TcContext) -> i32 {
-    if !likely::unequal(Skb::from(&context).note().into(), note::JUDGED.into()) {
+    if !likely::unequal(Skb::from(&context).tag().into(), tag::JUDGED.into()) {
         return NEXT;
     }
-    hook(&context, glance::passes_to_net, |skb| {
-        if skb.note() == note::PROBE {
+    hook(&context, prefilter::passes_to_net, |skb| {
+        if skb.tag() == tag::PROBE {
             return hook_probe::answer();
         }
-        uplink::split_as_noted(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
+        uplink::fragment_as_tagged(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
     })
 }
 
 /// Ingress of every uplink and exit.
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
-    hook(&context, glance::passes_from_net, |skb| {
+    hook(&context, prefilter::passes_from_net, |skb| {
         run(skb, Hook::Reply, reply::from_net)
     })
 }
@@ -119,7 +119,7 @@ fn byway_control(context: TcContext) -> i32 {
 
 #[inline(always)]
 fn hook(context: &TcContext, passes: fn(Skb) -> bool, full_path: impl Fn(Skb) -> i32) -> i32 {
-    /// Apart, so that the glance is a few lines of cache and saves no registers.
+    /// Apart, so that the prefilter is a few lines of cache and saves no registers.
     #[inline(never)]
     fn apart(skb: Skb, full_path: impl Fn(Skb) -> i32) -> i32 {
         full_path(skb)
@@ -133,12 +133,12 @@ fn hook(context: &TcContext, passes: fn(Skb) -> bool, full_path: impl Fn(Skb) ->
 }
 
 #[inline(always)]
-fn run(skb: Skb, hook: Hook, handle: fn(Skb, &mut Work) -> Outcome) -> i32 {
-    let Some(work) = skb.is_ip().then(Work::for_hook).flatten() else {
+fn run(skb: Skb, hook: Hook, handle: fn(Skb, &mut Scratch) -> Outcome) -> i32 {
+    let Some(scratch) = skb.is_ip().then(Scratch::for_hook).flatten() else {
         return NEXT;
     };
-    let outcome = handle(skb, work);
-    conclude(skb, work, hook, outcome)
+    let outcome = handle(skb, scratch);
+    conclude(skb, scratch, hook, outcome)
 }
 
 #[panic_handler]

@@ -13,23 +13,23 @@ use byway_ebpf::{
     address::{Address, Tuple},
     dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, TcpInvitation},
     flow::{Flow, FlowTable, HOLDERS},
-    journal::{Event, PLACES, STATE_ENTRIES},
+    flow_events::{Event, PLACES, STATE_ENTRIES},
+    prefilter,
     reason::MAX_REASONS,
-    relay::Knock,
+    relay::SynRecord,
     routing::{
         Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey,
         Source, Uplink,
     },
     settings::Settings,
-    sieve,
 };
 
 use crate::{
-    fragments::{Datagram, Fate},
     hook_probe::{CHUNK_LEN, CHUNKS},
+    later_fragments::{Datagram, Fate},
     ports::NodePort,
+    scratch::{self, Scratch},
     ticket::Ticket,
-    work::{self, Work},
 };
 
 #[unsafe(no_mangle)]
@@ -72,9 +72,9 @@ pub static FLOW_INDEX: HashMap<Tuple, u32> = HashMap::with_max_entries(1, 0);
 #[map]
 static DESTINATIONS: LpmTrie<[u8; 20], Destination> = LpmTrie::with_max_entries(1 << 22, 0);
 /// A section of its own becomes a map with one value, which the programs address with no lookup.
-#[unsafe(link_section = ".data.sieve")]
+#[unsafe(link_section = ".data.prefilter")]
 #[unsafe(no_mangle)]
-static mut SIEVE: [u64; sieve::WORDS] = [0; sieve::WORDS];
+static mut PREFILTER_BITMAP: [u64; prefilter::WORDS] = [0; prefilter::WORDS];
 #[map]
 static RULES: LpmTrie<[u8; 12], Rule> = LpmTrie::with_max_entries(1 << 22, 0);
 #[map]
@@ -113,22 +113,22 @@ pub static STEERED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(20
 /// The virtual IP of each first packet that is in the stack with its true address.
 #[map]
 pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(1024, 0);
-/// The generation of the pod behind each knock.
+/// The generation of the pod behind each SYN record.
 #[map]
-pub static KNOCKS: LruHashMap<Knock, u32> = LruHashMap::with_max_entries(8192, 0);
+pub static SYN_RECORDS: LruHashMap<SynRecord, u32> = LruHashMap::with_max_entries(8192, 0);
 #[map]
-pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(2, 0);
+pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
 /// The packet's bytes, while it serves as a probe.
 #[map]
 pub static SAVED_BYTES: PerCpuArray<[u8; CHUNK_LEN]> = PerCpuArray::with_max_entries(CHUNKS, 0);
 
-// Handed on to a new agent while their layout stays the same.
+// Handed on to a new agent while their layout stays the same. A `name` is that of the pin.
 #[map]
 pub static ROUTE_COUNTERS: HashMap<u64, RouteCounters> =
     HashMap::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
 /// How many flows each sender has.
-#[map]
-pub static HOLDINGS: Array<u64> = Array::with_max_entries(HOLDERS, 0);
+#[map(name = "HOLDINGS")]
+pub static FLOW_COUNTS: Array<u64> = Array::with_max_entries(HOLDERS, 0);
 #[map]
 pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 0);
 /// Shared, since one agent's programs probe another's while it takes over.
@@ -140,15 +140,15 @@ pub static FLOW_PORTS: Array<[u8; 256]> = Array::with_max_entries(256, 0);
 #[map]
 pub static TICKETS: LruHashMap<u32, Ticket> = LruHashMap::with_max_entries(8192, 0);
 /// Until when a pod may open flows to a destination and port without asking the firewall again.
-/// Under a tuple at an uplink, it has whose SYN left a [conntrack entry](crate::conntrack).
+/// Under a tuple at an uplink, it has whose SYN left a [conntrack entry](crate::stale_entries).
 #[map]
 pub static ADMISSIONS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(8192, 0);
 /// TCP flows that ended while their sender may still speak.
 #[map]
 pub static ENDED: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(16384, 0);
 /// The exit by which a late packet with this tuple may come.
-#[map]
-pub static STRAYS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
+#[map(name = "STRAYS")]
+pub static LATE_REPLIES: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
 /// Until when a tuple keeps its path, above all as the reply to an inbound datagram.
 #[map]
 pub static INBOUND: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(32768, 0);
@@ -161,10 +161,10 @@ pub static OBSERVED: LruHashMap<Tuple, Observation> = LruHashMap::with_max_entri
 /// Until when a pod counts as a DNS server, by its interface and the hash of a name.
 #[map]
 pub static DNS_SERVERS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(4096, 0);
-#[map]
-pub static JOURNAL: Array<Event> = Array::with_max_entries(PLACES, 0);
-#[map]
-pub static JOURNAL_STATE: Array<u64> = Array::with_max_entries(STATE_ENTRIES, 0);
+#[map(name = "JOURNAL")]
+pub static FLOW_EVENTS: Array<Event> = Array::with_max_entries(PLACES, 0);
+#[map(name = "JOURNAL_STATE")]
+pub static FLOW_EVENTS_STATE: Array<u64> = Array::with_max_entries(STATE_ENTRIES, 0);
 /// The cookies of the agent's own sockets.
 #[map]
 pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);
@@ -214,11 +214,11 @@ pub fn node() -> Option<&'static Node> {
 
 /// One or zero.
 #[inline(always)]
-pub fn sieve_bit(bit: u32) -> u64 {
-    let word = (&raw const SIEVE).cast::<u64>();
+pub fn prefilter_bit(bit: u32) -> u64 {
+    let word = (&raw const PREFILTER_BITMAP).cast::<u64>();
     // SAFETY: the index is reduced to the array's length. The read is volatile because the agent writes.
     let word = unsafe {
-        word.add(work::index_below::<{ sieve::WORDS }>(bit / 64))
+        word.add(scratch::index_below::<{ prefilter::WORDS }>(bit / 64))
             .read_volatile()
     };
     word >> (bit % 64) & 1

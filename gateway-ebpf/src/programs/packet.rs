@@ -6,7 +6,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use crate::{checksum::Sum, skb::Skb, work::Work};
+use crate::{checksum::Sum, scratch::Scratch, skb::Skb};
 
 pub mod tcp {
     pub const FIN: u8 = 0x01;
@@ -154,18 +154,18 @@ impl Packet {
 
 /// Reads the packet whose IP header is at `l3`, and for an ICMP error the packet that it quotes.
 #[inline(always)]
-pub fn parse(skb: Skb, work: &mut Work, l3: u32) -> Result<(), Reason> {
-    read(skb, &mut work.packet, l3, false)?;
-    if work.packet.kind == Kind::IcmpError {
-        work.quoted.forget();
-        let quotes_a_flow = read(skb, &mut work.quoted, work.packet.l4 + 8, true).is_ok()
+pub fn parse(skb: Skb, scratch: &mut Scratch, l3: u32) -> Result<(), Reason> {
+    read(skb, &mut scratch.packet, l3, false)?;
+    if scratch.packet.kind == Kind::IcmpError {
+        scratch.quoted.forget();
+        let quotes_a_flow = read(skb, &mut scratch.quoted, scratch.packet.l4 + 8, true).is_ok()
             && !matches!(
-                work.quoted.kind,
+                scratch.quoted.kind,
                 Kind::Other | Kind::IcmpError | Kind::LaterFragment
             )
-            && work.quoted.tuple.source == work.packet.tuple.destination;
+            && scratch.quoted.tuple.source == scratch.packet.tuple.destination;
         if !quotes_a_flow {
-            work.packet.kind = Kind::Other;
+            scratch.packet.kind = Kind::Other;
         }
     }
     Ok(())

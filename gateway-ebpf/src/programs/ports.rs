@@ -14,8 +14,8 @@ use crate::{
     flows,
     maps::{FLOW_INDEX, NODE_PORTS, SECOND, entry, now, setting},
     packet::{Packet, tcp},
+    scratch::Scratch,
     skb::{Skb, repeat},
-    work::Work,
 };
 
 const PROBES: u32 = 1024;
@@ -30,31 +30,31 @@ pub struct NodePort {
 
 struct Search<'a> {
     skb: Skb,
-    work: &'a mut Work,
+    scratch: &'a mut Scratch,
 }
 
 /// Finds a source port for `work.draft`, and enters the reply's key for `work.slot`.
 #[inline(always)]
-pub fn allocate(skb: Skb, work: &mut Work) -> bool {
-    work.key = work.draft.translated.reversed(side::REPLY);
-    work.draft.translated.source_port = 0;
-    repeat(PROBES, &mut Search { skb, work }, probe);
-    work.draft.translated.source_port != 0
+pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
+    scratch.key = scratch.draft.translated.reversed(side::REPLY);
+    scratch.draft.translated.source_port = 0;
+    repeat(PROBES, &mut Search { skb, scratch }, probe);
+    scratch.draft.translated.source_port != 0
 }
 
 extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
-    let work = &mut *search.work;
-    work.key.destination_port = candidate(&work.draft.original, attempt);
-    let is_taken = flows::find(&work.key, &mut 0).is_some()
-        || entry(NODE_PORTS.get_ptr_mut(&work.key)).is_some_and(|port| now() < port.expires)
-        || node_has_socket(search.skb, work)
+    let scratch = &mut *search.scratch;
+    scratch.key.destination_port = candidate(&scratch.draft.original, attempt);
+    let is_taken = flows::find(&scratch.key, &mut 0).is_some()
+        || entry(NODE_PORTS.get_ptr_mut(&scratch.key)).is_some_and(|port| now() < port.expires)
+        || node_has_socket(search.skb, scratch)
         || FLOW_INDEX
-            .insert(&work.key, &work.slot, BPF_NOEXIST.into())
+            .insert(&scratch.key, &scratch.slot, BPF_NOEXIST.into())
             .is_err();
     if is_taken {
         return 0;
     }
-    work.draft.translated.source_port = work.key.destination_port;
+    scratch.draft.translated.source_port = scratch.key.destination_port;
     1
 }
 
@@ -79,10 +79,10 @@ fn candidate(original: &Tuple, attempt: u64) -> u16 {
 
 /// Whether a packet with the tuple `work.key` would reach one of the node's sockets.
 #[inline(always)]
-fn node_has_socket(skb: Skb, work: &mut Work) -> bool {
-    let key = &work.key;
+fn node_has_socket(skb: Skb, scratch: &mut Scratch) -> bool {
+    let key = &scratch.key;
     let ports = bytemuck::must_cast([key.source_port.to_be(), key.destination_port.to_be()]);
-    let lookup = &mut work.buffer.words;
+    let lookup = &mut scratch.buffer.words;
     if key.family == family::V4 {
         [lookup[0], lookup[1], lookup[2]] = [key.source.v4(), key.destination.v4(), ports];
         has_socket::<12>(skb, key.protocol, lookup.as_mut_ptr())

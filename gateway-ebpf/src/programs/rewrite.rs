@@ -10,43 +10,45 @@ use byway_ebpf::{
 use crate::{
     checksum::Sum,
     packet::{Kind, Packet},
+    scratch::Scratch,
     skb::Skb,
-    work::Work,
 };
 
 /// Gives the packet the tuple `work.target`, and takes `hops` off its TTL.
 #[inline(always)]
-pub fn translate(skb: Skb, work: &mut Work, hops: u8) -> Result<(), Reason> {
-    if work.packet.kind == Kind::IcmpError {
-        translate_quote(skb, work)?;
+pub fn apply_nat(skb: Skb, scratch: &mut Scratch, hops: u8) -> Result<(), Reason> {
+    if scratch.packet.kind == Kind::IcmpError {
+        apply_nat_to_quote(skb, scratch)?;
     }
-    rewrite(skb, &work.packet, &work.target, hops)
+    rewrite(skb, &scratch.packet, &scratch.target, hops)
 }
 
 /// The quoted packet went the other way, so it gets the reverse of the target.
 #[inline(never)]
-fn translate_quote(skb: Skb, work: &mut Work) -> Result<(), Reason> {
-    work.key = work.target.reversed(0);
-    let before = sum_of_quote(skb, work);
-    rewrite(skb, &work.quoted, &work.key, 0)?;
-    let change = Sum::default().plus(sum_of_quote(skb, work)).minus(before);
-    let checksum = change.applied_to(work.packet.transport.destination_port);
-    skb.store_summed(work.packet.l4 + 2, &checksum)?;
+fn apply_nat_to_quote(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    scratch.key = scratch.target.reversed(0);
+    let before = sum_of_quote(skb, scratch);
+    rewrite(skb, &scratch.quoted, &scratch.key, 0)?;
+    let change = Sum::default()
+        .plus(sum_of_quote(skb, scratch))
+        .minus(before);
+    let checksum = change.applied_to(scratch.packet.transport.destination_port);
+    skb.store_summed(scratch.packet.l4 + 2, &checksum)?;
 
     // An error from a router on the way in keeps that router's address.
-    let from_router = work.packet.tuple.source != work.quoted.tuple.destination;
-    if from_router && work.target.side == side::REPLY {
-        work.target.source = work.packet.tuple.source;
+    let from_router = scratch.packet.tuple.source != scratch.quoted.tuple.destination;
+    if from_router && scratch.target.side == side::REPLY {
+        scratch.target.source = scratch.packet.tuple.source;
     }
     Ok(())
 }
 
 /// Covers every byte that [`rewrite`] changes: the start of each of the two quoted headers.
 #[inline(never)]
-fn sum_of_quote(skb: Skb, work: &mut Work) -> u32 {
-    let quoted = &work.quoted;
-    work.buffer.clear();
-    let (ip, transport) = work.buffer.bytes().split_at_mut(40);
+fn sum_of_quote(skb: Skb, scratch: &mut Scratch) -> u32 {
+    let quoted = &scratch.quoted;
+    scratch.buffer.clear();
+    let (ip, transport) = scratch.buffer.bytes().split_at_mut(40);
     if let (Some(ip), Some(transport)) = (
         ip.first_chunk_mut::<40>(),
         transport.first_chunk_mut::<20>(),
@@ -55,7 +57,7 @@ fn sum_of_quote(skb: Skb, work: &mut Work) -> u32 {
         let _ = skb.load_some(quoted.l3, ip, (quoted.l4 - quoted.l3).min(40));
         let _ = skb.load_some(quoted.l4, transport, (skb.len() - quoted.l4).min(20));
     }
-    Sum::of(&work.buffer.words).word()
+    Sum::of(&scratch.buffer.words).word()
 }
 
 #[inline(never)]

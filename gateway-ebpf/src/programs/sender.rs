@@ -9,9 +9,9 @@ use crate::{
     cilium,
     maps::{OWN_SOCKETS, SOURCES, UPLINKS, entry, node},
     packet::Kind,
+    scratch::Scratch,
     skb::Skb,
     ticket,
-    work::Work,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,35 +25,35 @@ pub enum Sender {
 }
 
 #[inline(never)]
-pub fn is_pod(skb: Skb, work: &mut Work) -> bool {
+pub fn is_pod(skb: Skb, scratch: &mut Scratch) -> bool {
     match skb.ingress_ifindex() {
         // A netkit device's program may redirect a packet before it has arrived anywhere.
-        0 => node().is_some_and(|node| node.has_netkit != 0) && !has_own_source(skb, work),
+        0 => node().is_some_and(|node| node.has_netkit != 0) && !has_own_source(skb, scratch),
         arrived_by => UPLINKS.get_ptr(arrived_by).is_none(),
     }
 }
 
 #[inline(always)]
-fn has_own_source(skb: Skb, work: &mut Work) -> bool {
-    let tuple = &work.packet.tuple;
-    !skb.forwards_to(tuple.source, &mut work.buffer)
+fn has_own_source(skb: Skb, scratch: &mut Scratch) -> bool {
+    let tuple = &scratch.packet.tuple;
+    !skb.forwards_to(tuple.source, &mut scratch.buffer)
 }
 
 /// Also what a proxy on the node sends for a pod.
 #[inline(always)]
-pub fn may_be_pod(skb: Skb, work: &mut Work) -> bool {
+pub fn may_be_pod(skb: Skb, scratch: &mut Scratch) -> bool {
     // When the stack fragments an IPv6 packet anew, the fragments forget where it arrived.
-    let is_refragmented = |work: &Work| {
-        work.packet.is_first_fragment && !work.packet.is_v4() && skb.socket_cookie() == 0
+    let is_refragmented = |scratch: &Scratch| {
+        scratch.packet.is_first_fragment && !scratch.packet.is_v4() && skb.socket_cookie() == 0
     };
-    is_pod(skb, work)
-        || (skb.ingress_ifindex() == 0 && (is_refragmented(work) || cilium::is_from_proxy(skb)))
+    is_pod(skb, scratch)
+        || (skb.ingress_ifindex() == 0 && (is_refragmented(scratch) || cilium::is_from_proxy(skb)))
 }
 
 #[inline(never)]
-pub fn identify(skb: Skb, work: &mut Work) -> Sender {
-    if may_be_pod(skb, work) {
-        return if ticket::redeem(skb, work) {
+pub fn identify(skb: Skb, scratch: &mut Scratch) -> Sender {
+    if may_be_pod(skb, scratch) {
+        return if ticket::redeem(skb, scratch) {
             Sender::Pod
         } else {
             Sender::UnidentifiedPod
@@ -63,8 +63,8 @@ pub fn identify(skb: Skb, work: &mut Work) -> Sender {
     let is_exempt = skb.ingress_ifindex() != 0
         || skb.socket_mark() != 0
         || OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
-        || is_overlay(work)
-        || is_wireguard(skb, work);
+        || is_overlay(scratch)
+        || is_wireguard(skb, scratch);
     if is_exempt {
         Sender::Exempt
     } else {
@@ -73,17 +73,17 @@ pub fn identify(skb: Skb, work: &mut Work) -> Sender {
 }
 
 #[inline(always)]
-fn is_overlay(work: &Work) -> bool {
-    let [a, b, c] = OVERLAY_PORTS.map(|port| port == work.packet.tuple.destination_port);
-    work.packet.kind == Kind::Udp && (a || b || c)
+fn is_overlay(scratch: &Scratch) -> bool {
+    let [a, b, c] = OVERLAY_PORTS.map(|port| port == scratch.packet.tuple.destination_port);
+    scratch.packet.kind == Kind::Udp && (a || b || c)
 }
 
 /// Known by its message type, three zero bytes, and its length or the empty half of its counter.
 #[inline(always)]
-fn is_wireguard(skb: Skb, work: &Work) -> bool {
-    let payload = work.packet.l4 + 8;
+fn is_wireguard(skb: Skb, scratch: &Scratch) -> bool {
+    let payload = scratch.packet.l4 + 8;
     let mut words = [0u32; 4];
-    if work.packet.kind != Kind::Udp || skb.load(payload, &mut words).is_err() {
+    if scratch.packet.kind != Kind::Udp || skb.load(payload, &mut words).is_err() {
         return false;
     }
     match (u32::from_le(words[0]), skb.len() - payload) {
@@ -95,9 +95,9 @@ fn is_wireguard(skb: Skb, work: &Work) -> bool {
 
 impl Sender {
     #[inline(always)]
-    pub fn generation(self, work: &Work) -> u32 {
+    pub fn generation(self, scratch: &Scratch) -> u32 {
         match self {
-            Self::Pod => work.ticket.origin.generation,
+            Self::Pod => scratch.ticket.origin.generation,
             Self::Host => generation::HOST,
             Self::UnidentifiedPod | Self::Exempt => generation::UNIDENTIFIED,
         }
@@ -105,13 +105,14 @@ impl Sender {
 
     /// Looked up anew, since a ticket may be from the programs of the agent before this one.
     #[inline(always)]
-    pub fn class(self, skb: Skb, work: &mut Work) -> u32 {
-        let (ticket, family) = (&work.ticket, work.packet.tuple.family);
-        work.prefix = match self {
+    pub fn class(self, skb: Skb, scratch: &mut Scratch) -> u32 {
+        let (ticket, family) = (&scratch.ticket, scratch.packet.tuple.family);
+        scratch.prefix = match self {
             Self::Pod => Prefix::host(ticket.origin.ifindex, family, ticket.tuple.source),
             Self::Host => return class::HOST,
             _ => Prefix::of_cilium_identity(family, cilium::proxied_identity(skb)),
         };
-        entry(SOURCES.get_ptr_mut(&work.prefix)).map_or(class::UNIDENTIFIED, |source| source.class)
+        entry(SOURCES.get_ptr_mut(&scratch.prefix))
+            .map_or(class::UNIDENTIFIED, |source| source.class)
     }
 }

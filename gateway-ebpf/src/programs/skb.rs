@@ -16,7 +16,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use crate::{answer::Buffer, likely, work};
+use crate::{answer::Buffer, likely, scratch};
 
 pub const ETHERNET_LEN: u32 = 14;
 pub const ETHERTYPE_V4: u16 = 0x0800;
@@ -25,11 +25,11 @@ const AF_INET: u32 = 2;
 const AF_INET6: u32 = 10;
 
 /// Notes to our own later hooks, kept in `tc_index`. They avoid its low byte, which Cilium uses.
-pub mod note {
+pub mod tag {
     pub const NONE: u32 = 0;
-    /// Carried, or sent direct on purpose: no hook is to look at it again.
+    /// Forwarded, or sent direct on purpose: no hook is to look at it again.
     pub const JUDGED: u32 = 0xb700;
-    /// Carried, and to be split at the exit.
+    /// Forwarded, and to be split at the exit.
     pub const OVERSIZE: u32 = 0xb800;
     /// A copy of an oversize packet, to become the fragment that the low byte numbers.
     pub const PIECE: u32 = 0xb900;
@@ -37,8 +37,8 @@ pub mod note {
     pub const PROBE: u32 = 0xba00;
     /// byway's own answer, for the pod behind the interface at which it arrives.
     pub const FOR_POD: u32 = 0xbb00;
-    /// Taken off [`JUDGED`] or [`OVERSIZE`] for the length of a [`detour`](crate::detour).
-    pub const DETOUR: u32 = 0x200;
+    /// Taken off [`JUDGED`] or [`OVERSIZE`] for the length of a [`hairpin`](crate::hairpin).
+    pub const HAIRPIN: u32 = 0x200;
 }
 
 #[repr(transparent)]
@@ -138,7 +138,7 @@ impl Skb {
         mark: mark,
         packet_type: pkt_type,
         gso_size: gso_size,
-        note: tc_index,
+        tag: tc_index,
         ethertype: protocol,
         vlan_present: vlan_present,
     }
@@ -175,16 +175,16 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn set_note(self, note: u32) {
+    pub fn set_tag(self, tag: u32) {
         // SAFETY: the context is valid while the program runs, and tc programs may write this field.
-        unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, note) }
+        unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, tag) }
     }
 
-    /// A note from another network namespace says nothing about this one.
+    /// A tag from another network namespace says nothing about this one.
     #[inline(always)]
-    pub fn clear_foreign_note(self) {
-        if (note::JUDGED - note::DETOUR..=note::FOR_POD).contains(&self.note()) {
-            self.set_note(note::NONE);
+    pub fn clear_foreign_tag(self) {
+        if (tag::JUDGED - tag::HAIRPIN..=tag::FOR_POD).contains(&self.tag()) {
+            self.set_tag(tag::NONE);
         }
     }
 
@@ -217,7 +217,7 @@ impl Skb {
         if offset > 255 {
             return None;
         }
-        let offset = work::byte_index(offset);
+        let offset = scratch::byte_index(offset);
         let (start, limit, end): (*const u8, u64, u64);
         // SAFETY: it only reads the context, which is valid while the program runs. The compiler
         // would reshape this check into one from which the verifier learns nothing.

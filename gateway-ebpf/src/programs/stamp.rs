@@ -13,9 +13,10 @@ use crate::{
     inbound,
     maps::{FLOW_PORTS, SECOND, entry},
     packet::Kind,
-    route, sender,
+    route,
+    scratch::{self, Scratch},
+    sender,
     skb::Skb,
-    work::{self, Work},
 };
 
 /// The hash also picks queues and paths, so there are this many stamps, spread over all its bits.
@@ -43,11 +44,11 @@ fn set_all_until(deadline: u64) {
 
 /// At a pod's hook, for a packet that opens no connection and belongs to no flow.
 #[inline(always)]
-pub fn apply(skb: Skb, work: &Work) {
-    let tuple = &work.packet.tuple;
+pub fn apply(skb: Skb, scratch: &Scratch) {
+    let tuple = &scratch.packet.tuple;
     let number = u32::from(tuple.source_port ^ tuple.destination_port) % STAMPS;
     skb.set_hash((number + 1).wrapping_mul(SPREAD));
-    if (1..work.now).contains(&all_until()) {
+    if (1..scratch.now).contains(&all_until()) {
         set_all_until(0);
     }
 }
@@ -55,7 +56,7 @@ pub fn apply(skb: Skb, work: &Work) {
 #[inline(always)]
 fn port_in_use(port: u16) -> Option<&'static mut u8> {
     let ports = entry(FLOW_PORTS.get_ptr_mut(u32::from(port >> 8)))?;
-    Some(&mut ports[work::byte_index(port.into())])
+    Some(&mut ports[scratch::byte_index(port.into())])
 }
 
 /// For the destination port of a flow that goes round the stack.
@@ -68,34 +69,34 @@ pub fn note_port(port: u16) {
 
 /// At an uplink, for a packet that opens no connection and belongs to no flow there.
 #[inline(never)]
-pub fn check(skb: Skb, work: &mut Work) -> Result<(), Reason> {
+pub fn check(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     let has_stamp = skb.hash().wrapping_mul(INVERSE).wrapping_sub(1) < STAMPS;
     if has_stamp && all_until() == 0 {
         return Ok(());
     }
-    let port = if work.packet.kind == Kind::IcmpError {
-        work.quoted.tuple.source_port
+    let port = if scratch.packet.kind == Kind::IcmpError {
+        scratch.quoted.tuple.source_port
     } else {
-        work.packet.tuple.destination_port
+        scratch.packet.tuple.destination_port
     };
     if port_in_use(port).is_none_or(|is_used| *is_used == 0)
-        || !sender::is_pod(skb, work)
-        || !route::covers(work, work.packet.tuple.destination)
+        || !sender::is_pod(skb, scratch)
+        || !route::covers(scratch, scratch.packet.tuple.destination)
     {
         return Ok(());
     }
     if has_stamp {
-        inbound::remember(&work.packet.tuple);
+        inbound::remember(&scratch.packet.tuple);
         return Ok(());
     }
-    let may_be_a_flows = if work.packet.kind == Kind::IcmpError {
-        work.destination.captures_pods != 0
+    let may_be_a_flows = if scratch.packet.kind == Kind::IcmpError {
+        scratch.destination.captures_pods != 0
     } else {
-        route::must_not_go_direct(work, class::UNIDENTIFIED)
+        route::must_not_go_direct(scratch, class::UNIDENTIFIED)
     };
-    if !may_be_a_flows || inbound::keeps_its_path(&work.packet.tuple) {
+    if !may_be_a_flows || inbound::keeps_its_path(&scratch.packet.tuple) {
         return Ok(());
     }
-    set_all_until(work.now + 10 * SECOND);
+    set_all_until(scratch.now + 10 * SECOND);
     Err(Reason::PodUnhooked)
 }

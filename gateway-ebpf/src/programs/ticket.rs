@@ -9,10 +9,10 @@ use byway_ebpf::{
 };
 
 use crate::{
-    atomic, journal,
+    atomic, flow_events,
     maps::{ADMISSIONS, SECOND, TICKETS, entry, is_current, now, setting},
+    scratch::Scratch,
     skb::Skb,
-    work::Work,
 };
 
 /// Long enough for a firewall that decides in user space, and short of a second.
@@ -41,16 +41,16 @@ pub mod purpose {
 
 /// Stamps the packet. `work.ticket` holds its origin.
 #[inline(never)]
-pub fn issue(skb: Skb, work: &mut Work, purpose: u64) {
-    let is_journaled = work.route != 0 || purpose == purpose::READDRESSED;
-    let ticket = &mut work.ticket;
-    ticket.tuple = work.packet.tuple;
+pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
+    let is_logged = scratch.route != 0 || purpose == purpose::READDRESSED;
+    let ticket = &mut scratch.ticket;
+    ticket.tuple = scratch.packet.tuple;
     ticket.purpose = purpose;
     ticket.expires = now() + LIFETIME;
     ticket.uses = 1;
     let number = number_of(ticket);
     skb.set_hash(number);
-    let ticket = &work.ticket;
+    let ticket = &scratch.ticket;
     match entry(TICKETS.get_ptr_mut(number)) {
         Some(pending) if is_same_flow(pending, ticket) => {
             let is_waiting = pending.uses as i64 > 0;
@@ -61,18 +61,18 @@ pub fn issue(skb: Skb, work: &mut Work, purpose: u64) {
             pending.purpose = ticket.purpose;
             atomic::add(&mut pending.uses, 1);
             // Left to expire, or a steady sender would never be found blocked.
-            if is_waiting && !has_expired && is_journaled {
+            if is_waiting && !has_expired && is_logged {
                 return;
             }
             pending.expires = ticket.expires;
-            if is_waiting && is_journaled {
-                journal::blocked(work);
+            if is_waiting && is_logged {
+                flow_events::blocked(scratch);
             }
         }
         _ => drop(TICKETS.insert(number, ticket, 0)),
     }
-    if is_journaled {
-        journal::waiting(work);
+    if is_logged {
+        flow_events::waiting(scratch);
     }
 }
 
@@ -112,57 +112,58 @@ pub fn is_readdressed(skb: Skb) -> bool {
 /// For a pod's TCP segment that has no flow. If its SYN has a ticket, a proxy on the node took that,
 /// and no firewall.
 #[inline(never)]
-pub fn withdraw(work: &mut Work, generation: u32) {
-    work.ticket.tuple = work.packet.tuple;
-    work.ticket.origin.generation = generation;
-    let pending = entry(TICKETS.get_ptr_mut(number_of(&work.ticket)));
-    if let Some(pending) = pending.filter(|it| it.uses as i64 > 0 && is_same_flow(it, &work.ticket))
+pub fn withdraw(scratch: &mut Scratch, generation: u32) {
+    scratch.ticket.tuple = scratch.packet.tuple;
+    scratch.ticket.origin.generation = generation;
+    let pending = entry(TICKETS.get_ptr_mut(number_of(&scratch.ticket)));
+    if let Some(pending) =
+        pending.filter(|it| it.uses as i64 > 0 && is_same_flow(it, &scratch.ticket))
     {
         pending.uses = 0;
-        work.ticket = *pending;
-        journal::admitted(work);
+        scratch.ticket = *pending;
+        flow_events::admitted(scratch);
     }
 }
 
 /// Uses up the packet's ticket, if it has one, and copies it to `work.ticket`.
 #[inline(always)]
-pub fn redeem(skb: Skb, work: &mut Work) -> bool {
+pub fn redeem(skb: Skb, scratch: &mut Scratch) -> bool {
     let Some(pending) = entry(TICKETS.get_ptr_mut(skb.hash())) else {
         return false;
     };
-    let tuple = &work.packet.tuple;
+    let tuple = &scratch.packet.tuple;
     let fits = pending.tuple.protocol == tuple.protocol && pending.tuple.family == tuple.family;
     if !fits || pending.uses as i64 <= 0 || now() >= pending.expires {
         return false;
     }
     atomic::add(&mut pending.uses, 1u64.wrapping_neg());
-    work.ticket = *pending;
-    work.has_ticket = true;
-    journal::admitted(work);
+    scratch.ticket = *pending;
+    scratch.has_ticket = true;
+    flow_events::admitted(scratch);
     skb.clear_hash();
     true
 }
 
 /// Leaves in `work.key` who, by generation, dials what.
 #[inline(always)]
-fn admission_key(work: &mut Work) {
-    work.key = Tuple {
+fn admission_key(scratch: &mut Scratch) {
+    scratch.key = Tuple {
         source_port: 0,
-        ..work.draft.original
+        ..scratch.draft.original
     };
-    work.key.source = Address::from_v4(work.draft.origin.generation);
+    scratch.key.source = Address::from_v4(scratch.draft.origin.generation);
 }
 
 /// Each packet that the stack admits leaves a conntrack entry that is never answered. Remembering
 /// the admission bounds those to about one a second for each pod, destination and port.
 #[inline(always)]
-pub fn remember_admission(work: &mut Work) {
-    admission_key(work);
-    let _ = ADMISSIONS.insert(&work.key, &work.ticket.expires, 0);
+pub fn remember_admission(scratch: &mut Scratch) {
+    admission_key(scratch);
+    let _ = ADMISSIONS.insert(&scratch.key, &scratch.ticket.expires, 0);
 }
 
 #[inline(always)]
-pub fn was_just_admitted(work: &mut Work) -> bool {
-    admission_key(work);
-    is_current(&ADMISSIONS, &work.key)
+pub fn was_just_admitted(scratch: &mut Scratch) -> bool {
+    admission_key(scratch);
+    is_current(&ADMISSIONS, &scratch.key)
 }

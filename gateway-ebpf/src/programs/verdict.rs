@@ -9,10 +9,10 @@ use byway_ebpf::{address::Tuple, reason::Reason};
 
 use crate::{
     answer::{self, Answer},
-    atomic, fragments, journal,
+    atomic, flow_events, later_fragments,
     maps::{DROPS, ROUTE_COUNTERS, entry},
-    skb::{Skb, note},
-    work::Work,
+    scratch::Scratch,
+    skb::{Skb, tag},
 };
 
 /// On to the next program, then the stack: `TCX_NEXT`, and `TC_ACT_UNSPEC` in classic tc.
@@ -36,7 +36,7 @@ impl From<Reason> for Stop {
 
 /// `Ok` from a step means "go on", and from a whole hook, "redirected".
 ///
-/// Steps leave what they find in [`Work`], so that this is one byte. A result with a payload has
+/// Steps leave what they find in [`Scratch`], so that this is one byte. A result with a payload has
 /// undefined bytes, which the compiler may copy and the verifier then refuses to read.
 pub type Outcome = Result<(), Stop>;
 
@@ -50,9 +50,9 @@ pub enum Hook {
 }
 
 #[inline(always)]
-pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 {
-    if work.packet.is_first_fragment {
-        fragments::record(skb, work, matches!(outcome, Err(Stop::Drop(_))));
+pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -> i32 {
+    if scratch.packet.is_first_fragment {
+        later_fragments::record(skb, scratch, matches!(outcome, Err(Stop::Drop(_))));
     }
     let reason = match outcome {
         Ok(()) => return TC_ACT_REDIRECT,
@@ -64,14 +64,14 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
         }
         Err(Stop::Drop(reason)) => reason,
     };
-    if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(work.route)) {
+    if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(scratch.route)) {
         atomic::add(&mut counters.refused, 1);
     }
-    log(skb, &work.packet.tuple, Some(reason));
+    log(skb, &scratch.packet.tuple, Some(reason));
     // A packet that is too big is sent again, smaller.
     if matches!(hook, Hook::Pod | Hook::Uplink) && reason != Reason::TooBig {
-        journal::refused(
-            work,
+        flow_events::refused(
+            scratch,
             reason,
             hook == Hook::Uplink && skb.ingress_ifindex() == 0,
         );
@@ -102,10 +102,10 @@ pub fn conclude(skb: Skb, work: &mut Work, hook: Hook, outcome: Outcome) -> i32 
     let dropped = discard(reason);
     let is_answered = match hook {
         Hook::Pod | Hook::Uplink => true,
-        Hook::Reply => work.device.is_relay != 0,
+        Hook::Reply => scratch.device.is_relay != 0,
         Hook::ToPod => false,
     };
-    if !is_answered || answer::turn_into(skb, work, answer).is_err() {
+    if !is_answered || answer::turn_into(skb, scratch, answer).is_err() {
         return dropped;
     }
     send_back(skb, hook);
@@ -117,14 +117,14 @@ pub fn send_back(skb: Skb, hook: Hook) {
     match hook {
         // A netkit device runs its hook as the pod sends, before the packet has arrived anywhere.
         Hook::Pod if skb.ingress_ifindex() == 0 => {
-            skb.set_note(note::FOR_POD);
+            skb.set_tag(tag::FOR_POD);
             skb.redirect(skb.ifindex(), BPF_F_INGRESS);
         }
         Hook::Pod => skb.redirect_to_peer(skb.ifindex()),
         // Back in through the stack, which undoes its own translation.
         Hook::Uplink | Hook::ToPod => skb.redirect(skb.ifindex(), BPF_F_INGRESS),
         Hook::Reply => {
-            skb.set_note(note::JUDGED);
+            skb.set_tag(tag::JUDGED);
             skb.redirect(skb.ifindex(), 0);
         }
     }

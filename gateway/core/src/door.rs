@@ -1,4 +1,4 @@
-//! Where the door may connect for a pod, and by which exit.
+//! Where the explicit proxy may connect for a pod, and by which exit.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -33,7 +33,7 @@ pub struct Rules {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub sender: Sender,
-    /// From [`server_named`] or [`server_at`]. For a stand-in address, its name.
+    /// From [`server_named`] or [`server_at`]. For a virtual IP, its name.
     pub server: Server,
     pub port: u16,
     /// What the agent knew, when the request came, of the names that have its addresses.
@@ -230,17 +230,17 @@ impl Rules {
             Server::Name(name) => Dialled::Name(name, address),
         };
         let names = address.map(|it| names_at(it, &request.names));
-        let contest = self.world().contest(&Attempt {
+        let evaluation = self.world().evaluate(&Attempt {
             sender,
             dialled,
             names: &names.unwrap_or_default(),
             protocol: Protocol::Tcp,
             port: request.port,
         });
-        if contest.is_undecided {
+        if evaluation.is_undecided {
             return Err(Refusal::UnidentifiedPod.into());
         }
-        Ok(contest.winner())
+        Ok(evaluation.winner())
     }
 
     /// A proxy is given the name, unless it is a team's, whose addresses must be held against `allow`.

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::{
     matching::Sender,
     network::Network,
-    ownership::{Claims, Owners},
     pods::Pod,
     problem::{Place, Problem},
+    source_verification::{Claims, Owners},
 };
 
 /// How long a pod and its interface may take to find each other before that is reported.

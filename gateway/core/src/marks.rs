@@ -182,6 +182,6 @@ fn member(
         is_allowed: written.allows(prefix),
     };
     // Outside `allow`, a team's route can only refuse what it was meant to carry.
-    let is_meant_to_carry = matches!(&written.via, Via::Exits(exits) if !exits.is_empty());
-    (member.is_allowed || is_meant_to_carry).then_some(member)
+    let is_meant_to_forward = matches!(&written.via, Via::Exits(exits) if !exits.is_empty());
+    (member.is_allowed || is_meant_to_forward).then_some(member)
 }

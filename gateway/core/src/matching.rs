@@ -46,7 +46,7 @@ pub struct Connection {
 /// How strongly a route claims an address. The greater wins, and the lower id settles a tie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rank {
-    is_operators: bool,
+    is_administrators: bool,
     by_name: bool,
     /// For a name, how much of it is spelt out.
     prefix_len: u8,
@@ -62,7 +62,7 @@ impl Rank {
             Destination::Cidr(net) => (false, net.prefix_len()),
         };
         Self {
-            is_operators: route.team.is_none(),
+            is_administrators: route.team.is_none(),
             by_name,
             prefix_len,
             has_from: match route.team {
@@ -253,7 +253,7 @@ impl Route {
     }
 
     /// Every prefix that `match` stands for. A name also stands for the addresses of `to`; with
-    /// stand-in addresses, it stands for no real one.
+    /// virtual IPs, it stands for no real one.
     pub fn claims(&self, answers: &Answers) -> Vec<(IpNet, Rank)> {
         let mut claims = Vec::with_capacity(self.matches.len());
         let is_real = self.tells_real_addresses();

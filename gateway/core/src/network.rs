@@ -13,11 +13,11 @@ pub struct OwnPair {
 }
 
 /// The fallback device, for first packets that would otherwise reach no uplink hook.
-pub const LAST_RESORT_PAIR: OwnPair = OwnPair {
-    near: LAST_RESORT,
+pub const FALLBACK_PAIR: OwnPair = OwnPair {
+    near: FALLBACK,
     far: "byway1",
 };
-pub const LAST_RESORT: &str = "byway0";
+pub const FALLBACK: &str = "byway0";
 /// For proxies. The relay listens on the far end.
 pub const RELAY: OwnPair = OwnPair {
     near: "byway-proxy",
@@ -144,8 +144,8 @@ impl Network {
     }
 
     /// One end of that pair, and not a user's device of the same name.
-    pub fn last_resort_end(&self, name: &str) -> Option<&Link> {
-        let mut ends = self.own_pair(LAST_RESORT_PAIR)?.into_iter();
+    pub fn fallback_end(&self, name: &str) -> Option<&Link> {
+        let mut ends = self.own_pair(FALLBACK_PAIR)?.into_iter();
         ends.find(|link| link.name == name)
     }
 

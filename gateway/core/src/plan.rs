@@ -20,7 +20,7 @@ use crate::{
     marks,
     matching::{Answers, any_holds, reserved},
     names::{Leases, NameCoverage, NameIndex, Scope, patterns},
-    rules, stand_ins,
+    rules, virtual_ips,
 };
 
 const _: () = assert!(crate::config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
@@ -123,7 +123,7 @@ impl Plan {
             }
         });
         plan.destinations = destinations.into_iter().collect();
-        stand_ins::add(&mut plan, &index, inputs);
+        virtual_ips::add(&mut plan, &index, inputs);
         plan.hold_teams_to_budget();
         plan.patterns = patterns(&index);
         plan
@@ -149,7 +149,7 @@ impl Plan {
         };
         for candidate in self.groups.iter_mut().flatten().filter(is_over) {
             candidate.ports.clear();
-            if candidate.rule.action == action::CARRY {
+            if candidate.rule.action == action::FORWARD {
                 candidate.rule = Rule {
                     route: candidate.rule.route,
                     action: action::REFUSE_BROKEN,
@@ -222,10 +222,10 @@ pub(crate) fn candidate(
         rule.to_port = route.to.as_ref().and_then(|to| to.port).unwrap_or(0);
         (rule.action, rule.to) = match target(route, is_ipv4, member, inputs) {
             _ if exits.is_empty() => (action::REFUSE_BROKEN, Address::default()),
-            Ok(to) => (action::CARRY, to),
+            Ok(to) => (action::FORWARD, to),
             Err(action::REFUSE_NO_TARGET) if is_left_to_proxy(route, inputs) => {
                 rule.needs_proxy = 1;
-                (action::CARRY, Address::default())
+                (action::FORWARD, Address::default())
             }
             Err(refusal) => (refusal, Address::default()),
         };

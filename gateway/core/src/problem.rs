@@ -1,4 +1,4 @@
-//! Something that a user should know about, with where it is and how to mend it.
+//! Something that a user should know about, with where it is and how to fix it.
 
 use std::fmt;
 

@@ -45,7 +45,7 @@ pub struct Relayed {
 #[derive(Clone, Debug, Default)]
 pub struct Directory {
     routes: BTreeMap<u64, Route>,
-    stand_ins: BTreeMap<IpAddr, String>,
+    virtual_ips: BTreeMap<IpAddr, String>,
 }
 
 impl Directory {
@@ -53,9 +53,9 @@ impl Directory {
     pub fn new<'a>(routes: impl IntoIterator<Item = &'a Route>, leases: &Leases) -> Self {
         let proxied = routes.into_iter().filter(|it| it.proxies != Proxies::None);
         let routes: BTreeMap<u64, Route> = proxied.map(|it| (id_of(&it.id), it.clone())).collect();
-        let stand_ins = leases.iter().filter(|_| !routes.is_empty());
+        let virtual_ips = leases.iter().filter(|_| !routes.is_empty());
         Self {
-            stand_ins: stand_ins
+            virtual_ips: virtual_ips
                 .map(|(address, name)| (address, name.to_owned()))
                 .collect(),
             routes,
@@ -71,12 +71,12 @@ impl Directory {
         let exit = route.exits().iter().find(|it| id_of(it) == flow.exit)?;
         let dialled = flow.original.receiver();
         let is_matched = |name: &&String| route.matches.iter().any(|it| it.covers(name));
-        let name = self.stand_ins.get(&dialled.ip()).filter(is_matched);
+        let name = self.virtual_ips.get(&dialled.ip()).filter(is_matched);
         let address = flow.next_hop.to_ip(flow.original.family);
         let server = match (&route.to, name) {
             (Some(to), _) if route.lets_proxy_resolve() => to.server.clone(),
             (None, Some(name)) if route.lets_proxy_resolve() => Server::Name(name.clone()),
-            _ if self.stand_ins.contains_key(&address) => return None,
+            _ if self.virtual_ips.contains_key(&address) => return None,
             _ => Server::Address(address),
         };
         Some(Relayed {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ruling {
+pub enum Decision {
     Keep,
     /// Its pod or exit is gone, or no route sends it there any more.
     End,
@@ -25,13 +25,13 @@ pub enum Ruling {
     Repoint(Address),
 }
 
-pub struct Review<'a> {
+pub struct Revalidation<'a> {
     plan: &'a Plan,
     exits: &'a Exits,
     senders: BTreeMap<u32, Option<&'a Sender>>,
 }
 
-impl<'a> Review<'a> {
+impl<'a> Revalidation<'a> {
     pub fn new(plan: &'a Plan, exits: &'a Exits, sources: &'a [PodSource]) -> Self {
         let pods = sources
             .iter()
@@ -47,15 +47,15 @@ impl<'a> Review<'a> {
         }
     }
 
-    pub fn rule_on(&self, flow: &Flow) -> Ruling {
+    pub fn decide(&self, flow: &Flow) -> Decision {
         if flow.delivery == delivery::IN_PLACE {
-            return Ruling::Keep;
+            return Decision::Keep;
         }
         let Some(sender) = self.senders.get(&flow.origin.generation) else {
-            return Ruling::End;
+            return Decision::End;
         };
         if flow.is_direct() {
-            return Ruling::Keep;
+            return Decision::Keep;
         }
         let dialled = flow.original.receiver();
         let protocol = Protocol::from_number(flow.original.protocol);
@@ -76,15 +76,15 @@ impl<'a> Review<'a> {
             }
         }
         if !is_still_sent {
-            return Ruling::End;
+            return Decision::End;
         }
         let next_hop = self
             .exits
             .next_hop(flow.exit_ifindex, flow.translated.receiver().ip());
         if flow.delivery == delivery::ETHERNET && next_hop != flow.next_hop {
-            Ruling::Repoint(next_hop)
+            Decision::Repoint(next_hop)
         } else {
-            Ruling::Keep
+            Decision::Keep
         }
     }
 

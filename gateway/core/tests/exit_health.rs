@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use byway_core::{
     config::{Config, Exit},
-    exits::{Exits, Health, Pulse, Surroundings, Testimony, Witness},
+    exits::{CheckResult, Exits, Health, HealthCheck, ProbeSchedule, Surroundings},
     network::{Link, LinkAddress, Network},
 };
 
@@ -33,13 +33,13 @@ impl Node {
         }
     }
 
-    fn hear(&mut self, witness: Witness, trouble: Option<&str>) -> bool {
-        let testimony = Testimony {
+    fn hear(&mut self, check: HealthCheck, trouble: Option<&str>) -> bool {
+        let result = CheckResult {
             trouble: trouble.map(Into::into),
-            ..Testimony::default()
+            ..CheckResult::default()
         };
         self.health
-            .hear("a", &self.config.exits["a"], witness, testimony)
+            .hear("a", &self.config.exits["a"], check, result)
     }
 
     fn state(&mut self) -> &'static str {
@@ -72,16 +72,16 @@ impl Node {
             .next()
         {
             None => "down",
-            Some(exit) if exit.is_on_probation != 0 => "returning",
+            Some(exit) if exit.is_held_down != 0 => "returning",
             Some(_) => "up",
         }
     }
 
     /// Fails, comes back, and returns the seconds until it is trusted.
     fn outage(&mut self) -> u64 {
-        self.hear(Witness::Probe, Some("silent"));
+        self.hear(HealthCheck::Probe, Some("silent"));
         assert_eq!(self.state(), "down");
-        self.hear(Witness::Probe, None);
+        self.hear(HealthCheck::Probe, None);
         let back = self.now;
         while self.state() == "returning" {
             self.now += Duration::from_secs(1);
@@ -108,13 +108,13 @@ fn an_exit_that_comes_up_for_the_first_time_is_trusted_at_once() {
 #[test]
 fn every_witness_must_agree_and_the_tunnels_reason_is_given() {
     let mut node = Node::new();
-    node.hear(Witness::Probe, Some("silent"));
-    node.hear(Witness::Tailscale, Some("logged out"));
+    node.hear(HealthCheck::Probe, Some("silent"));
+    node.hear(HealthCheck::Tailscale, Some("logged out"));
     assert_eq!(
         (node.state(), node.health.why_down("a")),
         ("down", Some("logged out"))
     );
-    node.hear(Witness::Tailscale, None);
+    node.hear(HealthCheck::Tailscale, None);
     assert_eq!(
         (node.state(), node.health.why_down("a")),
         ("down", Some("silent"))
@@ -128,11 +128,11 @@ fn what_is_said_of_an_earlier_definition_is_ignored() {
         interface: "wg1".into(),
         ..Exit::default()
     };
-    let late = Testimony {
+    let late = CheckResult {
         trouble: Some("silent".into()),
-        ..Testimony::default()
+        ..CheckResult::default()
     };
-    assert!(!node.health.hear("a", &earlier, Witness::Probe, late));
+    assert!(!node.health.hear("a", &earlier, HealthCheck::Probe, late));
     assert_eq!(node.state(), "up");
 }
 
@@ -140,7 +140,7 @@ fn what_is_said_of_an_earlier_definition_is_ignored() {
 fn the_last_agents_word_stands_until_it_is_renewed_or_lapses() {
     for is_renewed in [true, false] {
         let mut node = Node::new();
-        node.hear(Witness::Tailscale, Some("logged out"));
+        node.hear(HealthCheck::Tailscale, Some("logged out"));
         let stored = serde_json::to_string(&node.health).unwrap();
         node.health = serde_json::from_str::<Health>(&stored)
             .unwrap()
@@ -148,7 +148,7 @@ fn the_last_agents_word_stands_until_it_is_renewed_or_lapses() {
         node.health.follow(&node.config.exits);
         assert_eq!(node.state(), "down");
         if is_renewed {
-            assert!(!node.hear(Witness::Tailscale, Some("logged out")));
+            assert!(!node.hear(HealthCheck::Tailscale, Some("logged out")));
         }
         node.now += Duration::from_secs(10);
         assert_eq!(node.state(), if is_renewed { "down" } else { "up" });
@@ -160,9 +160,9 @@ fn a_first_failure_after_a_reboot_is_no_relapse() {
     let mut node = Node::new();
     let fail_and_recover = |node: &mut Node| {
         assert_eq!(node.state(), "up");
-        node.hear(Witness::Probe, Some("silent"));
+        node.hear(HealthCheck::Probe, Some("silent"));
         assert_eq!(node.state(), "down");
-        node.hear(Witness::Probe, None);
+        node.hear(HealthCheck::Probe, None);
         assert_ne!(node.state(), "up");
         node.now += Duration::from_secs(5);
         assert_eq!(node.state(), "up");
@@ -176,15 +176,15 @@ fn a_first_failure_after_a_reboot_is_no_relapse() {
 
 /// Probes as the agent does, and returns when the exit is first found dead, in milliseconds.
 fn death(is_answered: impl Fn(u128) -> bool) -> Option<u128> {
-    let (mut pulse, mut now) = (Pulse::default(), Duration::ZERO);
+    let (mut schedule, mut now) = (ProbeSchedule::default(), Duration::ZERO);
     while now < Duration::from_secs(60) {
-        now = pulse.next_probe();
-        pulse.asked(now);
-        if pulse.is_dead(now) {
+        now = schedule.next_probe();
+        schedule.asked(now);
+        if schedule.is_dead(now) {
             return Some(now.as_millis());
         }
         if is_answered(now.as_millis()) {
-            pulse.answered();
+            schedule.answered();
         }
     }
     None
@@ -198,8 +198,8 @@ fn silence_is_found_within_three_seconds_and_a_gap_of_one_and_a_half_is_not() {
 
 #[test]
 fn an_agent_that_was_kept_from_asking_blames_nobody() {
-    let mut pulse = Pulse::default();
-    pulse.asked(Duration::ZERO);
-    pulse.asked(Duration::from_secs(30));
-    assert!(!pulse.is_dead(Duration::from_secs(30)));
+    let mut schedule = ProbeSchedule::default();
+    schedule.asked(Duration::ZERO);
+    schedule.asked(Duration::from_secs(30));
+    assert!(!schedule.is_dead(Duration::from_secs(30)));
 }

@@ -6,8 +6,8 @@ use byway_core::{
     identity::{Attachment, Evidence, Identities},
     matching::Sender,
     network::{Link, Network},
-    ownership::{Owner, Owners},
     pods::Pod,
+    source_verification::{Owner, Owners},
 };
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Names over time, what senders are told for them, and their stand-in addresses.
+//! Names over time, what senders are told for them, and their virtual IPs.
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
@@ -244,18 +244,19 @@ fn a_wildcard_with_to_answers_an_expanded_name_only_if_it_exists() {
 }
 
 #[test]
-fn a_stand_in_goes_to_another_name_only_a_day_after_its_last_use() {
+fn a_virtual_ip_goes_to_another_name_only_a_day_after_its_last_use() {
     const DAY: u64 = 86_400;
     let mut leases = pool("198.18.0.0/30");
     assert_eq!(
-        ["a", "a", "b", "c"].map(|name| leases.grant(name, Holder::Operator, at(0), |_| false)),
+        ["a", "a", "b", "c"]
+            .map(|name| leases.grant(name, Holder::Administrator, at(0), |_| false)),
         [true, false, true, false]
     );
     let of_b = leases.of("b").to_vec();
     leases.review(at(DAY - 1), |name, _| name == "a");
-    assert!(!leases.grant("c", Holder::Operator, at(DAY - 1), |_| false));
+    assert!(!leases.grant("c", Holder::Administrator, at(DAY - 1), |_| false));
     leases.review(at(DAY), |_, _| false);
-    assert!(leases.grant("c", Holder::Operator, at(DAY), |_| false));
+    assert!(leases.grant("c", Holder::Administrator, at(DAY), |_| false));
     assert_eq!((leases.of("a").len(), leases.of("c")), (1, &of_b[..]));
 }
 
@@ -372,11 +373,11 @@ fn a_team_cannot_use_the_pool_up() {
         )
     });
     assert_eq!(granted.count(), 512);
-    assert!(leases.grant(NAME, Holder::Operator, at(0), |_| false));
+    assert!(leases.grant(NAME, Holder::Administrator, at(0), |_| false));
 }
 
 #[test]
-fn a_teams_stand_in_leads_nowhere_outside_allow() {
+fn a_teams_virtual_ip_leads_nowhere_outside_allow() {
     let mut routes =
         routes("{match: git.example.com, address: virtual, ports: 1, onFailure: direct, via: a}");
     routes[0].team = Some(config::Team {
@@ -386,7 +387,7 @@ fn a_teams_stand_in_leads_nowhere_outside_allow() {
     for (last, leads_there) in [(7, true), (8, false)] {
         let (mut names, mut leases) = (tracked(&routes), pool("198.18.0.0/15"));
         names.record(NAME, answer(last, 5), at(0));
-        leases.grant(NAME, Holder::Operator, at(0), |_| false);
+        leases.grant(NAME, Holder::Administrator, at(0), |_| false);
         let (answers, scope, protected) = (names.current(), scope(), BTreeSet::new());
         let plan = Plan::compile(&Inputs {
             routes: &routes,
@@ -410,9 +411,9 @@ fn a_teams_stand_in_leads_nowhere_outside_allow() {
 }
 
 #[test]
-fn a_stand_in_is_never_taken_for_a_true_address() {
+fn a_virtual_ip_is_never_taken_for_a_true_address() {
     let mut leases = pool("198.18.0.0/15");
-    leases.grant(NAME, Holder::Operator, at(0), |_| false);
+    leases.grant(NAME, Holder::Administrator, at(0), |_| false);
     let records = |address| Records {
         exists: true,
         addresses: vec![address],
@@ -445,7 +446,7 @@ fn a_family_fails_only_until_a_resolver_has_answered_for_it() {
 }
 
 #[test]
-fn a_teams_name_serves_the_operator_only_under_its_wildcard_and_resolver() {
+fn a_teams_name_serves_the_administrator_only_under_its_wildcard_and_resolver() {
     let mut routes = routes(
         "{name: corp, match: '*.corp.example', via: a}, {name: shop, match: [a.corp.example, a.shop.example], via: a}",
     );
@@ -458,7 +459,7 @@ fn a_teams_name_serves_the_operator_only_under_its_wildcard_and_resolver() {
     let index = NameIndex::new(&routes, &[], &scope);
     assert_eq!(
         ["a.corp.example", "a.corp.example@a", "a.shop.example"]
-            .map(|key| index.serves_operator(key)),
+            .map(|key| index.serves_administrator(key)),
         [true, false, false]
     );
 }

@@ -438,13 +438,13 @@ proptest! {
     }
 
     #[test]
-    fn teams_and_observers_change_nothing_that_the_operator_enforces(world in world("only"), pods in known_pods(), connections in connections()) {
+    fn teams_and_observers_change_nothing_that_the_administrator_enforces(world in world("only"), pods in known_pods(), connections in connections()) {
         let mut kernel = Kernel::default();
         world.writes(&pods, &mut Tables::default(), Duration::ZERO).into_iter().for_each(|write| kernel.apply(write));
-        let mut operators = world.clone();
-        operators.routes.retain(|route| route.team.is_none() && route.mode == Mode::Enforce);
+        let mut administrators = world.clone();
+        administrators.routes.retain(|route| route.team.is_none() && route.mode == Mode::Enforce);
         for connection in connections.iter().map(|connection| among(&pods, connection)) {
-            let (actual, without) = (kernel.verdict(&connection).route, operators.verdict(&connection).route);
+            let (actual, without) = (kernel.verdict(&connection).route, administrators.verdict(&connection).route);
             let is_own_teams = |route: &Route| match (&route.team, &connection.sender) {
                 (Some(team), Sender::KnownPod { namespace, .. }) => team.namespace == *namespace && route.mode == Mode::Enforce,
                 _ => false,

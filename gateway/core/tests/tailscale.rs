@@ -58,7 +58,7 @@ fn only_a_state_that_needs_someone_is_trouble() {
         ("Stopped", Some("tailscale up")),
         ("NeedsMachineAuth", Some("approve")),
     ] {
-        let said = status(state, &[]).testimony(NOW);
+        let said = status(state, &[]).result(NOW);
         assert_eq!(said.facts.login.as_deref(), Some(state));
         match (said.trouble, fix) {
             (Some(trouble), Some(fix)) => assert!(trouble.contains(fix), "{trouble}"),
@@ -69,7 +69,7 @@ fn only_a_state_that_needs_someone_is_trouble() {
 
 #[test]
 fn an_unknown_state_is_not_repeated() {
-    let said = status("\u{1b}[2J", &[]).testimony(NOW);
+    let said = status("\u{1b}[2J", &[]).result(NOW);
     assert_eq!(said.facts.login.as_deref(), Some("Unknown"));
     assert_eq!(said.trouble, None);
 }
@@ -79,7 +79,7 @@ fn expiry_is_a_warning_for_two_weeks_and_then_trouble() {
     let with_left = |seconds: i64| {
         let mut status = status("Running", &[]);
         status.key_expires_at = Some(NOW + seconds);
-        let said = status.testimony(NOW);
+        let said = status.result(NOW);
         assert_eq!(said.facts.key_expires_at, status.key_expires_at);
         let headline = |text: &String| text.split(';').next().unwrap().replace("this node's ", "");
         let trouble = said.trouble.as_ref().map(headline);

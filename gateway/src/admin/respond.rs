@@ -112,11 +112,11 @@ async fn scrape(shared: &Arc<Shared>) -> Result<Reply> {
 
 /// Only the end of the path counts, so a proxy in front need not strip its prefix.
 async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
-    let (folder, file) = request.uri.path().rsplit_once('/').unwrap_or_default();
+    let (directory, file) = request.uri.path().rsplit_once('/').unwrap_or_default();
     if let Some((kind, content)) = page::asset(file) {
         return Ok(reply::ok(kind, content));
     }
-    let body = match (folder.ends_with("/v1"), file) {
+    let body = match (directory.ends_with("/v1"), file) {
         (false, "") => return Ok(reply::ok(HTML, page::render(request, shared).await?)),
         (true, "status") => json(shared, status::gather).await?,
         (true, "routes") => json(shared, routes::gather).await?,

@@ -10,7 +10,7 @@ use byway_core::{
 
 use crate::{
     datapath::{Control, FlowTable, Pins, remove_hooks},
-    net::{self, LastResort, Netlink, WireGuardLinks},
+    net::{self, Fallback, Netlink, WireGuardLinks},
     state::{NodeChanges, StateDir},
 };
 
@@ -32,7 +32,7 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
     }
     let netlink = Netlink::connect()?;
     let network = netlink.network().await?;
-    LastResort(&netlink)
+    Fallback(&netlink)
         .remove(&network)
         .await
         .context("cannot change the node's network; run this as root")?;

@@ -73,8 +73,8 @@ impl Cluster {
                 self.view.take_content(content, version);
                 change
             }
-            Update::Survey(survey) => {
-                self.view.take_survey(survey);
+            Update::Discovery(discovery) => {
+                self.view.take_discovery(discovery);
                 Change::Addresses
             }
             Update::NodeRanges(ranges) => {

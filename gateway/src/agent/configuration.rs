@@ -30,7 +30,7 @@ pub struct Configuration {
     pub config: Config,
     /// Those of `config` whose `nodes` takes this node.
     pub routes: Vec<Route>,
-    /// The operator's routes before the last edit, until that edit's names are resolved.
+    /// The administrator's routes before the last edit, until that edit's names are resolved.
     pub outgoing: Vec<Route>,
     /// Those of the text alone, which are the same on every node.
     pub problems: Vec<Problem>,
@@ -83,7 +83,7 @@ impl Configuration {
         }
     }
 
-    /// Whether an error in the operator's own text has left it with no route.
+    /// Whether an error in the administrator's own text has left it with no route.
     pub fn has_lost_every_route(&self) -> bool {
         if self.config.routes.iter().any(|route| route.team.is_none()) {
             return false;

@@ -4,30 +4,30 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use byway_core::{
+    devices::Role,
     exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, cgnat},
-    layout::Role,
-    network::{LAST_RESORT_PAIR, RELAY},
-    review::{Review, Ruling},
+    network::{FALLBACK_PAIR, RELAY},
+    review::{Decision, Revalidation},
 };
 use byway_ebpf::address::family;
 use ipnet::IpNet;
 
 use super::{reconcile::Agent, topology::Topology};
-use crate::net::{self, LastResort};
+use crate::net::{self, Fallback};
 
 impl Agent {
-    pub(super) fn review_flows(&mut self) -> Result<()> {
+    pub(super) fn revalidate_flows(&mut self) -> Result<()> {
         if !self.due.review {
             return Ok(());
         }
         let sources = self.identities.sources(&self.topology);
-        let review = Review::new(&self.plan, &self.exits, &sources);
+        let review = Revalidation::new(&self.plan, &self.exits, &sources);
         let mut outcome = Ok(());
         self.datapath.flows.for_each(|slot, flow| {
-            let done = match review.rule_on(flow) {
-                Ruling::Keep => return,
-                Ruling::End => self.datapath.control.end(slot, flow),
-                Ruling::Repoint(next_hop) => self.datapath.control.repoint(slot, flow, next_hop),
+            let done = match review.decide(flow) {
+                Decision::Keep => return,
+                Decision::End => self.datapath.control.end(slot, flow),
+                Decision::Repoint(next_hop) => self.datapath.control.repoint(slot, flow, next_hop),
             };
             if done.is_err() {
                 outcome = done;
@@ -44,7 +44,7 @@ impl Agent {
         }
         self.retire_relay().await?;
         let Topology {
-            layout, network, ..
+            devices, network, ..
         } = &self.topology;
         if let Some(device) = network.link_named(CHART_TAILSCALE_DEVICE)
             && network.link_named(TAILSCALE_DEVICE).is_none()
@@ -56,7 +56,7 @@ impl Agent {
             self.due.network = true;
         }
         let diverted = self.diverted_from_tailscale()?;
-        let exits = layout
+        let exits = devices
             .roles
             .iter()
             .filter(|(_, role)| **role == Role::Exit)
@@ -82,18 +82,18 @@ impl Agent {
             .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))])
             .collect();
         let is_needless = unroutable.is_empty() && diverted.is_empty();
-        let last_resort = LastResort(&self.netlink);
-        match network.last_resort_end(LAST_RESORT_PAIR.near) {
+        let fallback = Fallback(&self.netlink);
+        match network.fallback_end(FALLBACK_PAIR.near) {
             None if is_needless => {}
-            Some(_) if is_needless => last_resort.remove(network).await?,
+            Some(_) if is_needless => fallback.remove(network).await?,
             Some(device) if self.hooks.complete.contains(&device.index) => {
-                last_resort
+                fallback
                     .route(network, device, &unroutable, &diverted)
                     .await?
             }
             Some(_) => {}
             None => {
-                self.netlink.add_pair(LAST_RESORT_PAIR).await?;
+                self.netlink.add_pair(FALLBACK_PAIR).await?;
                 // The kernel announces the device, and the next pass hooks it.
                 self.due.network = true;
                 return Ok(());

@@ -1,4 +1,4 @@
-//! Between the loop and the witnesses of exits' health.
+//! Between the loop and the health checks of exits' health.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -10,7 +10,7 @@ use super::{Event, Events, Options};
 use crate::{
     clock,
     datapath::OwnSockets,
-    exits::{self, Context, Statement, wireguard},
+    exits::{self, CheckReport, Context, wireguard},
     kube::leases::Home,
     proxy::Relay,
     secrets::Secrets,
@@ -40,7 +40,7 @@ impl ExitHealth {
             secrets,
             relay,
             tailscale_sockets: options.tailscale_sockets.clone(),
-            deliver: Arc::new(move |said| drop(events.send(Event::Testified(Box::new(said))))),
+            deliver: Arc::new(move |said| drop(events.send(Event::Checked(Box::new(said))))),
         };
         let known = state.read_or_set_aside::<Health>().resume(clock::now());
         let tunnels = wireguard::Settings {
@@ -63,9 +63,9 @@ impl ExitHealth {
     }
 
     /// Returns whether it bears on the tables.
-    pub fn hear(&mut self, said: Statement) -> bool {
+    pub fn hear(&mut self, said: CheckReport) -> bool {
         self.known
-            .hear(&said.exit, &said.about, said.witness, said.testimony)
+            .hear(&said.exit, &said.about, said.check, said.result)
     }
 
     pub fn store(&mut self, state: &StateDir) -> Result<()> {

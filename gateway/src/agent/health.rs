@@ -3,7 +3,7 @@
 use anyhow::Result;
 use byway_core::{
     config::{Destination, Host, Mode, Route, Via},
-    layout::Role,
+    devices::Role,
     names::{MAX_LEARNED, MAX_LEARNED_PER_POD},
     plan::MAX_TEAM_RULES,
     problem::{Place, Problem},
@@ -19,8 +19,8 @@ impl Agent {
     /// Writes the report if it has changed, and logs what is new in it.
     pub(super) fn publish_report(&mut self) -> Result<()> {
         if self.destination_problems.is_none() {
-            let (layout, network) = (&self.topology.layout, &self.topology.network);
-            let obstacles = layout.obstacles(network, self.plan.captured());
+            let (devices, network) = (&self.topology.devices, &self.topology.network);
+            let obstacles = devices.obstacles(network, self.plan.captured());
             self.destination_problems = Some([self.name_problems(), obstacles].concat());
         }
         let problems = self.problems();
@@ -65,7 +65,7 @@ impl Agent {
             blockers.push("the programs are not attached yet".to_owned());
             return blockers;
         }
-        let roles = &self.topology.layout.roles;
+        let roles = &self.topology.devices.roles;
         // A pod with no hook is still caught at the uplink; an uplink with none catches nothing.
         for (ifindex, failure) in self
             .hooks
@@ -111,7 +111,7 @@ impl Agent {
             self.exits
                 .problems
                 .iter()
-                .chain(&self.topology.layout.problems)
+                .chain(&self.topology.devices.problems)
                 .cloned(),
         );
         problems.extend(self.destination_problems.iter().flatten().cloned());
@@ -127,7 +127,7 @@ impl Agent {
             .hooks
             .failures
             .iter()
-            .filter(|(ifindex, _)| self.topology.layout.roles.get(ifindex) == Some(&Role::Pod))
+            .filter(|(ifindex, _)| self.topology.devices.roles.get(ifindex) == Some(&Role::Pod))
         {
             problems.push(warning(format!(
                 "cannot hook {}, so its pod takes the slower path: {failure}",
@@ -177,7 +177,7 @@ impl Agent {
             let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if !leases.has_every_family(name));
             let message = |name| {
                 format!(
-                    "route `{}`: no stand-in address is free for {name}; give a larger --virtual-pool, outside the cluster's ranges",
+                    "route `{}`: no virtual IP is free for {name}; give a larger --virtual-pool, outside the cluster's ranges",
                     route.name
                 )
             };
@@ -248,7 +248,7 @@ impl Agent {
     fn interfaces(&self) -> Vec<Interface> {
         let hooked = self
             .topology
-            .layout
+            .devices
             .roles
             .iter()
             .filter(|(ifindex, _)| self.hooks.complete.contains(ifindex));

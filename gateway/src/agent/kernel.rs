@@ -15,7 +15,7 @@ use crate::datapath::{self, Attach, Hooks};
 
 impl Agent {
     pub(super) fn compile(&mut self, now: Duration) {
-        let mut protected = self.topology.layout.protected.clone();
+        let mut protected = self.topology.devices.protected.clone();
         protected.extend(self.cluster.view.protected());
         let mut cluster = self.configuration.config.cluster.clone();
         cluster.extend(self.cluster.view.ranges());
@@ -110,7 +110,7 @@ impl Agent {
             )
         };
         if !self.is_in_force || writes.iter().any(may_end_flows) {
-            (self.due.review, self.due.second_review) = (true, true);
+            (self.due.review, self.due.second_revalidation) = (true, true);
         }
         (self.due.report, self.destination_problems) = (true, None);
         self.datapath.write(writes)?;
@@ -148,12 +148,12 @@ impl Agent {
         };
         let before = summary(&self.hooks);
         let Topology {
-            layout, network, ..
+            devices, network, ..
         } = &self.topology;
         let recorded = self.identities.recorded_interfaces(&self.topology);
         let roles = self
             .hooks
-            .without_unfinished_pods(&layout.roles, |ifindex| recorded.contains(&ifindex));
+            .without_unfinished_pods(&devices.roles, |ifindex| recorded.contains(&ifindex));
         self.hooks
             .ensure(
                 &mut self.datapath.programs,

@@ -29,8 +29,8 @@ const AT_ONCE_FOR_PODS: usize = 256;
 /// Whose lookups share a queue, so that nobody's slow names hold up another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
-    Operator,
-    /// Names that only teams spell out, and that a wildcard of the operator's covers.
+    Administrator,
+    /// Names that only teams spell out, and that a wildcard of the administrator's covers.
     Shared,
     Teams,
     /// By generation.

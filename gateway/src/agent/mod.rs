@@ -35,7 +35,7 @@ use crate::{
     clock, cni,
     datapath::{self, Attach, Pins},
     dns::Response,
-    exits::Statement,
+    exits::CheckReport,
     file_watch,
     files::Files,
     kube, net,
@@ -76,7 +76,7 @@ enum Event {
     /// With the upstream's response, if it gave one.
     Forwarded(Box<(Query, Option<Response>)>),
     Attachments(Vec<Attachment>),
-    Testified(Box<Statement>),
+    Checked(Box<CheckReport>),
     /// What is wrong with the HTTP server.
     Serving(Vec<Problem>),
     NetworkChanged,
@@ -99,7 +99,7 @@ pub async fn run(options: Options, state: StateDir, pins: Pins) -> Result<()> {
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; the routes stay in force until `byway cleanup`");
-    // The state folder is free by now, so the next agent need not wait for this.
+    // The state directory is free by now, so the next agent need not wait for this.
     tokio::select! {
         () = relay.drain(drain) => {}
         _ = terminate.recv() => {}
@@ -117,7 +117,7 @@ async fn serve(options: Options, state: StateDir, pins: Pins, relay: Relay) -> R
     let (events, mut inbox) = mpsc::unbounded_channel();
     follow_files(&options, events.clone())?;
     let cluster = Cluster::follow(&options.input, &state, events.clone()).await?;
-    let mut ledger = pin!(proxying::store_ledger(relay.clone(), state.clone()));
+    let mut stats = pin!(proxying::store_stats(relay.clone(), state.clone()));
     let mut agent = Agent::start(options, state, pins, cluster, relay, events)?;
     admin.take_namespace(agent.cluster.namespace())?;
     let mut ticks = interval(TICK);
@@ -129,7 +129,7 @@ async fn serve(options: Options, state: StateDir, pins: Pins, relay: Relay) -> R
             Some(event) = inbox.recv() => Some(event),
             changed = network_changes.next() => Some(changed.map(|()| Event::NetworkChanged)?),
             problems = admin.problems() => Some(Event::Serving(problems)),
-            () = &mut ledger => None,
+            () = &mut stats => None,
             _ = ticks.tick() => Some(Event::Tick),
             () = alarm(next_alarm) => None,
         };

@@ -94,7 +94,7 @@ impl Naming {
 fn holder_of(route: &Route, asker: u32) -> Holder {
     match &route.team {
         Some(team) => Holder::Team(team.namespace.clone()),
-        None if asker == 0 => Holder::Operator,
+        None if asker == 0 => Holder::Administrator,
         None => Holder::Pod(asker),
     }
 }
@@ -138,17 +138,17 @@ impl Agent {
         if due.is_empty() {
             return;
         }
-        let operators = self
+        let administrators = self
             .configuration
             .routes
             .iter()
             .filter(|route| route.team.is_none());
-        let operators: BTreeSet<String> = operators.flat_map(Route::keys).collect();
+        let administrators: BTreeSet<String> = administrators.flat_map(Route::keys).collect();
         let index = NameIndex::new(&self.configuration.routes, &[], &self.naming.scope);
         for key in due {
-            let lane = if operators.contains(&key) {
-                Lane::Operator
-            } else if index.serves_operator(&key) {
+            let lane = if administrators.contains(&key) {
+                Lane::Administrator
+            } else if index.serves_administrator(&key) {
                 Lane::Shared
             } else {
                 Lane::Teams
@@ -157,7 +157,7 @@ impl Agent {
         }
     }
 
-    /// Starts what each new query needs, and gives those that are ready their stand-in addresses.
+    /// Starts what each new query needs, and gives those that are ready their virtual IPs.
     pub(super) fn admit_queries(&mut self, now: Duration) {
         if self.queries.arrived.is_empty() && self.queries.ready.is_empty() {
             return;
@@ -244,7 +244,7 @@ impl Agent {
                     !entry.current.is_empty() || !index.must_exist(route, name)
                 })
             {
-                let is_unfit = unfit_as_stand_in(&self.never_captured);
+                let is_unfit = unfit_as_virtual_ip(&self.never_captured);
                 let has_gained =
                     self.naming
                         .leases
@@ -290,7 +290,7 @@ impl Agent {
                         name,
                         holder_of(route, 0),
                         now,
-                        unfit_as_stand_in(&self.never_captured),
+                        unfit_as_virtual_ip(&self.never_captured),
                     );
                 }
             }
@@ -374,7 +374,7 @@ impl Agent {
                         .leases
                         .of(split_key(key).0)
                         .iter()
-                        .any(|stand_in| dialled.contains(stand_in))
+                        .any(|virtual_ip| dialled.contains(virtual_ip))
             }
         });
         let index = NameIndex::new(routes, &[], &naming.scope);
@@ -393,7 +393,7 @@ impl Agent {
     }
 }
 
-fn unfit_as_stand_in(never_captured: &BTreeSet<IpNet>) -> impl Fn(IpAddr) -> bool {
+fn unfit_as_virtual_ip(never_captured: &BTreeSet<IpNet>) -> impl Fn(IpAddr) -> bool {
     move |address| {
         reserved().any(|prefix| prefix.contains(&address)) || any_holds(never_captured, address)
     }

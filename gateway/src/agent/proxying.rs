@@ -25,7 +25,7 @@ use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use super::reconcile::Agent;
 use crate::{
     datapath::{FlowTable, Pins},
-    proxy::{self, Acceptor, Input, InputCheck, Ledger, Relay},
+    proxy::{self, Acceptor, Input, InputCheck, Relay, Stats},
     state::StateDir,
 };
 
@@ -112,20 +112,20 @@ impl Proxying {
     }
 }
 
-/// Keeps the relay's ledger in the state folder, which the caller must own meanwhile. Never returns.
-pub fn store_ledger(relay: Relay, state: StateDir) -> impl Future<Output = ()> {
-    let mut stored: Ledger = state.read_or_set_aside();
+/// Keeps the relay's stats in the state directory, which the caller must own meanwhile. Never returns.
+pub fn store_stats(relay: Relay, state: StateDir) -> impl Future<Output = ()> {
+    let mut stored: Stats = state.read_or_set_aside();
     relay.resume(stored.clone());
     async move {
         loop {
-            let ledger = relay.ledger();
-            if ledger != stored {
-                if state.write(&ledger).is_ok() {
-                    stored = ledger;
+            let stats = relay.stats();
+            if stats != stored {
+                if state.write(&stats).is_ok() {
+                    stored = stats;
                 }
                 sleep(BETWEEN_WRITES).await;
             }
-            relay.ledger_is_due().await;
+            relay.stats_is_due().await;
         }
     }
 }

@@ -38,7 +38,7 @@ const TICKS_PER_LEASE_REVIEW: u64 = 600;
 #[derive(Default)]
 pub(super) struct Due {
     pub network: bool,
-    layout: bool,
+    devices: bool,
     pub plan: bool,
     counters: bool,
     pub tables: bool,
@@ -46,7 +46,7 @@ pub(super) struct Due {
     pub routing: bool,
     pub review: bool,
     /// A packet that was in flight during a review may have made a flow by the old tables.
-    pub second_review: bool,
+    pub second_revalidation: bool,
     chores: bool,
     trim: bool,
     pub report: bool,
@@ -182,7 +182,7 @@ impl Agent {
                 | Event::Resolved(..)
                 | Event::Asked(_)
                 | Event::Forwarded(_)
-                | Event::Testified(_)
+                | Event::Checked(_)
         );
         match event {
             Event::Files(files) => self.configuration.take_files(files),
@@ -209,7 +209,7 @@ impl Agent {
                 self.due.hooks = true;
                 self.due.tables = true;
             }
-            Event::Testified(statement) => {
+            Event::Checked(statement) => {
                 self.due.tables |= self.exit_health.hear(*statement);
                 self.due.plan |= self.exit_health.known.hosts() != self.naming.scope.exit_hosts;
             }
@@ -219,12 +219,12 @@ impl Agent {
                 self.ticks += 1;
                 self.identities.tick();
                 self.due.tables |= self.read_security_identities();
-                self.proxying.relay.ask_for_ledger();
+                self.proxying.relay.ask_for_stats();
                 self.due.chores = true;
                 self.due.routing |= self.ticks.is_multiple_of(TICKS_PER_SWEEP)
                     && self.shares_range_with_tailscale();
                 self.due.tables |= self.exit_health.known.lapse(clock::now());
-                self.due.review |= take(&mut self.due.second_review);
+                self.due.review |= take(&mut self.due.second_revalidation);
                 self.due.hooks |= self.hooks.tick(&self.datapath.programs);
             }
         }
@@ -306,7 +306,7 @@ impl Agent {
         // Not while hooks go on: a DNS pod that got our query before its hook would have its own
         // answered by us, and cache that.
         self.start_due_lookups(now);
-        self.review_flows()?;
+        self.revalidate_flows()?;
         self.adjust_routing().await?;
         self.do_chores(now)?;
         self.store()?;
@@ -340,7 +340,7 @@ impl Agent {
             self.naming.outdate_all();
             self.exit_health.follow(&self.configuration.config.exits);
             self.has_new_text = true;
-            (self.due.layout, self.due.counters, self.due.plan) = (true, true, true);
+            (self.due.devices, self.due.counters, self.due.plan) = (true, true, true);
         }
         if self.has_new_text && self.unsettled_name().is_none() {
             self.configuration.outgoing.clear();
@@ -353,21 +353,21 @@ impl Agent {
     async fn follow_network(&mut self, now: Duration) -> Result<()> {
         if self.due.network {
             self.topology.network = self.netlink.network().await?;
-            (self.due.network, self.due.layout) = (false, true);
+            (self.due.network, self.due.devices) = (false, true);
         }
-        if self.due.layout {
+        if self.due.devices {
             self.provide_relay().await?;
         }
-        let is_laid_out_anew = take(&mut self.due.layout);
-        if is_laid_out_anew {
-            let protected = take(&mut self.topology.layout.protected);
+        let has_new_roles = take(&mut self.due.devices);
+        if has_new_roles {
+            let protected = take(&mut self.topology.devices.protected);
             self.topology
-                .lay_out(&self.configuration.config, &self.options.uplinks);
+                .assign_roles(&self.configuration.config, &self.options.uplinks);
             (self.lookups).follow_node(&self.topology.network, &self.configuration.routes);
-            self.due.plan |= protected != self.topology.layout.protected;
+            self.due.plan |= protected != self.topology.devices.protected;
             (self.due.tables, self.due.hooks, self.due.routing) = (true, true, true);
         }
-        if is_laid_out_anew || self.topology.next_poll().is_some_and(|at| at <= now) {
+        if has_new_roles || self.topology.next_poll().is_some_and(|at| at <= now) {
             let attachments = &self.identities.attachments;
             self.due.tables |= (self.topology)
                 .verify_addresses(&self.netlink, attachments, now)

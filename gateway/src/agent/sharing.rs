@@ -1,4 +1,4 @@
-//! What the door and `byway explain` must know of the loop's state.
+//! What the explicit proxy and `byway explain` must know of the loop's state.
 
 use std::sync::Arc;
 
@@ -33,8 +33,14 @@ impl Sharing {
             let listener = listen
                 .bind()?
                 .context("another process holds that port; stop it, or give another")?;
-            let (knocks, own_sockets) = (datapath.knocks.clone(), datapath.own_sockets.clone());
-            Ok(Door::open(listener, relay.clone(), knocks, own_sockets)?)
+            let (syn_records, own_sockets) =
+                (datapath.syn_records.clone(), datapath.own_sockets.clone());
+            Ok(Door::open(
+                listener,
+                relay.clone(),
+                syn_records,
+                own_sockets,
+            )?)
         };
         let door =
             listen.map(|it| open(it).with_context(|| format!("cannot serve --proxy-listen {it}")));
@@ -67,14 +73,14 @@ impl Agent {
             fresh: kept_fresh
                 .map(|(key, name)| (key.clone(), name.current.clone()))
                 .collect(),
-            stand_ins: leases
+            virtual_ips: leases
                 .iter()
                 .map(|(it, name)| (it, name.to_owned()))
                 .collect(),
         });
     }
 
-    /// Call it before the tables are written, so that the door knows each pod that the kernel does.
+    /// Call it before the tables are written, so that the explicit proxy knows each pod that the kernel does.
     pub(super) fn share_rules(&mut self, sources: &[PodSource]) {
         let node = self.cluster.view.node.as_ref();
         let bounds = Bounds {

@@ -6,10 +6,10 @@ use anyhow::Result;
 use bytemuck::Zeroable;
 use byway_core::{
     config::Config,
+    devices::{DeviceRoles, Role},
     identity::Attachment,
-    layout::{Layout, Role},
     network::{Framing, LinkKind, Network, RELAY},
-    ownership::{Claims, Owner, Owners},
+    source_verification::{Claims, Owner, Owners},
 };
 use byway_ebpf::{
     address::{Address, family},
@@ -30,7 +30,7 @@ const NEW_FOR: Duration = Duration::from_secs(5);
 
 pub struct Topology {
     pub network: Network,
-    pub layout: Layout,
+    pub devices: DeviceRoles,
     pub owners: Owners,
     /// What the namespaces of pods that lacked an address showed at the last poll.
     shown: Claims,
@@ -68,10 +68,10 @@ impl Topology {
                 },
             );
         }
-        let (network, layout, shown, first_seen) = Default::default();
+        let (network, devices, shown, first_seen) = Default::default();
         Ok(Self {
             network,
-            layout,
+            devices,
             owners: Owners::resume(owners, rand::random()),
             shown,
             first_seen,
@@ -79,7 +79,7 @@ impl Topology {
         })
     }
 
-    pub fn lay_out(&mut self, config: &Config, uplinks: &[String]) {
+    pub fn assign_roles(&mut self, config: &Config, uplinks: &[String]) {
         let exits = config
             .exits
             .values()
@@ -87,7 +87,7 @@ impl Topology {
             .collect();
         // An uplink stays one when it loses its routes.
         let known = self
-            .layout
+            .devices
             .roles
             .iter()
             .filter(|(_, role)| **role == Role::Uplink);
@@ -99,11 +99,11 @@ impl Topology {
             .chain(uplinks)
             .cloned()
             .collect();
-        let layout = Layout::of(&self.network, &exits, &uplinks);
-        if layout.pod_ranges != self.layout.pod_ranges {
+        let devices = DeviceRoles::of(&self.network, &exits, &uplinks);
+        if devices.pod_ranges != self.devices.pod_ranges {
             self.poll_now();
         }
-        self.layout = layout;
+        self.devices = devices;
     }
 
     pub fn poll_now(&mut self) {
@@ -122,12 +122,12 @@ impl Topology {
         now: Duration,
     ) -> bool {
         let before = self.owners.clone();
-        let pods = self.layout.pod_ranges.keys();
+        let pods = self.devices.pod_ranges.keys();
         self.first_seen = pods
             .map(|pod| (*pod, self.first_seen.get(pod).copied().unwrap_or(now)))
             .collect();
         let recorded = Attachment::addresses_by_interface(attachments, &self.network);
-        self.owners.update(&self.layout, &recorded, &self.shown);
+        self.owners.update(&self.devices, &recorded, &self.shown);
         if let Some((_, waited)) = self.poll.filter(|(at, _)| *at <= now) {
             self.shown.clear();
             for ifindex in self.awaited(now) {
@@ -135,7 +135,7 @@ impl Topology {
                     self.shown.insert(ifindex, netlink.addresses_of(peer).await);
                 }
             }
-            self.owners.update(&self.layout, &recorded, &self.shown);
+            self.owners.update(&self.devices, &recorded, &self.shown);
             let wait = (waited * 2).min(LAST_POLL);
             self.poll = (!self.awaited(now).is_empty()).then_some((now + wait, wait));
         }
@@ -144,10 +144,10 @@ impl Topology {
 
     fn awaited(&self, now: Duration) -> Vec<u32> {
         let is_new = |pod| (self.first_seen.get(&pod)).is_some_and(|at| now < *at + NEW_FOR);
-        self.owners.awaited(&self.layout, is_new)
+        self.owners.awaited(&self.devices, is_new)
     }
 
-    pub fn uplinks(&self, config: &Config, has_stand_ins: bool) -> BTreeMap<u32, Uplink> {
+    pub fn uplinks(&self, config: &Config, has_virtual_ips: bool) -> BTreeMap<u32, Uplink> {
         let uplink = |(ifindex, role): (&u32, &Role)| {
             let link = self
                 .network
@@ -163,20 +163,20 @@ impl Topology {
                 *ifindex,
                 Uplink {
                     link_header_len,
-                    has_flows: (*role == Role::Exit || has_stand_ins).into(),
-                    is_last_resort: (*role == Role::LastResort).into(),
+                    has_flows: (*role == Role::Exit || has_virtual_ips).into(),
+                    is_fallback: (*role == Role::Fallback).into(),
                     is_exclusive: (config.exits.values())
                         .any(|exit| exit.exclusive && link.is_named(&exit.interface))
                         .into(),
                     is_relay: (*role == Role::Exit && link.name == RELAY.near).into(),
                     is_xfrm: (link.kind == LinkKind::Xfrm).into(),
                     replies_to: (self.network.tailscale_device())
-                        .filter(|_| *role == Role::LastResort)
+                        .filter(|_| *role == Role::Fallback)
                         .map_or(0, |device| device.index),
                 },
             ))
         };
-        self.layout.roles.iter().filter_map(uplink).collect()
+        self.devices.roles.iter().filter_map(uplink).collect()
     }
 
     /// The uplink by which pods' packets may leave without passing the node's stack. OVN-Kubernetes
@@ -189,7 +189,7 @@ impl Topology {
             Some(mode) => mode == "local",
             None => named.any(|link| link.kind == LinkKind::OpenVswitch),
         };
-        let uplink = self.layout.switched_uplink.filter(|_| !passes_the_stack);
+        let uplink = self.devices.switched_uplink.filter(|_| !passes_the_stack);
         uplink.map(|ifindex| self.name_of(ifindex))
     }
 
@@ -200,7 +200,7 @@ impl Topology {
             has_netkit: links.any(|link| link.kind == LinkKind::Netkit).into(),
             ..Node::zeroed()
         };
-        let uplinks = self.layout.routed_uplinks(&self.network);
+        let uplinks = self.devices.routed_uplinks(&self.network);
         for (place, ifindex) in node.routed_uplinks.iter_mut().zip(uplinks) {
             *place = ifindex;
         }
@@ -213,7 +213,7 @@ impl Topology {
         if self.network.link_named("cilium_host").is_none() {
             return addresses;
         }
-        let uplinks = self.layout.routed_uplinks(&self.network).into_iter();
+        let uplinks = self.devices.routed_uplinks(&self.network).into_iter();
         for link in uplinks.filter_map(|ifindex| self.network.links.get(&ifindex)) {
             for address in link.addresses.iter().filter(|it| it.is_usable) {
                 let address = address.net.addr();

@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use self::parts::gather;
 use crate::{clock, text::plain};
 
-const FOLDER: &str = "byway-bugreport";
+const DIRECTORY: &str = "byway-bugreport";
 const ADVICE: &str = "\
 It holds no Secret, key, password or token, and no text of a ConfigMap or a configuration file.
 It does name this node's pods with their labels, the hosts and addresses that they reach by a route,
@@ -64,7 +64,7 @@ pub fn write(parts: &[Part], sink: impl Write) -> Result<()> {
         header.set_uid(0);
         header.set_gid(0);
         header.set_mtime(clock::unix_seconds());
-        archive.append_data(&mut header, format!("{FOLDER}/{name}"), content)?;
+        archive.append_data(&mut header, format!("{DIRECTORY}/{name}"), content)?;
     }
     Ok(archive.into_inner()?.finish()?.flush()?)
 }

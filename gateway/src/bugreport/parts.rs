@@ -86,7 +86,7 @@ fn network(facts: &Facts) -> Result<Vec<u8>> {
     ensure!(!network.links.is_empty(), "see doctor.txt");
     let mut text = String::new();
     for link in network.links.values() {
-        let role = facts.layout.roles.get(&link.index);
+        let role = facts.devices.roles.get(&link.index);
         writeln!(text, "{}", plain(&format!("{link:?}, role: {role:?}")))?;
     }
     for route in &network.routes {

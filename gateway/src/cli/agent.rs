@@ -27,7 +27,7 @@ const DEFAULT_POOLS: [&str; 2] = ["198.18.0.0/15", "fd62:7977:6179::/64"];
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true).args(["config", "kube"]))]
 pub struct Args {
-    /// Run from a file or a folder, and apply edits as they are saved
+    /// Run from a file or a directory, and apply edits as they are saved
     #[arg(long, value_name = "PATH")]
     config: Option<PathBuf>,
     /// Run from the ConfigMaps labelled byway/routes=true, in a pod or with KUBECONFIG
@@ -65,7 +65,7 @@ pub struct Args {
     /// A search domain of the pods, beyond the cluster's [default: those of resolv.conf]
     #[arg(long, value_name = "DOMAIN", value_parser = config::parse_name)]
     search_domain: Vec<String>,
-    /// Where stand-in addresses come from; one for each family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
+    /// Where virtual IPs come from; one for each family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
     #[arg(long, value_name = "CIDR", value_parser = parse_pool)]
     virtual_pool: Vec<IpNet>,
     /// Keep routing an address this long after its name has lost it

@@ -24,7 +24,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Files, folders or ConfigMap manifests, checked as one configuration; `-` is standard input
+    /// Files, directories or ConfigMap manifests, checked as one configuration; `-` is standard input
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// The namespace that byway runs in; ConfigMaps of other namespaces are then checked as teams'
@@ -56,7 +56,7 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         .all(|problem| problem.severity != Severity::Error);
     if ok && config.routes.is_empty() {
         let message = "found no routes; they go under `routes`, in a file or in a labelled \
-                       ConfigMap (of a folder, only *.yaml, *.yml and *.json are read)";
+                       ConfigMap (of a directory, only *.yaml, *.yml and *.json are read)";
         problems.push(Problem::warning(Place::default(), message));
     }
     let verdict = Verdict {
@@ -88,7 +88,7 @@ fn several_namespaces<'a>(configmaps: impl Iterator<Item = &'a String>) -> Optio
         .collect();
     (namespaces.len() > 1).then(|| {
         let message = format!(
-            "the ConfigMaps are in {} namespaces, and all were checked as the operator's; name \
+            "the ConfigMaps are in {} namespaces, and all were checked as the administrator's; name \
              byway's own with `--namespace` to check the others as teams'",
             namespaces.len()
         );

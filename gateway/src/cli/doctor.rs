@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Judge the routes and exits of this file or folder against the node [default: the agent's]
+    /// Judge the routes and exits of this file or directory against the node [default: the agent's]
     #[arg(long, value_name = "PATH")]
     config: Option<PathBuf>,
 }

@@ -13,11 +13,11 @@ const EXAMPLES: &[(&str, &[Example])] = &[
         ("See whether that works", "byway status"),
     ]),
     ("byway agent", &[
-        ("Run from a folder, with no cluster", "byway agent --config /etc/byway"),
+        ("Run from a directory, with no cluster", "byway agent --config /etc/byway"),
         ("Run from ConfigMaps, with probes and metrics", "byway agent --kube --namespace byway --health-listen :9942"),
     ]),
     ("byway check", &[
-        ("Check a file and a folder as one configuration", "byway check routes.yaml teams/"),
+        ("Check a file and a directory as one configuration", "byway check routes.yaml teams/"),
         ("Check what a cluster holds", "kubectl get configmaps -A -l byway/routes=true -o yaml | byway check -n byway -"),
     ]),
     ("byway status", &[
@@ -46,7 +46,7 @@ const EXAMPLES: &[(&str, &[Example])] = &[
         ("Judge a file against it, before any agent runs", "byway doctor --config routes.yaml"),
     ]),
     ("byway bugreport", &[
-        ("Write an archive into this folder", "byway bugreport"),
+        ("Write an archive into this directory", "byway bugreport"),
         ("See what it would hold", "byway bugreport - | tar -tz"),
     ]),
     ("byway cleanup", &[("With the agent stopped, leave the node as it was", "byway cleanup")]),

@@ -24,7 +24,7 @@ pub struct Args {
     /// Also try the connection through the exit, from the node; needs root
     #[arg(long, conflicts_with = "config")]
     probe: bool,
-    /// Answer from files, folders or manifests, and not from this node's kernel
+    /// Answer from files, directories or manifests, and not from this node's kernel
     #[arg(long, value_name = "PATH")]
     config: Vec<PathBuf>,
     /// The pod's labels

@@ -21,7 +21,7 @@ const MAX_LIFETIME: i64 = 90 * 86_400;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder with the OAuth client, in the files client_id and client_secret
+    /// A directory with the OAuth client, in the files client_id and client_secret
     #[arg(long, value_name = "PATH")]
     oauth_dir: PathBuf,
     /// A tag for the nodes' devices, such as tag:k8s; may be repeated

@@ -13,9 +13,9 @@ use super::examples;
 
 const SOURCE: &str = concat!("byway ", env!("CARGO_PKG_VERSION"));
 
-pub fn write(folder: &Path, programs: [Command; 2]) -> Result<ExitCode> {
-    let failure = || format!("cannot write to {}", folder.display());
-    fs::create_dir_all(folder).with_context(failure)?;
+pub fn write(directory: &Path, programs: [Command; 2]) -> Result<ExitCode> {
+    let failure = || format!("cannot write to {}", directory.display());
+    fs::create_dir_all(directory).with_context(failure)?;
     for program in programs {
         let mut program = program.disable_help_subcommand(true);
         program.build();
@@ -26,7 +26,7 @@ pub fn write(folder: &Path, programs: [Command; 2]) -> Result<ExitCode> {
             man.render(&mut page)?;
             examples_section(command.get_bin_name().unwrap_or(command.get_name()))
                 .to_writer(&mut page)?;
-            fs::write(folder.join(man.get_filename()), page).with_context(failure)?;
+            fs::write(directory.join(man.get_filename()), page).with_context(failure)?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -88,8 +88,8 @@ enum Command {
     Keys(Box<keys::Args>),
     /// Print a shell's completions
     Completion { shell: clap_complete::Shell },
-    /// Write the man pages, the kubectl plugin's too, into a folder
-    Man { folder: PathBuf },
+    /// Write the man pages, the kubectl plugin's too, into a directory
+    Man { directory: PathBuf },
     /// Do nothing until SIGTERM
     #[command(hide = true)]
     Idle,
@@ -124,7 +124,7 @@ fn run_byway(cli: Cli) -> Result<ExitCode> {
         Command::Keys(args) => keys::run(*args),
         Command::Uninstall(args) => uninstall::run(args, cli.output),
         Command::Completion { shell } => completion::print(shell, Cli::command()),
-        Command::Man { folder } => manual::write(&folder, programs::all()),
+        Command::Man { directory } => manual::write(&directory, programs::all()),
         Command::Idle => uninstall::idle(),
         Command::MountBpffs { at } => uninstall::mount_bpffs(&at),
     }

@@ -25,7 +25,7 @@ pub struct Args {
     /// Serve the metrics and the page over TLS, with this kubernetes.io/tls Secret
     #[arg(long, value_name = "NAME", conflicts_with = "config", value_parser = config::parse_name)]
     tls_secret: Option<String>,
-    /// The same, with a folder that holds tls.crt and tls.key
+    /// The same, with a directory that holds tls.crt and tls.key
     #[arg(long, value_name = "PATH", conflicts_with = "tls_secret")]
     tls_dir: Option<String>,
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use byway_core::layout::Role;
+use byway_core::devices::Role;
 use byway_ebpf::reason::Reason;
 
 use super::output::{self, Format, plain};

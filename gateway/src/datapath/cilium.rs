@@ -16,8 +16,9 @@ pub fn security_identities(
     pins: &Pins,
     addresses: impl Iterator<Item = IpAddr>,
 ) -> Result<Vec<u32>> {
-    let folders = pins.root().ancestors().take_while(|it| is_on_bpffs(it));
-    let mut paths = (folders.last().into_iter()).flat_map(|root| IP_CACHES.map(|it| root.join(it)));
+    let directories = pins.root().ancestors().take_while(|it| is_on_bpffs(it));
+    let mut paths =
+        (directories.last().into_iter()).flat_map(|root| IP_CACHES.map(|it| root.join(it)));
     let Some(path) = paths.find(|path| path.exists()) else {
         return Ok(Vec::new());
     };

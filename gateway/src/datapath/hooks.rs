@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use byway_core::{
-    layout::Role,
+    devices::Role,
     network::{LinkKind, Network},
 };
 use serde::{Deserialize, Serialize};
@@ -120,7 +120,7 @@ impl Hooks {
         state: &StateDir,
     ) -> Result<()> {
         let mut classic = match self.attach {
-            Attach::Tc => Some(ClassicTc::survey(netlink, state).await?),
+            Attach::Tc => Some(ClassicTc::read(netlink, state).await?),
             _ => None,
         };
         (self.failures, self.outranked, self.ingress_only) = Default::default();
@@ -171,7 +171,7 @@ impl Hooks {
             .filter(may_have_filters)
             .collect();
         if !stale.is_empty() {
-            ClassicTc::survey(netlink, state)
+            ClassicTc::read(netlink, state)
                 .await?
                 .remove(&stale)
                 .await?;
@@ -190,7 +190,7 @@ pub(super) fn is_gone(error: &anyhow::Error) -> bool {
         == Some(libc::ENODEV)
 }
 
-/// Replies must have a way back before anything is carried, and tickets a reader before any is issued.
+/// Replies must have a way back before anything is forwarded, and tickets a reader before any is issued.
 fn wanted_hooks(
     roles: &BTreeMap<u32, Role>,
     is_netkit: impl Fn(u32) -> bool,
@@ -237,7 +237,7 @@ pub async fn remove_hooks(
 ) -> Result<()> {
     tcx::remove_except(pins, std::iter::empty())?;
     let everywhere: Vec<u32> = network.links.keys().copied().collect();
-    ClassicTc::survey(netlink, state)
+    ClassicTc::read(netlink, state)
         .await?
         .remove(&everywhere)
         .await

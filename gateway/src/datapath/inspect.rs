@@ -16,7 +16,7 @@ use ipnet::IpNet;
 
 use super::{
     FlowTable, Pins,
-    journal::Journal,
+    flow_events::FlowEvents,
     typed::{Hash, Trie},
 };
 
@@ -37,16 +37,16 @@ impl<'a> Inspector<'a> {
     }
 
     /// How many flows count against a sender's share. An older agent keeps no count.
-    pub fn holding(&self, holder: u32) -> Result<u64> {
+    pub fn flow_count(&self, holder: u32) -> Result<u64> {
         if !self.0.path("HOLDINGS").exists() {
             return Ok(0);
         }
-        let holdings: Array<_, u64> = self.0.open("HOLDINGS")?.try_into()?;
-        Ok(holdings.get(&holder, 0)?)
+        let flow_counts: Array<_, u64> = self.0.open("HOLDINGS")?.try_into()?;
+        Ok(flow_counts.get(&holder, 0)?)
     }
 
-    pub fn journal(&self) -> Result<Journal> {
-        Journal::open(self.0)
+    pub fn flow_events(&self) -> Result<FlowEvents> {
+        FlowEvents::open(self.0)
     }
 
     pub fn sources(&self) -> Result<Vec<(Prefix, Source)>> {

@@ -7,20 +7,23 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
-use byway_ebpf::dns::{BEACON, Miss};
+use byway_ebpf::dns::{LIVENESS_SOCKET, Miss};
 use rustix::net::{AddressFamily, SocketType, bind, socket, sockopt};
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// While it exists, the programs take the agent to be alive. Nothing is ever read from it.
-pub struct Beacon(UdpSocket);
+pub struct LivenessSocket(UdpSocket);
 
-impl Beacon {
+impl LivenessSocket {
     pub fn light() -> Result<Self> {
         let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
         // It then works with the loopback device down too.
         sockopt::set_ip_freebind(&socket, true)?;
-        bind(&socket, &SocketAddrV4::new(Ipv4Addr::from(BEACON), 0))
-            .context("cannot bind a loopback socket")?;
+        bind(
+            &socket,
+            &SocketAddrV4::new(Ipv4Addr::from(LIVENESS_SOCKET), 0),
+        )
+        .context("cannot bind a loopback socket")?;
         Ok(Self(socket.into()))
     }
 

@@ -3,16 +3,16 @@
 mod cilium;
 mod debug_log;
 mod examine;
+mod flow_events;
 mod flow_table;
 mod hooks;
 mod inspect;
-mod journal;
-mod knocks;
 mod lookup;
 mod misses;
 mod pins;
+mod prefilter;
 mod programs;
-mod sieve;
+mod syn_records;
 mod sys;
 mod tcx;
 mod typed;
@@ -49,16 +49,16 @@ pub use self::{
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Attach, Hooks, remove_hooks},
     inspect::Inspector,
-    knocks::Knocks,
     misses::Misses,
     pins::{Pins, is_on_bpffs},
     programs::Programs,
+    syn_records::SynRecords,
     tcx::is_supported as has_tcx,
 };
 use self::{
-    misses::Beacon,
+    misses::LivenessSocket,
     pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
-    sieve::Sieve,
+    prefilter::PrefilterBitmap,
     typed::{Hash, Plain, Trie},
 };
 
@@ -81,10 +81,10 @@ pub struct Datapath {
     pub control: Control,
     pub own_sockets: OwnSockets,
     pub misses: Misses,
-    pub knocks: Knocks,
+    pub syn_records: SynRecords,
     /// Where steered DNS over TCP goes.
     pub agent_port: u16,
-    _beacon: Beacon,
+    _liveness_socket: LivenessSocket,
     heartbeat: Array<MapData, u64>,
     tcp_invitations: Hash<Prefix, TcpInvitation>,
     /// It differs from the option if an earlier agent made the table.
@@ -99,7 +99,7 @@ pub struct Datapath {
 }
 
 struct Tables {
-    sieve: Sieve,
+    prefilter: PrefilterBitmap,
     destinations: Trie<Prefix, 20, Destination>,
     rules: Trie<RuleKey, 12, Rule>,
     next_hops: Trie<Prefix, 20, Address>,
@@ -118,7 +118,7 @@ impl Datapath {
         pins.prepare()?;
         let stored_size = FlowTable::stored_size(pins)?;
         let max_flows = stored_size.unwrap_or(options.max_flows);
-        let (skipped, beacon) = (skipped_ports(), Beacon::light()?);
+        let (skipped, liveness_socket) = (skipped_ports(), LivenessSocket::light()?);
         let settings = Plain(Settings {
             secret: rand::random(),
             tcp_idle_seconds: options.tcp_idle_seconds,
@@ -126,7 +126,7 @@ impl Datapath {
             slots: slots_for(max_flows),
             skipped_ports_first: *skipped.start(),
             skipped_ports_len: skipped.len() as u16,
-            agent_port: beacon.port()?,
+            agent_port: liveness_socket.port()?,
             door_port: options.door_port.unwrap_or_default(),
             padding: [0; 2],
         });
@@ -142,7 +142,7 @@ impl Datapath {
             .map_max_entries("FLOWS", slots_for(max_flows))
             .map_max_entries("FLOW_INDEX", 2 * max_flows + 64);
         if options.door_port.is_none() {
-            loader.map_max_entries("KNOCKS", 1);
+            loader.map_max_entries("SYN_RECORDS", 1);
         }
         for name in STORED_MAPS.into_iter().chain(KEPT_MAPS) {
             loader.map_pin_path(name, pins.path(name));
@@ -157,7 +157,7 @@ impl Datapath {
             debug_log::forward(&mut ebpf)?;
         }
         let tables = Tables {
-            sieve: Sieve::new(duplicate(&ebpf, ".data.sieve")?)?,
+            prefilter: PrefilterBitmap::new(duplicate(&ebpf, ".data.prefilter")?)?,
             destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
             rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
             next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
@@ -170,7 +170,7 @@ impl Datapath {
             masquerade_addresses: Hash::new(duplicate(&ebpf, "MASQUERADE_ADDRESSES")?)?,
         };
         let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
-        let knocks = Knocks::new(duplicate(&ebpf, "KNOCKS")?)?;
+        let syn_records = SynRecords::new(duplicate(&ebpf, "SYN_RECORDS")?)?;
         let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
         let heartbeat = duplicate(&ebpf, "HEARTBEAT")?.try_into()?;
         let mut programs = Programs::load(ebpf)?;
@@ -180,9 +180,9 @@ impl Datapath {
             flows: FlowTable::open(pins)?,
             own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
             misses,
-            knocks,
-            agent_port: beacon.port()?,
-            _beacon: beacon,
+            syn_records,
+            agent_port: liveness_socket.port()?,
+            _liveness_socket: liveness_socket,
             heartbeat,
             tcp_invitations,
             max_flows,
@@ -196,7 +196,7 @@ impl Datapath {
 
     pub fn write(&mut self, writes: Vec<Write>) -> Result<()> {
         self.backlog.extend(writes);
-        self.tables.sieve.prepare_for(&self.backlog)?;
+        self.tables.prefilter.prepare_for(&self.backlog)?;
         while let Some(write) = self.backlog.front() {
             let tables = &mut self.tables;
             match *write {
@@ -256,7 +256,7 @@ impl Datapath {
 
     /// Call it just before these programs take the place of others.
     pub fn take_over_flows(&mut self) -> Result<()> {
-        self.tables.sieve.take_in_flows(&self.pins)
+        self.tables.prefilter.take_in_flows(&self.pins)
     }
 
     /// Makes these tables the ones that the CLI reads.

@@ -1,4 +1,4 @@
-//! The pin folder: what keeps the datapath alive with no agent.
+//! The pin directory: what keeps the datapath alive with no agent.
 
 use std::{
     fs, io,
@@ -108,7 +108,7 @@ impl Pins {
         let existing = self
             .root
             .ancestors()
-            .find(|folder| folder.exists())
+            .find(|directory| directory.exists())
             .unwrap_or(Path::new("."));
         let filesystem = rustix::fs::statfs(existing)
             .with_context(|| format!("cannot examine {}", existing.display()))?;
@@ -123,9 +123,9 @@ impl Pins {
 
     pub fn prepare(&self) -> Result<()> {
         self.check_filesystem()?;
-        for folder in [self.stored(), self.kept(), self.derived(), self.links()] {
-            fs::create_dir_all(&folder).with_context(|| {
-                format!("cannot make {}; run the agent as root", folder.display())
+        for directory in [self.stored(), self.kept(), self.derived(), self.links()] {
+            fs::create_dir_all(&directory).with_context(|| {
+                format!("cannot make {}; run the agent as root", directory.display())
             })?;
         }
         Ok(())
@@ -144,30 +144,30 @@ impl Pins {
     }
 
     pub fn remove_other_layouts(&self) -> Result<()> {
-        self.remove_kept(|folder| folder != self.kept())
+        self.remove_kept(|directory| directory != self.kept())
     }
 
     fn remove_kept(&self, is_unwanted: impl Fn(&Path) -> bool) -> Result<()> {
-        for folder in entries(&self.root)? {
-            let is_kept = folder
+        for directory in entries(&self.root)? {
+            let is_kept = directory
                 .file_name()
                 .is_some_and(|name| name.to_string_lossy().starts_with(KEPT_PREFIX));
-            if is_kept && is_unwanted(&folder) {
-                fs::remove_dir_all(folder)?;
+            if is_kept && is_unwanted(&directory) {
+                fs::remove_dir_all(directory)?;
             }
         }
         Ok(())
     }
 
-    /// Leaves what is not byway's, and the folder itself if it holds any of that.
+    /// Leaves what is not byway's, and the directory itself if it holds any of that.
     pub fn remove_all(&self) -> Result<()> {
         if !is_on_bpffs(&self.root) {
             return Ok(());
         }
         self.remove_kept(|_| true)?;
-        for folder in [self.links(), self.derived(), self.stored()] {
-            ignore_missing(fs::remove_dir_all(&folder))
-                .with_context(|| format!("cannot remove {}", folder.display()))?;
+        for directory in [self.links(), self.derived(), self.stored()] {
+            ignore_missing(fs::remove_dir_all(&directory))
+                .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
         let _ = fs::remove_dir(&self.root);
         Ok(())
@@ -178,9 +178,9 @@ pub fn is_on_bpffs(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC)
 }
 
-/// What a folder holds; nothing if there is no such folder.
-pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
+/// What a directory holds; nothing if there is no such directory.
+pub fn entries(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         listing => listing?.map(|entry| Ok(entry?.path())).collect(),
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
 use byway_core::{
-    layout::{Layout, Role},
+    devices::{DeviceRoles, Role},
     network::{Link, Network},
     problem::{Place, Problem},
 };
@@ -25,7 +25,7 @@ pub struct Facts {
     pub exits: Vec<Exit>,
     /// Empty if it could not be read.
     pub network: Network,
-    pub layout: Layout,
+    pub devices: DeviceRoles,
     /// The pod and Service ranges that the API server told the agent.
     pub cluster_ranges: Vec<IpNet>,
     /// The addresses and pod ranges of its Node.
@@ -98,7 +98,7 @@ pub struct Hook {
 
 impl Facts {
     pub fn links(&self, role: Role) -> impl Iterator<Item = &Link> {
-        let roles = self.layout.roles.iter().filter(move |it| *it.1 == role);
+        let roles = self.devices.roles.iter().filter(move |it| *it.1 == role);
         roles.filter_map(|(index, _)| self.network.links.get(index))
     }
 }

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, fs, path::Path};
 use anyhow::{Context, Result};
 use byway_core::{
     config::{self, Config},
+    devices::{DeviceRoles, Role},
     exits::{Exits, Health, Surroundings},
-    layout::{Layout, Role},
     network::{Link, Network},
     problem::Problem,
 };
@@ -48,15 +48,15 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
     let network = unread.or_default(async { Netlink::connect()?.network().await }.await);
     let view: ClusterView = unread.or_default(node.state.read());
     let mut labels: Labels = unread.or_default(node.state.read());
-    let mut layout = lay_out(&network, &labels, &agent);
+    let mut devices = assign_roles(&network, &labels, &agent);
     let (mut hooks, mut exits, mut config_problems) = (Vec::new(), Vec::new(), None);
     if agent.is_in_force {
-        hooks = unread.or_default(hooks_on(node, &network, &layout).await);
+        hooks = unread.or_default(hooks_on(node, &network, &devices).await);
     }
     if let Some(path) = config {
         let (config, problems) = load(path);
         labels = Labels::from(&config);
-        layout = lay_out(&network, &labels, &agent);
+        devices = assign_roles(&network, &labels, &agent);
         (exits, config_problems) = (exits_by_device(config, &network), Some(problems));
     } else if agent.is_in_force {
         exits = unread.or_default(exits_in_kernel(node, &labels).await);
@@ -68,7 +68,7 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
         config_problems,
         exits,
         network,
-        layout,
+        devices,
         cluster_ranges: view.ranges().collect(),
         node_ranges: view.node.map(|node| node.ranges).unwrap_or_default(),
         hooks,
@@ -86,8 +86,8 @@ fn system(pins: &Pins, agent: &Agent, unread: &mut Unread) -> System {
             |()| Programs::Accepted,
         )
     };
-    let writing = (pins.root().ancestors().find(|folder| folder.exists()))
-        .map(|folder| rustix::fs::access(folder, Access::WRITE_OK));
+    let writing = (pins.root().ancestors().find(|directory| directory.exists()))
+        .map(|directory| rustix::fs::access(directory, Access::WRITE_OK));
     // A kernel built without user namespaces has no such file.
     let user_ids = fs::read_to_string("/proc/self/uid_map").ok();
     System {
@@ -114,7 +114,7 @@ fn capabilities() -> Result<u64> {
         .with_context(|| format!("cannot read {STATUS}; mount /proc"))
 }
 
-fn lay_out(network: &Network, labels: &Labels, agent: &Agent) -> Layout {
+fn assign_roles(network: &Network, labels: &Labels, agent: &Agent) -> DeviceRoles {
     let exits: BTreeSet<&str> = labels.exits.iter().map(|it| &*it.interface).collect();
     let Report { interfaces, .. } = &agent.report;
     // To the agent, an uplink stays one when it loses its routes.
@@ -122,15 +122,15 @@ fn lay_out(network: &Network, labels: &Labels, agent: &Agent) -> Layout {
         .filter_map(|it| network.links.get(&it.index))
         .map(|link| &link.name);
     let uplinks: Vec<String> = known.chain(&agent.setup.uplinks).cloned().collect();
-    Layout::of(network, &exits, &uplinks)
+    DeviceRoles::of(network, &exits, &uplinks)
 }
 
-async fn hooks_on(node: &Node, network: &Network, layout: &Layout) -> Result<Vec<Hook>> {
+async fn hooks_on(node: &Node, network: &Network, devices: &DeviceRoles) -> Result<Vec<Hook>> {
     let netlink = Netlink::connect()?;
-    let classic = ClassicTc::survey(&netlink, &node.state).await?;
+    let classic = ClassicTc::read(&netlink, &node.state).await?;
     let mut hooks = Vec::new();
     'links: for link in network.links.values() {
-        let Some(&role) = layout.roles.get(&link.index) else {
+        let Some(&role) = devices.roles.get(&link.index) else {
             continue;
         };
         let mut hook = Hook {

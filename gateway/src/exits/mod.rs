@@ -1,4 +1,4 @@
-//! The witnesses of exits' health: probes, and the keepers of tunnels.
+//! The health checks of exits' health: probes, and the controllers of tunnels.
 //!
 //! They run on a thread of their own, so that a busy loop cannot make an exit look dead.
 
@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf, pin::pin, sync::Arc, thread};
 use anyhow::Result;
 use byway_core::{
     config::Exit,
-    exits::{Testimony, Witness},
+    exits::{CheckResult, HealthCheck},
 };
 use futures::{
     StreamExt,
@@ -27,15 +27,15 @@ use crate::{
     secrets::Secrets,
 };
 
-pub struct Statement {
+pub struct CheckReport {
     pub exit: String,
-    /// The definition that the witness went by.
+    /// The definition that the health check went by.
     pub about: Exit,
-    pub witness: Witness,
-    pub testimony: Testimony,
+    pub check: HealthCheck,
+    pub result: CheckResult,
 }
 
-/// What every witness is given.
+/// What every health check is given.
 #[derive(Clone)]
 pub struct Context {
     /// `None` until the configuration is loaded.
@@ -45,7 +45,7 @@ pub struct Context {
     pub relay: Relay,
     /// Beside the usual one.
     pub tailscale_sockets: Vec<PathBuf>,
-    pub deliver: Arc<dyn Fn(Statement) + Send + Sync>,
+    pub deliver: Arc<dyn Fn(CheckReport) + Send + Sync>,
 }
 
 pub fn spawn(context: Context) -> Result<()> {
@@ -65,13 +65,13 @@ pub fn spawn(context: Context) -> Result<()> {
 }
 
 impl Context {
-    /// Takes the place of all that this witness has said of the exit. Say it at the start, and at each change.
-    pub fn testify(&self, name: &str, exit: &Exit, witness: Witness, testimony: Testimony) {
-        (self.deliver)(Statement {
+    /// Takes the place of all that this health check has said of the exit. Say it at the start, and at each change.
+    pub fn report(&self, name: &str, exit: &Exit, check: HealthCheck, result: CheckResult) {
+        (self.deliver)(CheckReport {
             exit: name.to_owned(),
             about: exit.clone(),
-            witness,
-            testimony,
+            check,
+            result,
         });
     }
 

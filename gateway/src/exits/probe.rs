@@ -9,7 +9,7 @@ use std::{
 
 use byway_core::{
     config::{Exit, Server},
-    exits::{PATIENCE, Pulse, Testimony, Witness},
+    exits::{CheckResult, HealthCheck, PATIENCE, ProbeSchedule},
 };
 use futures::{StreamExt, stream::FuturesUnordered};
 use socket2::{Domain, Protocol, Socket, Type};
@@ -42,52 +42,52 @@ pub async fn watch(context: &Context, name: &str, exit: &Exit) {
         None => ping(context, &exit.interface, address).await,
     };
     let silence = || Failure::Unanswered("no answer".to_owned());
-    let (mut pulse, mut pending) = (Pulse::default(), FuturesUnordered::new());
+    let (mut schedule, mut pending) = (ProbeSchedule::default(), FuturesUnordered::new());
     // Nothing is said before the first verdict, so that the last agent's stands until then.
-    let (mut said, mut cause) = (None::<Testimony>, silence());
+    let (mut said, mut cause) = (None::<CheckResult>, silence());
     let mut said_at = clock::now();
     loop {
-        let mut testimony = None;
+        let mut result = None;
         tokio::select! {
             biased;
             Some(outcome) = pending.next() => match outcome {
                 Ok(Ok(())) => {
-                    pulse.answered();
-                    (testimony, cause) = (Some(Testimony::default()), silence());
+                    schedule.answered();
+                    (result, cause) = (Some(CheckResult::default()), silence());
                 }
                 Ok(Err(failure)) => cause = failure,
                 Err(_) => cause = silence(),
             },
-            () = sleep(pulse.next_probe().saturating_sub(clock::now())) => {
-                pulse.asked(clock::now());
+            () = sleep(schedule.next_probe().saturating_sub(clock::now())) => {
+                schedule.asked(clock::now());
                 pending.push(timeout(PATIENCE + Duration::from_millis(300), attempt()));
-                if pulse.is_dead(clock::now()) {
-                    testimony = Some(blame(&probe.to_string(), &cause, said.as_ref()));
+                if schedule.is_dead(clock::now()) {
+                    result = Some(blame(&probe.to_string(), &cause, said.as_ref()));
                 }
             }
         }
         let is_due = clock::now() > said_at + REMINDER;
-        if let Some(testimony) = testimony.filter(|it| is_due || said.as_ref() != Some(it)) {
-            context.testify(name, exit, Witness::Probe, testimony.clone());
-            (said, said_at) = (Some(testimony), clock::now());
+        if let Some(result) = result.filter(|it| is_due || said.as_ref() != Some(it)) {
+            context.report(name, exit, HealthCheck::Probe, result.clone());
+            (said, said_at) = (Some(result), clock::now());
         }
     }
 }
 
-fn blame(probe: &str, cause: &Failure, last: Option<&Testimony>) -> Testimony {
+fn blame(probe: &str, cause: &Failure, last: Option<&CheckResult>) -> CheckResult {
     match cause {
-        Failure::Unanswered(cause) => Testimony {
+        Failure::Unanswered(cause) => CheckResult {
             trouble: Some(format!(
                 "its probe of {probe} fails ({cause}); check the tunnel and that host, or correct `probe`"
             )),
-            ..Testimony::default()
+            ..CheckResult::default()
         },
-        Failure::NoSocket(error) => Testimony {
+        Failure::NoSocket(error) => CheckResult {
             trouble: last.and_then(|it| it.trouble.clone()),
             warnings: vec![format!(
                 "cannot send its probe: {error}; a ping needs CAP_NET_RAW, and a probe with a port does not"
             )],
-            ..Testimony::default()
+            ..CheckResult::default()
         },
     }
 }

@@ -1,7 +1,7 @@
 //! The Tailscale key controller: a loop that visits each node for which core has a plan.
 
 mod notices;
-mod visit;
+mod reconcile;
 
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
@@ -17,7 +17,7 @@ use tokio::{
 
 use self::{
     notices::Notice,
-    visit::{Setback, Visit, failing},
+    reconcile::{Reconcile, Setback, failing},
 };
 use crate::{
     clock,
@@ -29,7 +29,7 @@ use crate::{
 /// A round that finds nothing to do sends no request.
 const ROUND: Duration = Duration::from_millis(250);
 
-/// Until SIGTERM or SIGINT. It may stop at any point: the next controller carries on from the ledger.
+/// Until SIGTERM or SIGINT. It may stop at any point: the next controller carries on from the history.
 pub async fn run(rules: Rules, places: Places, api: Api) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -105,13 +105,13 @@ impl Controller<'_> {
             if !self.retry.is_due(clock::now()) {
                 break;
             }
-            self.visit(&name).await;
+            self.reconcile(&name).await;
         }
     }
 
     fn due_nodes(&mut self) -> Vec<String> {
         let watched = self.watched.borrow();
-        let Some((ledger, mut nodes)) = watched.survey() else {
+        let Some((history, mut nodes)) = watched.known() else {
             return Vec::new();
         };
         let mut known = std::mem::take(&mut self.nodes);
@@ -119,26 +119,26 @@ impl Controller<'_> {
         nodes.retain(|node| {
             let memory = known.remove(&node.name).unwrap_or_default();
             let is_due = memory.retry.is_due(now)
-                && decide(&self.rules, ledger, node, memory.seen.as_ref(), time).is_some();
+                && decide(&self.rules, history, node, memory.seen.as_ref(), time).is_some();
             self.nodes.insert(node.name.clone(), memory);
             is_due
         });
-        nodes.sort_by_key(|node| ledger.place_in_line(&node.name));
+        nodes.sort_by_key(|node| history.place_in_line(&node.name));
         nodes.into_iter().map(|node| node.name).collect()
     }
 
-    async fn visit(&mut self, name: &str) {
+    async fn reconcile(&mut self, name: &str) {
         let has_pod = self.watched.borrow().pod(name).is_some();
         let memory = self.nodes.entry(name.to_owned()).or_default();
         let mut notices = Vec::new();
-        let visit = Visit {
+        let reconcile = Reconcile {
             rules: &self.rules,
             store: &mut self.store,
             api: &mut self.api,
             seen: &mut memory.seen,
             notices: &mut notices,
         };
-        let outcome = visit.run(name, has_pod).await;
+        let outcome = reconcile.run(name, has_pod).await;
         match outcome {
             Ok(true) => {
                 memory.retry = Retry::default();

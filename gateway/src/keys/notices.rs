@@ -1,8 +1,8 @@
-//! What the key controller tells the operator, in its log and in Events.
+//! What the key controller tells the administrator, in its log and in Events.
 
 use byway_core::keys::{Cause, DeviceId, Doubt, Plan};
 
-use super::visit::Setback;
+use super::reconcile::Setback;
 use crate::tailscale_api::Trouble;
 
 pub struct Notice {

@@ -3,12 +3,13 @@
 //! [`Cluster`] has a thread of its own, so that nothing the API server does can hold up the agent's loop.
 
 pub mod agents;
+pub mod agents_client;
 mod backoff;
 mod client;
 pub mod cloud;
 mod contact;
+mod discovery;
 mod events;
-pub mod fleet;
 pub mod keys;
 pub mod leases;
 mod node_ranges;
@@ -16,7 +17,6 @@ mod objects;
 mod pools;
 mod proxy;
 pub mod secret;
-mod survey;
 mod taint;
 pub mod uninstall;
 mod view;
@@ -39,13 +39,13 @@ use tokio::{
 pub use self::{
     contact::{Condition, Contact, Subject},
     events::{Announced, Kind, Verdict},
-    view::{ClusterView, ConfigMaps, NodeFacts, Survey},
+    view::{ClusterView, ConfigMaps, Discovery, NodeFacts},
 };
 use self::{objects::OwnNode, watch::Watch};
 use crate::runtime;
 
 /// How long the first ConfigMaps wait for the ranges that their routes must not capture.
-const SURVEY_WAIT: Duration = Duration::from_secs(15);
+const DISCOVERY_WAIT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -63,7 +63,7 @@ pub struct Settings {
 pub enum Update {
     /// Content, with the resource version at which a watch saw it. Only sent when it has changed.
     Watched(Content, String),
-    Survey(Survey),
+    Discovery(Discovery),
     /// The addresses and pod ranges of all nodes.
     NodeRanges(Vec<IpNet>),
     /// The addresses that the agent dials: the API server's, and its proxy's.
@@ -122,18 +122,18 @@ impl Cluster {
         let home = cluster.home.clone();
         let work = move || {
             let knows_nodes = Sender::new(false);
-            let (is_surveyed, taints) = (Sender::new(false), Sender::new(Vec::new()));
+            let (is_discovered, taints) = (Sender::new(false), Sender::new(Vec::new()));
             let node_name = &settings.node_name;
             runtime.block_on(async {
                 tokio::join!(
-                    survey::repeat(known.survey(), &is_surveyed, &deliver),
-                    survey::follow_dialled(&deliver),
+                    discovery::repeat(known.discovery(), &is_discovered, &deliver),
+                    discovery::follow_dialled(&deliver),
                     node_ranges::follow(&home, &known.node_ranges, &knows_nodes, &deliver),
                     configmaps(
                         &settings,
                         &namespace,
                         &known,
-                        [&is_surveyed, &knows_nodes],
+                        [&is_discovered, &knows_nodes],
                         &deliver
                     ),
                     services(&settings, &namespace, &known, &deliver),
@@ -183,7 +183,7 @@ async fn configmaps(
                     let _ = is_known.subscribe().wait_for(|is| *is).await;
                 }
             };
-            let _ = timeout(SURVEY_WAIT, ranges).await;
+            let _ = timeout(DISCOVERY_WAIT, ranges).await;
         }
         let (own, teams) = all
             .clone()

@@ -66,7 +66,7 @@ pub struct NodeFacts {
 
 /// The part of the view that is read now and then, and not watched.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Survey {
+pub struct Discovery {
     pub service_ranges: Vec<IpNet>,
     pub pod_ranges: Vec<IpNet>,
     pub api_endpoints: Vec<IpAddr>,
@@ -104,17 +104,17 @@ impl ClusterView {
         }
     }
 
-    pub fn take_survey(&mut self, survey: Survey) {
-        Survey {
+    pub fn take_discovery(&mut self, discovery: Discovery) {
+        Discovery {
             service_ranges: self.service_ranges,
             pod_ranges: self.pod_ranges,
             api_endpoints: self.api_endpoints,
             cluster_dns: self.cluster_dns,
-        } = survey;
+        } = discovery;
     }
 
-    pub(super) fn survey(&self) -> Survey {
-        Survey {
+    pub(super) fn discovery(&self) -> Discovery {
+        Discovery {
             service_ranges: self.service_ranges.clone(),
             pod_ranges: self.pod_ranges.clone(),
             api_endpoints: self.api_endpoints.clone(),

@@ -57,7 +57,7 @@ pub struct ClassicTc<'a> {
 }
 
 impl<'a> ClassicTc<'a> {
-    pub async fn survey(netlink: &'a Netlink, state: &'a StateDir) -> Result<Self> {
+    pub async fn read(netlink: &'a Netlink, state: &'a StateDir) -> Result<Self> {
         let mut qdiscs = BTreeMap::new();
         for message in netlink
             .dump(Message::GetQueueDiscipline(TcMessage::default()))

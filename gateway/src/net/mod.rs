@@ -2,10 +2,10 @@
 
 mod classic_tc;
 mod exit_socket;
+mod fallback;
 mod fdb;
 mod firewall;
 mod ip_rules;
-mod last_resort;
 mod own_pair;
 mod rp_filter;
 mod snapshot;
@@ -33,8 +33,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 pub use self::{
     classic_tc::{ClassicTc, Position},
     exit_socket::bind_to_exit,
+    fallback::Fallback,
     firewall::has_filter_chain,
-    last_resort::LastResort,
     rp_filter::loosen_only,
     wireguard_links::{WireGuardLink, WireGuardLinks},
 };

@@ -21,7 +21,7 @@ use rtnetlink::packet_route::{
     route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
 };
 
-use super::{Netlink, last_resort, wireguard_links};
+use super::{Netlink, fallback, wireguard_links};
 
 const TAILSCALE_TABLE: u32 = 52;
 
@@ -60,8 +60,8 @@ impl Netlink {
             }
         }
         let own_tables = [
-            last_resort::TABLE,
-            last_resort::CGNAT_TABLE,
+            fallback::TABLE,
+            fallback::CGNAT_TABLE,
             wireguard_links::TABLE,
         ];
         for message in self

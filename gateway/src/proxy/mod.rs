@@ -4,6 +4,7 @@
 //! plain HTTP through a [`Hop`]. [`Relay::record`] a failure before the client's stream is dropped.
 
 mod accept;
+mod check;
 mod connect;
 mod credentials;
 mod dialler;
@@ -14,18 +15,17 @@ mod failure;
 mod fuzz;
 mod http;
 mod input_check;
-mod ledger;
 mod locate;
 mod pump;
 mod slots;
 mod socket;
 mod socks;
 mod splice;
+mod stats;
 mod stream;
 mod supply;
 mod transparent;
 mod upstream;
-mod witness;
 
 use std::{
     collections::BTreeMap,
@@ -50,22 +50,22 @@ use tokio::{
 
 pub use self::{
     accept::Acceptor,
+    check::keep,
     endpoint::Endpoint,
     failure::{Cause, End, Failure, Fault},
     http::{Hop, Next, Request},
     input_check::{Input, InputCheck},
-    ledger::{Attempt, Failed, Ledger, Tally},
     pump::pump,
     slots::Slot,
+    stats::{Attempt, Failed, Stats, Tally},
     stream::{Parsed, Stream, tune},
     transparent::admit,
-    witness::keep,
 };
 use self::{slots::Slots, upstream::Upstream};
 use crate::clock;
 
 /// The kernel can learn of a new exit just before the relay does.
-const ENROLMENT_TIME: Duration = Duration::from_secs(5);
+const REGISTRATION_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Relay(Arc<Shared>);
@@ -78,8 +78,8 @@ struct Shared {
     is_stopping: watch::Sender<bool>,
     slots: Slots,
     capacity: AtomicU64,
-    ledger: Mutex<Ledger>,
-    ledger_due: Notify,
+    stats: Mutex<Stats>,
+    stats_due: Notify,
 }
 
 #[derive(Default, PartialEq)]
@@ -96,7 +96,7 @@ impl Surroundings {
 }
 
 /// Keeps an exit known to the relay.
-struct Enrolment {
+struct Registration {
     relay: Relay,
     upstream: Arc<Upstream>,
 }
@@ -113,8 +113,8 @@ impl Relay {
             is_stopping: watch::Sender::default(),
             slots: Slots::default(),
             capacity: AtomicU64::new(slots::capacity()),
-            ledger: Mutex::default(),
-            ledger_due: Notify::new(),
+            stats: Mutex::default(),
+            stats_due: Notify::new(),
         }));
         let thread = thread::Builder::new().name("relay".to_owned());
         thread.spawn(move || runtime.block_on(future::pending::<()>()))?;
@@ -134,7 +134,7 @@ impl Relay {
             config.exits.keys().map(|it| (it.clone(), false)).collect();
         let with_choice = routes.iter().filter(has_choice).flat_map(Route::exits);
         fallbacks.extend(with_choice.map(|exit| (exit.clone(), true)));
-        lock(&self.0.ledger)
+        lock(&self.0.stats)
             .failures
             .retain(|exit, _| fallbacks.contains_key(exit));
         let new = Surroundings {
@@ -156,7 +156,7 @@ impl Relay {
         (slots.take(pod, known)).or_else(|_| slots.take(pod, self.read_capacity()))
     }
 
-    /// The limit can be changed from outside, so each ledger and each refusal reads it anew.
+    /// The limit can be changed from outside, so each stats and each refusal reads it anew.
     fn read_capacity(&self) -> u64 {
         let capacity = slots::capacity();
         self.0.capacity.store(capacity, Ordering::Relaxed);
@@ -181,30 +181,30 @@ impl Relay {
         {
             upstream.doubt.notify_one();
         }
-        lock(&self.0.ledger).record(attempt, failure, clock::unix_seconds());
-        self.ask_for_ledger();
+        lock(&self.0.stats).record(attempt, failure, clock::unix_seconds());
+        self.ask_for_stats();
     }
 
     /// Counts on from what the last agent stored.
-    pub fn resume(&self, ledger: Ledger) {
-        *lock(&self.0.ledger) = ledger;
+    pub fn resume(&self, stats: Stats) {
+        *lock(&self.0.stats) = stats;
     }
 
-    pub fn ledger(&self) -> Ledger {
-        Ledger {
+    pub fn stats(&self) -> Stats {
+        Stats {
             open: self.0.slots.in_use(),
             slots: self.read_capacity(),
-            ..lock(&self.0.ledger).clone()
+            ..lock(&self.0.stats).clone()
         }
     }
 
-    pub fn ask_for_ledger(&self) {
-        self.0.ledger_due.notify_one();
+    pub fn ask_for_stats(&self) {
+        self.0.stats_due.notify_one();
     }
 
-    /// Waits until the ledger has a new failure, or is asked for.
-    pub async fn ledger_is_due(&self) {
-        self.0.ledger_due.notified().await;
+    /// Waits until the stats has a new failure, or is asked for.
+    pub async fn stats_is_due(&self) {
+        self.0.stats_due.notified().await;
     }
 
     /// Ready once the agent is stopping. Listeners should close then, and idle connections may.
@@ -243,7 +243,7 @@ impl Relay {
         if find().is_none() {
             let mut upstreams = self.0.upstreams.subscribe();
             let _ = timeout(
-                ENROLMENT_TIME,
+                REGISTRATION_TIME,
                 upstreams.wait_for(|it| it.contains_key(exit)),
             )
             .await;
@@ -251,17 +251,17 @@ impl Relay {
         find().ok_or_else(|| Failure::unreachable("the exit is no proxy any more"))
     }
 
-    fn enrol(&self, exit: &str, upstream: Upstream) -> Enrolment {
+    fn register(&self, exit: &str, upstream: Upstream) -> Registration {
         let upstream = Arc::new(upstream);
         (self.0.upstreams).send_modify(|all| drop(all.insert(exit.to_owned(), upstream.clone())));
-        Enrolment {
+        Registration {
             relay: self.clone(),
             upstream,
         }
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for Registration {
     /// The exit's next definition may have taken its place already.
     fn drop(&mut self) {
         let upstreams = &self.relay.0.upstreams;

@@ -39,7 +39,7 @@ pub(super) struct Access {
     pub tls: Option<Arc<ClientConfig>>,
 }
 
-/// A failure that only the operator can mend.
+/// A failure that only the administrator can fix.
 #[derive(Clone)]
 pub(super) struct Complaint {
     pub message: String,

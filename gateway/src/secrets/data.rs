@@ -1,4 +1,4 @@
-//! The contents of one Secret, file or folder.
+//! The contents of one Secret, file or directory.
 
 use std::{collections::BTreeMap, fmt};
 

@@ -1,4 +1,4 @@
-//! Following a file or a folder. It is read by its path each time, so a swapped link is followed too.
+//! Following a file or a directory. It is read by its path each time, so a swapped link is followed too.
 
 use std::{
     fs::{self, OpenOptions},
@@ -76,7 +76,9 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 
 fn explain(error: io::Error) -> String {
     match error.kind() {
-        io::ErrorKind::InvalidInput => "not a regular file or a folder; check the path".to_owned(),
+        io::ErrorKind::InvalidInput => {
+            "not a regular file or a directory; check the path".to_owned()
+        }
         io::ErrorKind::FileTooLarge => "larger than 1 MiB; check the path".to_owned(),
         _ => files::explain(error),
     }

@@ -1,4 +1,4 @@
-//! Following what is confidential: Secrets, files and folders. Nothing read here is ever stored.
+//! Following what is confidential: Secrets, files and directories. Nothing read here is ever stored.
 
 mod data;
 mod disk;

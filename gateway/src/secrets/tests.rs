@@ -19,28 +19,28 @@ async fn next(readings: &mut watch::Receiver<Reading>) -> Result<Arc<SecretData>
 }
 
 /// As the kubelet writes a mounted Secret.
-fn project(folder: &Path, version: &str, password: &str) {
-    fs::create_dir(folder.join(version)).unwrap();
-    fs::write(folder.join(version).join("password"), password).unwrap();
-    symlink(version, folder.join("..data_tmp")).unwrap();
-    fs::rename(folder.join("..data_tmp"), folder.join("..data")).unwrap();
-    let _ = symlink("..data/password", folder.join("password"));
+fn project(directory: &Path, version: &str, password: &str) {
+    fs::create_dir(directory.join(version)).unwrap();
+    fs::write(directory.join(version).join("password"), password).unwrap();
+    symlink(version, directory.join("..data_tmp")).unwrap();
+    fs::rename(directory.join("..data_tmp"), directory.join("..data")).unwrap();
+    let _ = symlink("..data/password", directory.join("password"));
 }
 
 #[tokio::test]
-async fn a_folder_and_a_file_are_followed_through_the_kubelets_swap() {
-    let folder = tempfile::tempdir().unwrap();
-    let folder = folder.path();
-    project(folder, "..1", "first");
-    fs::write(folder.join("password~"), "an editor's backup").unwrap();
+async fn a_directory_and_a_file_are_followed_through_the_kubelets_swap() {
+    let directory = tempfile::tempdir().unwrap();
+    let directory = directory.path();
+    project(directory, "..1", "first");
+    fs::write(directory.join("password~"), "an editor's backup").unwrap();
     let secrets = Secrets::spawn(None).unwrap();
-    let mut both = [folder, &folder.join("password")].map(|path| secrets.follow(&file(path)));
+    let mut both = [directory, &directory.join("password")].map(|path| secrets.follow(&file(path)));
     for readings in &mut both {
         let data = next(readings).await.unwrap();
         assert_eq!(data.get("password"), Some(&b"first"[..]));
         assert_eq!(format!("{data:?}"), r#"{"password"}"#);
     }
-    project(folder, "..2", "second");
+    project(directory, "..2", "second");
     for readings in &mut both {
         let data = next(readings).await.unwrap();
         assert_eq!(data.get("password"), Some(&b"second"[..]));
@@ -49,8 +49,11 @@ async fn a_folder_and_a_file_are_followed_through_the_kubelets_swap() {
 
 #[tokio::test]
 async fn what_cannot_be_read_is_named_with_the_fix() {
-    let folder = tempfile::tempdir().unwrap();
-    let (missing, large) = (folder.path().join("missing"), folder.path().join("large"));
+    let directory = tempfile::tempdir().unwrap();
+    let (missing, large) = (
+        directory.path().join("missing"),
+        directory.path().join("large"),
+    );
     fs::write(&large, vec![0; (1 << 20) + 1]).unwrap();
     let secrets = Secrets::spawn(None).unwrap();
     for (source, wanted) in [

@@ -181,7 +181,7 @@ impl Api {
                 }
                 let secret = self.session.as_ref().map_or("", |it| &it.client.secret);
                 let failure = Failure::of(&answer, (Trouble::Refused, fix), &[&token, secret]);
-                // A token keeps the scopes that its client had, so a mended client needs a new one.
+                // A token keeps the scopes that its client had, so a fixed client needs a new one.
                 if matches!(status.as_u16(), 401 | 403) {
                     self.session = None;
                 }

@@ -22,7 +22,8 @@ pub struct Row {
     pub exclusive: bool,
     pub up: bool,
     /// It was down a moment ago, so it serves only routes that have no other exit.
-    pub on_probation: bool,
+    #[serde(rename = "on_probation")]
+    pub held_down: bool,
     pub why_down: Option<String>,
     #[serde(flatten)]
     pub facts: Facts,
@@ -36,7 +37,7 @@ pub struct Row {
 
 impl Row {
     pub fn state(&self) -> &'static str {
-        match (self.up, self.on_probation) {
+        match (self.up, self.held_down) {
             (false, _) => "down",
             (true, true) => "returning",
             (true, false) => "up",
@@ -52,7 +53,7 @@ impl Row {
 pub async fn gather(node: &Node) -> Result<Vec<Row>> {
     let kernel = Inspector::open(&node.pins)?;
     let network = Netlink::connect()?.network().await?;
-    let census = node.census()?;
+    let flow_stats = node.flow_stats()?;
     let mut held = kernel.exits()?;
     held.sort_by_key(|(key, _)| *key);
     let health: Health = node.state.read()?;
@@ -75,7 +76,7 @@ pub async fn gather(node: &Node) -> Result<Vec<Row>> {
         rows.push(Row {
             up: why_down.is_none(),
             why_down: why_down.map(str::to_owned),
-            on_probation: families.iter().any(|(_, exit)| exit.is_on_probation != 0),
+            held_down: families.iter().any(|(_, exit)| exit.is_held_down != 0),
             facts: health.facts(&label.name),
             name: label.name,
             interface: label.interface,
@@ -88,7 +89,7 @@ pub async fn gather(node: &Node) -> Result<Vec<Row>> {
                 .filter(|_| !is_proxy)
                 .map(|(key, exit)| exit.address.to_ip(key.family as u8))
                 .collect(),
-            flows: census.open_by_exit.get(&id).copied().unwrap_or(0),
+            flows: flow_stats.open_by_exit.get(&id).copied().unwrap_or(0),
         });
     }
     Ok(rows)

@@ -8,11 +8,11 @@ use byway_core::config::Protocol;
 use byway_ebpf::flow::{Flow, Phase, Traffic, generation, side};
 use serde::{Deserialize, Serialize};
 
-use super::{Node, parties::Parties};
+use super::{Node, name_cache::NameCache};
 use crate::{
     clock,
     datapath::{Inspector, has_expired},
-    proxy::{Failed, Failure, Ledger},
+    proxy::{Failed, Failure, Stats},
 };
 
 /// How long a failed connection stays in the list.
@@ -69,10 +69,10 @@ pub struct Row {
 pub fn gather(node: &Node) -> Result<Vec<Row>> {
     let (now, mut rows) = (clock::now(), Vec::new());
     let kernel = Inspector::open(&node.pins)?;
-    let parties = node.parties()?;
+    let name_cache = node.name_cache()?;
     kernel.flows()?.for_each(|_, flow| {
         if !has_expired(flow, now) {
-            rows.push(row_of(flow, &parties, now));
+            rows.push(row_of(flow, &name_cache, now));
         }
     })?;
     for (tuple, seen) in kernel.observations()? {
@@ -85,15 +85,15 @@ pub fn gather(node: &Node) -> Result<Vec<Row>> {
             expires: seen.expires(),
             ..Flow::zeroed()
         };
-        if !has_expired(&flow, now) && !parties.label(seen.route).is_empty() {
+        if !has_expired(&flow, now) && !name_cache.label(seen.route).is_empty() {
             rows.push(Row {
                 state: "observed".to_owned(),
                 path: "unchanged".to_owned(),
-                ..row_of(&flow, &parties, now)
+                ..row_of(&flow, &name_cache, now)
             });
         }
     }
-    add_failures(&mut rows, node.state.read()?, &parties);
+    add_failures(&mut rows, node.state.read()?, &name_cache);
     rows.sort_by(|a, b| {
         (&a.route, a.source, a.destination).cmp(&(&b.route, b.source, b.destination))
     });
@@ -101,9 +101,9 @@ pub fn gather(node: &Node) -> Result<Vec<Row>> {
 }
 
 /// A failure outlasts its flow in the kernel, and then gets a row of its own.
-fn add_failures(rows: &mut Vec<Row>, ledger: Ledger, parties: &Parties) {
+fn add_failures(rows: &mut Vec<Row>, stats: Stats, name_cache: &NameCache) {
     let now = clock::unix_seconds();
-    let recent = ledger
+    let recent = stats
         .recent
         .into_iter()
         .filter(|it| now < it.at + FAILURE_SECONDS);
@@ -125,7 +125,7 @@ fn add_failures(rows: &mut Vec<Row>, ledger: Ledger, parties: &Parties) {
             protocol: Protocol::Tcp,
             source,
             destination,
-            pod: parties.pod(generation::UNIDENTIFIED, source.ip()),
+            pod: name_cache.pod(generation::UNIDENTIFIED, source.ip()),
             host: failed.attempt.name().map(str::to_owned),
             translated_source: source,
             translated_destination: destination,
@@ -144,21 +144,21 @@ fn add_failures(rows: &mut Vec<Row>, ledger: Ledger, parties: &Parties) {
     }
 }
 
-fn row_of(flow: &Flow, parties: &Parties, now: Duration) -> Row {
+fn row_of(flow: &Flow, name_cache: &NameCache, now: Duration) -> Row {
     let mut volume = Volume::default();
     volume.add(flow.out, flow.back);
     let (source, destination) = (flow.original.sender(), flow.original.receiver());
-    let route = parties.label(flow.route);
+    let route = name_cache.label(flow.route);
     Row {
         protocol: Protocol::from_number(flow.original.protocol),
         source,
         destination,
-        pod: parties.pod(flow.origin.generation, source.ip()),
-        host: parties.host(destination.ip(), &route),
+        pod: name_cache.pod(flow.origin.generation, source.ip()),
+        host: name_cache.host(destination.ip(), &route),
         translated_source: flow.translated.sender(),
         translated_destination: flow.translated.receiver(),
         route,
-        exit: parties.label(flow.exit),
+        exit: name_cache.label(flow.exit),
         state: match flow.phase() {
             Phase::Opening => "opening",
             Phase::Open => "open",

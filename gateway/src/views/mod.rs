@@ -4,13 +4,13 @@
 //! add fields with defaults, and rename or remove none.
 
 mod cached;
-pub mod census;
 pub mod events;
 pub mod exits;
 pub mod explain;
+pub mod flow_stats;
 pub mod flows;
+mod name_cache;
 pub mod names;
-mod parties;
 pub mod routes;
 pub mod status;
 pub mod traffic;
@@ -20,18 +20,18 @@ use std::sync::Arc;
 use anyhow::Result;
 
 pub use self::cached::Cached;
-use self::{census::Census, parties::Parties};
+use self::{flow_stats::FlowStats, name_cache::NameCache};
 use crate::{
     datapath::{Inspector, Pins},
     state::StateDir,
 };
 
-/// The two folders that tie a command to one agent.
+/// The two directories that tie a command to one agent.
 pub struct Node {
     pub state: StateDir,
     pub pins: Pins,
-    census: Cached<Census>,
-    parties: Cached<Parties>,
+    flow_stats: Cached<FlowStats>,
+    name_cache: Cached<NameCache>,
 }
 
 impl Node {
@@ -39,18 +39,18 @@ impl Node {
         Self {
             state,
             pins,
-            census: Cached::default(),
-            parties: Cached::default(),
+            flow_stats: Cached::default(),
+            name_cache: Cached::default(),
         }
     }
 
-    fn parties(&self) -> Result<Arc<Parties>> {
-        self.parties.get_or_make(|| Parties::gather(self))
+    fn name_cache(&self) -> Result<Arc<NameCache>> {
+        self.name_cache.get_or_make(|| NameCache::gather(self))
     }
 
     /// Views that are gathered together share one walk of the flow table.
-    pub fn census(&self) -> Result<Arc<Census>> {
-        self.census
-            .get_or_make(|| Census::take(&Inspector::open(&self.pins)?))
+    pub fn flow_stats(&self) -> Result<Arc<FlowStats>> {
+        self.flow_stats
+            .get_or_make(|| FlowStats::take(&Inspector::open(&self.pins)?))
     }
 }

@@ -7,7 +7,7 @@ use byway_core::ids::id_of;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Node, census::Tally, flows::Volume};
+use super::{Node, flow_stats::Tally, flows::Volume};
 use crate::{
     datapath::Inspector,
     report::{Labels, RouteLabel},
@@ -46,7 +46,7 @@ pub fn gather(node: &Node) -> Result<Vec<Row>> {
         refused: tally.counters.refused,
         volume: tally.volume,
     };
-    let mut rows: Vec<Row> = node.census()?.routes.iter().map(row).collect();
+    let mut rows: Vec<Row> = node.flow_stats()?.routes.iter().map(row).collect();
     rows.sort_by(|a, b| a.label.id.cmp(&b.label.id));
     Ok(rows)
 }

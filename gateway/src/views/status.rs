@@ -9,7 +9,7 @@ use super::Node;
 use crate::{
     clock,
     datapath::Inspector,
-    proxy::{Cause, Ledger, Tally},
+    proxy::{Cause, Stats, Tally},
     report::Report,
 };
 
@@ -55,7 +55,7 @@ pub fn gather(node: &Node) -> Result<Status> {
         )];
     }
     let ready = report.blockers.is_empty();
-    let ledger: Ledger = node.state.read()?;
+    let stats: Stats = node.state.read()?;
     let mut status = Status {
         running,
         ready,
@@ -67,14 +67,14 @@ pub fn gather(node: &Node) -> Result<Status> {
         drops: BTreeMap::new(),
         flows: 0,
         max_flows: 0,
-        relayed: if running { ledger.open } else { 0 },
-        max_relayed: ledger.slots,
-        relay_failures: ledger.failures,
-        door_refusals: ledger.door_refusals,
+        relayed: if running { stats.open } else { 0 },
+        max_relayed: stats.slots,
+        relay_failures: stats.failures,
+        door_refusals: stats.door_refusals,
     };
     if in_force {
-        let census = node.census()?;
-        (status.flows, status.max_flows) = (census.open, census.max_flows);
+        let flow_stats = node.flow_stats()?;
+        (status.flows, status.max_flows) = (flow_stats.open, flow_stats.max_flows);
         status.drops = Inspector::open(&node.pins)?
             .drops()?
             .into_iter()

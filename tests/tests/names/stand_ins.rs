@@ -63,7 +63,7 @@ fn two_names_on_one_address_take_their_own_exits_or_go_to_the_true_address() {
     wait_until("the collision is reported", || {
         scene.warns_of("share the address")
     });
-    assert_eq!(escapes.packets(), 0, "a stand-in address left the node");
+    assert_eq!(escapes.packets(), 0, "a virtual IP left the node");
     scene.assert_no_leak();
 }
 
@@ -125,13 +125,13 @@ fn a_stand_in_outlasts_edits_and_restarts_and_never_leads_elsewhere() {
     scene.byway.apply(&config(&[ONE, &corp, TWO]));
     assert_eq!(names.map(|name| stub.resolve(name)), held);
     assert_through(&scene.exit, &pod, one, PUBLIC);
-    assert_eq!(escapes.packets(), 0, "a stand-in address left the node");
+    assert_eq!(escapes.packets(), 0, "a virtual IP left the node");
     scene.assert_no_leak();
 }
 
 #[test]
 fn a_pool_with_no_room_is_reported_and_shares_no_address() {
-    const NO_ROOM: &str = "no stand-in address is free for three.example.com";
+    const NO_ROOM: &str = "no virtual IP is free for three.example.com";
     let route = |names| {
         format!(
             "name: all, match: [{names}], to: {}, address: virtual, via: tunnel",
@@ -141,7 +141,7 @@ fn a_pool_with_no_room_is_reported_and_shares_no_address() {
     let scene = Scene::new()
         .flags(&["--virtual-pool", "198.18.0.0/30"])
         .start(&[&route("one.example.com, two.example.com")]);
-    assert!(!scene.warns_of("no stand-in address"));
+    assert!(!scene.warns_of("no virtual IP"));
 
     let all = route("one.example.com, two.example.com, three.example.com");
     scene.byway.apply(&config(&[&all]));

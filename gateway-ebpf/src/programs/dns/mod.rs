@@ -17,9 +17,9 @@ use crate::{
     maps::{self, ANSWERS, entry, now},
     packet::{Kind, Packet},
     route,
+    scratch::Scratch,
     skb::Skb,
     verdict::{Outcome, Stop},
-    work::Work,
 };
 
 #[repr(C)]
@@ -50,12 +50,12 @@ pub fn is_query(skb: Skb, packet: &Packet) -> bool {
 
 /// Reads the question, and says whether some route may want it.
 #[inline(always)]
-pub fn is_routed(skb: Skb, work: &mut Work) -> bool {
-    work.query.pattern = Pattern::default();
-    if read(skb, work).is_err() {
+pub fn is_routed(skb: Skb, scratch: &mut Scratch) -> bool {
+    scratch.query.pattern = Pattern::default();
+    if read(skb, scratch).is_err() {
         return false;
     }
-    let query = &mut work.query;
+    let query = &mut scratch.query;
     look_up(query);
     query.is_expansion = query.pattern.search_labels != 0;
     if query.is_expansion {
@@ -78,9 +78,9 @@ fn look_up(query: &mut Query) {
 
 /// For a query that [`is_routed`], with its origin in `work.query`. `Ok` if the packet has become the answer.
 #[inline(never)]
-pub fn answer(skb: Skb, work: &mut Work, class: u32) -> Outcome {
-    let rule = route::rule_for(work, work.query.pattern.group, class).ok_or(Stop::Pass)?;
-    let query = &mut work.query;
+pub fn answer(skb: Skb, scratch: &mut Scratch, class: u32) -> Outcome {
+    let rule = route::rule_for(scratch, scratch.query.pattern.group, class).ok_or(Stop::Pass)?;
+    let query = &mut scratch.query;
     let kind = u16::from_be(query.asked.tail[0]);
     let leads_to_address = matches!(
         kind,
@@ -138,12 +138,12 @@ pub fn answer(skb: Skb, work: &mut Work, class: u32) -> Outcome {
     }
     if !is_final {
         if ask::is_agent_alive(skb, records.is_some()) {
-            return ask::agent(skb, work);
+            return ask::agent(skb, scratch);
         }
         if !has_stand_by {
             return Err(Stop::Pass);
         }
     }
     // With no agent, an unknown name does not exist: any other error would end a search list.
-    Ok(respond::turn_into(skb, work, code, records)?)
+    Ok(respond::turn_into(skb, scratch, code, records)?)
 }

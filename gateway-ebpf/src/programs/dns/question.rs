@@ -10,8 +10,8 @@ use byway_ebpf::{
 
 use super::Query;
 use crate::{
+    scratch::{self, Scratch},
     skb::Skb,
-    work::{self, Work},
 };
 
 pub const HEADER_LEN: usize = 12;
@@ -27,9 +27,9 @@ const NOT_A_QUERY: u16 = 0xfa00;
 const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
 
 #[inline(never)]
-pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
-    let query = &mut work.query;
-    let start = work.packet.l4 + 8;
+pub fn read(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let query = &mut scratch.query;
+    let start = scratch.packet.l4 + 8;
     let len = skb.len().wrapping_sub(start).min(MESSAGE_LEN as u32);
     let message = bytemuck::must_cast_mut::<_, [u8; MESSAGE_LEN]>(&mut query.message);
     skb.load_some(start, message, len)?;
@@ -46,7 +46,7 @@ pub fn read(skb: Skb, work: &mut Work) -> Result<(), Reason> {
     query.asked.header = header;
     mark_labels(query)?;
     read_tail(query, len)?;
-    make_key(query, work::fresh(&query.labels))
+    make_key(query, scratch::fresh(&query.labels))
 }
 
 /// Notes where each label starts, and turns the name into text with zeros before it.
@@ -55,12 +55,12 @@ fn mark_labels(query: &mut Query) -> Result<(), Reason> {
     let message = bytemuck::must_cast_mut::<_, [u8; MESSAGE_LEN]>(&mut query.message);
     let mut cursor = 0;
     for label in 0..=MAX_LABELS {
-        let at = HEADER_LEN + work::byte_index(cursor);
+        let at = HEADER_LEN + scratch::byte_index(cursor);
         let len = message[at];
         if cursor >= MAX_NAME_LEN || len > MAX_LABEL_LEN {
             break;
         }
-        query.label_starts[work::byte_index(label)] = cursor as u8;
+        query.label_starts[scratch::byte_index(label)] = cursor as u8;
         if len == 0 {
             (query.labels, query.asked.name_len) = (label, cursor + 1);
             query.message[0] = 0;
@@ -76,7 +76,7 @@ fn mark_labels(query: &mut Query) -> Result<(), Reason> {
 /// Reads what follows the name, in a message of `len` bytes.
 #[inline(always)]
 fn read_tail(query: &mut Query, len: u32) -> Result<(), Reason> {
-    let name_len = work::fresh(&query.asked.name_len);
+    let name_len = scratch::fresh(&query.asked.name_len);
     let has_opt = query.asked.header[5] != 0;
     // Beyond `len` lies what is left of an earlier message.
     let end = name_len + (HEADER_LEN + TAIL_LEN) as u32 + u32::from(has_opt) * OPT_LEN as u32;
@@ -112,8 +112,8 @@ fn read_tail(query: &mut Query, len: u32) -> Result<(), Reason> {
 /// Makes the key for the first `labels` labels of the name.
 #[inline(never)]
 pub fn make_key(query: &mut Query, labels: u32) -> Result<(), Reason> {
-    let text_len = u32::from(query.label_starts[work::byte_index(labels)]).saturating_sub(1);
-    work::clear(&mut query.key);
+    let text_len = u32::from(query.label_starts[scratch::byte_index(labels)]).saturating_sub(1);
+    scratch::clear(&mut query.key);
     (query.labels, query.key.name.bits) = (labels, 8 * (text_len + 1));
     let (mut hash, mut host_bytes) = (0u64, 0);
     for index in 0..32 {
@@ -155,7 +155,7 @@ fn marks(word: u64, first: u8, last: u8) -> u64 {
 fn word_at<const BASE: usize>(query: &Query, index: u32) -> u64 {
     const { assert!(BASE + 255 + 8 <= MESSAGE_LEN) };
     let message = bytemuck::must_cast_ref::<_, [u8; MESSAGE_LEN]>(&query.message);
-    let from = message[BASE + work::byte_index(index)..].as_ptr();
+    let from = message[BASE + scratch::byte_index(index)..].as_ptr();
     // SAFETY: the assertion keeps all eight bytes inside `message`.
-    unsafe { work::read_unaligned(from) }
+    unsafe { scratch::read_unaligned(from) }
 }

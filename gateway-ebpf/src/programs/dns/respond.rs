@@ -8,8 +8,8 @@ use byway_ebpf::{
 use crate::{
     answer,
     checksum::Sum,
+    scratch::{self, Scratch},
     skb::Skb,
-    work::{self, Work},
 };
 
 const RESPONSE_WITH_RECURSION: u16 = 0x8080;
@@ -24,30 +24,31 @@ const OPT: [u8; OPT_LEN + 1] = {
 #[inline(never)]
 pub fn turn_into(
     skb: Skb,
-    work: &mut Work,
+    scratch: &mut Scratch,
     code: u8,
     records: Option<&RecordSet>,
 ) -> Result<(), Reason> {
-    let l3 = work.packet.l3;
-    answer::turn_round(skb, work)?;
-    let asked = &work.query.asked;
+    let l3 = scratch.packet.l3;
+    answer::turn_round(skb, scratch)?;
+    let asked = &scratch.query.asked;
     // Read again, so that zeros follow the name and add nothing to its sum.
-    work::clear(&mut work.query.echoed_name);
-    let name = bytemuck::must_cast_mut::<_, [u8; 256]>(&mut work.query.echoed_name);
-    skb.load_some(work.packet.l4 + HEADERS_LEN, name, asked.name_len)?;
+    scratch::clear(&mut scratch.query.echoed_name);
+    let name = bytemuck::must_cast_mut::<_, [u8; 256]>(&mut scratch.query.echoed_name);
+    skb.load_some(scratch.packet.l4 + HEADERS_LEN, name, asked.name_len)?;
 
     let records_len = records.map_or(0, |set| u32::from(set.len));
     let opt_len = u32::from(asked.udp_payload != 0) * OPT_LEN as u32;
     let len = HEADERS_LEN + asked.name_len + 4 + records_len + opt_len;
     let headers = bytemuck::must_cast_mut::<_, [u16; 10]>(
-        work.buffer
+        scratch
+            .buffer
             .words
             .first_chunk_mut::<5>()
             .ok_or(Reason::Malformed)?,
     );
     [headers[0], headers[1]] = [
-        work.target.source_port.to_be(),
-        work.target.destination_port.to_be(),
+        scratch.target.source_port.to_be(),
+        scratch.target.destination_port.to_be(),
     ];
     [headers[2], headers[3], headers[4]] = [(len as u16).to_be(), 0, asked.header[0]];
     headers[5] =
@@ -71,17 +72,17 @@ pub fn turn_into(
         .into_iter()
         .fold(Sum::default(), Sum::plus)
         .plus(after_name);
-    let sum = sum.plus(Sum::of::<64>(bytemuck::must_cast_ref(&work.query.echoed_name)).word());
+    let sum = sum.plus(Sum::of::<64>(bytemuck::must_cast_ref(&scratch.query.echoed_name)).word());
     // Zero would mean that there is no checksum.
-    headers[3] = match sum.plus_pseudo_header(&work.target, len).field() {
+    headers[3] = match sum.plus_pseudo_header(&scratch.target, len).field() {
         0 => u16::MAX,
         field => field,
     };
 
-    answer::reshape(skb, &mut work.buffer, &work.target, l3, len)?;
+    answer::reshape(skb, &mut scratch.buffer, &scratch.target, l3, len)?;
     let l4 = skb.len() - len;
-    skb.store_some(l4, work.buffer.bytes(), HEADERS_LEN)?;
-    let name = bytemuck::must_cast_ref::<_, [u8; 256]>(&work.query.echoed_name);
+    skb.store_some(l4, scratch.buffer.bytes(), HEADERS_LEN)?;
+    let name = bytemuck::must_cast_ref::<_, [u8; 256]>(&scratch.query.echoed_name);
     skb.store_some(l4 + HEADERS_LEN, name, asked.name_len)?;
     let tail_at = l4 + HEADERS_LEN + asked.name_len;
     skb.store_summed(tail_at, &asked.tail)?;

@@ -6,8 +6,8 @@ use byway_ebpf::dns::PORT;
 use crate::{
     maps::{DNS_SERVERS, SECOND, entry, now},
     packet::{Kind, tcp},
+    scratch::Scratch,
     skb::Skb,
-    work::Work,
 };
 
 // In the place of a name's hash.
@@ -21,7 +21,7 @@ fn is_noted(skb: Skb, name: u64, for_another: u64) -> bool {
 }
 
 #[inline(always)]
-fn note(skb: Skb, name: u64, lifetime: u64) {
+fn record(skb: Skb, name: u64, lifetime: u64) {
     let _ = DNS_SERVERS.insert([skb.ifindex().into(), name], now() + lifetime, 0);
 }
 
@@ -35,39 +35,40 @@ fn sighting(skb: Skb) -> u64 {
 
 #[inline(always)]
 pub fn was_just_seen(skb: Skb) -> bool {
-    Work::of_last_hook().is_some_and(|work| work.query.last_server == sighting(skb))
+    Scratch::of_last_hook().is_some_and(|scratch| scratch.query.last_server == sighting(skb))
 }
 
 /// For each packet from a pod. What its kernel sends from a closed port must not make it a server,
 /// or any neighbour could turn its routes by name off.
 #[inline(always)]
-pub fn note_answer(skb: Skb, work: &mut Work) {
-    let packet = &work.packet;
+pub fn note_answer(skb: Skb, scratch: &mut Scratch) {
+    let packet = &scratch.packet;
     let is_answer =
         packet.tuple.source_port == PORT && (packet.kind == Kind::Udp || packet.has_flag(tcp::SYN));
-    if is_answer && work.query.last_server != sighting(skb) {
+    if is_answer && scratch.query.last_server != sighting(skb) {
         if is_noted(skb, ALL_NAMES, 3500 * SECOND) {
-            work.query.last_server = sighting(skb);
+            scratch.query.last_server = sighting(skb);
         } else {
-            note(skb, ALL_NAMES, 3600 * SECOND);
+            record(skb, ALL_NAMES, 3600 * SECOND);
         }
     }
-    if packet.kind == Kind::IcmpError && work.quoted.tuple.destination_port == PORT {
-        note(skb, NOT_LISTENING, 10 * SECOND);
+    if packet.kind == Kind::IcmpError && scratch.quoted.tuple.destination_port == PORT {
+        record(skb, NOT_LISTENING, 10 * SECOND);
     }
 }
 
 /// For a query to a pod, which may forward it before it has ever answered one.
 #[inline(always)]
-pub fn note_query(skb: Skb, work: &mut Work) {
-    let is_known = work.query.last_server == sighting(skb) || is_noted(skb, ALL_NAMES, 5 * SECOND);
-    if !is_known && super::read(skb, work).is_ok() {
-        note(skb, work.query.hash, 5 * SECOND);
+pub fn note_query(skb: Skb, scratch: &mut Scratch) {
+    let is_known =
+        scratch.query.last_server == sighting(skb) || is_noted(skb, ALL_NAMES, 5 * SECOND);
+    if !is_known && super::read(skb, scratch).is_ok() {
+        record(skb, scratch.query.hash, 5 * SECOND);
     }
 }
 
 #[inline(always)]
-pub fn is_forwarding(skb: Skb, work: &Work) -> bool {
+pub fn is_forwarding(skb: Skb, scratch: &Scratch) -> bool {
     is_noted(skb, ALL_NAMES, 0)
-        || (is_noted(skb, work.query.hash, 0) && !is_noted(skb, NOT_LISTENING, 0))
+        || (is_noted(skb, scratch.query.hash, 0) && !is_noted(skb, NOT_LISTENING, 0))
 }

@@ -42,7 +42,7 @@ pub struct Exit {
 pub enum SecretSource {
     /// In the agent's namespace.
     Secret(String),
-    /// A file, or a folder with a file for each key.
+    /// A file, or a directory with a file for each key.
     File(String),
 }
 

@@ -17,7 +17,7 @@ use crate::problem::Place;
 pub struct LastGood {
     pub(super) cluster: Vec<ClusterRanges>,
     pub(super) exits: BTreeMap<String, Exit>,
-    /// The operator's.
+    /// The administrator's.
     #[serde(flatten)]
     pub(super) history: RouteHistory,
     /// By namespace. These routes lack all that the namespace and its delegation add at each load.

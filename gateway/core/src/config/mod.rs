@@ -2,7 +2,7 @@
 //!
 //! `yaml` parses text into a tree, `read` turns the tree into entries, sound or broken, `merge`
 //! decides what is in force, and `lint` warns about what is valid but probably not meant.
-//! `teams` then does the same for each team's namespace, within what the operator delegates.
+//! `teams` then does the same for each team's namespace, within what the administrator delegates.
 
 mod accepted;
 mod exit;
@@ -61,7 +61,7 @@ pub fn load(sources: &[Source], unreadable: &[(Origin, String)], last_good: &Las
     load_with_teams(sources, unreadable, &[], last_good)
 }
 
-/// As [`load`], with `team_sources`: the ConfigMaps of namespaces other than the operator's.
+/// As [`load`], with `team_sources`: the ConfigMaps of namespaces other than the administrator's.
 pub fn load_with_teams(
     sources: &[Source],
     unreadable: &[(Origin, String)],
@@ -95,7 +95,7 @@ pub fn load_with_services(
     .load_and_lint(last_good)
 }
 
-/// For one load after another. It parses only those of the operator's sources that have changed.
+/// For one load after another. It parses only those of the administrator's sources that have changed.
 #[derive(Default)]
 pub struct Loader {
     memory: Memory,
@@ -222,7 +222,7 @@ impl Input<'_> {
             configmaps: all
                 .filter_map(|source| source.origin.place().configmap)
                 .collect(),
-            operator_namespace: self.namespace.map(str::to_owned),
+            administrator_namespace: self.namespace.map(str::to_owned),
             ..Written::default()
         };
         memory.read(in_order(self.sources), &mut written, report);

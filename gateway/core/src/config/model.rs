@@ -40,7 +40,7 @@ pub struct Route {
     pub nodes: LabelSelector,
     #[serde(default)]
     pub mode: Mode,
-    /// `None`: it is the operator's.
+    /// `None`: it is the administrator's.
     #[serde(default)]
     pub team: Option<Team>,
     #[serde(default)]
@@ -74,7 +74,7 @@ pub enum Addressing {
     /// The name's own addresses, or those of `to`.
     #[default]
     Real,
-    /// A stand-in address for each name.
+    /// A virtual IP for each name.
     Virtual,
 }
 
@@ -90,7 +90,7 @@ pub enum Mode {
     Observe,
 }
 
-/// Whose a route is, if not the operator's.
+/// Whose a route is, if not the administrator's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Team {
     pub namespace: String,
@@ -202,7 +202,7 @@ impl Route {
         }
     }
 
-    /// Whether pods are told stand-in addresses for its names.
+    /// Whether pods are told virtual IPs for its names.
     pub fn is_virtual(&self) -> bool {
         self.address == Addressing::Virtual && self.mode == Mode::Enforce
     }
@@ -217,7 +217,7 @@ impl Route {
             count if count == self.exits().len() => Proxies::All,
             _ => Proxies::Some,
         };
-        // A proxy is given the name, which only a stand-in address leads back to.
+        // A proxy is given the name, which only a virtual IP leads back to.
         if self.proxies != Proxies::None {
             self.address = Addressing::Virtual;
         }

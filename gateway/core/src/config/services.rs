@@ -23,7 +23,7 @@ pub(super) const OWNER: &str = "Service";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Services {
-    /// Those of the operator's namespace.
+    /// Those of the administrator's namespace.
     pub own: Vec<Service>,
     pub teams: Vec<Service>,
     pub settings: ServiceSettings,

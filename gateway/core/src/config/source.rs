@@ -62,7 +62,7 @@ pub(super) fn source_of(place: &Place) -> Place {
     }
 }
 
-/// A set of keys, files and folders.
+/// A set of keys, files and directories.
 #[derive(Default)]
 pub(super) struct SourceSet {
     keys: BTreeSet<Place>,

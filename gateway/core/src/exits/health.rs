@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Exit, Server};
 
-const FIRST_PROBATION: Duration = Duration::from_secs(5);
-const LONGEST_PROBATION: Duration = Duration::from_secs(60);
+const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
+const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(60);
 /// An exit that fails again within this time of being trusted waits twice as long.
 const RELAPSE: Duration = Duration::from_secs(60);
 /// How long a new agent goes by what the last one was told.
@@ -18,17 +18,17 @@ const HEARSAY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Witness {
+pub enum HealthCheck {
     WireGuard,
     Tailscale,
     Proxy,
     Probe,
 }
 
-/// All that one witness has to say of one exit. It is stored and shown, so it holds no secret.
+/// All that one health check has to say of one exit. It is stored and shown, so it holds no secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Testimony {
+pub struct CheckResult {
     /// Why the exit cannot be used, and the fix. It completes "exit `name` is down: ".
     pub trouble: Option<String>,
     /// Each completes "exit `name`: ".
@@ -60,13 +60,15 @@ pub struct Health {
 #[serde(default)]
 struct Record {
     definition: Exit,
-    testimonies: BTreeMap<Witness, Testimony>,
+    #[serde(rename = "testimonies")]
+    results: BTreeMap<HealthCheck, CheckResult>,
     /// Those of the last agent, with the time at which each lapses.
     #[serde(skip)]
-    hearsay: BTreeMap<Witness, Duration>,
+    hearsay: BTreeMap<HealthCheck, Duration>,
     standing: Standing,
     why_down: Option<String>,
-    probation: Duration,
+    #[serde(rename = "probation")]
+    hold_down: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,7 +78,8 @@ enum Standing {
     NeverUp,
     Down,
     /// Until this time.
-    OnProbation(Duration),
+    #[serde(rename = "on_probation")]
+    HeldDown(Duration),
     /// Since this time, or from the start.
     Trusted(Option<Duration>),
 }
@@ -85,10 +88,10 @@ impl Health {
     /// For what the last agent stored. The clock starts anew at a boot.
     pub fn resume(mut self, now: Duration) -> Self {
         for record in self.exits.values_mut() {
-            let witnesses = record.testimonies.keys();
+            let witnesses = record.results.keys();
             record.hearsay = witnesses.map(|it| (*it, now + HEARSAY)).collect();
             match &mut record.standing {
-                Standing::OnProbation(until) => *until = (now + record.probation).min(*until),
+                Standing::HeldDown(until) => *until = (now + record.hold_down).min(*until),
                 Standing::Trusted(since) => *since = since.filter(|at| *at <= now),
                 Standing::NeverUp | Standing::Down => {}
             }
@@ -107,51 +110,57 @@ impl Health {
     }
 
     /// Returns whether more than facts changed. What is said of an earlier definition is ignored.
-    pub fn hear(&mut self, name: &str, about: &Exit, witness: Witness, said: Testimony) -> bool {
+    pub fn hear(
+        &mut self,
+        name: &str,
+        about: &Exit,
+        check: HealthCheck,
+        said: CheckResult,
+    ) -> bool {
         let record = self.exits.get_mut(name);
         let Some(record) = record.filter(|record| record.definition.is_same_way(about)) else {
             return false;
         };
-        record.hearsay.remove(&witness);
-        let before = record.testimonies.insert(witness, said.clone());
+        record.hearsay.remove(&check);
+        let before = record.results.insert(check, said.clone());
         let facts = said.facts.clone();
-        said != Testimony {
+        said != CheckResult {
             facts,
             ..before.unwrap_or_default()
         }
     }
 
-    /// Notes whether the exit can carry traffic, and returns whether it is on probation: used only
+    /// Notes whether the exit can carry traffic, and returns whether it is held down: used only
     /// by routes that have no trusted exit.
     pub(super) fn judge(&mut self, name: &str, trouble: Option<&String>, now: Duration) -> bool {
         let record = self.exits.entry(name.to_owned()).or_default();
         record.why_down = trouble.cloned();
         record.standing = match (record.standing, trouble.is_none()) {
             (Standing::NeverUp, true) => Standing::Trusted(None),
-            (Standing::Down, true) => Standing::OnProbation(now + record.probation),
-            (Standing::OnProbation(_), false) => Standing::Down,
+            (Standing::Down, true) => Standing::HeldDown(now + record.hold_down),
+            (Standing::HeldDown(_), false) => Standing::Down,
             (Standing::Trusted(since), false) => {
-                record.probation = match since {
-                    Some(at) if now < at + RELAPSE => LONGEST_PROBATION.min(record.probation * 2),
-                    _ => FIRST_PROBATION,
+                record.hold_down = match since {
+                    Some(at) if now < at + RELAPSE => LONGEST_HOLD_DOWN.min(record.hold_down * 2),
+                    _ => FIRST_HOLD_DOWN,
                 };
                 Standing::Down
             }
             (standing, _) => standing,
         };
-        matches!(record.standing, Standing::OnProbation(_))
+        matches!(record.standing, Standing::HeldDown(_))
     }
 
-    /// Ends probations, and drops the last agent's testimonies that no witness has renewed. Returns
+    /// Ends probations, and drops the last agent's testimonies that no health check has renewed. Returns
     /// whether there were any of either.
     pub fn lapse(&mut self, now: Duration) -> bool {
         let mut has_changed = false;
         for record in self.exits.values_mut() {
-            if matches!(record.standing, Standing::OnProbation(until) if until <= now) {
+            if matches!(record.standing, Standing::HeldDown(until) if until <= now) {
                 (record.standing, has_changed) = (Standing::Trusted(Some(now)), true);
             }
-            for (witness, _) in record.hearsay.extract_if(.., |_, until| *until <= now) {
-                has_changed |= record.testimonies.remove(&witness).is_some();
+            for (check, _) in record.hearsay.extract_if(.., |_, until| *until <= now) {
+                has_changed |= record.results.remove(&check).is_some();
             }
         }
         has_changed
@@ -159,7 +168,7 @@ impl Health {
 
     /// The names that exits themselves dial.
     pub fn hosts(&self) -> BTreeSet<String> {
-        let testimonies = self.exits.values().flat_map(|it| it.testimonies.values());
+        let results = self.exits.values().flat_map(|it| it.results.values());
         let proxies =
             self.exits
                 .values()
@@ -167,7 +176,7 @@ impl Health {
                     Server::Name(name) => Some(name),
                     Server::Address(_) => None,
                 });
-        testimonies
+        results
             .flat_map(|it| &it.hosts)
             .chain(proxies)
             .cloned()
@@ -175,27 +184,27 @@ impl Health {
     }
 
     /// The tunnel's own word comes before a probe's.
-    pub fn testimonies(&self, name: &str) -> impl Iterator<Item = &Testimony> {
+    pub fn results(&self, name: &str) -> impl Iterator<Item = &CheckResult> {
         let record = self.exits.get(name).into_iter();
-        record.flat_map(|record| record.testimonies.values())
+        record.flat_map(|record| record.results.values())
     }
 
     pub(super) fn trouble(&self, name: &str) -> Option<&str> {
-        self.testimonies(name).find_map(|it| it.trouble.as_deref())
+        self.results(name).find_map(|it| it.trouble.as_deref())
     }
 
     pub(super) fn tunnel_trouble(&self, name: &str) -> Option<&str> {
-        let mut tunnels = self.exits.get(name)?.testimonies.range(..Witness::Probe);
+        let mut tunnels = self.exits.get(name)?.results.range(..HealthCheck::Probe);
         tunnels.find_map(|(_, it)| it.trouble.as_deref())
     }
 
-    /// As last judged, whether by its device or by a witness.
+    /// As last judged, whether by its device or by a health check.
     pub fn why_down(&self, name: &str) -> Option<&str> {
         self.exits.get(name)?.why_down.as_deref()
     }
 
     pub fn facts(&self, name: &str) -> Facts {
-        let mut all = self.testimonies(name).map(|it| &it.facts);
+        let mut all = self.results(name).map(|it| &it.facts);
         let known = all.find(|facts| **facts != Facts::default());
         known.cloned().unwrap_or_default()
     }

@@ -2,7 +2,7 @@
 
 pub mod cgnat;
 mod health;
-mod pulse;
+mod schedule;
 mod tailscale;
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
@@ -16,8 +16,8 @@ use byway_ebpf::{
 use ipnet::IpNet;
 
 pub use self::{
-    health::{Facts, Health, Testimony, Witness},
-    pulse::{PATIENCE, Pulse},
+    health::{CheckResult, Facts, Health, HealthCheck},
+    schedule::{PATIENCE, ProbeSchedule},
     tailscale::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus},
 };
 use crate::{
@@ -93,7 +93,7 @@ impl Exits {
                 let problem = Problem::warning(exit.place.clone(), message);
                 exits.problems.push(problem)
             };
-            for warning in health.testimonies(name).flat_map(|it| &it.warnings) {
+            for warning in health.results(name).flat_map(|it| &it.warnings) {
                 warn(format!("exit `{name}`: {warning}"));
             }
             // A tunnel knows best why its device is unfit, and an unfit device fails any probe.
@@ -105,12 +105,12 @@ impl Exits {
                 Some(trouble) => Err(trouble.to_owned()),
                 None => Ok(link),
             });
-            let is_on_probation = health.judge(name, device.as_ref().err(), around.now);
+            let is_held_down = health.judge(name, device.as_ref().err(), around.now);
             match device {
                 Ok(link) if exit.proxy.is_some() => {
-                    exits.add_proxy(name, link, around, is_on_probation)
+                    exits.add_proxy(name, link, around, is_held_down)
                 }
-                Ok(link) => exits.add(name, link, around.network, is_on_probation),
+                Ok(link) => exits.add(name, link, around.network, is_held_down),
                 Err(trouble) => warn(format!("exit `{name}` is down: {trouble}")),
             }
         }
@@ -122,7 +122,7 @@ impl Exits {
         name: &str,
         link: &Link,
         around: &Surroundings<'_>,
-        is_on_probation: bool,
+        is_held_down: bool,
     ) {
         for family in [family::V4, family::V6] {
             let listener = relay::address(family, relay::host::RELAY);
@@ -135,7 +135,7 @@ impl Exits {
                     address: listener,
                     ifindex: link.index,
                     delivery: delivery::RELAY,
-                    is_on_probation: is_on_probation.into(),
+                    is_held_down: is_held_down.into(),
                     relay_port: around.relay_port.unwrap_or_default(),
                 };
                 self.up.insert(exit_key(name, family), exit);
@@ -143,7 +143,7 @@ impl Exits {
         }
     }
 
-    fn add(&mut self, name: &str, link: &Link, network: &Network, is_on_probation: bool) {
+    fn add(&mut self, name: &str, link: &Link, network: &Network, is_held_down: bool) {
         let is_ethernet = link.framing == Framing::Ethernet;
         let delivery = if is_ethernet {
             delivery::ETHERNET
@@ -158,7 +158,7 @@ impl Exits {
                 address: address.into(),
                 ifindex: link.index,
                 delivery,
-                is_on_probation: is_on_probation.into(),
+                is_held_down: is_held_down.into(),
                 relay_port: 0,
             });
         }
@@ -184,15 +184,15 @@ impl Exits {
 
     /// The one of `names` that the kernel gives new connections to, in either family.
     pub fn serving<'a>(&self, names: &'a [String]) -> Option<&'a String> {
-        let probation = |name: &String| {
+        let hold_down = |name: &String| {
             let in_family = |family| self.up.get(&exit_key(name, family));
             let exit = in_family(family::V4).or(in_family(family::V6));
-            exit.map(|exit| exit.is_on_probation)
+            exit.map(|exit| exit.is_held_down)
         };
         let up = names
             .iter()
-            .filter_map(|name| Some((probation(name)?, name)));
-        up.min_by_key(|(probation, _)| *probation)
+            .filter_map(|name| Some((hold_down(name)?, name)));
+        up.min_by_key(|(hold_down, _)| *hold_down)
             .map(|(_, name)| name)
     }
 

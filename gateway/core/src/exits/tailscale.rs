@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Facts, Testimony};
+use super::{CheckResult, Facts};
 use crate::network::{Link, Network, is_link_local};
 
 pub const TAILSCALE_DEVICE: &str = "tailscale0";
@@ -56,7 +56,7 @@ impl TailscaleStatus {
 
     /// A tailscaled that is starting, or cannot reach its coordination server, is no trouble: its
     /// device tells whether the tunnel is there.
-    pub fn testimony(&self, unix_now: i64) -> Testimony {
+    pub fn result(&self, unix_now: i64) -> CheckResult {
         let left = (self.key_expires_at).map(|at| at.saturating_sub(unix_now));
         let trouble = match self.state.as_str() {
             _ if left.is_some_and(|left| left <= 0) => Some(format!(
@@ -81,7 +81,7 @@ impl TailscaleStatus {
             )
         });
         let login = STATES.into_iter().find(|known| *known == self.state);
-        Testimony {
+        CheckResult {
             trouble,
             warnings: Vec::from_iter(warning),
             facts: Facts {
@@ -89,7 +89,7 @@ impl TailscaleStatus {
                 key_expires_at: self.key_expires_at,
                 ..Facts::default()
             },
-            ..Testimony::default()
+            ..CheckResult::default()
         }
     }
 }

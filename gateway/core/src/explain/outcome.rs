@@ -53,9 +53,7 @@ pub struct Outcome {
 
 /// The first that is up and trusted, else the first that is up.
 pub fn best_exit<T>(exits: impl IntoIterator<Item = (T, Exit)>) -> Option<(T, Exit)> {
-    exits
-        .into_iter()
-        .min_by_key(|(_, exit)| exit.is_on_probation)
+    exits.into_iter().min_by_key(|(_, exit)| exit.is_held_down)
 }
 
 impl Outcome {
@@ -69,14 +67,14 @@ impl Outcome {
         let cause = match rule.action {
             action::DIRECT if rule.route != 0 => Cause::DirectRoute,
             action::DIRECT => nearest_miss(losers),
-            action::CARRY if has_exit => Cause::Routed,
-            action::CARRY => Cause::ExitDown,
+            action::FORWARD if has_exit => Cause::Routed,
+            action::FORWARD => Cause::ExitDown,
             action::HOLD => Cause::UnidentifiedPod,
             action::REFUSE_NO_TARGET => Cause::NoTarget,
             action::REFUSE_NOT_ALLOWED => Cause::NotAllowed,
             _ => Cause::BrokenRoute,
         };
-        let has_nowhere_to_go = rule.is_stand_in != 0 && rule.true_address.is_unset();
+        let has_nowhere_to_go = rule.is_virtual_ip != 0 && rule.true_address.is_unset();
         let goes_direct = rule.action == action::DIRECT || rule.direct_on_failure != 0;
         let verdict = match cause {
             Cause::Routed => Verdict::Carried,

@@ -103,7 +103,7 @@ fn why_outranked(loser: &Entry<'_>, winner: &Entry<'_>) -> &'static str {
     use Destination::{Cidr, Name, Wildcard};
     match (winner.matched, loser.matched) {
         _ if winner.route.team.is_none() && loser.route.team.is_some() => {
-            "the operator's route beats a team's"
+            "the administrator's route beats a team's"
         }
         (Name(_) | Wildcard(_), Cidr(_)) => "a name beats a CIDR",
         (Name(_), Wildcard(_)) => "an exact name beats a wildcard",

@@ -1,10 +1,10 @@
 //! Which node gets a Tailscale auth key, and which device is deleted.
 //!
 //! [`decide`] gives a node's next [`Plan`], whose [`Step`]s run in order until one fails. All progress is
-//! in the [`Ledger`], so a plan may stop anywhere, and several controllers may run at once.
+//! in the [`History`], so a plan may stop anywhere, and several controllers may run at once.
 //! Times are since the Unix epoch.
 
-mod ledger;
+mod history;
 pub mod pace;
 mod plan;
 mod proof;
@@ -12,7 +12,7 @@ mod proof;
 use std::{fmt, time::Duration};
 
 pub use self::{
-    ledger::{Edit, Grant, Ledger, Record},
+    history::{Edit, Grant, History, Record},
     plan::{Cause, Plan, Step},
     proof::{Device, DeviceId, Doubt, Sighting},
 };
@@ -32,7 +32,7 @@ impl Rules {
     }
 
     /// The least time between two look-ups that a node can cause.
-    fn glance(&self) -> Duration {
+    fn prefilter(&self) -> Duration {
         self.interval / 6
     }
 
@@ -84,7 +84,7 @@ pub struct State {
 pub struct Node {
     pub name: String,
     pub presence: Presence,
-    /// What the node is given, read together with the ledger.
+    /// What the node is given, read together with the history.
     pub key: Option<AuthKey>,
     pub state: State,
 }
@@ -98,14 +98,14 @@ impl Node {
 /// `seen` is this controller's last look-up for the node.
 pub fn decide(
     rules: &Rules,
-    ledger: &Ledger,
+    history: &History,
     node: &Node,
     seen: Option<&Sighting>,
     now: Duration,
 ) -> Option<Plan> {
-    let record = ledger.record(&node.name);
+    let record = history.record(&node.name);
     let is_deleted = node.presence == Presence::Deleted;
-    let cause = need(record, node, now).filter(|it| ledger.allows(rules, &node.name, *it, now));
+    let cause = need(record, node, now).filter(|it| history.allows(rules, &node.name, *it, now));
     let issue = |record: &Record, cause| Plan::Issue {
         cause,
         revoke: record.live_key(now),
@@ -125,10 +125,10 @@ pub fn decide(
         let Some(seen) = seen else { return look_up() };
         let age = now.abs_diff(seen.at);
         if seen.id != *id {
-            return look_up().filter(|_| age >= rules.glance());
+            return look_up().filter(|_| age >= rules.prefilter());
         }
         if let Some(device) = seen.device.as_ref().filter(|_| !is_bound)
-            && let Ok(grant) = ledger.vouch(&node.name, device)
+            && let Ok(grant) = history.vouch(&node.name, device)
         {
             return Some(Plan::Bind {
                 device: id.clone(),
@@ -148,7 +148,7 @@ pub fn decide(
             if seen.at.abs_diff(since) >= rules.marker_patience() {
                 return Some(Plan::WithdrawMarker);
             }
-            return look_up().filter(|_| age >= rules.glance());
+            return look_up().filter(|_| age >= rules.prefilter());
         }
     }
 

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Ledger, Node, Rules};
+use super::{Grant, History, Node, Rules};
 
 const MAX_ID_LENGTH: usize = 64;
 const MAX_LABEL_LENGTH: usize = 63;
@@ -102,7 +102,7 @@ impl fmt::Display for Doubt {
     }
 }
 
-impl Ledger {
+impl History {
     /// Why the device is not taken for the node's. `None` also once it has been.
     pub fn doubt(&self, node: &str, device: &Device) -> Option<Doubt> {
         let is_bound = self.record(node)?.device.as_ref() == Some(&device.id);

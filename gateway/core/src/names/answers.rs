@@ -120,7 +120,7 @@ impl Directory<'_> {
             Reply::NoSuchName | Reply::Failure => Vec::new(),
         };
         let mut addresses = self.leases.of(name).to_vec();
-        addresses.retain(|address| self.may_carry(route, family::of(*address)));
+        addresses.retain(|address| self.may_forward(route, family::of(*address)));
         if addresses.is_empty() {
             return Reply::Failure;
         }
@@ -163,33 +163,33 @@ impl Directory<'_> {
             return reply;
         };
         told.addresses
-            .retain(|address| self.may_carry(route, family::of(*address)));
+            .retain(|address| self.may_forward(route, family::of(*address)));
         for family in [family::V4, family::V6] {
-            told.has_failed[usize::from(family)] &= self.may_carry(route, family);
+            told.has_failed[usize::from(family)] &= self.may_forward(route, family);
         }
         if route.address == Addressing::Virtual {
-            let has_target = |stand_in: &&IpAddr| {
+            let has_target = |virtual_ip: &&IpAddr| {
                 told.addresses
                     .iter()
-                    .any(|target| target.is_ipv4() == stand_in.is_ipv4())
+                    .any(|target| target.is_ipv4() == virtual_ip.is_ipv4())
             };
-            let stand_ins: Vec<IpAddr> = self
+            let virtual_ips: Vec<IpAddr> = self
                 .leases
                 .of(name)
                 .iter()
                 .filter(has_target)
                 .copied()
                 .collect();
-            if stand_ins.is_empty() && !told.addresses.is_empty() {
+            if virtual_ips.is_empty() && !told.addresses.is_empty() {
                 return Reply::Failure;
             }
-            told.addresses = stand_ins;
+            told.addresses = virtual_ips;
         }
         reply
     }
 
     /// With every exit down nothing is held back, since a refused connection says more than no address.
-    fn may_carry(&self, route: &Route, wanted: u8) -> bool {
+    fn may_forward(&self, route: &Route, wanted: u8) -> bool {
         let Via::Exits(exits) = &route.via else {
             return true;
         };

@@ -83,8 +83,8 @@ impl<'a> NameIndex<'a> {
         )
     }
 
-    /// Whether some route of the operator's answers from `key`, as a wildcard may for a team's name.
-    pub fn serves_operator(&self, key: &str) -> bool {
+    /// Whether some route of the administrator's answers from `key`, as a wildcard may for a team's name.
+    pub fn serves_administrator(&self, key: &str) -> bool {
         let name = split_key(key).0;
         let viewers = self.viewers(name);
         viewers

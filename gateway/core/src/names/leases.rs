@@ -1,4 +1,4 @@
-//! Stand-in addresses: one for each name and family.
+//! Virtual IPs: one for each name and family.
 
 use std::{
     collections::BTreeMap,
@@ -35,7 +35,8 @@ pub struct Leases {
 #[serde(rename_all = "lowercase")]
 pub enum Holder {
     #[default]
-    Operator,
+    #[serde(rename = "operator")]
+    Administrator,
     Team(String),
     /// By generation.
     Pod(u32),
@@ -45,7 +46,7 @@ impl Holder {
     /// In addresses, of which a name has one in each family.
     fn limit(&self) -> usize {
         match self {
-            Self::Operator => usize::MAX,
+            Self::Administrator => usize::MAX,
             Self::Team(_) => 2 * 256,
             Self::Pod(_) => 2 * 8192,
         }
@@ -62,7 +63,7 @@ struct Lease {
 }
 
 impl Leases {
-    /// Completes what was read from the state folder.
+    /// Completes what was read from the state directory.
     pub fn resume(mut self, pools: &[IpNet]) -> Self {
         self.pools = pools.to_vec();
         self.by_name.clear();
@@ -87,14 +88,16 @@ impl Leases {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
     }
 
-    /// A resolver that gives a stand-in has heard it from byway, so its answer says nothing.
+    /// A resolver that gives a virtual IP has heard it from byway, so its answer says nothing.
     pub fn refuse_echo(&self, records: Records) -> Result<Records, String> {
         match records
             .addresses
             .iter()
             .find(|address| self.by_address.contains_key(address))
         {
-            Some(address) => Err(format!("it gave {address}, which is byway's own stand-in")),
+            Some(address) => Err(format!(
+                "it gave {address}, which is byway's own virtual IP"
+            )),
             None => Ok(records),
         }
     }

@@ -111,7 +111,7 @@ pub enum Demand {
 }
 
 impl Names {
-    /// Completes what was read from the state folder.
+    /// Completes what was read from the state directory.
     pub fn resume(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self.count_learned();

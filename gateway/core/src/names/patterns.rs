@@ -131,7 +131,7 @@ impl NameIndex<'_> {
             .map(|route| self.routes[route])
             .filter(|route| route.mode == Mode::Enforce)
         {
-            // One answer serves all ports. A stand-in can lead to any route, and a true address cannot.
+            // One answer serves all ports. A virtual IP can lead to any route, and a true address cannot.
             let yields = |earlier: &&Route| {
                 !earlier.ports.is_empty()
                     && (earlier.via == Via::Direct
@@ -158,7 +158,7 @@ impl NameIndex<'_> {
         let rule = views(self, &learners, name)
             .iter()
             .find_map(|view| rule_of(view, Audience::Known(sender)))?;
-        (rule.action == action::CARRY).then_some(rule.route)
+        (rule.action == action::FORWARD).then_some(rule.route)
     }
 }
 
@@ -166,7 +166,7 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
     // Such a view is a convenience: with no agent, the query passes.
     let plain = Rule {
         route: PLAIN_VIEW,
-        action: action::CARRY,
+        action: action::FORWARD,
         direct_on_failure: 1,
         ..Rule::default()
     };
@@ -175,7 +175,7 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
         Via::Direct => plain,
         Via::Exits(_) => Rule {
             route: id_of(&route.id),
-            action: action::CARRY,
+            action: action::FORWARD,
             resolves_in_exit: route.resolver.is_some().into(),
             ..Rule::default()
         },

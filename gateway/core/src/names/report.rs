@@ -8,8 +8,8 @@ use crate::{
 };
 
 impl Names {
-    /// A name of the operator's of which nothing is known yet, not even a failure. Teams' names
-    /// never count, or a team could hold up the operator's edits.
+    /// A name of the administrator's of which nothing is known yet, not even a failure. Teams' names
+    /// never count, or a team could hold up the administrator's edits.
     pub fn unsettled(&self, routes: &[Route]) -> Option<String> {
         let mut keys = routes
             .iter()
@@ -23,13 +23,13 @@ impl Names {
         Some(split_key(&key).0.to_owned())
     }
 
-    /// Whether a resolver has failed for a name of the operator's that has no address.
+    /// Whether a resolver has failed for a name of the administrator's that has no address.
     pub fn has_unresolved_name(&self) -> bool {
-        let mut operators = self
+        let mut administrators = self
             .entries
             .values()
             .filter(|entry| entry.learned.is_none() && !entry.is_only_teams);
-        operators.any(|entry| entry.failure.is_some() && entry.current.is_empty())
+        administrators.any(|entry| entry.failure.is_some() && entry.current.is_empty())
     }
 
     pub fn problems(&self, routes: &[Route]) -> Vec<Problem> {

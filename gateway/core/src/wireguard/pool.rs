@@ -130,7 +130,7 @@ fn place_of(source: &SecretSource, file: &str) -> String {
     match source {
         SecretSource::Secret(_) => format!("{file} in {source}"),
         SecretSource::File(path) if Path::new(path).ends_with(file) => path.clone(),
-        SecretSource::File(folder) => Path::new(folder).join(file).display().to_string(),
+        SecretSource::File(directory) => Path::new(directory).join(file).display().to_string(),
     }
 }
 

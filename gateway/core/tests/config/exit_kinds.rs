@@ -66,7 +66,7 @@ fn a_proxy_s_url_is_read() {
 }
 
 #[test]
-fn a_relative_path_starts_at_the_file_s_folder() {
+fn a_relative_path_starts_at_the_file_s_directory() {
     let loaded = fresh(&[file(
         "/etc/byway/f.yaml",
         "exits: {x: {wireguard: {file: keys/wg0.conf}}}",
@@ -256,7 +256,7 @@ fn what_has_no_effect_gets_a_warning() {
 }
 
 #[test]
-fn a_team_s_door_needs_the_operator() {
+fn a_team_s_door_needs_the_administrator() {
     let load = |grant: bool, route: &str, last_good: &LastGood| {
         let delegated = "delegateTo: a, allow: 100.64.0.0/24";
         let text = format!(

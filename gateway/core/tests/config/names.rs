@@ -218,9 +218,13 @@ fn sound_routes_get_none() {
 }
 
 #[test]
-fn the_operator_s_wildcard_beats_a_team_s_name_unless_it_excepts_it() {
-    let problems = |operator: &str| {
-        let own = [key("c", "k", &format!("{EXITS}{}", routes(&[operator])))];
+fn the_administrator_s_wildcard_beats_a_team_s_name_unless_it_excepts_it() {
+    let problems = |administrator: &str| {
+        let own = [key(
+            "c",
+            "k",
+            &format!("{EXITS}{}", routes(&[administrator])),
+        )];
         let team = [key_in(
             "a",
             "c",
@@ -232,7 +236,7 @@ fn the_operator_s_wildcard_beats_a_team_s_name_unless_it_excepts_it() {
     };
     let beaten = problems("match: '*.example', except: c.example, via: t");
     assert!(
-        beaten.contains("always goes to the operator's route"),
+        beaten.contains("always goes to the administrator's route"),
         "{beaten}"
     );
     assert_eq!(

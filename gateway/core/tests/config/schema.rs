@@ -84,7 +84,7 @@ fn both_accept_and_refuse_the_same() {
     let field = |field| routes(&[&format!("match: a.example, via: t, {field}")]);
     let exit = |fields| format!("exits: {{x: {{{fields}}}}}");
     let matching = |value| routes(&[&format!("match: {value}, via: t")]);
-    // Each mistake beside its mended form.
+    // Each mistake beside its fixed form.
     let pairs = [
         ["route: []", "routes: []"].map(str::to_owned),
         ["cluster: pods", "cluster: 10.0.0.0/8"].map(str::to_owned),

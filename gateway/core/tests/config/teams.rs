@@ -15,9 +15,9 @@ const EXITS: &str = "exits:
 ";
 
 /// Loads `text` as the ConfigMap `a/c`.
-fn edit(before: &LastGood, operator: &str, text: &str) -> Loaded {
+fn edit(before: &LastGood, administrator: &str, text: &str) -> Loaded {
     let team = [key_in("a", "c", "k", text)];
-    load_with_teams(&[key("main", "k", operator)], &[], &team, before)
+    load_with_teams(&[key("main", "k", administrator)], &[], &team, before)
 }
 
 fn team(items: &[&str]) -> Loaded {
@@ -116,8 +116,14 @@ fn exits_and_cluster_are_refused_and_spare_the_routes() {
     let text =
         "cluster: 192.0.2.0/24\nexits: {t: {interface: eth0}}\nroutes: {match: x.example, via: t}";
     let loaded = edit(&LastGood::default(), EXITS, text);
-    assert_error(&loaded, "line 1: only byway's operator can set `cluster`");
-    assert_error(&loaded, "line 2: only byway's operator can set `exits`");
+    assert_error(
+        &loaded,
+        "line 1: only byway's administrator can set `cluster`",
+    );
+    assert_error(
+        &loaded,
+        "line 2: only byway's administrator can set `exits`",
+    );
     assert_eq!(standings(&loaded), [("a/c/x.example", Current)]);
 }
 
@@ -152,7 +158,7 @@ fn a_last_good_route_is_held_against_today_s_delegation() {
         serde_json::to_string(&edit(&LastGood::default(), EXITS, &good).last_good).unwrap();
     let before: LastGood = serde_json::from_str(&stored).unwrap();
     for text in [good.as_str(), "routes: ["] {
-        let after = |operator: &str| edit(&before, operator, text).config.routes;
+        let after = |administrator: &str| edit(&before, administrator, text).config.routes;
 
         let without_t = &after(&EXITS.replace("[a, b]", "b"))[0];
         assert_eq!(
@@ -182,7 +188,7 @@ fn a_last_good_route_is_held_against_today_s_delegation() {
 }
 
 #[test]
-fn an_exit_that_is_kept_for_the_operator_s_route_is_not_kept_for_teams() {
+fn an_exit_that_is_kept_for_the_administrator_s_route_is_not_kept_for_teams() {
     let (own, text) = (
         routes(&["match: y.example, via: t"]),
         routes(&["match: x.example, via: t"]),
@@ -245,10 +251,10 @@ fn a_namespace_over_its_quota_keeps_what_it_had() {
 #[test]
 fn many_namespaces_share_the_total_equally() {
     let others: Vec<_> = (0..2047).map(|n| format!("n{n}")).collect();
-    let operator = EXITS.replace("[a, b]", &format!("[{}]", others.join(",")));
+    let administrator = EXITS.replace("[a, b]", &format!("[{}]", others.join(",")));
     let items = [1, 2, 3].map(|n| format!("match: 192.0.2.{n}, via: u"));
     let items = items.each_ref().map(String::as_str);
-    let load = |items| edit(&LastGood::default(), &operator, &routes(items));
+    let load = |items| edit(&LastGood::default(), &administrator, &routes(items));
     assert_eq!(load(&items[..2]).problems, []);
     assert_error(
         &load(&items),
@@ -276,7 +282,7 @@ fn broken_edits_cannot_pile_up_last_good_routes() {
 }
 
 #[test]
-fn a_route_that_the_operator_s_always_beats_gets_the_warning() {
+fn a_route_that_the_administrator_s_always_beats_gets_the_warning() {
     for (own, is_beaten) in [
         ("match: 192.0.0.0/16", true),
         ("match: 192.0.2.7, from: {namespaces: [a, b]}", true),
@@ -286,10 +292,10 @@ fn a_route_that_the_operator_s_always_beats_gets_the_warning() {
         ("match: 192.0.2.7, mode: observe", false),
         ("match: 192.0.2.7, nodes: pool=ci", false),
     ] {
-        let operator = EXITS.to_owned() + &routes(&[&format!("name: o, via: vault, {own}")]);
+        let administrator = EXITS.to_owned() + &routes(&[&format!("name: o, via: vault, {own}")]);
         let loaded = edit(
             &LastGood::default(),
-            &operator,
+            &administrator,
             &routes(&["name: r, match: 192.0.2.7, via: t"]),
         );
         let warnings = messages(&loaded, Severity::Warning);
@@ -299,14 +305,14 @@ fn a_route_that_the_operator_s_always_beats_gets_the_warning() {
             "{own}: {warnings:?}"
         );
         let part =
-            "`a/c/r` can never win: `192.0.2.7` always goes to the operator's route `main/o`";
+            "`a/c/r` can never win: `192.0.2.7` always goes to the administrator's route `main/o`";
         assert!(warnings.iter().all(|warning| warning.contains(part)));
     }
 }
 
 #[test]
-fn the_operator_keeps_an_id_that_a_team_s_route_would_have() {
-    let operator = key(
+fn the_administrator_keeps_an_id_that_a_team_s_route_would_have() {
+    let administrator = key(
         "a",
         "k",
         &(EXITS.to_owned() + &routes(&["name: c/r, match: y.example, via: t"])),
@@ -317,7 +323,7 @@ fn the_operator_keeps_an_id_that_a_team_s_route_would_have() {
         "k",
         &routes(&["name: r, match: x.example, via: t"]),
     );
-    let loaded = load_with_teams(&[operator], &[], &[team], &LastGood::default());
+    let loaded = load_with_teams(&[administrator], &[], &[team], &LastGood::default());
     assert_eq!(
         standings(&loaded),
         [("a/c/r", Current), ("a/c/r#team", Current)]

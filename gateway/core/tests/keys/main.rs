@@ -99,9 +99,9 @@ fn a_marker_for_another_key_or_for_none_changes_nothing() {
 fn a_node_that_lost_its_entry_keeps_its_device_until_it_reports_having_no_key() {
     for marker in ["", "no-authkey"] {
         let mut world = logged_in(&["a"]);
-        world.ledger.keys.clear();
+        world.history.keys.clear();
         world.settle();
-        assert_eq!(world.ledger.keys["a"].expose(), "");
+        assert_eq!(world.history.keys["a"].expose(), "");
         assert_eq!((world.keys.len(), world.devices.len()), (1, 1));
         world.fail("a");
         world.state("a").marker = Some(AuthKey::new(marker));
@@ -145,7 +145,7 @@ fn a_device_that_shows_up_after_its_key_was_replaced_is_bound_and_the_spare_key_
 #[test]
 fn a_connected_device_is_kept_and_its_marker_withdrawn() {
     let mut world = logged_in(&["a"]);
-    world.state("a").marker = world.ledger.keys.get("a").cloned();
+    world.state("a").marker = world.history.keys.get("a").cloned();
     world.run_for(INTERVAL * 4, |_| {});
     assert!(world.state("a").marker.is_some());
     world.settle();
@@ -197,12 +197,12 @@ fn the_stored_format_is_read() {
         key: None,
         state: State::default(),
     };
-    let (rules, ledger) = (World::new(&[]).rules, serde_json::from_str(stored).unwrap());
+    let (rules, history) = (World::new(&[]).rules, serde_json::from_str(stored).unwrap());
     let removal = Plan::Remove {
         revoke: Some("k1".to_owned()),
         delete: "n1".to_owned().try_into().ok(),
     };
-    assert_eq!(decide(&rules, &ledger, &node, None, SECOND), Some(removal));
+    assert_eq!(decide(&rules, &history, &node, None, SECOND), Some(removal));
 }
 
 #[test]

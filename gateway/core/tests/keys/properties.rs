@@ -63,7 +63,7 @@ fn play(world: &mut World, name: &str, event: Event) {
         Event::Boot => world.boot(name),
         Event::Fail => world.fail(name),
         Event::Become(presence) => world.set_presence(name, presence),
-        Event::LoseKey => drop(world.ledger.keys.remove(name)),
+        Event::LoseKey => drop(world.history.keys.remove(name)),
         Event::Lie(which) => {
             let any = world.devices.keys().cycle().nth(which).cloned();
             world.state(name).device = any;
@@ -123,8 +123,8 @@ proptest! {
                     prop_assert!(state.device.is_some() && state.device == world.own_device(name));
                 }
                 Presence::Deleted => {
-                    prop_assert!(world.ledger.record(name).is_none());
-                    prop_assert!(!world.ledger.keys.contains_key(name));
+                    prop_assert!(world.history.record(name).is_none());
+                    prop_assert!(!world.history.keys.contains_key(name));
                 }
                 Presence::WithoutTailscaled => {}
             }

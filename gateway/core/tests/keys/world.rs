@@ -26,7 +26,7 @@ pub struct Controller {
 
 struct Turn {
     node: Node,
-    ledger: Ledger,
+    history: History,
     plan: Plan,
     steps: VecDeque<Step>,
 }
@@ -34,7 +34,7 @@ struct Turn {
 pub struct World {
     pub now: Duration,
     pub rules: Rules,
-    pub ledger: Ledger,
+    pub history: History,
     pub nodes: BTreeMap<String, (Presence, State)>,
     /// A key's id is its index.
     pub keys: Vec<Key>,
@@ -62,7 +62,7 @@ impl World {
                 key_lifetime: LIFETIME,
                 tags: vec!["tag:k8s".to_owned()],
             },
-            ledger: Ledger::default(),
+            history: History::default(),
             nodes: names.iter().map(running).collect(),
             keys: Vec::new(),
             devices: BTreeMap::new(),
@@ -104,7 +104,7 @@ impl World {
 
     /// Uses the node's key, if that works.
     pub fn register(&mut self, name: &str) -> Option<DeviceId> {
-        let index: usize = self.ledger.keys.get(name)?.expose().parse().ok()?;
+        let index: usize = self.history.keys.get(name)?.expose().parse().ok()?;
         let key = &mut self.keys[index];
         if !std::mem::take(&mut key.is_usable) || self.now.as_secs() > key.grant.expires {
             return None;
@@ -117,8 +117,8 @@ impl World {
     /// As containerboot starts.
     pub fn boot(&mut self, name: &str) {
         let own = self.own_device(name);
-        let is_waiting = self.state(name).marker.clone() == self.ledger.keys.get(name).cloned();
-        if !self.ledger.keys.contains_key(name) || is_waiting {
+        let is_waiting = self.state(name).marker.clone() == self.history.keys.get(name).cloned();
+        if !self.history.keys.contains_key(name) || is_waiting {
             return;
         }
         match own.or_else(|| self.register(name)) {
@@ -134,7 +134,7 @@ impl World {
         if let Some(id) = self.own_device(name) {
             self.devices.get_mut(&id).unwrap().0.is_connected = false;
         }
-        self.state(name).marker = self.ledger.keys.get(name).cloned();
+        self.state(name).marker = self.history.keys.get(name).cloned();
     }
 
     pub fn deliveries(&self, name: &str) -> Vec<(Duration, Cause)> {
@@ -145,7 +145,7 @@ impl World {
     /// One controller does all that there is to do now.
     pub fn settle(&mut self) {
         let mut names: Vec<String> = self.nodes.keys().cloned().collect();
-        names.sort_by_key(|name| self.ledger.place_in_line(name));
+        names.sort_by_key(|name| self.history.place_in_line(name));
         for name in names {
             let is_endless = (0..100).all(|_| self.step(0, &name));
             assert!(!is_endless, "the controller never rests");
@@ -168,10 +168,10 @@ impl World {
             let node = Node {
                 name: name.to_owned(),
                 presence,
-                key: self.ledger.keys.get(name).cloned(),
+                key: self.history.keys.get(name).cloned(),
                 state,
             };
-            return self.plan(controller, node, self.ledger.clone());
+            return self.plan(controller, node, self.history.clone());
         };
         let step = turn.steps.pop_front().unwrap();
         if !self.take(controller, &mut turn, step) {
@@ -180,15 +180,15 @@ impl World {
         if !turn.steps.is_empty() {
             self.controllers[controller].turn = Some(turn);
         } else if matches!(turn.plan, Plan::LookUp(_) | Plan::Bind { .. }) {
-            self.plan(controller, turn.node, turn.ledger);
+            self.plan(controller, turn.node, turn.history);
         }
         true
     }
 
-    fn plan(&mut self, controller: usize, node: Node, ledger: Ledger) -> bool {
+    fn plan(&mut self, controller: usize, node: Node, history: History) -> bool {
         let controller = &mut self.controllers[controller];
         let seen = controller.seen.get(&node.name);
-        let plan = decide(&self.rules, &ledger, &node, seen, self.now);
+        let plan = decide(&self.rules, &history, &node, seen, self.now);
         if let Some(Plan::Issue { cause, .. }) = plan {
             assert_eq!(node.presence, Presence::WithTailscaled);
             assert!(!cause.is_failure() || node.state.marker == node.key);
@@ -197,7 +197,7 @@ impl World {
             steps: plan.steps().into(),
             plan,
             node,
-            ledger,
+            history,
         });
         controller.turn.is_some()
     }
@@ -259,11 +259,11 @@ impl World {
     fn store(&mut self, turn: &mut Turn, edit: &Edit) -> bool {
         let name = &turn.node.name;
         let (expected, replaced) = (
-            turn.ledger.record(name),
-            self.ledger.keys.get(name).cloned(),
+            turn.history.record(name),
+            self.history.keys.get(name).cloned(),
         );
         if !self
-            .ledger
+            .history
             .apply(&self.rules, name, expected, edit, self.now)
         {
             return false;
@@ -280,10 +280,11 @@ impl World {
             _ => {}
         }
         // Only what is stored lasts.
-        let keys = std::mem::take(&mut self.ledger.keys);
-        self.ledger = serde_json::from_value(serde_json::to_value(&self.ledger).unwrap()).unwrap();
-        self.ledger.keys = keys;
-        turn.ledger = self.ledger.clone();
+        let keys = std::mem::take(&mut self.history.keys);
+        self.history =
+            serde_json::from_value(serde_json::to_value(&self.history).unwrap()).unwrap();
+        self.history.keys = keys;
+        turn.history = self.history.clone();
         true
     }
 }

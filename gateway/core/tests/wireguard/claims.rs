@@ -99,11 +99,11 @@ fn a_pool_with_no_key_says_why_and_many_flaws_are_counted() {
 }
 
 #[test]
-fn a_folder_is_no_pool_since_nothing_shares_it_out() {
-    let folder = SecretSource::File("/etc/wg".to_owned());
-    let one = read(&folder, &[("a.conf", &file(1))]).unwrap();
+fn a_directory_is_no_pool_since_nothing_shares_it_out() {
+    let directory = SecretSource::File("/etc/wg".to_owned());
+    let one = read(&directory, &[("a.conf", &file(1))]).unwrap();
     assert_eq!(one.entry(KeyId(1)).unwrap().place, "/etc/wg/a.conf");
-    let two = read(&folder, &[("a.conf", &file(1)), ("b.conf", &file(2))]);
+    let two = read(&directory, &[("a.conf", &file(1)), ("b.conf", &file(2))]);
     assert!(two.unwrap_err().contains("this node's file"));
 }
 

@@ -1,17 +1,17 @@
 //! `/metrics`. No label names a pod, an address or a DNS name that traffic brought.
 
-mod ledger;
+mod counters;
 mod sheet;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use byway_core::{config::Standing, exits::Facts, ids::id_of, layout::Role, problem::Severity};
+use byway_core::{config::Standing, devices::Role, exits::Facts, ids::id_of, problem::Severity};
 use hyper::body::Bytes;
 use tokio::sync::Mutex;
 
 pub use self::sheet::CONTENT_TYPE;
-use self::{ledger::Ledger, sheet::Sheet};
+use self::{counters::Counters, sheet::Sheet};
 use crate::{
     report::Labels,
     views::{
@@ -22,7 +22,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct Metrics {
-    ledger: Mutex<Ledger>,
+    counters: Mutex<Counters>,
     text: Cached<Bytes>,
 }
 
@@ -34,7 +34,7 @@ impl Metrics {
             if status.in_force {
                 of_datapath(&mut sheet, &status);
                 of_relay(&mut sheet, &status);
-                of_routes(&mut sheet, node, &mut *self.ledger.lock().await)?;
+                of_routes(&mut sheet, node, &mut *self.counters.lock().await)?;
                 of_exits(&mut sheet, &exits::gather(node).await?);
             }
             Ok(sheet.into_text()?.into())
@@ -120,8 +120,8 @@ fn of_relay(sheet: &mut Sheet, status: &Status) {
     }
 }
 
-fn of_routes(sheet: &mut Sheet, node: &Node, ledger: &mut Ledger) -> Result<()> {
-    let (labels, census): (Labels, _) = (node.state.read()?, node.census()?);
+fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<()> {
+    let (labels, flow_stats): (Labels, _) = (node.state.read()?, node.flow_stats()?);
     for (standing, word) in [
         (Standing::Current, "current"),
         (Standing::LastGood, "last_good"),
@@ -133,9 +133,9 @@ fn of_routes(sheet: &mut Sheet, node: &Node, ledger: &mut Ledger) -> Result<()> 
             .set(&[("standing", word)], routes.count() as u64);
     }
     let tallies: BTreeMap<_, _> = (labels.routes.iter())
-        .filter_map(|route| Some((&*route.id, census.routes.get(&id_of(&route.id))?)))
+        .filter_map(|route| Some((&*route.id, flow_stats.routes.get(&id_of(&route.id))?)))
         .collect();
-    for line in ledger.update(&tallies) {
+    for line in counters.update(&tallies) {
         let [flows, refused, packets_out, bytes_out, packets_in, bytes_in] = line.counts;
         let route = ("route", line.route);
         let (out, back) = ([route, ("direction", "out")], [route, ("direction", "in")]);

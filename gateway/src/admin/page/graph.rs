@@ -8,8 +8,8 @@ use std::{
 
 use byway_core::{
     config::{Mode, OnFailure, Standing},
+    devices::Role,
     ids::id_of,
-    layout::Role,
 };
 use jiff::{SignedDuration, Timestamp};
 
@@ -92,7 +92,7 @@ impl Graph {
             }
             let pod = pod_at.get(&way.source).copied().unwrap_or(0);
             items[0].entry(pod).or_insert_with(the_node).load += *load;
-            // A stand-in address that goes direct has a flow, but no exit.
+            // A virtual IP that goes direct has a flow, but no exit.
             let exit = Some(way.exit).filter(|it| items[2].contains_key(it));
             let exit = exit.unwrap_or_else(|| id_of(DIRECT));
             items[2].entry(exit).or_insert_with(direct).load += *load;
@@ -199,7 +199,7 @@ fn of_route(route: &RouteLabel, exits: &[exits::Row]) -> Item {
 }
 
 fn of_exit(exit: &exits::Row) -> Item {
-    let tone = match (exit.up, exit.on_probation) {
+    let tone = match (exit.up, exit.held_down) {
         (false, _) => Tone::Bad,
         (true, true) => Tone::Doubtful,
         (true, false) => Tone::Good,

@@ -121,7 +121,7 @@ impl Page {
         };
         live.details = html! {
             (tables::refusals(&status, &refusals))
-            (tables::routes(&routes, &*node.census()?))
+            (tables::routes(&routes, &*node.flow_stats()?))
         };
         Ok(live)
     }

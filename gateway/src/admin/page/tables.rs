@@ -9,7 +9,7 @@ use super::words;
 use crate::{
     report::RouteLabel,
     text::{plain, size},
-    views::{census::Census, events, status::Status},
+    views::{events, flow_stats::FlowStats, status::Status},
 };
 
 const MAX_ROUTES: usize = 100;
@@ -55,10 +55,10 @@ pub fn refusals(status: &Status, recent: &[events::Row]) -> Markup {
     }
 }
 
-pub fn routes(routes: &[RouteLabel], census: &Census) -> Markup {
+pub fn routes(routes: &[RouteLabel], flow_stats: &FlowStats) -> Markup {
     let counted = routes
         .iter()
-        .filter_map(|route| Some((route, census.routes.get(&id_of(&route.id))?)));
+        .filter_map(|route| Some((route, flow_stats.routes.get(&id_of(&route.id))?)));
     html! {
         section #routes {
             h2 { "Totals by route" }

@@ -13,8 +13,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use byway_core::{
-    ownership::Owners,
     plan::{Candidate, Plan},
+    source_verification::Owners,
 };
 use byway_ebpf::{address::Address, flow::side};
 

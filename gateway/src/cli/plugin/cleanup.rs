@@ -10,7 +10,7 @@ use crate::{
         output::{self, Format, plain},
         uninstall,
     },
-    kube::fleet::{Fleet, PAUSED},
+    kube::agents_client::{AgentsClient, PAUSED},
 };
 
 #[derive(clap::Args)]
@@ -26,9 +26,14 @@ pub struct Args {
     timeout: u32,
 }
 
-pub async fn run(fleet: &Fleet, only: &[String], args: Args, format: Format) -> Result<ExitCode> {
+pub async fn run(
+    agents_client: &AgentsClient,
+    only: &[String],
+    args: Args,
+    format: Format,
+) -> Result<ExitCode> {
     let patience = Duration::from_secs(args.timeout.into());
-    let outcome = fleet.pause(only, args.image, patience).await?;
+    let outcome = agents_client.pause(only, args.image, patience).await?;
     uninstall::print(&outcome, format)?;
     let nodes = if args.all_nodes {
         "--all".to_owned()

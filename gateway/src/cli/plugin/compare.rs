@@ -9,7 +9,7 @@ use std::{
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::survey::grouped;
+use super::poll::grouped;
 use crate::cli::output::some_of;
 
 pub trait Comparable {

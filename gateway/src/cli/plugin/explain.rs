@@ -4,10 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::survey::{Survey, grouped};
+use super::poll::{Poll, grouped};
 use crate::{
     cli::output::{self, Format, plain},
-    kube::fleet::Fleet,
+    kube::agents_client::AgentsClient,
     views::explain::{Destination, Explanation, Source},
 };
 
@@ -24,7 +24,12 @@ fn check_destination(text: &str) -> Result<String, String> {
     text.parse::<Destination>().map(|_| text.to_owned())
 }
 
-pub async fn run(fleet: &Fleet, only: &[String], args: Args, format: Format) -> Result<ExitCode> {
+pub async fn run(
+    agents_client: &AgentsClient,
+    only: &[String],
+    args: Args,
+    format: Format,
+) -> Result<ExitCode> {
     let mut nodes = only.to_vec();
     let source = match &args.source {
         Source::Host => "host".to_owned(),
@@ -32,7 +37,7 @@ pub async fn run(fleet: &Fleet, only: &[String], args: Args, format: Format) -> 
         // The agent knows its own pods, so this needs no right to read them.
         Source::Pod { namespace, name } if !only.is_empty() => format!("{namespace}/{name}"),
         Source::Pod { namespace, name } => {
-            let placed = fleet.place_of(namespace, name).await?;
+            let placed = agents_client.place_of(namespace, name).await?;
             nodes.push(placed.node);
             if placed.is_on_host_network {
                 "host".to_owned()
@@ -46,25 +51,25 @@ pub async fn run(fleet: &Fleet, only: &[String], args: Args, format: Format) -> 
         .append_pair("destination", &args.destination)
         .finish();
     let path = format!("/v1/explain?{query}");
-    let mut survey = Survey::<Explanation>::take(fleet, &nodes, &path).await?;
+    let mut poll = Poll::<Explanation>::take(agents_client, &nodes, &path).await?;
     // A pod or an address is on one node, and the others have said so.
-    if args.source != Source::Host && !survey.nodes.is_empty() {
-        survey.unanswered.clear();
+    if args.source != Source::Host && !poll.nodes.is_empty() {
+        poll.unanswered.clear();
     }
     if format == Format::Json {
-        output::print_json(&survey)?;
+        output::print_json(&poll)?;
     } else {
-        print(&survey)?;
+        print(&poll)?;
     }
-    let outcome = survey.conclude();
-    ensure!(!survey.nodes.is_empty(), "no node could explain it");
-    let passes = survey.nodes.iter().all(|it| it.answer.passes());
+    let outcome = poll.conclude();
+    ensure!(!poll.nodes.is_empty(), "no node could explain it");
+    let passes = poll.nodes.iter().all(|it| it.answer.passes());
     Ok(if passes { outcome } else { ExitCode::FAILURE })
 }
 
 /// Once for each different outcome, in the words of the first node that has it.
-fn print(survey: &Survey<Explanation>) -> Result<()> {
-    let outcomes = survey.nodes.iter().map(|node| {
+fn print(poll: &Poll<Explanation>) -> Result<()> {
+    let outcomes = poll.nodes.iter().map(|node| {
         let it = &node.answer;
         ((&it.summary, it.route.as_ref().map(|it| &it.id)), node)
     });

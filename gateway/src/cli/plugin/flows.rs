@@ -6,34 +6,39 @@ use anyhow::{Result, bail};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Semaphore, time::sleep};
 
-use super::survey::{Survey, ask};
+use super::poll::{Poll, ask};
 use crate::{
     cli::{
         self,
         follow::{Args, show},
         output::{self, Format, plain},
     },
-    kube::fleet::{AT_ONCE, Fleet, Member, Roster},
+    kube::agents_client::{AT_ONCE, AgentsClient, Member, NodeList},
     views::{events::Batch, flows::Row},
 };
 
 const BETWEEN_READS: Duration = Duration::from_millis(500);
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// New nodes and replaced pods are found this often.
-const BETWEEN_ROSTERS: Duration = Duration::from_secs(5);
+const BETWEEN_NODE_LISTS: Duration = Duration::from_secs(5);
 
-pub async fn run(fleet: &Fleet, only: &[String], args: &Args, format: Format) -> Result<ExitCode> {
+pub async fn run(
+    agents_client: &AgentsClient,
+    only: &[String],
+    args: &Args,
+    format: Format,
+) -> Result<ExitCode> {
     if args.follow {
-        return follow(fleet, only, args, format).await;
+        return follow(agents_client, only, args, format).await;
     }
-    let mut survey = Survey::<Vec<Row>>::take(fleet, only, "/v1/flows").await?;
-    for node in &mut survey.nodes {
+    let mut poll = Poll::<Vec<Row>>::take(agents_client, only, "/v1/flows").await?;
+    for node in &mut poll.nodes {
         node.answer.retain(|row| args.shows_flow(row));
     }
     if format == Format::Json {
-        output::print_json(&survey)?;
-    } else if !survey.nodes.is_empty() {
-        let rows = survey.nodes.iter().flat_map(|node| {
+        output::print_json(&poll)?;
+    } else if !poll.nodes.is_empty() {
+        let rows = poll.nodes.iter().flat_map(|node| {
             let cells = |row| {
                 [node.node.clone()]
                     .into_iter()
@@ -43,7 +48,7 @@ pub async fn run(fleet: &Fleet, only: &[String], args: &Args, format: Format) ->
         });
         output::print_table(["NODE"].into_iter().chain(cli::flows::HEADER), rows)?;
     }
-    Ok(survey.conclude())
+    Ok(poll.conclude())
 }
 
 /// Where the reading of one node stands.
@@ -54,7 +59,12 @@ struct Watch {
     is_silent: bool,
 }
 
-async fn follow(fleet: &Fleet, only: &[String], args: &Args, format: Format) -> Result<ExitCode> {
+async fn follow(
+    agents_client: &AgentsClient,
+    only: &[String],
+    args: &Args,
+    format: Format,
+) -> Result<ExitCode> {
     // Silent nodes take turns among themselves, so that they hold up no other.
     let turns = &[Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE)];
     let read = |watch: Watch| async move {
@@ -67,25 +77,26 @@ async fn follow(fleet: &Fleet, only: &[String], args: &Args, format: Format) -> 
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(watch.cursor.iter().map(|cursor| ("after", cursor)))
             .finish();
-        let reply = ask::<Batch>(fleet, &watch.member, &format!("/v1/events?{query}")).await;
+        let reply =
+            ask::<Batch>(agents_client, &watch.member, &format!("/v1/events?{query}")).await;
         (watch, reply)
     };
-    let next_roster = || {
+    let next_node_list = || {
         Box::pin(async {
-            sleep(BETWEEN_ROSTERS).await;
-            fleet.roster(only).await
+            sleep(BETWEEN_NODE_LISTS).await;
+            agents_client.node_list(only).await
         })
     };
-    let first = fleet.roster(only).await?;
+    let first = agents_client.node_list(only).await?;
     if let Some(gap) = &first.gap {
         output::warn(gap);
     }
-    let (mut roster, mut renewal) = (Some(first), next_roster());
+    let (mut node_list, mut renewal) = (Some(first), next_node_list());
     // `None` for a node that has gone, until its last read ends.
     let mut members: BTreeMap<String, Option<Member>> = BTreeMap::new();
     let mut reads = FuturesUnordered::new();
     loop {
-        if let Some(Roster { members: now, .. }) = roster.take() {
+        if let Some(NodeList { members: now, .. }) = node_list.take() {
             members.values_mut().for_each(|member| *member = None);
             for member in now {
                 if (members.insert(member.node.clone(), Some(member.clone()))).is_none() {
@@ -101,7 +112,7 @@ async fn follow(fleet: &Fleet, only: &[String], args: &Args, format: Format) -> 
             Some(done) = reads.next() => done,
             renewed = &mut renewal => {
                 // If the API server is in trouble, the reads say so.
-                (roster, renewal) = (renewed.ok(), next_roster());
+                (node_list, renewal) = (renewed.ok(), next_node_list());
                 continue;
             }
         };

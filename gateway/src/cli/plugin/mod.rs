@@ -4,8 +4,8 @@ mod cleanup;
 mod compare;
 mod explain;
 mod flows;
+mod poll;
 mod status;
-mod survey;
 mod tables;
 mod ui;
 
@@ -17,7 +17,7 @@ use clap::{CommandFactory, error::ErrorKind};
 use clap_complete::Shell;
 
 use super::{block_on, completion, follow, output::Format};
-use crate::kube::fleet::{Choice, Fleet};
+use crate::kube::agents_client::{AgentsClient, Choice};
 
 /// The name under which kubectl looks for it.
 pub const NAME: &str = "kubectl-byway";
@@ -94,17 +94,21 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         kubeconfig: cli.kubeconfig,
         context: cli.context,
     };
-    let fleet = Fleet::connect(&choice, cli.namespace, cli.request_timeout);
+    let agents_client = AgentsClient::connect(&choice, cli.namespace, cli.request_timeout);
     block_on(async {
         match cli.command {
-            Command::Status => status::run(&fleet.await?, nodes, format).await,
-            Command::Routes => tables::routes(&fleet.await?, nodes, format).await,
-            Command::Exits => tables::exits(&fleet.await?, nodes, format).await,
-            Command::Names => tables::names(&fleet.await?, nodes, format).await,
-            Command::Flows(args) => flows::run(&fleet.await?, nodes, &args, format).await,
-            Command::Explain(args) => explain::run(&fleet.await?, nodes, args, format).await,
-            Command::Ui(args) => ui::run(&fleet.await?, nodes, &args, format).await,
-            Command::Cleanup(args) => cleanup::run(&fleet.await?, nodes, args, format).await,
+            Command::Status => status::run(&agents_client.await?, nodes, format).await,
+            Command::Routes => tables::routes(&agents_client.await?, nodes, format).await,
+            Command::Exits => tables::exits(&agents_client.await?, nodes, format).await,
+            Command::Names => tables::names(&agents_client.await?, nodes, format).await,
+            Command::Flows(args) => flows::run(&agents_client.await?, nodes, &args, format).await,
+            Command::Explain(args) => {
+                explain::run(&agents_client.await?, nodes, args, format).await
+            }
+            Command::Ui(args) => ui::run(&agents_client.await?, nodes, &args, format).await,
+            Command::Cleanup(args) => {
+                cleanup::run(&agents_client.await?, nodes, args, format).await
+            }
             Command::Completion { shell } => completion::print(shell, Cli::command()),
         }
     })

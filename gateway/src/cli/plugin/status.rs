@@ -3,15 +3,15 @@
 use std::{collections::BTreeMap, process::ExitCode};
 
 use anyhow::Result;
-use byway_core::{layout::Role, problem::Problem};
+use byway_core::{devices::Role, problem::Problem};
 
-use super::survey::{Answer, Survey, grouped};
+use super::poll::{Answer, Poll, grouped};
 use crate::{
     cli::{
         self,
         output::{self, Format, plain},
     },
-    kube::fleet::Fleet,
+    kube::agents_client::AgentsClient,
     views::status::Status,
 };
 
@@ -19,17 +19,21 @@ const HEADER: [&str; 8] = [
     "NODE", "STATE", "PODS", "FLOWS", "DROPPED", "SYNCED", "AGENT", "IMAGE",
 ];
 
-pub async fn run(fleet: &Fleet, only: &[String], format: Format) -> Result<ExitCode> {
-    let survey = Survey::<Status>::take(fleet, only, "/v1/status").await?;
-    let ready = survey.nodes.iter().filter(|it| it.answer.ready).count();
-    let all = survey.nodes.len() + survey.unanswered.len();
-    match (format, &survey.nodes[..]) {
-        (Format::Json, _) => output::print_json(&survey)?,
+pub async fn run(
+    agents_client: &AgentsClient,
+    only: &[String],
+    format: Format,
+) -> Result<ExitCode> {
+    let poll = Poll::<Status>::take(agents_client, only, "/v1/status").await?;
+    let ready = poll.nodes.iter().filter(|it| it.answer.ready).count();
+    let all = poll.nodes.len() + poll.unanswered.len();
+    match (format, &poll.nodes[..]) {
+        (Format::Json, _) => output::print_json(&poll)?,
         (Format::Text, [node]) if only.len() == 1 => {
             output::print(&cli::status::lines(&node.answer).join("\n"))?;
         }
         (Format::Text, nodes) => {
-            for line in troubles(&survey) {
+            for line in troubles(&poll) {
                 output::print(&line)?;
             }
             if !nodes.is_empty() {
@@ -46,13 +50,13 @@ pub async fn run(fleet: &Fleet, only: &[String], format: Format) -> Result<ExitC
 }
 
 /// Each once, with the nodes that have it.
-fn troubles(survey: &Survey<Status>) -> Vec<String> {
-    let mut lines: Vec<_> = survey.silences().iter().map(|it| plain(it)).collect();
-    let reports = survey.nodes.iter().map(|it| (&*it.node, &it.answer.report));
+fn troubles(poll: &Poll<Status>) -> Vec<String> {
+    let mut lines: Vec<_> = poll.silences().iter().map(|it| plain(it)).collect();
+    let reports = poll.nodes.iter().map(|it| (&*it.node, &it.answer.report));
     let blockers = (reports.clone())
         .flat_map(|(node, report)| report.blockers.iter().map(move |it| (it, node)));
     for (blocker, nodes) in grouped(blockers) {
-        let nodes = survey.describe(&nodes);
+        let nodes = poll.describe(&nodes);
         lines.push(plain(&format!("not ready: {blocker} (on {nodes})")));
     }
     let mut problems: BTreeMap<&Problem, Vec<&str>> = BTreeMap::new();
@@ -62,7 +66,7 @@ fn troubles(survey: &Survey<Status>) -> Vec<String> {
         }
     }
     for (problem, nodes) in problems {
-        let (line, nodes) = (output::problem_line(problem), survey.describe(&nodes));
+        let (line, nodes) = (output::problem_line(problem), poll.describe(&nodes));
         lines.push(format!("{line} (on {})", plain(&nodes)));
     }
     lines

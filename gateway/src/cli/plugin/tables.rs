@@ -8,49 +8,61 @@ use serde_json::{Value, json};
 
 use super::{
     compare::{Comparable, fold},
-    survey::Survey,
+    poll::Poll,
 };
 use crate::{
     cli::{
         self,
         output::{self, Format, plain},
     },
-    kube::fleet::Fleet,
+    kube::agents_client::AgentsClient,
     views::{exits, names, routes},
 };
 
-pub async fn routes(fleet: &Fleet, only: &[String], format: Format) -> Result<ExitCode> {
-    let survey = Survey::take(fleet, only, "/v1/routes").await?;
-    print(survey, format, cli::routes::HEADER, cli::routes::cells)
+pub async fn routes(
+    agents_client: &AgentsClient,
+    only: &[String],
+    format: Format,
+) -> Result<ExitCode> {
+    let poll = Poll::take(agents_client, only, "/v1/routes").await?;
+    print(poll, format, cli::routes::HEADER, cli::routes::cells)
 }
 
-pub async fn exits(fleet: &Fleet, only: &[String], format: Format) -> Result<ExitCode> {
-    let survey = Survey::take(fleet, only, "/v1/exits").await?;
-    print(survey, format, cli::exits::HEADER, cli::exits::cells)
+pub async fn exits(
+    agents_client: &AgentsClient,
+    only: &[String],
+    format: Format,
+) -> Result<ExitCode> {
+    let poll = Poll::take(agents_client, only, "/v1/exits").await?;
+    print(poll, format, cli::exits::HEADER, cli::exits::cells)
 }
 
-pub async fn names(fleet: &Fleet, only: &[String], format: Format) -> Result<ExitCode> {
-    let survey = Survey::take(fleet, only, "/v1/names").await?;
-    print(survey, format, cli::names::HEADER, cli::names::cells)
+pub async fn names(
+    agents_client: &AgentsClient,
+    only: &[String],
+    format: Format,
+) -> Result<ExitCode> {
+    let poll = Poll::take(agents_client, only, "/v1/names").await?;
+    print(poll, format, cli::names::HEADER, cli::names::cells)
 }
 
 fn print<T: Comparable + Serialize + DeserializeOwned, const COLUMNS: usize>(
-    mut survey: Survey<Vec<T>>,
+    mut poll: Poll<Vec<T>>,
     format: Format,
     header: [&str; COLUMNS],
     cells: fn(&T) -> [String; COLUMNS],
 ) -> Result<ExitCode> {
-    let json = (format == Format::Json).then(|| json!(survey));
-    let answers = survey.nodes.iter_mut().map(|it| mem::take(&mut it.answer));
+    let json = (format == Format::Json).then(|| json!(poll));
+    let answers = poll.nodes.iter_mut().map(|it| mem::take(&mut it.answer));
     let answers: Vec<_> = answers.collect();
-    let folded = fold((survey.nodes.iter().map(|it| &*it.node).zip(answers)).collect());
+    let folded = fold((poll.nodes.iter().map(|it| &*it.node).zip(answers)).collect());
     if let Some(mut json) = json {
         json["disagreements"] = json!(folded.disagreements);
         output::print_json(&json)?;
-    } else if !survey.nodes.is_empty() {
+    } else if !poll.nodes.is_empty() {
         let rows = folded.rows.iter().map(|(row, nodes)| {
             let mut cells = Vec::from(cells(row));
-            cells.insert(1, survey.describe(nodes));
+            cells.insert(1, poll.describe(nodes));
             cells
         });
         let mut header = Vec::from(header);
@@ -60,7 +72,7 @@ fn print<T: Comparable + Serialize + DeserializeOwned, const COLUMNS: usize>(
             output::print(&plain(&format!("nodes disagree on {disagreement}")))?;
         }
     }
-    Ok(survey.conclude())
+    Ok(poll.conclude())
 }
 
 impl Comparable for routes::Row {
@@ -131,7 +143,7 @@ impl Comparable for names::Row {
         }
     }
 
-    /// A stand-in address means something only on its own node.
+    /// A virtual IP means something only on its own node.
     fn common(&self) -> Value {
         let addresses = if self.is_virtual {
             &self.targets
@@ -173,19 +185,19 @@ mod tests {
     }
 
     #[test]
-    fn learned_names_stand_ins_and_order_are_no_disagreement() {
-        let stand_in = |address| json!({"name": "v", "virtual": true, "addresses": [address], "targets": ["10.0.0.1"]});
+    fn learned_names_virtual_ips_and_order_are_no_disagreement() {
+        let virtual_ip = |address| json!({"name": "v", "virtual": true, "addresses": [address], "targets": ["10.0.0.1"]});
         let (rows, lines) = folded::<names::Row>([
             json!([
                 {"name": "learned", "expires_in_seconds": 5},
                 {"name": "two", "addresses": ["10.0.0.1", "10.0.0.2"]},
                 {"name": "moved", "addresses": ["10.0.0.1"]},
-                stand_in("198.18.0.1"),
+                virtual_ip("198.18.0.1"),
             ]),
             json!([
                 {"name": "two", "addresses": ["10.0.0.2", "10.0.0.1"]},
                 {"name": "moved", "addresses": ["10.0.0.9"]},
-                stand_in("198.18.0.2"),
+                virtual_ip("198.18.0.2"),
             ]),
         ]);
         assert_eq!(rows.len(), 5);

@@ -13,10 +13,10 @@ use futures::{TryStreamExt, stream};
 use serde::de::IgnoredAny;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::survey::ask;
+use super::poll::ask;
 use crate::{
     cli::output::{self, Format, plain},
-    kube::fleet::{AT_ONCE, Agent, Fleet},
+    kube::agents_client::{AT_ONCE, Agent, AgentsClient},
 };
 
 #[derive(clap::Args)]
@@ -29,8 +29,13 @@ pub struct Args {
     no_browser: bool,
 }
 
-pub async fn run(fleet: &Fleet, only: &[String], args: &Args, format: Format) -> Result<ExitCode> {
-    let members = fleet.roster(only).await?.members;
+pub async fn run(
+    agents_client: &AgentsClient,
+    only: &[String],
+    args: &Args,
+    format: Format,
+) -> Result<ExitCode> {
+    let members = agents_client.node_list(only).await?.members;
     let chosen = members
         .into_iter()
         .min_by_key(|member| match &member.agent {
@@ -39,7 +44,7 @@ pub async fn run(fleet: &Fleet, only: &[String], args: &Args, format: Format) ->
         });
     let chosen = chosen.context("the cluster has no node")?;
     // A browser would show a failure as a blank page.
-    let trial = ask::<IgnoredAny>(fleet, &chosen, "/v1/status").await;
+    let trial = ask::<IgnoredAny>(agents_client, &chosen, "/v1/status").await;
     let node = chosen.node;
     trial.map_err(|why| anyhow!("no answer from {node}: {why}"))?;
     let agent = RefCell::new(chosen.agent.map_err(anyhow::Error::msg)?);
@@ -62,7 +67,7 @@ pub async fn run(fleet: &Fleet, only: &[String], args: &Args, format: Format) ->
         (listener.accept().await).map(|(visitor, _)| Some((visitor, listener)))
     });
     let serve = |visitor| async move {
-        if let Err(why) = relay(fleet, node, agent, visitor).await {
+        if let Err(why) = relay(agents_client, node, agent, visitor).await {
             output::warn(&format!("no answer from {node}: {why:#}"));
         }
         Ok(())
@@ -72,20 +77,24 @@ pub async fn run(fleet: &Fleet, only: &[String], args: &Args, format: Format) ->
 }
 
 async fn relay(
-    fleet: &Fleet,
+    agents_client: &AgentsClient,
     node: &String,
     agent: &RefCell<Agent>,
     mut visitor: TcpStream,
 ) -> Result<()> {
     let known = agent.borrow().clone();
-    if fleet.relay(&known, &mut visitor).await.is_ok() {
+    if agents_client.relay(&known, &mut visitor).await.is_ok() {
         return Ok(());
     }
     // The page stays open through a rollout.
-    let member = fleet.roster(slice::from_ref(node)).await?.members.pop();
+    let member = agents_client
+        .node_list(slice::from_ref(node))
+        .await?
+        .members
+        .pop();
     let successor = (member.context("it has gone")?.agent).map_err(anyhow::Error::msg)?;
     agent.replace(successor.clone());
-    let relayed = fleet.relay(&successor, &mut visitor).await;
+    let relayed = agents_client.relay(&successor, &mut visitor).await;
     relayed.map_err(anyhow::Error::msg)
 }
 

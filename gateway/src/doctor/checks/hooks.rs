@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use byway_core::{layout::Role, problem::Place};
+use byway_core::{devices::Role, problem::Place};
 
 use crate::{
     datapath::{Attach, Occupant},
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A device of each CNI that deletes other programs' classic filters.
-const RIVALS: [(&str, &str); 2] = [
+const CONFLICTS: [(&str, &str); 2] = [
     ("cilium_host", "Cilium"),
     ("bpfin.cali", "Calico's eBPF mode"),
 ];
@@ -29,7 +29,7 @@ enum Flaw {
 pub fn check(facts: &Facts, notes: &mut Notes) {
     let attach = facts.agent.report.attach;
     let is_classic = attach.map_or(!facts.system.has_tcx, |it| it == Attach::Tc);
-    for (device, cni) in RIVALS {
+    for (device, cni) in CONFLICTS {
         if is_classic && facts.network.link_named(device).is_some() {
             notes.warning(
                 format!(
@@ -82,7 +82,7 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
             }
             _ if !facts.agent.is_running => "start the agent, which puts its programs first",
             _ => {
-                "the agent mends that within two seconds; if it lasts, see its problems here, and \
+                "the agent fixes that within two seconds; if it lasts, see its problems here, and \
                  stop what changes the hooks (`bpftool net show` names the programs)"
             }
         };

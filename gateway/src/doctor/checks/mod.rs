@@ -1,9 +1,9 @@
 //! From facts to findings. Nothing here reads a file, a clock or the kernel.
 
 mod agent;
+mod devices;
 mod exits;
 mod hooks;
-mod layout;
 mod mtu;
 mod ranges;
 mod system;
@@ -26,7 +26,7 @@ const CHECKS: [(&str, Check); 11] = [
     ("kernel", system::kernel),
     ("capabilities", system::capabilities),
     ("bpffs", system::bpffs),
-    ("cni", layout::check),
+    ("cni", devices::check),
     ("hooks", hooks::check),
     ("mtu", mtu::check),
     ("tunnels", tunnels::check),

@@ -1,9 +1,9 @@
-//! Packet sizes that byway cannot mend. A pod whose MTU is above an exit's is no problem: it is told.
+//! Packet sizes that byway cannot fix. A pod whose MTU is above an exit's is no problem: it is told.
 
 use std::collections::BTreeSet;
 
 use byway_core::{
-    layout::Role,
+    devices::Role,
     network::{Framing, Link},
 };
 
@@ -30,7 +30,7 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
     let tunnels = facts.links(Role::Exit).chain(facts.links(Role::Uplink));
     let tunnels = tunnels.filter(|link| link.framing == Framing::Layer3 && has_address(link));
     for tunnel in tunnels {
-        let is_named_exit = facts.layout.roles.get(&tunnel.index) == Some(&Role::Exit);
+        let is_named_exit = facts.devices.roles.get(&tunnel.index) == Some(&Role::Exit);
         let is_taken = |mtu: &&u32| could_give(tunnel, **mtu) && !could_give(wire, **mtu);
         let taken = pods
             .iter()

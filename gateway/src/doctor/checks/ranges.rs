@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use byway_core::{
     config::Addressing,
-    layout::Role,
+    devices::Role,
     network::{KernelRoute, is_link_local},
 };
 use ipnet::IpNet;
@@ -21,12 +21,12 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
     if facts.labels.routes.is_empty() && facts.labels.exits.is_empty() {
         return notes.skip("there is no route yet; give --config to try some");
     }
-    let pods: BTreeSet<IpNet> = (facts.layout.pod_ranges.values().flatten().copied()).collect();
+    let pods: BTreeSet<IpNet> = (facts.devices.pod_ranges.values().flatten().copied()).collect();
     routes_against_the_cluster(facts, &pods, notes);
     exits_against_the_node(facts, &pods, notes);
-    stand_ins_against_real_addresses(facts, notes);
+    virtual_ips_against_real_addresses(facts, notes);
     let captured = routed(facts).map(|(_, cidr)| cidr);
-    for problem in facts.layout.obstacles(&facts.network, captured) {
+    for problem in facts.devices.obstacles(&facts.network, captured) {
         notes.adopt(&problem, "see `ip route`");
     }
     notes.otherwise_ok("routes and exits keep clear of the node's and the cluster's addresses");
@@ -40,7 +40,7 @@ fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut
         if facts.labels.cluster.iter().any(|it| it.contains(&cidr)) {
             continue;
         }
-        let mut protected = facts.cluster_ranges.iter().chain(&facts.layout.protected);
+        let mut protected = facts.cluster_ranges.iter().chain(&facts.devices.protected);
         let is_exposed = |range: &&IpNet| {
             let mut spared = known().copied().chain(cidrs(&route.except));
             cidr.contains(*range) && !spared.any(|it| it.contains(*range))
@@ -92,7 +92,7 @@ fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Not
     }
 }
 
-fn stand_ins_against_real_addresses(facts: &Facts, notes: &mut Notes) {
+fn virtual_ips_against_real_addresses(facts: &Facts, notes: &mut Notes) {
     let mut routes = facts.labels.routes.iter();
     if !routes.any(|route| route.address == Addressing::Virtual) {
         return;
@@ -105,7 +105,7 @@ fn stand_ins_against_real_addresses(facts: &Facts, notes: &mut Notes) {
         if let Some(range) = real().find(|it| it.contains(pool) || pool.contains(it)) {
             notes.warning(
                 format!(
-                    "stand-in addresses come from {pool}, which overlaps {range} of the node's \
+                    "virtual IPs come from {pool}, which overlaps {range} of the node's \
                      routes or the cluster, so one can hide a real host"
                 ),
                 "give an unused range with the chart's virtualPools, or --virtual-pool",

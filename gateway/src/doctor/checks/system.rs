@@ -91,7 +91,7 @@ pub fn bpffs(Facts { system, agent, .. }: &Facts, notes: &mut Notes) {
                 "nothing is pinned in {pins}, and the agent uses {}",
                 used.display()
             ),
-            "give the --pin-dir at which the agent's folder is seen from here",
+            "give the --pin-dir at which the agent's directory is seen from here",
         ),
         (Bpffs::Writable, _) => notes.otherwise_ok(format!("{pins} is on a BPF filesystem")),
     }

@@ -1,7 +1,7 @@
 //! Tunnels that the user made, and that the CNI may take for the node's own network card.
 
 use byway_core::{
-    layout::Role,
+    devices::Role,
     network::{Framing, Link, is_link_local},
 };
 use ipnet::IpNet;

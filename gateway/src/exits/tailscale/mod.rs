@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
 use byway_core::{
-    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus, Testimony, Witness},
+    exits::{CHART_TAILSCALE_DEVICE, CheckResult, HealthCheck, TAILSCALE_DEVICE, TailscaleStatus},
     network::Link,
 };
 use futures::future::join_all;
@@ -53,10 +53,10 @@ pub async fn watch(context: &Context) {
                 join_all(daemons.iter_mut().map(Daemon::refresh)).await;
             }
             for (name, exit) in &exits {
-                let testimony = testimony_on(&exit.interface, &daemons);
-                if said.get(name) != Some(&testimony) {
-                    context.testify(name, exit, Witness::Tailscale, testimony.clone());
-                    said.insert(name, testimony);
+                let result = result_for(&exit.interface, &daemons);
+                if said.get(name) != Some(&result) {
+                    context.report(name, exit, HealthCheck::Tailscale, result.clone());
+                    said.insert(name, result);
                 }
             }
             is_expected |= daemons.iter().any(|daemon| daemon.socket.exists());
@@ -73,7 +73,7 @@ pub async fn watch(context: &Context) {
     }
 }
 
-fn testimony_on(device: &str, daemons: &[Daemon]) -> Testimony {
+fn result_for(device: &str, daemons: &[Daemon]) -> CheckResult {
     // The chart's device may have been seen before it had its alternative name.
     let is_meant = |link: &Link| {
         link.is_named(device) || (link.name == CHART_TAILSCALE_DEVICE && device == TAILSCALE_DEVICE)
@@ -82,7 +82,7 @@ fn testimony_on(device: &str, daemons: &[Daemon]) -> Testimony {
     let mut owners = daemons.iter().filter(is_owner);
     let status = owners.find_map(|daemon| daemon.status.as_ref());
     let now = clock::unix_seconds().cast_signed();
-    status.map(|it| it.testimony(now)).unwrap_or_default()
+    status.map(|it| it.result(now)).unwrap_or_default()
 }
 
 impl Daemon {

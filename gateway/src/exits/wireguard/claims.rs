@@ -28,9 +28,9 @@ const TRIES: usize = 4;
 /// The most holders whose Node is looked up after one list.
 const SUSPECTS: usize = 3;
 
-/// What the keepers and the claimant share. They run on one thread.
+/// What the controllers and the claimant share. They run on one thread.
 #[derive(Default)]
-pub struct Desk {
+pub struct SharedState {
     pub demands: Sender<Demands>,
     /// By exit: the keys that its device has, or may have. Noted before the kernel is told.
     pub in_kernel: RefCell<BTreeMap<String, BTreeSet<KeyId>>>,
@@ -42,7 +42,7 @@ pub struct Desk {
     pub has_freed_key: Notify,
 }
 
-impl Desk {
+impl SharedState {
     fn granted(&self) -> BTreeMap<String, KeyId> {
         let verdicts = self.verdicts.borrow();
         let granted =
@@ -62,24 +62,24 @@ impl Desk {
 }
 
 /// Never returns. Asks nothing of the API server until there is a pool, or a key to give back.
-pub async fn serve(desk: &Desk, home: Option<&Home>) {
+pub async fn serve(shared: &SharedState, home: Option<&Home>) {
     let Some(home) = home else {
         return future::pending().await;
     };
-    let mut demands = desk.demands.subscribe();
+    let mut demands = shared.demands.subscribe();
     loop {
         tokio::select! {
             _ = demands.wait_for(|it| !it.0.is_empty()) => {}
-            () = desk.has_freed_key.notified() => {}
+            () = shared.has_freed_key.notified() => {}
         }
         let own = Sender::new(None);
         let publish = |listed| match listed {
             Ok(holders) => drop(own.send_replace(Some(holders))),
-            Err(why) if own.borrow().is_none() => drop(desk.hitch.replace(Some(why))),
+            Err(why) if own.borrow().is_none() => drop(shared.hitch.replace(Some(why))),
             Err(_) => {}
         };
         let mut claimant = Claimant {
-            desk,
+            shared,
             home,
             leases: KeyLeases::new(home),
             wait: FIRST_WAIT,
@@ -92,7 +92,7 @@ pub async fn serve(desk: &Desk, home: Option<&Home>) {
 }
 
 struct Claimant<'a> {
-    desk: &'a Desk,
+    shared: &'a SharedState,
     home: &'a Home,
     leases: KeyLeases<'a>,
     wait: Duration,
@@ -101,20 +101,20 @@ struct Claimant<'a> {
 impl Claimant<'_> {
     /// Returns once this node neither wants a Lease nor has one.
     async fn run(&mut self, own: &Sender<Option<Holders>>) {
-        let (mut own, mut demands) = (own.subscribe(), self.desk.demands.subscribe());
+        let (mut own, mut demands) = (own.subscribe(), self.shared.demands.subscribe());
         let _ = own.wait_for(Option::is_some).await;
-        self.desk.hitch.take();
+        self.shared.hitch.take();
         loop {
-            let holding = own.borrow_and_update().clone().unwrap_or_default();
+            let flow_count = own.borrow_and_update().clone().unwrap_or_default();
             let wanted = demands.borrow_and_update().clone();
-            let outcome = self.settle(&wanted, &holding).await;
-            self.desk.hitch.replace(outcome.clone().err());
+            let outcome = self.settle(&wanted, &flow_count).await;
+            self.shared.hitch.replace(outcome.clone().err());
             if outcome.is_err() {
                 self.leases.back_off().await;
                 continue;
             }
             self.leases.forget_failures();
-            if wanted.0.is_empty() && holding.is_empty() {
+            if wanted.0.is_empty() && flow_count.is_empty() {
                 return;
             }
             let wait = self.next_wait(&wanted);
@@ -122,7 +122,7 @@ impl Claimant<'_> {
                 tokio::select! {
                     _ = own.changed() => {}
                     _ = demands.changed() => {}
-                    () = self.desk.has_freed_key.notified() => {}
+                    () = self.shared.has_freed_key.notified() => {}
                 }
             };
             let _ = timeout(wait, news).await;
@@ -130,7 +130,7 @@ impl Claimant<'_> {
     }
 
     fn next_wait(&mut self, wanted: &Demands) -> Duration {
-        let granted = self.desk.granted();
+        let granted = self.shared.granted();
         let unmet = wanted
             .0
             .iter()
@@ -149,17 +149,18 @@ impl Claimant<'_> {
     async fn settle(&mut self, wanted: &Demands, own: &Holders) -> Result<(), String> {
         let has_choice =
             |exit: &String| wanted.0.get(exit).is_some_and(|it| !it.offered.is_empty());
-        (self.desk.verdicts.borrow_mut()).retain(|exit, _| has_choice(exit));
+        (self.shared.verdicts.borrow_mut()).retain(|exit, _| has_choice(exit));
         for (exit, demand) in wanted.0.iter().filter(|(exit, _)| has_choice(exit)) {
-            let granted = self.desk.granted().remove(exit);
+            let granted = self.shared.granted().remove(exit);
             if !granted.is_some_and(|key| demand.offered.contains(&key) && own.contains_key(&key)) {
                 let verdict = self.find(exit, demand, wanted, own).await?;
-                self.desk.rule(exit, verdict);
+                self.shared.rule(exit, verdict);
             }
         }
         for (key, holder) in own {
-            // No keeper can take the key up after this check, since it is not granted.
-            if wanted.can_spare(*key, holder, &self.desk.granted()) && !self.desk.is_in_kernel(*key)
+            // No controller can take the key up after this check, since it is not granted.
+            if wanted.can_spare(*key, holder, &self.shared.granted())
+                && !self.shared.is_in_kernel(*key)
             {
                 self.leases.release(*key).await?;
             }
@@ -179,7 +180,7 @@ impl Claimant<'_> {
         let homeless = format!(
             "the cluster has no Node named {node} to hold a key; give its name with --node-name"
         );
-        let granted = self.desk.granted();
+        let granted = self.shared.granted();
         let current = granted.get(exit).copied().or(demand.in_use);
         // First, and whether or not it is still offered: a key that is another's must go at once.
         let doubted = current.filter(|key| demand.offered.contains(key) || !own.contains_key(key));
@@ -190,7 +191,7 @@ impl Claimant<'_> {
                 Claim::Won if demand.offered.contains(&key) => return Ok(Ok(key)),
                 Claim::Homeless => return Ok(Err(homeless)),
                 Claim::Lost { to } if Some(key) == current => {
-                    (self.desk).rule(exit, Err(format!("its key is now the node {to}'s")));
+                    (self.shared).rule(exit, Err(format!("its key is now the node {to}'s")));
                 }
                 Claim::Won | Claim::Lost { .. } => {}
             }
@@ -205,9 +206,9 @@ impl Claimant<'_> {
             .map(|key| (key, None))
             .collect();
         // The cluster deletes a Lease with its Node, unless it was told to leave dependants behind.
-        let rivals =
+        let conflicts =
             (all.iter()).filter(|(key, it)| demand.offered.contains(key) && it.node != *node);
-        let suspects = rivals.sample(&mut rand::rng(), SUSPECTS);
+        let suspects = conflicts.sample(&mut rand::rng(), SUSPECTS);
         for (key, holder) in suspects {
             if tries.is_empty() && self.leases.uid_of_node(&holder.node).await?.is_none() {
                 tries.push((*key, Some(holder)));

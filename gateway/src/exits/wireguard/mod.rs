@@ -4,8 +4,8 @@
 //! and must not hold up the probes.
 
 mod claims;
+mod controller;
 mod endpoints;
-mod keeper;
 mod kernel;
 mod peers;
 
@@ -19,12 +19,12 @@ use std::{
 use anyhow::Result;
 use byway_core::{
     config::Exit,
-    exits::{Health, Testimony, Witness},
+    exits::{CheckResult, Health, HealthCheck},
     wireguard::{Demands, KeyId},
 };
 use tokio::time::{Instant, sleep};
 
-use self::{claims::Desk, endpoints::NodeResolver, keeper::Keeper, kernel::Kernel};
+use self::{claims::SharedState, controller::Controller, endpoints::NodeResolver, kernel::Kernel};
 use super::Context;
 use crate::{
     kube::leases::Home,
@@ -50,16 +50,16 @@ struct Tools {
     kernel: Kernel,
     secrets: Secrets,
     resolver: NodeResolver,
-    desk: Desk,
+    shared: SharedState,
 }
 
 impl Tools {
     fn note_in_kernel(&self, exit: &str, keys: BTreeSet<KeyId>) {
-        let mut in_kernel = self.desk.in_kernel.borrow_mut();
+        let mut in_kernel = self.shared.in_kernel.borrow_mut();
         let before = in_kernel.insert(exit.to_owned(), keys.clone());
-        let is_granted = |key| self.desk.verdicts.borrow().get(exit) == Some(&Ok(key));
+        let is_granted = |key| self.shared.verdicts.borrow().get(exit) == Some(&Ok(key));
         if (before.unwrap_or_default().difference(&keys)).any(|key| !is_granted(*key)) {
-            self.desk.has_freed_key.notify_one();
+            self.shared.has_freed_key.notify_one();
         }
     }
 }
@@ -77,14 +77,14 @@ pub fn spawn(context: Context, settings: Settings, earlier: Health) -> Result<()
             chosen: settings.resolver,
             own_sockets: context.own_sockets.clone(),
         },
-        desk: Desk::default(),
+        shared: SharedState::default(),
     };
     drop(entered);
     let work = move || {
         runtime.block_on(async {
             tokio::select! {
                 () = keep_all(&context, &tools, &earlier) => {}
-                () = claims::serve(&tools.desk, settings.home.as_ref()) => {}
+                () = claims::serve(&tools.shared, settings.home.as_ref()) => {}
             }
         });
     };
@@ -98,83 +98,83 @@ async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
     if exits.wait_for(Option::is_some).await.is_err() {
         return;
     }
-    let mut keepers = BTreeMap::new();
-    let mut said: BTreeMap<String, Testimony> = BTreeMap::new();
+    let mut controllers = BTreeMap::new();
+    let mut said: BTreeMap<String, CheckResult> = BTreeMap::new();
     let (mut is_edited, mut swept_for, mut changed_at) = (true, None, Instant::now());
     loop {
         if std::mem::take(&mut is_edited) {
             let wanted = exits.borrow_and_update().clone().unwrap_or_default();
-            follow(&mut keepers, &wanted, earlier, tools);
+            follow(&mut controllers, &wanted, earlier, tools);
             said.clear();
         }
-        let interfaces = keepers.values().map(|it| it.exit.interface.clone());
+        let interfaces = controllers.values().map(|it| it.exit.interface.clone());
         let interfaces: BTreeSet<String> = interfaces.collect();
         let mut swept = None;
         if swept_for.as_ref() != Some(&interfaces) {
-            swept = sweep(&keepers, &interfaces, tools).await;
+            swept = sweep(&controllers, &interfaces, tools).await;
             swept_for = swept.map(|_| interfaces);
         }
         let mut looks = Vec::new();
-        for keeper in keepers.values_mut() {
-            looks.push(keeper.look(tools).await);
+        for controller in controllers.values_mut() {
+            looks.push(controller.look(tools).await);
         }
-        for ((name, keeper), found) in keepers.iter_mut().zip(looks) {
-            let testimony = keeper.keep(found, tools).await;
-            if said.insert(name.clone(), testimony.clone()).as_ref() != Some(&testimony) {
-                context.testify(name, &keeper.exit, Witness::WireGuard, testimony);
+        for ((name, controller), found) in controllers.iter_mut().zip(looks) {
+            let result = controller.keep(found, tools).await;
+            if said.insert(name.clone(), result.clone()).as_ref() != Some(&result) {
+                context.report(name, &controller.exit, HealthCheck::WireGuard, result);
                 changed_at = Instant::now();
             }
         }
         // A device that could not be removed may have a key that nothing here knows of.
         let is_swept = swept_for.is_some();
         if is_swept {
-            let demands = keepers
+            let demands = controllers
                 .iter()
                 .filter_map(|(name, it)| Some((name.clone(), it.demand()?)));
             let new = Demands(demands.collect());
-            (tools.desk.demands).send_if_modified(|old| std::mem::replace(old, new) != *old);
+            (tools.shared.demands).send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
         // Only now, when the claimant can see which keys the remaining devices have.
         if swept == Some(true) {
-            tools.desk.has_freed_key.notify_one();
+            tools.shared.has_freed_key.notify_one();
         }
         let is_quick = is_swept && changed_at.elapsed() < QUICK_FOR;
         tokio::select! {
             edited = exits.changed() => if edited.is_ok() { is_edited = true } else { return },
-            () = tools.desk.has_answered.notified() => {}
-            () = sleep(if is_quick { QUICK_ROUND } else { ROUND }), if !(is_swept && keepers.is_empty()) => {}
+            () = tools.shared.has_answered.notified() => {}
+            () = sleep(if is_quick { QUICK_ROUND } else { ROUND }), if !(is_swept && controllers.is_empty()) => {}
         }
     }
 }
 
 fn follow(
-    keepers: &mut BTreeMap<String, Keeper>,
+    controllers: &mut BTreeMap<String, Controller>,
     exits: &BTreeMap<String, Exit>,
     earlier: &Health,
     tools: &Tools,
 ) {
-    keepers.retain(|name, _| exits.get(name).is_some_and(|it| it.wireguard.is_some()));
+    controllers.retain(|name, _| exits.get(name).is_some_and(|it| it.wireguard.is_some()));
     for (name, exit) in exits {
         let Some(source) = &exit.wireguard else {
             continue;
         };
-        let keeper = keepers.entry(name.clone()).or_insert_with(|| {
-            let earlier = earlier.testimonies(name).next().cloned();
-            Keeper::new(name, exit, source, earlier.unwrap_or_default(), tools)
+        let controller = controllers.entry(name.clone()).or_insert_with(|| {
+            let earlier = earlier.results(name).next().cloned();
+            Controller::new(name, exit, source, earlier.unwrap_or_default(), tools)
         });
-        keeper.redefine(exit, source, tools);
+        controller.redefine(exit, source, tools);
     }
 }
 
 /// Removes the devices of exits that are gone, and returns whether there were any. `None` if it failed.
 async fn sweep(
-    keepers: &BTreeMap<String, Keeper>,
+    controllers: &BTreeMap<String, Controller>,
     interfaces: &BTreeSet<String>,
     tools: &Tools,
 ) -> Option<bool> {
     match tools.links.keep_only(interfaces).await {
         Ok(has_removed) => {
-            (tools.desk.in_kernel.borrow_mut()).retain(|exit, _| keepers.contains_key(exit));
+            (tools.shared.in_kernel.borrow_mut()).retain(|exit, _| controllers.contains_key(exit));
             Some(has_removed)
         }
         Err(error) => {

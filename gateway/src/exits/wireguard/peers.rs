@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use byway_core::{
-    exits::Testimony,
+    exits::CheckResult,
     wireguard::{Device, Dialler, Key, Liveness, Peer, PeerState},
 };
 
@@ -24,7 +24,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn resume(earlier: &Testimony) -> Self {
+    pub fn resume(earlier: &CheckResult) -> Self {
         Self {
             down_since: (earlier.facts.last_handshake_at).filter(|_| earlier.trouble.is_some()),
             ..Self::default()
@@ -67,9 +67,9 @@ impl Peers {
     }
 
     /// An exit is down when none of its peers answers.
-    pub fn testify(&self, device: &Device, testimony: &mut Testimony) {
+    pub fn report(&self, device: &Device, result: &mut CheckResult) {
         let handshakes = device.peers.iter().map(|peer| peer.last_handshake_at);
-        testimony.facts.last_handshake_at = handshakes.max().flatten();
+        result.facts.last_handshake_at = handshakes.max().flatten();
         let silent = device
             .peers
             .iter()
@@ -81,11 +81,11 @@ impl Peers {
                 Some(_) => "its `PublicKey` is its own; give the server's",
                 None => "its device is being set up",
             };
-            testimony.trouble = Some(complaints.pop().unwrap_or_else(|| no_peer.to_owned()));
+            result.trouble = Some(complaints.pop().unwrap_or_else(|| no_peer.to_owned()));
         }
-        testimony.warnings.extend(complaints);
+        result.warnings.extend(complaints);
         if (self.last_unsendable_at).is_some_and(|at| clock::now() < at + MEMORY) {
-            testimony.warnings.push(
+            result.warnings.push(
                 "WireGuard has lately dropped packets for addresses that no `AllowedIPs` covers; add them there, or narrow the routes".to_owned(),
             );
         }

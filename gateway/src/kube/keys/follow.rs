@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use byway_core::keys::{Ledger, Node, Presence, State};
+use byway_core::keys::{History, Node, Presence, State};
 use k8s_openapi::api::core::v1 as api;
 use kube::core::Request;
 
@@ -21,24 +21,24 @@ pub struct Watched {
     nodes: Option<BTreeSet<String>>,
     pods: Option<BTreeMap<String, TailscaledPod>>,
     states: Option<BTreeMap<String, State>>,
-    ledger: Option<Ledger>,
+    history: Option<History>,
     /// What each failing watch follows, and the cause.
     pub troubles: BTreeMap<&'static str, String>,
 }
 
 impl Watched {
     /// Every node that has a record or a tailscaled.
-    pub fn survey(&self) -> Option<(&Ledger, Vec<Node>)> {
+    pub fn known(&self) -> Option<(&History, Vec<Node>)> {
         let (nodes, pods) = (self.nodes.as_ref()?, self.pods.as_ref()?);
-        let (states, ledger) = (self.states.as_ref()?, self.ledger.as_ref()?);
-        let names: BTreeSet<&String> = ledger.names().chain(pods.keys()).collect();
+        let (states, history) = (self.states.as_ref()?, self.history.as_ref()?);
+        let names: BTreeSet<&String> = history.names().chain(pods.keys()).collect();
         let node = |name: &String| Node {
             name: name.clone(),
             presence: presence(nodes.contains(name), pods.contains_key(name)),
-            key: ledger.keys.get(name).cloned(),
+            key: history.keys.get(name).cloned(),
             state: states.get(name).cloned().unwrap_or_default(),
         };
-        Some((ledger, names.into_iter().map(node).collect()))
+        Some((history, names.into_iter().map(node).collect()))
     }
 
     pub fn pod(&self, node: &str) -> Option<TailscaledPod> {
@@ -92,14 +92,14 @@ pub async fn follow(places: &Places, watched: &RefCell<Watched>) {
             watched.borrow_mut().states = Some(by_node.collect());
         },
     );
-    // A ledger that is missing or unreadable counts as empty here. The fresh read then says why.
-    let ledger = watch(own("secrets"), &notes[3]);
-    let ledger = ledger.fields(format!("metadata.name={}", places.secret));
-    let ledger = ledger.run(
-        |secret: api::Secret| objects::ledger(&secret),
+    // A history that is missing or unreadable counts as empty here. The fresh read then says why.
+    let history = watch(own("secrets"), &notes[3]);
+    let history = history.fields(format!("metadata.name={}", places.secret));
+    let history = history.run(
+        |secret: api::Secret| objects::history(&secret),
         async |all, _| {
-            watched.borrow_mut().ledger = Some(all.values().next().cloned().unwrap_or_default());
+            watched.borrow_mut().history = Some(all.values().next().cloned().unwrap_or_default());
         },
     );
-    tokio::join!(nodes, pods, states, ledger);
+    tokio::join!(nodes, pods, states, history);
 }

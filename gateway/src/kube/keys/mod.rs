@@ -5,7 +5,7 @@ mod objects;
 
 use anyhow::{Context, Result, anyhow, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use byway_core::keys::{Ledger, Node};
+use byway_core::keys::{History, Node};
 use k8s_openapi::{
     api::core::v1::{self as api, Event, Secret},
     jiff::Timestamp,
@@ -44,7 +44,7 @@ pub async fn own_namespace() -> Result<String> {
 
 /// A node as the API server has it now.
 pub struct Reading {
-    pub ledger: Ledger,
+    pub history: History,
     pub node: Node,
     state_version: Option<String>,
 }
@@ -63,7 +63,7 @@ impl<'a> Store<'a> {
     }
 
     pub async fn read(&mut self, name: &str, has_pod: bool) -> Result<Reading> {
-        let (_, ledger) = self.ledger().await?;
+        let (_, history) = self.history().await?;
         let get = async |client| Api::<api::Node>::all(client).get_metadata(name).await;
         let node = found(self.connection.ask(get).await).context("cannot read the Node")?;
         let namespace = &self.places.state_namespace;
@@ -74,37 +74,37 @@ impl<'a> Store<'a> {
             node: Node {
                 name: name.to_owned(),
                 presence: follow::presence(node.is_some(), has_pod),
-                key: ledger.keys.get(name).cloned(),
+                key: history.keys.get(name).cloned(),
                 state: state.as_ref().map(objects::state).unwrap_or_default(),
             },
-            ledger,
+            history,
             state_version: state.and_then(|it| it.metadata.resource_version),
         })
     }
 
-    /// Applies `edit` to the newest ledger, and returns the result. `None` if `edit` declines.
+    /// Applies `edit` to the newest history, and returns the result. `None` if `edit` declines.
     pub async fn update(
         &mut self,
         node: &str,
-        edit: impl Fn(&mut Ledger) -> bool,
-    ) -> Result<Option<Ledger>> {
+        edit: impl Fn(&mut History) -> bool,
+    ) -> Result<Option<History>> {
         let (namespace, name) = (&self.places.namespace, &self.places.secret);
         for _ in 0..TRIES {
-            let (mut secret, mut ledger) = self.ledger().await?;
-            if !edit(&mut ledger) {
+            let (mut secret, mut history) = self.history().await?;
+            if !edit(&mut history) {
                 return Ok(None);
             }
-            objects::write_ledger(&mut secret, &ledger, node)?;
+            objects::write_history(&mut secret, &history, node)?;
             let put = async |client| {
                 let secrets = Api::namespaced(client, namespace);
                 secrets.replace(name, &PostParams::default(), &secret).await
             };
             match self.connection.ask(put).await {
-                Ok(_) => return Ok(Some(ledger)),
+                Ok(_) => return Ok(Some(history)),
                 Err(failure) if failure.code == Some(409) => {}
                 Err(mut failure) => {
                     // An admission rule may quote what it refuses.
-                    let keys = ledger.keys.values().map(|key| key.expose());
+                    let keys = history.keys.values().map(|key| key.expose());
                     for key in keys.filter(|key| !key.is_empty()) {
                         for form in [key, &BASE64_STANDARD.encode(key)] {
                             failure.message = failure.message.replace(form, "[secret]");
@@ -118,20 +118,20 @@ impl<'a> Store<'a> {
         bail!("something else keeps writing the Secret {namespace}/{name}")
     }
 
-    async fn ledger(&mut self) -> Result<(Secret, Ledger)> {
+    async fn history(&mut self) -> Result<(Secret, History)> {
         let (namespace, name) = (&self.places.namespace, &self.places.secret);
         let get = async |client| Api::namespaced(client, namespace).get(name).await;
         let place = format!("the Secret {namespace}/{name}");
         let secret = found(self.connection.ask(get).await)
             .with_context(|| format!("cannot read {place}"))?
             .with_context(|| format!("{place} is missing; create it empty, as the chart does"))?;
-        let ledger = objects::ledger(&secret).with_context(|| {
+        let history = objects::history(&secret).with_context(|| {
             format!(
                 "{RECORDS} in {place} is damaged; restore it, or remove that entry, after which the \
                  present devices are never deleted"
             )
         })?;
-        Ok((secret, ledger))
+        Ok((secret, history))
     }
 
     pub async fn delete_state(&mut self, node: &str) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use byway_core::keys::{AuthKey, Ledger, State};
+use byway_core::keys::{AuthKey, History, State};
 use k8s_openapi::{
     ByteString,
     api::core::v1::{Pod, Secret},
@@ -44,23 +44,23 @@ pub fn state(secret: &Secret) -> State {
 }
 
 /// `None` if the records cannot be read.
-pub fn ledger(secret: &Secret) -> Option<Ledger> {
+pub fn history(secret: &Secret) -> Option<History> {
     let mut data = secret.data.clone().unwrap_or_default();
-    let mut ledger: Ledger = match data.remove(RECORDS) {
+    let mut history: History = match data.remove(RECORDS) {
         Some(records) => serde_json::from_slice(&records.0).ok()?,
-        None => Ledger::default(),
+        None => History::default(),
     };
-    ledger.keys = (data.into_iter())
+    history.keys = (data.into_iter())
         .map(|(node, key)| (node, AuthKey::new(&text(&key))))
         .collect();
-    Some(ledger)
+    Some(history)
 }
 
 /// Entries other than `node`'s stay as they are.
-pub fn write_ledger(secret: &mut Secret, ledger: &Ledger, node: &str) -> serde_json::Result<()> {
+pub fn write_history(secret: &mut Secret, history: &History, node: &str) -> serde_json::Result<()> {
     let data = secret.data.get_or_insert_with(BTreeMap::new);
-    data.insert(RECORDS.to_owned(), ByteString(serde_json::to_vec(ledger)?));
-    match ledger.keys.get(node) {
+    data.insert(RECORDS.to_owned(), ByteString(serde_json::to_vec(history)?));
+    match history.keys.get(node) {
         Some(key) => data.insert(node.to_owned(), ByteString(key.expose().into())),
         None => data.remove(node),
     };

@@ -1,11 +1,11 @@
-//! The door: a SOCKS5 and HTTP proxy for this node's pods, on the relay's thread.
+//! The explicit proxy: a SOCKS5 and HTTP proxy for this node's pods, on the relay's thread.
 
 mod answer;
+mod dial;
 mod opening;
-mod passage;
 mod saved_syn;
+mod session;
 mod tally;
-mod visit;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,11 +20,11 @@ use byway_core::{
 };
 use tokio::sync::{Semaphore, watch};
 
-pub use self::passage::connect_by;
-use self::visit::Visit;
+pub use self::dial::connect_by;
+use self::session::Session;
 use super::{Acceptor, Relay, Stream, lock};
 use crate::{
-    datapath::{Knocks, OwnSockets},
+    datapath::{OwnSockets, SynRecords},
     dns::FailedOver,
 };
 
@@ -47,14 +47,14 @@ pub struct KnownNames {
     pub routed: Answers,
     /// Those that the agent keeps fresh. Any other name is looked up for each connection.
     pub fresh: Answers,
-    pub stand_ins: BTreeMap<IpAddr, String>,
+    pub virtual_ips: BTreeMap<IpAddr, String>,
 }
 
 pub struct Door {
     pub policy: watch::Sender<Policy>,
     pub names: watch::Sender<KnownNames>,
     relay: Relay,
-    knocks: Knocks,
+    syn_records: SynRecords,
     own_sockets: OwnSockets,
     turns: Mutex<HashMap<u32, Weak<Semaphore>>>,
     logged_at: tally::LoggedAt,
@@ -64,7 +64,7 @@ impl Door {
     pub fn open(
         listener: TcpListener,
         relay: Relay,
-        knocks: Knocks,
+        syn_records: SynRecords,
         own_sockets: OwnSockets,
     ) -> io::Result<Arc<Self>> {
         saved_syn::keep(&listener)?;
@@ -72,7 +72,7 @@ impl Door {
             policy: watch::Sender::default(),
             names: watch::Sender::default(),
             relay,
-            knocks,
+            syn_records,
             own_sockets,
             turns: Mutex::default(),
             logged_at: Mutex::default(),
@@ -98,13 +98,13 @@ impl Door {
     fn let_in(self: &Arc<Self>, client: Stream, peer: SocketAddr) {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let sequence = saved_syn::sequence(client.tcp());
-        let Some(pod) = sequence.and_then(|it| self.knocks.who(peer, it)) else {
+        let Some(pod) = sequence.and_then(|it| self.syn_records.who(peer, it)) else {
             return self.note(tally::STRANGER, peer, None);
         };
         let Ok(slot) = self.relay.slot(pod) else {
             return self.note(tally::NO_SLOT, peer, None);
         };
-        let visit = Visit {
+        let session = Session {
             door: self.clone(),
             turns: self.turns_of(pod),
             client,
@@ -112,7 +112,7 @@ impl Door {
             pod,
         };
         tokio::spawn(async move {
-            visit.serve().await;
+            session.serve().await;
             drop(slot);
         });
     }

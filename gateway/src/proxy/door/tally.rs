@@ -1,4 +1,4 @@
-//! Counting the door's refusals, and logging each kind at most once a minute.
+//! Counting the explicit proxy's refusals, and logging each kind at most once a minute.
 
 use std::{
     collections::BTreeMap,
@@ -41,8 +41,8 @@ pub type LoggedAt = Mutex<BTreeMap<&'static str, Instant>>;
 impl Door {
     pub(super) fn note(&self, reason: Reason, peer: SocketAddr, to: Option<&Endpoint>) {
         let count = {
-            let mut ledger = lock(&self.relay.0.ledger);
-            let count = ledger.door_refusals.entry(reason.name.into()).or_default();
+            let mut stats = lock(&self.relay.0.stats);
+            let count = stats.door_refusals.entry(reason.name.into()).or_default();
             *count += 1;
             *count
         };

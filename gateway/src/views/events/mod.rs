@@ -5,8 +5,8 @@ mod row;
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use anyhow::Result;
-use byway_core::journal::{Cursor, WATCH};
-use byway_ebpf::journal::{ADMISSIONS, Event, FLOWS, REFUSALS, kind};
+use byway_core::flow_events::{Cursor, WATCH};
+use byway_ebpf::flow_events::{ADMISSIONS, Event, FLOWS, REFUSALS, kind};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use super::Node;
 use crate::{
     clock,
     datapath::Inspector,
-    proxy::{Failed, Ledger},
+    proxy::{Failed, Stats},
 };
 
 /// For how long a refusal counts as recent.
@@ -35,14 +35,14 @@ pub struct Batch {
 
 /// What happened since `after`, or nothing. The kernel then goes on writing for [`WATCH`].
 pub fn follow(node: &Node, after: Option<Cursor>) -> Result<Batch> {
-    let (now, ledger): (_, Ledger) = (clock::now(), node.state.read()?);
-    let mut journal = Inspector::open(&node.pins)?.journal()?;
-    journal.watch_until(now + WATCH)?;
+    let (now, stats): (_, Stats) = (clock::now(), node.state.read()?);
+    let mut flow_events = Inspector::open(&node.pins)?.flow_events()?;
+    flow_events.watch_until(now + WATCH)?;
     let end = Cursor {
-        flows: journal.end(FLOWS)?,
-        admissions: journal.end(ADMISSIONS)?,
-        refusals: journal.end(REFUSALS)?,
-        failures: ledger.count,
+        flows: flow_events.end(FLOWS)?,
+        admissions: flow_events.end(ADMISSIONS)?,
+        refusals: flow_events.end(REFUSALS)?,
+        failures: stats.count,
         at: now.as_secs(),
     };
     let interrupted = after.is_some_and(|after| !after.leads_to(&end));
@@ -52,11 +52,11 @@ pub fn follow(node: &Node, after: Option<Cursor>) -> Result<Batch> {
         from.admissions = end.admissions;
     }
 
-    let flows = journal.read(FLOWS, from.flows, end.flows)?;
-    let refusals = journal.read(REFUSALS, from.refusals, end.refusals)?;
-    let admissions = journal.read(ADMISSIONS, from.admissions, end.admissions)?;
+    let flows = flow_events.read(FLOWS, from.flows, end.flows)?;
+    let refusals = flow_events.read(REFUSALS, from.refusals, end.refusals)?;
+    let admissions = flow_events.read(ADMISSIONS, from.admissions, end.admissions)?;
     let blocked = admissions.into_blocked(end.admissions, now);
-    let mut failures = Vec::from(ledger.recent);
+    let mut failures = Vec::from(stats.recent);
     failures.retain(|failed| failed.number > from.failures);
     let forgotten = (end.failures - from.failures).saturating_sub(failures.len() as u64);
     let next = Cursor {
@@ -80,9 +80,11 @@ pub fn follow(node: &Node, after: Option<Cursor>) -> Result<Batch> {
 
 /// The last refusal of each kind between a sender and a destination, the newest first.
 pub fn recent_refusals(node: &Node) -> Result<Vec<Row>> {
-    let journal = Inspector::open(&node.pins)?.journal()?;
-    let events = journal.read(REFUSALS, 0, journal.end(REFUSALS)?)?.events;
-    let mut rows = rows(node, events, node.state.read::<Ledger>()?.recent.into())?;
+    let flow_events = Inspector::open(&node.pins)?.flow_events()?;
+    let events = flow_events
+        .read(REFUSALS, 0, flow_events.end(REFUSALS)?)?
+        .events;
+    let mut rows = rows(node, events, node.state.read::<Stats>()?.recent.into())?;
     rows.sort_by_key(|row| Reverse(row.time));
     let (now, mut seen) = (Timestamp::now(), BTreeSet::new());
     rows.retain(|row| {
@@ -97,8 +99,10 @@ fn rows(node: &Node, mut events: Vec<Event>, failures: Vec<Failed>) -> Result<Ve
         return Ok(Vec::new());
     }
     events.sort_by_key(|event| event.at);
-    let (parties, boot) = (node.parties()?, Timestamp::now() - clock::now());
-    let from_kernel = events.iter().map(|it| Row::of_event(it, &parties, boot));
-    let from_relay = failures.into_iter().map(|it| Row::of_failure(it, &parties));
+    let (name_cache, boot) = (node.name_cache()?, Timestamp::now() - clock::now());
+    let from_kernel = events.iter().map(|it| Row::of_event(it, &name_cache, boot));
+    let from_relay = failures
+        .into_iter()
+        .map(|it| Row::of_failure(it, &name_cache));
     Ok(from_kernel.chain(from_relay).collect())
 }

@@ -5,13 +5,13 @@ use std::{fmt, net::SocketAddr, time::Duration};
 use byway_core::config::Protocol;
 use byway_ebpf::{
     flow::{generation, seen},
-    journal::{Event, kind},
+    flow_events::{Event, kind},
     reason::Reason,
 };
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{proxy::Failed, views::parties::Parties};
+use crate::{proxy::Failed, views::name_cache::NameCache};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -81,7 +81,7 @@ pub struct Totals {
 
 impl Row {
     /// `boot` is when the monotonic clock began.
-    pub(super) fn of_event(event: &Event, parties: &Parties, boot: Timestamp) -> Self {
+    pub(super) fn of_event(event: &Event, name_cache: &NameCache, boot: Timestamp) -> Self {
         let (source, destination) = (event.tuple.sender(), event.tuple.receiver());
         let protocol = Protocol::from_number(event.tuple.protocol);
         let denial;
@@ -89,7 +89,7 @@ impl Row {
             kind::OPENED => (Verdict::Opened, ("", "")),
             kind::CLOSED => (
                 Verdict::Closed,
-                ending_of(event, parties.is_proxy(event.exit)),
+                ending_of(event, name_cache.is_proxy(event.exit)),
             ),
             kind::BLOCKED => {
                 denial = format!(
@@ -104,17 +104,17 @@ impl Row {
                 (Verdict::Refused, words.unwrap_or_default())
             }
         };
-        let route = parties.label(event.route);
+        let route = name_cache.label(event.route);
         Self {
             time: boot + Duration::from_nanos(event.at),
             verdict,
             protocol,
             source,
             destination,
-            pod: parties.pod(event.generation, source.ip()),
-            host: parties.host(destination.ip(), &route),
+            pod: name_cache.pod(event.generation, source.ip()),
+            host: name_cache.host(destination.ip(), &route),
             route,
-            exit: parties.label(event.exit),
+            exit: name_cache.label(event.exit),
             reason: reason.to_owned(),
             message: message.to_owned(),
             totals: (verdict == Verdict::Closed).then(|| Totals {
@@ -125,7 +125,7 @@ impl Row {
         }
     }
 
-    pub(super) fn of_failure(failed: Failed, parties: &Parties) -> Self {
+    pub(super) fn of_failure(failed: Failed, name_cache: &NameCache) -> Self {
         let (attempt, seconds) = (failed.attempt, i64::try_from(failed.at).unwrap_or(0));
         Self {
             time: Timestamp::from_second(seconds).unwrap_or_default(),
@@ -133,7 +133,7 @@ impl Row {
             protocol: Protocol::Tcp,
             source: attempt.source,
             destination: attempt.destination,
-            pod: parties.pod(generation::UNIDENTIFIED, attempt.source.ip()),
+            pod: name_cache.pod(generation::UNIDENTIFIED, attempt.source.ip()),
             host: attempt.name().map(str::to_owned),
             route: attempt.route,
             exit: attempt.exit,

@@ -1,4 +1,4 @@
-//! An explanation from the kernel's maps, which decide. The state folder gives the words for them.
+//! An explanation from the kernel's maps, which decide. The state directory gives the words for them.
 
 use anyhow::{Context, Result, bail, ensure};
 use byway_core::{
@@ -10,7 +10,8 @@ use byway_core::{
 use byway_ebpf::{address::family, flow::holder};
 
 use super::{
-    Bounds, Definitions, Destination, Explanation, Origin, Source, seat::Seat, way::describe_way,
+    Bounds, Definitions, Destination, Explanation, Origin, Source, seat::SourceAddress,
+    way::describe_way,
 };
 use crate::{datapath::Inspector, net::Netlink, views::Node};
 
@@ -65,7 +66,7 @@ impl Live<'_> {
             }
         };
         let seated = addresses.iter().find_map(|address| {
-            let fits = |it: &&Seat| {
+            let fits = |it: &&SourceAddress| {
                 it.address
                     .is_none_or(|own| own.is_ipv4() == address.is_ipv4())
             };
@@ -92,7 +93,7 @@ impl Live<'_> {
             (Some((address, rules)), Some(name), _) => {
                 let real = Some(rules(destination.protocol, 0)?.true_address);
                 let real = real.filter(|it| !it.is_unset());
-                Dialled::StandIn(name, real.map(|it| it.to_ip(family::of(*address))))
+                Dialled::VirtualIp(name, real.map(|it| it.to_ip(family::of(*address))))
             }
             (Some((address, _)), ..) | (_, _, Server::Address(address)) => {
                 Dialled::Address(*address)
@@ -117,22 +118,22 @@ impl Live<'_> {
             protocol: destination.protocol,
             port: destination.port_for(&world, &seat.sender, dialled, &names),
         };
-        let mut contest = world.contest(&attempt);
+        let mut evaluation = world.evaluate(&attempt);
         let rule = match &held {
             Some((_, rules)) => rules(attempt.protocol, attempt.port)?,
-            None => contest.rule(),
+            None => evaluation.rule(),
         };
         // Routes that give the name other addresses, for other pods or on other nodes.
         if let (Dialled::Address(address), Some(name)) = (dialled, destination.name()) {
             let dialled = Dialled::Name(name, Some(address));
-            let mut more = world.contest(&Attempt { dialled, ..attempt }).entries;
+            let mut more = world.evaluate(&Attempt { dialled, ..attempt }).entries;
             more.retain(|it| {
-                contest
+                evaluation
                     .entries
                     .iter()
                     .all(|known| known.route.id != it.route.id)
             });
-            contest.entries.extend(more);
+            evaluation.entries.extend(more);
         }
 
         let origin = Origin {
@@ -142,17 +143,17 @@ impl Live<'_> {
         };
         let mut it = Explanation::about(origin, destination, attempt.port);
         (it.live, it.address, it.dns) = (true, address, lookup.map(|it| it.dns));
-        let winner = it.rank(&rule, &contest.entries, &attempt);
+        let winner = it.rank(&rule, &evaluation.entries, &attempt);
         let exit = self.choose_exit(&mut it, &rule, winner)?;
         if let Some(exit) = exit {
             let name = behind.or(destination.name());
             describe_way(&mut it, &exit, &rule, winner, name);
         }
-        let mut outcome = Outcome::of(&rule, exit.is_some(), &contest.entries);
+        let mut outcome = Outcome::of(&rule, exit.is_some(), &evaluation.entries);
         let is_unresolved = it.dns.as_ref().is_some_and(|dns| dns.error.is_some());
         let mut obstacle = None;
         if is_unresolved && outcome.cause != Cause::UnidentifiedPod {
-            if winner.is_some() || contest.entries.is_empty() {
+            if winner.is_some() || evaluation.entries.is_empty() {
                 outcome = Outcome::refused(Cause::NameUnresolved);
             } else {
                 obstacle = Some("cluster DNS does not resolve the name".to_owned());
@@ -164,13 +165,13 @@ impl Live<'_> {
             outcome.verdict = Verdict::Refused;
         }
         let needs_flow = outcome.verdict == Verdict::Carried
-            || (outcome.verdict == Verdict::Direct && rule.is_stand_in != 0);
+            || (outcome.verdict == Verdict::Direct && rule.is_virtual_ip != 0);
         if needs_flow && let Some(cause) = self.want_of_room(holder(seat.ifindex))? {
             outcome = Outcome::refused(cause);
         }
         if outcome.verdict == Verdict::Carried && !it.source.host && self.kernel.is_bypassed()? {
             outcome = Outcome::refused(Cause::UplinkUnhooked);
-            if rule.direct_on_failure != 0 && rule.is_stand_in == 0 {
+            if rule.direct_on_failure != 0 && rule.is_virtual_ip == 0 {
                 outcome.verdict = Verdict::Direct;
             }
         }
@@ -180,7 +181,7 @@ impl Live<'_> {
         }
         it.policy_address = match (outcome.verdict, dialled) {
             _ if it.source.host => None,
-            (Verdict::Direct, Dialled::StandIn(_, real)) => real,
+            (Verdict::Direct, Dialled::VirtualIp(_, real)) => real,
             _ => address.filter(|_| it.verdict == Verdict::Carried),
         };
         it.last_failure = self.last_failure(&it)?;

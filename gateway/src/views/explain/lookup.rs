@@ -63,7 +63,7 @@ impl Live<'_> {
         };
         let dns = Dns {
             by_byway: viewer.is_some(),
-            stand_in: viewer.is_some_and(Route::is_virtual),
+            virtual_ip: viewer.is_some_and(Route::is_virtual),
             error: found.as_ref().err().cloned(),
             addresses: found.unwrap_or_default(),
         };

@@ -80,7 +80,8 @@ pub struct Origin {
 pub struct Dns {
     /// Whether byway answers the pod. Otherwise the query goes on to cluster DNS.
     pub by_byway: bool,
-    pub stand_in: bool,
+    #[serde(rename = "stand_in")]
+    pub virtual_ip: bool,
     pub addresses: Vec<IpAddr>,
     /// Why there are none.
     pub error: Option<String>,
@@ -111,7 +112,7 @@ pub struct ExitState {
     pub why_down: Option<String>,
 }
 
-/// Of such a connection, though it should be carried. The reason is as in `flows -f`.
+/// Of such a connection, though it should be forwarded. The reason is as in `flows -f`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LastFailure {

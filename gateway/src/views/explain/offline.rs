@@ -58,10 +58,10 @@ pub fn suppose(
         protocol: destination.protocol,
         port,
     };
-    let contest = world.contest(&attempt);
-    let rule = contest.rule();
+    let evaluation = world.evaluate(&attempt);
+    let rule = evaluation.rule();
     let mut it = Explanation::about(origin, destination, port);
-    let winner = it.rank(&rule, &contest.entries, &attempt);
+    let winner = it.rank(&rule, &evaluation.entries, &attempt);
     it.address = dialled.address();
     if let Some(route) = winner {
         let state = |name: &String| ExitState::of(name, config.exits.get(name));
@@ -74,16 +74,19 @@ pub fn suppose(
             to.and_then(|to| to.port).or(Some(port)),
         ));
     }
-    it.conclude(Outcome::of(&rule, true, &contest.entries));
+    it.conclude(Outcome::of(&rule, true, &evaluation.entries));
 
     if let Some(name) = destination.name() {
-        let named = contest.entries.iter().filter(|it| it.matched.covers(name));
+        let named = evaluation
+            .entries
+            .iter()
+            .filter(|it| it.matched.covers(name));
         let mut selecting = named
             .filter(|it| matches!(it.loss, None | Some(Loss::PortNotListed | Loss::Outranked)));
         let viewer = selecting.find(|it| !it.route.exits().is_empty());
         it.dns = Some(Dns {
             by_byway: viewer.is_some(),
-            stand_in: viewer.is_some_and(|it| it.route.is_virtual()),
+            virtual_ip: viewer.is_some_and(|it| it.route.is_virtual()),
             addresses: given.resolves_to.into_iter().collect(),
             error: None,
         });
@@ -97,7 +100,7 @@ pub fn suppose(
             ));
         }
     }
-    let routes = || contest.entries.iter().map(|entry| entry.route);
+    let routes = || evaluation.entries.iter().map(|entry| entry.route);
     let mut note = |is_due: bool, note: &str| it.notes.extend(is_due.then(|| note.to_owned()));
     note(
         given.node_labels.is_none() && routes().any(|route| !route.nodes.is_empty()),
@@ -116,7 +119,7 @@ pub fn suppose(
         "the pod is taken to have no labels; give --labels",
     );
     note(
-        contest.is_undecided,
+        evaluation.is_undecided,
         "give the source as NAMESPACE/POD, with --labels",
     );
     it

@@ -95,14 +95,14 @@ impl Destination {
         }
         self.port.unwrap_or_else(|| {
             let (protocol, port) = (self.protocol, USUAL_PORT);
-            let contest = world.contest(&Attempt {
+            let evaluation = world.evaluate(&Attempt {
                 sender,
                 dialled,
                 names,
                 protocol,
                 port,
             });
-            let ahead = contest.entries.iter().take_while(|it| it.loss.is_some());
+            let ahead = evaluation.entries.iter().take_while(|it| it.loss.is_some());
             ahead
                 .filter(|entry| entry.loss == Some(Loss::PortNotListed))
                 .flat_map(|entry| &entry.route.ports)

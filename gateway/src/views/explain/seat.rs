@@ -10,7 +10,7 @@ use super::{Source, live::Live};
 use crate::report::Report;
 
 /// One address of the source, or the node.
-pub struct Seat {
+pub struct SourceAddress {
     pub address: Option<IpAddr>,
     pub sender: Sender,
     pub class: u32,
@@ -32,7 +32,7 @@ impl fmt::Display for NotHere {
 
 impl Live<'_> {
     /// The pod's name, if it is known, and its addresses, IPv4 first.
-    pub(super) fn seats(&self, source: &Source) -> Result<(Option<String>, Vec<Seat>)> {
+    pub(super) fn seats(&self, source: &Source) -> Result<(Option<String>, Vec<SourceAddress>)> {
         let report: Report = self.node.state.read()?;
         let mut interfaces = report.interfaces.iter();
         let (pod, addresses) = match source {
@@ -51,7 +51,7 @@ impl Live<'_> {
                 let (address, sender, class) = (None, Sender::Host, class::HOST);
                 return Ok((
                     None,
-                    vec![Seat {
+                    vec![SourceAddress {
                         address,
                         sender,
                         class,
@@ -77,7 +77,7 @@ impl Live<'_> {
         let mut sources = self.kernel.sources()?;
         sources.retain(|(key, _)| addresses.contains(&key.ip()));
         sources.sort_by_key(|(key, _)| key.ip());
-        let seats = sources.into_iter().map(|(key, source)| Seat {
+        let seats = sources.into_iter().map(|(key, source)| SourceAddress {
             address: Some(key.ip()),
             sender: identities.sender(key.ip()),
             class: source.class,

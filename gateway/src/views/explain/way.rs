@@ -6,7 +6,7 @@ use byway_core::{
     exits::Health,
     explain::{Cause, Verdict, best_exit},
     ids::id_of,
-    network::LAST_RESORT,
+    network::FALLBACK,
 };
 use byway_ebpf::{
     address::family,
@@ -45,7 +45,7 @@ impl Live<'_> {
                 .find(|(key, _)| key.family == u64::from(wanted))
                 .map(|it| it.1);
             let why_down = match exit {
-                None if is_held => (health.testimonies(name).flat_map(|it| &it.warnings))
+                None if is_held => (health.results(name).flat_map(|it| &it.warnings))
                     .map(String::as_str)
                     .find(|warning| warning.starts_with(Input::BLOCKAGE))
                     .or(Some("it has no address of this family")),
@@ -83,12 +83,12 @@ impl Live<'_> {
         let Some(mut address) = it.address else {
             return Ok(None);
         };
-        if rule.is_stand_in != 0 {
+        if rule.is_virtual_ip != 0 {
             address = rule.true_address.to_ip(family::of(address));
         }
         let index = self.netlink.way_out(address).await?;
         let link = index.and_then(|index| self.network.links.get(&index));
-        let Some(link) = link.filter(|link| link.name != LAST_RESORT) else {
+        let Some(link) = link.filter(|link| link.name != FALLBACK) else {
             return Ok(Some(format!(
                 "the node has no route of its own to {address}"
             )));
@@ -130,7 +130,7 @@ impl Live<'_> {
     /// so those do not count.
     pub(super) fn want_of_room(&self, holder: u32) -> Result<Option<Cause>> {
         let flows = self.kernel.flows()?;
-        let (mut header, mut held) = (flows.header()?, self.kernel.holding(holder)?);
+        let (mut header, mut held) = (flows.header()?, self.kernel.flow_count(holder)?);
         if !header.has_share_for(held) {
             let now = clock::now();
             flows.for_each(|_, flow| {

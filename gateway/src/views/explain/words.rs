@@ -81,8 +81,8 @@ fn lines(it: &Explanation) -> Vec<(&'static str, String)> {
 }
 
 fn answer(dns: &Dns) -> String {
-    let by = match (dns.by_byway, dns.stand_in) {
-        (true, true) => "answered by byway, with a stand-in address",
+    let by = match (dns.by_byway, dns.virtual_ip) {
+        (true, true) => "answered by byway, with a virtual IP",
         (true, false) => "answered by byway",
         (false, _) => "left to cluster DNS",
     };

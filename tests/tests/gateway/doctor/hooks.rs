@@ -11,7 +11,7 @@ fn tcx_hooks_are_read_from_the_kernel_and_not_from_the_agents_word() {
         hook("eth0", Direction::Egress),
         hook("pod2", Direction::Ingress),
     );
-    // A frozen agent mends nothing, and still says that it is ready.
+    // A frozen agent fixes nothing, and still says that it is ready.
     scene.byway.process().freeze();
     let _other = uplink.attach_first(Verdict::Pass);
     pod.detach_links();
@@ -22,7 +22,7 @@ fn tcx_hooks_are_read_from_the_kernel_and_not_from_the_agents_word() {
         (
             "warning hooks",
             "missing on pod2 ingress",
-            "the agent mends",
+            "the agent fixes",
         ),
     ]);
     scene.byway.process().thaw();

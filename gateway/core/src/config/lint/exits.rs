@@ -1,4 +1,4 @@
-//! Warnings about what a route asks of a proxy or of the door, and about exits that clash.
+//! Warnings about what a route asks of a proxy or of the explicit proxy, and about exits that clash.
 
 use std::collections::BTreeMap;
 

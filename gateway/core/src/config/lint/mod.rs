@@ -1,9 +1,9 @@
 //! Warnings about routes that are valid, but probably not what was meant.
 
+mod conflicts;
 mod exits;
 mod listings;
 mod names;
-mod rivals;
 mod scope;
 mod tiers;
 
@@ -15,8 +15,8 @@ use super::{
     report::Report,
 };
 use crate::matching;
+use conflicts::Conflicts;
 use names::NameSet;
-use rivals::Rivals;
 pub use tiers::UpperTier;
 
 /// The blocks that clusters take their addresses from, each with the longest prefix that counts as
@@ -29,7 +29,7 @@ const PRIVATE: [(&str, u8); 5] = [
     ("fc00::/7", 16),
 ];
 
-/// Of the operator's exits and routes.
+/// Of the administrator's exits and routes.
 pub fn check(config: &Config, report: &mut Report) {
     exits::check_shared_keys(config, report);
     let mut routes = working(&config.routes);
@@ -39,10 +39,10 @@ pub fn check(config: &Config, report: &mut Report) {
         .into_iter()
         .filter_map(|(block, longest)| Some((block.parse().ok()?, longest)))
         .collect();
-    let mut rivals = Rivals::new(&routes);
+    let mut conflicts = Conflicts::new(&routes);
     for (index, route) in routes.iter().enumerate() {
         lint_route(route, &protected, report, |destination, report| {
-            rivals.why_lost(index, destination, report)
+            conflicts.why_lost(index, destination, report)
         });
         if config.cluster.is_empty() {
             wide_match(route, &private, report);

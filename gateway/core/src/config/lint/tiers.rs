@@ -1,31 +1,31 @@
-//! Warnings about a team's routes, which rank below all of the operator's.
+//! Warnings about a team's routes, which rank below all of the administrator's.
 
 use std::iter::successors;
 
-use super::{cidr, lint_route, names::enclosing, protected, rivals::Rivals, working};
+use super::{cidr, conflicts::Conflicts, lint_route, names::enclosing, protected, working};
 use crate::config::{Config, Destination, Route, ranges::Ranges, report::Report};
 
 pub struct UpperTier<'a> {
-    rivals: Rivals<'a>,
+    conflicts: Conflicts<'a>,
     protected: Ranges,
 }
 
 impl<'a> UpperTier<'a> {
-    pub fn new(operator: &'a Config) -> Self {
+    pub fn new(administrator: &'a Config) -> Self {
         Self {
-            rivals: Rivals::new(&working(&operator.routes)),
-            protected: protected(operator),
+            conflicts: Conflicts::new(&working(&administrator.routes)),
+            protected: protected(administrator),
         }
     }
 
     /// `routes` are those of one namespace, sorted by id.
     pub fn check_team(&self, routes: &[Route], report: &mut Report) {
         let routes = working(routes);
-        let mut rivals = Rivals::new(&routes);
+        let mut conflicts = Conflicts::new(&routes);
         for (index, route) in routes.iter().enumerate() {
             lint_route(route, &self.protected, report, |destination, report| {
                 self.why_lost(route, destination)
-                    .or_else(|| rivals.why_lost(index, destination, report))
+                    .or_else(|| conflicts.why_lost(index, destination, report))
             });
         }
     }
@@ -40,9 +40,9 @@ impl<'a> UpperTier<'a> {
             .into_iter()
             .chain(wider.map(Destination::Cidr))
             .chain(wildcards);
-        let winner = self.rivals.always_taking(route, destination, claims)?;
+        let winner = self.conflicts.always_taking(route, destination, claims)?;
         Some(format!(
-            "always goes to the operator's route `{}`",
+            "always goes to the administrator's route `{}`",
             winner.id
         ))
     }

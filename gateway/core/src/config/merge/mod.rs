@@ -20,7 +20,7 @@ use super::{
     source::SourceSet,
 };
 
-/// The operator's configuration. Takes the routes out of `written`.
+/// The administrator's configuration. Takes the routes out of `written`.
 pub fn merge(
     written: &mut Written,
     previous: &LastGood,
@@ -67,7 +67,7 @@ pub fn merge(
     (config, last_good)
 }
 
-/// The routes of the operator or of one team, sorted by id. Their exits are checked already.
+/// The routes of the administrator or of one team, sorted by id. Their exits are checked already.
 pub fn routes(
     mut entries: Vec<RouteEntry>,
     doubts: &SourceSet,

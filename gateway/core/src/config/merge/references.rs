@@ -110,8 +110,8 @@ pub fn check_real_addresses<'a>(
             && let Some(name) = entry.route.exits().iter().find(is_proxy)
         {
             let message = format!(
-                "`address: real` is ignored: exit `{name}` is a proxy, so pods are told stand-in \
-                 addresses; remove it"
+                "`address: real` is ignored: exit `{name}` is a proxy, so pods are told virtual \
+                 IPs; remove it"
             );
             report.warning(place.clone(), message);
         }

@@ -82,8 +82,8 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
         None => name.to_owned(),
     };
     reader.written.configmaps.insert(configmap.clone());
-    let operators = reader.written.operator_namespace.as_deref();
-    let team = metadata("namespace").filter(|its| operators.is_some_and(|ours| ours != *its));
+    let administrators = reader.written.administrator_namespace.as_deref();
+    let team = metadata("namespace").filter(|its| administrators.is_some_and(|ours| ours != *its));
     let Some(data) = node.get("data").filter(|data| !data.is_null()) else {
         return;
     };

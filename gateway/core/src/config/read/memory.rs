@@ -10,7 +10,7 @@ pub struct Memory(BTreeMap<Source, (Written, Report)>);
 
 impl Memory {
     /// Adds what `sources` say to `written`, and forgets all other sources. A memory serves one
-    /// [`Written::operator_namespace`].
+    /// [`Written::administrator_namespace`].
     pub fn read<'a>(
         &mut self,
         sources: impl IntoIterator<Item = &'a Source>,
@@ -21,7 +21,7 @@ impl Memory {
         for source in sources {
             let (source, reading) = before.remove_entry(source).unwrap_or_else(|| {
                 let mut own = Written {
-                    operator_namespace: written.operator_namespace.clone(),
+                    administrator_namespace: written.administrator_namespace.clone(),
                     ..Written::default()
                 };
                 let mut problems = Report::default();
@@ -44,7 +44,7 @@ impl Written {
             present,
             doubts,
             configmaps,
-            operator_namespace: _,
+            administrator_namespace: _,
             team_texts,
         } = other;
         self.cluster.extend_from_slice(cluster);

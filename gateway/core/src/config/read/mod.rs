@@ -50,7 +50,7 @@ pub struct Written {
     /// The ConfigMaps that were given, or found labelled in manifests, as [`Place::configmap`] names them.
     pub configmaps: BTreeSet<String>,
     /// If known, it tells which of those in manifests are teams'.
-    pub operator_namespace: Option<String>,
+    pub administrator_namespace: Option<String>,
     pub team_texts: Vec<TeamText<'static>>,
 }
 
@@ -95,10 +95,10 @@ fn document(reader: &mut Reader, node: &Node) {
     if reader.errors > errors_before {
         reader.doubt();
     }
-    if let Some(node) = operators_field(reader, &fields, "cluster") {
+    if let Some(node) = administrators_field(reader, &fields, "cluster") {
         cluster(reader, node);
     }
-    if let Some(node) = operators_field(reader, &fields, "exits") {
+    if let Some(node) = administrators_field(reader, &fields, "exits") {
         exit::read_all(reader, node);
     }
     for node in fields.get("routes").into_iter().flat_map(Node::items) {
@@ -106,12 +106,16 @@ fn document(reader: &mut Reader, node: &Node) {
     }
 }
 
-fn operators_field<'n>(reader: &mut Reader, fields: &Fields<'n>, field: &str) -> Option<&'n Node> {
+fn administrators_field<'n>(
+    reader: &mut Reader,
+    fields: &Fields<'n>,
+    field: &str,
+) -> Option<&'n Node> {
     let node = fields.get(field)?;
     if reader.team.is_some() {
         reader.error(
             node,
-            format!("only byway's operator can set `{field}`; remove it, and keep `routes`"),
+            format!("only byway's administrator can set `{field}`; remove it, and keep `routes`"),
         );
         // Routes may be indented under it.
         reader.skip(node);

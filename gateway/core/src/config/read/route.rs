@@ -118,7 +118,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
         if route.via == Via::Direct {
             reader.error(address, "`address: virtual` does not go with `via: direct`; remove it, or name an exit in `via`");
         } else if reader.errors == errors_before && route.matches.iter().all(is_cidr) {
-            reader.error(address, "`address: virtual` gives names stand-in addresses, and `match` has no name; add one, or remove `address`");
+            reader.error(address, "`address: virtual` gives names virtual IPs, and `match` has no name; add one, or remove `address`");
         }
     }
     let mode = fields.meant("mode").and_then(Node::text);

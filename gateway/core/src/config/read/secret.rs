@@ -64,7 +64,7 @@ fn secret_name(text: &str) -> Result<String, String> {
     )
 }
 
-/// A relative path starts at the folder of the file `beside`.
+/// A relative path starts at the directory of the file `beside`.
 fn path(text: &str, beside: &str) -> Result<String, String> {
     let is_relative = Path::new(text).is_relative();
     // A key in base64 ends in `=`, and may start with `/`.
@@ -78,6 +78,6 @@ fn path(text: &str, beside: &str) -> Result<String, String> {
     if text.starts_with(['~', '$']) {
         return Err("no shell expands this path; write it in full".to_owned());
     }
-    let folder = Path::new(beside).parent().unwrap_or(Path::new(""));
-    Ok(folder.join(text).to_string_lossy().into_owned())
+    let directory = Path::new(beside).parent().unwrap_or(Path::new(""));
+    Ok(directory.join(text).to_string_lossy().into_owned())
 }

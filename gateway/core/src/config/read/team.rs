@@ -14,7 +14,7 @@ use crate::{
 /// How far aliases may expand a team's text, as a multiple of its quota.
 const MAX_EXPANSION: usize = 2;
 
-/// One key of a ConfigMap outside the operator's namespace, not yet parsed.
+/// One key of a ConfigMap outside the administrator's namespace, not yet parsed.
 #[derive(Clone)]
 pub struct TeamText<'a> {
     pub namespace: String,

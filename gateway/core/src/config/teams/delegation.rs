@@ -24,8 +24,8 @@ pub struct Delegation<'a> {
 }
 
 impl<'a> Delegation<'a> {
-    pub fn to(namespace: &'a str, operator: &'a Config) -> Self {
-        let exits: BTreeMap<_, _> = operator
+    pub fn to(namespace: &'a str, administrator: &'a Config) -> Self {
+        let exits: BTreeMap<_, _> = administrator
             .exits
             .iter()
             .filter(|(_, exit)| exit.delegate_to.iter().any(|each| each == namespace))
@@ -64,7 +64,7 @@ impl<'a> Delegation<'a> {
                 report.warning(
                     entry.route.place.clone(),
                     "`door: true` is ignored, since the door goes round NetworkPolicy; ask byway's \
-                     operator to set `delegateDoor: true` on every exit in `via`, or remove it",
+                     administrator to set `delegateDoor: true` on every exit in `via`, or remove it",
                 );
             }
             for (place, message) in errors {
@@ -149,7 +149,7 @@ impl<'a> Delegation<'a> {
         let fix = match closest(name, own.clone().chain(["direct"])) {
             Some(guess) => format!(", did you mean `{guess}`?"),
             None => format!(
-                "; use {}, or ask byway's operator to list the namespace in the exit's `delegateTo`",
+                "; use {}, or ask byway's administrator to list the namespace in the exit's `delegateTo`",
                 one_of(&own.take(MAX_LISTED).collect::<Vec<_>>())
             ),
         };
@@ -177,7 +177,7 @@ impl<'a> Delegation<'a> {
         };
         format!(
             "`{}` is outside what namespace `{}` may reach{through} ({}); narrow it, or ask byway's \
-             operator to widen `allow`",
+             administrator to widen `allow`",
             Destination::Cidr(net),
             self.namespace,
             listed.join(", ")

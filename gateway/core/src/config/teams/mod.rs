@@ -1,7 +1,7 @@
 //! Teams' own routes.
 //!
-//! Each namespace is read and merged by itself, after the operator's configuration is settled and
-//! with no way to change it. So no team's text bears on the operator's result, or on another team's.
+//! Each namespace is read and merged by itself, after the administrator's configuration is settled and
+//! with no way to change it. So no team's text bears on the administrator's result, or on another team's.
 
 mod delegation;
 mod quota;
@@ -37,7 +37,7 @@ struct Submitted<'a> {
 pub fn load(
     texts: &[TeamText],
     services: &Services,
-    operator: &Config,
+    administrator: &Config,
     doubts: &SourceSet,
     previous: &LastGood,
     report: &mut Report,
@@ -65,24 +65,28 @@ pub fn load(
         return teams;
     }
 
-    let exits = operator.exits.values();
+    let exits = administrator.exits.values();
     let delegated: BTreeSet<&str> = exits
         .flat_map(|exit| &exit.delegate_to)
         .map(String::as_str)
         .collect();
     let quota = Quota::shared_by(delegated.len());
-    let upper_tier = lint::UpperTier::new(operator);
-    let operator_ids = operator.routes.iter().map(|route| &*route.id).collect();
+    let upper_tier = lint::UpperTier::new(administrator);
+    let administrator_ids = administrator
+        .routes
+        .iter()
+        .map(|route| &*route.id)
+        .collect();
     for (namespace, submitted) in by_namespace {
         if !delegated.contains(namespace) {
             let message = format!(
                 "no exit is delegated to namespace `{namespace}`, so its routes are ignored; ask \
-                 byway's operator to list the namespace in an exit's `delegateTo`"
+                 byway's administrator to list the namespace in an exit's `delegateTo`"
             );
             refuse_all(&submitted, &message, report);
             continue;
         }
-        let delegation = Delegation::to(namespace, operator);
+        let delegation = Delegation::to(namespace, administrator);
         let mut before = previous.teams.get(namespace).cloned().unwrap_or_default();
         before.routes.retain_mut(|route| delegation.review(route));
         let mut written = read_within(&quota, &submitted, &services.settings, report);
@@ -98,12 +102,12 @@ pub fn load(
         let mut history = merge::routes(
             written.routes,
             &written.doubts,
-            &operator.cluster,
+            &administrator.cluster,
             &before,
             report,
         );
         let mut routes = in_force(&mut history, &delegation, &quota, report);
-        qualify(&mut routes, namespace, &operator_ids);
+        qualify(&mut routes, namespace, &administrator_ids);
         for route in &routes {
             merge::report_standing(route, report);
         }
@@ -202,16 +206,16 @@ fn in_force(
     routes
 }
 
-/// Puts the namespace before each id. An operator's route with a `/` in its name may have that id
+/// Puts the namespace before each id. An administrator's route with a `/` in its name may have that id
 /// already, and keeps it.
-fn qualify(routes: &mut [Route], namespace: &str, operator_ids: &HashSet<&str>) {
+fn qualify(routes: &mut [Route], namespace: &str, administrator_ids: &HashSet<&str>) {
     for route in &mut *routes {
         route.id = format!("{namespace}/{}", route.id);
     }
     let mut own: HashSet<String> = routes.iter().map(|route| route.id.clone()).collect();
     for route in routes {
-        if operator_ids.contains(route.id.as_str()) {
-            while operator_ids.contains(route.id.as_str()) || !own.insert(route.id.clone()) {
+        if administrator_ids.contains(route.id.as_str()) {
+            while administrator_ids.contains(route.id.as_str()) || !own.insert(route.id.clone()) {
                 route.id.push_str("#team");
                 route.name.push_str("#team");
             }

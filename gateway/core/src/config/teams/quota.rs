@@ -1,6 +1,6 @@
 //! How much one namespace may ask for.
 //!
-//! Its share depends only on how many namespaces the operator delegates to, and never on what the
+//! Its share depends only on how many namespaces the administrator delegates to, and never on what the
 //! others use.
 
 use std::iter::Sum;
@@ -109,7 +109,7 @@ impl Quota {
                 };
                 return Err(format!(
                     "this namespace has {used} {what}, over its quota of {share}{why}; remove some, \
-                     or ask byway's operator to take routes over"
+                     or ask byway's administrator to take routes over"
                 ));
             }
         }

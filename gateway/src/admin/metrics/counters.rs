@@ -1,0 +1,143 @@
+//! Routes' counters as Prometheus needs them: never lower than before, and not too many.
+
+use std::{array, collections::BTreeMap};
+
+use crate::views::flow_stats::Tally;
+
+/// Routes beyond these share one series. Each has seven.
+pub const MAX_ROUTES: usize = 1000;
+/// No route's id is this, since each has a slash.
+pub const OTHER_ROUTES: &str = "other";
+
+/// Flows, refusals, then packets and bytes out, then packets and bytes in.
+pub type Counts = [u64; 6];
+
+#[derive(Default)]
+pub struct Counters {
+    accounts: BTreeMap<String, Account>,
+    others: Option<Counts>,
+}
+
+#[derive(Default)]
+struct Account {
+    /// The kernel's own counters, which fall only if the route was removed and made again.
+    exact: Counts,
+    /// With the open flows, whose sum dips if one ends while they are read.
+    highest: Counts,
+    /// `None`: it counts among the others.
+    total: Option<Counts>,
+}
+
+pub struct Line<'a> {
+    pub route: &'a str,
+    pub counts: Counts,
+    pub open: u64,
+}
+
+impl Counters {
+    pub fn update<'a>(&mut self, routes: &BTreeMap<&'a str, &Tally>) -> Vec<Line<'a>> {
+        self.accounts.retain(|id, _| routes.contains_key(&**id));
+        let mut own_series = self
+            .accounts
+            .values()
+            .filter(|it| it.total.is_some())
+            .count();
+        let (mut lines, mut others_open) = (Vec::new(), 0);
+        for (&route, tally) in routes {
+            let account = self.accounts.entry(route.to_owned()).or_default();
+            if account.total.is_none() && own_series < MAX_ROUTES {
+                account.total = Some(account.highest);
+                own_series += 1;
+            }
+            let growth = account.growth(tally);
+            let total = match &mut account.total {
+                Some(total) => total,
+                None => self.others.get_or_insert_default(),
+            };
+            *total = array::from_fn(|at| total[at] + growth[at]);
+            match account.total {
+                Some(counts) => lines.push(Line {
+                    route,
+                    counts,
+                    open: tally.open,
+                }),
+                None => others_open += tally.open,
+            }
+        }
+        lines.extend(self.others.map(|counts| Line {
+            route: OTHER_ROUTES,
+            counts,
+            open: others_open,
+        }));
+        lines
+    }
+}
+
+impl Account {
+    fn growth(&mut self, tally: &Tally) -> Counts {
+        let Tally {
+            counters: it,
+            volume,
+            ..
+        } = tally;
+        let exact = [
+            it.flows,
+            it.refused,
+            it.out.packets,
+            it.out.bytes,
+            it.back.packets,
+            it.back.bytes,
+        ];
+        let now = [
+            it.flows,
+            it.refused,
+            volume.packets_out,
+            volume.bytes_out,
+            volume.packets_in,
+            volume.bytes_in,
+        ];
+        if exact.iter().zip(&self.exact).any(|(now, then)| now < then) {
+            self.highest = Counts::default();
+        }
+        let growth = array::from_fn(|at| now[at].saturating_sub(self.highest[at]));
+        self.highest = array::from_fn(|at| self.highest[at].max(now[at]));
+        self.exact = exact;
+        growth
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tally(flows: u64, bytes_out: u64) -> Tally {
+        let mut tally = Tally::default();
+        (tally.counters.flows, tally.volume.bytes_out) = (flows, bytes_out);
+        tally
+    }
+
+    #[test]
+    fn a_dip_is_hidden_and_a_route_that_is_made_again_counts_on() {
+        let mut counters = Counters::default();
+        let seen = [(2, 500), (2, 100), (2, 600), (1, 50), (1, 70)].map(|(flows, bytes)| {
+            let counts = counters.update(&[("a/b", &tally(flows, bytes))].into())[0].counts;
+            (counts[0], counts[3])
+        });
+        assert_eq!(seen, [(2, 500), (2, 500), (2, 600), (3, 650), (3, 670)]);
+    }
+
+    #[test]
+    fn routes_beyond_the_limit_share_a_series_that_never_falls() {
+        let ids: Vec<String> = (0..MAX_ROUTES + 5).map(|n| format!("a/{n:05}")).collect();
+        let (mut counters, one) = (Counters::default(), tally(1, 10));
+        let mut scrape = |ids: &[String]| {
+            let lines = counters.update(&ids.iter().map(|id| (&**id, &one)).collect());
+            let last = lines.last().unwrap();
+            assert_eq!(last.route, OTHER_ROUTES);
+            (lines.len(), last.counts[3])
+        };
+        assert_eq!(scrape(&ids), (MAX_ROUTES + 1, 50));
+        assert_eq!(scrape(&ids[..MAX_ROUTES + 1]), (MAX_ROUTES + 1, 50));
+        assert_eq!(scrape(&ids[10..]), (MAX_ROUTES - 4, 50));
+    }
+}
