@@ -7,51 +7,27 @@
     reason = "a key passed by value is copied to the 512-byte stack"
 )]
 
-mod answer;
-mod atomic;
-mod checksum;
-mod cilium;
-mod control;
-mod direct;
+mod common;
+mod conntrack;
 mod dns;
-mod door;
-mod flow_cache;
-mod flow_events;
-mod flows;
-mod forward;
-mod fragment;
-mod hairpin;
-mod hook_probe;
-mod inbound;
-mod late_replies;
-mod later_fragments;
-mod likely;
-mod liveness_socket;
-mod maps;
-mod mss;
-mod observe;
-mod packet;
-mod pod;
-mod ports;
-mod prefilter;
-mod reply;
-mod rewrite;
-mod route;
-mod scratch;
-mod sender;
-mod skb;
-mod stale_entries;
-mod stamp;
-mod ticket;
-mod uplink;
-mod verdict;
+mod hooks;
+mod nat;
+mod policy;
 
 use aya_ebpf::{bindings::TC_ACT_REDIRECT, macros::classifier, programs::TcContext};
 
 use crate::{
-    scratch::Scratch,
-    skb::{Skb, tag},
-    verdict::{Hook, NEXT, Outcome, conclude},
+    common::{
+        likely,
+        scratch::Scratch,
+        skb::{Skb, tag},
+        verdict::{NEXT, Outcome},
+    },
+    hooks::{
+        conclude::{Hook, conclude},
+        control, from_net, from_pod, prefilter, to_net, to_pod,
+    },
+    policy::hook_probe,
 };
 
 /// Ingress of a pod's veth, or the pod's end of a netkit device.
@@ -60,7 +36,7 @@ fn byway_from_pod(context: TcContext) -> i32 {
     hook(&context, prefilter::passes_from_pod, |skb| {
         hand_to_pod(skb).unwrap_or_else(|| {
             skb.clear_foreign_tag();
-            run(skb, Hook::Pod, pod::from_pod)
+            run(skb, Hook::Pod, from_pod::from_pod)
         })
     })
 }
@@ -85,7 +61,7 @@ fn hand_to_pod(skb: Skb) -> Option<i32> {
 #[classifier]
 fn byway_to_pod(context: TcContext) -> i32 {
     hook(&context, prefilter::passes_to_pod, |skb| {
-        run(skb, Hook::ToPod, pod::to_pod)
+        run(skb, Hook::ToPod, to_pod::to_pod)
     })
 }
 
@@ -99,7 +75,7 @@ fn byway_to_net(context: TcContext) -> i32 {
         if skb.tag() == tag::PROBE {
             return hook_probe::answer();
         }
-        uplink::fragment_as_tagged(skb).unwrap_or_else(|| run(skb, Hook::Uplink, uplink::to_net))
+        to_net::fragment_as_tagged(skb).unwrap_or_else(|| run(skb, Hook::Uplink, to_net::to_net))
     })
 }
 
@@ -107,7 +83,7 @@ fn byway_to_net(context: TcContext) -> i32 {
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
     hook(&context, prefilter::passes_from_net, |skb| {
-        run(skb, Hook::Reply, reply::from_net)
+        run(skb, Hook::Reply, from_net::from_net)
     })
 }
 

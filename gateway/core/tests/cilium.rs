@@ -2,12 +2,8 @@
 
 use std::net::IpAddr;
 
-use byway_core::{
-    cilium::proxy_sources,
-    config::{LastGood, Origin, Source, load},
-    matching::Sender,
-    tables::PodSource,
-};
+use byway_config::{LastGood, Origin, Source, load, matching::Sender};
+use byway_core::endpoints::{cilium::proxy_sources, identity::PodSource};
 use byway_ebpf::{address::family, routing::Prefix};
 
 fn pod(number: u8, namespace: &str) -> PodSource {

@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use byway_core::{
+use byway_core::endpoints::{
     devices::{DeviceRoles, Role},
     network::{KernelRoute, Link, LinkAddress, LinkKind, Network, Peer},
     source_verification::{Claims, Owners},

@@ -6,15 +6,20 @@ use std::{
     time::Duration,
 };
 
-use byway_core::{
-    config::{Config, LastGood, Origin, Protocol, Server, Source, load_with_teams},
-    door::{Halt, Refusal, Request, Rules, Way, server_named},
-    explain::{Attempt, Dialled, World, names_at},
+use byway_config::{
+    Config, LastGood, Origin, Protocol, Server, Source,
     ids::id_of,
+    load_with_teams,
     matching::{Answers, Sender, ports_cover},
+};
+use byway_core::{
     names::{Holder, Leases, Scope},
-    plan::{Inputs, Plan},
-    rules::{Audience, rule_of},
+    policy::{
+        door::{Halt, Refusal, Request, Rules, Way, server_named},
+        evaluate::{Attempt, Dialled, World, names_at},
+        plan::{Inputs, Plan},
+        rules::{Audience, rule_of},
+    },
 };
 use byway_ebpf::routing::{Exit, ExitKey, Rule, action};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};

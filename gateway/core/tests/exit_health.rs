@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use byway_config::{Config, Exit};
 use byway_core::{
-    config::{Config, Exit},
+    endpoints::network::{Link, LinkAddress, Network},
     exits::{CheckResult, Exits, Health, HealthCheck, ProbeSchedule, Surroundings},
-    network::{Link, LinkAddress, Network},
 };
 
 struct Node {

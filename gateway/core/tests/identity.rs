@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use byway_core::{
+use byway_config::matching::Sender;
+use byway_core::endpoints::{
     identity::{Attachment, Evidence, Identities},
-    matching::Sender,
     network::{Link, Network},
     pods::Pod,
     source_verification::{Owner, Owners},

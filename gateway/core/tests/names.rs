@@ -3,15 +3,17 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use bytemuck::Zeroable;
+use byway_config::{LastGood, Origin, Route, Source};
 use byway_core::{
-    config::{self, LastGood, Origin, Route, Source},
     exits::Exits,
     names::{
         Demand, Directory, Holder, Leases, MAX_LEARNED_PER_POD, NameIndex, Names, Records, Reply,
         Resolution, Scope,
     },
-    plan::{Inputs, Plan},
-    tables::{Tables, Write},
+    policy::{
+        plan::{Inputs, Plan},
+        tables::{Tables, Write},
+    },
 };
 use byway_ebpf::dns::{Answer, MAX_ANSWERS};
 
@@ -20,7 +22,7 @@ const GRACE: Duration = Duration::from_secs(3600);
 
 fn routes(list: &str) -> Vec<Route> {
     let text = format!("exits: {{a: {{interface: a}}}}\nroutes: [{list}]");
-    config::load(
+    byway_config::load(
         &[Source {
             origin: Origin::File { path: "f".into() },
             text,
@@ -380,7 +382,7 @@ fn a_team_cannot_use_the_pool_up() {
 fn a_teams_virtual_ip_leads_nowhere_outside_allow() {
     let mut routes =
         routes("{match: git.example.com, address: virtual, ports: 1, onFailure: direct, via: a}");
-    routes[0].team = Some(config::Team {
+    routes[0].team = Some(byway_config::Team {
         namespace: "shop".into(),
         allow: vec![server(7).into()],
     });
@@ -451,7 +453,7 @@ fn a_teams_name_serves_the_administrator_only_under_its_wildcard_and_resolver() 
         "{name: corp, match: '*.corp.example', via: a}, {name: shop, match: [a.corp.example, a.shop.example], via: a}",
     );
     let shop = routes.iter_mut().find(|route| route.name == "shop");
-    shop.unwrap().team = Some(config::Team {
+    shop.unwrap().team = Some(byway_config::Team {
         namespace: "shop".into(),
         allow: Vec::new(),
     });

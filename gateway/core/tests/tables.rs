@@ -6,16 +6,19 @@ use std::{
     time::Duration,
 };
 
-use byway_core::{
-    config::{
-        Destination, Host, LabelSelector, Mode, OnFailure, PortRange, Protocol, Route, Selector,
-        Standing, Team, Via,
-    },
-    exits::Exits,
+use byway_config::{
+    Destination, Host, LabelSelector, Mode, OnFailure, PortRange, Protocol, Route, Selector,
+    Standing, Team, Via,
     ids::id_of,
     matching::{Answers, Connection, Sender, winner},
-    plan::{Inputs, Plan},
-    tables::{PodSource, Tables, Wanted, Write},
+};
+use byway_core::{
+    endpoints::identity::PodSource,
+    exits::Exits,
+    policy::{
+        plan::{Inputs, Plan},
+        tables::{Tables, Wanted, Write},
+    },
 };
 use byway_ebpf::{
     address::protocol,

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use byway_core::{
-    exits::{TailscaleStatus, cgnat},
-    network::{Link, LinkAddress, Network, RouteTarget},
+    endpoints::network::{Link, LinkAddress, Network, RouteTarget},
+    exits::{TailscaleStatus, tailscale::cgnat},
 };
 use ipnet::IpNet;
 

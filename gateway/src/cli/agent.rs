@@ -9,18 +9,21 @@ use std::{
 };
 
 use anyhow::Result;
-use byway_core::config::{self, ServiceSettings};
-use clap::value_parser;
+use byway_agent::{
+    resolver, run,
+    run::{Input, Options},
+};
+use byway_config::ServiceSettings;
+use byway_core::endpoints::devices::Attach;
+use clap::{
+    builder::{PossibleValue, PossibleValuesParser, TypedValueParser},
+    value_parser,
+};
 use ipnet::IpNet;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use super::{Node, block_on, output::Format, serving};
-use crate::{
-    agent::{self, Input, Options},
-    datapath::{self, Attach},
-    dns, kube,
-};
 
 const DEFAULT_POOLS: [&str; 2] = ["198.18.0.0/15", "fd62:7977:6179::/64"];
 
@@ -49,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "KEY", default_value = "byway/not-ready", conflicts_with = "config", value_parser = parse_taint_key)]
     not_ready_taint: String,
     /// The domain of the cluster's own names
-    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = config::parse_name)]
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = byway_config::parse_name)]
     cluster_domain: String,
     /// This node's name in the cluster [default: the host name]
     #[arg(long, env = "NODE_NAME")]
@@ -63,7 +66,7 @@ pub struct Args {
     #[command(flatten)]
     serving: serving::Args,
     /// A search domain of the pods, beyond the cluster's [default: those of resolv.conf]
-    #[arg(long, value_name = "DOMAIN", value_parser = config::parse_name)]
+    #[arg(long, value_name = "DOMAIN", value_parser = byway_config::parse_name)]
     search_domain: Vec<String>,
     /// Where virtual IPs come from; one for each family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
     #[arg(long, value_name = "CIDR", value_parser = parse_pool)]
@@ -76,7 +79,7 @@ pub struct Args {
     drain: u16,
     /// Serve SOCKS5 and HTTP proxy here, to this node's pods, for routes with `door: true`; :PORT is every address
     #[arg(long, value_name = "ADDR")]
-    proxy_listen: Option<crate::admin::Listen>,
+    proxy_listen: Option<byway_agent::admin::Listen>,
     /// The most flows at once
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
     max_flows: u32,
@@ -87,7 +90,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 180, value_parser = value_parser!(u32).range(1..))]
     udp_idle: u32,
     /// How to attach the programs
-    #[arg(long, value_enum, default_value = "auto")]
+    #[arg(long, default_value = "auto", value_parser = attach_parser())]
     attach: Attach,
     /// An interface that does not lead to pods, where byway takes it for one that does
     #[arg(long, value_name = "NAME")]
@@ -119,12 +122,12 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
     let on_node = args
         .node_name
         .as_ref()
-        .map(|name| format!(" on {}", crate::text::plain(name)))
+        .map(|name| format!(" on {}", byway_api::text::plain(name)))
         .unwrap_or_default();
     tracing::info!("byway {} is starting{on_node}", env!("CARGO_PKG_VERSION"));
     let node_name = (args.node_name.filter(|name| !name.is_empty())).unwrap_or_else(host_name);
     let cluster = || {
-        Input::Cluster(kube::Settings {
+        Input::Cluster(byway_kube::Settings {
             namespace: args.namespace,
             node_name: node_name.clone(),
             not_ready_taint: args.not_ready_taint,
@@ -152,7 +155,7 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         cluster_domain: args.cluster_domain,
         cni_results: args.cni_results,
         search_domains: if args.search_domain.is_empty() {
-            dns::search_domains_of_resolv_conf()
+            resolver::search_domains_of_resolv_conf()
         } else {
             args.search_domain
         },
@@ -164,15 +167,15 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         attach: args.attach,
         uplinks: args.uplink,
         tailscale_sockets: args.tailscale_socket,
-        datapath: datapath::Options {
+        datapath: byway_datapath::Options {
             max_flows: args.max_flows,
             tcp_idle_seconds: args.tcp_idle,
             udp_idle_seconds: args.udp_idle,
             debug: args.log >= Level::DEBUG,
-            door_port: args.proxy_listen.map(crate::admin::Listen::port),
+            door_port: args.proxy_listen.map(byway_agent::admin::Listen::port),
         },
     };
-    match block_on(agent::run(options, node.state, node.pins)) {
+    match block_on(run::run(options, node.state, node.pins)) {
         Err(error) if args.log_format == Format::Json => {
             tracing::error!("{error:#}");
             Ok(ExitCode::FAILURE)
@@ -188,11 +191,11 @@ fn host_name() -> String {
 }
 
 fn parse_exit(text: &str) -> Result<String, String> {
-    config::check_exit_name(text).map(|()| text.to_owned())
+    byway_config::check_exit_name(text).map(|()| text.to_owned())
 }
 
 fn parse_taint_key(text: &str) -> Result<String, &'static str> {
-    config::is_qualified_name(text)
+    byway_config::is_qualified_name(text)
         .then(|| text.to_owned())
         .ok_or("give a taint's key with no value or effect, such as example.com/not-ready")
 }
@@ -200,7 +203,7 @@ fn parse_taint_key(text: &str) -> Result<String, &'static str> {
 fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {
     let bare = text
         .parse()
-        .map(|address: IpAddr| SocketAddr::new(address, dns::PORT));
+        .map(|address: IpAddr| SocketAddr::new(address, resolver::PORT));
     bare.or_else(|_| text.parse())
         .map_err(|_| "give an address such as 10.96.0.10, 10.96.0.10:53 or [fd00::a]:53")
 }
@@ -212,4 +215,17 @@ fn parse_pool(text: &str) -> Result<IpNet, &'static str> {
         .ok()
         .filter(is_fit)
         .ok_or("give a range of at least four addresses with no host bits, such as 198.18.0.0/15")
+}
+
+fn attach_parser() -> impl TypedValueParser<Value = Attach> {
+    let values = [
+        PossibleValue::new("auto").help("tcx where the kernel has it"),
+        PossibleValue::new("tcx"),
+        PossibleValue::new("tc").help("Classic tc filters"),
+    ];
+    PossibleValuesParser::new(values).map(|value| match value.as_str() {
+        "tcx" => Attach::Tcx,
+        "tc" => Attach::Tc,
+        _ => Attach::Auto,
+    })
 }

@@ -9,17 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use byway_agent::{bugreport, bugreport::Part, doctor, views::Node};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
     block_on,
     output::{self, Format, plain},
-};
-use crate::{
-    bugreport::{self, Part},
-    doctor,
-    views::Node,
 };
 
 #[derive(clap::Args)]

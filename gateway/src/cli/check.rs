@@ -10,17 +10,15 @@ use std::{
 };
 
 use anyhow::Result;
-use byway_core::{
-    config::{self, Exit, Loaded, Route, Standing},
+use byway_agent::sources::{files, files::Files};
+use byway_api::text::counted;
+use byway_config::{
+    self, Exit, Loaded, Route, Standing,
     problem::{Place, Problem, Severity},
 };
 use serde::Serialize;
 
 use super::output::{self, Format};
-use crate::{
-    files::{self, Files},
-    text::counted,
-};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +26,7 @@ pub struct Args {
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// The namespace that byway runs in; ConfigMaps of other namespaces are then checked as teams'
-    #[arg(short, long, value_name = "NAMESPACE", value_parser = config::parse_namespace)]
+    #[arg(short, long, value_name = "NAMESPACE", value_parser = byway_config::parse_namespace)]
     namespace: Option<String>,
 }
 

@@ -3,15 +3,16 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use byway_core::problem::Place;
+use byway_agent::{
+    doctor,
+    doctor::{Diagnosis, Finding, Grade},
+    views::Node,
+};
+use byway_config::problem::Place;
 
 use super::{
     block_on,
     output::{self, Format, plain},
-};
-use crate::{
-    doctor::{self, Diagnosis, Finding, Grade},
-    views::Node,
 };
 
 #[derive(clap::Args)]

@@ -3,18 +3,16 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use byway_agent::views::{
+    Node,
+    exits::{Row, gather},
+};
+use byway_io::clock;
 use jiff::Timestamp;
 
 use super::{
     block_on,
     output::{Format, print_rows, some_of},
-};
-use crate::{
-    clock,
-    views::{
-        Node,
-        exits::{Row, gather},
-    },
 };
 
 pub const HEADER: [&str; 7] = [

@@ -3,15 +3,15 @@
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use byway_core::{config, problem::Severity};
+use byway_agent::views::{
+    Node, explain,
+    explain::{Assumptions, Destination, Explanation, Source},
+};
+use byway_config::problem::Severity;
 
 use super::{
     block_on, check,
     output::{self, Format},
-};
-use crate::views::{
-    Node,
-    explain::{self, Assumptions, Destination, Explanation, Source},
 };
 
 #[derive(clap::Args)]
@@ -40,10 +40,10 @@ pub struct Args {
     #[arg(long, requires = "config", value_name = "ADDR")]
     resolves_to: Option<IpAddr>,
     /// The namespace that byway runs in; ConfigMaps of other namespaces are then teams'
-    #[arg(short, long, requires = "config", value_parser = config::parse_namespace)]
+    #[arg(short, long, requires = "config", value_parser = byway_config::parse_namespace)]
     namespace: Option<String>,
     /// The domain of the cluster's own names, with --config
-    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = config::parse_name)]
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = byway_config::parse_name)]
     cluster_domain: String,
 }
 

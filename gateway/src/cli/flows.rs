@@ -3,14 +3,14 @@
 use std::{net::SocketAddr, process::ExitCode};
 
 use anyhow::Result;
+use byway_agent::views::{
+    Node,
+    flows::{Row, gather},
+};
 
 use super::{
     follow::{self, Args},
     output::{Format, print_rows, size},
-};
-use crate::views::{
-    Node,
-    flows::{Row, gather},
 };
 
 pub const HEADER: [&str; 11] = [

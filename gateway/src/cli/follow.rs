@@ -9,14 +9,14 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use byway_agent::views::{
+    Node, events,
+    events::{Batch, Row, Verdict},
+    flows,
+};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::output::{self, Format, plain, plain_json, size};
-use crate::views::{
-    Node,
-    events::{self, Batch, Row, Verdict},
-    flows,
-};
 
 const BETWEEN_READS: Duration = Duration::from_millis(100);
 

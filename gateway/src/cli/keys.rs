@@ -3,18 +3,18 @@
 use std::{io, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use byway_core::keys::Rules;
+use byway_keys::{
+    cluster::{Places, choose_proxy, own_namespace},
+    controller,
+    decisions::Rules,
+    tailscale_api::{Api, Settings},
+};
 use clap::value_parser;
 use hyper::Uri;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use super::block_on;
-use crate::{
-    keys,
-    kube::keys::{Places, choose_proxy, own_namespace},
-    tailscale_api::{Api, Settings},
-};
 
 /// Tailscale's limit.
 const MAX_LIFETIME: i64 = 90 * 86_400;
@@ -89,7 +89,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             pod_selector: args.selector,
             state_namespace: args.state_namespace,
         };
-        keys::run(rules, places, api).await
+        controller::run(rules, places, api).await
     })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -24,10 +24,11 @@ mod uninstall;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
+use byway_agent::views::Node;
+use byway_datapath::Pins;
+use byway_io::{runtime, state::StateDir};
 use clap::{CommandFactory, Parser};
 use output::Format;
-
-use crate::{datapath::Pins, runtime, state::StateDir, views::Node};
 
 /// A transparent egress gateway for Kubernetes.
 #[derive(Parser)]
@@ -131,7 +132,7 @@ fn run_byway(cli: Cli) -> Result<ExitCode> {
 }
 
 fn cleanup(node: &Node, format: Format) -> Result<ExitCode> {
-    block_on(crate::agent::cleanup(&node.state, &node.pins))?;
+    block_on(byway_agent::run::cleanup(&node.state, &node.pins))?;
     match format {
         Format::Json => output::print_json(&serde_json::json!({"clean": true}))?,
         Format::Text => output::print("nothing of byway is left on this node")?,

@@ -3,12 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-
-use super::output::{Format, print_rows, some_of};
-use crate::views::{
+use byway_agent::views::{
     Node,
     names::{Row, gather},
 };
+
+use super::output::{Format, print_rows, some_of};
 
 pub const HEADER: [&str; 7] = [
     "NAME",

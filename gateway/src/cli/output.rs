@@ -7,11 +7,10 @@ use std::{
 };
 
 use anyhow::Result;
-use byway_core::problem::{Problem, Severity};
+pub use byway_api::text::{plain, plain_json, size, some_of};
+use byway_config::problem::{Problem, Severity};
 use comfy_table::{Table, presets};
 use serde::Serialize;
-
-pub use crate::text::{plain, plain_json, size, some_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

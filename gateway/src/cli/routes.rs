@@ -3,13 +3,13 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use byway_core::config::{Mode, Standing};
-
-use super::output::{Format, print_rows, size, some_of};
-use crate::views::{
+use byway_agent::views::{
     Node,
     routes::{Row, gather},
 };
+use byway_config::{Mode, Standing};
+
+use super::output::{Format, print_rows, size, some_of};
 
 pub const HEADER: [&str; 9] = [
     "ROUTE",

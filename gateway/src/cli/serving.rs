@@ -2,10 +2,9 @@
 
 use std::net::IpAddr;
 
-use byway_core::config::{self, SecretSource};
+use byway_agent::admin::{Listen, Settings};
+use byway_config::SecretSource;
 use ipnet::IpNet;
-
-use crate::admin::{Listen, Settings};
 
 #[derive(clap::Args)]
 #[group(id = "serving")]
@@ -20,10 +19,10 @@ pub struct Args {
     #[arg(long, value_name = "CIDR", requires = "listen", value_parser = parse_reader)]
     allow_reader: Vec<IpNet>,
     /// A name by which the page is opened, besides localhost, addresses and the certificate's names
-    #[arg(long, value_name = "NAME", value_parser = config::parse_name)]
+    #[arg(long, value_name = "NAME", value_parser = byway_config::parse_name)]
     allow_host: Vec<String>,
     /// Serve the metrics and the page over TLS, with this kubernetes.io/tls Secret
-    #[arg(long, value_name = "NAME", conflicts_with = "config", value_parser = config::parse_name)]
+    #[arg(long, value_name = "NAME", conflicts_with = "config", value_parser = byway_config::parse_name)]
     tls_secret: Option<String>,
     /// The same, with a directory that holds tls.crt and tls.key
     #[arg(long, value_name = "PATH", conflicts_with = "tls_secret")]

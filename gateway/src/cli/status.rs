@@ -3,19 +3,16 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use byway_core::devices::Role;
+use byway_agent::views::{
+    Node,
+    status::{Status, gather},
+};
+use byway_api::relay::Tally;
+use byway_core::endpoints::devices::{Attach, Role};
 use byway_ebpf::reason::Reason;
+use byway_io::clock;
 
 use super::output::{self, Format, plain};
-use crate::{
-    clock,
-    datapath::Attach,
-    proxy::Tally,
-    views::{
-        Node,
-        status::{Status, gather},
-    },
-};
 
 pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
     let status = gather(node)?;

@@ -3,6 +3,8 @@
 use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
+use byway_datapath::is_on_bpffs;
+use byway_kube::uninstall::{Nodes, Outcome, clean_nodes};
 use clap::value_parser;
 use rustix::mount::{MountFlags, mount};
 use tokio::signal::unix::{SignalKind, signal};
@@ -10,10 +12,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{
     block_on,
     output::{self, Format, plain},
-};
-use crate::{
-    datapath::is_on_bpffs,
-    kube::uninstall::{Nodes, Outcome, clean_nodes},
 };
 
 #[derive(clap::Args)]

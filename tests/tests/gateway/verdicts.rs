@@ -9,10 +9,19 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_core::{
-    config::{self, Config, LastGood, Loaded, OnFailure, Origin, Protocol, Source, Standing, Via},
-    matching::{self, Answers, Sender},
-};
+use byway_config;
+use byway_config::Config;
+use byway_config::LastGood;
+use byway_config::Loaded;
+use byway_config::OnFailure;
+use byway_config::Origin;
+use byway_config::Protocol;
+use byway_config::Source;
+use byway_config::Standing;
+use byway_config::Via;
+use byway_config::matching;
+use byway_config::matching::Answers;
+use byway_config::matching::Sender;
 use fastrand::Rng;
 use socket2::SockRef;
 
@@ -155,7 +164,7 @@ fn load(byway: &Byway, text: &str, last_good: &LastGood) -> Loaded {
         origin: Origin::File { path },
         text: text.to_owned(),
     };
-    config::load(&[source], &[], last_good)
+    byway_config::load(&[source], &[], last_good)
 }
 
 fn expected(

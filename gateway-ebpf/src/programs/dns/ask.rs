@@ -3,10 +3,11 @@
 use byway_ebpf::{dns::Miss, reason::Reason};
 
 use super::question::HEADER_LEN;
-use crate::{
+use crate::common::{
     liveness_socket,
     maps::{HEARTBEAT, MISS_BUDGETS, MISSES, SECOND, entry, now},
-    scratch::{self, Scratch},
+    scratch,
+    scratch::Scratch,
     skb::Skb,
     verdict::{Outcome, Stop},
 };

@@ -7,38 +7,24 @@ pub mod servers;
 pub mod tcp;
 
 use byway_ebpf::{
-    dns::{Answer, AnswerKey, Miss, PORT, Pattern, RecordSet, rcode, record_type},
+    dns::{Answer, PORT, Pattern, RecordSet, rcode, record_type},
     reason::Reason,
     routing::action,
 };
 
 pub use self::question::read;
 use crate::{
-    maps::{self, ANSWERS, entry, now},
-    packet::{Kind, Packet},
-    route,
-    scratch::Scratch,
-    skb::Skb,
-    verdict::{Outcome, Stop},
+    common::{
+        maps,
+        maps::{ANSWERS, entry, now},
+        packet::{Kind, Packet},
+        records::Query,
+        scratch::Scratch,
+        skb::Skb,
+        verdict::{Outcome, Stop},
+    },
+    policy::route,
 };
-
-#[repr(C)]
-pub struct Query {
-    pub asked: Miss,
-    pub key: AnswerKey,
-    pub pattern: Pattern,
-    /// Of the name in `key`.
-    pub hash: u64,
-    /// Outlasts the packet: the DNS server that this CPU has just seen, which needs no lookup.
-    pub last_server: u64,
-    pub labels: u32,
-    /// As it came, until the parser has put dots into its name.
-    pub message: [u64; question::MESSAGE_LEN / 8],
-    pub label_starts: [u8; 256],
-    pub echoed_name: [u64; 32],
-    /// The name is a routed one with the pod's first search domain after it.
-    pub is_expansion: bool,
-}
 
 #[inline(always)]
 pub fn is_query(skb: Skb, packet: &Packet) -> bool {

@@ -8,16 +8,17 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use super::Query;
-use crate::{
-    scratch::{self, Scratch},
+use crate::common::{
+    records::{MESSAGE_LEN, Query},
+    scratch,
+    scratch::Scratch,
     skb::Skb,
 };
 
 pub const HEADER_LEN: usize = 12;
 const TAIL_LEN: usize = 4;
 /// Room for a header, any name, its type and class, and an OPT record.
-pub const MESSAGE_LEN: usize = 288;
+
 const MAX_NAME_LEN: u32 = 255;
 const MAX_LABELS: u32 = 127;
 const MAX_LABEL_LEN: u8 = 63;

@@ -5,12 +5,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use crate::{
-    answer,
-    checksum::Sum,
-    scratch::{self, Scratch},
-    skb::Skb,
-};
+use crate::common::{answer, checksum::Sum, scratch, scratch::Scratch, skb::Skb};
 
 const RESPONSE_WITH_RECURSION: u16 = 0x8080;
 /// "Recursion desired" and "checking disabled".

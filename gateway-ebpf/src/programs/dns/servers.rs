@@ -3,7 +3,7 @@
 use aya_ebpf::helpers;
 use byway_ebpf::dns::PORT;
 
-use crate::{
+use crate::common::{
     maps::{DNS_SERVERS, SECOND, entry, now},
     packet::{Kind, tcp},
     scratch::Scratch,

@@ -5,12 +5,15 @@
 use byway_ebpf::{address::Address, dns::PORT, flow::side, routing::Prefix};
 
 use crate::{
-    maps::{STEERED, TCP_INVITATIONS, entry, now, setting},
-    packet::Kind,
-    rewrite,
-    scratch::{self, Scratch},
-    skb::Skb,
-    verdict::{Outcome, Stop},
+    common::{
+        maps::{STEERED, TCP_INVITATIONS, entry, now, setting},
+        packet::Kind,
+        scratch,
+        scratch::Scratch,
+        skb::Skb,
+        verdict::{Outcome, Stop},
+    },
+    nat::rewrite,
 };
 
 /// `Ok` if the packet is not steered.

@@ -5,9 +5,8 @@ use std::{
     time::Duration,
 };
 
+use byway_config::{Exit, Server};
 use serde::{Deserialize, Serialize};
-
-use crate::config::{Exit, Server};
 
 const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(60);

@@ -1,12 +1,13 @@
 //! Which exits can carry traffic now, from which address, and by which next hop.
 
-pub mod cgnat;
 mod health;
 mod schedule;
-mod tailscale;
+pub mod tailscale;
+pub mod wireguard;
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
 
+use byway_config::{Config, ids::id_of, problem::Problem};
 use byway_ebpf::{
     address::{Address, family},
     flow::delivery,
@@ -20,12 +21,7 @@ pub use self::{
     schedule::{PATIENCE, ProbeSchedule},
     tailscale::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus},
 };
-use crate::{
-    config::{self, Config},
-    ids::id_of,
-    network::{Framing, Link, LinkKind, Network, RELAY, is_link_local},
-    problem::Problem,
-};
+use crate::endpoints::network::{Framing, Link, LinkKind, Network, RELAY, is_link_local};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exits {
@@ -46,7 +42,7 @@ pub struct Surroundings<'a> {
 }
 
 impl Surroundings<'_> {
-    fn device_of(&self, exit: &config::Exit) -> Result<&Link, String> {
+    fn device_of(&self, exit: &byway_config::Exit) -> Result<&Link, String> {
         if exit.proxy.is_some() {
             let pair = self
                 .network

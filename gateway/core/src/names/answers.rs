@@ -7,18 +7,14 @@ use std::{
 };
 
 use bytemuck::Zeroable;
+use byway_config::{Addressing, Proxies, Route, Server, Via, ids::id_of, matching::is_below};
 use byway_ebpf::{
     address::family,
     dns::{Answer, PLAIN_VIEW, RECORDS_LEN, RecordSet, rcode, record_type},
 };
 
 use super::{Leases, Name, NameIndex, Names};
-use crate::{
-    config::{Addressing, Proxies, Route, Server, Via},
-    exits::{Exits, exit_key},
-    ids::id_of,
-    matching::is_below,
-};
+use crate::exits::{Exits, exit_key};
 
 /// For addresses that come from the configuration.
 const OWN_TTL: u32 = 30;
@@ -245,7 +241,7 @@ impl Directory<'_> {
             .iter()
             .filter(|(_, entry)| !entry.current.is_empty())
         {
-            let name = crate::matching::split_key(key).0;
+            let name = byway_config::matching::split_key(key).0;
             let winner = self
                 .index
                 .viewers(name)

@@ -5,12 +5,11 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use serde::{Deserialize, Serialize};
-
-use crate::{
-    config::{Destination, Route},
+use byway_config::{
+    Addressing, Destination, Mode, Route, Via,
     matching::{Rank, is_below, split_key},
 };
+use serde::{Deserialize, Serialize};
 
 /// What is known of the names that the cluster and the node themselves use.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +119,33 @@ impl<'a> NameIndex<'a> {
             if !routes.contains(&route) {
                 routes.push(route);
             }
+        }
+        routes
+    }
+}
+
+impl NameIndex<'_> {
+    /// The routes whose answer a sender may get for `name`. The first that selects it gives it.
+    pub fn viewers(&self, name: &str) -> Vec<&Route> {
+        let mut routes: Vec<&Route> = Vec::new();
+        for route in self
+            .routes_for(name)
+            .into_iter()
+            .map(|route| self.routes[route])
+            .filter(|route| route.mode == Mode::Enforce)
+        {
+            // One answer serves all ports. A virtual IP can lead to any route, and a true address cannot.
+            let yields = |earlier: &&Route| {
+                !earlier.ports.is_empty()
+                    && (earlier.via == Via::Direct
+                        || (route.address == Addressing::Virtual
+                            && earlier.address == Addressing::Real))
+            };
+            let place = routes
+                .iter()
+                .rposition(|earlier| !yields(earlier))
+                .map_or(0, |last| last + 1);
+            routes.insert(place, route);
         }
         routes
     }

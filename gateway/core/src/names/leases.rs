@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
+use byway_config::ids::id_of;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Records;
-use crate::ids::id_of;
 
 /// How long after its last use an address is kept from every other name.
 const TERM: Duration = Duration::from_secs(24 * 3600);

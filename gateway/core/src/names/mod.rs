@@ -1,10 +1,10 @@
 //! What is known of names: those that routes mention, and those that pods ask for under a wildcard.
 
 mod answers;
+mod choice;
 mod expiry;
 mod index;
 mod leases;
-mod patterns;
 mod quota;
 mod report;
 
@@ -14,19 +14,19 @@ use std::{
     time::Duration,
 };
 
+use byway_config::{
+    Destination, Route, Server,
+    matching::{Answers, split_key},
+};
 use serde::{Deserialize, Serialize};
 
 use self::quota::MAX_RETIRED;
 pub use self::{
     answers::{Directory, Reply, Told, addresses_in},
+    choice::{FailedOver, Upstream},
     index::{NameIndex, Scope},
     leases::{Holder, Leases},
-    patterns::{Coverage as NameCoverage, patterns},
     quota::{MAX_LEARNED, MAX_LEARNED_PER_POD},
-};
-use crate::{
-    config::{Destination, Route, Server},
-    matching::{Answers, split_key},
 };
 
 const SOONEST_REFRESH: Duration = Duration::from_secs(1);

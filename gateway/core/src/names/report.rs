@@ -1,11 +1,8 @@
 //! What `status` and readiness need to know of names.
 
+use byway_config::{Host, Proxies, Route, Server, matching::split_key, problem::Problem};
+
 use super::Names;
-use crate::{
-    config::{Host, Proxies, Route, Server},
-    matching::split_key,
-    problem::Problem,
-};
 
 impl Names {
     /// A name of the administrator's of which nothing is known yet, not even a failure. Teams' names

@@ -1,10 +1,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use byway_core::{
-    config::SecretSource,
-    wireguard::{Demand, Demands, Held, Holder, Holders, Key, KeyId, Pool},
-};
+use byway_config::SecretSource;
+use byway_core::exits::wireguard::{Demand, Demands, Held, Holder, Holders, Key, KeyId, Pool};
 
 use crate::{file, key};
 

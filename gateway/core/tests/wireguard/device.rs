@@ -1,6 +1,6 @@
 use std::{net::SocketAddr, time::Duration};
 
-use byway_core::wireguard::{Changes, Device, Dialler, Key, Liveness, PeerState, Tunnel};
+use byway_core::exits::wireguard::{Changes, Device, Dialler, Key, Liveness, PeerState, Tunnel};
 
 use crate::{file, key, tunnel};
 

@@ -5,7 +5,7 @@ mod device;
 mod quick;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use byway_core::wireguard::Tunnel;
+use byway_core::exits::wireguard::Tunnel;
 
 /// Each `seed` gives another, also after clamping.
 fn key(seed: u8) -> String {

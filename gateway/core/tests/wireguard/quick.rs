@@ -1,9 +1,7 @@
 use std::net::IpAddr;
 
-use byway_core::{
-    config::Server,
-    wireguard::{Key, Tunnel},
-};
+use byway_config::Server;
+use byway_core::exits::wireguard::{Key, Tunnel};
 use proptest::prelude::*;
 
 use crate::{file, key, tunnel};

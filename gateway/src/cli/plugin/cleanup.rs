@@ -3,14 +3,13 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
+use byway_kube::agents_client::{AgentsClient, PAUSED};
 use clap::value_parser;
 
-use crate::{
-    cli::{
-        output::{self, Format, plain},
-        uninstall,
-    },
-    kube::agents_client::{AgentsClient, PAUSED},
+use crate::cli::{
+    output,
+    output::{Format, plain},
+    uninstall,
 };
 
 #[derive(clap::Args)]

@@ -3,12 +3,13 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use byway_agent::views::explain::{Destination, Explanation, Source};
+use byway_kube::agents_client::AgentsClient;
 
 use super::poll::{Poll, grouped};
-use crate::{
-    cli::output::{self, Format, plain},
-    kube::agents_client::AgentsClient,
-    views::explain::{Destination, Explanation, Source},
+use crate::cli::{
+    output,
+    output::{Format, plain},
 };
 
 #[derive(clap::Args)]

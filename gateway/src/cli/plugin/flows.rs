@@ -3,18 +3,19 @@
 use std::{collections::BTreeMap, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
+use byway_agent::views::{events::Batch, flows::Row};
+use byway_kube::agents_client::{AT_ONCE, AgentsClient, Member, NodeList};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Semaphore, time::sleep};
 
 use super::poll::{Poll, ask};
 use crate::{
+    cli,
     cli::{
-        self,
         follow::{Args, show},
-        output::{self, Format, plain},
+        output,
+        output::{Format, plain},
     },
-    kube::agents_client::{AT_ONCE, AgentsClient, Member, NodeList},
-    views::{events::Batch, flows::Row},
 };
 
 const BETWEEN_READS: Duration = Duration::from_millis(500);

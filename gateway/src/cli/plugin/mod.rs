@@ -12,12 +12,11 @@ mod ui;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use byway_core::config;
+use byway_kube::agents_client::{AgentsClient, Choice};
 use clap::{CommandFactory, error::ErrorKind};
 use clap_complete::Shell;
 
 use super::{block_on, completion, follow, output::Format};
-use crate::kube::agents_client::{AgentsClient, Choice};
 
 /// The name under which kubectl looks for it.
 pub const NAME: &str = "kubectl-byway";
@@ -38,7 +37,7 @@ pub struct Cli {
     )]
     nodes: Vec<String>,
     /// The namespace that byway runs in [default: wherever it is found]
-    #[arg(short, long, global = true, value_parser = config::parse_namespace)]
+    #[arg(short, long, global = true, value_parser = byway_config::parse_namespace)]
     namespace: Option<String>,
     /// The kubeconfig's context to use
     #[arg(long, global = true, value_name = "NAME")]

@@ -3,13 +3,11 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use byway_kube::agents_client::{AT_ONCE, AgentsClient, Failure, Member};
 use futures::{StreamExt, stream};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{
-    cli::output::{self, some_of},
-    kube::agents_client::{AT_ONCE, AgentsClient, Failure, Member},
-};
+use crate::cli::{output, output::some_of};
 
 /// This is the JSON that users see.
 #[derive(Serialize)]

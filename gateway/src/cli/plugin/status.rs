@@ -3,16 +3,18 @@
 use std::{collections::BTreeMap, process::ExitCode};
 
 use anyhow::Result;
-use byway_core::{devices::Role, problem::Problem};
+use byway_agent::views::status::Status;
+use byway_config::problem::Problem;
+use byway_core::endpoints::devices::Role;
+use byway_kube::agents_client::AgentsClient;
 
 use super::poll::{Answer, Poll, grouped};
 use crate::{
+    cli,
     cli::{
-        self,
-        output::{self, Format, plain},
+        output,
+        output::{Format, plain},
     },
-    kube::agents_client::AgentsClient,
-    views::status::Status,
 };
 
 const HEADER: [&str; 8] = [

@@ -3,6 +3,8 @@
 use std::{collections::BTreeSet, mem, process::ExitCode};
 
 use anyhow::Result;
+use byway_agent::views::{exits, names, routes};
+use byway_kube::agents_client::AgentsClient;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -11,12 +13,11 @@ use super::{
     poll::Poll,
 };
 use crate::{
+    cli,
     cli::{
-        self,
-        output::{self, Format, plain},
+        output,
+        output::{Format, plain},
     },
-    kube::agents_client::AgentsClient,
-    views::{exits, names, routes},
 };
 
 pub async fn routes(

@@ -9,14 +9,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use byway_kube::agents_client::{AT_ONCE, Agent, AgentsClient};
 use futures::{TryStreamExt, stream};
 use serde::de::IgnoredAny;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::poll::ask;
-use crate::{
-    cli::output::{self, Format, plain},
-    kube::agents_client::{AT_ONCE, Agent, AgentsClient},
+use crate::cli::{
+    output,
+    output::{Format, plain},
 };
 
 #[derive(clap::Args)]

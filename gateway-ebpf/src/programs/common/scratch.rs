@@ -1,0 +1,149 @@
+//! One packet's scratch memory.
+//!
+//! It lives in a per-CPU map: the stack has only 512 bytes, and the verifier does not track a map's
+//! contents, which keeps the number of states that it walks small.
+
+use bytemuck::Pod;
+use byway_ebpf::{
+    address::Tuple,
+    flow::Flow,
+    routing::{Destination, Prefix, Uplink},
+};
+
+use super::{
+    maps::{SCRATCH, entry, now},
+    packet::Packet,
+    records::{Buffer, FlowCache, Query, Ticket},
+};
+
+pub const NO_SLOT: u32 = u32::MAX;
+
+#[repr(C)]
+pub struct Scratch {
+    pub packet: Packet,
+    /// The packet that an ICMP error quotes.
+    pub quoted: Packet,
+    /// The key being looked up.
+    pub key: Tuple,
+    pub prefix: Prefix,
+    /// What the packet is being rewritten to.
+    pub target: Tuple,
+    /// The flow being made. Its counters and TCP state are never written, so they stay zero.
+    pub draft: Flow,
+    /// The ticket being issued, or the one that the packet came with.
+    pub ticket: Ticket,
+    pub destination: Destination,
+    pub device: Uplink,
+    /// The route that a drop counts against, or zero.
+    pub route: u64,
+    /// The slot of the packet's flow, or [`NO_SLOT`].
+    pub slot: u32,
+    /// The packet was translated by the flow in `slot`.
+    pub is_forwarded: bool,
+    /// The packet was given its virtual IP's true address.
+    pub is_readdressed: bool,
+    /// `ticket` is the one that the packet came with.
+    pub has_ticket: bool,
+    /// For a too-big error.
+    pub mtu: u32,
+    /// When the packet came.
+    pub now: u64,
+    /// Outlasts the packet.
+    pub flow_cache: FlowCache,
+    pub buffer: Buffer,
+    pub query: Query,
+}
+
+impl Scratch {
+    #[inline(always)]
+    pub fn for_hook() -> Option<&'static mut Self> {
+        let scratch = Self::of_last_hook()?;
+        scratch.route = 0;
+        scratch.now = now();
+        scratch.slot = NO_SLOT;
+        (
+            scratch.is_forwarded,
+            scratch.is_readdressed,
+            scratch.has_ticket,
+        ) = (false, false, false);
+        scratch.packet.forget();
+        Some(scratch)
+    }
+
+    /// As the last packet on this CPU left it.
+    #[inline(always)]
+    pub fn of_last_hook() -> Option<&'static mut Self> {
+        entry(SCRATCH.get_ptr_mut(0))
+    }
+
+    /// Hooks can interrupt the control program, so it has memory of its own.
+    #[inline(always)]
+    pub fn for_control() -> Option<&'static mut Self> {
+        entry(SCRATCH.get_ptr_mut(1))
+    }
+}
+
+/// Copies by words. An assignment between two maps would become a `memmove`, which goes by bytes.
+#[inline(always)]
+pub fn copy<T: Pod>(from: &T, to: &mut T) {
+    let from: &[u64] = bytemuck::must_cast_slice(core::slice::from_ref(from));
+    let to: &mut [u64] = bytemuck::must_cast_slice_mut(core::slice::from_mut(to));
+    for (from, to) in from.iter().zip(to) {
+        // SAFETY: `to` is a valid reference.
+        unsafe { core::ptr::write_volatile(to, *from) };
+    }
+}
+
+/// Zeroes by words, for the same reason.
+#[inline(always)]
+pub fn clear<T: Pod>(value: &mut T) {
+    for word in bytemuck::must_cast_slice_mut::<T, u64>(core::slice::from_mut(value)) {
+        // SAFETY: `word` is a valid reference.
+        unsafe { core::ptr::write_volatile(word, 0) };
+    }
+}
+
+/// An index into 256 bytes.
+#[inline(always)]
+pub fn byte_index(value: u32) -> usize {
+    index_below::<256>(value)
+}
+
+/// The low bits of `value`. The compiler would drop a plain mask where it knows more than the verifier.
+#[inline(always)]
+pub fn index_below<const LEN: usize>(value: u32) -> usize {
+    const { assert!(LEN.is_power_of_two()) };
+    let mut index = value as usize;
+    // SAFETY: it only masks one register, after which the assertion holds.
+    unsafe {
+        core::arch::asm!("{0} &= {1}", inout(reg) index, const LEN - 1, options(nomem, nostack, pure));
+        core::hint::assert_unchecked(index < LEN);
+    }
+    index
+}
+
+/// Reads a value back from the map, so that the verifier forgets by which path it was written.
+#[inline(always)]
+pub fn fresh(value: &u32) -> u32 {
+    // SAFETY: `value` is a valid reference.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// One load, where the compiler would go by bytes.
+///
+/// # Safety
+/// The eight bytes at `from` must be readable.
+#[inline(always)]
+pub unsafe fn read_unaligned(from: *const u8) -> u64 {
+    let word;
+    // SAFETY: it reads only those bytes.
+    unsafe {
+        core::arch::asm!(
+                    "{word} = *(u64 *)({from} + 0)",
+        word = lateout(reg) word,
+        from = in(reg) from,
+                    options(readonly, nostack),
+                );
+    }
+    word
+}

@@ -1,0 +1,57 @@
+//! Keeping the node's answers to late packets off its ordinary routes.
+//!
+//! A packet for a flow that has ended, or for a probe that has given up, reaches the node's stack.
+//! So does one for an open flow whose exit has no hook. The stack answers with a reset or an ICMP
+//! error, and may have no route back into the exit.
+
+use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
+
+use super::flows;
+use crate::common::{
+    maps::{LATE_REPLIES, OWN_SOCKETS, entry},
+    packet::{Kind, tcp},
+    scratch::Scratch,
+    skb::{Skb, tag},
+};
+
+/// `reply` is the tuple of what may still come in by that exit.
+#[inline(always)]
+pub fn expect(reply: &Tuple, exit_ifindex: &u32) {
+    let _ = LATE_REPLIES.insert(reply, exit_ifindex, 0);
+}
+
+/// For a packet with which the node opens a connection. The agent's probes can get late replies too.
+#[inline(never)]
+pub fn expect_if_the_agents(skb: Skb, scratch: &mut Scratch) {
+    if scratch.device.has_flows != 0 && OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_some() {
+        scratch.key = scratch.packet.tuple.reversed(side::REPLY);
+        expect(&scratch.key, &skb.ifindex());
+    }
+}
+
+/// For every other packet that the node itself sends.
+#[inline(never)]
+pub fn guard(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let packet = &scratch.packet;
+    if packet.kind == Kind::IcmpError {
+        scratch.key = scratch.quoted.tuple;
+        scratch.key.side = side::REPLY;
+    } else if packet.has_flag(tcp::RST) {
+        scratch.key = packet.tuple.reversed(side::REPLY);
+    } else {
+        return Ok(());
+    }
+    let noted = entry(LATE_REPLIES.get_ptr_mut(&scratch.key)).map_or(0, |exit| *exit);
+    let exit = if noted == 0 {
+        flows::exit_of(&scratch.key)
+    } else {
+        noted
+    };
+    match exit {
+        0 => {}
+        exit if exit != skb.ifindex() => return Err(Reason::FlowGone),
+        // So that a device below the exit does not take it for one that has gone astray.
+        _ => skb.set_tag(tag::JUDGED),
+    }
+    Ok(())
+}

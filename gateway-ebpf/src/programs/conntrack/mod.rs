@@ -1,0 +1,9 @@
+//! Connection tracking: the flow table, and what is remembered of connections that are not flows.
+
+pub mod flow_cache;
+pub mod flows;
+pub mod inbound;
+pub mod late_replies;
+pub mod ports;
+pub mod stale_entries;
+pub mod stamp;

@@ -1,0 +1,104 @@
+//! Keeping a flow's packets off the uplinks while its pod has lost its hook.
+//!
+//! Such a packet reaches an uplink masqueraded, and looks like one of a connection that goes direct.
+//! So the pod's hook stamps the hash of what it lets pass, and the uplink's hook drops what has no
+//! stamp and is for a routed address and for a port that flows use.
+//!
+//! The prefilter lets a packet for a Service pass with no stamp. So after a drop it is off for some
+//! seconds, in which the sender's next try gets a stamp and the connection is remembered.
+
+use byway_ebpf::{reason::Reason, routing::class};
+
+use super::inbound;
+use crate::{
+    common::{
+        maps::{FLOW_PORTS, SECOND, entry},
+        packet::Kind,
+        scratch,
+        scratch::Scratch,
+        skb::Skb,
+    },
+    policy::{route, sender},
+};
+
+/// The hash also picks queues and paths, so there are this many stamps, spread over all its bits.
+const STAMPS: u32 = 1024;
+const SPREAD: u32 = 0x9e37_79b1;
+const INVERSE: u32 = 0x0e8b_2f51;
+const _: () = assert!(SPREAD.wrapping_mul(INVERSE) == 1);
+
+/// Until when pods' hooks stamp every packet, or zero.
+#[unsafe(link_section = ".data.stamp")]
+#[unsafe(no_mangle)]
+static mut STAMP_ALL_UNTIL: u64 = 0;
+
+#[inline(always)]
+pub fn all_until() -> u64 {
+    // SAFETY: the word is aligned, and any value that another CPU writes is valid.
+    unsafe { (&raw const STAMP_ALL_UNTIL).read_volatile() }
+}
+
+#[inline(always)]
+fn set_all_until(deadline: u64) {
+    // SAFETY: as above.
+    unsafe { (&raw mut STAMP_ALL_UNTIL).write_volatile(deadline) }
+}
+
+/// At a pod's hook, for a packet that opens no connection and belongs to no flow.
+#[inline(always)]
+pub fn apply(skb: Skb, scratch: &Scratch) {
+    let tuple = &scratch.packet.tuple;
+    let number = u32::from(tuple.source_port ^ tuple.destination_port) % STAMPS;
+    skb.set_hash((number + 1).wrapping_mul(SPREAD));
+    if (1..scratch.now).contains(&all_until()) {
+        set_all_until(0);
+    }
+}
+
+#[inline(always)]
+fn port_in_use(port: u16) -> Option<&'static mut u8> {
+    let ports = entry(FLOW_PORTS.get_ptr_mut(u32::from(port >> 8)))?;
+    Some(&mut ports[scratch::byte_index(port.into())])
+}
+
+/// For the destination port of a flow that goes round the stack.
+#[inline(always)]
+pub fn note_port(port: u16) {
+    if let Some(is_used) = port_in_use(port).filter(|is_used| **is_used == 0) {
+        *is_used = 1;
+    }
+}
+
+/// At an uplink, for a packet that opens no connection and belongs to no flow there.
+#[inline(never)]
+pub fn check(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let has_stamp = skb.hash().wrapping_mul(INVERSE).wrapping_sub(1) < STAMPS;
+    if has_stamp && all_until() == 0 {
+        return Ok(());
+    }
+    let port = if scratch.packet.kind == Kind::IcmpError {
+        scratch.quoted.tuple.source_port
+    } else {
+        scratch.packet.tuple.destination_port
+    };
+    if port_in_use(port).is_none_or(|is_used| *is_used == 0)
+        || !sender::is_pod(skb, scratch)
+        || !route::covers(scratch, scratch.packet.tuple.destination)
+    {
+        return Ok(());
+    }
+    if has_stamp {
+        inbound::remember(&scratch.packet.tuple);
+        return Ok(());
+    }
+    let may_be_a_flows = if scratch.packet.kind == Kind::IcmpError {
+        scratch.destination.captures_pods != 0
+    } else {
+        route::must_not_go_direct(scratch, class::UNIDENTIFIED)
+    };
+    if !may_be_a_flows || inbound::keeps_its_path(&scratch.packet.tuple) {
+        return Ok(());
+    }
+    set_all_until(scratch.now + 10 * SECOND);
+    Err(Reason::PodUnhooked)
+}

@@ -1,0 +1,107 @@
+//! From what a hook decided to what the kernel is told. Every drop passes through here.
+
+use aya_ebpf::bindings::{BPF_F_INGRESS, TC_ACT_REDIRECT};
+use byway_ebpf::reason::Reason;
+
+use crate::{
+    common::{
+        answer,
+        answer::Answer,
+        atomic, flow_events,
+        maps::{ROUTE_COUNTERS, entry},
+        scratch::Scratch,
+        skb::{Skb, tag},
+        verdict::{NEXT, Outcome, Stop, discard, log},
+    },
+    nat::later_fragments,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hook {
+    Pod,
+    Uplink,
+    /// Packets on their way in. Only the relay's are ever answered.
+    Reply,
+    ToPod,
+}
+
+#[inline(always)]
+pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -> i32 {
+    if scratch.packet.is_first_fragment {
+        later_fragments::record(skb, scratch, matches!(outcome, Err(Stop::Drop(_))));
+    }
+    let reason = match outcome {
+        Ok(()) => return TC_ACT_REDIRECT,
+        Err(Stop::Pass) => return NEXT,
+        Err(Stop::Consumed) => {
+            // Nowhere. A drop would reach a local sender as an error.
+            skb.redirect(0, 0);
+            return TC_ACT_REDIRECT;
+        }
+        Err(Stop::Drop(reason)) => reason,
+    };
+    if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(scratch.route)) {
+        atomic::add(&mut counters.refused, 1);
+    }
+    log(skb, &scratch.packet.tuple, Some(reason));
+    // A packet that is too big is sent again, smaller.
+    if matches!(hook, Hook::Pod | Hook::Uplink) && reason != Reason::TooBig {
+        flow_events::refused(
+            scratch,
+            reason,
+            hook == Hook::Uplink && skb.ingress_ifindex() == 0,
+        );
+    }
+    let answer = match reason {
+        Reason::ExitDown
+        | Reason::BrokenRoute
+        | Reason::NoTarget
+        | Reason::NotAllowed
+        | Reason::Exclusive
+        | Reason::ProxyTcpOnly
+        | Reason::TableFull
+        | Reason::ShareUsed
+        | Reason::NoFreePort
+        | Reason::FlowGone => Answer::Refusal,
+        Reason::StaleConntrack => Answer::EndEntry,
+        Reason::TooBig => Answer::TooBig,
+        Reason::NoRoute => Answer::NoRoute,
+        Reason::UnidentifiedPod
+        | Reason::UplinkUnhooked
+        | Reason::PodUnhooked
+        | Reason::StrayFragment
+        | Reason::DnsFlood
+        | Reason::Malformed
+        | Reason::TtlExpired
+        | Reason::KernelRefused => return discard(reason),
+    };
+    let dropped = discard(reason);
+    let is_answered = match hook {
+        Hook::Pod | Hook::Uplink => true,
+        Hook::Reply => scratch.device.is_relay != 0,
+        Hook::ToPod => false,
+    };
+    if !is_answered || answer::turn_into(skb, scratch, answer).is_err() {
+        return dropped;
+    }
+    send_back(skb, hook);
+    TC_ACT_REDIRECT
+}
+
+#[inline(always)]
+pub fn send_back(skb: Skb, hook: Hook) {
+    match hook {
+        // A netkit device runs its hook as the pod sends, before the packet has arrived anywhere.
+        Hook::Pod if skb.ingress_ifindex() == 0 => {
+            skb.set_tag(tag::FOR_POD);
+            skb.redirect(skb.ifindex(), BPF_F_INGRESS);
+        }
+        Hook::Pod => skb.redirect_to_peer(skb.ifindex()),
+        // Back in through the stack, which undoes its own translation.
+        Hook::Uplink | Hook::ToPod => skb.redirect(skb.ifindex(), BPF_F_INGRESS),
+        Hook::Reply => {
+            skb.set_tag(tag::JUDGED);
+            skb.redirect(skb.ifindex(), 0);
+        }
+    }
+}

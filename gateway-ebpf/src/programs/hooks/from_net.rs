@@ -1,0 +1,112 @@
+//! The hook on the ingress of every uplink and exit.
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use byway_ebpf::{
+    flow::{Flow, seen, side},
+    reason::Reason,
+};
+
+use super::to_net;
+use crate::{
+    common::{
+        packet,
+        packet::{Kind, tcp},
+        scratch::Scratch,
+        skb::{ETHERNET_LEN, Skb, tag},
+        verdict::{Outcome, Stop},
+    },
+    conntrack::{flows, inbound},
+    nat::{forward, hairpin, later_fragments},
+};
+
+#[inline(always)]
+pub fn from_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    let tag = skb.tag();
+    skb.clear_foreign_tag();
+    scratch.device = to_net::device(skb);
+    if scratch.device.is_xfrm != 0 {
+        if tag == tag::JUDGED {
+            return Err(Stop::Pass);
+        }
+        if !skb.starts_at_ip_header() {
+            scratch.device.link_header_len = ETHERNET_LEN as u16;
+        }
+    }
+    if skb.vlan_present() != 0
+        || packet::parse(skb, scratch, scratch.device.link_header_len.into()).is_err()
+    {
+        return Err(Stop::Pass);
+    }
+    if hairpin::is_on_one(tag) && scratch.device.has_flows != 0 {
+        hairpin::end(skb, scratch, tag);
+        return Ok(());
+    }
+    let flow = match scratch.packet.kind {
+        _ if scratch.device.has_flows == 0 => None,
+        Kind::Other | Kind::EchoRequest => None,
+        Kind::LaterFragment => {
+            later_fragments::follow_first(skb, scratch)?;
+            flows::at(scratch.slot)
+        }
+        _ => flows::of_packet(scratch, side::REPLY),
+    };
+    match flow {
+        Some(flow) if flow.exit_ifindex == skb.ifindex() => hand_back(skb, scratch, flow),
+        // The relay would otherwise hold a connection whose flow has ended, and what the node
+        // forwards to the pair's addresses would go round and round.
+        _ if scratch.device.is_relay != 0 && scratch.packet.kind != Kind::Other => {
+            Err(Reason::FlowGone.into())
+        }
+        _ => {
+            inbound::record(scratch, side::STACK);
+            Err(Stop::Pass)
+        }
+    }
+}
+
+#[inline(always)]
+fn hand_back(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> Outcome {
+    let packet = &scratch.packet;
+    scratch.route = flow.route;
+    let goes_round_stack = flow.original.side == side::POD;
+    if goes_round_stack && packet.ttl <= 1 {
+        return Err(Reason::TtlExpired.into());
+    }
+    // A server that goes on after a reset did not mean it, or did not send it.
+    let kept = if packet.kind == Kind::Tcp {
+        !seen::RESET
+    } else {
+        !0
+    };
+    flow.received = flow.received & kept | forward::progress(packet);
+    if flow.sent & seen::FIN != 0
+        && packet.has_flag(tcp::ACK)
+        && u32::from_be(packet.transport.ack) == flow.fin_end
+    {
+        flow.received |= seen::FIN_ACK;
+    }
+    flows::refresh(flow, scratch.now);
+    if packet.has_flag(tcp::SYN) {
+        scratch.mtu = skb.mtu_of(skb.ifindex()).unwrap_or(u32::MAX);
+    }
+    scratch.target = flow.original.reversed(side::REPLY);
+    forward::apply_nat(skb, scratch, &mut flow.back, goes_round_stack.into())?;
+    if goes_round_stack {
+        skb.set_ethernet_header(scratch.packet.l3, &flow.origin.macs)?;
+    }
+    // IPsec's policy would refuse the translated packet, unless it forgets that it was decrypted.
+    // A turn through an ingress does that.
+    match (goes_round_stack, scratch.device.is_xfrm != 0) {
+        (false, false) => return Err(Stop::Pass),
+        (true, false) => skb.redirect_to_peer(flow.origin.ifindex),
+        (false, true) => {
+            skb.set_tag(tag::JUDGED);
+            skb.redirect(skb.ifindex(), BPF_F_INGRESS);
+        }
+        (true, true) => {
+            skb.set_tag(tag::FOR_POD);
+            skb.redirect(flow.origin.ifindex, BPF_F_INGRESS);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! The hook on the ingress of a pod's interface.
+
+use byway_ebpf::{
+    flow::{delivery, generation, side},
+    routing::{Source, class},
+};
+
+use super::conclude::{Hook, send_back};
+use crate::{
+    common::{
+        flow_events, packet,
+        packet::Kind,
+        records::purpose,
+        scratch::Scratch,
+        skb::{ETHERNET_LEN, Skb},
+        verdict::{Outcome, Stop},
+    },
+    conntrack::{flows, inbound, inbound::Reply, stamp},
+    dns,
+    nat::{direct, forward, later_fragments},
+    policy::{door, hook_probe, route, sender::verified_source, ticket},
+};
+
+/// Whatever this hook lets into the stack meets the uplink hook before it can leave the node.
+#[inline(always)]
+pub fn from_pod(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    packet::parse(skb, scratch, ETHERNET_LEN).or(Err(Stop::Pass))?;
+    dns::servers::note_answer(skb, scratch);
+    if dns::is_query(skb, &scratch.packet) {
+        let answered = answer_query(skb, scratch);
+        if answered != Err(Stop::Pass) {
+            return answered;
+        }
+    }
+    dns::tcp::steer(skb, scratch)?;
+    find_flow(skb, scratch)?;
+    if scratch.packet.ttl <= 1 {
+        // The stack sends the time-exceeded error.
+        return Err(Stop::Pass);
+    }
+    forward::send(skb, scratch, 1)
+}
+
+#[inline(never)]
+fn answer_query(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    if !dns::is_routed(skb, scratch) || dns::servers::is_forwarding(skb, scratch) {
+        return Err(Stop::Pass);
+    }
+    let unidentified = Source {
+        class: class::UNIDENTIFIED,
+        generation: generation::UNIDENTIFIED,
+    };
+    let source = verified_source(skb, scratch).map_or(unidentified, |source| *source);
+    skb.describe_origin(
+        &mut scratch.query.asked.origin,
+        source.generation,
+        ETHERNET_LEN,
+    );
+    dns::answer(skb, scratch, source.class)?;
+    send_back(skb, Hook::Pod);
+    Ok(())
+}
+
+#[inline(always)]
+fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    match scratch.packet.kind {
+        Kind::Other | Kind::EchoReply => return Err(Stop::Pass),
+        Kind::LaterFragment => return later_fragments::follow_first(skb, scratch),
+        _ => {}
+    }
+    let own =
+        flows::of_packet(scratch, side::POD).filter(|flow| flow.origin.ifindex == skb.ifindex());
+    if let Some(flow) = own {
+        if flows::is_superseded(flow, &scratch.packet) {
+            flows::release(flow, scratch.slot);
+        } else if forward::has_exit(skb, scratch, flow) {
+            return Ok(());
+        }
+    }
+    if !scratch.packet.may_open() {
+        flows::refuse_if_ended(&scratch.packet)?;
+        stamp::apply(skb, scratch);
+        if flow_events::is_watched()
+            && let Some(source) = verified_source(skb, scratch)
+        {
+            ticket::withdraw(scratch, source.generation);
+        }
+        return Err(Stop::Pass);
+    }
+    admit(skb, scratch)?;
+    forward::open(skb, scratch)
+}
+
+/// `Ok` if the new flow may skip the stack. Else the packet goes on, with a ticket if it needs one.
+#[inline(never)]
+fn admit(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    flows::forget_ended(&scratch.packet);
+    if door::is_for_door(&scratch.packet) {
+        door::record_syn(skb, scratch);
+    }
+    let is_covered = route::covers(scratch, scratch.packet.tuple.destination);
+    if !is_covered && scratch.destination.identify == 0 {
+        return Err(Stop::Pass);
+    }
+    let Some(source) = verified_source(skb, scratch) else {
+        return let_in(skb, scratch, class::UNIDENTIFIED);
+    };
+    skb.describe_origin(&mut scratch.ticket.origin, source.generation, ETHERNET_LEN);
+
+    // The node may have masqueraded an inbound datagram, and then only its own note can tell.
+    let reply = if is_covered {
+        inbound::is_reply(scratch)
+    } else {
+        Reply::Yes
+    };
+    if reply == Reply::Yes {
+        ticket::issue(skb, scratch, purpose::REPLY);
+        return Err(Stop::Pass);
+    }
+    match route::choose(skb, scratch, source.class, false) {
+        Ok(()) if scratch.draft.delivery == delivery::IN_PLACE => {
+            ticket::issue(skb, scratch, purpose::READDRESSED);
+            return direct::to_true_address(skb, scratch);
+        }
+        Ok(()) if reply == Reply::No => {
+            scratch.draft.origin = scratch.ticket.origin;
+            if ticket::was_just_admitted(scratch) {
+                return Ok(());
+            }
+        }
+        Err(Stop::Pass) if scratch.destination.identify == 0 => return Err(Stop::Pass),
+        Err(Stop::Drop(reason)) if reply == Reply::No => return Err(reason.into()),
+        _ => {}
+    }
+    let outcome = let_in(skb, scratch, source.class);
+    if outcome == Err(Stop::Pass) {
+        ticket::issue(skb, scratch, purpose::OPENING);
+    }
+    outcome
+}
+
+/// Lets a first packet into the stack, unless it must not go direct and no uplink would stop it.
+#[inline(always)]
+fn let_in(skb: Skb, scratch: &Scratch, class: u32) -> Outcome {
+    if route::must_not_go_direct(scratch, class) {
+        hook_probe::check_uplinks(skb)?;
+    }
+    Err(Stop::Pass)
+}

@@ -1,0 +1,188 @@
+//! Letting most packets that no route matches go on after a look at their headers and at `PREFILTER_BITMAP`.
+//!
+//! Every packet of the node pays for this, so it calls no helper, writes no memory and seldom jumps.
+//! Each function is true only where the hook's full path would do nothing; in any doubt, that path decides.
+
+use byway_ebpf::{
+    address::{family, protocol},
+    dns::PORT,
+    prefilter,
+    relay::DOOR_SERVICE_PORT,
+};
+
+use crate::{
+    common::{
+        likely::{equal, unequal},
+        maps::{prefilter_bit, setting},
+        packet::{DONT_FRAGMENT, tcp},
+        skb::{ETHERNET_LEN, ETHERTYPE_V4, ETHERTYPE_V6, Skb, tag},
+    },
+    conntrack::stamp,
+    dns::servers,
+};
+
+const DNS: u64 = PORT as u64;
+const MOST_LABELS: u32 = 12;
+/// UDP's, and that of DNS.
+const QUERY_HEADERS_LEN: u32 = 8 + 12;
+
+/// A TCP or UDP packet in an Ethernet frame, with no IP option and no tag, and not a fragment.
+struct Headers {
+    source_block: u32,
+    destination_block: u32,
+    source_port: u64,
+    destination_port: u64,
+    /// One or zero.
+    is_udp: u64,
+    /// Of TCP. In UDP they are some byte of the data.
+    flags: u8,
+    l4: u32,
+}
+
+impl Headers {
+    /// One or zero.
+    #[inline(always)]
+    fn is_reset(&self) -> u64 {
+        u64::from(self.flags / tcp::RST) & !self.is_udp & 1
+    }
+}
+
+#[inline(always)]
+pub fn passes_from_pod(skb: Skb) -> bool {
+    prefilter(
+        skb,
+        #[inline(always)]
+        |it| {
+            let door = setting!(door_port);
+            let misses_door = || {
+                unequal(it.destination_port, door.into())
+                    && unequal(it.destination_port, DOOR_SERVICE_PORT.into())
+            };
+            equal(prefilter_bit(it.destination_block) | stamp::all_until(), 0)
+                && (door == 0 || misses_door())
+                && (unequal(it.source_port, DNS) || (it.is_udp != 0 && servers::was_just_seen(skb)))
+                && (unequal(it.destination_port, DNS)
+                    || (it.is_udp != 0 && asks_for_no_routed_name(skb, it.l4)))
+        },
+    )
+}
+
+#[inline(always)]
+pub fn passes_to_pod(skb: Skb) -> bool {
+    prefilter(
+        skb,
+        #[inline(always)]
+        |it| {
+            equal(
+                prefilter_bit(it.source_block) & it.is_udp | it.is_reset(),
+                0,
+            ) && unequal(it.source_port, setting!(agent_port).into())
+                && (unequal(it.destination_port, DNS) || servers::was_just_seen(skb))
+        },
+    )
+}
+
+#[inline(always)]
+pub fn passes_to_net(skb: Skb) -> bool {
+    prefilter(
+        skb,
+        #[inline(always)]
+        |it| {
+            equal(
+                prefilter_bit(prefilter::device(skb.ifindex()))
+                    | prefilter_bit(it.destination_block),
+                0,
+            ) && ((equal(it.is_reset(), 0) && unequal(it.destination_port, DNS))
+                || skb.ingress_ifindex() != 0)
+        },
+    )
+}
+
+#[inline(always)]
+pub fn passes_from_net(skb: Skb) -> bool {
+    prefilter(
+        skb,
+        #[inline(always)]
+        |it| {
+            equal(
+                prefilter_bit(prefilter::device(skb.ifindex()))
+                    | prefilter_bit(it.source_block) & it.is_udp,
+                0,
+            )
+        },
+    )
+}
+
+#[inline(always)]
+fn prefilter(skb: Skb, passes: impl Fn(Headers) -> bool) -> bool {
+    let ethertype = skb.ethertype().into();
+    if !equal((skb.tag() & !0xff).into(), tag::NONE.into()) {
+        return false;
+    }
+    if equal(ethertype, ETHERTYPE_V4.to_be().into()) {
+        let Some(ip) = skb.window::<20>(ETHERNET_LEN) else {
+            return false;
+        };
+        let oddities = u16::from(ip.byte::<0>() ^ 0x45) | ip.number::<6>() & (DONT_FRAGMENT - 1);
+        let blocks =
+            [ip.number::<12>(), ip.number::<16>()].map(|it| prefilter::block(family::V4, it));
+        equal(oddities.into(), 0) && transport(skb, ip.byte::<9>(), blocks, 20, &passes)
+    } else if equal(ethertype, ETHERTYPE_V6.to_be().into()) {
+        let Some(ip) = skb.window::<40>(ETHERNET_LEN) else {
+            return false;
+        };
+        let blocks =
+            [ip.number::<8>(), ip.number::<24>()].map(|it| prefilter::block(family::V6, it));
+        transport(skb, ip.byte::<6>(), blocks, 40, &passes)
+    } else {
+        false
+    }
+}
+
+#[inline(always)]
+fn transport(
+    skb: Skb,
+    protocol: u8,
+    blocks: [u32; 2],
+    ip_header_len: u32,
+    passes: &impl Fn(Headers) -> bool,
+) -> bool {
+    let (l4, [source_block, destination_block]) = (ETHERNET_LEN + ip_header_len, blocks);
+    let Some(header) = skb.window::<14>(l4) else {
+        return false;
+    };
+    let is_udp = u64::from(protocol >> 4 & 1);
+    let expected = u64::from(protocol::TCP) + is_udp * u64::from(protocol::UDP - protocol::TCP);
+    equal(protocol.into(), expected)
+        && passes(Headers {
+            source_block,
+            destination_block,
+            source_port: header.number::<0>().into(),
+            destination_port: header.number::<2>().into(),
+            is_udp,
+            flags: header.byte::<13>(),
+            l4,
+        })
+}
+
+#[inline(always)]
+fn asks_for_no_routed_name(skb: Skb, l4: u32) -> bool {
+    let mut at = l4 + QUERY_HEADERS_LEN;
+    for _ in 0..=MOST_LABELS {
+        let Some(label) = skb.window::<3>(at) else {
+            return false;
+        };
+        let len = label.byte::<0>();
+        if !unequal(len.into(), 0) {
+            return true;
+        }
+        if !equal(
+            prefilter_bit(prefilter::label(len, label.byte::<1>(), label.byte::<2>())),
+            0,
+        ) {
+            return false;
+        }
+        at += 1 + u32::from(len);
+    }
+    false
+}

@@ -1,0 +1,89 @@
+//! A pod's connection to a virtual IP that is to go direct.
+//!
+//! The firewall must judge the true address, so the pod's hook writes that into the first packet.
+//! The uplink by which the packet then leaves becomes the exit of its flow. Replies cannot be left
+//! to the stack, since Cilium would hand them to the pod with the true address, past every hook.
+
+use byway_ebpf::{
+    address::Address,
+    flow::{delivery, side},
+    reason::Reason,
+    routing::Prefix,
+};
+
+use super::rewrite;
+use crate::{
+    common::{
+        maps::{MASQUERADE_ADDRESSES, READDRESSED, entry, true_address},
+        packet::{Kind, tcp},
+        scratch,
+        scratch::Scratch,
+        skb::Skb,
+        verdict::{Outcome, Stop},
+    },
+    policy::route,
+};
+
+/// At the pod's hook, for the first packet and its later fragments.
+#[inline(never)]
+pub fn to_true_address(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    let address = true_address(&scratch.packet.tuple).filter(|address| !address.is_unset());
+    scratch::copy(&scratch.packet.tuple, &mut scratch.target);
+    scratch.target.destination = *address.ok_or(Reason::NoTarget)?;
+    rewrite::rewrite(skb, &scratch.packet, &scratch.target, 0)?;
+    scratch.is_readdressed = true;
+    let _ = READDRESSED.insert(&scratch.target, &scratch.packet.tuple.destination, 0);
+    Err(Stop::Pass)
+}
+
+/// On the way to the pod: makes the stack's refusal of that packet come from the virtual IP.
+#[inline(never)]
+pub fn restore_in_refusal(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    if scratch.packet.kind == Kind::IcmpError {
+        scratch::copy(&scratch.quoted.tuple, &mut scratch.key);
+        scratch.key.side = side::POD;
+    } else if scratch.packet.has_flag(tcp::RST) {
+        scratch.key = scratch.packet.tuple.reversed(side::POD);
+    } else {
+        return Ok(());
+    }
+    let Some(virtual_ip) = entry(READDRESSED.get_ptr_mut(&scratch.key)) else {
+        return Ok(());
+    };
+    scratch.target = scratch.key.reversed(side::REPLY);
+    scratch.target.source = *virtual_ip;
+    let _ = READDRESSED.remove(&scratch.key);
+    rewrite::apply_nat(skb, scratch, 0)
+}
+
+/// At the uplink, for that first packet, which came with `work.ticket`.
+#[inline(always)]
+pub fn draft_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
+    if scratch.device.is_fallback != 0 || scratch.device.is_exclusive != 0 {
+        return Err(Stop::Pass);
+    }
+    let delivery = if scratch.device.link_header_len == 0 {
+        delivery::LAYER3
+    } else {
+        delivery::ETHERNET
+    };
+    route::start_draft(scratch, skb.ifindex(), delivery);
+    scratch.prefix = Prefix::host(
+        skb.ifindex(),
+        scratch.packet.tuple.family,
+        Address::default(),
+    );
+    let (draft, ticket) = (&mut scratch.draft, &scratch.ticket);
+    (draft.original, draft.origin) = (ticket.tuple, ticket.origin);
+    // A masquerade after this hook would hide the replies from it.
+    if draft.translated.source == ticket.tuple.source
+        && let Some(address) = entry(MASQUERADE_ADDRESSES.get_ptr_mut(&scratch.prefix))
+    {
+        draft.translated.source = *address;
+    }
+    draft.next_hop = Address::default();
+    scratch::copy(&ticket.tuple, &mut scratch.key);
+    scratch.key.destination = scratch.packet.tuple.destination;
+    let _ = READDRESSED.remove(&scratch.key);
+    Ok(())
+}

@@ -1,0 +1,202 @@
+//! Choosing the route and the exit for a new connection.
+
+use byway_ebpf::{
+    address::{Address, Tuple, protocol},
+    flow::delivery,
+    prefilter,
+    reason::Reason,
+    relay::{self, host},
+    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, action, class},
+};
+
+use super::observe;
+use crate::common::{
+    liveness_socket, maps,
+    maps::{EXITS, entry},
+    packet::Kind,
+    scratch::Scratch,
+    skb::Skb,
+    verdict::{Outcome, Stop},
+};
+
+/// Looks `address` up into `work.destination`, and says whether a route covers it.
+#[inline(always)]
+pub fn covers(scratch: &mut Scratch, address: Address) -> bool {
+    scratch.destination = Destination::default();
+    if maps::prefilter_bit(prefilter::block_of(scratch.packet.tuple.family, address)) == 0 {
+        return false;
+    }
+    scratch.prefix = Prefix::host(0, scratch.packet.tuple.family, address);
+    scratch.destination = maps::destination(&scratch.prefix)
+        .copied()
+        .unwrap_or_default();
+    scratch.destination.group != 0
+}
+
+/// The rule for the packet's port.
+#[inline(always)]
+pub fn rule_for(scratch: &Scratch, group: u32, class: u32) -> Option<&'static Rule> {
+    let tuple = &scratch.packet.tuple;
+    let mut key = RuleKey::new(
+        RuleKey::ONE_PORT,
+        group,
+        class,
+        tuple.protocol,
+        tuple.destination_port,
+    );
+    let own = maps::rule(&key);
+    if own.is_some() || class == class::HOST {
+        return own;
+    }
+    key.class = class::ANY_POD;
+    maps::rule(&key)
+}
+
+/// Whether the rule for the packet's port sends it to an exit, or refuses it.
+#[inline(always)]
+pub fn must_not_go_direct(scratch: &Scratch, class: u32) -> bool {
+    rule_for(scratch, scratch.destination.group, class).is_some_and(|rule| {
+        rule.is_virtual_ip != 0 || (rule.action != action::DIRECT && rule.direct_on_failure == 0)
+    })
+}
+
+/// `Ok` if an exit takes the connection. `work.draft` then says which, and with which addresses.
+#[inline(never)]
+pub fn choose(skb: Skb, scratch: &mut Scratch, class: u32, has_ticket: bool) -> Outcome {
+    let Some(rule) = rule_for(scratch, scratch.destination.group, class) else {
+        return Err(Stop::Pass);
+    };
+    if rule.observer != 0 {
+        let tuple = if has_ticket {
+            &scratch.ticket.tuple
+        } else {
+            &scratch.packet.tuple
+        };
+        observe::count(rule.observer, tuple, &scratch.packet);
+    }
+    let failure = match rule.action {
+        action::DIRECT => return go_direct(skb, scratch, rule),
+        action::REFUSE_NOT_ALLOWED => Reason::NotAllowed,
+        action::FORWARD if pick_exit(skb, scratch, rule) => {
+            scratch.route = rule.route;
+            let is_forwarded =
+                scratch.draft.delivery != delivery::RELAY || scratch.packet.kind == Kind::Tcp;
+            return if is_forwarded {
+                Ok(())
+            } else {
+                Err(Reason::ProxyTcpOnly.into())
+            };
+        }
+        action::FORWARD => Reason::ExitDown,
+        action::HOLD => Reason::UnidentifiedPod,
+        action::REFUSE_NO_TARGET => Reason::NoTarget,
+        _ => Reason::BrokenRoute,
+    };
+    if rule.direct_on_failure != 0 {
+        return go_direct(skb, scratch, rule);
+    }
+    scratch.route = rule.route;
+    Err(failure.into())
+}
+
+/// A virtual IP means nothing outside the node, so even going direct takes a flow.
+#[inline(never)]
+fn go_direct(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> Outcome {
+    if rule.is_virtual_ip == 0 {
+        return Err(Stop::Pass);
+    }
+    scratch.route = rule.route;
+    if rule.true_address.is_unset() {
+        return Err(Reason::NoTarget.into());
+    }
+    start_draft(scratch, skb.ifindex(), delivery::IN_PLACE);
+    (scratch.draft.route, scratch.draft.translated.destination) = (rule.route, rule.true_address);
+    Ok(())
+}
+
+/// The first of the rule's exits that is up and trusted, else the first that is up.
+#[inline(always)]
+fn best_exit(skb: Skb, scratch: &Scratch, rule: &Rule) -> u64 {
+    let mut fallback = 0;
+    for &id in rule.exits.iter().take_while(|id| **id != 0) {
+        match exit_of(scratch, id).filter(|exit| can_take(skb, exit, rule)) {
+            Some(exit) if exit.is_held_down == 0 => return id,
+            Some(_) if fallback == 0 => fallback = id,
+            _ => {}
+        }
+    }
+    fallback
+}
+
+/// The kernel knows by itself when a device, or the relay, has gone.
+#[inline(always)]
+fn can_take(skb: Skb, exit: &Exit, rule: &Rule) -> bool {
+    let is_fit = if exit.delivery == delivery::RELAY {
+        liveness_socket::is_lit(skb)
+    } else {
+        rule.needs_proxy == 0
+    };
+    is_fit && skb.mtu_of(exit.ifindex).is_some()
+}
+
+/// The source depends only on who dials what, so the relay sees a port reused just when a pod reuses one.
+#[inline(always)]
+fn aim_at_relay(tuple: &mut Tuple, dialled: &Tuple, port: u16) {
+    let ends = dialled.source.0
+        ^ dialled.source.1
+        ^ (dialled.destination.0 ^ dialled.destination.1).rotate_left(17);
+    let mixed = (ends ^ u64::from(dialled.destination_port)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    tuple.source = relay::address(tuple.family, host::FIRST_SOURCE + (mixed >> 58) as u8);
+    tuple.destination = relay::address(tuple.family, host::RELAY);
+    tuple.destination_port = port;
+}
+
+#[inline(always)]
+fn exit_of(scratch: &Scratch, exit: u64) -> Option<&'static mut Exit> {
+    let family = scratch.packet.tuple.family.into();
+    entry(EXITS.get_ptr_mut(ExitKey { exit, family }))
+}
+
+/// Drafts a flow through the rule's best exit.
+#[inline(always)]
+fn pick_exit(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> bool {
+    let id = best_exit(skb, scratch, rule);
+    let Some(exit) = exit_of(scratch, id) else {
+        return false;
+    };
+    start_draft(scratch, exit.ifindex, exit.delivery);
+    let draft = &mut scratch.draft;
+    (draft.route, draft.exit) = (rule.route, id);
+    draft.translated.source = exit.address;
+    if !rule.to.is_unset() {
+        draft.translated.destination = rule.to;
+    }
+    if rule.to_port != 0 && draft.translated.protocol != protocol::PING {
+        draft.translated.destination_port = rule.to_port;
+    }
+    draft.next_hop = draft.translated.destination;
+    if draft.delivery == delivery::RELAY {
+        aim_at_relay(&mut draft.translated, &draft.original, exit.relay_port);
+    } else if draft.delivery == delivery::ETHERNET {
+        scratch.draft.next_hop =
+            next_hop(scratch, exit.ifindex, scratch.draft.translated.destination);
+    }
+    true
+}
+
+/// The gateway by which an Ethernet exit reaches `destination`, or else that itself.
+#[inline(always)]
+pub fn next_hop(scratch: &mut Scratch, exit_ifindex: u32, destination: Address) -> Address {
+    scratch.prefix = Prefix::host(exit_ifindex, scratch.packet.tuple.family, destination);
+    let gateway = maps::next_hop(&scratch.prefix).filter(|gateway| !gateway.is_unset());
+    gateway.map_or(destination, |gateway| *gateway)
+}
+
+/// Drafts a flow that leaves the packet's tuple as it is. The caller fills in the origin.
+#[inline(always)]
+pub fn start_draft(scratch: &mut Scratch, exit_ifindex: u32, delivery: u8) {
+    let draft = &mut scratch.draft;
+    (draft.original, draft.translated) = (scratch.packet.tuple, scratch.packet.tuple);
+    (draft.exit_ifindex, draft.delivery) = (exit_ifindex, delivery);
+    (draft.route, draft.exit) = (0, 0);
+}

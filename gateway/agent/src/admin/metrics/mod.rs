@@ -1,0 +1,190 @@
+//! `/metrics`. No label names a pod, an address or a DNS name that traffic brought.
+
+mod counters;
+mod sheet;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Result;
+use byway_api::report::Labels;
+use byway_config::{Standing, ids::id_of, problem::Severity};
+use byway_core::{endpoints::devices::Role, exits::Facts};
+use hyper::body::Bytes;
+use tokio::sync::Mutex;
+
+pub use self::sheet::CONTENT_TYPE;
+use self::{counters::Counters, sheet::Sheet};
+use crate::views::{Cached, Node, exits, status, status::Status};
+
+#[derive(Default)]
+pub struct Metrics {
+    counters: Mutex<Counters>,
+    text: Cached<Bytes>,
+}
+
+impl Metrics {
+    pub async fn scrape(&self, node: &Node) -> Result<Bytes> {
+        let text = self.text.get_or_await(async {
+            let (mut sheet, status) = (Sheet::default(), status::gather(node)?);
+            of_agent(&mut sheet, &status);
+            if status.in_force {
+                of_datapath(&mut sheet, &status);
+                of_relay(&mut sheet, &status);
+                of_routes(&mut sheet, node, &mut *self.counters.lock().await)?;
+                of_exits(&mut sheet, &exits::gather(node).await?);
+            }
+            Ok(sheet.into_text()?.into())
+        });
+        text.await.map(Arc::unwrap_or_clone)
+    }
+}
+
+fn of_agent(sheet: &mut Sheet, status: &Status) {
+    let report = &status.report;
+    sheet
+        .gauge("build_info", "Always 1; the label has the agent's version.")
+        .set(&[("version", env!("CARGO_PKG_VERSION"))], true);
+    sheet
+        .gauge("ready", "Whether the agent is ready.")
+        .set(&[], status.ready);
+    for (severity, word) in [(Severity::Error, "error"), (Severity::Warning, "warning")] {
+        let problems = report.problems.iter().filter(|it| it.severity == severity);
+        sheet
+            .gauge("problems", "Problems that `byway status` lists.")
+            .set(&[("severity", word)], problems.count() as u64);
+    }
+    sheet
+        .gauge(
+            "config_revision",
+            "Grows each time changed configuration is in the kernel.",
+        )
+        .set(&[], report.revision);
+    let last_sync = sheet.gauge(
+        "last_sync_timestamp_seconds",
+        "When the agent last knew itself in sync with the API server.",
+    );
+    if let Some(at) = report.last_sync_at {
+        last_sync.set(&[], at);
+    }
+}
+
+fn of_datapath(sheet: &mut Sheet, status: &Status) {
+    let interfaces = status.report.interfaces.iter();
+    sheet
+        .gauge("pods", "Pods' interfaces that have hooks.")
+        .set(
+            &[],
+            interfaces.filter(|it| it.role == Role::Pod).count() as u64,
+        );
+    sheet
+        .gauge("open_flows", "Flows in the table.")
+        .set(&[], status.flows);
+    sheet
+        .gauge("max_flows", "The size of the flow table.")
+        .set(&[], status.max_flows);
+    for (reason, count) in &status.drops {
+        sheet
+            .counter("drops", "Packets that were dropped or refused.")
+            .set(&[("reason", reason)], *count);
+    }
+}
+
+fn of_relay(sheet: &mut Sheet, status: &Status) {
+    sheet
+        .gauge("relay_connections", "Connections that the relay carries.")
+        .set(&[], status.relayed);
+    sheet
+        .gauge(
+            "relay_max_connections",
+            "How many connections the relay may carry.",
+        )
+        .set(&[], status.max_relayed);
+    for (reason, count) in &status.door_refusals {
+        sheet
+            .counter("door_refusals", "Connections that the door turned away.")
+            .set(&[("reason", reason)], *count);
+    }
+    for (exit, tallies) in &status.relay_failures {
+        for (cause, tally) in tallies {
+            sheet
+                .counter(
+                    "relay_failures",
+                    "Connections that the relay reset, by whose failure it was.",
+                )
+                .set(&[("exit", exit), ("cause", cause.name())], tally.count);
+        }
+    }
+}
+
+fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<()> {
+    let (labels, flow_stats): (Labels, _) = (node.state.read()?, node.flow_stats()?);
+    for (standing, word) in [
+        (Standing::Current, "current"),
+        (Standing::LastGood, "last_good"),
+        (Standing::Broken, "broken"),
+    ] {
+        let routes = labels.routes.iter().filter(|it| it.standing == standing);
+        sheet
+            .gauge("routes", "Routes, by how they relate to their text.")
+            .set(&[("standing", word)], routes.count() as u64);
+    }
+    let tallies: BTreeMap<_, _> = (labels.routes.iter())
+        .filter_map(|route| Some((&*route.id, flow_stats.routes.get(&id_of(&route.id))?)))
+        .collect();
+    for line in counters.update(&tallies) {
+        let [flows, refused, packets_out, bytes_out, packets_in, bytes_in] = line.counts;
+        let route = ("route", line.route);
+        let (out, back) = ([route, ("direction", "out")], [route, ("direction", "in")]);
+        sheet
+            .gauge("route_open_flows", "A route's flows in the table.")
+            .set(&[route], line.open);
+        sheet
+            .counter("route_flows", "Flows that a route has opened.")
+            .set(&[route], flows);
+        sheet
+            .counter("route_refused", "Packets that a route has refused.")
+            .set(&[route], refused);
+        sheet
+            .counter("route_packets", "Packets that a route has carried.")
+            .set(&out, packets_out)
+            .set(&back, packets_in);
+        sheet
+            .counter(
+                "route_bytes",
+                "Bytes that a route has carried, from the IP header on.",
+            )
+            .set(&out, bytes_out)
+            .set(&back, bytes_in);
+    }
+    Ok(())
+}
+
+fn of_exits(sheet: &mut Sheet, rows: &[exits::Row]) {
+    for row in rows {
+        let exit = [("exit", &*row.name)];
+        sheet
+            .gauge("exit_up", "Whether an exit can carry traffic.")
+            .set(&exit, row.up);
+        sheet
+            .gauge("exit_open_flows", "An exit's flows in the table.")
+            .set(&exit, row.flows);
+    }
+    let mut times = |name, help, time: fn(&Facts) -> Option<i64>| {
+        let metric = sheet.gauge(name, help);
+        for row in rows {
+            if let Some(at) = time(&row.facts).and_then(|at| u64::try_from(at).ok()) {
+                metric.set(&[("exit", &row.name)], at);
+            }
+        }
+    };
+    times(
+        "exit_key_expiry_timestamp_seconds",
+        "When an exit's key expires.",
+        |it| it.key_expires_at,
+    );
+    times(
+        "exit_last_handshake_timestamp_seconds",
+        "When an exit last shook hands with a peer.",
+        |it| it.last_handshake_at,
+    );
+}

@@ -1,0 +1,88 @@
+//! The tables below the picture.
+
+use byway_api::{
+    report::RouteLabel,
+    text::{plain, size},
+};
+use byway_config::ids::id_of;
+use byway_ebpf::reason::Reason;
+use jiff::Timestamp;
+use maud::{Markup, html};
+
+use super::words;
+use crate::views::{events, flow_stats::FlowStats, status::Status};
+
+const MAX_ROUTES: usize = 100;
+const MAX_REFUSALS: usize = 12;
+
+pub fn refusals(status: &Status, recent: &[events::Row]) -> Markup {
+    let now = Timestamp::now();
+    let drops: Vec<_> = (Reason::ALL.iter())
+        .filter_map(|reason| Some((reason, *status.drops.get(reason.name())?)))
+        .filter(|(_, count)| *count > 0)
+        .collect();
+    html! {
+        section #refusals {
+            h2 { "Recent refusals" }
+            @if !recent.is_empty() {
+                table {
+                    tr { @for title in ["When", "Pod", "Destination", "Route", "Reason"] { th { (title) } } }
+                    @for refusal in recent.iter().take(MAX_REFUSALS) {
+                        tr {
+                            td { (words::ago(now.duration_since(refusal.time))) }
+                            td { (plain(&refusal.sender())) }
+                            td { (plain(&refusal.receiver())) }
+                            td { (plain(&refusal.route)) }
+                            td { code { (plain(&refusal.reason)) } " " (words::message(&refusal.message)) }
+                        }
+                    }
+                }
+            } @else {
+                p .quiet { "None." }
+            }
+            @if recent.len() > MAX_REFUSALS {
+                p .quiet { (recent.len() - MAX_REFUSALS) " more: watch with " code { "byway flows -f" } }
+            }
+            @if !drops.is_empty() {
+                p .totals.quiet {
+                    "Packets dropped in all:"
+                    @for (reason, count) in drops {
+                        " " span title=(reason.meaning()) { code { (reason.name()) } "\u{a0}" (count) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub fn routes(routes: &[RouteLabel], flow_stats: &FlowStats) -> Markup {
+    let counted = routes
+        .iter()
+        .filter_map(|route| Some((route, flow_stats.routes.get(&id_of(&route.id))?)));
+    html! {
+        section #routes {
+            h2 { "Totals by route" }
+            table {
+                tr {
+                    @for title in ["Route", "Match", "Ports", "Via"] { th { (title) } }
+                    @for title in ["Flows", "Refused", "Out", "In"] { th .number { (title) } }
+                }
+                @for (route, tally) in counted.take(MAX_ROUTES) {
+                    tr {
+                        td title=(plain(&route.place.to_string())) { (plain(&route.id)) }
+                        td { (words::list(&route.matches)) }
+                        td { @if route.ports.is_empty() { "all" } @else { (words::list(&route.ports)) } }
+                        td { (words::list(&route.via)) }
+                        td .number { (tally.counters.flows) }
+                        td .number { (tally.counters.refused) }
+                        td .number { (size(tally.volume.bytes_out)) }
+                        td .number { (size(tally.volume.bytes_in)) }
+                    }
+                }
+            }
+            @if routes.len() > MAX_ROUTES {
+                p .quiet { (routes.len() - MAX_ROUTES) " more: see " code { "byway routes" } }
+            }
+        }
+    }
+}

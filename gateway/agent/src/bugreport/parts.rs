@@ -1,0 +1,92 @@
+//! What goes into the archive. Each part is a value of a type that holds no secret: no file is copied.
+
+use std::{collections::BTreeMap, fmt::Write, fs};
+
+use anyhow::{Result, ensure};
+use byway_api::{report::Setup, stored::NodeChanges, text::plain};
+use byway_config::LastGood;
+use byway_core::{cluster::ClusterView, exits::Health};
+use serde::Serialize;
+use serde_json::json;
+
+use super::Part;
+use crate::{doctor::Facts, views, views::Node};
+
+/// Below `/proc/sys/net`.
+const SYSCTLS: [&str; 6] = [
+    "ipv4/ip_forward",
+    "ipv4/ip_local_port_range",
+    "ipv4/conf/all/rp_filter",
+    "ipv6/conf/all/forwarding",
+    "netfilter/nf_conntrack_count",
+    "netfilter/nf_conntrack_max",
+];
+
+pub async fn gather(node: &Node, facts: &Facts) -> Vec<Part> {
+    let state = &node.state;
+    let exits = views::exits::gather(node).await;
+    #[rustfmt::skip]
+    let parts = [
+        ("status.json", "readiness, problems and drops", json(views::status::gather(node))),
+        ("routes.json", "the routes, with their counters", json(views::routes::gather(node))),
+        ("exits.json", "the exits", json(exits)),
+        ("names.json", "the names that the kernel answers", json(views::names::gather(node))),
+        ("flows.json", "the open flows", json(views::flows::gather(node))),
+        ("refusals.json", "the last connections that were refused", json(views::events::recent_refusals(node))),
+        ("config.json", "the last good configuration, as parsed", json(state.read::<LastGood>())),
+        ("health.json", "what probes and tunnels say of the exits", json(state.read::<Health>())),
+        ("cluster.json", "the node's pods, and the cluster's ranges", json(cluster(node))),
+        ("agent.json", "the agent's version, and its flags about addresses", json(state.read::<Setup>())),
+        ("changes.json", "what the agent changed on the node", json(state.read::<NodeChanges>())),
+        ("system.json", "the kernel, capabilities and a few sysctls", json(Ok(system(facts)))),
+        ("hooks.json", "the programs on each hook, in order", json(Ok(&facts.hooks))),
+        ("network.txt", "interfaces, addresses and routes", network(facts)),
+    ];
+    let part = |(name, holds, content)| Part::new(name, holds, content);
+    parts.map(part).into()
+}
+
+fn json(value: Result<impl Serialize>) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec_pretty(&value?)?)
+}
+
+/// Without the text of ConfigMaps and of Services' annotations, where a secret may have been pasted.
+fn cluster(node: &Node) -> Result<impl Serialize> {
+    let view: ClusterView = node.state.read()?;
+    let configmaps = (view.configmaps.iter().flatten()).chain(&view.team_configmaps);
+    let versions: BTreeMap<_, _> = configmaps.map(|(id, it)| (id, &it.version)).collect();
+    Ok(json!({
+        "configmap_versions": versions,
+        "pods": view.pods,
+        "node": view.node,
+        "node_ranges": view.node_ranges,
+        "pod_ranges": view.pod_ranges,
+        "service_ranges": view.service_ranges,
+        "api_server": view.api_server,
+        "api_endpoints": view.api_endpoints,
+        "cluster_dns": view.cluster_dns,
+    }))
+}
+
+fn system(facts: &Facts) -> impl Serialize {
+    let sysctl = |name| {
+        let value = fs::read_to_string(format!("/proc/sys/net/{name}"));
+        (name, value.ok().map(|value| value.trim().to_owned()))
+    };
+    json!({"system": facts.system, "sysctls": BTreeMap::from(SYSCTLS.map(sysctl))})
+}
+
+fn network(facts: &Facts) -> Result<Vec<u8>> {
+    let network = &facts.network;
+    ensure!(!network.links.is_empty(), "see doctor.txt");
+    let mut text = String::new();
+    for link in network.links.values() {
+        let role = facts.devices.roles.get(&link.index);
+        writeln!(text, "{}", plain(&format!("{link:?}, role: {role:?}")))?;
+    }
+    for route in &network.routes {
+        writeln!(text, "{route:?}")?;
+    }
+    writeln!(text, "dead ends: {:?}", network.dead_ends)?;
+    Ok(text.into())
+}

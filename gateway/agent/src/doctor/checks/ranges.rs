@@ -1,0 +1,121 @@
+//! Addresses that mean two things: to a route or a tunnel, and to the cluster.
+
+use std::collections::BTreeSet;
+
+use byway_config::Addressing;
+use byway_core::endpoints::{
+    devices::Role,
+    network::{KernelRoute, is_link_local},
+};
+use ipnet::IpNet;
+
+use super::{cidrs, routed};
+use crate::doctor::{
+    facts::Facts,
+    finding::{Grade, Notes},
+};
+
+const RENUMBER: &str = "renumber one side, or reach the far side by name with `address: virtual`";
+
+pub fn check(facts: &Facts, notes: &mut Notes) {
+    if facts.labels.routes.is_empty() && facts.labels.exits.is_empty() {
+        return notes.skip("there is no route yet; give --config to try some");
+    }
+    let pods: BTreeSet<IpNet> = (facts.devices.pod_ranges.values().flatten().copied()).collect();
+    routes_against_the_cluster(facts, &pods, notes);
+    exits_against_the_node(facts, &pods, notes);
+    virtual_ips_against_real_addresses(facts, notes);
+    let captured = routed(facts).map(|(_, cidr)| cidr);
+    for problem in facts.devices.obstacles(&facts.network, captured) {
+        notes.adopt(&problem, "see `ip route`");
+    }
+    notes.otherwise_ok("routes and exits keep clear of the node's and the cluster's addresses");
+}
+
+fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Notes) {
+    let known = || facts.labels.cluster.iter().chain(&facts.cluster_ranges);
+    for (route, cidr) in routed(facts) {
+        let id = &route.id;
+        // The configuration's own check tells of what lies in `cluster`.
+        if facts.labels.cluster.iter().any(|it| it.contains(&cidr)) {
+            continue;
+        }
+        let mut protected = facts.cluster_ranges.iter().chain(&facts.devices.protected);
+        let is_exposed = |range: &&IpNet| {
+            let mut spared = known().copied().chain(cidrs(&route.except));
+            cidr.contains(*range) && !spared.any(|it| it.contains(*range))
+        };
+        if let Some(range) = protected.find(|range| range.contains(&cidr)) {
+            let message = format!(
+                "route `{id}`: {cidr} lies in {range}, which is the node's or the cluster's, and is \
+                 never captured"
+            );
+            let fix = format!("correct `match`; if both sides use those addresses, {RENUMBER}");
+            notes.problem(Grade::Error, &route.place, message, fix);
+        } else if let Some(range) = pods.iter().find(is_exposed) {
+            let message = format!(
+                "route `{id}`: {cidr} takes in this node's pods at {range}, so it may capture \
+                 traffic to other nodes' pods"
+            );
+            let fix = "list the pod, Service and node ranges under `cluster`";
+            notes.problem(Grade::Warning, &route.place, message, fix);
+        }
+    }
+}
+
+fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Notes) {
+    let subnets = facts.links(Role::Uplink).flat_map(|link| &link.addresses);
+    let subnets = subnets.filter(|it| it.is_usable).map(|it| it.net.trunc());
+    let local: BTreeSet<IpNet> = subnets.chain(pods.iter().copied()).collect();
+    for exit in facts.links(Role::Exit) {
+        // In the main table the longer prefix wins. A tunnel's own table is consulted before it.
+        let clash = |route: &KernelRoute| {
+            let is_taken = |range: &&IpNet| {
+                range.contains(&route.prefix) || (!route.is_main && route.prefix.contains(*range))
+            };
+            Some((route.prefix, local.iter().find(is_taken)?))
+        };
+        let mut routes = specific_routes(facts).filter(|route| route.ifindex == exit.index);
+        if let Some((prefix, range)) = routes.find_map(clash) {
+            notes.warning(
+                format!(
+                    "the node routes {prefix} into {}, which overlaps {range} of its own network \
+                     or pods, so that traffic can vanish in the tunnel",
+                    exit.name
+                ),
+                format!(
+                    "stop the tunnel from adding that route (Tailscale: do not accept or advertise \
+                     it; wg-quick: `Table = off`), or else {RENUMBER}"
+                ),
+            );
+        }
+    }
+}
+
+fn virtual_ips_against_real_addresses(facts: &Facts, notes: &mut Notes) {
+    let mut routes = facts.labels.routes.iter();
+    if !routes.any(|route| route.address == Addressing::Virtual) {
+        return;
+    }
+    let real = || {
+        let cluster = facts.labels.cluster.iter().chain(&facts.cluster_ranges);
+        (cluster.copied()).chain(specific_routes(facts).map(|route| route.prefix))
+    };
+    for pool in &facts.agent.setup.virtual_pools {
+        if let Some(range) = real().find(|it| it.contains(pool) || pool.contains(it)) {
+            notes.warning(
+                format!(
+                    "virtual IPs come from {pool}, which overlaps {range} of the node's \
+                     routes or the cluster, so one can hide a real host"
+                ),
+                "give an unused range with the chart's virtualPools, or --virtual-pool",
+            );
+        }
+    }
+}
+
+/// Leaves out default routes, also those that a VPN writes as two halves.
+fn specific_routes(facts: &Facts) -> impl Iterator<Item = &KernelRoute> {
+    let routes = facts.network.routes.iter();
+    routes.filter(|route| route.prefix.prefix_len() > 1 && !is_link_local(route.prefix.addr()))
+}

@@ -1,0 +1,101 @@
+//! All that the checks know of a node, as plain values.
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+
+use byway_api::report::{Labels, Report, Setup};
+use byway_config::problem::{Place, Problem};
+use byway_core::endpoints::{
+    devices::{DeviceRoles, Role},
+    network::{Link, Network},
+};
+use byway_datapath::Occupant;
+use ipnet::IpNet;
+use serde::Serialize;
+
+pub struct Facts {
+    pub system: System,
+    pub agent: Agent,
+    /// The agent's, or those of the files that the doctor was given.
+    pub labels: Labels,
+    /// Those of such files.
+    pub config_problems: Option<Vec<Problem>>,
+    pub exits: Vec<Exit>,
+    /// Empty if it could not be read.
+    pub network: Network,
+    pub devices: DeviceRoles,
+    /// The pod and Service ranges that the API server told the agent.
+    pub cluster_ranges: Vec<IpNet>,
+    /// The addresses and pod ranges of its Node.
+    pub node_ranges: Vec<IpNet>,
+    /// Those on which byway belongs. None while nothing is installed.
+    pub hooks: Vec<Hook>,
+    /// Each with the cause.
+    pub unread: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct System {
+    pub kernel_release: String,
+    /// The doctor's effective ones, as bits. In the agent's pod they are the agent's too.
+    pub capabilities: u64,
+    pub is_in_user_namespace: bool,
+    pub has_tcx: bool,
+    pub programs: Programs,
+    pub pin_dir: PathBuf,
+    pub bpffs: Bpffs,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Programs {
+    /// The running agent has loaded them.
+    InUse,
+    Accepted,
+    Refused(String),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bpffs {
+    Writable,
+    ReadOnly,
+    Absent,
+}
+
+pub struct Agent {
+    pub is_running: bool,
+    pub is_in_force: bool,
+    /// The last one's, if none is running.
+    pub report: Report,
+    pub setup: Setup,
+    pub used_pin_dir: Option<PathBuf>,
+}
+
+pub struct Exit {
+    pub name: String,
+    pub place: Place,
+    pub state: ExitState,
+}
+
+pub enum ExitState {
+    /// With its addresses. A proxy has none, and carries both families.
+    Up(Vec<IpAddr>),
+    Down(String),
+    /// Only an agent can make it or dial it.
+    Untried,
+}
+
+#[derive(Serialize)]
+pub struct Hook {
+    pub interface: String,
+    pub role: Role,
+    /// For each direction, in the order in which they run.
+    pub occupants: BTreeMap<String, Vec<Occupant>>,
+}
+
+impl Facts {
+    pub fn links(&self, role: Role) -> impl Iterator<Item = &Link> {
+        let roles = self.devices.roles.iter().filter(move |it| *it.1 == role);
+        roles.filter_map(|(index, _)| self.network.links.get(index))
+    }
+}

@@ -1,0 +1,197 @@
+//! Reading the node. Nothing here changes it, and what cannot be read is noted.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use anyhow::{Context, Result};
+use byway_api::{
+    report::{Labels, Report},
+    stored::NodeChanges,
+};
+use byway_config::{Config, problem::Problem};
+use byway_core::{
+    cluster::ClusterView,
+    endpoints::{
+        devices::{DeviceRoles, Role},
+        network::{Link, Network},
+    },
+    exits::{Exits, Health, Surroundings},
+};
+use byway_datapath::{
+    self, Pins,
+    net::{ClassicTc, Direction, HookPoint, Netlink},
+};
+use byway_io::clock;
+use rustix::{fs::Access, io::Errno};
+
+use super::facts::{Agent, Bpffs, Exit, ExitState, Facts, Hook, Programs, System};
+use crate::{sources::files, views, views::Node};
+
+#[derive(Default)]
+struct Unread(Vec<String>);
+
+impl Unread {
+    fn or_default<T: Default>(&mut self, outcome: Result<T>) -> T {
+        let noted = outcome.inspect_err(|error| self.0.push(format!("{error:#}")));
+        noted.unwrap_or_default()
+    }
+}
+
+/// With `config`, its routes and exits take the place of the agent's.
+pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
+    let mut unread = Unread::default();
+    let agent = Agent {
+        is_running: node.state.is_agent_running(),
+        is_in_force: unread.or_default(node.pins.are_in_use()),
+        report: unread.or_default(node.state.read()),
+        setup: unread.or_default(node.state.read()),
+        used_pin_dir: unread.or_default(node.state.read::<NodeChanges>()).pin_dir,
+    };
+    let system = system(&node.pins, &agent, &mut unread);
+    let network = unread.or_default(async { Netlink::connect()?.network().await }.await);
+    let view: ClusterView = unread.or_default(node.state.read());
+    let mut labels: Labels = unread.or_default(node.state.read());
+    let mut devices = assign_roles(&network, &labels, &agent);
+    let (mut hooks, mut exits, mut config_problems) = (Vec::new(), Vec::new(), None);
+    if agent.is_in_force {
+        hooks = unread.or_default(hooks_on(node, &network, &devices).await);
+    }
+    if let Some(path) = config {
+        let (config, problems) = load(path);
+        labels = Labels::from(&config);
+        devices = assign_roles(&network, &labels, &agent);
+        (exits, config_problems) = (exits_by_device(config, &network), Some(problems));
+    } else if agent.is_in_force {
+        exits = unread.or_default(exits_in_kernel(node, &labels).await);
+    }
+    Facts {
+        system,
+        agent,
+        labels,
+        config_problems,
+        exits,
+        network,
+        devices,
+        cluster_ranges: view.ranges().collect(),
+        node_ranges: view.node.map(|node| node.ranges).unwrap_or_default(),
+        hooks,
+        unread: unread.0,
+    }
+}
+
+fn system(pins: &Pins, agent: &Agent, unread: &mut Unread) -> System {
+    let has_loaded = agent.is_running && agent.is_in_force && agent.report.attach.is_some();
+    let programs = if has_loaded {
+        Programs::InUse
+    } else {
+        byway_datapath::try_loading().map_or_else(
+            |error| Programs::Refused(error.root_cause().to_string()),
+            |()| Programs::Accepted,
+        )
+    };
+    let writing = (pins.root().ancestors().find(|directory| directory.exists()))
+        .map(|directory| rustix::fs::access(directory, Access::WRITE_OK));
+    // A kernel built without user namespaces has no such file.
+    let user_ids = fs::read_to_string("/proc/self/uid_map").ok();
+    System {
+        kernel_release: rustix::system::uname().release().to_string_lossy().into(),
+        capabilities: unread.or_default(capabilities()),
+        is_in_user_namespace: user_ids
+            .is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"])),
+        has_tcx: byway_datapath::has_tcx(),
+        programs,
+        pin_dir: pins.root().to_owned(),
+        bpffs: match (pins.check_filesystem(), writing) {
+            (Err(_), _) => Bpffs::Absent,
+            (_, Some(Err(Errno::ROFS))) => Bpffs::ReadOnly,
+            _ => Bpffs::Writable,
+        },
+    }
+}
+
+fn capabilities() -> Result<u64> {
+    const STATUS: &str = "/proc/self/status";
+    let status = fs::read_to_string(STATUS).unwrap_or_default();
+    let bits = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    (bits.and_then(|bits| u64::from_str_radix(bits.trim(), 16).ok()))
+        .with_context(|| format!("cannot read {STATUS}; mount /proc"))
+}
+
+fn assign_roles(network: &Network, labels: &Labels, agent: &Agent) -> DeviceRoles {
+    let exits: BTreeSet<&str> = labels.exits.iter().map(|it| &*it.interface).collect();
+    let Report { interfaces, .. } = &agent.report;
+    // To the agent, an uplink stays one when it loses its routes.
+    let known = (interfaces.iter().filter(|it| it.role == Role::Uplink))
+        .filter_map(|it| network.links.get(&it.index))
+        .map(|link| &link.name);
+    let uplinks: Vec<String> = known.chain(&agent.setup.uplinks).cloned().collect();
+    DeviceRoles::of(network, &exits, &uplinks)
+}
+
+async fn hooks_on(node: &Node, network: &Network, devices: &DeviceRoles) -> Result<Vec<Hook>> {
+    let netlink = Netlink::connect()?;
+    let classic = ClassicTc::read(&netlink, &node.state).await?;
+    let mut hooks = Vec::new();
+    'links: for link in network.links.values() {
+        let Some(&role) = devices.roles.get(&link.index) else {
+            continue;
+        };
+        let mut hook = Hook {
+            interface: link.name.clone(),
+            role,
+            occupants: Default::default(),
+        };
+        for direction in [Direction::Ingress, Direction::Egress] {
+            let ifindex = link.index;
+            let point = HookPoint { ifindex, direction };
+            let found = byway_datapath::occupants(&node.pins, &classic, point).await;
+            match found.with_context(|| format!("cannot list the programs on {}", link.name))? {
+                Some(occupants) => hook.occupants.insert(direction.to_string(), occupants),
+                None => continue 'links,
+            };
+        }
+        hooks.push(hook);
+    }
+    Ok(hooks)
+}
+
+fn load(path: &Path) -> (Config, Vec<Problem>) {
+    let loaded = files::read(path).load_afresh(None);
+    (loaded.config, loaded.problems)
+}
+
+async fn exits_in_kernel(node: &Node, labels: &Labels) -> Result<Vec<Exit>> {
+    let exit = |row: views::exits::Row| Exit {
+        place: (labels.exits.iter().find(|it| it.name == row.name))
+            .map(|label| label.place.clone())
+            .unwrap_or_default(),
+        state: (row.why_down).map_or(ExitState::Up(row.addresses), ExitState::Down),
+        name: row.name,
+    };
+    let rows = views::exits::gather(node).await?;
+    Ok(rows.into_iter().map(exit).collect())
+}
+
+/// As a new agent would find them, before any probe.
+fn exits_by_device(config: Config, network: &Network) -> Vec<Exit> {
+    let around = Surroundings {
+        network,
+        is_hooked: &|_| true,
+        relay_port: None,
+        now: clock::now(),
+    };
+    let mut health = Health::default();
+    Exits::judge(&config, &mut health, &around);
+    let exit = |(name, exit): (String, byway_config::Exit)| {
+        let link = network.link_named(&exit.interface).into_iter();
+        Exit {
+            state: match health.why_down(&name) {
+                _ if exit.proxy.is_some() || exit.wireguard.is_some() => ExitState::Untried,
+                Some(why) => ExitState::Down(why.to_owned()),
+                None => ExitState::Up(link.flat_map(Link::source_addresses).collect()),
+            },
+            name,
+            place: exit.place,
+        }
+    };
+    config.exits.into_iter().map(exit).collect()
+}

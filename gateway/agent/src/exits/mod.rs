@@ -1,0 +1,104 @@
+//! The health checks of exits' health: probes, and the controllers of tunnels.
+//!
+//! They run on a thread of their own, so that a busy loop cannot make an exit look dead.
+
+mod probe;
+pub mod proxy;
+mod tailscale;
+pub mod wireguard;
+
+use std::{collections::BTreeMap, path::PathBuf, pin::pin, sync::Arc, thread};
+
+use anyhow::Result;
+use byway_config::Exit;
+use byway_core::exits::{CheckResult, HealthCheck};
+use byway_datapath::OwnSockets;
+use byway_io::runtime;
+use byway_proxy::Relay;
+use futures::{
+    StreamExt,
+    future::{AbortHandle, abortable},
+    stream::FuturesUnordered,
+};
+use tokio::sync::watch;
+
+use crate::sources::secrets::Secrets;
+
+pub struct CheckReport {
+    pub exit: String,
+    /// The definition that the health check went by.
+    pub about: Exit,
+    pub check: HealthCheck,
+    pub result: CheckResult,
+}
+
+/// What every health check is given.
+#[derive(Clone)]
+pub struct Context {
+    /// `None` until the configuration is loaded.
+    pub exits: watch::Receiver<Option<BTreeMap<String, Exit>>>,
+    pub own_sockets: OwnSockets,
+    pub secrets: Secrets,
+    pub relay: Relay,
+    /// Beside the usual one.
+    pub tailscale_sockets: Vec<PathBuf>,
+    pub deliver: Arc<dyn Fn(CheckReport) + Send + Sync>,
+}
+
+pub fn spawn(context: Context) -> Result<()> {
+    let runtime = runtime::for_one_thread()?;
+    let work = move || {
+        let probes =
+            context.for_each_exit(async |name, exit| probe::watch(&context, name, exit).await);
+        let proxies =
+            context.for_each_exit(async |name, exit| proxy::keep(&context, name, exit).await);
+        let tailnets = tailscale::watch(&context);
+        runtime.block_on(async { tokio::join!(probes, proxies, tailnets) });
+    };
+    thread::Builder::new()
+        .name("exits".to_owned())
+        .spawn(work)?;
+    Ok(())
+}
+
+impl Context {
+    /// Takes the place of all that this health check has said of the exit. Say it at the start, and at each change.
+    pub fn report(&self, name: &str, exit: &Exit, check: HealthCheck, result: CheckResult) {
+        (self.deliver)(CheckReport {
+            exit: name.to_owned(),
+            about: exit.clone(),
+            check,
+            result,
+        });
+    }
+
+    /// Runs `keep` for each exit. It is dropped when its exit goes, and started anew when that changes.
+    pub async fn for_each_exit(&self, keep: impl AsyncFn(&str, &Exit)) {
+        let (mut exits, keep) = (self.exits.clone(), &keep);
+        let mut running: BTreeMap<String, (Exit, AbortHandle)> = BTreeMap::new();
+        let mut tasks = pin!(FuturesUnordered::new());
+        loop {
+            let wanted = exits.borrow_and_update().clone().unwrap_or_default();
+            let is_outdated = |name: &String, (exit, _): &mut (Exit, AbortHandle)| {
+                wanted.get(name).is_none_or(|it| !it.is_same_way(exit))
+            };
+            for (_, (_, task)) in running.extract_if(.., is_outdated) {
+                task.abort();
+            }
+            for (name, exit) in wanted {
+                running.entry(name.clone()).or_insert_with(|| {
+                    let definition = exit.clone();
+                    let (task, handle) = abortable(async move { keep(&name, &exit).await });
+                    tasks.push(task);
+                    (definition, handle)
+                });
+            }
+            loop {
+                tokio::select! {
+                    Some(_) = tasks.next() => {}
+                    changed = exits.changed() => if changed.is_ok() { break } else { return },
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What is remembered of a device's peers from one look to the next.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use byway_core::exits::{
+    CheckResult,
+    wireguard::{Device, Dialler, Key, Liveness, Peer, PeerState},
+};
+use byway_io::clock;
+
+const CHECK: &str = "check that the server runs, that UDP reaches it, and that it knows this key";
+/// How long dropped packets are warned of.
+const MEMORY: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct Peers {
+    liveness: BTreeMap<Key, Liveness>,
+    diallers: BTreeMap<Key, Dialler>,
+    /// The last handshake of a device that the last agent had found down.
+    down_since: Option<i64>,
+    unsendable: Option<u64>,
+    last_unsendable_at: Option<Duration>,
+}
+
+impl Peers {
+    pub fn resume(earlier: &CheckResult) -> Self {
+        Self {
+            down_since: (earlier.facts.last_handshake_at).filter(|_| earlier.trouble.is_some()),
+            ..Self::default()
+        }
+    }
+
+    pub fn observe(&mut self, device: &Device, unsendable: u64) {
+        let now = clock::now();
+        let unix_now = clock::unix_seconds().try_into().unwrap_or_default();
+        self.liveness.retain(|key, _| device.peer(key).is_some());
+        self.diallers.retain(|key, _| device.peer(key).is_some());
+        for peer in &device.peers {
+            let was_silent = peer.last_handshake_at <= self.down_since;
+            (self.liveness.entry(peer.public_key.clone()))
+                .or_insert_with(|| Liveness::new(peer, was_silent, unix_now, now))
+                .observe(peer, now);
+        }
+        // The kernel counts packets for a peer with no endpoint in the same place.
+        let can_dial =
+            !device.peers.is_empty() && device.peers.iter().all(|it| it.endpoint.is_some());
+        if self.unsendable.is_some_and(|before| unsendable > before) {
+            self.last_unsendable_at = Some(now);
+        }
+        self.unsendable = can_dial.then_some(unsendable);
+    }
+
+    pub fn move_to(
+        &mut self,
+        peer: &Peer,
+        addresses: Vec<SocketAddr>,
+        current: Option<SocketAddr>,
+    ) -> Option<SocketAddr> {
+        let is_silent = self.is_silent(&peer.public_key);
+        let dialler = self.diallers.entry(peer.public_key.clone()).or_default();
+        dialler.move_to(addresses, current, is_silent, clock::now())
+    }
+
+    fn is_silent(&self, key: &Key) -> bool {
+        self.liveness.get(key).is_none_or(Liveness::is_silent)
+    }
+
+    /// An exit is down when none of its peers answers.
+    pub fn report(&self, device: &Device, result: &mut CheckResult) {
+        let handshakes = device.peers.iter().map(|peer| peer.last_handshake_at);
+        result.facts.last_handshake_at = handshakes.max().flatten();
+        let silent = device
+            .peers
+            .iter()
+            .filter(|it| self.is_silent(&it.public_key));
+        let mut complaints: Vec<String> = silent.map(complaint_about).collect();
+        if complaints.len() == device.peers.len() {
+            // The kernel leaves out a peer that has the device's own key.
+            let no_peer = match device.private_key {
+                Some(_) => "its `PublicKey` is its own; give the server's",
+                None => "its device is being set up",
+            };
+            result.trouble = Some(complaints.pop().unwrap_or_else(|| no_peer.to_owned()));
+        }
+        result.warnings.extend(complaints);
+        if (self.last_unsendable_at).is_some_and(|at| clock::now() < at + MEMORY) {
+            result.warnings.push(
+                "WireGuard has lately dropped packets for addresses that no `AllowedIPs` covers; add them there, or narrow the routes".to_owned(),
+            );
+        }
+    }
+}
+
+fn complaint_about(peer: &PeerState) -> String {
+    match (peer.endpoint, peer.last_handshake_at) {
+        (None, _) => "its peer's address is not known yet".to_owned(),
+        (Some(at), None) => format!("its peer at {at} has not answered a handshake yet; {CHECK}"),
+        (Some(at), Some(_)) => format!("its peer at {at} has stopped answering; {CHECK}"),
+    }
+}

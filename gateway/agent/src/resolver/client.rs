@@ -1,0 +1,184 @@
+//! Asking a resolver.
+//!
+//! It makes its own sockets, since the datapath must be told of each before it sends.
+
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use anyhow::{Result, bail, ensure};
+use byway_core::names::{Records, Resolution, Upstream};
+use byway_datapath::{OwnSockets, net};
+use byway_ebpf::dns::{PORT, UDP_PAYLOAD};
+use hickory_proto::{
+    op::{Edns, Message, MessageType, Query, ResponseCode},
+    rr::{Name, RData, RecordType},
+};
+use socket2::{Domain, Socket, Type};
+use tokio::{net::UdpSocket, time::timeout};
+
+use super::{Question, Response, tcp};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+const ATTEMPTS: usize = 2;
+
+#[derive(Clone)]
+pub struct Resolver {
+    pub upstream: Upstream,
+    pub own_sockets: OwnSockets,
+}
+
+fn resolv_conf() -> resolv_conf::Config {
+    resolv_conf::Config::parse_with_errors(&fs::read("/etc/resolv.conf").unwrap_or_default()).0
+}
+
+pub fn servers_of_resolv_conf() -> Vec<SocketAddr> {
+    resolv_conf()
+        .get_nameservers_or_local()
+        .into_iter()
+        .map(|server| SocketAddr::new(server.into(), PORT))
+        .collect()
+}
+
+pub fn search_domains_of_resolv_conf() -> Vec<String> {
+    let config = resolv_conf();
+    config
+        .get_last_search_or_domain()
+        .map(|domain| domain.trim_end_matches('.').to_ascii_lowercase())
+        .collect()
+}
+
+impl Resolver {
+    pub async fn resolve(&self, name: &str) -> Resolution {
+        let (ipv4, ipv6) = tokio::join!(
+            self.records(name, RecordType::A),
+            self.records(name, RecordType::AAAA)
+        );
+        [ipv4, ipv6]
+    }
+
+    pub async fn forward(&self, question: &Question) -> Option<Response> {
+        self.ask(&question.query).await.ok().map(Response)
+    }
+
+    async fn records(&self, name: &str, kind: RecordType) -> Result<Records, String> {
+        let name = Name::from_labels(name.split('.').map(str::as_bytes))
+            .map_err(|error| error.to_string())?;
+        Ok(records_of(
+            &self.ask(&Query::query(name, kind)).await?,
+            kind,
+        ))
+    }
+
+    async fn ask(&self, query: &Query) -> Result<Message, String> {
+        let servers = &self.upstream.servers;
+        let mut failure = "it has no resolver".to_owned();
+        for server in servers.iter().cycle().take(ATTEMPTS * servers.len()) {
+            match timeout(TIMEOUT, self.ask_one(*server, query)).await {
+                Ok(Ok(Some(response))) => return Ok(response),
+                Ok(Ok(None)) => {
+                    let other = Self {
+                        upstream: Upstream::plain(self.upstream.for_other_names.clone()),
+                        own_sockets: self.own_sockets.clone(),
+                    };
+                    return Box::pin(other.ask(query)).await;
+                }
+                Ok(Err(error)) => failure = format!("{server}: {error:#}"),
+                Err(_) => failure = format!("{server} does not answer"),
+            }
+        }
+        Err(failure)
+    }
+
+    /// `None` if the name is for [`Upstream::for_other_names`].
+    async fn ask_one(&self, server: SocketAddr, query: &Query) -> Result<Option<Message>> {
+        let mut message = Message::query();
+        message.metadata.recursion_desired = true;
+        message.add_query(query.clone());
+        let mut edns = Edns::new();
+        edns.set_max_payload(UDP_PAYLOAD);
+        message.set_edns(edns);
+
+        let mut response = self.over_udp(server, &message).await?;
+        if response.metadata.truncation {
+            response = self.over_tcp(server, &message).await?;
+        }
+        match response.metadata.response_code {
+            ResponseCode::NoError | ResponseCode::NXDomain => Ok(Some(response)),
+            // A failure that MagicDNS only passes on from another server is not authoritative.
+            ResponseCode::ServFail
+                if response.metadata.authoritative && !self.upstream.for_other_names.is_empty() =>
+            {
+                Ok(None)
+            }
+            code => bail!("it answered `{code}`"),
+        }
+    }
+
+    async fn bind(&self, socket: BorrowedFd<'_>, server: SocketAddr) -> Result<()> {
+        if let Some(interface) = &self.upstream.interface {
+            net::bind_to_exit(socket, interface, server.ip()).await?;
+        }
+        Ok(())
+    }
+
+    async fn over_udp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
+        let socket = Socket::new(Domain::for_address(server), Type::DGRAM.nonblocking(), None)?;
+        self.bind(socket.as_fd(), server).await?;
+        let socket = UdpSocket::from_std(socket.into())?;
+        self.own_sockets.add(socket.as_fd())?;
+        socket.connect(server).await?;
+        socket.send(&query.to_vec()?).await?;
+        let mut buffer = vec![0; 4096];
+        loop {
+            let len = socket.recv(&mut buffer).await?;
+            if let Ok(response) = response_to(query, &buffer[..len]) {
+                return Ok(response);
+            }
+        }
+    }
+
+    async fn over_tcp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
+        let socket = tcp::socket_for(server.ip())?;
+        self.bind(socket.as_fd(), server).await?;
+        self.own_sockets.add(socket.as_fd())?;
+        let mut stream = socket.connect(server).await?;
+        tcp::write_message(&mut stream, &query.to_vec()?).await?;
+        response_to(query, &tcp::read_message(&mut stream).await?)
+    }
+}
+
+fn response_to(query: &Message, bytes: &[u8]) -> Result<Message> {
+    let response = Message::from_vec(bytes)?;
+    let is_ours = response.metadata.id == query.metadata.id
+        && response.metadata.message_type == MessageType::Response
+        && (response.queries == query.queries
+            || response.metadata.response_code == ResponseCode::Refused);
+    ensure!(is_ours, "it answered another question");
+    Ok(response)
+}
+
+/// Takes every address of the kind, as a pod's own resolver library would at the end of a CNAME chain.
+fn records_of(response: &Message, kind: RecordType) -> Records {
+    let addresses = response
+        .answers
+        .iter()
+        .filter_map(|record| match (&record.data, kind) {
+            (RData::A(address), RecordType::A) => Some(IpAddr::V4(address.0)),
+            (RData::AAAA(address), RecordType::AAAA) => Some(IpAddr::V6(address.0)),
+            _ => None,
+        });
+    let ttl = response
+        .answers
+        .iter()
+        .map(|record| Duration::from_secs(record.ttl.into()))
+        .min();
+    Records {
+        exists: response.metadata.response_code == ResponseCode::NoError,
+        addresses: addresses.collect(),
+        ttl,
+    }
+}

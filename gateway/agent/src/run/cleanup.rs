@@ -1,0 +1,64 @@
+//! Taking off the node all that an agent put on it.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use byway_api::stored::NodeChanges;
+use byway_core::{
+    endpoints::network::RELAY,
+    exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE},
+};
+use byway_datapath::{
+    Control, FlowTable, Pins, net,
+    net::{Fallback, Netlink, WireGuardLinks},
+    remove_hooks,
+};
+use byway_io::state::StateDir;
+
+pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
+    let _ownership = state.try_own()?.with_context(|| {
+        format!(
+            "an agent is running with {}; stop it first, or it would put everything back",
+            state.path().display()
+        )
+    })?;
+    if let Some(used) = state.read_or_set_aside::<NodeChanges>().pin_dir {
+        let is_in_reach =
+            pins.are_in_use()? || (pins.root() == used && pins.check_filesystem().is_ok());
+        ensure!(
+            is_in_reach,
+            "the agent's hooks are pinned in {}: give that --pin-dir, with the node's BPF filesystem mounted",
+            used.display()
+        );
+    }
+    let netlink = Netlink::connect()?;
+    let network = netlink.network().await?;
+    Fallback(&netlink)
+        .remove(&network)
+        .await
+        .context("cannot change the node's network; run this as root")?;
+    // Twice: the first pass still has hooks to keep the reset connections from leaking, and the
+    // second ends those that opened meanwhile.
+    reset_flows(pins);
+    remove_hooks(pins, &network, &netlink, state).await?;
+    reset_flows(pins);
+    netlink.remove_pair(&network, RELAY).await?;
+    net::loosen_only(&BTreeSet::new(), &network, &netlink, state).await?;
+    if let Some(device) = network.link_named(CHART_TAILSCALE_DEVICE)
+        && device.is_named(TAILSCALE_DEVICE)
+    {
+        netlink
+            .set_alt_name(device, TAILSCALE_DEVICE, false)
+            .await?;
+    }
+    WireGuardLinks(netlink).keep_only(&BTreeSet::new()).await?;
+    pins.remove_all()?;
+    state.remove_all()
+}
+
+/// Their senders would hang otherwise. Flows of a format that this release cannot read are just removed.
+fn reset_flows(pins: &Pins) {
+    if let (Ok(flows), Ok(control)) = (FlowTable::open(pins), Control::from_pin(pins)) {
+        let _ = flows.for_each(|slot, flow| drop(control.end(slot, flow)));
+    }
+}

@@ -1,0 +1,54 @@
+//! What the node holds now, gathered once for the CLI, HTTP and the metrics.
+//!
+//! The rows are the JSON that users see, and the plugin reads them from agents of other versions:
+//! add fields with defaults, and rename or remove none.
+
+mod cached;
+pub mod events;
+pub mod exits;
+pub mod explain;
+pub mod flow_stats;
+pub mod flows;
+mod name_cache;
+pub mod names;
+pub mod routes;
+pub mod status;
+pub mod traffic;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use byway_datapath::{Inspector, Pins};
+use byway_io::state::StateDir;
+
+pub use self::cached::Cached;
+use self::{flow_stats::FlowStats, name_cache::NameCache};
+
+/// The two directories that tie a command to one agent.
+pub struct Node {
+    pub state: StateDir,
+    pub pins: Pins,
+    flow_stats: Cached<FlowStats>,
+    name_cache: Cached<NameCache>,
+}
+
+impl Node {
+    pub fn new(state: StateDir, pins: Pins) -> Self {
+        Self {
+            state,
+            pins,
+            flow_stats: Cached::default(),
+            name_cache: Cached::default(),
+        }
+    }
+
+    fn name_cache(&self) -> Result<Arc<NameCache>> {
+        self.name_cache.get_or_make(|| NameCache::gather(self))
+    }
+
+    /// Views that are gathered together share one walk of the flow table.
+    pub fn flow_stats(&self) -> Result<Arc<FlowStats>> {
+        self.flow_stats
+            .get_or_make(|| FlowStats::take(&Inspector::open(&self.pins)?))
+    }
+}

@@ -1,0 +1,10 @@
+//! What byway stores, and what it shows to users and programs.
+
+pub mod basis;
+pub mod relay;
+pub mod report;
+pub mod stored;
+pub mod text;
+
+/// Of the status page and the JSON views.
+pub const DEFAULT_PORT: u16 = 9943;

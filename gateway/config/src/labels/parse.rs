@@ -1,0 +1,145 @@
+//! kubectl's selector syntax, and Kubernetes' rules for the keys and values of labels.
+
+use std::{collections::BTreeSet, str::FromStr};
+
+use super::{LabelSelector, Requirement, Test};
+use crate::{limits::MAX_SELECTOR_TERMS, wording::quote};
+
+impl FromStr for LabelSelector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim_ascii().is_empty() {
+            return Ok(Self::default());
+        }
+        let mut is_in_list = false;
+        let parts = text.split(|character| {
+            is_in_list = (is_in_list || character == '(') && character != ')';
+            character == ',' && !is_in_list
+        });
+        Self::of(parts.map(requirement))
+    }
+}
+
+impl LabelSelector {
+    /// Each key must have its value.
+    pub(crate) fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, String> {
+        Self::of(pairs.iter().map(|(name, wanted)| {
+            Ok(Requirement {
+                key: key(name)?,
+                test: Test::In([value(wanted)?].into()),
+            })
+        }))
+    }
+
+    fn of(requirements: impl Iterator<Item = Result<Requirement, String>>) -> Result<Self, String> {
+        let requirements: BTreeSet<_> = requirements.collect::<Result<_, _>>()?;
+        let terms = |each: &Requirement| each.test.values().count().max(1);
+        if requirements.iter().map(terms).sum::<usize>() > MAX_SELECTOR_TERMS {
+            return Err(format!(
+                "more than the limit of {MAX_SELECTOR_TERMS} terms; select by a label that they share"
+            ));
+        }
+        Ok(Self(requirements))
+    }
+}
+
+fn requirement(text: &str) -> Result<Requirement, String> {
+    let text = text.trim_ascii();
+    if text.is_empty() {
+        return Err("found a comma too many; remove it".to_owned());
+    }
+    let (is_negated, text) = match text.strip_prefix('!') {
+        Some(rest) => (true, rest.trim_ascii_start()),
+        None => (false, text),
+    };
+    let ends_key = |c: char| c.is_ascii_whitespace() || "=!()<>:".contains(c);
+    let (name, rest) = text.split_at(text.find(ends_key).unwrap_or(text.len()));
+    let rest = rest.trim_ascii_start();
+    let key = key(name)?;
+    let list_after = |word| {
+        let list = rest.strip_prefix(word)?.trim_ascii_start();
+        let list = list.strip_prefix('(')?.strip_suffix(')')?;
+        Some(list.split(',').map(value).collect::<Result<_, _>>())
+    };
+    let test = if is_negated {
+        if !rest.is_empty() {
+            return Err(format!(
+                "`!{key}` takes no value; write `!{key}` for no such label, or `{key}!=VALUE`"
+            ));
+        }
+        Test::Missing
+    } else if rest.is_empty() {
+        Test::Exists
+    } else if let Some(one) = rest.strip_prefix("!=") {
+        Test::NotIn([value(one)?].into())
+    } else if let Some(one) = rest.strip_prefix("==").or(rest.strip_prefix('=')) {
+        Test::In([value(one)?].into())
+    } else if let Some(values) = list_after("in") {
+        Test::In(values?)
+    } else if let Some(values) = list_after("notin") {
+        Test::NotIn(values?)
+    } else {
+        return Err(format!(
+            "cannot read what follows `{key}`; write `{key}=a`, `{key}!=a`, `{key} in (a,b)` or \
+             `{key} notin (a,b)`, with a comma before the next requirement"
+        ));
+    };
+    Ok(Requirement { key, test })
+}
+
+/// Kubernetes' rule for the keys of labels and taints.
+pub fn is_qualified_name(text: &str) -> bool {
+    match text.split_once('/') {
+        Some((prefix, name)) => is_subdomain(prefix) && is_word(name),
+        None => is_word(text),
+    }
+}
+
+fn key(text: &str) -> Result<String, String> {
+    if is_qualified_name(text) {
+        Ok(text.to_owned())
+    } else if text.is_empty() {
+        Err("a label's key is missing; write it as in `app=web`".to_owned())
+    } else {
+        Err(format!(
+            "{} cannot be a label's key; use {WORD}, after an optional prefix such as `example.com/`",
+            quote(text)
+        ))
+    }
+}
+
+fn value(text: &str) -> Result<String, String> {
+    let text = text.trim_ascii();
+    if text.is_empty() || is_word(text) {
+        Ok(text.to_owned())
+    } else {
+        Err(format!(
+            "{} cannot be a label's value; use {WORD}",
+            quote(text)
+        ))
+    }
+}
+
+const WORD: &str =
+    "up to 63 letters, digits, `-`, `_` and dots, with a letter or digit at each end";
+
+fn is_word(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    text.len() <= 63 && text.chars().all(is_allowed) && has_plain_ends(text)
+}
+
+pub(crate) fn is_subdomain(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_word)
+}
+
+/// Lower-case letters and digits, with `-` only inside.
+pub(crate) fn is_dns_word(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    text.chars().all(is_allowed) && has_plain_ends(text)
+}
+
+fn has_plain_ends(text: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric();
+    text.starts_with(is_plain) && text.ends_with(is_plain)
+}

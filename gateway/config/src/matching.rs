@@ -1,0 +1,401 @@
+//! Which route a connection gets: the rules, stated as plainly as they can be.
+//!
+//! The kernel reaches the same verdicts from compiled tables; tests hold the two against each other.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
+    net::IpAddr,
+    sync::LazyLock,
+};
+
+use ipnet::IpNet;
+
+use crate::{
+    Addressing, Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing,
+    Via,
+};
+
+/// The addresses that each name stands for, by [`Route::key_of`].
+pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
+
+/// Who opens a connection.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Sender {
+    Host,
+    /// A pod of which only the address is known.
+    Pod {
+        address: IpAddr,
+    },
+    KnownPod {
+        address: IpAddr,
+        namespace: String,
+        labels: BTreeMap<String, String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Connection {
+    pub sender: Sender,
+    pub destination: IpAddr,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+/// How strongly a route claims an address. The greater wins, and the lower id settles a tie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rank {
+    is_administrators: bool,
+    by_name: bool,
+    /// For a name, how much of it is spelt out.
+    prefix_len: u8,
+    has_from: bool,
+    is_sound: bool,
+}
+
+impl Rank {
+    pub fn of(route: &Route, destination: &Destination) -> Self {
+        let (by_name, prefix_len) = match destination {
+            Destination::Name(_) => (true, u8::MAX),
+            Destination::Wildcard(base) => (true, base.len() as u8),
+            Destination::Cidr(net) => (false, net.prefix_len()),
+        };
+        Self {
+            is_administrators: route.team.is_none(),
+            by_name,
+            prefix_len,
+            has_from: match route.team {
+                // Every route of a team has its namespace.
+                Some(_) => !route.from.labels.is_empty() || !route.from.cidrs.is_empty(),
+                None => route.from != Selector::default(),
+            },
+            is_sound: route.standing != Standing::Broken,
+        }
+    }
+}
+
+impl Selector {
+    /// `None` if that depends on what is not known of the pod.
+    pub fn selects(&self, sender: &Sender) -> Option<bool> {
+        let (Sender::Pod { address } | Sender::KnownPod { address, .. }) = sender else {
+            return Some(self.host != Host::No);
+        };
+        let is_in_range =
+            self.cidrs.is_empty() || self.cidrs.iter().any(|net| net.contains(address));
+        match sender {
+            _ if self.host == Host::Only || !is_in_range => Some(false),
+            Sender::KnownPod {
+                namespace, labels, ..
+            } => Some(
+                (self.namespaces.is_empty() || self.namespaces.contains(namespace))
+                    && self.labels.matches(labels),
+            ),
+            _ => (!self.needs_identity()).then_some(true),
+        }
+    }
+
+    pub fn needs_identity(&self) -> bool {
+        self.host != Host::Only && !(self.namespaces.is_empty() && self.labels.is_empty())
+    }
+
+    /// Whether it takes some pods and leaves others.
+    pub fn tells_pods_apart(&self) -> bool {
+        self.needs_identity() || (self.host != Host::Only && !self.cidrs.is_empty())
+    }
+}
+
+pub fn ports_cover(ports: &[PortRange], protocol: Protocol, port: u16) -> bool {
+    ports.is_empty() || ports.iter().any(|range| range.contains(protocol, port))
+}
+
+pub fn is_below(name: &str, base: &str) -> bool {
+    name.strip_suffix(base)
+        .is_some_and(|labels| labels.ends_with('.'))
+}
+
+impl Destination {
+    pub fn is_name(&self) -> bool {
+        !matches!(self, Self::Cidr(_))
+    }
+
+    pub fn covers(&self, name: &str) -> bool {
+        match self {
+            Self::Cidr(_) => false,
+            Self::Name(exact) => exact == name,
+            Self::Wildcard(base) if base.is_empty() => name.contains('.'),
+            Self::Wildcard(base) => is_below(name, base),
+        }
+    }
+
+    /// The addresses of the known names that it covers and that `takes`. Every resolver's count,
+    /// since pods keep what they were told when a route's resolver changes.
+    fn prefixes(&self, answers: &Answers, takes: impl Fn(&str) -> bool) -> Vec<IpNet> {
+        let candidates = match self {
+            Self::Cidr(net) => return vec![*net],
+            // `A` is the character after the `@` of a key.
+            Self::Name(name) => answers.range(name.clone()..format!("{name}A")),
+            Self::Wildcard(_) => answers.range::<String, _>(..),
+        };
+        let covered =
+            candidates.filter(|(key, _)| self.covers(split_key(key).0) && takes(split_key(key).0));
+        covered
+            .flat_map(|(_, addresses)| addresses)
+            .copied()
+            .map(IpNet::from)
+            .collect()
+    }
+}
+
+/// A name may have other addresses behind an exit's resolver, so those are kept apart.
+pub fn key(name: &str, exit: Option<&str>) -> String {
+    exit.map_or(name.to_owned(), |exit| format!("{name}@{exit}"))
+}
+
+/// The name, and the exit whose resolver is asked for it, if any is.
+pub fn split_key(key: &str) -> (&str, Option<&str>) {
+    key.split_once('@')
+        .map_or((key, None), |(name, exit)| (name, Some(exit)))
+}
+
+pub fn addresses_of<'a>(key: &str, answers: &'a Answers) -> impl Iterator<Item = IpAddr> + use<'a> {
+    answers.get(key).into_iter().flatten().copied()
+}
+
+impl Route {
+    pub fn key_of(&self, name: &str) -> String {
+        key(name, self.resolver.as_deref())
+    }
+
+    /// Where the addresses that `to` has had are kept. Its name is empty, so no wildcard covers it.
+    pub fn targets_key(&self) -> String {
+        key("", Some(&self.id))
+    }
+
+    /// The keys of the names that it spells out. Pods resolve an excepted name as usual.
+    pub fn keys(&self) -> impl Iterator<Item = String> {
+        let exact = |destination: &Destination| match destination {
+            Destination::Name(name) => Some(name.clone()),
+            _ => None,
+        };
+        let target = self.to.iter().filter_map(|to| match &to.server {
+            Server::Name(name) => Some(name.clone()),
+            Server::Address(_) => None,
+        });
+        let resolved = self
+            .matches
+            .iter()
+            .filter_map(exact)
+            .chain(target)
+            .map(|name| self.key_of(&name));
+        resolved.chain(self.except.iter().filter_map(exact))
+    }
+
+    pub fn names_exactly(&self, name: &str) -> bool {
+        self.matches
+            .iter()
+            .any(|destination| matches!(destination, Destination::Name(exact) if exact == name))
+    }
+
+    pub fn wildcard_bases(&self) -> impl Iterator<Item = &str> {
+        self.matches
+            .iter()
+            .filter_map(|destination| match destination {
+                Destination::Wildcard(base) => Some(base.as_str()),
+                _ => None,
+            })
+    }
+
+    pub fn excepts(&self, name: &str) -> bool {
+        self.except
+            .iter()
+            .any(|destination| destination.covers(name))
+    }
+
+    /// An observing route tells pods nothing, so they go on using a name's true addresses.
+    pub fn tells_real_addresses(&self) -> bool {
+        (self.address == Addressing::Real || self.mode == Mode::Observe)
+            && self.matches.iter().any(Destination::is_name)
+    }
+
+    /// A rough test, for warnings.
+    pub fn may_share_traffic_with(&self, other: &Self) -> bool {
+        let overlap = |a: &PortRange, b: &PortRange| a.first <= b.last && b.first <= a.last;
+        let share_ports = self.ports.is_empty()
+            || other.ports.is_empty()
+            || self
+                .ports
+                .iter()
+                .any(|a| other.ports.iter().any(|b| overlap(a, b)));
+        let (ours, theirs) = (&self.from.namespaces, &other.from.namespaces);
+        share_ports
+            && (ours.is_empty()
+                || theirs.is_empty()
+                || ours.iter().any(|namespace| theirs.contains(namespace)))
+    }
+
+    /// Whether it may lead to all of `prefix`. A team's may lead only to what its exits allow.
+    pub fn allows(&self, prefix: IpNet) -> bool {
+        self.team.as_ref().is_none_or(|team| {
+            IpNet::aggregate(&team.allow)
+                .iter()
+                .any(|allowed| allowed.contains(&prefix))
+        })
+    }
+
+    /// The addresses of `to`.
+    pub fn targets(&self, answers: &Answers) -> Vec<IpAddr> {
+        match self.to.as_ref().map(|to| &to.server) {
+            None => Vec::new(),
+            Some(Server::Address(address)) => vec![*address],
+            Some(Server::Name(name)) => addresses_of(&self.key_of(name), answers).collect(),
+        }
+    }
+
+    /// Every prefix that `match` stands for. A name also stands for the addresses of `to`; with
+    /// virtual IPs, it stands for no real one.
+    pub fn claims(&self, answers: &Answers) -> Vec<(IpNet, Rank)> {
+        let mut claims = Vec::with_capacity(self.matches.len());
+        let is_real = self.tells_real_addresses();
+        for destination in &self.matches {
+            let rank = Rank::of(self, destination);
+            if let Destination::Cidr(net) = destination {
+                claims.push((*net, rank));
+            } else if is_real {
+                let own = destination.prefixes(answers, |name| !self.excepts(name));
+                let former = addresses_of(&self.targets_key(), answers);
+                let targets = self.targets(answers).into_iter().chain(former);
+                let prefixes = own.into_iter().chain(targets.map(IpNet::from));
+                claims.extend(prefixes.map(|prefix| (prefix, rank)));
+            }
+        }
+        claims
+    }
+
+    /// Every prefix that `except` stands for, and whether that is by name.
+    pub fn exceptions(&self, answers: &Answers) -> Vec<(IpNet, bool)> {
+        let of = |destination: &Destination| {
+            let prefixes = destination.prefixes(answers, |_| true);
+            let by_name = destination.is_name();
+            prefixes.into_iter().map(move |prefix| (prefix, by_name))
+        };
+        self.except.iter().flat_map(of).collect()
+    }
+}
+
+impl Rank {
+    /// An excepted name does not take its address from a matched name that shares it.
+    pub fn yields_to_exception(self, by_name: bool) -> bool {
+        !(by_name && self.by_name)
+    }
+}
+
+/// Loopback, link-local, multicast, clouds' metadata servers and the like, which are never captured on any node.
+pub fn reserved() -> impl Iterator<Item = IpNet> {
+    static PARSED: LazyLock<Vec<IpNet>> =
+        LazyLock::new(|| RESERVED.into_iter().flat_map(str::parse).collect());
+    PARSED.iter().copied()
+}
+
+const RESERVED: [&str; 15] = [
+    "0.0.0.0/8",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "224.0.0.0/4",
+    "255.255.255.255/32",
+    "::/127",
+    "::ffff:0:0/96",
+    "fe80::/10",
+    "ff00::/8",
+    // Clouds' metadata and DNS servers that are not link-local, at addresses that mean nothing else.
+    "168.63.129.16/32",       // Azure
+    "fd00:ec2::/32",          // AWS
+    "fd20:ce::254/128",       // Google Cloud
+    "fd00:c1::a9fe:a9fe/128", // Oracle Cloud
+    "fd00:a9fe:a9fe::1/128",  // Akamai
+    "fd00:42::42/128",        // Scaleway
+];
+
+/// Whether one of `prefixes` holds `address`. A large cluster has thousands, so it does not try each.
+pub fn any_holds(prefixes: &BTreeSet<IpNet>, address: IpAddr) -> bool {
+    let mut bound = Some(IpNet::from(address));
+    while let Some(prefix) = bound.and_then(|bound| prefixes.range(..=bound).next_back()) {
+        if prefix.contains(&address) {
+            return true;
+        }
+        // An earlier prefix that holds the address holds this one too.
+        bound = successors(bound, IpNet::supernet).find(|it| it.contains(prefix));
+    }
+    false
+}
+
+/// The route that takes `connection`, if any. `protected` adds to [`reserved`].
+pub fn winner<'a>(
+    routes: &'a [Route],
+    answers: &Answers,
+    protected: &[IpNet],
+    connection: &Connection,
+) -> Option<&'a Route> {
+    let covers = |prefix: &IpNet| prefix.contains(&connection.destination);
+    if protected
+        .iter()
+        .copied()
+        .chain(reserved())
+        .any(|prefix| covers(&prefix))
+    {
+        return None;
+    }
+    routes
+        .iter()
+        .filter(|route| {
+            route.mode == Mode::Enforce && route.from.selects(&connection.sender) == Some(true)
+        })
+        .filter(|route| ports_cover(&route.ports, connection.protocol, connection.port))
+        // Outside `allow`, a team's route can only refuse what it was meant to carry.
+        .filter(|route| {
+            route.allows(connection.destination.into())
+                || matches!(&route.via, Via::Exits(exits) if !exits.is_empty())
+        })
+        .flat_map(|route| {
+            let exceptions = route.exceptions(answers);
+            let is_excepted = move |rank: Rank| {
+                exceptions
+                    .iter()
+                    .any(|(prefix, by_name)| covers(prefix) && rank.yields_to_exception(*by_name))
+            };
+            let claims = route.claims(answers).into_iter();
+            claims
+                .filter(move |(prefix, rank)| covers(prefix) && !is_excepted(*rank))
+                .map(move |(_, rank)| (rank, route))
+        })
+        .max_by_key(|(rank, route)| (*rank, Reverse(&route.id)))
+        .map(|(_, route)| route)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::btree_set, prelude::*};
+
+    use super::*;
+
+    /// Few enough that they often nest.
+    fn address() -> impl Strategy<Value = IpAddr> {
+        (any::<bool>(), any::<u8>()).prop_map(|(is_ipv4, first)| match is_ipv4 {
+            true => IpAddr::from([first, 0, 0, 0]),
+            false => IpAddr::from((u128::from(first) << 120).to_be_bytes()),
+        })
+    }
+
+    fn prefix() -> impl Strategy<Value = IpNet> {
+        (address(), 0..10_u8)
+            .prop_map(|(address, length)| IpNet::new_assert(address, length).trunc())
+    }
+
+    proptest! {
+        #[test]
+        fn any_holds_agrees_with_trying_each(prefixes in btree_set(prefix(), 0..12), address in address()) {
+            let wanted = prefixes.iter().any(|prefix| prefix.contains(&address));
+            prop_assert_eq!(any_holds(&prefixes, address), wanted);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The errors of a route that only show beside the other entries.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use ipnet::IpNet;
+
+use crate::{
+    Exit, Route, Server, Standing, Via, matching,
+    ranges::Ranges,
+    read::{ExitEntry, RouteEntry},
+    report::Report,
+    wording::closest,
+};
+
+/// Of the routes that share a name, the one that had it keeps it, or else the first.
+pub fn check_names(entries: &mut [RouteEntry], previous: &[Route], report: &mut Report) {
+    let mut by_id: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+    for (index, entry) in entries
+        .iter()
+        .enumerate()
+        .filter(|(_, entry)| entry.is_named())
+    {
+        by_id.entry(entry.route.id.clone()).or_default().push(index);
+    }
+    let previous: HashMap<&str, &Route> = previous
+        .iter()
+        .filter(|route| route.standing != Standing::Broken)
+        .map(|route| (route.id.as_str(), route))
+        .collect();
+    for (id, indexes) in by_id.iter().filter(|(_, indexes)| indexes.len() > 1) {
+        let likeness = |index: &usize| {
+            let route = &entries[*index].route;
+            previous.get(id.as_str()).map(|old| {
+                (
+                    old.matches == route.matches,
+                    old.ports == route.ports,
+                    old.from == route.from,
+                    old.via == route.via,
+                    old.nodes == route.nodes,
+                    old.mode == route.mode,
+                )
+            })
+        };
+        let Some(holder) = indexes.iter().copied().rev().max_by_key(likeness) else {
+            continue;
+        };
+        let message = format!(
+            "duplicate route name: `{id}` is also defined in {}; rename one",
+            entries[holder].route.place
+        );
+        for &index in indexes.iter().filter(|index| **index != holder) {
+            let entry = &mut entries[index];
+            report.error(entry.route.place.clone(), &message);
+            entry.is_broken = true;
+            entry.route.id.clear();
+            entry.route.name.clear();
+        }
+    }
+}
+
+pub fn check_exits(
+    entries: &mut [RouteEntry],
+    written: &[ExitEntry],
+    in_force: &BTreeMap<String, Exit>,
+    report: &mut Report,
+) {
+    let places: HashMap<_, _> = written
+        .iter()
+        .map(|entry| (&entry.name, &entry.place))
+        .collect();
+    let defined: BTreeSet<&str> = places
+        .keys()
+        .copied()
+        .chain(in_force.keys())
+        .map(String::as_str)
+        .collect();
+    for entry in entries {
+        let Via::Exits(names) = &entry.route.via else {
+            continue;
+        };
+        let has_working_exit = names.iter().any(|name| in_force.contains_key(name));
+        for name in names.iter().filter(|name| !in_force.contains_key(*name)) {
+            let place = entry.via_place.clone();
+            let Some(definition) = places.get(name) else {
+                report.error(place, undefined(name, &defined));
+                entry.is_broken = true;
+                continue;
+            };
+            entry.is_broken |= !has_working_exit;
+            report.warning(
+                place,
+                format!("exit `{name}` cannot be used; fix it in {definition}"),
+            );
+        }
+    }
+}
+
+/// Only a warning, or making an exit a proxy would break routes that its author cannot edit.
+pub fn check_real_addresses<'a>(
+    entries: &[RouteEntry],
+    exits: impl Fn(&str) -> Option<&'a Exit>,
+    report: &mut Report,
+) {
+    let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy.is_some());
+    for entry in entries {
+        if let Some(place) = &entry.real_place
+            && let Some(name) = entry.route.exits().iter().find(is_proxy)
+        {
+            let message = format!(
+                "`address: real` is ignored: exit `{name}` is a proxy, so pods are told virtual \
+                 IPs; remove it"
+            );
+            report.warning(place.clone(), message);
+        }
+    }
+}
+
+fn undefined(name: &str, defined: &BTreeSet<&str>) -> String {
+    match closest(name, ["direct"].into_iter().chain(defined.iter().copied())) {
+        Some(guess) => format!("unknown exit `{name}`, did you mean `{guess}`?"),
+        None => format!(
+            "unknown exit `{name}`; define it under `exits`, as in `{name}: {{interface: DEVICE}}`"
+        ),
+    }
+}
+
+pub fn check_targets(entries: &mut [RouteEntry], cluster: &[IpNet], report: &mut Report) {
+    let cluster: Ranges = cluster.iter().copied().collect();
+    let reserved: Ranges = matching::reserved().collect();
+    for entry in entries {
+        let Some(to) = &entry.route.to else { continue };
+        let what = match &to.server {
+            Server::Address(address) if cluster.cover((*address).into()) => "inside `cluster`",
+            Server::Address(address) if reserved.cover((*address).into()) => {
+                "a loopback, link-local, multicast or otherwise reserved address"
+            }
+            Server::Name(name) if name == "localhost" => "a loopback address",
+            _ => continue,
+        };
+        let message = format!(
+            "`to`: `{to}` is {what}, which byway never routes; name a server behind the exit"
+        );
+        report.error(entry.to_place.clone(), message);
+        entry.is_broken = true;
+    }
+}

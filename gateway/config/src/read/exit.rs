@@ -1,0 +1,260 @@
+//! The `exits` section.
+
+use ipnet::IpNet;
+
+use super::{
+    address,
+    fields::{Fields, Pair, Schema},
+    proxy,
+    reader::{Reader, flag},
+    secret, selector,
+};
+use crate::{
+    Exit, Proxy, Scheme, Server, Target,
+    ids::id_of,
+    problem::Place,
+    wording::{lookalike, quote},
+    yaml::{Node, Value},
+};
+
+#[derive(Clone)]
+pub struct ExitEntry {
+    pub name: String,
+    pub place: Place,
+    /// `None` if it is broken.
+    pub exit: Option<Exit>,
+}
+
+const EXIT: Schema = Schema {
+    what: "an exit, such as `{interface: tailscale0}`",
+    fields: &[
+        "interface",
+        "wireguard",
+        "proxy",
+        "credentials",
+        "tls",
+        "resolver",
+        "probe",
+        "exclusive",
+        "delegateTo",
+        "allow",
+        "delegateDoor",
+    ],
+};
+
+/// An exit has exactly one of these.
+const KINDS: [&str; 3] = ["interface", "wireguard", "proxy"];
+
+pub fn read_all(reader: &mut Reader, node: &Node) {
+    if matches!(&node.value, Value::List(items) if items.is_empty()) {
+        return;
+    }
+    let expected = "exits by name, such as `tailnet: {interface: tailscale0}`";
+    // A repeated name is for the merge to judge, like one in another file.
+    for Pair { name, key, value } in reader.pairs(node, expected) {
+        if let Err(why) = check_name(name) {
+            reader.error(key, why);
+            reader.doubt();
+            continue;
+        }
+        let exit = read(reader, name, key, value);
+        reader.written.exits.push(ExitEntry {
+            name: name.to_owned(),
+            place: reader.place(key),
+            exit,
+        });
+    }
+}
+
+fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit> {
+    let errors_before = reader.errors;
+    let fields = if node.is_null() {
+        Fields::default()
+    } else {
+        reader.fields(node, &EXIT)
+    };
+    let kinds: Vec<&str> = KINDS
+        .into_iter()
+        .filter(|kind| fields.get(kind).is_some())
+        .collect();
+    match kinds[..] {
+        [] if reader.errors == errors_before => reader.error(
+            key,
+            "this exit has no `interface`, `wireguard` or `proxy`; give it one, as in `interface: tailscale0`",
+        ),
+        [first, second, ..] => reader.error(
+            key,
+            format!("this exit has both `{first}` and `{second}`; keep one, or make two exits and list both in `via`"),
+        ),
+        _ => {}
+    }
+    // The exit would seem to work without them.
+    for field in ["credentials", "tls", "probe", "exclusive"] {
+        if let Some(node) = fields.meant(field).filter(|node| node.is_null()) {
+            let why = format!("`{field}` has no value, so it is ignored; fill it in, or remove it");
+            reader.warning(node, why);
+        }
+    }
+    let (delegate_to, allow) = delegation(reader, &fields);
+    let mut exit = Exit {
+        place: reader.place(key),
+        delegate_to,
+        allow,
+        delegate_door: reader
+            .optional(&fields, "delegateDoor", flag)
+            .unwrap_or_default(),
+        ..Exit::default()
+    };
+    if let Some(node) = fields.get("delegateDoor")
+        && exit.delegate_door
+        && exit.delegate_to.is_empty()
+    {
+        reader.warning(node, "`delegateDoor` is for teams' routes, and this exit has no `delegateTo`; add that, or remove `delegateDoor`");
+    }
+    if kinds.contains(&"proxy") {
+        read_proxy(reader, &fields, &mut exit);
+    } else if !kinds.is_empty() {
+        read_device(reader, name, &fields, &mut exit);
+    }
+    (reader.errors == errors_before).then_some(exit)
+}
+
+fn read_device(reader: &mut Reader, name: &str, fields: &Fields, exit: &mut Exit) {
+    for field in ["credentials", "tls"] {
+        if let Some(node) = fields.get(field) {
+            reader.error(node, format!("`{field}` goes only with `proxy`; remove it"));
+        }
+    }
+    exit.wireguard = fields
+        .get("wireguard")
+        .and_then(|node| secret::source(reader, "wireguard", "wg-quick files", node));
+    exit.interface = reader
+        .optional(fields, "interface", device)
+        .unwrap_or_else(|| wireguard_device(name));
+    exit.resolver = reader.optional(fields, "resolver", address::resolver);
+    exit.probe = reader.optional(fields, "probe", probe_by_device);
+    exit.exclusive = reader
+        .optional(fields, "exclusive", flag)
+        .unwrap_or(exit.wireguard.is_some());
+}
+
+fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
+    let url = reader.optional(fields, "proxy", proxy::url);
+    let [credentials, tls] = [
+        ("credentials", "`username` and `password`"),
+        ("tls", "`ca.crt`, or `tls.crt` and `tls.key`, or all three"),
+    ]
+    .map(|(field, holds)| secret::source(reader, field, holds, fields.get(field)?));
+    if let Some(node) = fields.get("tls")
+        && url.as_ref().is_some_and(|url| url.scheme != Scheme::Https)
+    {
+        reader.error(
+            node,
+            "`tls` goes only with an `https://` proxy; change the URL, or remove `tls`",
+        );
+    }
+    if let Some(node) = fields.get("resolver") {
+        reader.error(node, "`resolver` does not go with `proxy`, which is given names and resolves them itself; remove it");
+    }
+    if let Some(node) = fields.get("exclusive")
+        && reader.value("exclusive", node, flag) == Some(true)
+    {
+        reader.warning(
+            node,
+            "`exclusive` guards a device, and a proxy has none; remove it",
+        );
+    }
+    exit.probe = reader.optional(fields, "probe", probe_by_proxy);
+    exit.proxy = url.map(|url| Proxy {
+        credentials,
+        tls,
+        ..url
+    });
+}
+
+/// The device that byway makes for the `wireguard` exit `name`.
+pub fn wireguard_device(name: &str) -> String {
+    let id = id_of(name);
+    format!("bywg{:08x}", (id ^ (id >> 32)) as u32)
+}
+
+fn probe_by_device(text: &str) -> Result<Target, String> {
+    let target = address::target(text)?;
+    let Server::Address(address) = target.server else {
+        return Err(format!(
+            "{} is a name, and a DNS failure would pass for the exit's; write an address, as in \
+             `probe: 100.64.0.7:22`",
+            quote(text)
+        ));
+    };
+    address::refuse_local(address, "host")?;
+    Ok(target)
+}
+
+fn probe_by_proxy(text: &str) -> Result<Target, String> {
+    let target = address::target(text)?;
+    if target.port.is_none() {
+        return Err(
+            "a proxy carries no ping; add a port, as in `probe: api.example.net:443`".to_owned(),
+        );
+    }
+    Ok(target)
+}
+
+fn delegation(reader: &mut Reader, fields: &Fields) -> (Vec<String>, Vec<IpNet>) {
+    let filled = |field| {
+        fields
+            .meant(field)
+            .filter(|node| node.items().next().is_some())
+    };
+    let (mut namespaces, mut allow) = (Vec::new(), Vec::new());
+    if let Some(node) = filled("allow") {
+        allow = reader.list("allow", node, address::cidr);
+    }
+    if let Some(node) = filled("delegateTo") {
+        namespaces = reader.list("delegateTo", node, selector::namespace);
+        if filled("allow").is_none() {
+            reader.error(node, "`delegateTo` needs `allow`; list what the teams may reach, as in `allow: [100.64.0.0/24]`");
+        }
+    } else if let Some(node) = filled("allow") {
+        reader.warning(node, "`allow` limits only teams' routes, and this exit has no `delegateTo`; add that, or remove `allow`");
+    }
+    namespaces.sort();
+    allow.sort();
+    (namespaces, allow)
+}
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    if let Some(cause) = lookalike(name) {
+        Err(cause)
+    } else if name.eq_ignore_ascii_case("direct") {
+        Err("`direct` is reserved for `via: direct`; give the exit another name".to_owned())
+    } else if name.is_empty() || name.len() > 63 || !name.chars().all(is_allowed) {
+        Err(format!(
+            "{} cannot name an exit; use up to 63 letters, digits, `-`, `_` and dots",
+            quote(name)
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// The kernel's rule for device names.
+fn device(text: &str) -> Result<String, String> {
+    let is_forbidden = |c: char| c.is_whitespace() || "/:".contains(c);
+    if text.len() > 15 || text.contains(is_forbidden) || text == "." || text == ".." {
+        return Err(format!(
+            "{} cannot name a device (at most 15 bytes, with no space, `/` or `:`); \
+             use the name that `ip link` shows",
+            quote(text)
+        ));
+    }
+    if text.contains(['*', ',']) {
+        return Err(format!(
+            "{} is not one device; use the exact name that `ip link` shows",
+            quote(text)
+        ));
+    }
+    Ok(text.to_owned())
+}

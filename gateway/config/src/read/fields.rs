@@ -1,0 +1,136 @@
+//! Mappings: which fields they may have, and what to say about the others.
+
+use std::collections::HashMap;
+
+use super::reader::Reader;
+use crate::{
+    wording::{closest, lookalike, one_of, quote},
+    yaml::{Node, Value},
+};
+
+pub struct Schema {
+    /// Completes "expected ...".
+    pub what: &'static str,
+    pub fields: &'static [&'static str],
+}
+
+#[derive(Default)]
+pub struct Fields<'n> {
+    given: Vec<(&'static str, &'n Node)>,
+    misspelt: Vec<(&'static str, &'n Node)>,
+}
+
+impl<'n> Fields<'n> {
+    /// The field's value, unless it is absent or empty.
+    pub fn get(&self, name: &str) -> Option<&'n Node> {
+        find(&self.given, name).filter(|node| !node.is_null())
+    }
+
+    /// The field's value, even if it is empty or its name is misspelt. A misspelling is an error
+    /// already; the value serves to limit what the broken entry rejects.
+    pub fn meant(&self, name: &str) -> Option<&'n Node> {
+        find(&self.given, name).or_else(|| find(&self.misspelt, name))
+    }
+
+    pub fn is_misspelt(&self, name: &str) -> bool {
+        find(&self.misspelt, name).is_some()
+    }
+}
+
+fn find<'n>(fields: &[(&str, &'n Node)], name: &str) -> Option<&'n Node> {
+    let (_, node) = fields.iter().find(|(field, _)| *field == name)?;
+    Some(node)
+}
+
+pub struct Pair<'n> {
+    pub name: &'n str,
+    pub key: &'n Node,
+    pub value: &'n Node,
+}
+
+impl Reader<'_> {
+    /// The pairs of a mapping, duplicates included.
+    pub fn pairs<'n>(&mut self, node: &'n Node, expected: &str) -> Vec<Pair<'n>> {
+        let Value::Map(pairs) = &node.value else {
+            self.mismatch(node, expected);
+            self.doubt();
+            return Vec::new();
+        };
+        let mut named = Vec::with_capacity(pairs.len());
+        for (key, value) in pairs.iter() {
+            if let Some(name) = key.text() {
+                named.push(Pair { name, key, value });
+            } else {
+                self.error(
+                    key,
+                    "expected a name before the `:`; if this is a template, render it first",
+                );
+                self.doubt();
+            }
+        }
+        named
+    }
+
+    /// The pairs of a mapping, with a repeated key reported and left out.
+    pub fn unique_pairs<'n>(&mut self, node: &'n Node, expected: &str) -> Vec<Pair<'n>> {
+        let mut pairs = self.pairs(node, expected);
+        let mut lines = HashMap::with_capacity(pairs.len());
+        pairs.retain(|pair| {
+            let Some(earlier) = lines.insert(pair.name, pair.key.line) else {
+                return true;
+            };
+            let message = format!(
+                "duplicate key {}, also on line {}; keep one, or add the `-` or `---` that is \
+                 missing between them",
+                quote(pair.name),
+                self.lines.locate(earlier),
+            );
+            self.error(pair.key, message);
+            self.doubt();
+            false
+        });
+        pairs
+    }
+
+    pub fn fields<'n>(&mut self, node: &'n Node, schema: &Schema) -> Fields<'n> {
+        let mut fields = Fields::default();
+        for Pair { name, key, value } in self.unique_pairs(node, schema.what) {
+            if let Some(known) = schema.fields.iter().find(|known| **known == name) {
+                fields.given.push((known, value));
+            } else {
+                let guess = closest(name, schema.fields.iter().copied());
+                self.error(key, unknown_field(name, guess, schema));
+                match guess {
+                    Some(guess) => fields.misspelt.push((guess, value)),
+                    None => self.skip(value),
+                }
+            }
+        }
+        fields
+    }
+}
+
+fn unknown_field(name: &str, guess: Option<&str>, schema: &Schema) -> String {
+    if let Some(cause) = lookalike(name) {
+        return cause;
+    }
+    if let Some((field, _)) = name.split_once(':')
+        && schema.fields.contains(&field)
+    {
+        return format!("put a space after `{field}:`");
+    }
+    if schema.fields.contains(&"credentials") && ["user", "username", "password"].contains(&name) {
+        return format!(
+            "the configuration never holds a `{name}`; write `credentials: {{secret: NAME}}`, for a \
+             Secret with the keys `username` and `password`"
+        );
+    }
+    let name = quote(name);
+    match guess {
+        Some(guess) => format!("unknown field {name}, did you mean `{guess}`?"),
+        None => format!(
+            "unknown field {name}; use {} here, or check the indentation",
+            one_of(schema.fields)
+        ),
+    }
+}

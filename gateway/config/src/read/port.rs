@@ -1,0 +1,69 @@
+//! Ports and ranges of ports.
+
+use crate::{PortRange, Protocol, wording::quote};
+
+/// `22`, `443/tcp` or `8000-8100/udp`.
+pub fn range(text: &str) -> Result<PortRange, String> {
+    if text.contains(':') {
+        return Err(format!(
+            "{} has a `:`; write a range as `8000-8100`, and change a port with `to`",
+            quote(text)
+        ));
+    }
+    let (numbers, protocol) = match text.split_once('/') {
+        None => (text, None),
+        Some((numbers, name)) => (
+            numbers,
+            Some(protocol(name.trim()).ok_or_else(|| malformed(text))?),
+        ),
+    };
+    let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
+    let (first, last) = (first.trim(), last.trim());
+    if !is_decimal(first) || !is_decimal(last) {
+        return Err(malformed(text));
+    }
+    let (first, last) = (number(first)?, number(last)?);
+    if first > last {
+        return Err(format!(
+            "`{first}-{last}` runs backwards; write `{last}-{first}`"
+        ));
+    }
+    Ok(PortRange {
+        protocol,
+        first,
+        last,
+    })
+}
+
+pub fn number(text: &str) -> Result<u16, String> {
+    match text.parse() {
+        Ok(port @ 1..) if text.starts_with('0') => Err(format!(
+            "{} has a leading zero, which some programs read as octal; write `{port}`",
+            quote(text)
+        )),
+        Ok(port @ 1..) => Ok(port),
+        _ => Err(format!(
+            "{} is not a port; write a number from 1 to 65535",
+            quote(text)
+        )),
+    }
+}
+
+fn protocol(name: &str) -> Option<Protocol> {
+    match name.to_ascii_lowercase().as_str() {
+        "tcp" => Some(Protocol::Tcp),
+        "udp" => Some(Protocol::Udp),
+        _ => None,
+    }
+}
+
+fn is_decimal(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn malformed(text: &str) -> String {
+    format!(
+        "{} is not a port; write `22`, `443/tcp` or `8000-8100/udp`, and several as a list",
+        quote(text)
+    )
+}

@@ -1,0 +1,262 @@
+//! One item of `routes`.
+
+use super::{
+    address, exit,
+    fields::{Fields, Schema},
+    port,
+    reader::{Reader, flag},
+    selector,
+};
+use crate::{
+    Addressing, Destination, MAX_VIA, Mode, OnFailure, PortRange, Route, Standing, Via,
+    problem::Place,
+    source::owner,
+    wording::{closest, quote},
+    yaml::{Node, Value},
+};
+
+#[derive(Clone)]
+pub struct RouteEntry {
+    /// As much as could be read. Its id and name are empty unless it has a `name`.
+    pub route: Route,
+    pub is_broken: bool,
+    /// Its author wants its traffic left alone, so it must not reject when it is broken.
+    pub is_hands_off: bool,
+    pub via_place: Place,
+    pub to_place: Place,
+    /// Where it says `address: real`, if it does.
+    pub real_place: Option<Place>,
+}
+
+impl RouteEntry {
+    pub fn is_named(&self) -> bool {
+        !self.route.name.is_empty()
+    }
+}
+
+const ROUTE: Schema = Schema {
+    what: "a route, with `match` and `via`",
+    fields: &[
+        "name",
+        "match",
+        "except",
+        "ports",
+        "from",
+        "to",
+        "address",
+        "via",
+        "onFailure",
+        "nodes",
+        "mode",
+        "door",
+    ],
+};
+
+pub fn read(reader: &mut Reader, node: &Node) {
+    let errors_before = reader.errors;
+    let fields = reader.fields(node, &ROUTE);
+    if !matches!(node.value, Value::Map(_)) {
+        return;
+    }
+    let name = reader.optional(&fields, "name", name).unwrap_or_default();
+    let (matches, has_first_match) = matches(reader, node, &fields);
+    let is_name_lost = fields.meant("name").is_some_and(|node| !node.is_null());
+    if name.is_empty() && (is_name_lost || !has_first_match) {
+        reader.doubt();
+    }
+    let place = reader.place(node);
+    let route = Route {
+        id: if name.is_empty() {
+            String::new()
+        } else {
+            format!("{}/{name}", owner(&place))
+        },
+        name,
+        place,
+        matches,
+        except: fields
+            .meant("except")
+            .map(|node| destinations(reader, "except", node))
+            .unwrap_or_default(),
+        ports: fields
+            .meant("ports")
+            .map(|node| ports(reader, node))
+            .unwrap_or_default(),
+        from: fields
+            .meant("from")
+            .map(|node| selector::from(reader, node))
+            .unwrap_or_default(),
+        to: reader.optional(&fields, "to", address::target),
+        via: via(reader, node, &fields),
+        on_failure: reader
+            .optional(&fields, "onFailure", on_failure)
+            .unwrap_or_default(),
+        standing: Standing::Current,
+        nodes: fields
+            .meant("nodes")
+            .map(|node| selector::nodes(reader, node))
+            .unwrap_or_default(),
+        mode: reader.optional(&fields, "mode", mode).unwrap_or_default(),
+        team: None,
+        address: reader
+            .optional(&fields, "address", addressing)
+            .unwrap_or_default(),
+        resolver: None,
+        door: reader.optional(&fields, "door", flag).unwrap_or_default(),
+        proxies: Default::default(),
+    };
+    if let (Via::Direct, Some(to)) = (&route.via, fields.get("to")) {
+        reader.error(
+            to,
+            "`to` does not go with `via: direct`; remove `to`, or name an exit in `via`",
+        );
+    }
+    if let (Addressing::Virtual, Some(address)) = (route.address, fields.get("address")) {
+        let is_cidr = |each| matches!(each, &Destination::Cidr(_));
+        if route.via == Via::Direct {
+            reader.error(address, "`address: virtual` does not go with `via: direct`; remove it, or name an exit in `via`");
+        } else if reader.errors == errors_before && route.matches.iter().all(is_cidr) {
+            reader.error(address, "`address: virtual` gives names virtual IPs, and `match` has no name; add one, or remove `address`");
+        }
+    }
+    let mode = fields.meant("mode").and_then(Node::text);
+    let is_real = |node: &&Node| {
+        node.text()
+            .is_some_and(|text| addressing(text) == Ok(Addressing::Real))
+    };
+    let place_of = |field| reader.place(fields.get(field).unwrap_or(node));
+    let entry = RouteEntry {
+        is_broken: reader.errors > errors_before,
+        is_hands_off: route.via == Via::Direct
+            || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
+        via_place: place_of("via"),
+        to_place: place_of("to"),
+        real_place: fields
+            .get("address")
+            .filter(is_real)
+            .map(|node| reader.place(node)),
+        route,
+    };
+    reader.written.routes.push(entry);
+}
+
+fn name(text: &str) -> Result<String, String> {
+    if text.len() > 253 || text.contains(['\n', '\t']) {
+        return Err("too long; use one line of at most 253 bytes".to_owned());
+    }
+    Ok(text.to_owned())
+}
+
+/// Also tells whether the first match, which an unnamed route is known by, could be read.
+fn matches(reader: &mut Reader, route: &Node, fields: &Fields) -> (Vec<Destination>, bool) {
+    let node = fields.get("match");
+    let Some((node, first)) = node.zip(node.and_then(|node| node.items().next())) else {
+        let fix = "list a name, an address or a CIDR, as in `match: git.example.com`";
+        match fields.meant("match") {
+            _ if fields.is_misspelt("match") => {}
+            Some(empty) => reader.error(empty, format!("`match` is empty; {fix}")),
+            None => reader.error(route, format!("this route has no `match`; {fix}")),
+        }
+        return (Vec::new(), false);
+    };
+    let errors_before = reader.errors;
+    let matches = destinations(reader, "match", node);
+    let has_first = reader.errors == errors_before
+        || first
+            .text()
+            .is_some_and(|text| address::destination(text.trim_ascii()).is_ok());
+    (matches, has_first)
+}
+
+fn destinations(reader: &mut Reader, field: &str, node: &Node) -> Vec<Destination> {
+    let is_teams = reader.team.is_some();
+    reader.list(field, node, |text| {
+        if is_teams && text.starts_with(['*', '.']) {
+            return Err("a team's route cannot have a wildcard; list each name in full".to_owned());
+        }
+        address::destination(text)
+    })
+}
+
+fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {
+    if node.is_null() {
+        reader.warning(
+            node,
+            "`ports` has no value, so the route takes every port; list some, or remove it",
+        );
+    } else if node.items().next().is_none() {
+        reader.error(node, "`ports` is an empty list, which could mean none or all; list some, or remove it for all");
+    }
+    reader.list("ports", node, port::range)
+}
+
+fn mode(text: &str) -> Result<Mode, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "enforce" => Ok(Mode::Enforce),
+        "observe" => Ok(Mode::Observe),
+        _ => Err(format!(
+            "unknown value {}; use `enforce` or `observe`",
+            quote(text)
+        )),
+    }
+}
+
+fn addressing(text: &str) -> Result<Addressing, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "real" => Ok(Addressing::Real),
+        "virtual" => Ok(Addressing::Virtual),
+        _ => Err(format!(
+            "unknown value {}; use `real` or `virtual`, and put a server's address in `to`",
+            quote(text)
+        )),
+    }
+}
+
+fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
+    let node = fields.meant("via");
+    let Some(node) = node.filter(|node| node.items().next().is_some()) else {
+        reader.error(
+            node.unwrap_or(route),
+            "this route has no exit; name one in `via`, or write `via: direct`",
+        );
+        return Via::Exits(Vec::new());
+    };
+    let names = reader.list("via", node, |text| {
+        if text.eq_ignore_ascii_case("direct") {
+            return Ok("direct".to_owned());
+        }
+        exit::check_name(text).map(|()| text.to_owned())
+    });
+    if names == ["direct"] && node.items().count() == 1 {
+        return Via::Direct;
+    }
+    if names.iter().any(|name| name == "direct") {
+        reader.error(
+            node,
+            "`direct` cannot be listed beside exits; to fall back to it, write `onFailure: direct`",
+        );
+    } else if let Err(why) = check_exit_count(&names) {
+        reader.error(node, why);
+    } else {
+        return Via::Exits(names);
+    }
+    Via::Exits(Vec::new())
+}
+
+pub fn check_exit_count(names: &[String]) -> Result<(), String> {
+    match names.len() {
+        0..=MAX_VIA => Ok(()),
+        count => Err(format!("`via` lists {count} exits; keep at most {MAX_VIA}")),
+    }
+}
+
+fn on_failure(text: &str) -> Result<OnFailure, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "reject" => Ok(OnFailure::Reject),
+        "direct" => Ok(OnFailure::Direct),
+        _ => Err(format!(
+            "unknown value {}; use `reject` or `direct`",
+            quote(text)
+        )),
+    }
+}

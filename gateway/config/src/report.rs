@@ -1,0 +1,61 @@
+//! Collects problems, and keeps one bad source from burying the rest.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    limits::MAX_PROBLEMS,
+    problem::{Place, Problem, Severity},
+    source::source_of,
+};
+
+#[derive(Clone, Default)]
+pub struct Report {
+    problems: Vec<Problem>,
+    counts: BTreeMap<(Severity, Place), usize>,
+}
+
+impl Report {
+    pub fn error(&mut self, place: Place, message: impl Into<String>) {
+        self.add(Problem::error(place, message));
+    }
+
+    pub fn warning(&mut self, place: Place, message: impl Into<String>) {
+        self.add(Problem::warning(place, message));
+    }
+
+    /// `other` is of other sources.
+    pub fn add_all(&mut self, other: &Self) {
+        self.problems.extend_from_slice(&other.problems);
+        for (kind, count) in &other.counts {
+            *self.counts.entry(kind.clone()).or_default() += count;
+        }
+    }
+
+    fn add(&mut self, problem: Problem) {
+        let kind = (problem.severity, source_of(&problem.place));
+        let count = self.counts.entry(kind).or_default();
+        *count += 1;
+        if *count <= MAX_PROBLEMS {
+            self.problems.push(problem);
+        }
+    }
+
+    pub fn into_problems(mut self) -> Vec<Problem> {
+        self.problems.sort();
+        self.problems.dedup();
+        for ((severity, place), count) in self.counts {
+            if count > MAX_PROBLEMS {
+                let more = count - MAX_PROBLEMS;
+                self.problems.push(Problem {
+                    severity,
+                    place,
+                    message: format!(
+                        "{more} more not shown; fix the first {MAX_PROBLEMS} to see them"
+                    ),
+                });
+            }
+        }
+        self.problems.sort_by_key(|problem| problem.severity);
+        self.problems
+    }
+}

@@ -1,0 +1,168 @@
+//! How well the agent is in touch with the API server.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    ConfigMaps,
+    Services,
+    Pods,
+    Node,
+    NodeName,
+    Taint,
+    Events,
+    Secret,
+    Leases,
+    Nodes,
+    CiliumNodes,
+    NodeRanges,
+    NodeRangesLeader,
+}
+
+const WATCHES: [Subject; 3] = [Subject::ConfigMaps, Subject::Pods, Subject::Node];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    InSync,
+    Failing(String),
+    Forbidden(String),
+}
+
+#[derive(Default)]
+pub struct Contact {
+    conditions: BTreeMap<Subject, Condition>,
+    /// In Unix seconds. `None` for what the agent does without, since it is forbidden.
+    synced_at: BTreeMap<Subject, Option<u64>>,
+    earlier_agents_sync: Option<u64>,
+    follows_services: bool,
+    not_ready_taint: String,
+}
+
+impl Contact {
+    pub fn resume(
+        earlier_agents_sync: Option<u64>,
+        follows_services: bool,
+        not_ready_taint: String,
+    ) -> Self {
+        Self {
+            follows_services,
+            not_ready_taint,
+            earlier_agents_sync,
+            ..Self::default()
+        }
+    }
+
+    pub fn note(&mut self, subject: Subject, condition: Condition, now: u64) {
+        match condition {
+            Condition::InSync => drop(self.synced_at.insert(subject, Some(now))),
+            Condition::Forbidden(_) if subject != Subject::ConfigMaps => {
+                self.synced_at.entry(subject).or_default();
+            }
+            _ => {}
+        }
+        self.conditions.insert(subject, condition);
+    }
+
+    fn watches(&self) -> impl Iterator<Item = Subject> {
+        WATCHES
+            .into_iter()
+            .chain(self.follows_services.then_some(Subject::Services))
+    }
+
+    /// The watches that this agent has yet to list, unless it may not.
+    pub fn awaited(&self) -> impl Iterator<Item = Subject> {
+        self.watches()
+            .filter(|subject| !self.synced_at.contains_key(subject))
+    }
+
+    /// When the watch that has been quiet the longest was last known to be in sync.
+    pub fn last_sync(&self) -> Option<u64> {
+        if self.awaited().next().is_some() {
+            return self.earlier_agents_sync;
+        }
+        self.watches()
+            .filter_map(|subject| *self.synced_at.get(&subject)?)
+            .min()
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.conditions.iter().filter_map(|(subject, condition)| {
+            let (cause, fix) = match condition {
+                Condition::InSync => return None,
+                Condition::Failing(cause) => (cause, ""),
+                Condition::Forbidden(cause) => (cause, "; allow it in the agent's role"),
+            };
+            let effect = match subject {
+                Subject::NodeName => return Some(cause.clone()),
+                Subject::ConfigMaps => "follow the ConfigMaps, so the last routes stay in force",
+                Subject::Services => {
+                    "follow the ExternalName Services, so changes to them are not seen"
+                }
+                Subject::Pods => "follow this node's pods, so new pods and labels are not seen",
+                Subject::Node => "follow this Node, so changes to its labels are not seen",
+                Subject::Taint => {
+                    &format!("remove the taint {} from this Node", self.not_ready_taint)
+                }
+                Subject::Nodes => {
+                    "follow the other Nodes, so a route may capture a new node's addresses"
+                }
+                Subject::CiliumNodes => {
+                    "follow the CiliumNodes, so a route may capture a new node's addresses"
+                }
+                Subject::NodeRanges => {
+                    "follow the Leases byway-nodes, so a route may capture a new node's addresses"
+                }
+                Subject::NodeRangesLeader => {
+                    "write the Leases byway-nodes, so a route may capture a new node's addresses"
+                }
+                Subject::Events => "put Events on the ConfigMaps",
+                // The exits that need them report these.
+                Subject::Secret | Subject::Leases => return None,
+            };
+            Some(format!("cannot {effect}: {cause}{fix}"))
+        })
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ConfigMaps => "the ConfigMaps",
+            Self::Services => "the ExternalName Services",
+            Self::Pods => "this node's pods",
+            Self::Node | Self::NodeName => "this Node",
+            Self::Taint => "the taint",
+            Self::Events => "the Events",
+            Self::Secret => "a Secret",
+            Self::Leases => "this node's Leases",
+            Self::Nodes => "the Nodes",
+            Self::CiliumNodes => "the CiliumNodes",
+            Self::NodeRanges | Self::NodeRangesLeader => "the nodes' ranges",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn services_hold_up_readiness_unless_they_are_forbidden() {
+        let mut contact = Contact {
+            follows_services: true,
+            ..Contact::default()
+        };
+        for subject in WATCHES {
+            contact.note(subject, Condition::InSync, 1);
+        }
+        assert_eq!(contact.awaited().collect::<Vec<_>>(), [Subject::Services]);
+
+        let refusal = Condition::Forbidden("services is forbidden".to_owned());
+        contact.note(Subject::Services, refusal, 2);
+        assert_eq!(contact.awaited().count(), 0);
+        assert!(contact.warnings().any(|it| it.contains("the agent's role")));
+    }
+}

@@ -1,0 +1,11 @@
+//! What the agent knows of the cluster, and what it tells it.
+
+mod contact;
+mod verdicts;
+mod view;
+
+pub use self::{
+    contact::{Condition, Contact, Subject},
+    verdicts::{Announced, Kind, Verdict},
+    view::{ClusterView, ConfigMap, ConfigMaps, Content, Discovery, NodeFacts, Update},
+};

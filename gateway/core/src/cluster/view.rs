@@ -1,0 +1,186 @@
+//! All that the agent knows of the cluster, as one plain value.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use byway_config::{Origin, Service, ServiceSettings, Services, Source};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Announced, Condition, Subject};
+use crate::endpoints::pods::Pod;
+
+/// Stored, so that an agent that starts with the API server down carries on from it.
+/// `None` stands for what has never been listed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterView {
+    /// The labelled ConfigMaps of the agent's own namespace.
+    pub configmaps: Option<ConfigMaps>,
+    pub team_configmaps: ConfigMaps,
+    /// The annotated ExternalName Services.
+    pub services: Services,
+    /// This node's.
+    pub pods: Option<Vec<Pod>>,
+    /// Empty if the cluster has no such Node.
+    pub node: Option<NodeFacts>,
+    /// The addresses and pod ranges of all nodes, aggregated.
+    pub node_ranges: Vec<IpNet>,
+    pub service_ranges: Vec<IpNet>,
+    pub pod_ranges: Vec<IpNet>,
+    /// What the agent dials to reach the API server, a proxy included.
+    pub api_server: Vec<IpAddr>,
+    /// The host names of those, in lower case with no trailing dot. An address has none.
+    pub api_names: Vec<String>,
+    /// Where the `kubernetes` Service leads.
+    pub api_endpoints: Vec<IpAddr>,
+    pub cluster_dns: Option<IpAddr>,
+    /// The cloud's metadata and DNS servers. Each agent finds them anew, also without a cluster.
+    #[serde(skip)]
+    pub cloud_services: Vec<IpAddr>,
+    /// The resource version at which each watch last changed this view.
+    pub versions: BTreeMap<Subject, String>,
+}
+
+/// By `namespace/name`.
+pub type ConfigMaps = BTreeMap<String, ConfigMap>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConfigMap {
+    pub uid: String,
+    pub version: String,
+    pub keys: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeFacts {
+    pub labels: BTreeMap<String, String>,
+    /// Its pod ranges and its addresses.
+    pub ranges: Vec<IpNet>,
+    /// `shared` or `local`, on a node of OVN-Kubernetes.
+    pub ovn_gateway_mode: Option<String>,
+}
+
+/// The part of the view that is read now and then, and not watched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Discovery {
+    pub service_ranges: Vec<IpNet>,
+    pub pod_ranges: Vec<IpNet>,
+    pub api_endpoints: Vec<IpAddr>,
+    pub cluster_dns: Option<IpAddr>,
+}
+
+impl ClusterView {
+    pub fn take_content(&mut self, content: Content, version: String) {
+        let subject = match content {
+            Content::ConfigMaps { own, teams } => {
+                (self.configmaps, self.team_configmaps) = (Some(own), teams);
+                Subject::ConfigMaps
+            }
+            Content::Services { own, teams } => {
+                (self.services.own, self.services.teams) = (own, teams);
+                Subject::Services
+            }
+            Content::Pods(pods) => {
+                self.pods = Some(pods);
+                Subject::Pods
+            }
+            Content::Node(node) => {
+                self.node = Some(node);
+                Subject::Node
+            }
+        };
+        self.versions.insert(subject, version);
+    }
+
+    /// This agent's flags count, and not those of the one that stored the view.
+    pub fn take_service_settings(&mut self, settings: Option<&ServiceSettings>) {
+        match settings {
+            Some(settings) => self.services.settings = settings.clone(),
+            None => self.services = Services::default(),
+        }
+    }
+
+    pub fn take_discovery(&mut self, discovery: Discovery) {
+        Discovery {
+            service_ranges: self.service_ranges,
+            pod_ranges: self.pod_ranges,
+            api_endpoints: self.api_endpoints,
+            cluster_dns: self.cluster_dns,
+        } = discovery;
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        Discovery {
+            service_ranges: self.service_ranges.clone(),
+            pod_ranges: self.pod_ranges.clone(),
+            api_endpoints: self.api_endpoints.clone(),
+            cluster_dns: self.cluster_dns,
+        }
+    }
+
+    pub fn sources(&self) -> Vec<Source> {
+        self.configmaps.iter().flat_map(sources_of).collect()
+    }
+
+    pub fn team_sources(&self) -> Vec<Source> {
+        sources_of(&self.team_configmaps).collect()
+    }
+
+    /// The cluster's Service and pod ranges.
+    pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.service_ranges.iter().chain(&self.pod_ranges).copied()
+    }
+
+    /// The nodes' ranges, and every address of the API server and of the cloud's own servers.
+    pub fn protected(&self) -> impl Iterator<Item = IpNet> {
+        let api_server = self.api_server.iter().chain(&self.api_endpoints);
+        let servers = api_server.chain(&self.cloud_services).copied();
+        let node = self.node.iter().flat_map(|node| &node.ranges);
+        let nodes = node.chain(&self.node_ranges).copied();
+        nodes.chain(servers.map(IpNet::from))
+    }
+}
+
+fn sources_of(configmaps: &ConfigMaps) -> impl Iterator<Item = Source> {
+    configmaps.iter().flat_map(|(id, configmap)| {
+        let (namespace, name) = id.split_once('/').unwrap_or(("", id));
+        configmap.keys.iter().map(move |(key, text)| Source {
+            origin: Origin::ConfigMap {
+                namespace: namespace.to_owned(),
+                name: name.to_owned(),
+                key: key.clone(),
+            },
+            text: text.clone(),
+        })
+    })
+}
+
+pub enum Update {
+    /// Content, with the resource version at which a watch saw it. Only sent when it has changed.
+    Watched(Content, String),
+    Discovery(Discovery),
+    /// The addresses and pod ranges of all nodes.
+    NodeRanges(Vec<IpNet>),
+    /// The addresses that the agent dials: the API server's, and its proxy's.
+    Dialled(Vec<IpAddr>),
+    /// The names of those that are given by name.
+    DialledNames(Vec<String>),
+    Condition(Subject, Condition),
+    /// To be stored for the next agent.
+    Announced(Announced),
+}
+
+pub enum Content {
+    ConfigMaps {
+        own: ConfigMaps,
+        teams: ConfigMaps,
+    },
+    Services {
+        own: Vec<Service>,
+        teams: Vec<Service>,
+    },
+    Pods(Vec<Pod>),
+    Node(NodeFacts),
+}

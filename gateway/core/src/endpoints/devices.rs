@@ -1,0 +1,348 @@
+//! Which of the node's interfaces lead to pods, and which lead out.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use byway_config::problem::{Place, Problem};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    network::{FALLBACK_PAIR, Framing, KernelRoute, Link, LinkKind, Network, RELAY, is_link_local},
+    overlay,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Pod,
+    Uplink,
+    Exit,
+    #[serde(rename = "last_resort")]
+    Fallback,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceRoles {
+    /// The interfaces that get hooks.
+    pub roles: BTreeMap<u32, Role>,
+    /// For each pod's interface, what the node routes to it or to its bridge. It may be nothing.
+    pub pod_ranges: BTreeMap<u32, Vec<IpNet>>,
+    /// The node's and its pods' addresses, and its tunnels' far ends.
+    pub protected: BTreeSet<IpNet>,
+    /// An uplink that is a port of Open vSwitch while pods are too, so that their packets may never
+    /// pass the node's stack.
+    pub switched_uplink: Option<u32>,
+    pub problems: Vec<Problem>,
+}
+
+struct Survey<'a> {
+    network: &'a Network,
+    exits: &'a BTreeSet<&'a str>,
+    uplinks: &'a [String],
+    routes: BTreeMap<u32, Vec<&'a KernelRoute>>,
+}
+
+impl DeviceRoles {
+    /// `exits` and `uplinks` name the interfaces that the user has said are such.
+    pub fn of(network: &Network, exits: &BTreeSet<&str>, uplinks: &[String]) -> Self {
+        let mut survey = Survey {
+            network,
+            exits,
+            uplinks,
+            routes: BTreeMap::new(),
+        };
+        for route in &network.routes {
+            survey.routes.entry(route.ifindex).or_default().push(route);
+        }
+        let mut devices = Self::default();
+        devices
+            .protected
+            .extend(network.own_addresses().map(IpNet::from));
+        devices
+            .protected
+            .extend(overlay::other_nodes(network, exits));
+        for link in network.links.values() {
+            devices.protected.extend(link.remote.map(IpNet::from));
+            let role = survey.role(link);
+            devices.roles.extend(role.map(|role| (link.index, role)));
+            if role == Some(Role::Pod) {
+                let mut ranges = survey.on_link(link.controller.unwrap_or(link.index));
+                ranges.retain(|range| !is_own_host_route(link, range));
+                devices.pod_ranges.insert(link.index, ranges);
+            }
+            if role == Some(Role::Pod) || survey.faces_pods(link) {
+                devices.protected.extend(survey.on_link(link.index));
+            }
+            devices.protected.extend(survey.by_own_address(link));
+            if role.is_none() {
+                devices.problems.extend(survey.unsupported(link));
+            }
+        }
+        let switched = (network.links.values()).filter(|link| survey.is_switched(link));
+        let is_pod = |link: &Link| devices.roles.get(&link.index) == Some(&Role::Pod);
+        if switched.clone().any(is_pod) {
+            devices.switched_uplink = switched
+                .into_iter()
+                .find(|it| is_wire(it))
+                .map(|it| it.index);
+        }
+        for name in uplinks
+            .iter()
+            .filter(|name| network.link_named(name).is_none())
+        {
+            devices.problems.push(Problem::warning(
+                Place::default(),
+                format!("--uplink names {name}, and there is no such interface"),
+            ));
+        }
+        // One line for a kind of layout, however many pods have it.
+        devices.problems.sort();
+        devices.problems.dedup();
+        devices
+    }
+
+    /// The hooked devices by which the node's routes may send a pod's first packet.
+    pub fn routed_uplinks(&self, network: &Network) -> BTreeSet<u32> {
+        let leads_off_the_node = |route: &&KernelRoute| {
+            matches!(
+                self.roles.get(&route.ifindex),
+                Some(Role::Uplink | Role::Exit)
+            ) && !is_link_local(route.prefix.addr())
+                && (network.links.get(&route.ifindex))
+                    .is_some_and(|link| !is_own_host_route(link, &route.prefix))
+        };
+        let routes = network.routes.iter().filter(leads_off_the_node);
+        routes.map(|route| route.ifindex).collect()
+    }
+
+    /// Where the stack may stop a routed connection's first packet before any hook sees it.
+    pub fn obstacles(
+        &self,
+        network: &Network,
+        captured: impl Iterator<Item = IpNet>,
+    ) -> Vec<Problem> {
+        let is_uplink = |route: &&KernelRoute| {
+            route.is_main
+                && route.gateway.is_none()
+                && self.roles.get(&route.ifindex) == Some(&Role::Uplink)
+        };
+        let is_ethernet = |route: &&KernelRoute| {
+            network
+                .links
+                .get(&route.ifindex)
+                .is_some_and(|link| link.framing == Framing::Ethernet)
+        };
+        let mut subnets: Vec<IpNet> = network
+            .routes
+            .iter()
+            .filter(is_uplink)
+            .filter(is_ethernet)
+            .map(|route| route.prefix)
+            .collect();
+        let mut dead_ends = network.dead_ends.clone();
+        let mut messages = Vec::new();
+        for prefix in captured {
+            let has_way_past = |end: &IpNet| {
+                network.routes.iter().any(|route| {
+                    route.prefix.contains(&prefix)
+                        && (!route.is_main || end.contains(&route.prefix))
+                })
+            };
+            messages.extend(dead_ends.extract_if(.., |end| end.contains(&prefix) && !has_way_past(end)).map(|end| {
+                format!("the node's blackhole, unreachable or prohibit route for {end} stops connections to {prefix} before byway sees them; remove it, since a route refuses by itself when its exit is down")
+            }));
+            messages.extend(subnets.extract_if(.., |subnet| subnet.contains(&prefix)).map(|subnet| {
+                format!("{prefix} lies in the node's own subnet {subnet}, so connections to it work only if a neighbour answers for the address; route it by way of a gateway")
+            }));
+        }
+        messages
+            .into_iter()
+            .map(|message| Problem::warning(Place::default(), message))
+            .collect()
+    }
+}
+
+impl Survey<'_> {
+    fn routes(&self, ifindex: u32) -> impl Iterator<Item = &&KernelRoute> {
+        self.routes.get(&ifindex).into_iter().flatten()
+    }
+
+    fn on_link(&self, ifindex: u32) -> Vec<IpNet> {
+        let is_direct =
+            |route: &&&KernelRoute| route.gateway.is_none() && route.prefix.prefix_len() > 0;
+        let prefixes = self
+            .routes(ifindex)
+            .filter(is_direct)
+            .map(|route| route.prefix);
+        // In EKS's IPv6 mode, a pod's IPv4 address is link-local.
+        let may_be_a_pods = |prefix: &IpNet| {
+            !is_link_local(prefix.addr()) || (prefix.addr().is_ipv4() && is_single(prefix))
+        };
+        prefixes.filter(may_be_a_pods).collect()
+    }
+
+    /// Cilium routes its pod range into a veth pair within the node, by way of its own address.
+    fn by_own_address(&self, link: &Link) -> Vec<IpNet> {
+        let is_inner = link.kind == LinkKind::Veth && link.peer.is_none() && !self.leads_out(link);
+        let routes = self
+            .routes(link.index)
+            .filter(|route| is_inner && route.gateway.is_some_and(|it| has_address(link, it)));
+        routes.map(|route| route.prefix).collect()
+    }
+
+    fn is_switched(&self, link: &Link) -> bool {
+        self.controller(link)
+            .is_some_and(|controller| controller.kind == LinkKind::OpenVswitch)
+    }
+
+    fn controller(&self, link: &Link) -> Option<&Link> {
+        self.network
+            .links
+            .get(&link.controller?)
+            .filter(|controller| controller.kind != LinkKind::Vrf)
+    }
+
+    fn role(&self, link: &Link) -> Option<Role> {
+        if matches!(link.kind, LinkKind::Loopback | LinkKind::Ifb)
+            || link.framing == Framing::Unknown
+        {
+            return None;
+        }
+        for (pair, role) in [(FALLBACK_PAIR, Role::Fallback), (RELAY, Role::Exit)] {
+            if [pair.near, pair.far].contains(&link.name.as_str())
+                && self.network.own_pair(pair).is_some()
+            {
+                return (link.name == pair.near).then_some(role);
+            }
+        }
+        if self.is_exit(link) {
+            return Some(Role::Exit);
+        }
+        if let Some(controller) = self.controller(link) {
+            let is_pod = self.faces_pods(controller) && link.peer.is_some() && !is_wire(link);
+            return is_pod.then_some(Role::Pod);
+        }
+        match link.kind {
+            _ if self.leads_out(link) => Some(Role::Uplink),
+            LinkKind::Veth | LinkKind::Netkit if link.peer.is_some() => Some(Role::Pod),
+            _ => None,
+        }
+    }
+
+    fn is_exit(&self, link: &Link) -> bool {
+        self.exits.iter().any(|name| link.is_named(name))
+    }
+
+    /// Whether it is a device with pods behind it that is not one pod's own veth.
+    fn faces_pods(&self, link: &Link) -> bool {
+        matches!(link.kind, LinkKind::Bridge | LinkKind::OpenVswitch) && !self.leads_out(link)
+    }
+
+    fn leads_out(&self, link: &Link) -> bool {
+        let is_named = self.uplinks.iter().any(|name| link.is_named(name)) || self.is_exit(link);
+        if is_named
+            || self
+                .routes(link.index)
+                .any(|route| route.prefix.prefix_len() == 0)
+        {
+            return true;
+        }
+        match link.kind {
+            LinkKind::Bridge => {
+                let mut ports = self
+                    .network
+                    .links
+                    .values()
+                    .filter(|port| port.controller == Some(link.index));
+                ports.any(is_wire)
+            }
+            // One sign is not enough: a node may route by way of a pod, or give its veth a subnet.
+            LinkKind::Veth => {
+                let signs = [
+                    self.has_gateway(link),
+                    has_subnet(link),
+                    is_named_like_uplink(&link.name),
+                ];
+                signs.into_iter().filter(|sign| *sign).count() >= 2
+            }
+            LinkKind::Netkit
+            | LinkKind::OpenVswitch
+            | LinkKind::Loopback
+            | LinkKind::Ifb
+            | LinkKind::Vrf => false,
+            LinkKind::Wire | LinkKind::Xfrm | LinkKind::Other => true,
+        }
+    }
+
+    fn has_gateway(&self, link: &Link) -> bool {
+        self.routes(link.index)
+            .filter_map(|route| route.gateway)
+            .any(|gateway| !has_address(link, gateway))
+    }
+
+    fn unsupported(&self, link: &Link) -> Option<Problem> {
+        let controller = self
+            .controller(link)
+            .filter(|_| link.peer.is_some() && !is_named_like_uplink(&link.name));
+        let message = match controller {
+            Some(bridge) if bridge.kind == LinkKind::Bridge && self.leads_out(bridge) => format!(
+                "pods on {} share that bridge with an uplink, so byway takes them for the node's neighbours and does not capture their traffic",
+                bridge.name
+            ),
+            _ if link.framing == Framing::Unknown && self.routes(link.index).next().is_some() => {
+                format!(
+                    "{} has a link type that byway cannot read, so what leaves by it is not captured",
+                    link.name
+                )
+            }
+            _ => return None,
+        };
+        Some(Problem::warning(Place::default(), message))
+    }
+}
+
+pub(crate) fn is_single(prefix: &IpNet) -> bool {
+    prefix.prefix_len() == prefix.max_prefix_len()
+}
+
+fn has_address(link: &Link, address: IpAddr) -> bool {
+    link.addresses.iter().any(|own| own.net.addr() == address)
+}
+
+/// IPv6 has a route to the node's own /128 on the device that holds it.
+fn is_own_host_route(link: &Link, prefix: &IpNet) -> bool {
+    is_single(prefix) && has_address(link, prefix.addr())
+}
+
+/// Whether a port of a bridge leads off the node.
+fn is_wire(port: &Link) -> bool {
+    port.kind == LinkKind::Wire || (port.peer.is_some() && is_named_like_uplink(&port.name))
+}
+
+/// No CNI gives a pod's veth a subnet on the node's side, but a hand-made network may.
+fn has_subnet(link: &Link) -> bool {
+    link.addresses
+        .iter()
+        .any(|address| address.is_usable && address.net.prefix_len() < address.net.max_prefix_len())
+}
+
+/// Decides only where the routes cannot. `eni` is the prefix of pods' veths on EKS.
+fn is_named_like_uplink(name: &str) -> bool {
+    ["eth", "en", "up", "wan", "lan"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+        && !name.starts_with("eni")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Attach {
+    /// tcx where the kernel has it
+    Auto,
+    Tcx,
+    /// Classic tc filters
+    Tc,
+}

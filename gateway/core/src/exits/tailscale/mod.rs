@@ -1,0 +1,102 @@
+//! What a tailscaled's status means for the exit on its device.
+
+pub mod cgnat;
+
+use std::net::IpAddr;
+
+use super::{CheckResult, Facts};
+use crate::endpoints::network::{Link, Network, is_link_local};
+
+pub const TAILSCALE_DEVICE: &str = "tailscale0";
+/// Calico and Cilium pass over a device whose name starts with `cni`. The agent gives it the usual
+/// name as an alternative one.
+pub const CHART_TAILSCALE_DEVICE: &str = "cni-tailscale0";
+const DAY: i64 = 24 * 60 * 60;
+const NOTICE: i64 = 14 * DAY;
+/// Any other word is not repeated, since it would be stored, shown and used as a metric's label.
+const STATES: [&str; 7] = [
+    "NoState",
+    "InUseOtherUser",
+    "NeedsLogin",
+    "NeedsMachineAuth",
+    "Stopped",
+    "Starting",
+    "Running",
+];
+const HOW_TO_LOG_IN: &str =
+    "run `tailscale up` on the node, or with the chart see the log of the node's tailscale pod";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TailscaleStatus {
+    pub state: String,
+    /// False in userspace mode.
+    pub has_device: bool,
+    /// Empty until it has logged in.
+    pub addresses: Vec<IpAddr>,
+    /// In Unix seconds. `None` if the key never expires.
+    pub key_expires_at: Option<i64>,
+}
+
+impl TailscaleStatus {
+    /// tailscaled does not name its device, so that is known by its addresses. While it has none, it
+    /// is taken to be the `last` one, or the usual one, unless something else has addresses there.
+    pub fn device<'a>(&self, network: &'a Network, last: Option<&str>) -> Option<&'a Link> {
+        if !self.has_device {
+            return None;
+        }
+        let is_own = |link: &&Link| addresses_of(link).any(|it| self.addresses.contains(&it));
+        network.links.values().find(is_own).or_else(|| {
+            let usual = || {
+                [TAILSCALE_DEVICE, CHART_TAILSCALE_DEVICE]
+                    .into_iter()
+                    .find_map(|it| network.link_named(it))
+            };
+            let guess = last.map_or_else(usual, |name| network.link_named(name));
+            guess.filter(|link| addresses_of(link).next().is_none())
+        })
+    }
+
+    /// A tailscaled that is starting, or cannot reach its coordination server, is no trouble: its
+    /// device tells whether the tunnel is there.
+    pub fn result(&self, unix_now: i64) -> CheckResult {
+        let left = (self.key_expires_at).map(|at| at.saturating_sub(unix_now));
+        let trouble = match self.state.as_str() {
+            _ if left.is_some_and(|left| left <= 0) => Some(format!(
+                "this node's Tailscale key has expired; {HOW_TO_LOG_IN}"
+            )),
+            "NeedsLogin" => Some(format!("Tailscale is not logged in; {HOW_TO_LOG_IN}")),
+            "NeedsMachineAuth" => Some(
+                "this node awaits approval; approve its device in the tailnet's admin console"
+                    .to_owned(),
+            ),
+            "Stopped" => Some("Tailscale is stopped; run `tailscale up` on the node".to_owned()),
+            _ => None,
+        };
+        let warning = left.filter(|left| (1..=NOTICE).contains(left)).map(|left| {
+            let within = match (left + DAY - 1) / DAY {
+                1 => "a day".to_owned(),
+                days => format!("{days} days"),
+            };
+            format!(
+                "this node's Tailscale key expires within {within}; disable key expiry for its device \
+                 in the tailnet's admin console, or renew the key with `tailscale up --force-reauth`"
+            )
+        });
+        let login = STATES.into_iter().find(|known| *known == self.state);
+        CheckResult {
+            trouble,
+            warnings: Vec::from_iter(warning),
+            facts: Facts {
+                login: Some(login.unwrap_or("Unknown").to_owned()),
+                key_expires_at: self.key_expires_at,
+                ..Facts::default()
+            },
+            ..CheckResult::default()
+        }
+    }
+}
+
+fn addresses_of(link: &Link) -> impl Iterator<Item = IpAddr> {
+    let all = link.addresses.iter().map(|address| address.net.addr());
+    all.filter(|address| !is_link_local(*address))
+}

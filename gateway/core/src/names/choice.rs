@@ -1,0 +1,78 @@
+//! Which resolver is asked for a name.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use byway_config::{
+    Exit, Route,
+    matching::{Rank, split_key},
+};
+use serde::{Deserialize, Serialize};
+
+/// Unless tailscaled manages the node's DNS, these know only the tailnet's own names.
+const MAGIC_DNS: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(100, 100, 100, 100)),
+    IpAddr::V6(Ipv6Addr::new(0xfd7a, 0x115c, 0xa1e0, 0, 0, 0, 0, 0x53)),
+];
+
+/// Routes, each with the exit whose resolver is asked for it. It is empty while none has failed over.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FailedOver(pub Vec<(Route, String)>);
+
+impl FailedOver {
+    /// The resolver of the key's exit, asked through it, or else the agent's `own`.
+    pub fn upstream(
+        &self,
+        key: &str,
+        exits: &BTreeMap<String, Exit>,
+        own: impl FnOnce() -> Vec<SocketAddr>,
+    ) -> Upstream {
+        let (asked, exit) = split_key(key);
+        let sharing = self
+            .0
+            .iter()
+            .filter(|(it, _)| it.resolver.as_deref() == exit);
+        let claims = sharing.filter_map(|(route, serving)| {
+            let covering = route
+                .matches
+                .iter()
+                .filter(|it| it.covers(asked) && !route.excepts(asked));
+            let rank = covering.map(|it| Rank::of(route, it)).max();
+            let is_spelt_out = route.keys().any(|it| it == key);
+            (is_spelt_out || rank.is_some()).then_some((is_spelt_out, rank, serving.as_str()))
+        });
+        let Some(name) = claims.max().map(|(.., serving)| serving).or(exit) else {
+            return Upstream::plain(own());
+        };
+        let exit = exits.get(name);
+        let resolver = exit.and_then(|exit| exit.resolver);
+        let is_magic_dns = resolver.is_some_and(|it| MAGIC_DNS.contains(&it.ip()));
+        Upstream {
+            servers: resolver.into_iter().collect(),
+            interface: exit.map(|exit| exit.interface.clone()),
+            for_other_names: if is_magic_dns { own() } else { Vec::new() },
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Upstream {
+    /// Asked in turn, until one answers.
+    pub servers: Vec<SocketAddr>,
+    /// The only interface by which they may be asked.
+    pub interface: Option<String>,
+    /// Asked, by any interface, for a name that those say is none of their business.
+    pub for_other_names: Vec<SocketAddr>,
+}
+
+impl Upstream {
+    pub fn plain(servers: Vec<SocketAddr>) -> Self {
+        Self {
+            servers,
+            interface: None,
+            for_other_names: Vec::new(),
+        }
+    }
+}

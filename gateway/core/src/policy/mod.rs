@@ -1,0 +1,13 @@
+//! Which route and exit a connection gets: compiled into the kernel's tables, and evaluated in user space.
+
+pub mod door;
+pub mod evaluate;
+mod flatten;
+mod mirror;
+pub mod patterns;
+pub mod plan;
+pub mod relay;
+pub mod revalidate;
+pub mod rules;
+pub mod tables;
+mod virtual_ips;

@@ -1,0 +1,108 @@
+//! What a change means for the flows that are open.
+
+use std::collections::BTreeMap;
+
+use byway_config::{
+    Host, Protocol,
+    matching::{Sender, ports_cover},
+};
+use byway_ebpf::{
+    address::Address,
+    flow::{Flow, delivery, generation},
+    routing::{ExitKey, Rule},
+};
+
+use super::plan::Plan;
+use crate::{endpoints::identity::PodSource, exits::Exits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Keep,
+    /// Its pod or exit is gone, or no route sends it there any more.
+    End,
+    /// The exit's routes now lead by this next hop.
+    Repoint(Address),
+}
+
+pub struct Revalidation<'a> {
+    plan: &'a Plan,
+    exits: &'a Exits,
+    senders: BTreeMap<u32, Option<&'a Sender>>,
+}
+
+impl<'a> Revalidation<'a> {
+    pub fn new(plan: &'a Plan, exits: &'a Exits, sources: &'a [PodSource]) -> Self {
+        let pods = sources
+            .iter()
+            .map(|source| (source.generation, Some(&source.sender)));
+        let others = [
+            (generation::HOST, Some(&Sender::Host)),
+            (generation::UNIDENTIFIED, None),
+        ];
+        Self {
+            plan,
+            exits,
+            senders: pods.chain(others).collect(),
+        }
+    }
+
+    pub fn decide(&self, flow: &Flow) -> Decision {
+        if flow.delivery == delivery::IN_PLACE {
+            return Decision::Keep;
+        }
+        let Some(sender) = self.senders.get(&flow.origin.generation) else {
+            return Decision::End;
+        };
+        if flow.is_direct() {
+            return Decision::Keep;
+        }
+        let dialled = flow.original.receiver();
+        let protocol = Protocol::from_number(flow.original.protocol);
+        let candidates = self.plan.candidates(dialled.ip()).iter();
+        let mut is_still_sent = false;
+        for candidate in candidates.filter(|candidate| {
+            !candidate.is_observer && ports_cover(&candidate.ports, protocol, dialled.port())
+        }) {
+            let is_selected = match sender {
+                Some(sender) => candidate.from.selects(sender),
+                None => (candidate.from.host == Host::Only).then_some(false),
+            };
+            // Not knowing the pod is no reason to cut its connection: any route that may be its own will do.
+            is_still_sent |=
+                is_selected != Some(false) && self.leads_to_exit(&candidate.rule, flow);
+            if is_selected == Some(true) {
+                break;
+            }
+        }
+        if !is_still_sent {
+            return Decision::End;
+        }
+        let next_hop = self
+            .exits
+            .next_hop(flow.exit_ifindex, flow.translated.receiver().ip());
+        if flow.delivery == delivery::ETHERNET && next_hop != flow.next_hop {
+            Decision::Repoint(next_hop)
+        } else {
+            Decision::Keep
+        }
+    }
+
+    /// By device and address, so that renaming an exit cuts nothing. Proxies share both.
+    fn leads_to_exit(&self, rule: &Rule, flow: &Flow) -> bool {
+        let family = flow.original.family.into();
+        if flow.delivery == delivery::RELAY {
+            let exit = self.exits.up.get(&ExitKey {
+                exit: flow.exit,
+                family,
+            });
+            return rule.exits.contains(&flow.exit)
+                && exit.is_some_and(|exit| exit.ifindex == flow.exit_ifindex);
+        }
+        let mut exits = rule
+            .exits
+            .iter()
+            .filter_map(|&exit| self.exits.up.get(&ExitKey { exit, family }));
+        exits
+            .any(|exit| exit.ifindex == flow.exit_ifindex && exit.address == flow.translated.source)
+    }
+}

@@ -1,0 +1,122 @@
+//! The routes of virtual IPs, which lead where their names do.
+
+use std::net::IpAddr;
+
+use byway_config::{Addressing, Host, Route, Selector, matching::addresses_of};
+use byway_ebpf::routing::{Rule, action};
+use ipnet::IpNet;
+
+use super::plan::{Candidate, Coverage, Group, Inputs, Member, Plan, candidate, is_never_captured};
+use crate::names::NameIndex;
+
+pub fn add(plan: &mut Plan, index: &NameIndex<'_>, inputs: &Inputs<'_>) {
+    let groups: Vec<(IpAddr, Group)> = inputs
+        .leases
+        .iter()
+        .map(|(address, name)| (address, group(plan, address, name, index, inputs)))
+        .collect();
+    for (address, group) in groups
+        .into_iter()
+        .filter(|(address, _)| !is_never_captured(*address, inputs))
+    {
+        let identify = group
+            .iter()
+            .any(|candidate| candidate.from.tells_pods_apart() || candidate.is_observer);
+        plan.destinations.insert(
+            address.into(),
+            Coverage {
+                group: Some(plan.groups.len()),
+                identify,
+            },
+        );
+        plan.groups.push(group);
+    }
+}
+
+/// The name's routes, then those of its true address, then going direct to that.
+fn group(
+    plan: &Plan,
+    virtual_ip: IpAddr,
+    name: &str,
+    index: &NameIndex<'_>,
+    inputs: &Inputs<'_>,
+) -> Group {
+    let usable = |key: &str| {
+        let is_usable = |address: &IpAddr| {
+            address.is_ipv4() == virtual_ip.is_ipv4() && !is_never_captured(*address, inputs)
+        };
+        addresses_of(key, inputs.current)
+            .filter(is_usable)
+            .collect::<Vec<_>>()
+    };
+    let routes = index.routes_for(name);
+    let keys = routes.iter().map(|route| index.routes[*route].key_of(name));
+    let true_address = std::iter::once(name.to_owned())
+        .chain(keys)
+        .find_map(|key| usable(&key).first().copied());
+    // The firewall sees only the virtual IP, so a team must not point one at any address that it likes.
+    let vouches_for = |route: &Route, address: IpAddr| match route.team {
+        Some(_) => route.allows(address.into()),
+        None => route.address == Addressing::Virtual || route.names_exactly(name),
+    };
+    let true_address = true_address.filter(|address| {
+        routes
+            .iter()
+            .any(|route| vouches_for(index.routes[*route], *address))
+    });
+
+    let mut group = Group::new();
+    for position in routes {
+        let route = index.routes[position];
+        let own = usable(&route.key_of(name));
+        let allowed = own
+            .iter()
+            .copied()
+            .find(|address| route.allows(IpNet::from(*address)));
+        let member = Member {
+            route: position,
+            is_target: false,
+            is_allowed: allowed.is_some() || own.is_empty(),
+        };
+        let mut candidate = candidate(route, virtual_ip.is_ipv4(), member, inputs);
+        if route.lets_proxy_resolve() && route.to.is_none() && allowed.is_none() {
+            candidate.rule.needs_proxy = 1;
+        }
+        group.push(leading_to(candidate, allowed));
+    }
+    let by_address = true_address.map_or(&[][..], |address| plan.candidates(address));
+    group.extend(
+        by_address
+            .iter()
+            .map(|candidate| leading_to(candidate.clone(), true_address)),
+    );
+    let everyone = Selector {
+        host: Host::Also,
+        ..Selector::default()
+    };
+    group.push(Candidate {
+        from: everyone,
+        ports: Vec::new(),
+        is_observer: false,
+        may_hold: true,
+        team: None,
+        rule: Rule::default(),
+    });
+    for candidate in &mut group {
+        candidate.rule.is_virtual_ip = 1;
+        candidate.rule.true_address = true_address.map(Into::into).unwrap_or_default();
+    }
+    group
+}
+
+/// "As dialled" would send the virtual IP itself into the exit.
+fn leading_to(mut candidate: Candidate, address: Option<IpAddr>) -> Candidate {
+    let rule = &candidate.rule;
+    if rule.action == action::FORWARD && rule.to.is_unset() && rule.needs_proxy == 0 {
+        match address {
+            Some(address) => candidate.rule.to = address.into(),
+            None => candidate.rule.action = action::REFUSE_NO_TARGET,
+        }
+    }
+    candidate
+}

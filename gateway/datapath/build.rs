@@ -1,0 +1,117 @@
+//! Compiles the eBPF programs, which the binary then carries inside it.
+//!
+//! `aya-build` would do, but it cannot choose the instruction set, the profile or the linker's place.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
+
+const PROGRAMS: &str = "byway-programs";
+
+fn main() -> ExitCode {
+    for input in ["../../gateway-ebpf", "../../Cargo.toml"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    if let Err(message) = build() {
+        println!("cargo::error={message}");
+    }
+    ExitCode::SUCCESS
+}
+
+fn build() -> Result<(), String> {
+    let missing =
+        |what: &str| format!("the eBPF toolchain lacks {what}: run `cargo xtask setup build`");
+    let linker = find_linker().ok_or_else(|| missing("bpf-linker"))?;
+    if !has_rust_src() {
+        return Err(missing("rust-src"));
+    }
+    let out_dir = PathBuf::from(variable("OUT_DIR")?);
+    let target = match variable("CARGO_CFG_TARGET_ENDIAN")?.as_str() {
+        "big" => "bpfeb-unknown-none",
+        _ => "bpfel-unknown-none",
+    };
+    let flags = [
+        format!(
+            "--cfg=bpf_target_arch=\"{}\"",
+            variable("CARGO_CFG_TARGET_ARCH")?
+        ),
+        format!("-Clinker={}", linker.display()),
+        "-Clink-arg=--btf".into(),
+        "-Ctarget-cpu=v3".into(),
+    ];
+    let target_dir = target_dir(&out_dir);
+    let output = Command::new(variable("CARGO")?)
+        .args([
+            "build",
+            "--package=byway-ebpf",
+            "--features=programs",
+            "--bin",
+            PROGRAMS,
+        ])
+        .args([
+            "--profile=ebpf",
+            "-Zbuild-std=core",
+            "--target",
+            target,
+            "--target-dir",
+        ])
+        .arg(&target_dir)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .output()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    if !output.status.success() {
+        eprintln!("{}", String::from_utf8_lossy(&output.stderr));
+        std::process::exit(1);
+    }
+    let built = target_dir.join(target).join("ebpf").join(PROGRAMS);
+    fs::copy(&built, out_dir.join(PROGRAMS))
+        .map(drop)
+        .map_err(|error| format!("cannot copy {}: {error}", built.display()))
+}
+
+/// Apart from the outer build's directory, which is locked, and shared by all its profiles.
+fn target_dir(out_dir: &Path) -> PathBuf {
+    let cargo_target = out_dir
+        .ancestors()
+        .find(|directory| directory.join("CACHEDIR.TAG").exists());
+    cargo_target.unwrap_or(out_dir).join("programs")
+}
+
+fn variable(name: &str) -> Result<String, String> {
+    env::var(name).map_err(|error| format!("{name}: {error}"))
+}
+
+/// Where `cargo xtask setup` puts it, else on `PATH`.
+fn find_linker() -> Option<PathBuf> {
+    let directory = |name: &str| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let cache = directory("XDG_CACHE_HOME").or_else(|| Some(directory("HOME")?.join(".cache")));
+    let tools = directory("BYWAY_TOOLS").or_else(|| Some(cache?.join("byway")));
+    let path = env::var_os("PATH").unwrap_or_default();
+    tools
+        .map(|tools| tools.join("bpf-linker/bin"))
+        .into_iter()
+        .chain(env::split_paths(&path))
+        .map(|directory| directory.join("bpf-linker"))
+        .find(|linker| linker.is_file())
+}
+
+fn has_rust_src() -> bool {
+    let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+    Command::new(rustc)
+        .args(["--print", "sysroot"])
+        .output()
+        .is_ok_and(|output| {
+            let sysroot = String::from_utf8_lossy(&output.stdout);
+            Path::new(sysroot.trim())
+                .join("lib/rustlib/src/rust/library/core")
+                .exists()
+        })
+}

@@ -1,0 +1,66 @@
+//! What the doctor asks of the kernel. None of it leaves anything behind.
+
+use anyhow::Result;
+use aya::EbpfLoader;
+use bytemuck::Zeroable;
+use byway_ebpf::{flow::slots_for, settings::Settings};
+use serde::Serialize;
+
+use crate::{
+    OBJECT, Pins, Programs,
+    hooks::is_gone,
+    net::{ClassicTc, HookPoint},
+    tcx,
+    typed::Plain,
+};
+
+/// Something that runs on a hook.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Occupant {
+    Ours,
+    /// Another tcx program. Its name can be read only with `CAP_SYS_ADMIN`.
+    Program {
+        id: u32,
+    },
+    /// Another classic filter.
+    Filter {
+        priority: u16,
+    },
+}
+
+/// Loads the hooks' programs with maps of their own, and neither pins nor attaches them.
+pub fn try_loading() -> Result<()> {
+    let slots = slots_for(1024);
+    let settings = Plain(Settings {
+        slots,
+        ..Settings::zeroed()
+    });
+    let ebpf = EbpfLoader::new()
+        .btf(None)
+        .override_global("SETTINGS", &settings, true)
+        .override_global(aya_log::LEVEL, &0_u8, true)
+        .map_max_entries("FLOWS", slots)
+        .load(OBJECT)?;
+    Programs::load(ebpf).map(drop)
+}
+
+/// In the order in which they run. `None` if the interface has gone.
+pub async fn occupants(
+    pins: &Pins,
+    classic: &ClassicTc<'_>,
+    point: HookPoint,
+) -> Result<Option<Vec<Occupant>>> {
+    let mut occupants = match tcx::is_supported().then(|| tcx::occupants(pins, point)) {
+        Some(Err(error)) if is_gone(&error) => return Ok(None),
+        listed => listed.transpose()?.unwrap_or_default(),
+    };
+    let filters = classic.filters(point).await?;
+    occupants.extend(filters.iter().map(|filter| match filter.is_ours {
+        true => Occupant::Ours,
+        false => Occupant::Filter {
+            priority: filter.priority,
+        },
+    }));
+    Ok(Some(occupants))
+}

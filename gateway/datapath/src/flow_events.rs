@@ -1,0 +1,39 @@
+//! Reading the kernel's flow events, and asking it to write more.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, MapData};
+use byway_core::flow_events::Stretch;
+use byway_ebpf::flow_events::{Event, Ring, WATCHED_UNTIL};
+
+use crate::{Pins, typed::Plain};
+
+pub struct FlowEvents {
+    state: Array<MapData, u64>,
+    events: Array<MapData, Plain<Event>>,
+}
+
+impl FlowEvents {
+    pub(super) fn open(pins: &Pins) -> Result<Self> {
+        let advice = "the datapath keeps no journal; upgrade the agent";
+        Ok(Self {
+            state: pins.open("JOURNAL_STATE").context(advice)?.try_into()?,
+            events: pins.open("JOURNAL")?.try_into()?,
+        })
+    }
+
+    /// A deadline rather than a switch, since a watcher may be killed.
+    pub fn watch_until(&mut self, deadline: Duration) -> Result<()> {
+        Ok((self.state).set(WATCHED_UNTIL, deadline.as_nanos() as u64, 0)?)
+    }
+
+    /// The number that the ring's next event will have.
+    pub fn end(&self, ring: Ring) -> Result<u64> {
+        Ok(self.state.get(&ring.counter, 0)?)
+    }
+
+    pub fn read(&self, ring: Ring, from: u64, end: u64) -> Result<Stretch> {
+        Stretch::read(ring, from, end, |place| Ok(self.events.get(&place, 0)?.0))
+    }
+}

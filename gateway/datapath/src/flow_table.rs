@@ -1,0 +1,256 @@
+//! The pinned flow table: its format, its flows, and commands to it.
+
+use std::{fs, mem::replace, net::SocketAddr, os::fd::AsFd, time::Duration};
+
+use anyhow::{Result, bail, ensure};
+use aya::{
+    maps::{Array, HashMap, MapData},
+    programs::{SchedClassifier, TestRun, TestRunOptions},
+};
+use byway_ebpf::{
+    address::{Address, Tuple, family, protocol},
+    control::{Command, operation},
+    flow::{self, Flow, side, slot},
+};
+
+use crate::{pins::Pins, sys, typed::Plain};
+
+/// Few enough that one run of the control program holds its CPU for well under a millisecond.
+const SLOTS_PER_SWEEP: usize = 8192;
+const IDLE_CALLS_PER_SWEEP: u64 = 4;
+
+pub struct FlowTable {
+    header: Array<MapData, Plain<flow::FlowTable>>,
+    flows: Array<MapData, Plain<Flow>>,
+    raw_flows: MapData,
+    index: MapData,
+    slots: HashMap<MapData, Plain<Tuple>, u32>,
+    taken_at_last_sweep: u64,
+    /// How many calls of `sweep` in a row have found that same number of flows.
+    idle_calls: u64,
+}
+
+impl FlowTable {
+    /// The size of the table that an earlier agent left, if one did.
+    pub fn stored_size(pins: &Pins) -> Result<Option<u32>> {
+        let format = if pins.path("FLOW_TABLE").exists() {
+            stored_format(pins)?
+        } else {
+            0
+        };
+        if format == 0 {
+            // No hook is attached before the format is written, so these maps were never used.
+            super::pins::entries(&pins.stored())?
+                .iter()
+                .try_for_each(fs::remove_file)?;
+            return Ok(None);
+        }
+        Ok(Some(Self::open(pins)?.header()?.max_flows))
+    }
+
+    /// Marks maps that the loader has just made as in use.
+    pub fn initialise(pins: &Pins, max_flows: u32) -> Result<()> {
+        let mut header: Array<_, Plain<flow::FlowTable>> = pins.open("FLOW_TABLE")?.try_into()?;
+        Ok(header.set(
+            0,
+            Plain(flow::FlowTable {
+                format: flow::FORMAT,
+                max_flows,
+                taken: 0,
+            }),
+            0,
+        )?)
+    }
+
+    pub fn open(pins: &Pins) -> Result<Self> {
+        let format = stored_format(pins)?;
+        if format != flow::FORMAT {
+            bail!(
+                "the flows in {} have format {format}, and this byway reads format {}: run the version that wrote them, or `byway cleanup`, which ends them",
+                pins.root().display(),
+                flow::FORMAT
+            );
+        }
+        Ok(Self {
+            header: pins.open("FLOW_TABLE")?.try_into()?,
+            raw_flows: open_sized::<u32, Flow>(pins, "FLOWS")?,
+            index: open_sized::<Tuple, u32>(pins, "FLOW_INDEX")?,
+            flows: pins.open("FLOWS")?.try_into()?,
+            slots: pins.open("FLOW_INDEX")?.try_into()?,
+            taken_at_last_sweep: 0,
+            idle_calls: 0,
+        })
+    }
+
+    pub fn header(&self) -> Result<flow::FlowTable> {
+        Ok(self.header.get(&0, 0)?.0)
+    }
+
+    /// The TCP flow that arrives at `local` from `peer`.
+    pub fn arriving(&self, peer: SocketAddr, local: SocketAddr) -> Option<Flow> {
+        let (source, destination) = (local.ip().to_canonical(), peer.ip().to_canonical());
+        let reply = Tuple {
+            source: source.into(),
+            destination: destination.into(),
+            source_port: local.port(),
+            destination_port: peer.port(),
+            protocol: protocol::TCP,
+            family: family::of(source),
+            side: side::REPLY,
+            reserved: 0,
+        };
+        let flow = self
+            .flows
+            .get(&self.slots.get(&Plain(reply), 0).ok()?, 0)
+            .ok()?
+            .0;
+        // The slot may have changed hands between the two reads.
+        let sender = flow.translated.sender();
+        (flow.state == slot::LIVE && sender == SocketAddr::new(destination, peer.port()))
+            .then_some(flow)
+    }
+
+    /// Visits each flow that holds a slot, also those that have expired.
+    pub fn for_each(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<()> {
+        let mut visit_live = |slot: &u32, flow: &Flow| {
+            if flow.state == slot::LIVE {
+                visit(*slot, flow);
+            }
+        };
+        let Some(slots) = self.slots_if_few()? else {
+            // SAFETY: `open` has checked the sizes of the key and the value.
+            return Ok(unsafe { sys::for_each_entry(self.raw_flows.fd().as_fd(), visit_live) }?);
+        };
+        for slot in slots {
+            visit_live(&slot, &self.flows.get(&slot, 0)?.0);
+        }
+        Ok(())
+    }
+
+    /// The slots in use, if finding them by the index is cheaper than reading all.
+    fn slots_if_few(&self) -> Result<Option<Vec<u32>>> {
+        let (taken, mut slots) = (self.header()?.taken, Vec::new());
+        if taken > u64::from(self.flows.len() / 8) {
+            return Ok(None);
+        }
+        let note =
+            |key: &Tuple, slot: &u32| slots.extend((key.side == side::REPLY).then_some(*slot));
+        if taken > 0 {
+            // SAFETY: `open` has checked the sizes of the key and the value.
+            unsafe { sys::for_each_entry(self.index.fd().as_fd(), note) }?;
+        }
+        Ok(Some(slots))
+    }
+
+    /// Frees expired flows. While the number of flows stands still, most calls do nothing.
+    pub fn sweep(&mut self, control: &Control) -> Result<()> {
+        let taken = self.header()?.taken;
+        let is_idle = taken == replace(&mut self.taken_at_last_sweep, taken);
+        self.idle_calls = if is_idle { self.idle_calls + 1 } else { 0 };
+        let is_due = self.idle_calls <= 1 || self.idle_calls.is_multiple_of(IDLE_CALLS_PER_SWEEP);
+        if taken == 0 || !is_due {
+            return Ok(());
+        }
+        (0..self.flows.len())
+            .step_by(SLOTS_PER_SWEEP)
+            .try_for_each(|slot| {
+                let command = Command {
+                    operation: operation::SWEEP,
+                    slot,
+                    count: SLOTS_PER_SWEEP as u64,
+                    ..Command::default()
+                };
+                control.run(command, family::V4)
+            })
+    }
+}
+
+pub fn has_expired(flow: &Flow, now: Duration) -> bool {
+    u128::from(flow.expires) <= now.as_nanos()
+}
+
+pub(super) fn open_sized<K, V>(pins: &Pins, name: &str) -> Result<MapData> {
+    let map = MapData::from_pin(pins.path(name))?;
+    let info = map.info()?;
+    ensure!(
+        (info.key_size() as usize, info.value_size() as usize) == (size_of::<K>(), size_of::<V>()),
+        "the flows in {} have a format that this byway does not know: run the version that wrote them, or `byway cleanup`, which ends them",
+        pins.root().display()
+    );
+    Ok(map)
+}
+
+fn stored_format(pins: &Pins) -> Result<u32> {
+    open_sized::<u32, flow::FlowTable>(pins, "FLOW_TABLE")?;
+    let header: Array<_, Plain<flow::FlowTable>> = pins.open("FLOW_TABLE")?.try_into()?;
+    Ok(header.get(&0, 0)?.0.format)
+}
+
+/// The program that changes the flow table.
+pub struct Control(pub(super) SchedClassifier);
+
+impl Control {
+    pub fn from_pin(pins: &Pins) -> Result<Self> {
+        Ok(Self(SchedClassifier::from_pin(
+            pins.path(super::pins::CONTROL_PROGRAM),
+        )?))
+    }
+
+    pub fn end(&self, slot: u32, flow: &Flow) -> Result<()> {
+        self.run(
+            Command {
+                operation: operation::END,
+                slot,
+                opened: flow.opened,
+                ..Command::default()
+            },
+            flow.original.family,
+        )
+    }
+
+    pub fn repoint(&self, slot: u32, flow: &Flow, next_hop: Address) -> Result<()> {
+        let command = Command {
+            operation: operation::REPOINT,
+            slot,
+            opened: flow.opened,
+            next_hop,
+            count: 0,
+        };
+        self.run(command, flow.original.family)
+    }
+
+    /// Hands an Ethernet frame to the pod behind an interface, or makes it arrive there.
+    pub fn deliver(&self, frame: &[u8], ifindex: u32, is_inbound: bool) -> Result<()> {
+        let operation = if is_inbound {
+            operation::RECEIVE
+        } else {
+            operation::SEND
+        };
+        self.run_on(
+            frame,
+            Command {
+                operation,
+                slot: ifindex,
+                ..Command::default()
+            },
+        )
+    }
+
+    /// On an empty packet, which the program may make into a reset.
+    fn run(&self, command: Command, family: u8) -> Result<()> {
+        let ethertype: u16 = if family == family::V4 { 0x0800 } else { 0x86dd };
+        let mut frame = [0u8; 64];
+        frame[12..14].copy_from_slice(&ethertype.to_be_bytes());
+        self.run_on(&frame, command)
+    }
+
+    /// The program's own result is of no use: it fails when the flow or its pod has already gone.
+    fn run_on(&self, frame: &[u8], command: Command) -> Result<()> {
+        let packet = [frame, bytemuck::bytes_of(&command)].concat();
+        self.0.test_run(TestRunOptions {
+            data_in: Some(&packet),
+            ..TestRunOptions::new()
+        })?;
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! Keeping our programs first on the interfaces that need them, by tcx or by classic tc.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd,
+};
+
+use anyhow::{Result, ensure};
+use byway_core::endpoints::{
+    devices::{Attach, Role},
+    network::{LinkKind, Network},
+};
+use byway_io::state::StateDir;
+
+use crate::{
+    Pins,
+    net::{ClassicTc, Direction, HookPoint, Netlink, Position},
+    programs::{FROM_NET, FROM_POD, NETKIT_IN, Programs, TO_NET, TO_POD},
+    tcx,
+    tcx::Point,
+};
+
+/// The first tick may come at once, so two make at least a second.
+const CNI_TICKS: u8 = 2;
+
+pub struct Hooks {
+    pins: Pins,
+    pub attach: Attach,
+    /// The interfaces that have both of their hooks.
+    pub complete: BTreeSet<u32>,
+    /// By interface, why a hook is missing.
+    pub failures: BTreeMap<u32, String>,
+    /// The interfaces on which another classic filter holds the first place.
+    pub outranked: BTreeSet<u32>,
+    /// The pods that do without their egress hook.
+    pub ingress_only: BTreeSet<u32>,
+    /// What the last pass found or put there, if it used tcx.
+    by_tcx: Vec<(Point, &'static str)>,
+    /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
+    hooked: Option<BTreeSet<u32>>,
+    /// In ticks, up to [`CNI_TICKS`].
+    pod_ages: BTreeMap<u32, u8>,
+}
+
+impl Hooks {
+    pub fn new(pins: &Pins, wanted: Attach) -> Result<Self> {
+        let has_tcx = tcx::is_supported();
+        ensure!(
+            has_tcx || wanted != Attach::Tcx,
+            "this kernel has no tcx, which came with Linux 6.6: leave out --attach"
+        );
+        let attach = if has_tcx && wanted != Attach::Tc {
+            Attach::Tcx
+        } else {
+            Attach::Tc
+        };
+        let (complete, failures, outranked) = Default::default();
+        Ok(Self {
+            pins: pins.clone(),
+            attach,
+            complete,
+            failures,
+            outranked,
+            ingress_only: BTreeSet::new(),
+            by_tcx: Vec::new(),
+            hooked: None,
+            pod_ages: BTreeMap::new(),
+        })
+    }
+
+    /// Returns whether the hooks need a look: the kernel announces changes to classic filters, but not to tcx programs.
+    pub fn tick(&mut self, programs: &Programs) -> bool {
+        let has_young_pods = self.pod_ages.values().any(|ticks| *ticks < CNI_TICKS);
+        self.pod_ages
+            .values_mut()
+            .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
+        let is_in_place = |&(point, name): &(Point, &str)| tcx::is_first(programs, point, name);
+        !self.failures.is_empty() || has_young_pods || !self.by_tcx.iter().all(is_in_place)
+    }
+
+    /// The CNI's bandwidth plugin fails if our qdisc is there before its own. So with classic tc a
+    /// new pod waits until the runtime `has_recorded` it, or for a second; the uplink hook covers it meanwhile.
+    pub fn without_unfinished_pods(
+        &mut self,
+        roles: &BTreeMap<u32, Role>,
+        has_recorded: impl Fn(u32) -> bool,
+    ) -> BTreeMap<u32, Role> {
+        let mut roles = roles.clone();
+        if self.attach == Attach::Tc {
+            self.pod_ages
+                .retain(|ifindex, _| roles.contains_key(ifindex));
+            let first_age = if self.hooked.is_none() { CNI_TICKS } else { 0 };
+            roles.retain(|ifindex, role| {
+                *role != Role::Pod
+                    || *self.pod_ages.entry(*ifindex).or_insert(first_age) >= CNI_TICKS
+                    || has_recorded(*ifindex)
+            });
+        }
+        roles
+    }
+
+    pub async fn ensure(
+        &mut self,
+        programs: &mut Programs,
+        roles: &BTreeMap<u32, Role>,
+        network: &Network,
+        netlink: &Netlink,
+        state: &StateDir,
+    ) -> Result<()> {
+        let mut classic = match self.attach {
+            Attach::Tc => Some(ClassicTc::read(netlink, state).await?),
+            _ => None,
+        };
+        (self.failures, self.outranked, self.ingress_only) = Default::default();
+        let is_netkit = |ifindex: u32| {
+            let link = network.links.get(&ifindex);
+            self.attach == Attach::Tcx && link.is_some_and(|link| link.kind == LinkKind::Netkit)
+        };
+        let (wanted, mut gone) = (wanted_hooks(roles, is_netkit), Vec::new());
+        for &(point, name) in &wanted {
+            let outcome = match (&mut classic, point) {
+                (Some(classic), Point::Tc(point)) => {
+                    ensure_classic(classic, programs, point, name).await
+                }
+                _ => tcx::ensure(&self.pins, programs, point, name).map(|()| Position::First),
+            };
+            match outcome {
+                Ok(Position::First) => {}
+                Ok(Position::Later) => drop(self.outranked.insert(point.ifindex())),
+                Ok(Position::Omitted) => drop(self.ingress_only.insert(point.ifindex())),
+                Err(error) if is_gone(&error) => gone.push(point.ifindex()),
+                Err(error) => drop(self.failures.insert(point.ifindex(), format!("{error:#}"))),
+            }
+        }
+        self.complete = roles
+            .keys()
+            .filter(|ifindex| !self.failures.contains_key(ifindex) && !gone.contains(*ifindex))
+            .copied()
+            .collect();
+        if classic.is_none() {
+            self.by_tcx = wanted;
+        }
+
+        let hooked: BTreeSet<u32> = roles.keys().copied().collect();
+        if self.hooked.as_ref() == Some(&hooked) {
+            return Ok(());
+        }
+        tcx::remove_except(&self.pins, self.by_tcx.iter().map(|(point, _)| *point))?;
+        let may_have_filters = |ifindex: &u32| match &self.hooked {
+            None => classic.is_none() || !hooked.contains(ifindex),
+            Some(before) => {
+                classic.is_some() && before.contains(ifindex) && !hooked.contains(ifindex)
+            }
+        };
+        let stale: Vec<u32> = network
+            .links
+            .keys()
+            .copied()
+            .filter(may_have_filters)
+            .collect();
+        if !stale.is_empty() {
+            ClassicTc::read(netlink, state)
+                .await?
+                .remove(&stale)
+                .await?;
+        }
+        self.hooked = Some(hooked);
+        Ok(())
+    }
+}
+
+/// A short-lived pod's interface may go between listing it and hooking it.
+pub(super) fn is_gone(error: &anyhow::Error) -> bool {
+    error
+        .root_cause()
+        .downcast_ref::<std::io::Error>()
+        .and_then(std::io::Error::raw_os_error)
+        == Some(libc::ENODEV)
+}
+
+/// Replies must have a way back before anything is forwarded, and tickets a reader before any is issued.
+fn wanted_hooks(
+    roles: &BTreeMap<u32, Role>,
+    is_netkit: impl Fn(u32) -> bool,
+) -> Vec<(Point, &'static str)> {
+    let mut hooks = Vec::new();
+    for (for_pods, direction, name) in [
+        (false, Direction::Ingress, FROM_NET),
+        (false, Direction::Egress, TO_NET),
+        (true, Direction::Egress, TO_POD),
+        (true, Direction::Ingress, FROM_POD),
+    ] {
+        let interfaces = roles
+            .iter()
+            .filter(|(_, role)| (**role == Role::Pod) == for_pods);
+        for (&ifindex, _) in interfaces {
+            let point = Point::Tc(HookPoint { ifindex, direction });
+            if name == FROM_POD && is_netkit(ifindex) {
+                hooks.extend([(point, NETKIT_IN), (Point::NetkitPeer(ifindex), name)]);
+            } else {
+                hooks.push((point, name));
+            }
+        }
+    }
+    hooks
+}
+
+async fn ensure_classic(
+    classic: &mut ClassicTc<'_>,
+    programs: &mut Programs,
+    point: HookPoint,
+    name: &'static str,
+) -> Result<Position> {
+    let program = programs.other_than(name, &[])?;
+    classic
+        .ensure(point, program.fd.as_fd(), program.id, name)
+        .await
+}
+
+pub async fn remove_hooks(
+    pins: &Pins,
+    network: &Network,
+    netlink: &Netlink,
+    state: &StateDir,
+) -> Result<()> {
+    tcx::remove_except(pins, std::iter::empty())?;
+    let everywhere: Vec<u32> = network.links.keys().copied().collect();
+    ClassicTc::read(netlink, state)
+        .await?
+        .remove(&everywhere)
+        .await
+}

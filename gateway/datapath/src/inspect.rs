@@ -1,0 +1,111 @@
+//! Reading the pinned maps, with or without an agent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use aya::maps::{Array, PerCpuArray};
+use byway_ebpf::{
+    address::Tuple,
+    dns::{Answer, AnswerKey},
+    reason::Reason,
+    routing::{
+        Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
+    },
+};
+use ipnet::IpNet;
+
+use crate::{
+    FlowTable, Pins,
+    flow_events::FlowEvents,
+    typed::{Hash, Trie},
+};
+
+pub struct Inspector<'a>(pub(super) &'a Pins);
+
+impl<'a> Inspector<'a> {
+    pub fn open(pins: &'a Pins) -> Result<Self> {
+        ensure!(
+            pins.are_in_use()?,
+            "nothing is pinned in {}: start `byway agent`, or give the --pin-dir that it uses",
+            pins.root().display()
+        );
+        Ok(Self(pins))
+    }
+
+    pub fn flows(&self) -> Result<FlowTable> {
+        FlowTable::open(self.0)
+    }
+
+    /// How many flows count against a sender's share. An older agent keeps no count.
+    pub fn flow_count(&self, holder: u32) -> Result<u64> {
+        if !self.0.path("HOLDINGS").exists() {
+            return Ok(0);
+        }
+        let flow_counts: Array<_, u64> = self.0.open("HOLDINGS")?.try_into()?;
+        Ok(flow_counts.get(&holder, 0)?)
+    }
+
+    pub fn flow_events(&self) -> Result<FlowEvents> {
+        FlowEvents::open(self.0)
+    }
+
+    pub fn sources(&self) -> Result<Vec<(Prefix, Source)>> {
+        Hash::new(self.0.open("SOURCES")?)?.entries()
+    }
+
+    pub fn exits(&self) -> Result<Vec<(ExitKey, Exit)>> {
+        Hash::new(self.0.open("EXITS")?)?.entries()
+    }
+
+    pub fn is_bypassed(&self) -> Result<bool> {
+        let node: Option<Node> = Hash::new(self.0.open("NODE")?)?.get(0u32)?;
+        Ok(node.is_some_and(|node| node.is_bypassed != 0))
+    }
+
+    pub fn observations(&self) -> Result<Vec<(Tuple, Observation)>> {
+        Hash::new(self.0.open("OBSERVED")?)?.entries()
+    }
+
+    pub fn answers(&self) -> Result<Vec<(AnswerKey, Answer)>> {
+        Hash::new(self.0.open("ANSWERS")?)?.entries()
+    }
+
+    pub fn route_counters(&self) -> Result<Vec<(u64, RouteCounters)>> {
+        Hash::new(self.0.open("ROUTE_COUNTERS")?)?.entries()
+    }
+
+    /// For each route, the prefixes at which it wins for some sender and port.
+    pub fn destinations(&self) -> Result<BTreeMap<u64, BTreeSet<IpNet>>> {
+        let mut routes_by_group: BTreeMap<u32, BTreeSet<u64>> = BTreeMap::new();
+        for (key, rule) in Trie::<RuleKey, 12, Rule>::new(self.0.open("RULES")?)?.entries()? {
+            routes_by_group
+                .entry(key.group)
+                .or_default()
+                .extend([rule.route, rule.observer]);
+        }
+        let mut destinations: BTreeMap<u64, BTreeSet<IpNet>> = BTreeMap::new();
+        for (prefix, destination) in
+            Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?.entries()?
+        {
+            for route in routes_by_group
+                .get(&destination.group)
+                .into_iter()
+                .flatten()
+            {
+                destinations
+                    .entry(*route)
+                    .or_default()
+                    .insert(IpNet::new(prefix.ip(), prefix.prefix_len())?);
+            }
+        }
+        Ok(destinations)
+    }
+
+    pub fn drops(&self) -> Result<Vec<(Reason, u64)>> {
+        let drops: PerCpuArray<_, u64> = self.0.open("DROPS")?.try_into()?;
+        Reason::ALL
+            .iter()
+            .map(|reason| Ok((*reason, drops.get(&(*reason as u32), 0)?.iter().sum())))
+            .collect()
+    }
+}

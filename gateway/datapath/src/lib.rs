@@ -1,0 +1,331 @@
+//! The eBPF programs and their maps. This is the only module that uses aya.
+
+mod cilium;
+mod debug_log;
+mod examine;
+mod flow_events;
+mod flow_table;
+mod hooks;
+mod inspect;
+mod lookup;
+mod misses;
+pub mod net;
+mod pins;
+mod prefilter;
+mod programs;
+mod syn_records;
+mod sys;
+mod tcx;
+mod typed;
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fs,
+    ops::RangeInclusive,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, Map, MapData},
+};
+use byway_core::policy::tables::Write;
+use byway_ebpf::{
+    address::Address,
+    dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
+    flow::slots_for,
+    routing::{
+        Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink,
+        socket_use,
+    },
+    settings::{ALL_PORTS, FIRST_PORT, Settings},
+};
+
+pub use self::{
+    cilium::security_identities,
+    examine::{Occupant, occupants, try_loading},
+    flow_table::{Control, FlowTable, has_expired},
+    hooks::{Hooks, remove_hooks},
+    inspect::Inspector,
+    misses::Misses,
+    pins::{Pins, is_on_bpffs},
+    programs::Programs,
+    syn_records::SynRecords,
+    tcx::is_supported as has_tcx,
+};
+use self::{
+    misses::LivenessSocket,
+    pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
+    prefilter::PrefilterBitmap,
+    typed::{Hash, Plain, Trie},
+};
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/byway-programs"));
+/// With fewer ports than this outside the node's ephemeral range, flows share that range.
+const FEWEST_PORTS: u32 = 8192;
+
+pub struct Options {
+    pub max_flows: u32,
+    pub tcp_idle_seconds: u32,
+    pub udp_idle_seconds: u32,
+    pub debug: bool,
+    pub door_port: Option<u16>,
+}
+
+/// Newly loaded programs with empty tables of their own, and the node's one flow table.
+pub struct Datapath {
+    pub programs: Programs,
+    pub flows: FlowTable,
+    pub control: Control,
+    pub own_sockets: OwnSockets,
+    pub misses: Misses,
+    pub syn_records: SynRecords,
+    /// Where steered DNS over TCP goes.
+    pub agent_port: u16,
+    _liveness_socket: LivenessSocket,
+    heartbeat: Array<MapData, u64>,
+    tcp_invitations: Hash<Prefix, TcpInvitation>,
+    /// It differs from the option if an earlier agent made the table.
+    pub max_flows: u32,
+    pub pins: Pins,
+    tables: Tables,
+    counters: Hash<u64, RouteCounters>,
+    /// The keys of `counters`, once they are known.
+    counted: Option<BTreeSet<u64>>,
+    /// Writes that failed or came after one that did. Their order matters, so none is skipped.
+    backlog: VecDeque<Write>,
+}
+
+struct Tables {
+    prefilter: PrefilterBitmap,
+    destinations: Trie<Prefix, 20, Destination>,
+    rules: Trie<RuleKey, 12, Rule>,
+    next_hops: Trie<Prefix, 20, Address>,
+    patterns: Trie<NameKey, 256, Pattern>,
+    answers: Hash<AnswerKey, Answer>,
+    sources: Hash<Prefix, Source>,
+    exits: Hash<ExitKey, Exit>,
+    uplinks: Hash<u32, Uplink>,
+    node: Hash<u32, Node>,
+    masquerade_addresses: Hash<Prefix, Address>,
+}
+
+impl Datapath {
+    /// Attaches nothing, so a failure leaves an earlier agent's datapath running.
+    pub fn load(pins: &Pins, options: &Options) -> Result<Self> {
+        pins.prepare()?;
+        let stored_size = FlowTable::stored_size(pins)?;
+        let max_flows = stored_size.unwrap_or(options.max_flows);
+        let (skipped, liveness_socket) = (skipped_ports(), LivenessSocket::light()?);
+        let settings = Plain(Settings {
+            secret: rand::random(),
+            tcp_idle_seconds: options.tcp_idle_seconds,
+            udp_idle_seconds: options.udp_idle_seconds,
+            slots: slots_for(max_flows),
+            skipped_ports_first: *skipped.start(),
+            skipped_ports_len: skipped.len() as u16,
+            agent_port: liveness_socket.port()?,
+            door_port: options.door_port.unwrap_or_default(),
+            padding: [0; 2],
+        });
+        let log_level: u8 = if options.debug { u8::MAX } else { 0 };
+
+        let mut loader = EbpfLoader::new();
+        // The programs read no kernel structure, and parsing the kernel's BTF costs megabytes.
+        loader.btf(None);
+        loader
+            .override_global("SETTINGS", &settings, true)
+            .override_global(aya_log::LEVEL, &log_level, true);
+        loader
+            .map_max_entries("FLOWS", slots_for(max_flows))
+            .map_max_entries("FLOW_INDEX", 2 * max_flows + 64);
+        if options.door_port.is_none() {
+            loader.map_max_entries("SYN_RECORDS", 1);
+        }
+        for name in STORED_MAPS.into_iter().chain(KEPT_MAPS) {
+            loader.map_pin_path(name, pins.path(name));
+        }
+        let mut ebpf = loader.load(OBJECT).context(
+            "cannot make the eBPF maps; the agent needs CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON",
+        )?;
+        if stored_size.is_none() {
+            FlowTable::initialise(pins, max_flows)?;
+        }
+        if options.debug {
+            debug_log::forward(&mut ebpf)?;
+        }
+        let tables = Tables {
+            prefilter: PrefilterBitmap::new(duplicate(&ebpf, ".data.prefilter")?)?,
+            destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
+            rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
+            next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
+            patterns: Trie::new(duplicate(&ebpf, "PATTERNS")?)?,
+            answers: Hash::new(duplicate(&ebpf, "ANSWERS")?)?,
+            sources: Hash::new(duplicate(&ebpf, "SOURCES")?)?,
+            exits: Hash::new(duplicate(&ebpf, "EXITS")?)?,
+            uplinks: Hash::new(duplicate(&ebpf, "UPLINKS")?)?,
+            node: Hash::new(duplicate(&ebpf, "NODE")?)?,
+            masquerade_addresses: Hash::new(duplicate(&ebpf, "MASQUERADE_ADDRESSES")?)?,
+        };
+        let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
+        let syn_records = SynRecords::new(duplicate(&ebpf, "SYN_RECORDS")?)?;
+        let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
+        let heartbeat = duplicate(&ebpf, "HEARTBEAT")?.try_into()?;
+        let mut programs = Programs::load(ebpf)?;
+        Ok(Self {
+            control: programs.control(&pins.path("staged-control"))?,
+            programs,
+            flows: FlowTable::open(pins)?,
+            own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
+            misses,
+            syn_records,
+            agent_port: liveness_socket.port()?,
+            _liveness_socket: liveness_socket,
+            heartbeat,
+            tcp_invitations,
+            max_flows,
+            pins: pins.clone(),
+            tables,
+            counters: Hash::new(pins.open("ROUTE_COUNTERS")?)?,
+            counted: None,
+            backlog: VecDeque::new(),
+        })
+    }
+
+    pub fn write(&mut self, writes: Vec<Write>) -> Result<()> {
+        self.backlog.extend(writes);
+        self.tables.prefilter.prepare_for(&self.backlog)?;
+        while let Some(write) = self.backlog.front() {
+            let tables = &mut self.tables;
+            match *write {
+                Write::Rule(key, value) => tables.rules.write(key, value),
+                Write::Destination(key, value) => tables.destinations.write(key, value),
+                Write::Pattern(ref key, value) => tables.patterns.write(**key, value),
+                Write::Answer(ref key, ref value) => {
+                    tables.answers.write(**key, value.as_deref().copied())
+                }
+                Write::Source(key, value) => tables.sources.write(key, value),
+                Write::Exit(key, value) => tables.exits.write(key, value),
+                Write::NextHop(key, value) => tables.next_hops.write(key, value),
+                Write::Uplink(key, value) => tables.uplinks.write(key, value),
+                Write::Node(ref value) => tables.node.write(0, Some(**value)),
+                Write::MasqueradeAddress(key, value) => {
+                    tables.masquerade_addresses.write(key, value)
+                }
+            }
+            .context("cannot write to the kernel's tables")?;
+            self.backlog.pop_front();
+        }
+        self.backlog.shrink_to_fit();
+        Ok(())
+    }
+
+    /// Tells the programs that queries handed to the agent will be seen to.
+    pub fn beat(&mut self, now: Duration) -> Result<()> {
+        Ok(self.heartbeat.set(0, now.as_nanos() as u64, 0)?)
+    }
+
+    pub fn invite_tcp(&mut self, pod: Prefix, invitation: TcpInvitation) -> Result<()> {
+        self.tcp_invitations.write(pod, Some(invitation))
+    }
+
+    /// Keeps counters for just these routes.
+    pub fn count_routes(&mut self, routes: &BTreeSet<u64>) -> Result<()> {
+        // Taken, so that after a failed write the kernel is asked again.
+        let counted = match self.counted.take() {
+            Some(counted) => counted,
+            None => self
+                .counters
+                .entries()?
+                .into_iter()
+                .map(|it| it.0)
+                .collect(),
+        };
+        for route in counted.difference(routes) {
+            self.counters.write(*route, None)?;
+        }
+        for route in routes.difference(&counted) {
+            self.counters
+                .write(*route, Some(RouteCounters::default()))?;
+        }
+        self.counted = Some(routes.clone());
+        Ok(())
+    }
+
+    /// Call it just before these programs take the place of others.
+    pub fn take_over_flows(&mut self) -> Result<()> {
+        self.tables.prefilter.take_in_flows(&self.pins)
+    }
+
+    /// Makes these tables the ones that the CLI reads.
+    pub fn publish(&mut self) -> Result<()> {
+        // The old programs made flows for as long as they had a hook.
+        self.take_over_flows()?;
+        for name in DERIVED_MAPS {
+            let map = self.programs.map(name)?;
+            Pins::replace(&self.pins.path(name), |path| map.pin(path))?;
+        }
+        Pins::replace(&self.pins.path(CONTROL_PROGRAM), |path| {
+            self.control.0.pin(path)
+        })?;
+        self.pins.remove_other_layouts()
+    }
+}
+
+/// A second handle on a map, which the loader goes on holding for later loads of a program.
+fn duplicate(ebpf: &Ebpf, name: &str) -> Result<Map> {
+    let Some(
+        Map::Array(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data)
+        | Map::LpmTrie(data)
+        | Map::RingBuf(data),
+    ) = ebpf.map(name)
+    else {
+        anyhow::bail!("the programs have no table {name}");
+    };
+    Ok(Map::from_map_data(MapData::from_fd(
+        data.fd().as_fd().try_clone_to_owned()?,
+    )?)?)
+}
+
+/// The node's ephemeral ports, which flows stay off while enough others remain.
+fn skipped_ports() -> RangeInclusive<u16> {
+    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let ports: Vec<u16> = text.split_whitespace().flat_map(str::parse).collect();
+    let range = match ports[..] {
+        [first, last] => first.max(FIRST_PORT as u16)..=last,
+        _ => 32768..=60999,
+    };
+    if ALL_PORTS - range.len() as u32 >= FEWEST_PORTS {
+        range
+    } else {
+        RangeInclusive::new(1, 0)
+    }
+}
+
+/// Tells the programs which sockets are the agent's, so that a `from.host` route leaves them alone.
+#[derive(Clone)]
+pub struct OwnSockets(Arc<Mutex<Hash<u64, u8>>>);
+
+impl OwnSockets {
+    pub fn add(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        self.note(socket, socket_use::AGENT)
+    }
+
+    /// For one that follows the node's routing on a pod's behalf.
+    pub fn add_for_pod(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        self.note(socket, socket_use::FOR_POD)
+    }
+
+    fn note(&self, socket: BorrowedFd<'_>, socket_use: u8) -> Result<()> {
+        let cookie = rustix::net::sockopt::socket_cookie(socket)?;
+        self.0
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
+            .write(cookie, Some(socket_use))
+    }
+}

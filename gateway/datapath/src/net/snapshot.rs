@@ -1,0 +1,342 @@
+//! Reading links, addresses and routes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use anyhow::{Context, Result};
+use byway_core::{
+    endpoints::network::{
+        Framing, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer, RouteTarget,
+        is_link_local,
+    },
+    exits::wireguard::is_device_name,
+};
+use ipnet::IpNet;
+use rtnetlink::packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+    link::{
+        InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo,
+        LinkLayerType, LinkMessage, Prop,
+    },
+    route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
+};
+
+use super::{Netlink, fallback, wireguard_links};
+
+const TAILSCALE_TABLE: u32 = 52;
+
+impl Netlink {
+    pub async fn network(&self) -> Result<Network> {
+        let mut network = Network::default();
+        let mut links = LinkMessage::default();
+        links
+            .attributes
+            .push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        for message in self
+            .dump(Message::GetLink(links))
+            .await
+            .context("cannot list the interfaces")?
+        {
+            if let Message::NewLink(message) = message {
+                network.links.insert(message.header.index, link_of(message));
+            }
+        }
+        for (ifindex, address) in self
+            .addresses(AddressMessage::default())
+            .await
+            .context("cannot list the addresses")?
+        {
+            network
+                .links
+                .entry(ifindex)
+                .and_modify(|link| link.addresses.push(address));
+        }
+        if network.links.values().any(|it| is_device_name(&it.name)) {
+            // After the links' own addresses, which a device loses only once it has these.
+            let found = self.tunnel_addresses().await;
+            let mut found = found.context("cannot list the ip rules")?;
+            for link in network.links.values_mut() {
+                link.tunnel_addresses = found.remove(&link.name).unwrap_or_default();
+            }
+        }
+        let own_tables = [
+            fallback::TABLE,
+            fallback::CGNAT_TABLE,
+            wireguard_links::TABLE,
+        ];
+        for message in self
+            .routes()
+            .await?
+            .iter()
+            .filter(|message| !own_tables.contains(&table_of(message)))
+        {
+            if table_of(message) == TAILSCALE_TABLE
+                && message.header.address_family == AddressFamily::Inet
+            {
+                network.tailscale_routes.extend(target_of(message));
+            }
+            network.routes.extend(routes_of(message));
+            let is_dead_end = matches!(
+                message.header.kind,
+                RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit
+            );
+            network
+                .dead_ends
+                .extend(prefix_of(message).filter(|_| is_dead_end && is_main(message)));
+        }
+        network.vxlan_peers = self.vxlan_peers(&network).await?;
+        Ok(network)
+    }
+
+    /// The addresses of a veth's other end. A namespace that is going away has none.
+    pub async fn addresses_of(&self, peer: Peer) -> Vec<IpAddr> {
+        let mut request = AddressMessage::default();
+        request
+            .attributes
+            .push(AddressAttribute::TargetNetNsId(peer.netns));
+        let addresses = self.addresses(request).await.unwrap_or_default();
+        addresses
+            .into_iter()
+            .filter(|(ifindex, _)| *ifindex == peer.index)
+            .map(|(_, address)| address.net.addr())
+            .collect()
+    }
+
+    pub(super) async fn addresses(
+        &self,
+        mut request: AddressMessage,
+    ) -> Result<Vec<(u32, LinkAddress)>> {
+        let mut addresses = Vec::new();
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            request.header.family = family;
+            for message in self.dump(Message::GetAddress(request.clone())).await? {
+                // A kernel with IPv6 turned off answers with every family that it has.
+                if let Message::NewAddress(message) = message
+                    && message.header.family == family
+                {
+                    addresses.extend(
+                        address_of(&message).map(|address| (message.header.index, address)),
+                    );
+                }
+            }
+        }
+        Ok(addresses)
+    }
+
+    pub(super) async fn routes(&self) -> Result<Vec<RouteMessage>> {
+        let messages = self
+            .dump(Message::GetRoute(RouteMessage::default()))
+            .await
+            .context("cannot list the routes")?;
+        let route = |message| {
+            if let Message::NewRoute(route) = message {
+                Some(route)
+            } else {
+                None
+            }
+        };
+        Ok(messages.into_iter().filter_map(route).collect())
+    }
+}
+
+fn link_of(message: LinkMessage) -> Link {
+    use LinkLayerType as Type;
+    let header = message.header;
+    let mut link = Link {
+        index: header.index,
+        is_up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        framing: match header.link_layer_type {
+            Type::Ether | Type::Loopback => Framing::Ethernet,
+            Type::None
+            | Type::Void
+            | Type::Tunnel
+            | Type::Tunnel6
+            | Type::Sit
+            | Type::Ipgre
+            | Type::Ip6gre
+            | Type::Ppp
+            | Type::Rawip => Framing::Layer3,
+            _ => Framing::Unknown,
+        },
+        kind: if header.flags.contains(LinkFlags::Loopback) {
+            LinkKind::Loopback
+        } else {
+            LinkKind::Wire
+        },
+        ..Link::default()
+    };
+    let (mut peer_netns, mut peer_index) = (None, header.index);
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::PropList(properties) => link.alt_names = alt_names_of(properties),
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Controller(index) => link.controller = Some(index),
+            LinkAttribute::Link(index) => peer_index = index,
+            LinkAttribute::LinkNetNsId(netns) => peer_netns = Some(netns),
+            LinkAttribute::LinkInfo(details) => details
+                .into_iter()
+                .for_each(|detail| add_detail(&mut link, detail)),
+            _ => {}
+        }
+    }
+    link.peer = peer_netns
+        .filter(|_| matches!(link.kind, LinkKind::Veth | LinkKind::Netkit))
+        .map(|netns| Peer {
+            netns,
+            index: peer_index,
+        });
+    link
+}
+
+fn alt_names_of(properties: Vec<Prop>) -> Vec<String> {
+    let name = |property| match property {
+        Prop::AltIfName(name) => Some(name),
+        _ => None,
+    };
+    properties.into_iter().filter_map(name).collect()
+}
+
+fn add_detail(link: &mut Link, detail: LinkInfo) {
+    match detail {
+        LinkInfo::Kind(InfoKind::Veth) => link.kind = LinkKind::Veth,
+        LinkInfo::Kind(InfoKind::Bridge) => link.kind = LinkKind::Bridge,
+        LinkInfo::Kind(InfoKind::Ifb) => link.kind = LinkKind::Ifb,
+        LinkInfo::Kind(InfoKind::Bond | InfoKind::Team | InfoKind::Vlan) => {}
+        LinkInfo::Kind(InfoKind::Vrf) => link.kind = LinkKind::Vrf,
+        LinkInfo::Kind(InfoKind::Xfrm) => link.kind = LinkKind::Xfrm,
+        LinkInfo::Kind(InfoKind::Netkit) => link.kind = LinkKind::Netkit,
+        LinkInfo::Kind(InfoKind::Other(kind)) if kind == "openvswitch" => {
+            link.kind = LinkKind::OpenVswitch
+        }
+        LinkInfo::Kind(_) => link.kind = LinkKind::Other,
+        LinkInfo::Data(InfoData::Vxlan(settings)) => {
+            for setting in settings {
+                match setting {
+                    InfoVxlan::Group(remote) => link.remote = Some(remote.into()),
+                    InfoVxlan::Group6(remote) => link.remote = Some(remote.into()),
+                    InfoVxlan::Local(local) => link.local = Some(local.into()),
+                    InfoVxlan::Local6(local) => link.local = Some(local.into()),
+                    _ => {}
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn address_of(message: &AddressMessage) -> Option<LinkAddress> {
+    // On a point-to-point link, `Address` is the far end and `Local` is ours.
+    let find = |is_local: bool| {
+        message
+            .attributes
+            .iter()
+            .find_map(|attribute| match (attribute, is_local) {
+                (AddressAttribute::Local(address), true)
+                | (AddressAttribute::Address(address), false) => Some(*address),
+                _ => None,
+            })
+    };
+    let (header, address) = (&message.header, find(true).or(find(false))?);
+    // For IPv6, the flag `Secondary` means a temporary address.
+    let is_unfit = header
+        .flags
+        .intersects(AddressHeaderFlags::Secondary | AddressHeaderFlags::Dadfailed);
+    let is_usable = !is_unfit
+        && header.scope != AddressScope::Host
+        && (address.is_ipv4() || !is_link_local(address));
+    Some(LinkAddress {
+        net: IpNet::new(address, header.prefix_len).ok()?,
+        is_usable,
+    })
+}
+
+pub(super) fn table_of(message: &RouteMessage) -> u32 {
+    let table = message
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            RouteAttribute::Table(table) => Some(*table),
+            _ => None,
+        });
+    table.unwrap_or(message.header.table.into())
+}
+
+fn is_main(message: &RouteMessage) -> bool {
+    table_of(message) == u32::from(RouteHeader::RT_TABLE_MAIN)
+}
+
+fn prefix_of(message: &RouteMessage) -> Option<IpNet> {
+    let everything: IpAddr = match message.header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
+    };
+    let destination = message
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            RouteAttribute::Destination(address) => ip_of(address),
+            _ => None,
+        });
+    IpNet::new(
+        destination.unwrap_or(everything),
+        message.header.destination_prefix_length,
+    )
+    .ok()
+}
+
+pub(super) fn target_of(message: &RouteMessage) -> Option<(IpNet, RouteTarget)> {
+    let target = match message.header.kind {
+        RouteType::Throw => RouteTarget::Throw,
+        _ => RouteTarget::Device(routes_of(message).first()?.ifindex),
+    };
+    Some((prefix_of(message)?, target))
+}
+
+fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
+    let Some(prefix) = prefix_of(message).filter(|_| message.header.kind == RouteType::Unicast)
+    else {
+        return Vec::new();
+    };
+    let (mut metric, mut hops) = (0, Vec::new());
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Priority(priority) => metric = *priority,
+            RouteAttribute::Oif(ifindex) => hops.push((*ifindex, gateway_of(&message.attributes))),
+            RouteAttribute::MultiPath(paths) => hops.extend(
+                paths
+                    .iter()
+                    .map(|hop| (hop.interface_index, gateway_of(&hop.attributes))),
+            ),
+            _ => {}
+        }
+    }
+    let is_main = is_main(message);
+    hops.into_iter()
+        .map(|(ifindex, gateway)| KernelRoute {
+            prefix,
+            ifindex,
+            gateway,
+            is_main,
+            metric,
+        })
+        .collect()
+}
+
+fn gateway_of(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip_of(address),
+        RouteAttribute::Via(RouteVia::Inet(address)) => Some((*address).into()),
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
+        _ => None,
+    })
+}
+
+fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some((*address).into()),
+        RouteAddress::Inet6(address) => Some((*address).into()),
+        _ => None,
+    }
+}

@@ -1,0 +1,91 @@
+//! The agent's side of [`byway_ebpf::prefilter`].
+
+use std::{ops::Range, os::fd::AsFd};
+
+use anyhow::Result;
+use aya::maps::{Array, Map, MapData};
+use bytemuck::Pod;
+use byway_core::policy::tables::Write;
+use byway_ebpf::{
+    address::Tuple,
+    flow::side,
+    prefilter,
+    routing::{Destination, Uplink},
+};
+
+use crate::{flow_table::open_sized, pins::Pins, sys};
+
+/// Bits are never cleared: a stale one only costs the full path, until the next agent starts.
+pub struct PrefilterBitmap {
+    map: Array<MapData, [u64; prefilter::WORDS]>,
+    words: Box<[u64; prefilter::WORDS]>,
+    needs_writing: bool,
+}
+
+impl PrefilterBitmap {
+    pub fn new(map: Map) -> Result<Self> {
+        Ok(Self {
+            map: map.try_into()?,
+            words: Box::new([0; prefilter::WORDS]),
+            needs_writing: false,
+        })
+    }
+
+    /// Call it before the writes are made.
+    pub fn prepare_for<'a>(&mut self, writes: impl IntoIterator<Item = &'a Write>) -> Result<()> {
+        for write in writes {
+            match write {
+                Write::Destination(prefix, Some(it)) if *it != Destination::default() => {
+                    self.set(prefilter::blocks_of(prefix))
+                }
+                Write::Pattern(name, Some(it)) if it.group != 0 => {
+                    self.set(prefilter::labels_of(name))
+                }
+                Write::Uplink(ifindex, Some(it)) if *it != Uplink::PLAIN => {
+                    let bit = prefilter::device(*ifindex);
+                    self.set(bit..bit + 1)
+                }
+                _ => {}
+            }
+        }
+        self.write()
+    }
+
+    /// An earlier agent's flows may have no route any more, and must not go direct for that.
+    pub fn take_in_flows(&mut self, pins: &Pins) -> Result<()> {
+        // In this order, since a flow moves from the first to the second.
+        self.take_in_keys::<u32>(pins, "FLOW_INDEX")?;
+        self.take_in_keys::<u64>(pins, "ENDED")?;
+        self.write()
+    }
+
+    fn take_in_keys<V: Pod>(&mut self, pins: &Pins, name: &str) -> Result<()> {
+        let map = open_sized::<Tuple, V>(pins, name)?;
+        let take_in = |key: &Tuple, _: &V| {
+            if key.side != side::REPLY {
+                let bit = prefilter::block_of(key.family, key.destination);
+                self.set(bit..bit + 1);
+            }
+        };
+        // SAFETY: `open_sized` has checked the sizes of the key and the value.
+        Ok(unsafe { sys::for_each_entry(map.fd().as_fd(), take_in) }?)
+    }
+
+    /// `bits` are a power of two in number, and start at a multiple of that.
+    fn set(&mut self, bits: Range<u32>) {
+        let mask = u64::MAX >> (64 - bits.len().min(64)) << (bits.start % 64);
+        for word in &mut self.words[bits.start as usize / 64..bits.end.div_ceil(64) as usize] {
+            self.needs_writing |= *word & mask != mask;
+            *word |= mask;
+        }
+    }
+
+    /// The kernel copies over the old value, so no packet misses a bit that was set before.
+    fn write(&mut self) -> Result<()> {
+        if self.needs_writing {
+            self.map.set(0, *self.words, 0)?;
+            self.needs_writing = false;
+        }
+        Ok(())
+    }
+}

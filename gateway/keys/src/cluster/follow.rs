@@ -1,0 +1,106 @@
+//! The watches that tell the key controller which nodes to look at. It acts only on fresh reads.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use byway_core::cluster::{ClusterView, Condition, Subject, Update};
+use byway_kube::watch::Watch;
+use k8s_openapi::api::core::v1 as api;
+use kube::core::Request;
+
+use super::{
+    Places,
+    objects::{self, TailscaledPod},
+};
+use crate::decisions::{History, Node, Presence, State};
+
+/// `None` stands for what has not been listed yet. Maps are by node.
+#[derive(Default)]
+pub struct Watched {
+    nodes: Option<BTreeSet<String>>,
+    pods: Option<BTreeMap<String, TailscaledPod>>,
+    states: Option<BTreeMap<String, State>>,
+    history: Option<History>,
+    /// What each failing watch follows, and the cause.
+    pub troubles: BTreeMap<&'static str, String>,
+}
+
+impl Watched {
+    /// Every node that has a record or a tailscaled.
+    pub fn known(&self) -> Option<(&History, Vec<Node>)> {
+        let (nodes, pods) = (self.nodes.as_ref()?, self.pods.as_ref()?);
+        let (states, history) = (self.states.as_ref()?, self.history.as_ref()?);
+        let names: BTreeSet<&String> = history.names().chain(pods.keys()).collect();
+        let node = |name: &String| Node {
+            name: name.clone(),
+            presence: presence(nodes.contains(name), pods.contains_key(name)),
+            key: history.keys.get(name).cloned(),
+            state: states.get(name).cloned().unwrap_or_default(),
+        };
+        Some((history, names.into_iter().map(node).collect()))
+    }
+
+    pub fn pod(&self, node: &str) -> Option<TailscaledPod> {
+        self.pods.as_ref()?.get(node).cloned()
+    }
+}
+
+pub(super) fn presence(exists: bool, has_pod: bool) -> Presence {
+    match (exists, has_pod) {
+        (false, _) => Presence::Deleted,
+        (true, false) => Presence::WithoutTailscaled,
+        (true, true) => Presence::WithTailscaled,
+    }
+}
+
+/// Never ends.
+pub async fn follow(places: &Places, watched: &RefCell<Watched>) {
+    let noting = |what: &'static str| {
+        move |update| {
+            let troubles = &mut watched.borrow_mut().troubles;
+            match update {
+                Update::Condition(_, Condition::InSync) => troubles.remove(what),
+                Update::Condition(_, Condition::Forbidden(cause)) => {
+                    troubles.insert(what, format!("{cause}; {}", super::FORBIDDEN_FIX))
+                }
+                Update::Condition(_, Condition::Failing(cause)) => troubles.insert(what, cause),
+                _ => None,
+            };
+        }
+    };
+    let notes = ["Nodes", "tailscaled pods", "state Secrets", "keys' Secret"].map(noting);
+    let scope = |namespace, kind| Request::new(format!("/api/v1/namespaces/{namespace}/{kind}"));
+    let own = |kind| scope(&places.namespace, kind);
+    // The subject only picks a stored version, and there is none.
+    let watch = |scope, note| Watch::new(Subject::Node, scope, &ClusterView::default(), note);
+    let name = |id: &String| id.rsplit('/').next().unwrap_or_default().to_owned();
+
+    let nodes = watch(Request::new("/api/v1/nodes"), &notes[0]).run(
+        |_: api::Node| Some(()),
+        async |all, _| watched.borrow_mut().nodes = Some(all.keys().map(name).collect()),
+    );
+    let pods = watch(own("pods"), &notes[1]).labels(places.pod_selector.clone());
+    let pods = pods.run(objects::pod, async |all, _| {
+        let by_node = all.values().map(|pod| (pod.node.clone(), pod.clone()));
+        watched.borrow_mut().pods = Some(by_node.collect());
+    });
+    let states = watch(scope(&places.state_namespace, "secrets"), &notes[2]).run(
+        |secret: api::Secret| Some(objects::state(&secret)),
+        async |all, _| {
+            let by_node = all.iter().map(|(id, state)| (name(id), state.clone()));
+            watched.borrow_mut().states = Some(by_node.collect());
+        },
+    );
+    // A history that is missing or unreadable counts as empty here. The fresh read then says why.
+    let history = watch(own("secrets"), &notes[3]);
+    let history = history.fields(format!("metadata.name={}", places.secret));
+    let history = history.run(
+        |secret: api::Secret| objects::history(&secret),
+        async |all, _| {
+            watched.borrow_mut().history = Some(all.values().next().cloned().unwrap_or_default());
+        },
+    );
+    tokio::join!(nodes, pods, states, history);
+}

@@ -1,0 +1,195 @@
+//! Telling the author of a ConfigMap or a Service what became of it, once for the whole cluster.
+//!
+//! Every agent derives the same name for an Event, so the API server keeps only the first copy.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use byway_api::text::{counted, plain};
+use byway_config::problem::Place;
+use byway_core::cluster::{Announced, Condition, Kind, Subject, Update, Verdict};
+use k8s_openapi::{api::core::v1::Event, jiff::Timestamp};
+use kube::{Api, api::PostParams};
+use serde_json::json;
+use tokio::{sync::mpsc::UnboundedReceiver, time::sleep};
+
+use crate::{
+    Deliver, backoff,
+    backoff::Backoff,
+    client::{Connection, Failure},
+};
+
+/// The agents' requests for one edit are spread over this time.
+const SPREAD: Duration = Duration::from_secs(5);
+const PACE: Duration = Duration::from_millis(200);
+/// The most Events of one object that wait to be sent. The oldest give way.
+const MAX_WAITING: usize = 4;
+/// The limit of the `events.k8s.io` API.
+pub const MAX_MESSAGE_BYTES: usize = 1024;
+pub async fn announce(
+    mut announced: Announced,
+    mut inbox: UnboundedReceiver<Vec<Verdict>>,
+    deliver: Deliver<'_>,
+) {
+    while let Some(verdicts) = inbox.recv().await {
+        let (before, mut waiting) = (announced.clone(), VecDeque::new());
+        enqueue(verdicts, &mut announced, &mut waiting);
+        if !waiting.is_empty() {
+            sleep(backoff::between(Duration::ZERO, SPREAD)).await;
+        }
+        let (mut connection, mut backoff) = (Connection::default(), Backoff::default());
+        while let Some((name, verdict)) = waiting.front() {
+            match create(&mut connection, name, verdict).await {
+                Err(failure) if is_worth_retrying(&failure) => {
+                    deliver(Update::Condition(
+                        Subject::Events,
+                        Condition::from(&failure),
+                    ));
+                    backoff.wait_after(&failure).await;
+                    // One namespace's quota or policy must not hold up the others' Events.
+                    let namespace = verdict.names().0.to_owned();
+                    waiting
+                        .make_contiguous()
+                        .sort_by_key(|(_, it)| it.names().0 == namespace);
+                }
+                _ => {
+                    waiting.pop_front();
+                    sleep(PACE).await;
+                }
+            }
+            while let Ok(verdicts) = inbox.try_recv() {
+                enqueue(verdicts, &mut announced, &mut waiting);
+            }
+        }
+        if announced != before {
+            deliver(Update::Announced(announced.clone()));
+        }
+        deliver(Update::Condition(Subject::Events, Condition::InSync));
+    }
+}
+
+fn enqueue(
+    verdicts: Vec<Verdict>,
+    announced: &mut Announced,
+    waiting: &mut VecDeque<(String, Verdict)>,
+) {
+    let present: BTreeMap<String, Verdict> = verdicts
+        .into_iter()
+        .map(|verdict| (verdict.key(), verdict))
+        .collect();
+    announced.0.retain(|id, _| present.contains_key(id));
+    waiting.retain(|(_, verdict)| present.contains_key(&verdict.key()));
+    for (id, verdict) in present {
+        let Some(name) = announced.note(&verdict) else {
+            continue;
+        };
+        let own: Vec<usize> = (0..waiting.len())
+            .filter(|index| waiting[*index].1.key() == id)
+            .collect();
+        if own.len() >= MAX_WAITING {
+            waiting.remove(own[0]);
+        }
+        waiting.push_back((name, verdict));
+    }
+}
+
+/// Not if another agent was first, the namespace is gone, or the Event will never be valid.
+fn is_worth_retrying(failure: &Failure) -> bool {
+    !matches!(failure.code, Some(400 | 404 | 409 | 422))
+}
+
+async fn create(connection: &mut Connection, name: &str, verdict: &Verdict) -> Result<(), Failure> {
+    let (namespace, object) = verdict.names();
+    let (kind, reason) = match verdict.errors().next() {
+        Some(_) => ("Warning", "Refused"),
+        None => ("Normal", "Accepted"),
+    };
+    let now = Timestamp::now().strftime("%FT%TZ").to_string();
+    let event = json!({
+        "metadata": {"namespace": namespace, "name": name},
+        "involvedObject": {
+            "apiVersion": "v1",
+            "kind": verdict.kind,
+            "namespace": namespace,
+            "name": object,
+            "uid": verdict.uid,
+            "resourceVersion": (verdict.kind == Kind::ConfigMap).then_some(&verdict.version),
+        },
+        "type": kind,
+        "reason": reason,
+        "message": message_of(verdict),
+        "source": {"component": "byway"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    });
+    let event: Event = serde_json::from_value(event).map_err(kube::Error::SerdeError)?;
+    let request = async |client| {
+        let events = Api::<Event>::namespaced(client, namespace);
+        events.create(&PostParams::default(), &event).await
+    };
+    connection.ask(request).await.map(drop)
+}
+
+fn message_of(verdict: &Verdict) -> String {
+    let (routes, exits) = (
+        counted(verdict.accepted.routes, "route"),
+        counted(verdict.accepted.exits, "exit"),
+    );
+    let (mut message, command) = match verdict.kind {
+        Kind::ConfigMap => (format!("{routes} and {exits} accepted"), "check"),
+        Kind::Service => (format!("{routes} accepted"), "status"),
+    };
+    for (shown, problem) in verdict.problems.iter().enumerate() {
+        let mut problem = problem.clone();
+        problem.place = Place {
+            configmap: None,
+            ..problem.place
+        };
+        let line = format!("\n{}", plain(&problem.to_string()));
+        let rest = format!(
+            "\n{} more: see `byway {command}`",
+            verdict.problems.len() - shown
+        );
+        let room = MAX_MESSAGE_BYTES.saturating_sub(message.len() + rest.len());
+        if line.len() > room {
+            if shown == 0 {
+                message.push_str(&line[..line.floor_char_boundary(room)]);
+            }
+            return message + &rest;
+        }
+        message.push_str(&line);
+    }
+    message
+}
+
+#[cfg(test)]
+mod tests {
+    use byway_config::problem::Problem;
+
+    use super::*;
+
+    #[test]
+    fn a_message_is_bounded_and_says_what_it_leaves_out() {
+        for length in [10, 300, 5000] {
+            let message = {
+                let place = Place {
+                    line: Some(1),
+                    ..Place::default()
+                };
+                message_of(&Verdict {
+                    kind: Kind::ConfigMap,
+                    object: "a/b".to_owned(),
+                    uid: "uid".to_owned(),
+                    version: "1".to_owned(),
+                    accepted: Default::default(),
+                    problems: vec![Problem::error(place, "é".repeat(length)); 100],
+                })
+            };
+            assert!(message.len() <= MAX_MESSAGE_BYTES, "{message}");
+            assert!(message.contains("line 1: éé") && message.contains(" more: "));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Following one Secret by its name, which is all that a role with `resourceNames` allows.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use byway_core::cluster::{ClusterView, Condition, Subject, Update};
+use k8s_openapi::api::core::v1::Secret;
+use kube::core::Request;
+
+use crate::watch::Watch;
+
+/// An API server that has just started may forbid for a moment what it will allow.
+const FORBIDDEN_FOR_GOOD: Duration = Duration::from_secs(10);
+
+pub type Entries = BTreeMap<String, Vec<u8>>;
+
+/// Never returns. Once the Secret has been listed, an outage publishes nothing.
+pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries, String>)) {
+    let listed = RefCell::new(None::<Result<Entries, String>>);
+    let forbidden_since = Cell::new(None::<Instant>);
+    let on_condition = |update| {
+        let Update::Condition(_, condition) = update else {
+            return;
+        };
+        let listed = listed.borrow();
+        match condition {
+            Condition::InSync => {
+                if let (Some(_), Some(listed)) = (forbidden_since.take(), &*listed) {
+                    publish(listed.clone());
+                }
+            }
+            Condition::Forbidden(_) => {
+                let since = forbidden_since.get().unwrap_or_else(Instant::now);
+                forbidden_since.set(Some(since));
+                if listed.is_none() || since.elapsed() >= FORBIDDEN_FOR_GOOD {
+                    publish(Err(format!(
+                        "the agent may not read Secret {name}; add it to the chart's `secrets`"
+                    )));
+                }
+            }
+            Condition::Failing(cause) => {
+                if listed.is_none() {
+                    publish(Err(format!("cannot read Secret {name}: {cause}")));
+                }
+            }
+        }
+    };
+    let scope = Request::new(format!("/api/v1/namespaces/{namespace}/secrets"));
+    Watch::new(
+        Subject::Secret,
+        scope,
+        &ClusterView::default(),
+        &on_condition,
+    )
+    .fields(format!("metadata.name={name}"))
+    .run::<Secret, _>(entries, async |found, _| {
+        let found = found.values().next().cloned().ok_or_else(|| {
+            format!("Secret {name} does not exist; create it in the namespace {namespace}")
+        });
+        listed.replace(Some(found.clone()));
+        publish(found);
+    })
+    .await;
+}
+
+fn entries(secret: Secret) -> Option<Entries> {
+    let entries = secret.data.into_iter().flatten();
+    Some(entries.map(|(key, bytes)| (key, bytes.0)).collect())
+}

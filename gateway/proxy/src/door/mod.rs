@@ -1,0 +1,118 @@
+//! The explicit proxy: a SOCKS5 and HTTP proxy for this node's pods, on the relay's thread.
+
+mod answer;
+mod dial;
+mod opening;
+mod saved_syn;
+mod session;
+mod tally;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    net::{IpAddr, SocketAddr, TcpListener},
+    sync::{Arc, Mutex, Weak},
+};
+
+use byway_config::matching::{Answers, Sender};
+use byway_core::{names::FailedOver, policy::door::Rules};
+use tokio::sync::{Semaphore, watch};
+
+use self::session::Session;
+use crate::{Acceptor, Relay, Stream, lock};
+
+/// How many of one pod's requests are read or resolved at once. The others wait, and hold no buffer.
+const TURNS_PER_POD: usize = 64;
+
+/// Each change of this has the open connections reviewed.
+#[derive(Clone, Default, PartialEq)]
+pub struct Policy {
+    pub rules: Rules,
+    /// By generation.
+    pub senders: BTreeMap<u32, Sender>,
+    /// The agent's own.
+    pub resolvers: Vec<SocketAddr>,
+    pub failed_over: FailedOver,
+}
+
+#[derive(Default)]
+pub struct KnownNames {
+    pub routed: Answers,
+    /// Those that the agent keeps fresh. Any other name is looked up for each connection.
+    pub fresh: Answers,
+    pub virtual_ips: BTreeMap<IpAddr, String>,
+}
+
+/// The generation of the pod that sent a SYN with this source and sequence number.
+pub type PodOf = dyn Fn(SocketAddr, u32) -> Option<u32> + Send + Sync;
+
+pub struct Door {
+    pub policy: watch::Sender<Policy>,
+    pub names: watch::Sender<KnownNames>,
+    relay: Relay,
+    pod_of: Box<PodOf>,
+    turns: Mutex<HashMap<u32, Weak<Semaphore>>>,
+    logged_at: tally::LoggedAt,
+}
+
+impl Door {
+    pub fn open(listener: TcpListener, relay: Relay, pod_of: Box<PodOf>) -> io::Result<Arc<Self>> {
+        saved_syn::keep(&listener)?;
+        let door = Arc::new(Self {
+            policy: watch::Sender::default(),
+            names: watch::Sender::default(),
+            relay,
+            pod_of,
+            turns: Mutex::default(),
+            logged_at: Mutex::default(),
+        });
+        door.relay.spawn(door.clone().attend(listener));
+        Ok(door)
+    }
+
+    async fn attend(self: Arc<Self>, listener: TcpListener) {
+        let mut acceptor = match Acceptor::new(listener) {
+            Ok(acceptor) => acceptor,
+            Err(error) => return tracing::error!("cannot open the door: {error}"),
+        };
+        loop {
+            tokio::select! {
+                (client, peer) = acceptor.next() => self.let_in(client, peer),
+                () = self.relay.stopping() => return,
+            }
+        }
+    }
+
+    /// A stranger is reset before a byte of its is read.
+    fn let_in(self: &Arc<Self>, client: Stream, peer: SocketAddr) {
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let sequence = saved_syn::sequence(client.tcp());
+        let Some(pod) = sequence.and_then(|it| (self.pod_of)(peer, it)) else {
+            return self.note(tally::STRANGER, peer, None);
+        };
+        let Ok(slot) = self.relay.slot(pod) else {
+            return self.note(tally::NO_SLOT, peer, None);
+        };
+        let session = Session {
+            door: self.clone(),
+            turns: self.turns_of(pod),
+            client,
+            peer,
+            pod,
+        };
+        tokio::spawn(async move {
+            session.serve().await;
+            drop(slot);
+        });
+    }
+
+    fn turns_of(&self, pod: u32) -> Arc<Semaphore> {
+        let mut all = lock(&self.turns);
+        all.get(&pod).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turns = Arc::new(Semaphore::new(TURNS_PER_POD));
+            all.retain(|_, turns| turns.strong_count() > 0);
+            all.insert(pod, Arc::downgrade(&turns));
+            turns
+        })
+    }
+}

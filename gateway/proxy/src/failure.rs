@@ -1,0 +1,75 @@
+//! What went wrong on a stream, and whose doing it was.
+
+use std::io;
+
+use byway_api::relay::{Cause, Failure};
+
+fn of_tls(error: &rustls::Error) -> Failure {
+    let fix = match error {
+        rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer) => {
+            "; give its CA as ca.crt in `tls`"
+        }
+        rustls::Error::AlertReceived(_) => {
+            "; if it wants a client certificate, check tls.crt and tls.key in `tls`"
+        }
+        rustls::Error::InvalidMessage(_) => "; if it speaks no TLS, write http:// in `proxy`",
+        _ => "",
+    };
+    let message = format!("TLS with the proxy failed: {error}{fix}");
+    Failure::new(Cause::ProxyTls, message)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Client,
+    Upstream,
+}
+
+/// What went wrong on one stream.
+#[derive(Debug)]
+pub enum Fault {
+    Broken(End, io::Error),
+    /// A FIN where more was due.
+    Ended(End),
+    /// With words that complete "it sent".
+    Garbled(End, &'static str),
+}
+
+impl Fault {
+    /// `None` if it is the client that left, or if the other end had said all that it had to say.
+    pub fn failure(&self) -> Option<Failure> {
+        let (cause, message) = match self {
+            Self::Broken(End::Client, _) | Self::Ended(End::Client) => return None,
+            Self::Garbled(End::Client, what) => (Cause::BadRequest, format!("the pod sent {what}")),
+            Self::Garbled(_, what) => (Cause::ProxyError, format!("the proxy sent {what}")),
+            Self::Ended(_) => (
+                Cause::ProxyError,
+                "the proxy hung up before it had answered".to_owned(),
+            ),
+            Self::Broken(_, error) => {
+                if let Some(error) = error.get_ref().and_then(|it| it.downcast_ref()) {
+                    return Some(of_tls(error));
+                }
+                match error.kind() {
+                    // Linux's word for a reset that follows a FIN.
+                    io::ErrorKind::BrokenPipe => return None,
+                    io::ErrorKind::ConnectionReset => (
+                        Cause::ServerReset,
+                        "the server reset the connection".to_owned(),
+                    ),
+                    kind => return Some(Failure::unreachable(kind)),
+                }
+            }
+        };
+        Some(Failure { cause, message })
+    }
+
+    /// Before the proxy has answered there is no server to blame.
+    pub fn in_handshake(self) -> Failure {
+        let failure = self.failure().filter(|it| it.cause != Cause::ServerReset);
+        failure.unwrap_or_else(|| {
+            let message = "the proxy reset the connection before it had answered";
+            Failure::new(Cause::ProxyError, message)
+        })
+    }
+}

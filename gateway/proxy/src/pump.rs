@@ -1,0 +1,178 @@
+//! Carrying bytes both ways, so that each end sees what the other did: data, a FIN or a reset.
+
+use std::{
+    future::{pending, poll_fn},
+    io::ErrorKind,
+    sync::atomic::{AtomicBool, Ordering},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use byway_api::relay::Failure;
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    End, Fault, Stream, lock, splice,
+    stream::{CHUNK, discard},
+};
+
+/// As a length: up to the FIN, which the caller then passes on.
+pub(super) const ALL: u64 = u64::MAX;
+/// A connection that outlasts this gets keepalive towards the proxy.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
+/// How long a reset waits for a peer that has stopped reading what came before it.
+const PATIENCE_AFTER_RESET: Duration = Duration::from_millis(500);
+/// The same where the sender had finished in order, so that its data is whole and worth more.
+const PATIENCE_AFTER_FIN: Duration = Duration::from_secs(30);
+
+/// Runs until both directions have ended, or one end breaks. Drop both then: that sends the last FIN, or the reset.
+pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
+    let is_half_closed = AtomicBool::new(false);
+    let to_the_end = async |from: &Stream, to: &Stream| {
+        carry(from, to, ALL).await?;
+        if is_half_closed.load(Ordering::Relaxed) && to.is_plain() {
+            return Ok(());
+        }
+        let finished = to.finish_writing().await;
+        is_half_closed.store(true, Ordering::Relaxed);
+        finished
+    };
+    let both_ways =
+        async { tokio::try_join!(to_the_end(upstream, client), to_the_end(client, upstream)) };
+    let fault = tokio::select! {
+        biased;
+        ended = both_ways => match ended {
+            Ok(_) => {
+                client.allow_orderly_close();
+                upstream.allow_orderly_close();
+                return Ok(());
+            }
+            Err(fault) => fault,
+        },
+        // A socket that is not being read, for back-pressure or after its FIN, can break too.
+        fault = client.broken() => fault,
+        fault = upstream.broken() => fault,
+        fault = async {
+            sleep(SHORT_LIFE).await;
+            upstream.keep_alive();
+            pending().await
+        } => fault,
+    };
+    if let Fault::Broken(end, error) = &fault {
+        let (from, to) = match end {
+            End::Client => (client, upstream),
+            End::Upstream => (upstream, client),
+        };
+        Box::pin(pass_last_words(
+            from,
+            to,
+            error.kind() == ErrorKind::BrokenPipe,
+        ))
+        .await;
+    }
+    fault.failure().map_or(Ok(()), Err)
+}
+
+/// Passes on `length` bytes, or fewer if a FIN comes first, and says how many.
+pub(super) async fn carry(from: &Stream, to: &Stream, length: u64) -> Result<u64, Fault> {
+    let (mut carried, mut is_bulk) = (0, false);
+    while carried < length {
+        let most = usize::try_from(length - carried).unwrap_or(usize::MAX);
+        match poll_fn(|cx| poll_pass(cx, from, to, most, length == ALL, &mut is_bulk)).await? {
+            0 => break,
+            passed => {
+                carried += passed as u64;
+                if passed >= splice::TURN {
+                    yield_now().await;
+                }
+            }
+        }
+    }
+    poll_fn(|cx| to.poll_flush(cx)).await?;
+    Ok(carried)
+}
+
+/// Gives how many bytes `to` took, or 0 at a FIN. Nothing more is read while any are left over.
+fn poll_pass(
+    cx: &mut Context<'_>,
+    from: &Stream,
+    to: &Stream,
+    most: usize,
+    is_last: bool,
+    is_bulk: &mut bool,
+) -> Poll<Result<usize, Fault>> {
+    ready!(to.poll_flush(cx))?;
+    let mut unread = lock(&from.unread);
+    if *is_bulk && unread.is_empty() {
+        ready!(from.tcp().poll_read_ready(cx)).map_err(|error| from.fault(error))?;
+        if let passed @ 1.. = splice::pass(from, to, most, &mut unread)? {
+            *is_bulk = passed >= CHUNK;
+            return Poll::Ready(Ok(passed));
+        }
+    }
+    if !unread.is_empty() {
+        let sent = ready!(to.poll_send(cx, &unread[..most.min(unread.len())]))?;
+        discard(&mut unread, sent);
+        return Poll::Ready(Ok(sent));
+    }
+    let waker = cx.waker().clone();
+    let is_fin_next = is_last && from.has_finished();
+    let send = |bytes: &[u8]| {
+        if bytes.is_empty() {
+            return Poll::Ready(Ok(0));
+        }
+        let cx = &mut Context::from_waker(&waker);
+        let sent = if is_fin_next {
+            to.poll_send_before_fin(cx, bytes)
+        } else {
+            to.poll_send(cx, bytes)
+        };
+        let taken = match sent {
+            Poll::Ready(Ok(taken)) => taken,
+            _ => 0,
+        };
+        unread.extend_from_slice(&bytes[taken..]);
+        sent
+    };
+    let sent = ready!(ready!(from.poll_receive(cx, most, send))?)?;
+    // Small messages are cheaper to copy. A full buffer means that there is more.
+    *is_bulk = sent == CHUNK && from.is_plain() && to.is_plain();
+    Poll::Ready(Ok(sent))
+}
+
+/// Delivers what `from` sent before it broke, such as an error message, while `to` keeps reading.
+pub(super) async fn pass_last_words(from: &Stream, to: &Stream, had_finished: bool) {
+    let patience = if had_finished {
+        PATIENCE_AFTER_FIN
+    } else {
+        PATIENCE_AFTER_RESET
+    };
+    loop {
+        match timeout(patience, carry(from, to, CHUNK as u64)).await {
+            Ok(Ok(1..)) => {}
+            Ok(Ok(0) | Err(_)) => break,
+            Err(_) => return,
+        }
+    }
+    if had_finished {
+        let _ = timeout(patience, to.finish_writing()).await;
+    }
+    // A reset throws the send buffer away.
+    let (mut least, mut since) = (usize::MAX, Instant::now());
+    while let (_, queued @ 1..) = splice::send_buffer(to.tcp()) {
+        if queued < least {
+            (least, since) = (queued, Instant::now());
+        } else if since.elapsed() > patience {
+            return;
+        }
+        sleep(
+            since
+                .elapsed()
+                .clamp(Duration::from_millis(2), PATIENCE_AFTER_RESET),
+        )
+        .await;
+    }
+}

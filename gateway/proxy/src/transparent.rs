@@ -1,0 +1,113 @@
+//! A connection that the kernel has handed to the relay. Its pod knows of no proxy.
+
+use std::time::Duration;
+
+use byway_api::relay::{Attempt, Cause, Failure};
+use byway_config::{Scheme, Target};
+use byway_core::policy::relay::Relayed;
+use tokio::time::timeout;
+
+use crate::{Endpoint, Fault, Next, Relay, Request, Stream, http::read_request, pump};
+
+/// An HTTP client speaks at once. After this, it may be the server that speaks first.
+const FIRST_WORD: Duration = Duration::from_millis(300);
+/// For a client that connects well ahead of its request, where the proxy gives no tunnel.
+const LATE_WORD: Duration = Duration::from_secs(30);
+
+enum Way {
+    Tunnel(Stream),
+    Http,
+}
+
+/// Serves the connection in a task of its own, or resets it at once.
+pub fn admit(relay: &Relay, client: Stream, relayed: Relayed) {
+    let slot = match relay.slot(relayed.generation) {
+        Ok(slot) => slot,
+        Err(failure) => return relay.record(attempt_of(relayed), failure),
+    };
+    let relay = relay.clone();
+    tokio::spawn(async move {
+        let served = match Endpoint::new(relayed.server.clone(), relayed.port) {
+            Ok(to) => serve(&relay, &client, &relayed.exit, to).await,
+            Err(failure) => Err(failure),
+        };
+        if let Err(failure) = served {
+            relay.record(attempt_of(relayed), failure);
+        }
+        drop((client, slot));
+    });
+}
+
+fn attempt_of(relayed: Relayed) -> Attempt {
+    let target = Target {
+        server: relayed.server,
+        port: Some(relayed.port),
+    };
+    Attempt {
+        exit: relayed.exit,
+        route: relayed.route,
+        source: relayed.source,
+        destination: relayed.dialled,
+        target: target.to_string(),
+    }
+}
+
+async fn serve(relay: &Relay, client: &Stream, exit: &str, to: Endpoint) -> Result<(), Failure> {
+    // Boxed, so that an idle connection does not keep the room that its handshake took.
+    let way = tokio::select! {
+        way = Box::pin(choose_way(relay, client, exit, &to)) => way?,
+        _ = client.broken() => return Ok(()),
+    };
+    match way {
+        Some(Way::Tunnel(upstream)) => pump(client, &upstream).await,
+        Some(Way::Http) => Box::pin(forward(relay, client, exit, to)).await,
+        None => Ok(()),
+    }
+}
+
+/// `None` if the client has left.
+async fn choose_way(
+    relay: &Relay,
+    client: &Stream,
+    exit: &str,
+    to: &Endpoint,
+) -> Result<Option<Way>, Failure> {
+    let upstream = relay.upstream(exit).await?;
+    let mut is_undecided = false;
+    if to.port() == 80 && upstream.proxy.scheme != Scheme::Socks5 {
+        // A client with Nagle's algorithm holds its body back until the head is acknowledged.
+        client.acknowledge_at_once();
+        match timeout(FIRST_WORD, client.read(Request::sniff)).await {
+            Ok(Ok(true)) => return Ok(Some(Way::Http)),
+            Ok(Err(Fault::Broken(..))) => return Ok(None),
+            Ok(_) => {}
+            Err(_) => is_undecided = true,
+        }
+    }
+    match upstream.open(to).await {
+        Ok(stream) => Ok(Some(Way::Tunnel(stream))),
+        Err(refusal)
+            if is_undecided && matches!(refusal.cause, Cause::Proxy403 | Cause::ProxyError) =>
+        {
+            match timeout(LATE_WORD, client.read(Request::sniff)).await {
+                Ok(Ok(true)) => Ok(Some(Way::Http)),
+                _ => Err(refusal),
+            }
+        }
+        Err(failure) => Err(failure),
+    }
+}
+
+async fn forward(relay: &Relay, client: &Stream, exit: &str, to: Endpoint) -> Result<(), Failure> {
+    let Some(mut request) = read_request(client).await? else {
+        return Ok(());
+    };
+    let mut hop = relay.hop(exit, to).await?;
+    while hop.exchange(client, request).await? == Next::Request {
+        match hop.next_request(client, relay.stopping()).await? {
+            Some(next) => request = next,
+            None => break,
+        }
+    }
+    Ok(())
+}
