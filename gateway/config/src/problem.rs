@@ -1,6 +1,6 @@
 //! Something that a user should know about, with where it is and how to fix it.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -30,30 +30,110 @@ pub struct Place {
     pub line: Option<usize>,
 }
 
+/// What kind of problem it is. Programs match on it, so a code keeps its name and its meaning.
+///
+/// It is no enum, since the plugin shows the codes of agents that are newer than itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Code(pub Cow<'static, str>);
+
+/// Declares codes, and `ALL`, which lists each with its meaning for the manual.
+#[macro_export]
+macro_rules! codes {
+    ($($name:ident = $code:literal: $meaning:literal,)*) => {
+        $(
+            #[doc = $meaning]
+            pub const $name: $crate::problem::Code = $crate::problem::Code(::std::borrow::Cow::Borrowed($code));
+        )*
+        pub const ALL: &[(&str, &str)] = &[$(($code, $meaning),)*];
+    };
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "Shown", into = "Shown")]
 pub struct Problem {
     pub severity: Severity,
-    #[serde(flatten)]
     pub place: Place,
-    /// What is wrong, and the fix.
+    /// What is wrong.
     pub message: String,
+    pub fix: Option<String>,
+    pub code: Code,
+}
+
+/// In JSON, `message` ends with the fix.
+#[derive(Serialize, Deserialize)]
+struct Shown {
+    severity: Severity,
+    #[serde(default)]
+    code: Code,
+    #[serde(flatten)]
+    place: Place,
+    message: String,
+    fix: Option<String>,
 }
 
 impl Problem {
-    pub fn error(place: Place, message: impl Into<String>) -> Self {
+    pub fn error(code: Code, place: Place, message: impl Into<String>) -> Self {
         Self {
             severity: Severity::Error,
             place,
             message: message.into(),
+            fix: None,
+            code,
         }
     }
 
-    pub fn warning(place: Place, message: impl Into<String>) -> Self {
+    pub fn warning(code: Code, place: Place, message: impl Into<String>) -> Self {
         Self {
             severity: Severity::Warning,
-            place,
-            message: message.into(),
+            ..Self::error(code, place, message)
         }
+    }
+
+    pub fn with_fix(self, fix: impl Into<String>) -> Self {
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
+    }
+
+    /// The message and the fix, as one sentence.
+    pub fn text(&self) -> String {
+        match &self.fix {
+            Some(fix) => format!("{}; {fix}", self.message),
+            None => self.message.clone(),
+        }
+    }
+}
+
+impl From<Problem> for Shown {
+    fn from(problem: Problem) -> Self {
+        Self {
+            message: problem.text(),
+            severity: problem.severity,
+            code: problem.code,
+            place: problem.place,
+            fix: problem.fix,
+        }
+    }
+}
+
+impl From<Shown> for Problem {
+    fn from(shown: Shown) -> Self {
+        let ending = shown.fix.as_ref().map(|fix| format!("; {fix}"));
+        let message = shown.message.strip_suffix(&ending.unwrap_or_default());
+        Self {
+            message: message.unwrap_or(&shown.message).to_owned(),
+            severity: shown.severity,
+            place: shown.place,
+            fix: shown.fix,
+            code: shown.code,
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 
@@ -86,6 +166,6 @@ impl fmt::Display for Problem {
         if self.place != Place::default() {
             write!(f, "{}: ", self.place)?;
         }
-        f.write_str(&self.message)
+        f.write_str(&self.text())
     }
 }

@@ -16,11 +16,11 @@ pub struct Report {
 
 impl Report {
     pub fn error(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Problem::error(place, message));
+        self.add(Problem::error(Default::default(), place, message));
     }
 
     pub fn warning(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Problem::warning(place, message));
+        self.add(Problem::warning(Default::default(), place, message));
     }
 
     /// `other` is of other sources.
@@ -49,6 +49,8 @@ impl Report {
                 self.problems.push(Problem {
                     severity,
                     place,
+                    code: Default::default(),
+                    fix: None,
                     message: format!(
                         "{more} more not shown; fix the first {MAX_PROBLEMS} to see them"
                     ),

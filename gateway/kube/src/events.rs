@@ -185,7 +185,10 @@ mod tests {
                     uid: "uid".to_owned(),
                     version: "1".to_owned(),
                     accepted: Default::default(),
-                    problems: vec![Problem::error(place, "é".repeat(length)); 100],
+                    problems: vec![
+                        Problem::error(Default::default(), place, "é".repeat(length));
+                        100
+                    ],
                 })
             };
             assert!(message.len() <= MAX_MESSAGE_BYTES, "{message}");

@@ -55,7 +55,11 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     if ok && config.routes.is_empty() {
         let message = "found no routes; they go under `routes`, in a file or in a labelled \
                        ConfigMap (of a directory, only *.yaml, *.yml and *.json are read)";
-        problems.push(Problem::warning(Place::default(), message));
+        problems.push(Problem::warning(
+            Default::default(),
+            Place::default(),
+            message,
+        ));
     }
     let verdict = Verdict {
         ok,
@@ -90,7 +94,7 @@ fn several_namespaces<'a>(configmaps: impl Iterator<Item = &'a String>) -> Optio
              byway's own with `--namespace` to check the others as teams'",
             namespaces.len()
         );
-        Problem::warning(Place::default(), message)
+        Problem::warning(Default::default(), Place::default(), message)
     })
 }
 

@@ -58,7 +58,13 @@ pub async fn follow(source: SecretSource, secrets: Secrets, shared: Arc<Shared>)
                 "there is no certificate, so the metrics and the page are served only on loopback"
             }
         };
-        let problem = |why| Problem::error(Place::default(), format!("{effect}: {why}"));
+        let problem = |why| {
+            Problem::error(
+                Default::default(),
+                Place::default(),
+                format!("{effect}: {why}"),
+            )
+        };
         shared.certificate.send_replace(known.value());
         shared.report("--tls", known.error().map(problem));
     }

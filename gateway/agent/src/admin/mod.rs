@@ -226,7 +226,14 @@ async fn serve(
             let message = format!(
                 "nothing is served at {listen}: {why}; free the port, or give another with {flag}"
             );
-            shared.report(flag, Some(Problem::warning(Place::default(), message)));
+            shared.report(
+                flag,
+                Some(Problem::warning(
+                    Default::default(),
+                    Place::default(),
+                    message,
+                )),
+            );
         }
         sleep(RETRY).await;
         bound = listen.bind();

@@ -76,7 +76,7 @@ impl Notes {
     /// Takes on a problem that is worded elsewhere, where the fix follows the last semicolon.
     /// One that an earlier check has told is left out.
     pub fn adopt(&mut self, problem: &Problem, fallback_fix: &str) {
-        let text = problem.message.as_str();
+        let text = &problem.text();
         let (message, fix) = text.rsplit_once("; ").unwrap_or((text, fallback_fix));
         let is_told = |it: &Finding| it.message == message && it.place == problem.place;
         if !self.findings.iter().any(is_told) {

@@ -184,7 +184,7 @@ impl Cluster {
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let warnings = self.contact.warnings();
-        warnings.map(|message| Problem::warning(Place::default(), message))
+        warnings.map(|message| Problem::warning(Default::default(), Place::default(), message))
     }
 }
 

@@ -105,7 +105,8 @@ impl Agent {
     }
 
     fn problems(&self) -> Vec<Problem> {
-        let warning = |message: String| Problem::warning(Place::default(), message);
+        let warning =
+            |message: String| Problem::warning(Default::default(), Place::default(), message);
         let mut problems = self.configuration.problems.clone();
         problems.extend(self.cluster.problems());
         problems.extend_from_slice(&self.serving_problems);
@@ -173,7 +174,11 @@ impl Agent {
                 "{name} of route `{}` and {other_name} of route `{}` share the address {address}, so one route takes both; set `address: virtual` on them",
                 route.id, other.id
             );
-            problems.push(Problem::warning(route.place.clone(), message));
+            problems.push(Problem::warning(
+                Default::default(),
+                route.place.clone(),
+                message,
+            ));
         }
         for route in routes.iter().filter(|route| route.is_virtual()) {
             let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if !leases.has_every_family(name));
@@ -183,13 +188,9 @@ impl Agent {
                     route.name
                 )
             };
-            problems.extend(
-                route
-                    .matches
-                    .iter()
-                    .find(lacks_lease)
-                    .map(|name| Problem::warning(route.place.clone(), message(name))),
-            );
+            problems.extend(route.matches.iter().find(lacks_lease).map(|name| {
+                Problem::warning(Default::default(), route.place.clone(), message(name))
+            }));
         }
         for route in routes.iter().filter(|route| {
             !scope.answers_host
@@ -200,7 +201,11 @@ impl Agent {
                 "route `{}`: the node's own lookups are not answered, since the agent's resolver is on the node; give another with --resolver",
                 route.name
             );
-            problems.push(Problem::warning(route.place.clone(), message));
+            problems.push(Problem::warning(
+                Default::default(),
+                route.place.clone(),
+                message,
+            ));
         }
         let greedy = names.over_quota().find_map(|asker| {
             self.topology
@@ -210,7 +215,7 @@ impl Agent {
         });
         problems.extend(greedy.map(|(address, _)| {
             let message = format!("the pod at {address} gets SERVFAIL for new names under wildcards: the limit is {MAX_LEARNED_PER_POD} names for a pod, and {MAX_LEARNED} in all");
-            Problem::warning(Place::default(), message)
+            Problem::warning(Default::default(), Place::default(), message)
         }));
         problems
     }
@@ -237,6 +242,7 @@ impl Agent {
                 (false, true) => return None,
             };
             Some(Problem::error(
+                Default::default(),
                 route.place.clone(),
                 format!(
                     "route `{}`: {fields} --kube: without a cluster, {effect}",

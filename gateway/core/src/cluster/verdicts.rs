@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     fn verdict(version: &str, errors: &[&str]) -> Verdict {
-        let error = |message: &&str| Problem::error(Place::default(), *message);
+        let error = |message: &&str| Problem::error(Default::default(), Place::default(), *message);
         let mut problems: Vec<Problem> = errors.iter().map(error).collect();
         problems.iter_mut().for_each(|it| it.place.line = Some(1));
         Verdict {

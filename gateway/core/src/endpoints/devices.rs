@@ -94,6 +94,7 @@ impl DeviceRoles {
             .filter(|name| network.link_named(name).is_none())
         {
             devices.problems.push(Problem::warning(
+                Default::default(),
                 Place::default(),
                 format!("--uplink names {name}, and there is no such interface"),
             ));
@@ -160,7 +161,7 @@ impl DeviceRoles {
         }
         messages
             .into_iter()
-            .map(|message| Problem::warning(Place::default(), message))
+            .map(|message| Problem::warning(Default::default(), Place::default(), message))
             .collect()
     }
 }
@@ -300,7 +301,11 @@ impl Survey<'_> {
             }
             _ => return None,
         };
-        Some(Problem::warning(Place::default(), message))
+        Some(Problem::warning(
+            Default::default(),
+            Place::default(),
+            message,
+        ))
     }
 }
 

@@ -244,7 +244,7 @@ impl Identities {
         unseen
             .into_iter()
             .chain(unnamed)
-            .map(|message| Problem::warning(Place::default(), message))
+            .map(|message| Problem::warning(Default::default(), Place::default(), message))
             .collect()
     }
 }

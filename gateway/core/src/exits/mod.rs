@@ -86,7 +86,7 @@ impl Exits {
         let mut exits = Self::default();
         for (name, exit) in &config.exits {
             let mut warn = |message| {
-                let problem = Problem::warning(exit.place.clone(), message);
+                let problem = Problem::warning(Default::default(), exit.place.clone(), message);
                 exits.problems.push(problem)
             };
             for warning in health.results(name).flat_map(|it| &it.warnings) {

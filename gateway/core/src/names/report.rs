@@ -62,6 +62,7 @@ impl Names {
                 (None, false) => return None,
             };
             Some(Problem::warning(
+                Default::default(),
                 route.place.clone(),
                 format!("route `{}`: {message}", route.name),
             ))

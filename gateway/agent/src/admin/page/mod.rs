@@ -142,7 +142,7 @@ fn problems(status: &Status) -> Markup {
             @let is_error = problem.severity == Severity::Error;
             p .problem.bad[is_error].doubtful[!is_error] {
                 b { @if is_error { "Error: " } @else { "Warning: " } }
-                (words::message(&problem.message))
+                (words::message(&problem.text()))
                 @if problem.place != Place::default() {
                     " " span .quiet { "(" (plain(&problem.place.to_string())) ")" }
                 }

@@ -20,13 +20,17 @@ pub fn configuration(facts: &Facts, notes: &mut Notes) {
 
 pub fn check(Facts { agent, unread, .. }: &Facts, notes: &mut Notes) {
     for cause in unread {
-        let problem = Problem::error(Place::default(), cause);
+        let problem = Problem::error(Default::default(), Place::default(), cause);
         notes.adopt(&problem, "run this as root, in the node's network");
     }
     let start = format!("start it; if it keeps stopping, {SEE_LOG}");
     if agent.is_running {
         for blocker in &agent.report.blockers {
-            let problem = Problem::error(Place::default(), format!("not ready: {blocker}"));
+            let problem = Problem::error(
+                Default::default(),
+                Place::default(),
+                format!("not ready: {blocker}"),
+            );
             notes.adopt(&problem, SEE_LOG);
         }
         for problem in &agent.report.problems {

@@ -21,7 +21,11 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
             ExitState::Up(_) => up.push(name),
             ExitState::Untried => untried.push(name),
             ExitState::Down(why) => notes.adopt(
-                &Problem::error(place.clone(), format!("exit `{name}` is down: {why}")),
+                &Problem::error(
+                    Default::default(),
+                    place.clone(),
+                    format!("exit `{name}` is down: {why}"),
+                ),
                 match facts.agent.is_running || facts.config_problems.is_some() {
                     true => {
                         "bring the tunnel up with an address, and check its far end and its `probe`"
