@@ -1,6 +1,6 @@
-//! The API server. This is the only module that uses kube.
+//! The API server.
 //!
-//! [`Cluster`] has a thread of its own, so that nothing the API server does can hold up the agent's loop.
+//! [`Cluster`] works on another thread, so that nothing the API server does can hold up the agent's loop.
 
 pub mod agents;
 pub mod agents_client;
@@ -18,14 +18,14 @@ mod taint;
 pub mod uninstall;
 pub mod watch;
 
-use std::{cell::Cell, thread, time::Duration};
+use std::{cell::Cell, time::Duration};
 
 use anyhow::Result;
 use byway_config::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, ServiceSettings};
 use byway_core::cluster::{
     Announced, ClusterView, Condition, ConfigMaps, Content, Subject, Update, Verdict,
 };
-use byway_io::runtime;
+use byway_io::runtime::Thread;
 use k8s_openapi::api::core::v1 as api;
 use tokio::{
     sync::{mpsc, watch::Sender},
@@ -72,7 +72,6 @@ impl Cluster {
         let (verdicts, to_announce) = mpsc::unbounded_channel();
         let is_ready = Sender::new(false);
         let readiness = is_ready.subscribe();
-        let runtime = runtime::for_one_thread()?;
         let cluster = Self {
             home: leases::Home {
                 namespace: namespace.clone(),
@@ -82,31 +81,28 @@ impl Cluster {
             verdicts,
         };
         let home = cluster.home.clone();
-        let work = move || {
+        Thread::Sources.run(async move || {
             let knows_nodes = Sender::new(false);
             let (is_discovered, taints) = (Sender::new(false), Sender::new(Vec::new()));
             let node_name = &settings.node_name;
-            runtime.block_on(async {
-                tokio::join!(
-                    discovery::repeat(known.discovery(), &is_discovered, &deliver),
-                    discovery::follow_dialled(&deliver),
-                    node_ranges::follow(&home, &known.node_ranges, &knows_nodes, &deliver),
-                    configmaps(
-                        &settings,
-                        &namespace,
-                        &known,
-                        [&is_discovered, &knows_nodes],
-                        &deliver
-                    ),
-                    services(&settings, &namespace, &known, &deliver),
-                    pods(node_name, &known, &deliver),
-                    node(node_name, &known, &taints, &deliver),
-                    taint::remove_when_ready(&settings, taints.subscribe(), readiness, &deliver),
-                    events::announce(announced, to_announce, &deliver),
-                )
-            });
-        };
-        thread::Builder::new().name("kube".to_owned()).spawn(work)?;
+            tokio::join!(
+                discovery::repeat(known.discovery(), &is_discovered, &deliver),
+                discovery::follow_dialled(&deliver),
+                node_ranges::follow(&home, &known.node_ranges, &knows_nodes, &deliver),
+                configmaps(
+                    &settings,
+                    &namespace,
+                    &known,
+                    [&is_discovered, &knows_nodes],
+                    &deliver
+                ),
+                services(&settings, &namespace, &known, &deliver),
+                pods(node_name, &known, &deliver),
+                node(node_name, &known, &taints, &deliver),
+                taint::remove_when_ready(&settings, taints.subscribe(), readiness, &deliver),
+                events::announce(announced, to_announce, &deliver),
+            );
+        })?;
         Ok(cluster)
     }
 

@@ -26,13 +26,11 @@ pub mod upstream;
 
 use std::{
     collections::BTreeMap,
-    future,
     net::SocketAddr,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
-    thread,
     time::Duration,
 };
 
@@ -42,7 +40,7 @@ use byway_api::{
     text::plain,
 };
 use byway_config::{Config, OnFailure, Proxy, Route};
-use byway_io::clock;
+use byway_io::{clock, runtime::Thread};
 use tokio::{
     runtime::Handle,
     sync::{Notify, watch},
@@ -106,10 +104,9 @@ pub struct Registration {
 impl Relay {
     pub fn start(node: Arc<dyn Node>) -> Result<Self> {
         slots::raise_descriptor_limit();
-        let runtime = byway_io::runtime::for_one_thread()?;
-        let relay = Self(Arc::new(Shared {
+        Ok(Self(Arc::new(Shared {
             node,
-            runtime: runtime.handle().clone(),
+            runtime: Thread::Relay.handle()?,
             upstreams: watch::Sender::default(),
             surroundings: watch::Sender::default(),
             input: watch::Sender::default(),
@@ -118,10 +115,7 @@ impl Relay {
             capacity: AtomicU64::new(slots::capacity()),
             stats: Mutex::default(),
             stats_due: Notify::new(),
-        }));
-        let thread = thread::Builder::new().name("relay".to_owned());
-        thread.spawn(move || runtime.block_on(future::pending::<()>()))?;
-        Ok(relay)
+        })))
     }
 
     /// Runs `work` on the relay's thread.

@@ -1,4 +1,4 @@
-//! What the agent serves over HTTP, on a thread of its own, so that it answers while the loop is busy.
+//! What the agent serves over HTTP, on another thread, so that it answers while the loop is busy.
 
 mod certificate;
 mod explain;
@@ -15,7 +15,6 @@ use std::{
     collections::BTreeMap,
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
     sync::{Arc, OnceLock},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -26,7 +25,7 @@ use byway_config::{
     problem::{Place, Problem},
 };
 use byway_core::access::Policy;
-use byway_io::runtime;
+use byway_io::runtime::Thread;
 use futures::future::join;
 use ipnet::IpNet;
 use tokio::{
@@ -120,10 +119,9 @@ impl Admin {
             namespace: OnceLock::new(),
             flow_listings: Arc::new(Semaphore::new(FLOW_LISTINGS_AT_ONCE)),
         });
-        let runtime = runtime::for_one_thread()?;
         let admin = Self {
             tls: settings.tls.clone(),
-            runtime: runtime.handle().clone(),
+            runtime: Thread::Checks.handle()?,
             problems: shared.problems.subscribe(),
             shared: Arc::clone(&shared),
         };
@@ -139,9 +137,7 @@ impl Admin {
                 () = shared.problems.closed() => {}
             }
         };
-        thread::Builder::new()
-            .name("admin".to_owned())
-            .spawn(move || runtime.block_on(work))?;
+        admin.runtime.spawn(work);
         Ok(admin)
     }
 

@@ -1,9 +1,9 @@
-//! The thread that gathers views, so that a walk of the flow table never holds up a probe.
+//! Gathering views one at a time on their own thread, so that a walk of the flow table never holds up a probe.
 
-use std::{future, sync::Arc, thread};
+use std::sync::Arc;
 
 use anyhow::Result;
-use byway_io::runtime;
+use byway_io::runtime::Thread;
 use tokio::{runtime::Handle, sync::Semaphore};
 
 pub struct Worker {
@@ -14,15 +14,10 @@ pub struct Worker {
 
 impl Worker {
     pub fn spawn() -> Result<Self> {
-        let runtime = runtime::for_one_thread()?;
-        let worker = Self {
-            runtime: runtime.handle().clone(),
+        Ok(Self {
+            runtime: Thread::Views.handle()?,
             turn: Arc::new(Semaphore::new(1)),
-        };
-        thread::Builder::new()
-            .name("views".to_owned())
-            .spawn(move || runtime.block_on(future::pending::<()>()))?;
-        Ok(worker)
+        })
     }
 
     pub async fn run<T: Send + 'static>(

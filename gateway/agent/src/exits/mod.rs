@@ -45,20 +45,12 @@ pub struct Context {
     pub deliver: Arc<dyn Fn(CheckReport) + Send + Sync>,
 }
 
-pub fn spawn(context: Context) -> Result<()> {
-    let runtime = runtime::for_one_thread()?;
-    let work = move || {
-        let probes =
-            context.for_each_exit(async |name, exit| probe::watch(&context, name, exit).await);
-        let proxies =
-            context.for_each_exit(async |name, exit| proxy::keep(&context, name, exit).await);
-        let tailnets = tailscale::watch(&context);
-        runtime.block_on(async { tokio::join!(probes, proxies, tailnets) });
-    };
-    thread::Builder::new()
-        .name("exits".to_owned())
-        .spawn(work)?;
-    Ok(())
+/// `earlier` is what the last agent knew.
+pub fn spawn(context: Context, tunnels: wireguard::Settings, earlier: Health) -> Result<()> {
+    wireguard::spawn(context.clone(), tunnels, earlier)?;
+    Ok(Thread::Checks.run(async move || {
+        tokio::join!(context.check_each_exit(), interface::watch(&context));
+    })?)
 }
 
 impl Context {

@@ -64,7 +64,7 @@ impl Tools {
 
 /// `earlier` is what the last agent knew.
 pub fn spawn(context: Context, settings: Settings, earlier: Health) -> Result<()> {
-    let runtime = runtime::for_one_thread()?;
+    let runtime = Thread::Sources.handle()?;
     // The connections' tasks belong to that runtime.
     let entered = runtime.enter();
     let tools = Tools {
@@ -78,17 +78,12 @@ pub fn spawn(context: Context, settings: Settings, earlier: Health) -> Result<()
         shared: SharedState::default(),
     };
     drop(entered);
-    let work = move || {
-        runtime.block_on(async {
-            tokio::select! {
-                () = keep_all(&context, &tools, &earlier) => {}
-                () = claims::serve(&tools.shared, settings.home.as_ref()) => {}
-            }
-        });
-    };
-    let thread = thread::Builder::new().name("wireguard".to_owned());
-    thread.spawn(work)?;
-    Ok(())
+    Ok(Thread::Sources.run(async move || {
+        tokio::select! {
+            () = keep_all(&context, &tools, &earlier) => {}
+            () = claims::serve(&tools.shared, settings.home.as_ref()) => {}
+        }
+    })?)
 }
 
 async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {

@@ -7,12 +7,11 @@ use std::{
     collections::BTreeMap,
     path::Path,
     sync::{Arc, Mutex, PoisonError},
-    thread,
 };
 
 use anyhow::Result;
 use byway_config::SecretSource;
-use byway_io::{runtime, secret_data::SecretData};
+use byway_io::{runtime::Thread, secret_data::SecretData};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::{mpsc, watch};
 
@@ -38,23 +37,18 @@ impl Secrets {
             to_start,
         };
         let followed = secrets.followed.clone();
-        let runtime = runtime::for_one_thread()?;
-        let work = move || {
-            runtime.block_on(async {
-                let mut readers = FuturesUnordered::new();
-                loop {
-                    tokio::select! {
-                        Some((source, readings)) = requests.recv() => {
-                            readers.push(serve(source, readings, namespace.as_deref(), &followed));
-                        }
-                        Some(()) = readers.next() => {}
-                        else => return,
+        Thread::Sources.run(async move || {
+            let mut readers = FuturesUnordered::new();
+            loop {
+                tokio::select! {
+                    Some((source, readings)) = requests.recv() => {
+                        readers.push(serve(source, readings, namespace.as_deref(), &followed));
                     }
+                    Some(()) = readers.next() => {}
+                    else => return,
                 }
-            });
-        };
-        let thread = thread::Builder::new().name("secrets".to_owned());
-        thread.spawn(work)?;
+            }
+        })?;
         Ok(secrets)
     }
 
