@@ -92,8 +92,8 @@ impl From<&Config> for Labels {
     fn from(config: &Config) -> Self {
         let exits = config.exits.iter().map(|(name, exit)| ExitLabel {
             name: name.clone(),
-            interface: exit.interface.clone(),
-            proxy: exit.proxy.as_ref().map(ToString::to_string),
+            interface: exit.device().unwrap_or_default().to_owned(),
+            proxy: exit.proxy().map(ToString::to_string),
             exclusive: exit.exclusive,
             place: exit.place.clone(),
         });

@@ -9,8 +9,8 @@ use crate::{Server, Target, problem::Place};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
-    /// The user's device, or the one that byway makes for `wireguard`. Empty for a proxy.
-    pub interface: String,
+    #[serde(flatten)]
+    pub kind: ExitKind,
     pub place: Place,
     /// The namespaces whose teams may route through it. Sorted.
     #[serde(default)]
@@ -29,10 +29,59 @@ pub struct Exit {
     pub probe: Option<Target>,
     #[serde(default)]
     pub exclusive: bool,
-    #[serde(default)]
-    pub wireguard: Option<SecretSource>,
-    #[serde(default)]
-    pub proxy: Option<Proxy>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredKind", into = "StoredKind")]
+pub enum ExitKind {
+    /// A device that is already on the node.
+    Interface(String),
+    /// A device that byway makes.
+    WireGuard {
+        device: String,
+        source: SecretSource,
+    },
+    Proxy(Proxy),
+}
+
+/// How format 1 stores an [`ExitKind`].
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct StoredKind {
+    interface: String,
+    wireguard: Option<SecretSource>,
+    proxy: Option<Proxy>,
+}
+
+impl From<StoredKind> for ExitKind {
+    fn from(stored: StoredKind) -> Self {
+        match (stored.proxy, stored.wireguard, stored.interface) {
+            (Some(proxy), ..) => Self::Proxy(proxy),
+            (None, Some(source), device) => Self::WireGuard { device, source },
+            (None, None, device) => Self::Interface(device),
+        }
+    }
+}
+
+impl From<ExitKind> for StoredKind {
+    fn from(kind: ExitKind) -> Self {
+        let (interface, wireguard, proxy) = match kind {
+            ExitKind::Interface(device) => (device, None, None),
+            ExitKind::WireGuard { device, source } => (device, Some(source), None),
+            ExitKind::Proxy(proxy) => (String::new(), None, Some(proxy)),
+        };
+        Self {
+            interface,
+            wireguard,
+            proxy,
+        }
+    }
+}
+
+impl Default for ExitKind {
+    fn default() -> Self {
+        Self::Interface(String::new())
+    }
 }
 
 /// Where something confidential is kept. The configuration never holds the thing itself.
@@ -63,6 +112,21 @@ pub enum Scheme {
 }
 
 impl Exit {
+    /// The device into which its flows go, unless they go to the relay.
+    pub fn device(&self) -> Option<&str> {
+        match &self.kind {
+            ExitKind::Interface(device) | ExitKind::WireGuard { device, .. } => Some(device),
+            ExitKind::Proxy(_) => None,
+        }
+    }
+
+    pub fn proxy(&self) -> Option<&Proxy> {
+        match &self.kind {
+            ExitKind::Proxy(proxy) => Some(proxy),
+            ExitKind::Interface(_) | ExitKind::WireGuard { .. } => None,
+        }
+    }
+
     /// Whether the two differ at most in where they are written.
     pub fn is_same(&self, other: &Self) -> bool {
         let mut moved = self.clone();
@@ -72,13 +136,7 @@ impl Exit {
 
     /// Whether what is known of the health of one holds for the other.
     pub fn is_same_way(&self, other: &Self) -> bool {
-        (&self.interface, &self.probe, &self.wireguard, &self.proxy)
-            == (
-                &other.interface,
-                &other.probe,
-                &other.wireguard,
-                &other.proxy,
-            )
+        (&self.kind, &self.probe) == (&other.kind, &other.probe)
     }
 }
 

@@ -223,7 +223,7 @@ impl Route {
     pub(super) fn with_exits<'a>(mut self, exits: impl Fn(&str) -> Option<&'a Exit>) -> Self {
         let has_resolver = |name: &&String| exits(name).is_some_and(|exit| exit.resolver.is_some());
         self.resolver = self.exits().iter().find(has_resolver).cloned();
-        let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy.is_some());
+        let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy().is_some());
         self.proxies = match self.exits().iter().filter(is_proxy).count() {
             0 => Proxies::None,
             count if count == self.exits().len() => Proxies::All,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use byway_config::{Config, Exit};
+use byway_config::{Config, Exit, ExitKind};
 use byway_core::{
     endpoints::network::{Link, LinkAddress, Network},
     exits::{CheckResult, Exits, Health, HealthCheck, ProbeSchedule, Surroundings},
@@ -17,7 +17,7 @@ struct Node {
 impl Node {
     fn new() -> Self {
         let exit = Exit {
-            interface: "wg0".into(),
+            kind: ExitKind::Interface("wg0".into()),
             ..Exit::default()
         };
         let config = Config {
@@ -125,7 +125,7 @@ fn every_witness_must_agree_and_the_tunnels_reason_is_given() {
 fn what_is_said_of_an_earlier_definition_is_ignored() {
     let mut node = Node::new();
     let earlier = Exit {
-        interface: "wg1".into(),
+        kind: ExitKind::Interface("wg1".into()),
         ..Exit::default()
     };
     let late = CheckResult {

@@ -185,7 +185,7 @@ fn expected(
     let if_working = |name: &String| {
         working
             .iter()
-            .find(|it| **it == config.exits[name].interface)
+            .find(|it| **it == config.exits[name].device().unwrap())
     };
     match (exits.iter().find_map(if_working), route.on_failure) {
         (Some(interface), _) => Outcome::Exit(interface),

@@ -7,7 +7,7 @@ use byway_api::{
     report::{Labels, Report},
     stored::NodeChanges,
 };
-use byway_config::{Config, problem::Problem};
+use byway_config::{Config, ExitKind, problem::Problem};
 use byway_core::{
     cluster::ClusterView,
     endpoints::{
@@ -182,10 +182,13 @@ fn exits_by_device(config: Config, network: &Network) -> Vec<Exit> {
     let mut health = Health::default();
     Exits::judge(&config, &mut health, &around);
     let exit = |(name, exit): (String, byway_config::Exit)| {
-        let link = network.link_named(&exit.interface).into_iter();
+        let link = exit
+            .device()
+            .and_then(|it| network.link_named(it))
+            .into_iter();
         Exit {
             state: match health.why_down(&name) {
-                _ if exit.proxy.is_some() || exit.wireguard.is_some() => ExitState::Untried,
+                _ if !matches!(exit.kind, ExitKind::Interface(_)) => ExitState::Untried,
                 Some(why) => ExitState::Down(why.to_owned()),
                 None => ExitState::Up(link.flat_map(Link::source_addresses).collect()),
             },

@@ -1,19 +1,19 @@
-//! The health checks of exits' health: probes, and the controllers of tunnels.
+//! Keeping each kind of exit working, and checking its health.
 //!
-//! They run on a thread of their own, so that a busy loop cannot make an exit look dead.
+//! None of it runs on the loop's thread, so that a busy loop cannot make an exit look dead.
 
+mod interface;
 mod probe;
 pub mod proxy;
-mod tailscale;
 pub mod wireguard;
 
-use std::{collections::BTreeMap, path::PathBuf, pin::pin, sync::Arc, thread};
+use std::{collections::BTreeMap, path::PathBuf, pin::pin, sync::Arc};
 
 use anyhow::Result;
-use byway_config::Exit;
-use byway_core::exits::{CheckResult, HealthCheck};
+use byway_config::{Exit, ExitKind};
+use byway_core::exits::{CheckResult, Health, HealthCheck};
 use byway_datapath::OwnSockets;
-use byway_io::runtime;
+use byway_io::runtime::Thread;
 use byway_proxy::Relay;
 use futures::{
     StreamExt,
@@ -64,9 +64,18 @@ impl Context {
         });
     }
 
-    /// Runs `keep` for each exit. It is dropped when its exit goes, and started anew when that changes.
-    pub async fn for_each_exit(&self, keep: impl AsyncFn(&str, &Exit)) {
-        let (mut exits, keep) = (self.exits.clone(), &keep);
+    pub async fn check(&self, name: &str, exit: &Exit) {
+        match &exit.kind {
+            ExitKind::Interface(device) | ExitKind::WireGuard { device, .. } => {
+                probe::watch(self, name, exit, device).await
+            }
+            ExitKind::Proxy(proxy) => proxy::keep(self, name, exit, proxy).await,
+        }
+    }
+
+    /// A check is dropped when its exit goes, and started anew when that changes.
+    async fn check_each_exit(&self) {
+        let mut exits = self.exits.clone();
         let mut running: BTreeMap<String, (Exit, AbortHandle)> = BTreeMap::new();
         let mut tasks = pin!(FuturesUnordered::new());
         loop {
@@ -80,7 +89,7 @@ impl Context {
             for (name, exit) in wanted {
                 running.entry(name.clone()).or_insert_with(|| {
                     let definition = exit.clone();
-                    let (task, handle) = abortable(async move { keep(&name, &exit).await });
+                    let (task, handle) = abortable(async move { self.check(&name, &exit).await });
                     tasks.push(task);
                     (definition, handle)
                 });

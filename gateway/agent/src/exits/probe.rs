@@ -29,16 +29,16 @@ enum Failure {
     NoSocket(io::Error),
 }
 
-pub async fn watch(context: &Context, name: &str, exit: &Exit) {
-    let (Some(probe), None) = (&exit.probe, &exit.proxy) else {
+pub async fn watch(context: &Context, name: &str, exit: &Exit, device: &str) {
+    let Some(probe) = &exit.probe else {
         return;
     };
     let Server::Address(address) = probe.server else {
         return;
     };
     let attempt = async || match probe.port {
-        Some(port) => connect(context, &exit.interface, (address, port).into()).await,
-        None => ping(context, &exit.interface, address).await,
+        Some(port) => connect(context, device, (address, port).into()).await,
+        None => ping(context, device, address).await,
     };
     let silence = || Failure::Unanswered("no answer".to_owned());
     let (mut schedule, mut pending) = (ProbeSchedule::default(), FuturesUnordered::new());

@@ -48,8 +48,7 @@ impl ExitHealth {
             home,
             resolver: options.resolver,
         };
-        wireguard::spawn(context.clone(), tunnels, known.clone())?;
-        exits::spawn(context)?;
+        exits::spawn(context, tunnels, known.clone())?;
         Ok(Self {
             stored: known.clone(),
             known,

@@ -147,7 +147,7 @@ impl Agent {
 
     fn has_proxies(&self) -> bool {
         let mut exits = self.configuration.config.exits.values();
-        exits.any(|exit| exit.proxy.is_some())
+        exits.any(|exit| exit.proxy().is_some())
     }
 
     /// Reads the node's network again after each change that it makes.

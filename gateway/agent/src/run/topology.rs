@@ -79,7 +79,7 @@ impl Topology {
         let exits = config
             .exits
             .values()
-            .map(|exit| exit.interface.as_str())
+            .filter_map(|exit| exit.device())
             .collect();
         // An uplink stays one when it loses its routes.
         let known = self
@@ -162,7 +162,9 @@ impl Topology {
                     has_flows: (*role == Role::Exit || has_virtual_ips).into(),
                     is_fallback: (*role == Role::Fallback).into(),
                     is_exclusive: (config.exits.values())
-                        .any(|exit| exit.exclusive && link.is_named(&exit.interface))
+                        .any(|exit| {
+                            exit.exclusive && exit.device().is_some_and(|it| link.is_named(it))
+                        })
                         .into(),
                     is_relay: (*role == Role::Exit && link.name == RELAY.near).into(),
                     is_xfrm: (link.kind == LinkKind::Xfrm).into(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Config, Host, Mode, PortRange, Protocol, Proxies, Route, report::Report};
+use crate::{Config, ExitKind, Host, Mode, PortRange, Protocol, Proxies, Route, report::Report};
 
 pub fn check_route(route: &Route, report: &mut Report) {
     let id = &route.id;
@@ -36,7 +36,7 @@ pub fn check_route(route: &Route, report: &mut Report) {
 pub fn check_shared_keys(config: &Config, report: &mut Report) {
     let mut users = BTreeMap::new();
     for (name, exit) in &config.exits {
-        if let Some(source) = &exit.wireguard
+        if let ExitKind::WireGuard { source, .. } = &exit.kind
             && let Some(other) = users.insert(source, name)
         {
             let message = format!(

@@ -101,7 +101,7 @@ pub fn check_real_addresses<'a>(
     exits: impl Fn(&str) -> Option<&'a Exit>,
     report: &mut Report,
 ) {
-    let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy.is_some());
+    let is_proxy = |name: &&String| exits(name).is_some_and(|exit| exit.proxy().is_some());
     for entry in entries {
         if let Some(place) = &entry.real_place
             && let Some(name) = entry.route.exits().iter().find(is_proxy)

@@ -10,7 +10,7 @@ use super::{
     secret, selector,
 };
 use crate::{
-    Exit, Proxy, Scheme, Server, Target,
+    Exit, ExitKind, Proxy, Scheme, Server, Target,
     ids::id_of,
     problem::Place,
     wording::{lookalike, quote},
@@ -125,17 +125,21 @@ fn read_device(reader: &mut Reader, name: &str, fields: &Fields, exit: &mut Exit
             reader.error(node, format!("`{field}` goes only with `proxy`; remove it"));
         }
     }
-    exit.wireguard = fields
+    let source = fields
         .get("wireguard")
         .and_then(|node| secret::source(reader, "wireguard", "wg-quick files", node));
-    exit.interface = reader
-        .optional(fields, "interface", device)
-        .unwrap_or_else(|| wireguard_device(name));
+    let is_own = source.is_some();
+    let named = reader.optional(fields, "interface", device);
+    exit.kind = match source {
+        Some(source) => ExitKind::WireGuard {
+            device: wireguard_device(name),
+            source,
+        },
+        None => ExitKind::Interface(named.unwrap_or_default()),
+    };
     exit.resolver = reader.optional(fields, "resolver", address::resolver);
     exit.probe = reader.optional(fields, "probe", probe_by_device);
-    exit.exclusive = reader
-        .optional(fields, "exclusive", flag)
-        .unwrap_or(exit.wireguard.is_some());
+    exit.exclusive = reader.optional(fields, "exclusive", flag).unwrap_or(is_own);
 }
 
 fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
@@ -165,11 +169,13 @@ fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
         );
     }
     exit.probe = reader.optional(fields, "probe", probe_by_proxy);
-    exit.proxy = url.map(|url| Proxy {
-        credentials,
-        tls,
-        ..url
-    });
+    if let Some(url) = url {
+        exit.kind = ExitKind::Proxy(Proxy {
+            credentials,
+            tls,
+            ..url
+        });
+    }
 }
 
 /// The device that byway makes for the `wireguard` exit `name`.

@@ -1,6 +1,6 @@
 //! The kinds of exit, and what routes may ask of each.
 
-use byway_config::{Addressing, Exit, Proxies, SecretSource};
+use byway_config::{Addressing, Exit, ExitKind, Proxies, SecretSource};
 
 use super::*;
 
@@ -29,12 +29,12 @@ fn assert_warns(loaded: &Loaded, part: &str) {
 #[test]
 fn a_wireguard_exit_has_a_device_of_its_own_and_is_exclusive() {
     let exit = sound("wireguard: {secret: office-wg}, probe: '[fd00::7]:22'");
-    assert_eq!(
-        exit.wireguard,
-        Some(SecretSource::Secret("office-wg".into()))
-    );
     // FNV-1a of `x`, folded. An upgraded agent must find the same device.
-    assert_eq!(exit.interface, "bywg2961e24b");
+    let (device, source) = (
+        "bywg2961e24b".into(),
+        SecretSource::Secret("office-wg".into()),
+    );
+    assert_eq!(exit.kind, ExitKind::WireGuard { device, source });
     assert_eq!(exit.probe.unwrap().to_string(), "[fd00::7]:22");
     assert!(exit.exclusive);
     assert!(!sound("wireguard: {secret: a}, exclusive: false").exclusive);
@@ -53,13 +53,13 @@ fn a_proxy_s_url_is_read() {
         ("http://[fd00::1]", "http://[fd00::1]:80"),
     ] {
         let exit = sound(&format!("proxy: '{written}'"));
-        assert_eq!(exit.proxy.unwrap().to_string(), meant);
-        assert_eq!((&*exit.interface, exit.exclusive), ("", false));
+        assert_eq!(exit.proxy().unwrap().to_string(), meant);
+        assert_eq!((exit.device(), exit.exclusive), (None, false));
     }
     let exit = sound(
         "proxy: 'https://p', credentials: {file: /c}, tls: {secret: a.b}, probe: 'a.example:443'",
     );
-    let proxy = exit.proxy.unwrap();
+    let proxy = exit.proxy().unwrap();
     assert_eq!(proxy.credentials, Some(SecretSource::File("/c".into())));
     assert_eq!(proxy.tls, Some(SecretSource::Secret("a.b".into())));
     assert_eq!(exit.probe.unwrap().to_string(), "a.example:443");
@@ -72,7 +72,11 @@ fn a_relative_path_starts_at_the_file_s_directory() {
         "exits: {x: {wireguard: {file: keys/wg0.conf}}}",
     )]);
     let meant = SecretSource::File("/etc/byway/keys/wg0.conf".into());
-    assert_eq!(loaded.config.exits["x"].wireguard, Some(meant));
+    let kind = &loaded.config.exits["x"].kind;
+    assert!(
+        matches!(kind, ExitKind::WireGuard { source, .. } if *source == meant),
+        "{kind:?}"
+    );
 }
 
 #[test]

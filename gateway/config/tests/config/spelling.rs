@@ -33,7 +33,7 @@ routes:
         shown(&loaded.config.cluster),
         ["10.0.0.0/20", "10.96.0.0/12"]
     );
-    assert_eq!(loaded.config.exits["u"].interface, "tun1");
+    assert_eq!(loaded.config.exits["u"].device().unwrap(), "tun1");
     let route = &loaded.config.routes[0];
     assert_eq!(
         (&*route.id, &*route.name, route.place.line),
@@ -116,7 +116,7 @@ fn names_become_what_a_dns_query_holds() {
 fn an_exit_may_be_called_what_yaml_takes_for_a_boolean() {
     let loaded = read("exits: {no: {interface: 010}}\nroutes: {match: a.example, via: no}");
     assert_eq!(loaded.problems, []);
-    assert_eq!(loaded.config.exits["no"].interface, "010");
+    assert_eq!(loaded.config.exits["no"].device().unwrap(), "010");
 }
 
 #[test]

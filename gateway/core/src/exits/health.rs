@@ -87,8 +87,8 @@ impl Health {
     /// For what the last agent stored. The clock starts anew at a boot.
     pub fn resume(mut self, now: Duration) -> Self {
         for record in self.exits.values_mut() {
-            let witnesses = record.results.keys();
-            record.hearsay = witnesses.map(|it| (*it, now + HEARSAY)).collect();
+            let checks = record.results.keys();
+            record.hearsay = checks.map(|it| (*it, now + HEARSAY)).collect();
             match &mut record.standing {
                 Standing::HeldDown(until) => *until = (now + record.hold_down).min(*until),
                 Standing::Trusted(since) => *since = since.filter(|at| *at <= now),
@@ -150,7 +150,7 @@ impl Health {
         matches!(record.standing, Standing::HeldDown(_))
     }
 
-    /// Ends probations, and drops the last agent's testimonies that no health check has renewed. Returns
+    /// Ends hold-downs, and drops the last agent's results that no health check has renewed. Returns
     /// whether there were any of either.
     pub fn lapse(&mut self, now: Duration) -> bool {
         let mut has_changed = false;
@@ -168,13 +168,13 @@ impl Health {
     /// The names that exits themselves dial.
     pub fn hosts(&self) -> BTreeSet<String> {
         let results = self.exits.values().flat_map(|it| it.results.values());
-        let proxies =
-            self.exits
-                .values()
-                .filter_map(|it| match &it.definition.proxy.as_ref()?.server {
-                    Server::Name(name) => Some(name),
-                    Server::Address(_) => None,
-                });
+        let proxies = self
+            .exits
+            .values()
+            .filter_map(|it| match &it.definition.proxy()?.server {
+                Server::Name(name) => Some(name),
+                Server::Address(_) => None,
+            });
         results
             .flat_map(|it| &it.hosts)
             .chain(proxies)

@@ -7,7 +7,7 @@ pub mod wireguard;
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
 
-use byway_config::{Config, ids::id_of, problem::Problem};
+use byway_config::{Config, ExitKind, ids::id_of, problem::Problem};
 use byway_ebpf::{
     address::{Address, family},
     flow::delivery,
@@ -43,20 +43,30 @@ pub struct Surroundings<'a> {
 
 impl Surroundings<'_> {
     fn device_of(&self, exit: &byway_config::Exit) -> Result<&Link, String> {
-        if exit.proxy.is_some() {
-            let pair = self
-                .network
-                .own_pair(RELAY)
-                .filter(|_| self.relay_port.is_some());
-            let device = pair
-                .map(|[near, _]| near)
-                .filter(|near| near.is_up && (self.is_hooked)(near.index));
-            return device
-                .ok_or_else(|| format!("the relay's device, {}, is not ready", RELAY.near));
+        match &exit.kind {
+            ExitKind::Interface(name) => self.tunnel(
+                name,
+                "does not exist; start the tunnel, or correct `interface`",
+            ),
+            ExitKind::WireGuard { device, .. } => self.tunnel(device, "is not made yet"),
+            ExitKind::Proxy(_) => self.relay(),
         }
-        let trouble = match self.network.link_named(&exit.interface) {
-            None if exit.wireguard.is_some() => "is not made yet",
-            None => "does not exist; start the tunnel, or correct `interface`",
+    }
+
+    fn relay(&self) -> Result<&Link, String> {
+        let pair = self
+            .network
+            .own_pair(RELAY)
+            .filter(|_| self.relay_port.is_some());
+        let device = pair
+            .map(|[near, _]| near)
+            .filter(|near| near.is_up && (self.is_hooked)(near.index));
+        device.ok_or_else(|| format!("the relay's device, {}, is not ready", RELAY.near))
+    }
+
+    fn tunnel(&self, name: &str, if_missing: &str) -> Result<&Link, String> {
+        let trouble = match self.network.link_named(name) {
+            None => if_missing,
             Some(link) if link.kind == LinkKind::Loopback || link.framing == Framing::Unknown => {
                 "is not a tun, WireGuard or Ethernet-like device"
             }
@@ -65,7 +75,7 @@ impl Surroundings<'_> {
             Some(link) if !(self.is_hooked)(link.index) => "has no hooks",
             Some(link) => return Ok(link),
         };
-        Err(format!("interface {} {trouble}", exit.interface))
+        Err(format!("interface {name} {trouble}"))
     }
 }
 
@@ -102,12 +112,12 @@ impl Exits {
                 None => Ok(link),
             });
             let is_held_down = health.judge(name, device.as_ref().err(), around.now);
-            match device {
-                Ok(link) if exit.proxy.is_some() => {
-                    exits.add_proxy(name, link, around, is_held_down)
+            match (device, &exit.kind) {
+                (Ok(link), ExitKind::Interface(_) | ExitKind::WireGuard { .. }) => {
+                    exits.add(name, link, around.network, is_held_down)
                 }
-                Ok(link) => exits.add(name, link, around.network, is_held_down),
-                Err(trouble) => warn(format!("exit `{name}` is down: {trouble}")),
+                (Ok(link), ExitKind::Proxy(_)) => exits.add_proxy(name, link, around, is_held_down),
+                (Err(trouble), _) => warn(format!("exit `{name}` is down: {trouble}")),
             }
         }
         exits

@@ -51,7 +51,7 @@ impl FailedOver {
         let is_magic_dns = resolver.is_some_and(|it| MAGIC_DNS.contains(&it.ip()));
         Upstream {
             servers: resolver.into_iter().collect(),
-            interface: exit.map(|exit| exit.interface.clone()),
+            interface: exit.and_then(Exit::device).map(str::to_owned),
             for_other_names: if is_magic_dns { own() } else { Vec::new() },
         }
     }

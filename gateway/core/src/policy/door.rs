@@ -246,7 +246,7 @@ impl Rules {
     fn way_by_name(&self, request: &Request, route: &Route, judged: Option<IpAddr>) -> Option<Way> {
         let exit = self.exit_for(route, None)?;
         let server = route.to.as_ref().map_or(&request.server, |to| &to.server);
-        let is_proxy = self.exits.get(exit)?.proxy.is_some();
+        let is_proxy = self.exits.get(exit)?.proxy().is_some();
         let is_unchecked = route.team.is_none() && matches!(server, Server::Name(_));
         (is_proxy && is_unchecked)
             .then(|| self.way(request, route, Some(exit), server.clone(), judged))
@@ -289,9 +289,7 @@ impl Rules {
         judged: Option<IpAddr>,
     ) -> Way {
         let to = route.to.as_ref().filter(|_| exit.is_some());
-        let tunnel = exit
-            .and_then(|it| self.exits.get(it))
-            .filter(|it| it.proxy.is_none());
+        let device = exit.and_then(|it| self.exits.get(it)?.device());
         let address = match server {
             Server::Address(address) => Some(address),
             Server::Name(_) => None,
@@ -299,7 +297,7 @@ impl Rules {
         Way {
             route: route.id.clone(),
             exit: exit.cloned(),
-            interface: tunnel.map(|it| it.interface.clone()),
+            interface: device.map(str::to_owned),
             server,
             port: to.and_then(|to| to.port).unwrap_or(request.port),
             judged,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use byway_api::relay::{Cause, Failure};
-use byway_config::{Exit, Server};
+use byway_config::{Exit, Proxy, Server};
 use byway_core::exits::{CheckResult, HealthCheck};
 use byway_proxy::{Endpoint, Relay, upstream::Upstream};
 use tokio::{
@@ -33,8 +33,7 @@ const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 /// Makes the exit usable by the relay, and reports, until it is dropped.
-pub async fn keep(context: &Context, name: &str, exit: &Exit) {
-    let Some(proxy) = &exit.proxy else { return };
+pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
     let relay = &context.relay;
     let registration = relay.register(name, proxy.clone());
     let upstream = &*registration.upstream;

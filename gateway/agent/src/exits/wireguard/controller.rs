@@ -76,6 +76,10 @@ impl Controller {
         }
     }
 
+    pub fn device(&self) -> &str {
+        self.exit.device().unwrap_or_default()
+    }
+
     /// `None` for a file, which is this node's alone.
     pub fn demand(&self) -> Option<Demand> {
         matches!(self.source, SecretSource::Secret(_)).then(|| self.choices())
@@ -94,8 +98,8 @@ impl Controller {
             let reading = self.readings.borrow_and_update().clone();
             self.pool = reading.map(|data| Pool::read(&self.source, data?.iter(), id_of));
         }
-        let found = match tools.links.find(&self.exit.interface).await? {
-            Some(link) => Some((link, tools.kernel.read(&self.exit.interface).await?)),
+        let found = match tools.links.find(self.device()).await? {
+            Some(link) => Some((link, tools.kernel.read(self.device()).await?)),
             None => None,
         };
         let key = (found.as_ref()).and_then(|(_, device)| device.private_key.as_ref().map(id_of));
@@ -151,10 +155,9 @@ impl Controller {
         self.hold(chosen.as_ref().ok().copied(), tools);
         let (link, device) = match (chosen, found) {
             (Ok(_), Some(found)) => found,
-            (Ok(_), None) if self.entry.is_some() => (
-                tools.links.add(&self.exit.interface).await?,
-                Device::default(),
-            ),
+            (Ok(_), None) if self.entry.is_some() => {
+                (tools.links.add(self.device()).await?, Device::default())
+            }
             (Ok(_), None) => {
                 anyhow::bail!("its device is gone, and its file cannot be read to make another")
             }
@@ -246,7 +249,7 @@ impl Controller {
             self.peers.move_to(peer, addresses, current)
         });
         if changes != Changes::default() {
-            tools.kernel.change(&self.exit.interface, changes).await?;
+            tools.kernel.change(self.device(), changes).await?;
         }
         let refused = tools.links.fit(link, &tunnel.addresses, mtu).await?;
         let warning =

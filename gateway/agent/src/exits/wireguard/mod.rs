@@ -1,7 +1,6 @@
 //! `wireguard:` exits. Their devices outlive the agent, so each round starts from what the kernel has.
 //!
-//! They have a thread of their own: a netlink request waits for a lock that the whole node shares,
-//! and must not hold up the probes.
+//! They do not share the probes' thread, since a netlink request waits for a lock of the whole node.
 
 mod claims;
 mod controller;
@@ -12,18 +11,17 @@ mod peers;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
-    thread,
     time::Duration,
 };
 
 use anyhow::Result;
-use byway_config::Exit;
+use byway_config::{Exit, ExitKind};
 use byway_core::exits::{
     CheckResult, Health, HealthCheck,
     wireguard::{Demands, KeyId},
 };
 use byway_datapath::net::{Netlink, WireGuardLinks};
-use byway_io::runtime;
+use byway_io::runtime::Thread;
 use byway_kube::leases::Home;
 use tokio::time::{Instant, sleep};
 
@@ -100,7 +98,7 @@ async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
             follow(&mut controllers, &wanted, earlier, tools);
             said.clear();
         }
-        let interfaces = controllers.values().map(|it| it.exit.interface.clone());
+        let interfaces = controllers.values().map(|it| it.device().to_owned());
         let interfaces: BTreeSet<String> = interfaces.collect();
         let mut swept = None;
         if swept_for.as_ref() != Some(&interfaces) {
@@ -146,9 +144,13 @@ fn follow(
     earlier: &Health,
     tools: &Tools,
 ) {
-    controllers.retain(|name, _| exits.get(name).is_some_and(|it| it.wireguard.is_some()));
+    controllers.retain(|name, _| {
+        exits
+            .get(name)
+            .is_some_and(|it| matches!(it.kind, ExitKind::WireGuard { .. }))
+    });
     for (name, exit) in exits {
-        let Some(source) = &exit.wireguard else {
+        let ExitKind::WireGuard { source, .. } = &exit.kind else {
             continue;
         };
         let controller = controllers.entry(name.clone()).or_insert_with(|| {

@@ -124,11 +124,10 @@ pub struct Probe {
 
 impl ExitState {
     fn of(name: &str, exit: Option<&Exit>) -> Self {
-        let interface = exit.map(|it| it.interface.clone());
         Self {
             name: name.to_owned(),
-            interface: interface.filter(|it| !it.is_empty()),
-            proxy: exit.and_then(|it| Some(it.proxy.as_ref()?.to_string())),
+            interface: exit.and_then(Exit::device).map(str::to_owned),
+            proxy: exit.and_then(|it| Some(it.proxy()?.to_string())),
             ..Self::default()
         }
     }

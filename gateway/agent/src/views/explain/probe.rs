@@ -11,10 +11,7 @@ use tokio::sync::watch;
 
 use super::{Explanation, Probe};
 use crate::{
-    exits::{
-        Context,
-        proxy::{self, Sockets},
-    },
+    exits::{Context, proxy::Sockets},
     sources::secrets::Secrets,
     views::Node,
 };
@@ -35,9 +32,9 @@ pub async fn probe(node: &Node, it: &Explanation) -> Result<Option<Probe>> {
     );
     let began = Instant::now();
     let outcome = match host {
-        Server::Address(address) if exit.proxy.is_none() => {
+        Server::Address(address) if exit.device().is_some() => {
             let sockets = Sockets(own_sockets);
-            let connected = sockets.connect(Some(&exit.interface), (address, port).into());
+            let connected = sockets.connect(exit.device(), (address, port).into());
             connected.await.map(drop).map_err(|error| error.to_string())
         }
         host => by_proxy(node.state.read()?, name, exit, host, port, own_sockets).await?,
@@ -74,7 +71,7 @@ async fn by_proxy(
     };
     let opened = async { relay.open(name, &Endpoint::new(host, port)?).await };
     Ok(tokio::select! {
-        () = proxy::keep(&context, name, exit) => Err("it is no proxy".to_owned()),
+        () = context.check(name, exit) => Err("it is no proxy".to_owned()),
         opened = opened => opened.map(drop).map_err(|failure| failure.message),
     })
 }

@@ -95,7 +95,8 @@ impl Live<'_> {
             )));
         };
         let mut exits = self.definitions.exits.iter();
-        let barred = exits.find(|(_, exit)| exit.exclusive && link.is_named(&exit.interface));
+        let barred = exits
+            .find(|(_, exit)| exit.exclusive && exit.device().is_some_and(|it| link.is_named(it)));
         Ok(barred.filter(|_| !it.source.host).map(|(name, _)| {
             format!("the node's own routing leads into exit {name}, which is exclusive")
         }))

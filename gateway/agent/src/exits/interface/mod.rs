@@ -1,10 +1,11 @@
-//! Tailscale's login state and key expiry, for each exit whose device is a tailscaled's.
+//! `interface:` exits. If the device is a tailscaled's, its login state and key expiry count too.
 
-mod local_api;
+mod tailscale;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
+use byway_config::ExitKind;
 use byway_core::{
     endpoints::network::Link,
     exits::{CHART_TAILSCALE_DEVICE, CheckResult, HealthCheck, TAILSCALE_DEVICE, TailscaleStatus},
@@ -47,14 +48,14 @@ pub async fn watch(context: &Context) {
     let mut is_expected = !context.tailscale_sockets.is_empty();
     loop {
         let mut exits = watched.borrow_and_update().clone().unwrap_or_default();
-        exits.retain(|_, exit| exit.wireguard.is_none() && exit.proxy.is_none());
+        exits.retain(|_, exit| matches!(exit.kind, ExitKind::Interface(_)));
         let mut said = BTreeMap::new();
         loop {
             if !exits.is_empty() {
                 join_all(daemons.iter_mut().map(Daemon::refresh)).await;
             }
             for (name, exit) in &exits {
-                let result = result_for(&exit.interface, &daemons);
+                let result = result_for(exit.device().unwrap_or_default(), &daemons);
                 if said.get(name) != Some(&result) {
                     context.report(name, exit, HealthCheck::Tailscale, result.clone());
                     said.insert(name, result);
@@ -88,7 +89,7 @@ fn result_for(device: &str, daemons: &[Daemon]) -> CheckResult {
 
 impl Daemon {
     async fn refresh(&mut self) {
-        let answer = timeout(PATIENCE, local_api::status(&self.socket)).await;
+        let answer = timeout(PATIENCE, tailscale::status(&self.socket)).await;
         let status = answer.context("it does not answer").flatten();
         if let (Err(error), Some(_)) = (&status, &self.status) {
             let socket = self.socket.display();
