@@ -41,7 +41,7 @@ impl StaleEntries {
     /// back, since a pod that is missing from them has no routes.
     pub async fn delete(&mut self, owners: &Owners, plan: &Plan, flows: &FlowTable) {
         let held = generations_of(owners);
-        let changed: BTreeSet<IpAddr> = (held.keys().chain(self.generations.keys()))
+        let changed: BTreeSet<IpAddr> = (self.generations.keys())
             .filter(|address| held.get(address) != self.generations.get(address))
             .copied()
             .collect();
