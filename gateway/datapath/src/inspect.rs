@@ -36,11 +36,8 @@ impl<'a> Inspector<'a> {
         FlowTable::open(self.0)
     }
 
-    /// How many flows count against a sender's share. An older agent keeps no count.
+    /// How many flows count against a sender's share.
     pub fn flow_count(&self, holder: u32) -> Result<u64> {
-        if !self.0.path("HOLDINGS").exists() {
-            return Ok(0);
-        }
         let flow_counts: Array<_, u64> = self.0.open("HOLDINGS")?.try_into()?;
         Ok(flow_counts.get(&holder, 0)?)
     }

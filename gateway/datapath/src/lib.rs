@@ -1,4 +1,4 @@
-//! The eBPF programs and their maps. This is the only module that uses aya.
+//! The eBPF programs and their maps. This is the only crate that uses aya or rtnetlink.
 
 mod cilium;
 mod debug_log;
@@ -45,7 +45,7 @@ use byway_ebpf::{
 };
 
 pub use self::{
-    cilium::security_identities,
+    cilium::Cilium,
     examine::{Occupant, occupants, try_loading},
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Hooks, remove_hooks},
@@ -78,6 +78,7 @@ pub struct Options {
 /// Newly loaded programs with empty tables of their own, and the node's one flow table.
 pub struct Datapath {
     pub programs: Programs,
+    pub cilium: Cilium,
     pub flows: FlowTable,
     pub control: Control,
     pub own_sockets: OwnSockets,
@@ -174,10 +175,18 @@ impl Datapath {
         let syn_records = SynRecords::new(duplicate(&ebpf, "SYN_RECORDS")?)?;
         let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
         let heartbeat = duplicate(&ebpf, "HEARTBEAT")?.try_into()?;
+        let cilium = Cilium::new(
+            pins,
+            [
+                duplicate(&ebpf, "CILIUM_CT4")?,
+                duplicate(&ebpf, "CILIUM_CT6")?,
+            ],
+        )?;
         let mut programs = Programs::load(ebpf)?;
         Ok(Self {
             control: programs.control(&pins.path("staged-control"))?,
             programs,
+            cilium,
             flows: FlowTable::open(pins)?,
             own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
             misses,
@@ -282,6 +291,7 @@ fn duplicate(ebpf: &Ebpf, name: &str) -> Result<Map> {
         | Map::HashMap(data)
         | Map::LruHashMap(data)
         | Map::LpmTrie(data)
+        | Map::ArrayOfMaps(data)
         | Map::RingBuf(data),
     ) = ebpf.map(name)
     else {

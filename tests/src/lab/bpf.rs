@@ -20,6 +20,7 @@ const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_GET_NEXT_KEY: u32 = 4;
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
+const LRU_HASH: u32 = 9;
 const LPM_TRIE: u32 = 11;
 const NO_PREALLOC: u32 = 1;
 
@@ -31,8 +32,19 @@ pub struct PinnedMap {
 
 impl PinnedMap {
     pub fn new_trie(host: &Host, path: &Path, key_size: u32, value_size: u32) -> Self {
+        Self::new(
+            host,
+            path,
+            [LPM_TRIE, key_size, value_size, 1024, NO_PREALLOC],
+        )
+    }
+
+    pub fn new_lru(host: &Host, path: &Path, key_size: u32, value_size: u32) -> Self {
+        Self::new(host, path, [LRU_HASH, key_size, value_size, 1024, 0])
+    }
+
+    fn new(host: &Host, path: &Path, mut shape: [u32; 5]) -> Self {
         let name = CString::new(path.as_os_str().as_bytes()).expect("a path");
-        let mut shape = [LPM_TRIE, key_size, value_size, 1024, NO_PREALLOC];
         // SAFETY: the first call returns a new descriptor, and the second only reads the string.
         let pin = || unsafe {
             let map = OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut shape)?);
@@ -42,7 +54,7 @@ impl PinnedMap {
                 &mut [name0, name1, map.as_raw_fd().cast_unsigned()],
             )
         };
-        host.enter(pin).expect("a pinned trie");
+        host.enter(pin).expect("a pinned map");
         Self::open(host, path)
     }
 

@@ -57,7 +57,7 @@ pub use self::{
     follower::Follower,
     host::Host,
     pod::Pod,
-    pod_network::{IpCache, PodNetwork},
+    pod_network::{Conntrack, IpCache, PodNetwork},
     process::{Process, Worker, find_program, run, run_line},
     server::{Seen, Server},
     shown::all_that_shows,

@@ -14,7 +14,7 @@ use crate::{
         scratch,
         scratch::Scratch,
     },
-    policy::route,
+    policy::{cilium, route},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,11 +65,17 @@ pub fn is_reply(scratch: &mut Scratch) -> Reply {
         return Reply::Yes;
     }
     forget_source(&mut scratch.key);
-    if is_current(&INBOUND, &scratch.key) {
-        Reply::Perhaps
-    } else {
-        Reply::No
+    if !is_current(&INBOUND, &scratch.key) {
+        return Reply::No;
     }
+    if !cilium::has_delivered(&scratch.packet.tuple, &mut scratch.buffer) {
+        return Reply::Perhaps;
+    }
+    // Cilium may undo the NodePort's DNAT only after the uplink's hook.
+    scratch::copy(&scratch.packet.tuple, &mut scratch.key);
+    scratch.key.side = side::STACK;
+    remember(&scratch.key);
+    Reply::Yes
 }
 
 /// A reply keeps the exchange alive too, as it does in conntrack.

@@ -123,12 +123,17 @@ impl Agent {
     /// Returns whether they have changed, of which Cilium gives no sign.
     pub(super) fn read_security_identities(&mut self) -> bool {
         let mut routes = self.configuration.routes.iter();
-        let found = if routes.any(|route| route.from.tells_pods_apart()) {
-            let addresses = self.topology.owners.iter().map(|(address, _)| address);
-            byway_datapath::security_identities(&self.datapath.pins, addresses)
-        } else {
-            Ok(Vec::new())
-        };
+        let addresses: Vec<_> = self
+            .topology
+            .owners
+            .iter()
+            .map(|(address, _)| address)
+            .collect();
+        let is_needed = routes.any(|route| route.from.tells_pods_apart());
+        let cilium = &mut self.datapath.cilium;
+        let found = cilium
+            .share_conntrack()
+            .and_then(|()| cilium.security_identities(if is_needed { &addresses } else { &[] }));
         let found = found.map_err(|error| format!("{error:#}"));
         replace(&mut self.identities.security_identities, found)
             != self.identities.security_identities

@@ -1,6 +1,10 @@
 //! Cilium's devices, and programs that forward as its own do.
 
-use std::{fs, net::IpAddr};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
 
 use super::{
     MAC, PodNetwork,
@@ -74,10 +78,7 @@ pub struct IpCache(PinnedMap);
 
 impl IpCache {
     pub fn pin(lab: &Lab) -> Self {
-        let folder = lab.bpffs().join("tc/globals");
-        let made = lab.node.enter(|| fs::create_dir_all(&folder));
-        made.expect("a folder in the BPF filesystem");
-        let path = folder.join("cilium_ipcache_v2");
+        let path = pin_path(lab, "cilium_ipcache_v2");
         Self(PinnedMap::new_trie(&lab.node, &path, 24, 24))
     }
 
@@ -92,4 +93,34 @@ impl IpCache {
         let value = [&identity.to_ne_bytes()[..], &[0; 20]].concat();
         self.0.set(&key, &value);
     }
+}
+
+/// Cilium's conntrack tables for all but TCP.
+pub struct Conntrack([PinnedMap; 2]);
+
+impl Conntrack {
+    pub fn pin(lab: &Lab) -> Self {
+        let tables = [("cilium_ct_any4_global", 14), ("cilium_ct_any6_global", 38)];
+        Self(tables.map(|(name, key_size)| {
+            PinnedMap::new_lru(&lab.node, &pin_path(lab, name), key_size, 56)
+        }))
+    }
+
+    /// Enters a UDP exchange that `client` began.
+    pub fn add_inbound(&self, client: SocketAddr, pod: SocketAddr) {
+        let octets = |end: SocketAddr| match end.ip() {
+            IpAddr::V4(it) => it.octets().to_vec(),
+            IpAddr::V6(it) => it.octets().to_vec(),
+        };
+        let ports = [pod.port(), client.port()].map(u16::to_be_bytes).concat();
+        let key = [octets(client), octets(pod), ports, vec![17, 1]].concat();
+        self.0[usize::from(pod.is_ipv6())].set(&key, &[0; 56]);
+    }
+}
+
+fn pin_path(lab: &Lab, name: &str) -> PathBuf {
+    let directory = lab.bpffs().join("tc/globals");
+    let made = lab.node.enter(|| fs::create_dir_all(&directory));
+    made.expect("a directory in the BPF filesystem");
+    directory.join(name)
 }

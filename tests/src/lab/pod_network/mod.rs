@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use rtnetlink::packet_route::link::NetkitMode;
 
-pub use self::cilium::IpCache;
+pub use self::cilium::{Conntrack, IpCache};
 use super::{
     Dual, Host, Pod, Process,
     addresses::{NODE, POD_GATEWAY, POD_NET},

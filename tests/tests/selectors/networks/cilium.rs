@@ -1,5 +1,7 @@
 //! What is particular to Cilium: its L7 proxy, its NodePorts and its own endpoint.
 
+use std::net::UdpSocket;
+
 use super::*;
 
 const SELECTED: u32 = 0x01_1234;
@@ -103,6 +105,36 @@ fn a_node_ports_reply_keeps_its_path_though_no_hook_saw_the_pod_get_the_request(
         // A new flow to that very client is no reply.
         assert_refused(selected.connect(Udp, connection.local()));
         assert!(scene.byway.drops("exit_down") > 0);
+    }
+}
+
+/// With BPF host routing, the reply has no mark, and still has the pod's address at the uplink.
+#[test]
+fn a_reply_that_only_its_conntrack_knows_keeps_its_path() {
+    let Node {
+        scene, selected, ..
+    } = &mut Node::new(CiliumHostRouting);
+    let conntrack = Conntrack::pin(&scene.lab);
+    // The agent looks for the tables anew for each pod.
+    started(scene, scene.lab.unplugged_pod(), "web");
+    scene.exit.delete();
+    for family in Family::BOTH {
+        let client = UdpSocket::from(bind(&scene.lab.internet, Type::DGRAM, PUBLIC.at(family, 0)));
+        let (from, to) = (
+            client.local_addr().unwrap(),
+            selected.address.at(family, PORT),
+        );
+        let node_port = UdpSocket::from(bind(&scene.lab.node, Type::DGRAM, NODE.at(family, 30080)));
+        client.send_to(b"request", NODE.at(family, 30080)).unwrap();
+        node_port.recv(&mut [0; 16]).unwrap();
+        conntrack.add_inbound(from, to);
+
+        bind(selected, Type::DGRAM, to)
+            .send_to(b"reply", &from.into())
+            .unwrap();
+        assert_eq!(client.recv_from(&mut [0; 16]).unwrap(), (5, to));
+        // A new flow to that very client is no reply.
+        assert_refused(selected.connect(Udp, from));
     }
 }
 
