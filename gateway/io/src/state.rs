@@ -3,6 +3,7 @@
 use std::{
     fs::{self, DirBuilder, File},
     io,
+    io::Write,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{
@@ -14,10 +15,12 @@ use std::{
 use anyhow::{Context, Result};
 use byway_api::stored::{FILES, Stored};
 use rustix::{
-    fs::{FlockOperation, fcntl_lock},
+    fs::{FallocateFlags, FlockOperation, fallocate, fcntl_lock},
     io::Errno,
     process::{Flock, FlockType, fcntl_getlk},
 };
+/// Reserved for each file, so that it can still be written when others have filled `/run`.
+const SPARE_BYTES: u64 = 16 << 10;
 /// Held by an agent or by `cleanup`, so that only one of them changes the node.
 const OWNER_LOCK: &str = "lock";
 /// Held by an agent once the report is its own.
@@ -79,18 +82,29 @@ impl StateDir {
         })
     }
 
+    /// It fails in a full directory, even if the file's own room was enough.
     pub fn write<T: Stored>(&self, value: &T) -> Result<()> {
-        let path = self.path.join(T::FILE);
-        let staged = path.with_extension("new");
-        let written = fs::write(&staged, serde_json::to_vec(value)?)
-            .and_then(|()| fs::rename(&staged, &path));
-        written.with_context(|| format!("cannot write {}", path.display()))
+        self.store(value, false)
     }
 
     pub fn update<T: Stored>(&self, change: impl FnOnce(&mut T)) -> Result<()> {
         let mut value = self.read()?;
         change(&mut value);
-        self.write(&value)
+        self.store(&value, true)
+    }
+
+    fn store<T: Stored>(&self, value: &T, may_be_full: bool) -> Result<()> {
+        let (path, bytes) = (self.path.join(T::FILE), serde_json::to_vec(value)?);
+        let written = replace_file(&path, &bytes).or_else(|error| {
+            let fits =
+                error.kind() == io::ErrorKind::StorageFull && overwrite_file(&path, &bytes).is_ok();
+            if fits && may_be_full {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        });
+        written.with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// `None` if another process holds the directory.
@@ -163,4 +177,29 @@ impl StateDir {
         let _ = fs::remove_dir(&self.path);
         Ok(())
     }
+}
+
+fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let staged = path.with_extension("new");
+    let mut file = File::create(&staged)?;
+    // Not every filesystem can reserve room.
+    let _ = fallocate(
+        &file,
+        FallocateFlags::KEEP_SIZE,
+        0,
+        bytes.len() as u64 + SPARE_BYTES,
+    );
+    let written = file
+        .write_all(bytes)
+        .and_then(|()| fs::rename(&staged, path));
+    written.inspect_err(|_| drop(fs::remove_file(&staged)))
+}
+
+/// Within the room that the file has already. JSON may end in spaces, so it need not shrink.
+fn overwrite_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::options().write(true).open(path)?;
+    let mut padded = bytes.to_vec();
+    padded.resize(bytes.len().max(file.metadata()?.len() as usize), b' ');
+    fallocate(&file, FallocateFlags::KEEP_SIZE, 0, padded.len() as u64)?;
+    file.write_all(&padded)
 }
