@@ -28,7 +28,7 @@ use rtnetlink::{
 use super::{
     NO_IPV6, Netlink,
     ip_rules::{Action, IpRule},
-    snapshot::{table_of, target_of},
+    routes::Route,
     unless,
 };
 
@@ -45,17 +45,19 @@ const CGNAT_PRIORITY: u32 = 5261;
 pub struct Fallback<'a>(pub &'a Netlink);
 
 impl Fallback<'_> {
-    /// Leads to `device` what has no route, and what Tailscale's firewall would drop.
+    /// Leads to the device what has no route, and what Tailscale's firewall would drop.
     pub async fn route(
         &self,
         network: &Network,
-        device: &Link,
         unroutable: &BTreeSet<IpNet>,
         diverted: &BTreeSet<IpNet>,
     ) -> Result<()> {
+        let device = network
+            .fallback_end(FALLBACK_PAIR.near)
+            .context("the fallback device has gone")?;
         self.0.bring_up(network, FALLBACK_PAIR).await?;
         let tailscale = network.tailscale_device().filter(|_| !diverted.is_empty());
-        let present = self.0.routes().await?;
+        let present = self.0.routes(None).await?;
         let to_device = |prefix: &IpNet| (*prefix, RouteTarget::Device(device.index));
         let routes = unroutable.iter().map(to_device).collect();
         self.set_table(TABLE, &routes, None, &present).await?;
@@ -79,7 +81,7 @@ impl Fallback<'_> {
         self.set_rules(&[]).await?;
         self.0.remove_pair(network, FALLBACK_PAIR).await?;
         // The other routes have gone with the device.
-        let present = self.0.routes().await?;
+        let present = self.0.routes(None).await?;
         self.set_table(CGNAT_TABLE, &BTreeMap::new(), None, &present)
             .await
     }
@@ -89,11 +91,11 @@ impl Fallback<'_> {
         table: u32,
         wanted: &BTreeMap<IpNet, RouteTarget>,
         mtu: Option<u32>,
-        present: &[RouteMessage],
+        present: &BTreeSet<Route>,
     ) -> Result<()> {
         let mut stale = BTreeMap::new();
-        for message in present.iter().filter(|it| table_of(it) == table) {
-            stale.extend(target_of(message).map(|(prefix, to)| (prefix, (to, mtu_of(message)))));
+        for route in present.iter().filter(|it| it.table == table) {
+            stale.extend(route.target().map(|to| (route.prefix, (to, route.mtu))));
         }
         for (&prefix, &target) in wanted {
             if stale.remove(&prefix) == Some((target, mtu)) {
@@ -158,16 +160,5 @@ fn route_message(table: u32, prefix: IpNet, target: RouteTarget) -> Result<Route
     Ok(match target {
         RouteTarget::Device(ifindex) => route.output_interface(ifindex).build(),
         RouteTarget::Throw => route.kind(RouteType::Throw).build(),
-    })
-}
-
-fn mtu_of(message: &RouteMessage) -> Option<u32> {
-    let mut metrics = message.attributes.iter().flat_map(|it| match it {
-        RouteAttribute::Metrics(metrics) => &metrics[..],
-        _ => &[],
-    });
-    metrics.find_map(|metric| match metric {
-        RouteMetric::Mtu(mtu) => Some(*mtu),
-        _ => None,
     })
 }

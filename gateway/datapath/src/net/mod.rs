@@ -1,4 +1,4 @@
-//! The node's network, by netlink. This is the only module that uses rtnetlink.
+//! The node's network, by netlink.
 
 mod classic_tc;
 mod exit_socket;
@@ -7,8 +7,10 @@ mod fdb;
 mod firewall;
 mod ip_rules;
 mod own_pair;
+mod routes;
 mod rp_filter;
 mod snapshot;
+mod watcher;
 mod way_out;
 mod wireguard_links;
 
@@ -20,15 +22,14 @@ use futures::StreamExt;
 use rtnetlink::{
     Handle,
     packet_core::{
-        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage,
+        NetlinkPayload,
     },
     packet_route::{
         RouteNetlinkMessage,
         link::{LinkAttribute, LinkMessage, Prop},
     },
-    sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE},
 };
-use tokio::io::{Interest, unix::AsyncFd};
 
 pub use self::{
     classic_tc::{ClassicTc, Position},
@@ -36,9 +37,11 @@ pub use self::{
     fallback::Fallback,
     firewall::has_filter_chain,
     rp_filter::loosen_only,
+    watcher::Watcher,
     wireguard_links::{WireGuardLink, WireGuardLinks},
 };
 
+const DUMP_ATTEMPTS: usize = 20;
 /// What a kernel says that has IPv6 turned off, or no rules for it.
 const NO_IPV6: [i32; 3] = [libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT];
 
@@ -69,14 +72,23 @@ pub struct Netlink(Handle);
 impl Netlink {
     /// Strict checking is what lets a dump name another network namespace.
     pub fn connect() -> Result<Self> {
-        let (connection, handle, _) = rtnetlink::new_connection_with_strict_check()
+        let (mut connection, handle, _) = rtnetlink::new_connection_with_strict_check()
             .context("cannot open a netlink socket")?;
+        // The last message of a dump may be the only one to say that it was interrupted.
+        connection.set_forward_done(true);
         tokio::spawn(connection);
         Ok(Self(handle))
     }
 
+    /// A dump that a change has interrupted may lack entries that did not change, so it is made again.
     async fn dump(&self, message: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
-        self.request(message, NLM_F_DUMP).await
+        for _ in 0..DUMP_ATTEMPTS {
+            match self.request(message.clone(), NLM_F_DUMP).await {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome,
+            }
+        }
+        Err(io::Error::other("the list keeps changing while it is read"))
     }
 
     async fn change(&self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
@@ -114,13 +126,20 @@ impl Netlink {
         let mut request = NetlinkMessage::from(message);
         request.header.flags = NLM_F_REQUEST | flags;
         let mut replies = self.0.clone().request(request).map_err(io::Error::other)?;
-        let mut messages = Vec::new();
+        let (mut messages, mut is_interrupted) = (Vec::new(), false);
         while let Some(reply) = replies.next().await {
+            is_interrupted |= flags == NLM_F_DUMP && reply.header.flags & NLM_F_DUMP_INTR != 0;
             match reply.payload {
                 NetlinkPayload::InnerMessage(message) => messages.push(message),
                 NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                NetlinkPayload::Done(done) if done.code < 0 => {
+                    return Err(io::Error::from_raw_os_error(-done.code));
+                }
                 _ => {}
             }
+        }
+        if is_interrupted {
+            return Err(io::ErrorKind::Interrupted.into());
         }
         Ok(messages)
     }
@@ -138,47 +157,4 @@ fn unless(errors: &[i32], result: io::Result<()>) -> io::Result<()> {
             Err(error)
         }
     })
-}
-
-/// Says that something changed, and not what: the agent then reads all of it again, so a lost
-/// notification loses nothing.
-pub struct Changes(AsyncFd<Socket>);
-
-impl Changes {
-    pub fn subscribe() -> Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind(&SocketAddr::new(0, 0))?;
-        socket.set_non_blocking(true)?;
-        for group in [
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_TC,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV4_RULE,
-            libc::RTNLGRP_IPV4_NETCONF,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV6_ROUTE,
-            libc::RTNLGRP_IPV6_RULE,
-        ] {
-            socket.add_membership(group)?;
-        }
-        // SAFETY: the socket owns its descriptor, and keeps it for as long as it lives.
-        Ok(Self(
-            unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }
-                .map_err(io::Error::from)?,
-        ))
-    }
-
-    pub async fn next(&self) -> io::Result<()> {
-        let mut ready = self.0.ready(Interest::READABLE | Interest::ERROR).await?;
-        loop {
-            match self.0.get_ref().recv(&mut &mut [0u8; 16][..], 0) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => return Err(error),
-                _ => {}
-            }
-        }
-        ready.clear_ready();
-        Ok(())
-    }
 }

@@ -1,13 +1,10 @@
-//! Reading links, addresses and routes.
+//! Reading links and addresses.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use byway_core::{
-    endpoints::network::{
-        Framing, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer, RouteTarget,
-        is_link_local,
-    },
+    endpoints::network::{Framing, Link, LinkAddress, LinkKind, Network, Peer, is_link_local},
     exits::wireguard::is_device_name,
 };
 use ipnet::IpNet;
@@ -18,15 +15,20 @@ use rtnetlink::packet_route::{
         InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo,
         LinkLayerType, LinkMessage, Prop,
     },
-    route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia},
 };
 
-use super::{Netlink, fallback, wireguard_links};
-
-const TAILSCALE_TABLE: u32 = 52;
+use super::{Netlink, routes};
 
 impl Netlink {
     pub async fn network(&self) -> Result<Network> {
+        let mut network = self.links().await?;
+        routes::add_to(&mut network, &self.routes(None).await?);
+        network.vxlan_peers = self.vxlan_peers(&network).await?;
+        Ok(network)
+    }
+
+    /// With their addresses, and no routes.
+    pub(super) async fn links(&self) -> Result<Network> {
         let mut network = Network::default();
         let mut links = LinkMessage::default();
         links
@@ -59,32 +61,6 @@ impl Netlink {
                 link.tunnel_addresses = found.remove(&link.name).unwrap_or_default();
             }
         }
-        let own_tables = [
-            fallback::TABLE,
-            fallback::CGNAT_TABLE,
-            wireguard_links::TABLE,
-        ];
-        for message in self
-            .routes()
-            .await?
-            .iter()
-            .filter(|message| !own_tables.contains(&table_of(message)))
-        {
-            if table_of(message) == TAILSCALE_TABLE
-                && message.header.address_family == AddressFamily::Inet
-            {
-                network.tailscale_routes.extend(target_of(message));
-            }
-            network.routes.extend(routes_of(message));
-            let is_dead_end = matches!(
-                message.header.kind,
-                RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit
-            );
-            network
-                .dead_ends
-                .extend(prefix_of(message).filter(|_| is_dead_end && is_main(message)));
-        }
-        network.vxlan_peers = self.vxlan_peers(&network).await?;
         Ok(network)
     }
 
@@ -121,21 +97,6 @@ impl Netlink {
             }
         }
         Ok(addresses)
-    }
-
-    pub(super) async fn routes(&self) -> Result<Vec<RouteMessage>> {
-        let messages = self
-            .dump(Message::GetRoute(RouteMessage::default()))
-            .await
-            .context("cannot list the routes")?;
-        let route = |message| {
-            if let Message::NewRoute(route) = message {
-                Some(route)
-            } else {
-                None
-            }
-        };
-        Ok(messages.into_iter().filter_map(route).collect())
     }
 }
 
@@ -249,94 +210,4 @@ fn address_of(message: &AddressMessage) -> Option<LinkAddress> {
         net: IpNet::new(address, header.prefix_len).ok()?,
         is_usable,
     })
-}
-
-pub(super) fn table_of(message: &RouteMessage) -> u32 {
-    let table = message
-        .attributes
-        .iter()
-        .find_map(|attribute| match attribute {
-            RouteAttribute::Table(table) => Some(*table),
-            _ => None,
-        });
-    table.unwrap_or(message.header.table.into())
-}
-
-fn is_main(message: &RouteMessage) -> bool {
-    table_of(message) == u32::from(RouteHeader::RT_TABLE_MAIN)
-}
-
-fn prefix_of(message: &RouteMessage) -> Option<IpNet> {
-    let everything: IpAddr = match message.header.address_family {
-        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
-        _ => return None,
-    };
-    let destination = message
-        .attributes
-        .iter()
-        .find_map(|attribute| match attribute {
-            RouteAttribute::Destination(address) => ip_of(address),
-            _ => None,
-        });
-    IpNet::new(
-        destination.unwrap_or(everything),
-        message.header.destination_prefix_length,
-    )
-    .ok()
-}
-
-pub(super) fn target_of(message: &RouteMessage) -> Option<(IpNet, RouteTarget)> {
-    let target = match message.header.kind {
-        RouteType::Throw => RouteTarget::Throw,
-        _ => RouteTarget::Device(routes_of(message).first()?.ifindex),
-    };
-    Some((prefix_of(message)?, target))
-}
-
-fn routes_of(message: &RouteMessage) -> Vec<KernelRoute> {
-    let Some(prefix) = prefix_of(message).filter(|_| message.header.kind == RouteType::Unicast)
-    else {
-        return Vec::new();
-    };
-    let (mut metric, mut hops) = (0, Vec::new());
-    for attribute in &message.attributes {
-        match attribute {
-            RouteAttribute::Priority(priority) => metric = *priority,
-            RouteAttribute::Oif(ifindex) => hops.push((*ifindex, gateway_of(&message.attributes))),
-            RouteAttribute::MultiPath(paths) => hops.extend(
-                paths
-                    .iter()
-                    .map(|hop| (hop.interface_index, gateway_of(&hop.attributes))),
-            ),
-            _ => {}
-        }
-    }
-    let is_main = is_main(message);
-    hops.into_iter()
-        .map(|(ifindex, gateway)| KernelRoute {
-            prefix,
-            ifindex,
-            gateway,
-            is_main,
-            metric,
-        })
-        .collect()
-}
-
-fn gateway_of(attributes: &[RouteAttribute]) -> Option<IpAddr> {
-    attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Gateway(address) => ip_of(address),
-        RouteAttribute::Via(RouteVia::Inet(address)) => Some((*address).into()),
-        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
-        _ => None,
-    })
-}
-
-fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
-    match address {
-        RouteAddress::Inet(address) => Some((*address).into()),
-        RouteAddress::Inet6(address) => Some((*address).into()),
-        _ => None,
-    }
 }
