@@ -1,41 +1,12 @@
 //! What the agent tells the CLI, through the state directory.
 
-use std::net::IpAddr;
-
 use byway_config::{
     Addressing, Config, LabelSelector, Mode, OnFailure, Route, Selector, Server, Standing, Via,
-    problem::{Place, Problem},
+    problem::Place,
 };
-use byway_core::endpoints::devices::{Attach, Role};
+pub use byway_core::reconcile::{Interface, Report};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Report {
-    /// Why the agent is not ready. It is ready when there are none.
-    pub blockers: Vec<String>,
-    pub problems: Vec<Problem>,
-    pub attach: Option<Attach>,
-    pub interfaces: Vec<Interface>,
-    /// Grows each time changed configuration text is in the kernel.
-    pub revision: u64,
-    /// When the agent last knew itself in sync with the API server, in Unix seconds.
-    pub last_sync_at: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Interface {
-    pub name: String,
-    pub index: u32,
-    pub role: Role,
-    /// A pod's verified addresses.
-    #[serde(default)]
-    pub addresses: Vec<IpAddr>,
-    /// `namespace/name`, once it is known.
-    #[serde(default)]
-    pub pod: Option<String>,
-}
 
 /// How the agent was started, as far as the doctor must know.
 #[derive(Debug, Default, Serialize, Deserialize)]

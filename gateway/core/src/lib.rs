@@ -7,3 +7,4 @@ pub mod exits;
 pub mod flow_events;
 pub mod names;
 pub mod policy;
+pub mod reconcile;

@@ -27,7 +27,11 @@ fn known(pods: &[PodSource], identities: &[u32], cidr: &str) -> Vec<Prefix> {
         text: format!("routes: [{{match: 192.0.2.0/24, from: {{cidrs: {cidr}}}, via: direct}}]"),
     };
     let routes = load(&[source], &[], &LastGood::default()).config.routes;
-    let sources = proxy_sources(pods, identities, &routes);
+    let identities = pods
+        .iter()
+        .map(|pod| pod.key.ip())
+        .zip(identities.iter().copied());
+    let sources = proxy_sources(pods, &identities.collect(), &routes);
     sources.iter().map(|source| source.key).collect()
 }
 

@@ -1,6 +1,6 @@
 //! The maps that Cilium pins. byway only reads them.
 
-use std::{net::IpAddr, os::fd::AsFd, path::PathBuf};
+use std::{collections::BTreeMap, net::IpAddr, os::fd::AsFd, path::PathBuf};
 
 use anyhow::{Context, Result};
 use aya::maps::{ArrayOfMaps, Map, MapData};
@@ -59,9 +59,9 @@ impl Cilium {
     }
 
     /// One for each address, zero where Cilium has none. Empty on a node without Cilium.
-    pub fn security_identities(&self, addresses: &[IpAddr]) -> Result<Vec<u32>> {
+    pub fn security_identities(&self, addresses: &[IpAddr]) -> Result<BTreeMap<IpAddr, u32>> {
         let Some(map) = IP_CACHES.iter().find_map(|it| self.open(it).transpose()) else {
-            return Ok(Vec::new());
+            return Ok(BTreeMap::new());
         };
         let map = map?;
         let info = map.info()?;
@@ -69,7 +69,7 @@ impl Cilium {
             let value = sys::look_up(map.fd().as_fd(), &info, &key_of(*address));
             let value = value.context("cannot read cilium_ipcache")?;
             let first = value.and_then(|value| value.first_chunk().copied());
-            Ok(first.map_or(0, u32::from_ne_bytes))
+            Ok((*address, first.map_or(0, u32::from_ne_bytes)))
         };
         addresses.iter().map(identity).collect()
     }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use byway_core::endpoints::{
-    devices::{Attach, Role},
+    devices::{Attach, HookState, Role},
     network::{LinkKind, Network},
 };
 use byway_io::state::StateDir;
@@ -26,14 +26,7 @@ const CNI_TICKS: u8 = 2;
 pub struct Hooks {
     pins: Pins,
     pub attach: Attach,
-    /// The interfaces that have both of their hooks.
-    pub complete: BTreeSet<u32>,
-    /// By interface, why a hook is missing.
-    pub failures: BTreeMap<u32, String>,
-    /// The interfaces on which another classic filter holds the first place.
-    pub outranked: BTreeSet<u32>,
-    /// The pods that do without their egress hook.
-    pub ingress_only: BTreeSet<u32>,
+    has_failures: bool,
     /// What the last pass found or put there, if it used tcx.
     by_tcx: Vec<(Point, &'static str)>,
     /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
@@ -54,14 +47,10 @@ impl Hooks {
         } else {
             Attach::Tc
         };
-        let (complete, failures, outranked) = Default::default();
         Ok(Self {
             pins: pins.clone(),
             attach,
-            complete,
-            failures,
-            outranked,
-            ingress_only: BTreeSet::new(),
+            has_failures: false,
             by_tcx: Vec::new(),
             hooked: None,
             pod_ages: BTreeMap::new(),
@@ -75,15 +64,15 @@ impl Hooks {
             .values_mut()
             .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
         let is_in_place = |&(point, name): &(Point, &str)| tcx::is_first(programs, point, name);
-        !self.failures.is_empty() || has_young_pods || !self.by_tcx.iter().all(is_in_place)
+        self.has_failures || has_young_pods || !self.by_tcx.iter().all(is_in_place)
     }
 
     /// The CNI's bandwidth plugin fails if our qdisc is there before its own. So with classic tc a
-    /// new pod waits until the runtime `has_recorded` it, or for a second; the uplink hook covers it meanwhile.
+    /// new pod waits until the runtime has `recorded` it, or for a second; the uplink hook covers it meanwhile.
     pub fn without_unfinished_pods(
         &mut self,
         roles: &BTreeMap<u32, Role>,
-        has_recorded: impl Fn(u32) -> bool,
+        recorded: &BTreeSet<u32>,
     ) -> BTreeMap<u32, Role> {
         let mut roles = roles.clone();
         if self.attach == Attach::Tc {
@@ -93,7 +82,7 @@ impl Hooks {
             roles.retain(|ifindex, role| {
                 *role != Role::Pod
                     || *self.pod_ages.entry(*ifindex).or_insert(first_age) >= CNI_TICKS
-                    || has_recorded(*ifindex)
+                    || recorded.contains(ifindex)
             });
         }
         roles
@@ -106,12 +95,12 @@ impl Hooks {
         network: &Network,
         netlink: &Netlink,
         state: &StateDir,
-    ) -> Result<()> {
+    ) -> Result<HookState> {
         let mut classic = match self.attach {
             Attach::Tc => Some(ClassicTc::read(netlink, state).await?),
             _ => None,
         };
-        (self.failures, self.outranked, self.ingress_only) = Default::default();
+        let mut found = HookState::default();
         let is_netkit = |ifindex: u32| {
             let link = network.links.get(&ifindex);
             self.attach == Attach::Tcx && link.is_some_and(|link| link.kind == LinkKind::Netkit)
@@ -126,15 +115,16 @@ impl Hooks {
             };
             match outcome {
                 Ok(Position::First) => {}
-                Ok(Position::Later) => drop(self.outranked.insert(point.ifindex())),
-                Ok(Position::Omitted) => drop(self.ingress_only.insert(point.ifindex())),
+                Ok(Position::Later) => drop(found.outranked.insert(point.ifindex())),
+                Ok(Position::Omitted) => drop(found.ingress_only.insert(point.ifindex())),
                 Err(error) if is_gone(&error) => gone.push(point.ifindex()),
-                Err(error) => drop(self.failures.insert(point.ifindex(), format!("{error:#}"))),
+                Err(error) => drop(found.failures.insert(point.ifindex(), format!("{error:#}"))),
             }
         }
-        self.complete = roles
+        self.has_failures = !found.failures.is_empty();
+        found.complete = roles
             .keys()
-            .filter(|ifindex| !self.failures.contains_key(ifindex) && !gone.contains(*ifindex))
+            .filter(|ifindex| !found.failures.contains_key(ifindex) && !gone.contains(*ifindex))
             .copied()
             .collect();
         if classic.is_none() {
@@ -143,7 +133,7 @@ impl Hooks {
 
         let hooked: BTreeSet<u32> = roles.keys().copied().collect();
         if self.hooked.as_ref() == Some(&hooked) {
-            return Ok(());
+            return Ok(found);
         }
         tcx::remove_except(&self.pins, self.by_tcx.iter().map(|(point, _)| *point))?;
         let may_have_filters = |ifindex: &u32| match &self.hooked {
@@ -165,7 +155,7 @@ impl Hooks {
                 .await?;
         }
         self.hooked = Some(hooked);
-        Ok(())
+        Ok(found)
     }
 }
 

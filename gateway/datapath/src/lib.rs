@@ -19,7 +19,7 @@ mod tcx;
 mod typed;
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     fs,
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
@@ -32,11 +32,14 @@ use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, Map, MapData},
 };
-use byway_core::policy::tables::Write;
+use byway_core::{
+    endpoints::source_verification::{Owner, Owners},
+    policy::tables::Write,
+};
 use byway_ebpf::{
     address::Address,
     dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
-    flow::slots_for,
+    flow::{side, slots_for},
     routing::{
         Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink,
         socket_use,
@@ -202,6 +205,36 @@ impl Datapath {
             counted: None,
             backlog: VecDeque::new(),
         })
+    }
+
+    /// Pods keep their generations, or their flows would be taken for those of pods that are gone.
+    pub fn inherited_owners(&self) -> Result<Owners> {
+        let mut owners = BTreeMap::new();
+        self.flows.for_each(|_, flow| {
+            if flow.original.side == side::POD {
+                owners.insert(
+                    flow.original.sender().ip(),
+                    Owner {
+                        ifindex: flow.origin.ifindex,
+                        generation: flow.origin.generation,
+                    },
+                );
+            }
+        })?;
+        // Another release may have laid this table out differently; the flows then have to do.
+        for (key, source) in Inspector::open(&self.pins)
+            .and_then(|kernel| kernel.sources())
+            .unwrap_or_default()
+        {
+            owners.insert(
+                key.ip(),
+                Owner {
+                    ifindex: key.ifindex(),
+                    generation: source.generation,
+                },
+            );
+        }
+        Ok(Owners::resume(owners, rand::random()))
     }
 
     pub fn write(&mut self, writes: Vec<Write>) -> Result<()> {

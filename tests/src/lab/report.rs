@@ -32,6 +32,8 @@ impl Status {
 #[derive(Debug, Deserialize)]
 pub struct Problem {
     pub severity: String,
+    #[serde(default)]
+    pub code: String,
     pub file: Option<String>,
     pub configmap: Option<String>,
     pub key: Option<String>,

@@ -135,3 +135,33 @@ fn on_failure_direct_goes_direct_only_while_the_exit_is_down() {
     assert_tunnelled(&scene);
     opened_meanwhile.echo(100).unwrap();
 }
+
+#[test]
+fn a_relay_device_that_cannot_be_made_holds_up_nothing_else() {
+    let scene = Scene::new(Routed, Ethernet);
+    scene.lab.node.ip("link add byway-proxy type bridge");
+    let with_proxy = |config: String| {
+        config.replace(
+            "exits:\n",
+            "exits:\n  corp: {proxy: 'http://192.0.2.1:3128'}\n",
+        )
+    };
+    let scene = scene.start(&with_proxy(config(&[&format!(
+        "match: {}, via: tunnel",
+        list(PUBLIC)
+    )])));
+    let is_reported = || {
+        scene
+            .byway
+            .status()
+            .problems
+            .iter()
+            .any(|it| it.code == "relay_unavailable")
+    };
+    assert!(is_reported());
+
+    scene.byway.apply(&with_proxy(private_route("via: tunnel")));
+    scene.assert_carries(&scene.another_pod());
+    scene.lab.node.ip("link del byway-proxy");
+    wait_until("the relay has its device", || !is_reported());
+}

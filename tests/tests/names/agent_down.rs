@@ -60,29 +60,38 @@ fn known_names_resolve_and_unknown_ones_fail_with_the_agent_killed() {
 }
 
 #[test]
-fn the_kernel_answers_by_itself_while_a_step_of_the_agent_keeps_failing() {
-    const STUCK: &str = "stuck.corp.example.com";
-    let scene = running();
-    // No file can take a folder's place, so the next name that is learned cannot be stored.
-    let stored = scene.byway.state_dir.join("names.json");
-    wait_until("a folder is in the way", || {
-        let _ = fs::remove_file(&stored);
-        fs::create_dir(&stored).is_ok()
-    });
-    // An address that the next agent would not know of is never told.
-    assert_eq!(
-        insist(&scene.pod, STUCK, A).metadata.response_code,
-        NXDomain
-    );
-    let blockers = scene.byway.status().blockers.join("; ");
-    assert!(blockers.contains("names.json"), "{blockers}");
+fn names_resolve_while_the_state_directory_is_full() {
+    const NEW: &str = "new.corp.example.com";
+    let mut scene = running();
+    let directory = scene.byway.state_dir.display().to_string();
+    scene.byway.stop();
+    // The agent's files are the node's, so the mount must be too.
+    let node = scene.lab.node.clone();
+    node.run(&format!("mount -t tmpfs -o size=1m tmpfs {directory}"));
+    scene.byway.start();
+    scene.assert_routed(KNOWN, OTHER, &scene.exit);
+    let filler = scene.byway.state_dir.join("filler");
+    node.enter(|| fs::write(&filler, vec![0; 1 << 20]))
+        .unwrap_err();
+
+    scene.assert_routed(NEW, PUBLIC, &scene.exit);
+    let is_reported = |scene: &Scene| {
+        let status = scene.byway.status();
+        status.ready
+            && status
+                .problems
+                .iter()
+                .any(|it| it.code == "state_unwritable")
+    };
+    wait_until("status tells of it", || is_reported(&scene));
+    scene.byway.kill();
+    scene.byway.start();
+    // What was learned meanwhile fitted the room that its file had reserved.
+    assert!(scene.byway.names().iter().any(|it| it.name == NEW));
     assert_carries_on(&scene);
 
-    fs::remove_dir(&stored).unwrap();
-    wait_until("new names resolve again", || {
-        scene.stub().code(STUCK) == NoError
-    });
-    scene.assert_routed(STUCK, PUBLIC, &scene.exit);
+    node.enter(|| fs::remove_file(&filler)).unwrap();
+    wait_until("the problem has gone", || !is_reported(&scene));
     scene.assert_no_leak();
 }
 

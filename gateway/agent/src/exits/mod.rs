@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf, pin::pin, sync::Arc};
 
 use anyhow::Result;
 use byway_config::{Exit, ExitKind};
-use byway_core::exits::{CheckResult, Health, HealthCheck};
+use byway_core::exits::{CheckReport, CheckResult, Health, HealthCheck};
 use byway_datapath::OwnSockets;
 use byway_io::runtime::Thread;
 use byway_proxy::Relay;
@@ -23,14 +23,6 @@ use futures::{
 use tokio::sync::watch;
 
 use crate::sources::secrets::Secrets;
-
-pub struct CheckReport {
-    pub exit: String,
-    /// The definition that the health check went by.
-    pub about: Exit,
-    pub check: HealthCheck,
-    pub result: CheckResult,
-}
 
 /// What every health check is given.
 #[derive(Clone)]

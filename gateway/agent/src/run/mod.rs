@@ -1,32 +1,22 @@
-//! The agent: one loop that takes in what changed, and brings the kernel in line.
+//! The agent's loop. [`Reconciler`] decides; this gathers its events and performs its effects.
 
 mod cleanup;
-mod cluster;
-mod configuration;
 mod conntrack;
-mod consequences;
-mod exit_health;
-mod health;
+mod effects;
 mod heap;
-mod identities;
-mod kernel;
 mod lookups;
-mod naming;
-mod proxying;
 mod queries;
-mod reconcile;
-mod sharing;
-mod topology;
+mod relay;
+mod store;
 
-use std::{cell::OnceCell, future, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
+use std::{cell::OnceCell, iter, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use byway_config::problem::Problem;
 use byway_core::{
-    endpoints::{devices::Attach, identity::Attachment},
-    names::Resolution,
+    endpoints::devices::Attach,
+    reconcile::{Event, Now, Reconciler, Settings},
 };
-use byway_datapath::{Pins, net};
+use byway_datapath::{Datapath, Pins, net};
 use byway_io::{
     clock,
     state::{Lock, StateDir},
@@ -36,21 +26,16 @@ use ipnet::IpNet;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
-    time::{Instant, MissedTickBehavior, interval, sleep, sleep_until},
+    time::sleep,
 };
 
 pub use self::cleanup::cleanup;
-use self::{cluster::Cluster, queries::Query, reconcile::Agent};
+use self::effects::Effects;
 use crate::{
-    admin,
-    admin::{Admin, Health},
-    exits::CheckReport,
-    resolver::Response,
-    sources::{cni, file_watch, files::Files},
+    admin::{self, Admin, Health},
+    sources::{cni, file_watch},
     views::Node,
 };
-
-const TICK: Duration = Duration::from_secs(1);
 
 pub enum Input {
     Files(PathBuf),
@@ -72,22 +57,6 @@ pub struct Options {
     pub uplinks: Vec<String>,
     pub tailscale_sockets: Vec<PathBuf>,
     pub datapath: byway_datapath::Options,
-}
-
-enum Event {
-    Files(Files),
-    Cluster(byway_core::cluster::Update),
-    Resolved(String, Resolution),
-    Asked(Vec<Query>),
-    /// With the upstream's response, if it gave one.
-    Forwarded(Box<(Query, Option<Response>)>),
-    Attachments(Vec<Attachment>),
-    Checked(Box<CheckReport>),
-    /// What is wrong with the HTTP server.
-    Serving(Vec<Problem>),
-    NetworkChanged,
-    /// Time to look at what sends no event: tcx hooks, expiries, and anything that failed.
-    Tick,
 }
 
 type Events = mpsc::UnboundedSender<Event>;
@@ -121,48 +90,92 @@ async fn serve(
     options: Options,
     state: StateDir,
     pins: Pins,
-    started: &OnceCell<Relay>,
+    relay: &OnceCell<Relay>,
 ) -> Result<()> {
     let health = Health::default();
     let node = Node::new(state.clone(), pins.clone());
     let mut admin = Admin::spawn(&options.admin, node, health.clone())?;
     let _ownership = take_ownership(&state, &health).await?;
-    let network_changes = net::Changes::subscribe().context("cannot follow the node's network")?;
+    let network = net::Watcher::subscribe().context("cannot follow the node's network")?;
     let (events, mut inbox) = mpsc::unbounded_channel();
     follow_files(&options, events.clone())?;
-    let cluster = Cluster::follow(&options.input, &state, events.clone()).await?;
-    let mut agent = Agent::start(options, state.clone(), pins, cluster, events)?;
-    let relay = started.get_or_init(|| agent.proxying.relay.clone());
-    let mut stats = pin!(proxying::store_stats(relay.clone(), state));
-    admin.take_namespace(agent.cluster.namespace())?;
-    let mut ticks = interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut inherited = store::begin(&options, &state, &pins)?;
+    let _running = state.announce_running()?;
+    let cluster = match &options.input {
+        Input::Files(_) => None,
+        Input::Cluster(settings) => {
+            let (known, announced, events) = (
+                inherited.view.clone(),
+                state.read_or_set_aside(),
+                events.clone(),
+            );
+            let deliver = move |update| drop(events.send(Event::Cluster(update)));
+            Some(byway_kube::Cluster::follow(settings.clone(), known, announced, deliver).await?)
+        }
+    };
+    let namespace = cluster.as_ref().map(|it| it.home.namespace.clone());
+    admin.take_namespace(namespace.clone())?;
+    let datapath = Datapath::load(&pins, &options.datapath)?;
+    inherited.owners = datapath.inherited_owners()?;
+    let max_flows = [options.datapath.max_flows, datapath.max_flows];
+    let mut effects = Effects::start(
+        &options,
+        &state,
+        datapath,
+        network,
+        cluster,
+        &inherited.health,
+        events,
+    )?;
+    let relay = relay.get_or_init(|| effects.proxies.relay.clone());
+    let mut stats = pin!(relay::store_stats(relay.clone(), state.clone()));
+    let settings = Settings {
+        namespace,
+        resolver: options.resolver,
+        cluster_domain: options.cluster_domain,
+        search_domains: options.search_domains,
+        virtual_pools: options.virtual_pools,
+        name_grace: options.name_grace,
+        uplinks: options.uplinks,
+        has_door: options.proxy_listen.is_some(),
+        attach: effects.hooks.attach,
+        max_flows,
+    };
+    let mut reconciler = Reconciler::new(settings, inherited, now());
     loop {
-        let next_alarm = agent.next_alarm();
-        let event = tokio::select! {
-            misses = agent.datapath.misses.next() => Some(Event::Asked(misses?.iter().filter_map(Query::of_miss).collect())),
-            Some(event) = inbox.recv() => Some(event),
-            changed = network_changes.next() => Some(changed.map(|()| Event::NetworkChanged)?),
-            problems = admin.problems() => Some(Event::Serving(problems)),
-            () = &mut stats => None,
-            _ = ticks.tick() => Some(Event::Tick),
-            () = alarm(next_alarm) => None,
+        let timeout = reconciler.poll_timeout().saturating_sub(clock::now());
+        let arrived = tokio::select! {
+            arrived = effects.next_events(&reconciler) => arrived?,
+            Some(event) = inbox.recv() => vec![event],
+            problems = admin.problems() => vec![Event::Serving(problems)],
+            () = &mut stats => Vec::new(),
+            () = sleep(timeout) => Vec::new(),
         };
-        for event in event
+        for event in arrived
             .into_iter()
-            .chain(std::iter::from_fn(|| inbox.try_recv().ok()))
+            .chain(iter::from_fn(|| inbox.try_recv().ok()))
         {
-            agent.take_in(event);
+            reconciler.handle(event, now());
         }
         ensure!(
-            agent.state.is_intact(),
+            state.is_intact(),
             "{} was removed; start the agent again",
-            agent.state.path().display()
+            state.path().display()
         );
-        agent.reconcile().await;
-        health.beat(&agent.report.blockers);
-        admin.set_api_servers(&agent.cluster.view.api_endpoints);
-        agent.cluster.set_ready(agent.report.blockers.is_empty());
+        reconciler.handle_time(now());
+        while let Some(effect) = reconciler.poll_effect(now()) {
+            let result = effects.perform(effect, &reconciler).await;
+            reconciler.complete(result.map_err(|error| format!("{error:#}")), now());
+        }
+        health.beat(&reconciler.report().blockers);
+        admin.set_api_servers(reconciler.api_servers());
+    }
+}
+
+fn now() -> Now {
+    Now {
+        monotonic: clock::now(),
+        unix_seconds: clock::unix_seconds(),
     }
 }
 
@@ -188,17 +201,12 @@ async fn take_ownership(state: &StateDir, health: &Health) -> Result<Lock> {
 fn follow_files(options: &Options, events: Events) -> Result<()> {
     match &options.input {
         Input::Files(path) => file_watch::spawn(path.clone(), move |files| {
-            events.send(Event::Files(files)).is_ok()
+            events
+                .send(Event::Files(files.sources, files.unreadable))
+                .is_ok()
         }),
         Input::Cluster(_) => cni::spawn(options.cni_results.clone(), move |attachments| {
             events.send(Event::Attachments(attachments)).is_ok()
         }),
-    }
-}
-
-async fn alarm(at: Option<Duration>) {
-    match at {
-        Some(at) => sleep_until(Instant::now() + at.saturating_sub(clock::now())).await,
-        None => future::pending().await,
     }
 }

@@ -2,134 +2,224 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use byway_core::names::Reply;
-use byway_datapath::{Datapath, Hooks};
+use anyhow::Result;
+use byway_core::{
+    names::{Reply, Upstream},
+    reconcile::{Lane, Query, Reconciler, View},
+};
+use byway_datapath::Datapath;
 use byway_ebpf::{
     dns::{Miss, TcpInvitation},
     flow::generation,
     routing::Prefix,
 };
-use tokio::sync::oneshot;
+use byway_io::clock;
+use tokio::sync::{mpsc, oneshot};
 
-use super::{Event, Events, topology::Topology};
-use crate::{
-    resolver,
-    resolver::{Question, Response, TcpFallback},
-};
+use super::lookups::Lookups;
+use crate::resolver::{self, Kind, Question, Response, TcpFallback};
 
 /// More from one sender get SERVFAIL.
 const MAX_OPEN_PER_ASKER: usize = 4096;
 const TCP_WINDOW: Duration = Duration::from_secs(5);
 
-pub struct Query {
-    pub question: Question,
+struct Pending {
+    question: Question,
     /// The sender's generation.
-    pub asker: u32,
-    pub channel: Channel,
+    asker: u32,
+    channel: Channel,
 }
 
-pub enum Channel {
+enum Channel {
     Udp(Box<Miss>),
     Tcp(IpAddr, oneshot::Sender<Vec<u8>>),
 }
 
-pub struct Queries {
-    pub arrived: Vec<Query>,
-    /// By the key of the name whose lookup they wait for, with their views.
-    pub waiting: BTreeMap<String, Vec<(Query, u64)>>,
-    /// All is known for these, and may not be in the kernel yet.
-    pub ready: Vec<(Query, u64)>,
-    pub responses: Vec<(Query, Response)>,
-    open: BTreeMap<u32, usize>,
-    tcp: TcpFallback,
+/// From the tasks that serve TCP, and those that forward a query.
+enum Message {
+    Asked(Question, Channel),
+    Forwarded(u64, Option<Response>),
 }
 
-impl Query {
-    pub fn of_miss(miss: &Miss) -> Option<Self> {
-        Some(Self {
-            question: Question::from_miss(miss)?,
-            asker: miss.origin.generation,
-            channel: Channel::Udp(Box::new(*miss)),
-        })
-    }
+pub struct Queries {
+    pending: BTreeMap<u64, Pending>,
+    last_id: u64,
+    /// By asker.
+    open: BTreeMap<u32, usize>,
+    tcp: TcpFallback,
+    outbox: mpsc::UnboundedSender<Message>,
+    inbox: mpsc::UnboundedReceiver<Message>,
 }
 
 impl Queries {
-    pub fn new(tcp_port: u16, events: Events) -> Self {
+    pub fn new(tcp_port: u16) -> Self {
+        let (outbox, inbox) = mpsc::unbounded_channel();
+        let asked = outbox.clone();
         let ask = move |pod, question, respond| {
-            let query = Query {
-                question,
-                asker: generation::UNIDENTIFIED,
-                channel: Channel::Tcp(pod, respond),
-            };
-            drop(events.send(Event::Asked(vec![query])));
+            drop(asked.send(Message::Asked(question, Channel::Tcp(pod, respond))))
         };
-        let (arrived, waiting, ready, responses, open) = Default::default();
         Self {
-            arrived,
-            waiting,
-            ready,
-            responses,
-            open,
+            pending: BTreeMap::new(),
+            last_id: 0,
+            open: BTreeMap::new(),
             tcp: TcpFallback::new(tcp_port, ask),
+            outbox,
+            inbox,
         }
     }
 
-    pub fn take_in(&mut self, mut query: Query, topology: &Topology) {
-        if let Channel::Tcp(pod, _) = query.channel {
-            query.asker = topology
-                .owners
-                .iter()
-                .find(|(address, _)| *address == pod)
-                .map_or(query.asker, |(_, owner)| owner.generation);
-        }
-        let open = self.open.entry(query.asker).or_default();
-        *open += 1;
-        if *open <= MAX_OPEN_PER_ASKER {
-            self.arrived.push(query);
-        } else {
-            let response = query.question.response(&Reply::Failure);
-            self.responses.push((query, response));
-        }
-    }
-
-    pub fn send_responses(
+    /// Waits for new queries, and meanwhile passes upstreams' responses on. It is safe to cancel.
+    pub async fn next(
         &mut self,
         datapath: &mut Datapath,
-        topology: &Topology,
-        hooks: &Hooks,
-        now: Duration,
+        reconciler: &Reconciler,
+    ) -> Result<Vec<Query>> {
+        let arrived = loop {
+            tokio::select! {
+                misses = datapath.misses.next() => {
+                    let of_miss = |miss: Miss| Some((Question::from_miss(&miss)?, Channel::Udp(Box::new(miss))));
+                    break misses?.into_iter().filter_map(of_miss).collect();
+                }
+                Some(message) = self.inbox.recv() => match message {
+                    Message::Asked(question, channel) => break vec![(question, channel)],
+                    Message::Forwarded(id, response) => self.pass_on(id, response, datapath, reconciler),
+                },
+            }
+        };
+        let admit = |(question, channel)| self.admit(question, channel, datapath, reconciler);
+        Ok(arrived.into_iter().filter_map(admit).collect())
+    }
+
+    fn admit(
+        &mut self,
+        question: Question,
+        channel: Channel,
+        datapath: &mut Datapath,
+        reconciler: &Reconciler,
+    ) -> Option<Query> {
+        let (asker, view) = match &channel {
+            Channel::Udp(miss) if miss.view == 0 => (miss.origin.generation, View::ClusterDns),
+            Channel::Udp(miss) => (miss.origin.generation, View::Route(miss.view)),
+            Channel::Tcp(pod, _) => {
+                let view = if question.is_host_name() {
+                    View::OfPod(*pod)
+                } else {
+                    View::ClusterDns
+                };
+                (
+                    reconciler
+                        .generation_of(*pod)
+                        .unwrap_or(generation::UNIDENTIFIED),
+                    view,
+                )
+            }
+        };
+        self.last_id += 1;
+        let (id, name, wants_addresses) = (
+            self.last_id,
+            question.name.clone(),
+            question.kind() == Kind::Address,
+        );
+        self.pending.insert(
+            id,
+            Pending {
+                question,
+                asker,
+                channel,
+            },
+        );
+        let open = self.open.entry(asker).or_default();
+        *open += 1;
+        if *open > MAX_OPEN_PER_ASKER {
+            self.reply(id, &Reply::Failure, datapath, reconciler);
+            return None;
+        }
+        Some(Query {
+            id,
+            name,
+            wants_addresses,
+            asker,
+            view,
+        })
+    }
+
+    pub fn forward(&mut self, id: u64, upstream: Upstream, lookups: &mut Lookups) {
+        let Some(Pending {
+            question, asker, ..
+        }) = self.pending.get(&id)
+        else {
+            return;
+        };
+        let (question, resolver, outbox) = (
+            question.clone(),
+            lookups.resolver(upstream),
+            self.outbox.clone(),
+        );
+        lookups.spawn(Lane::Asker(*asker), async move {
+            let _ = outbox.send(Message::Forwarded(id, resolver.forward(&question).await));
+        });
+    }
+
+    fn pass_on(
+        &mut self,
+        id: u64,
+        response: Option<Response>,
+        datapath: &mut Datapath,
+        reconciler: &Reconciler,
     ) {
-        for (query, response) in std::mem::take(&mut self.responses) {
-            self.open.entry(query.asker).and_modify(|open| *open -= 1);
-            // A sender that has gone, or gets nothing, asks again or no longer cares.
-            let _ = self.send(query, response, datapath, topology, hooks, now);
+        let channel = self.pending.get(&id).map(|it| &it.channel);
+        let is_expansion = matches!(channel, Some(Channel::Udp(miss)) if miss.view == 0);
+        match response {
+            Some(response) if is_expansion && response.is_alias() => {
+                self.reply(id, &Reply::NoSuchName, datapath, reconciler)
+            }
+            Some(response) => drop(self.send(id, |_| response, datapath, reconciler)),
+            None => self.reply(id, &Reply::Failure, datapath, reconciler),
         }
     }
 
+    pub fn reply(
+        &mut self,
+        id: u64,
+        reply: &Reply,
+        datapath: &mut Datapath,
+        reconciler: &Reconciler,
+    ) {
+        self.send(
+            id,
+            |question| question.response(reply),
+            datapath,
+            reconciler,
+        );
+    }
+
+    /// A failure is of no interest: a sender that gets nothing asks again, or has gone.
     fn send(
         &mut self,
-        query: Query,
-        response: Response,
+        id: u64,
+        response: impl FnOnce(&Question) -> Response,
         datapath: &mut Datapath,
-        topology: &Topology,
-        hooks: &Hooks,
-        now: Duration,
+        reconciler: &Reconciler,
     ) -> Option<()> {
-        let miss = match query.channel {
+        let Pending {
+            question,
+            asker,
+            channel,
+        } = self.pending.remove(&id)?;
+        self.open.entry(asker).and_modify(|open| *open -= 1);
+        let response = response(&question);
+        let miss = match channel {
             Channel::Tcp(_, respond) => {
-                return respond
-                    .send(query.question.encode(response, || false)?)
-                    .ok();
+                return respond.send(question.encode(response, || false)?).ok();
             }
             Channel::Udp(miss) => miss,
         };
-        let is_host = query.asker == generation::HOST;
+        let (is_host, ifindex) = (asker == generation::HOST, miss.origin.ifindex);
         let mut invite = || {
-            let (pod, until) = (miss.tuple.sender().ip(), now + TCP_WINDOW);
-            // Only a pod's egress hook can make our segments come from its resolver.
-            let can_steer = !is_host && !hooks.ingress_only.contains(&miss.origin.ifindex);
-            let local = topology.address_for(pod).filter(|_| can_steer)?;
+            let (pod, until) = (miss.tuple.sender().ip(), clock::now() + TCP_WINDOW);
+            let local = reconciler
+                .tcp_address_for(pod, ifindex)
+                .filter(|_| !is_host)?;
             self.tcp.invite(pod, local, until).ok()?;
             let invitation = TcpInvitation {
                 resolver: miss.tuple.destination,
@@ -137,22 +227,16 @@ impl Queries {
                 expires: until.as_nanos() as u64,
             };
             datapath
-                .invite_tcp(Prefix::new(miss.origin.ifindex, pod, 128), invitation)
+                .invite_tcp(Prefix::new(ifindex, pod, 128), invitation)
                 .ok()
         };
-        let bytes = query.question.encode(response, || invite().is_some())?;
-        datapath
-            .control
-            .deliver(
-                &resolver::reply_frame(&miss, &bytes)?,
-                miss.origin.ifindex,
-                is_host,
-            )
-            .ok()
+        let bytes = question.encode(response, || invite().is_some())?;
+        let frame = resolver::reply_frame(&miss, &bytes)?;
+        datapath.control.deliver(&frame, ifindex, is_host).ok()
     }
 
-    pub fn tidy(&mut self, now: Duration) {
+    pub fn tidy(&mut self) {
         self.open.retain(|_, open| *open > 0);
-        self.tcp.tidy(now);
+        self.tcp.tidy(clock::now());
     }
 }

@@ -1,4 +1,4 @@
-//! The loop's steps for proxies: the relay's device, its listener, and what it must know.
+//! The agent's side of the proxies: the relay's device and listener, and what both proxies must know.
 
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
@@ -8,31 +8,34 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use byway_api::relay::Stats;
 use byway_core::{
-    endpoints::network::RELAY,
-    exits::Exits,
-    policy::relay::{Directory, Relayed},
+    endpoints::network::{Network, RELAY},
+    policy::{
+        door::{KnownNames, Policy},
+        relay::{Directory, Relayed},
+    },
+    reconcile::Output,
 };
-use byway_datapath::{FlowTable, Pins};
+use byway_datapath::{Control, Datapath, FlowTable, net::Netlink};
 use byway_ebpf::{
     address::family,
-    flow::delivery,
     relay::{self, host},
 };
 use byway_io::state::StateDir;
-use byway_proxy::{Acceptor, Input, InputCheck, Relay};
+use byway_proxy::{Acceptor, Input, InputCheck, Relay, door::Door};
 use socket2::{Domain, Socket, Type};
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
-use super::reconcile::Agent;
+use crate::{admin::Listen, exits::proxy::Sockets};
 
 /// A flood of failures must not become a flood of writes.
 const BETWEEN_WRITES: Duration = Duration::from_millis(100);
 
-pub struct Proxying {
+pub struct Proxies {
     pub relay: Relay,
+    door: Option<Arc<Door>>,
     listener: Option<Listener>,
     directory: watch::Sender<Directory>,
     arrivals: Arrivals,
@@ -82,32 +85,125 @@ impl Arrivals {
     }
 }
 
-impl Proxying {
-    pub fn new(pins: &Pins, relay: Relay) -> Result<Self> {
+impl Proxies {
+    pub fn start(door: Option<Listen>, datapath: &Datapath) -> Result<Self> {
+        let relay = Relay::start(Arc::new(Sockets(datapath.own_sockets.clone())))?;
+        let open = |listen: Listen| {
+            ensure!(
+                listen.port() != 0,
+                "pods could not know its port; give one, such as 1055"
+            );
+            let listener = listen
+                .bind()?
+                .context("another process holds that port; stop it, or give another")?;
+            let records = datapath.syn_records.clone();
+            let pod_of = Box::new(move |peer, sequence| records.who(peer, sequence));
+            Ok(Door::open(listener, relay.clone(), pod_of)?)
+        };
+        let door =
+            door.map(|it| open(it).with_context(|| format!("cannot serve --proxy-listen {it}")));
         let directory = watch::Sender::new(Directory::default());
+        let arrivals = Arrivals {
+            flows: Arc::new(FlowTable::open(&datapath.pins)?),
+            directory: directory.subscribe(),
+        };
         Ok(Self {
+            door: door.transpose()?,
             relay,
             listener: None,
-            arrivals: Arrivals {
-                flows: Arc::new(FlowTable::open(pins)?),
-                directory: directory.subscribe(),
-            },
+            arrivals,
             directory,
         })
     }
 
-    /// Takes out the proxies' entries for an IP family that the node's firewall keeps from the relay.
-    pub fn withhold_blocked_families(&self, exits: &mut Exits) {
-        let checks = self.listener.iter().flat_map(|it| &it.checks);
-        for (family, _) in checks.filter(|(_, check)| check.is_blocked()) {
-            exits.up.retain(|key, exit| {
-                exit.delivery != delivery::RELAY || key.family != u64::from(*family)
-            });
+    pub fn inform(&self, directory: Directory, names: Option<KnownNames>) {
+        self.directory.send_replace(directory);
+        if let Some((door, names)) = self.door.as_ref().zip(names) {
+            door.names.send_replace(names);
         }
     }
 
-    pub fn port(&self) -> Option<u16> {
-        Some(self.listener.as_ref()?.port)
+    pub fn inform_door(&self, policy: Policy) {
+        if let Some(door) = &self.door {
+            door.policy
+                .send_if_modified(|old| std::mem::replace(old, policy) != *old);
+        }
+    }
+
+    pub async fn provide(&mut self, netlink: &Netlink, network: &Network) -> Result<Output> {
+        let Some(ends @ [_, far]) = network.own_pair(RELAY) else {
+            return netlink
+                .add_pair(RELAY)
+                .await
+                .map(|()| Output::NetworkChanged);
+        };
+        netlink.bring_up(network, RELAY).await?;
+        if netlink.address_relay(ends).await? || ends.iter().any(|end| !end.is_up) {
+            return Ok(Output::NetworkChanged);
+        }
+        if let Some(listener) = self.listener.as_ref().filter(|it| it.device == far.index) {
+            return Ok(Output::Relay(listener.port));
+        }
+        let listener = listen().context("cannot open the relay's port")?;
+        let port = listener.local_addr()?.port();
+        let task = self
+            .relay
+            .spawn(self.arrivals.clone().serve(listener, self.relay.clone()));
+        self.listener = Some(Listener {
+            device: far.index,
+            port,
+            task,
+            checks: BTreeMap::new(),
+        });
+        Ok(Output::Relay(port))
+    }
+
+    /// Gives the blocked families. One that no pod has is left out, since its firewall may drop everything.
+    pub fn check_input(
+        &mut self,
+        network: &Network,
+        of_pods: &BTreeSet<u8>,
+        control: &Control,
+    ) -> Vec<u8> {
+        self.relay.ask_for_stats();
+        let pair = network
+            .own_pair(RELAY)
+            .filter(|ends| ends.iter().all(|end| end.is_up));
+        let (Some([_, far]), Some(listener)) = (pair, &mut self.listener) else {
+            self.relay.set_input(Input::default());
+            return Vec::new();
+        };
+        let mut input = Input::default();
+        for family in [family::V4, family::V6] {
+            let address = relay::address(family, host::RELAY).to_ip(family);
+            let is_used = far.addresses.iter().any(|it| it.net.addr() == address)
+                && (of_pods.is_empty() || of_pods.contains(&family));
+            if !is_used {
+                listener.checks.remove(&family);
+                continue;
+            }
+            let check = match listener.checks.entry(family) {
+                Entry::Occupied(entry) => Ok(entry.into_mut()),
+                Entry::Vacant(entry) => InputCheck::open(family).map(|it| entry.insert(it)),
+            };
+            let send = |frame: &[u8]| control.deliver(frame, far.index, true);
+            // A check that cannot be made says nothing of the firewall, and the last result stands.
+            if let Err(error) = check.map_err(Into::into).and_then(|it| it.advance(send)) {
+                tracing::debug!("cannot check the way into the relay: {error:#}");
+            }
+            if (listener.checks.get(&family)).is_some_and(InputCheck::is_blocked) {
+                input.blocked.push(family);
+            } else {
+                input.has_open_family = true;
+            }
+        }
+        self.relay.set_input(input.clone());
+        input.blocked
+    }
+
+    pub async fn retire(&mut self, netlink: &Netlink, network: &Network) -> Result<()> {
+        self.listener = None;
+        netlink.remove_pair(network, RELAY).await
     }
 }
 
@@ -126,114 +222,6 @@ pub fn store_stats(relay: Relay, state: StateDir) -> impl Future<Output = ()> {
             }
             relay.stats_is_due().await;
         }
-    }
-}
-
-impl Agent {
-    /// Call it before the tables are written, so that the relay knows each route that the kernel does.
-    pub(super) fn inform_relay(&mut self) {
-        let routes = self
-            .configuration
-            .outgoing
-            .iter()
-            .chain(&self.configuration.routes);
-        let directory = Directory::new(routes, &self.naming.leases);
-        self.proxying.directory.send_replace(directory);
-        let (config, routes) = (&self.configuration.config, &self.configuration.routes);
-        self.proxying
-            .relay
-            .follow(config, routes, self.lookups.own_servers());
-    }
-
-    fn has_proxies(&self) -> bool {
-        let mut exits = self.configuration.config.exits.values();
-        exits.any(|exit| exit.proxy().is_some())
-    }
-
-    /// Reads the node's network again after each change that it makes.
-    pub(super) async fn provide_relay(&mut self) -> Result<()> {
-        if !self.has_proxies() {
-            return Ok(());
-        }
-        let (netlink, network) = (&self.netlink, &mut self.topology.network);
-        if network.own_pair(RELAY).is_none() {
-            netlink.add_pair(RELAY).await?;
-            *network = netlink.network().await?;
-        }
-        let ends = network
-            .own_pair(RELAY)
-            .context("the relay's device has gone")?;
-        let far = ends[1].index;
-        let is_raised = ends.iter().all(|end| end.is_up);
-        netlink.bring_up(network, RELAY).await?;
-        if netlink.address_relay(ends).await? || !is_raised {
-            *network = netlink.network().await?;
-        }
-        if self
-            .proxying
-            .listener
-            .as_ref()
-            .is_none_or(|listener| listener.device != far)
-        {
-            let listener = listen().context("cannot open the relay's port")?;
-            let Proxying {
-                relay, arrivals, ..
-            } = &self.proxying;
-            self.proxying.listener = Some(Listener {
-                device: far,
-                port: listener.local_addr()?.port(),
-                task: relay.spawn(arrivals.clone().serve(listener, relay.clone())),
-                checks: BTreeMap::new(),
-            });
-        }
-        Ok(())
-    }
-
-    /// Call it once a second. A family that no pod has is left out: its firewall may drop everything.
-    pub(super) fn check_relay_input(&mut self) {
-        let pair = self.topology.network.own_pair(RELAY);
-        let pair = pair.filter(|ends| ends.iter().all(|end| end.is_up));
-        let (Some([_, far]), Some(listener)) = (pair, &mut self.proxying.listener) else {
-            return self.proxying.relay.set_input(Input::default());
-        };
-        let pods = self.topology.owners.iter();
-        let of_pods: BTreeSet<u8> = pods.map(|(address, _)| family::of(address)).collect();
-        let mut input = Input::default();
-        for family in [family::V4, family::V6] {
-            let address = relay::address(family, host::RELAY).to_ip(family);
-            let is_used = far.addresses.iter().any(|it| it.net.addr() == address)
-                && (of_pods.is_empty() || of_pods.contains(&family));
-            if !is_used {
-                listener.checks.remove(&family);
-                continue;
-            }
-            let check = match listener.checks.entry(family) {
-                Entry::Occupied(entry) => Ok(entry.into_mut()),
-                Entry::Vacant(entry) => InputCheck::open(family).map(|it| entry.insert(it)),
-            };
-            let send = |frame: &[u8]| self.datapath.control.deliver(frame, far.index, true);
-            // A check that cannot be made says nothing of the firewall, and the last result stands.
-            if let Err(error) = check.map_err(Into::into).and_then(|it| it.advance(send)) {
-                tracing::debug!("cannot check the way into the relay: {error:#}");
-            }
-            if (listener.checks.get(&family)).is_some_and(InputCheck::is_blocked) {
-                input.blocked.push(family);
-            } else {
-                input.has_open_family = true;
-            }
-        }
-        self.proxying.relay.set_input(input);
-    }
-
-    /// Call it once the last proxy's flows are ended, since their resets go by the device.
-    pub(super) async fn retire_relay(&mut self) -> Result<()> {
-        if self.has_proxies() {
-            return Ok(());
-        }
-        self.proxying.listener = None;
-        self.netlink
-            .remove_pair(&self.topology.network, RELAY)
-            .await
     }
 }
 

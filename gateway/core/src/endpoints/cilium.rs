@@ -2,7 +2,7 @@
 //!
 //! The proxy marks its sockets with the pod's security identity, which pods with the same labels share.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use byway_config::Route;
 use byway_ebpf::{address::family, flow::generation, routing::Prefix};
@@ -13,10 +13,14 @@ use super::identity::PodSource;
 const INITIALISING: u32 = 5;
 
 /// A source for each identity whose pods all get the same routes. The others count as unidentified.
-/// `identities` has those of `pods`, in their order.
-pub fn proxy_sources(pods: &[PodSource], identities: &[u32], routes: &[Route]) -> Vec<PodSource> {
+pub fn proxy_sources(
+    pods: &[PodSource],
+    identities: &BTreeMap<IpAddr, u32>,
+    routes: &[Route],
+) -> Vec<PodSource> {
     let mut groups: BTreeMap<Prefix, Vec<&PodSource>> = BTreeMap::new();
-    for (pod, &identity) in pods.iter().zip(identities) {
+    for pod in pods {
+        let identity = identities.get(&pod.key.ip()).copied().unwrap_or_default();
         if identity > INITIALISING {
             let key = Prefix::of_cilium_identity(family::of(pod.key.ip()), identity);
             groups.entry(key).or_default().push(pod);

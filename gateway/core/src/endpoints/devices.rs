@@ -342,12 +342,25 @@ fn is_named_like_uplink(name: &str) -> bool {
         && !name.starts_with("eni")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Attach {
     /// tcx where the kernel has it
+    #[default]
     Auto,
     Tcx,
     /// Classic tc filters
     Tc,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HookState {
+    /// The interfaces that have both of their hooks.
+    pub complete: BTreeSet<u32>,
+    /// By interface, why a hook is missing.
+    pub failures: BTreeMap<u32, String>,
+    /// The interfaces on which another classic filter holds the first place.
+    pub outranked: BTreeSet<u32>,
+    /// The pods that do without their egress hook.
+    pub ingress_only: BTreeSet<u32>,
 }

@@ -28,7 +28,7 @@ pub struct Owner {
     pub generation: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Owners {
     by_address: BTreeMap<IpAddr, Owner>,
     next_generation: u32,

@@ -208,3 +208,11 @@ impl Health {
         known.cloned().unwrap_or_default()
     }
 }
+
+pub struct CheckReport {
+    pub exit: String,
+    /// The definition that the health check went by.
+    pub about: Exit,
+    pub check: HealthCheck,
+    pub result: CheckResult,
+}

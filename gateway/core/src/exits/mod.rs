@@ -17,7 +17,7 @@ use byway_ebpf::{
 use ipnet::IpNet;
 
 pub use self::{
-    health::{CheckResult, Facts, Health, HealthCheck},
+    health::{CheckReport, CheckResult, Facts, Health, HealthCheck},
     schedule::{PATIENCE, ProbeSchedule},
     tailscale::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus},
 };

@@ -1,6 +1,9 @@
 //! Where the explicit proxy may connect for a pod, and by which exit.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use byway_config::{
     Destination, Exit, Mode, OnFailure, Protocol, Route, Server, Via,
@@ -13,7 +16,10 @@ use byway_ebpf::{
 use ipnet::IpNet;
 
 use super::evaluate::{Attempt, Dialled, World, best_exit, names_at};
-use crate::{exits::exit_key, names::Scope};
+use crate::{
+    exits::exit_key,
+    names::{FailedOver, Scope},
+};
 
 /// A DNS answer must not decide how much work one request is.
 const MAX_ADDRESSES_PER_FAMILY: usize = 8;
@@ -341,4 +347,23 @@ fn addresses_of(server: &Server, route: &Route, request: &Request) -> Result<Vec
         Server::Address(address) => Ok(vec![*address]),
         Server::Name(name) => request.addresses(route.key_of(name)),
     }
+}
+
+/// Each change of this has the open connections reviewed.
+#[derive(Clone, Default, PartialEq)]
+pub struct Policy {
+    pub rules: Rules,
+    /// By generation.
+    pub senders: BTreeMap<u32, Sender>,
+    /// The agent's own.
+    pub resolvers: Vec<SocketAddr>,
+    pub failed_over: FailedOver,
+}
+
+#[derive(Default)]
+pub struct KnownNames {
+    pub routed: Answers,
+    /// Those that the agent keeps fresh. Any other name is looked up for each connection.
+    pub fresh: Answers,
+    pub virtual_ips: BTreeMap<IpAddr, String>,
 }

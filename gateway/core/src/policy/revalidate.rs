@@ -1,6 +1,6 @@
 //! What a change means for the flows that are open.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use byway_config::{
     Host, Protocol,
@@ -24,19 +24,20 @@ pub enum Decision {
     Repoint(Address),
 }
 
-pub struct Revalidation<'a> {
-    plan: &'a Plan,
-    exits: &'a Exits,
-    senders: BTreeMap<u32, Option<&'a Sender>>,
+pub struct Revalidation {
+    plan: Arc<Plan>,
+    exits: Exits,
+    /// By generation.
+    senders: BTreeMap<u32, Option<Sender>>,
 }
 
-impl<'a> Revalidation<'a> {
-    pub fn new(plan: &'a Plan, exits: &'a Exits, sources: &'a [PodSource]) -> Self {
+impl Revalidation {
+    pub fn new(plan: Arc<Plan>, exits: Exits, sources: Vec<PodSource>) -> Self {
         let pods = sources
-            .iter()
-            .map(|source| (source.generation, Some(&source.sender)));
+            .into_iter()
+            .map(|source| (source.generation, Some(source.sender)));
         let others = [
-            (generation::HOST, Some(&Sender::Host)),
+            (generation::HOST, Some(Sender::Host)),
             (generation::UNIDENTIFIED, None),
         ];
         Self {

@@ -43,6 +43,15 @@ pub enum Write {
     MasqueradeAddress(Prefix, Option<Address>),
 }
 
+impl Write {
+    pub fn may_end_flows(&self) -> bool {
+        matches!(
+            self,
+            Self::Destination(..) | Self::Source(..) | Self::Exit(..) | Self::NextHop(..)
+        )
+    }
+}
+
 pub struct Wanted<'a> {
     pub plan: &'a Plan,
     pub sources: &'a [PodSource],

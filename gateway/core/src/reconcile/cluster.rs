@@ -1,28 +1,21 @@
 //! What the agent knows of the cluster, and what it tells it. From files, it knows only the cloud.
 
-use anyhow::Result;
-use byway_api::report::Report;
-use byway_config::{
-    Accepted, Service, Standing,
-    ids::id_of,
-    problem::{Place, Problem},
-};
-use byway_core::{
+use std::mem::take;
+
+use byway_config::{Accepted, Service, Standing, ids::id_of, problem::Place};
+
+use super::{Document, configuration::Configuration};
+use crate::{
     cluster::{Announced, ClusterView, Contact, Content, Kind, Subject, Update, Verdict},
     endpoints::pods::Pod,
 };
-use byway_io::{clock, state::StateDir};
 
-use super::{Event, Events, Input, configuration::Configuration};
-
-#[derive(Default)]
 pub struct Cluster {
     pub view: ClusterView,
-    contact: Contact,
-    api: Option<byway_kube::Cluster>,
-    has_new_view: bool,
+    pub contact: Contact,
+    pub exists: bool,
     has_new_text: bool,
-    to_store: Option<Announced>,
+    announced: Option<Announced>,
 }
 
 /// What an update bears on.
@@ -35,37 +28,22 @@ pub enum Change {
     Node,
     /// What is never captured, or cluster DNS.
     Addresses,
-    OnlyTheReport,
+    Announced,
+    Condition,
 }
 
 impl Cluster {
-    /// With the API server down, an agent carries on from what the last one saw.
-    pub(super) async fn follow(input: &Input, state: &StateDir, events: Events) -> Result<Self> {
-        let Input::Cluster(settings) = input else {
-            let mut none = Self::default();
-            none.view.cloud_services = crate::sources::cloud::service_addresses();
-            return Ok(none);
-        };
-        let mut view: ClusterView = state.read_or_set_aside();
-        view.cloud_services = crate::sources::cloud::service_addresses();
-        view.take_service_settings(settings.services.as_ref());
-        let deliver = move |update| drop(events.send(Event::Cluster(update)));
-        let announced = state.read_or_set_aside();
-        let api =
-            byway_kube::Cluster::follow(settings.clone(), view.clone(), announced, deliver).await?;
-        Ok(Self {
+    pub fn resume(view: ClusterView, contact: Contact, exists: bool) -> Self {
+        Self {
             view,
-            contact: Contact::resume(
-                state.read_or_set_aside::<Report>().last_sync_at,
-                settings.services.is_some(),
-                settings.not_ready_taint.clone(),
-            ),
-            api: Some(api),
-            ..Self::default()
-        })
+            contact,
+            exists,
+            has_new_text: false,
+            announced: None,
+        }
     }
 
-    pub fn take(&mut self, update: Update) -> Change {
+    pub fn take(&mut self, update: Update, unix_seconds: u64) -> Change {
         let change = match update {
             Update::Watched(content, version) => {
                 let change = match content {
@@ -94,27 +72,23 @@ impl Cluster {
                 Change::Addresses
             }
             Update::Condition(subject, condition) => {
-                self.contact.note(subject, condition, clock::unix_seconds());
-                Change::OnlyTheReport
+                self.contact.note(subject, condition, unix_seconds);
+                Change::Condition
             }
             Update::Announced(announced) => {
-                self.to_store = Some(announced);
-                Change::OnlyTheReport
+                self.announced = Some(announced);
+                Change::Announced
             }
         };
-        self.has_new_view |= change != Change::OnlyTheReport;
         self.has_new_text |= matches!(change, Change::ConfigMaps | Change::Services);
         change
     }
 
     /// Once the ConfigMaps and Services that last came from the API server are loaded.
-    pub fn announce(&mut self, configuration: &Configuration) {
-        if !configuration.is_synced {
-            return;
+    pub fn verdicts(&mut self, configuration: &Configuration) -> Option<Vec<Verdict>> {
+        if !configuration.is_synced || !take(&mut self.has_new_text) {
+            return None;
         }
-        let (Some(api), true) = (&self.api, std::mem::take(&mut self.has_new_text)) else {
-            return;
-        };
         let own = self.view.configmaps.iter().flatten();
         let verdicts = own.chain(&self.view.team_configmaps).map(|(id, it)| {
             let problems = configuration.problems.iter();
@@ -132,33 +106,11 @@ impl Cluster {
         let on_services = (services.own.iter().chain(&services.teams))
             .filter(|service| service.asks_for_route(&services.settings))
             .map(|service| verdict_on(service, configuration));
-        api.announce(verdicts.chain(on_services).collect());
+        Some(verdicts.chain(on_services).collect())
     }
 
-    pub fn namespace(&self) -> Option<String> {
-        self.home().map(|home| home.namespace)
-    }
-
-    pub fn home(&self) -> Option<byway_kube::leases::Home> {
-        self.api.as_ref().map(|api| api.home.clone())
-    }
-
-    pub fn set_ready(&self, is_ready: bool) {
-        if let Some(api) = &self.api {
-            api.set_ready(is_ready);
-        }
-    }
-
-    pub fn store(&mut self, state: &StateDir) -> Result<()> {
-        if self.has_new_view {
-            state.write(&self.view)?;
-            self.has_new_view = false;
-        }
-        if let Some(announced) = &self.to_store {
-            state.write(announced)?;
-            self.to_store = None;
-        }
-        Ok(())
+    pub fn document(&self) -> Document {
+        Document::Cluster(Box::new(self.view.clone()), self.announced.clone())
     }
 
     pub fn pods(&self) -> &[Pod] {
@@ -170,21 +122,12 @@ impl Cluster {
         self.blockers().next().is_some() && (self.view.pods.is_none() || self.view.node.is_none())
     }
 
-    pub fn last_sync(&self) -> Option<u64> {
-        self.contact.last_sync()
-    }
-
     /// The ConfigMaps are not named here, since the configuration has a blocker of its own.
     pub fn blockers(&self) -> impl Iterator<Item = String> {
         self.contact
             .awaited()
-            .filter(|subject| self.api.is_some() && *subject != Subject::ConfigMaps)
+            .filter(|subject| self.exists && *subject != Subject::ConfigMaps)
             .map(|subject| format!("the API server has not listed {subject} yet"))
-    }
-
-    pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let warnings = self.contact.warnings();
-        warnings.map(|message| Problem::warning(Default::default(), Place::default(), message))
     }
 }
 

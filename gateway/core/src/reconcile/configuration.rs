@@ -3,31 +3,30 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem::replace,
+    sync::Arc,
 };
 
-use anyhow::Result;
-use byway_api::basis::Definitions;
 use byway_config::{
-    Accepted, Config, LastGood, Loader, Route, Service, Services, Source,
+    Accepted, Config, LastGood, Loader, Origin, Route, Service, Services, Source,
     problem::{Problem, Severity},
 };
-use byway_core::cluster::{ClusterView, NodeFacts};
-use byway_io::state::StateDir;
 
-use crate::sources::files::Files;
+use super::Document;
+use crate::cluster::{ClusterView, NodeFacts};
 
-#[derive(PartialEq)]
+#[derive(Default, PartialEq)]
 struct Text {
-    own: Files,
+    own: Vec<Source>,
+    unreadable: Vec<(Origin, String)>,
     teams: Vec<Source>,
     services: Services,
 }
 
 #[derive(Default)]
 pub struct Configuration {
-    pub config: Config,
+    pub config: Arc<Config>,
     /// Those of `config` whose `nodes` takes this node.
-    pub routes: Vec<Route>,
+    pub routes: Arc<[Route]>,
     /// The administrator's routes before the last edit, until that edit's names are resolved.
     pub outgoing: Vec<Route>,
     /// Those of the text alone, which are the same on every node.
@@ -37,7 +36,7 @@ pub struct Configuration {
     last_good: LastGood,
     loader: Loader,
     /// Freeing it takes milliseconds, which can wait until the kernel is served.
-    replaced: Option<(Config, LastGood)>,
+    replaced: Option<(Arc<Config>, LastGood)>,
     node_labels: BTreeMap<String, String>,
     /// The text that `config` came from. `None` until there is any.
     text: Option<Text>,
@@ -45,40 +44,31 @@ pub struct Configuration {
     arrived: Option<Text>,
     /// Whether this agent has read the source itself, and not only what the last one stored.
     pub is_synced: bool,
-    needs_storing: bool,
 }
 
 impl Configuration {
     /// With the API server down, an agent carries on from the ConfigMaps that the last one saw.
-    pub fn resume(state: &StateDir, view: &ClusterView) -> Self {
+    pub fn resume(last_good: LastGood, view: &ClusterView) -> Self {
         Self {
-            last_good: state.read_or_set_aside(),
+            last_good,
             arrived: view.configmaps.is_some().then(|| text_of(view)),
             ..Self::default()
         }
     }
 
-    pub fn take_files(&mut self, own: Files) {
-        let (teams, services) = Default::default();
-        (self.arrived, self.is_synced) = (
-            Some(Text {
-                own,
-                teams,
-                services,
-            }),
-            true,
-        );
+    pub fn take_files(&mut self, own: Vec<Source>, unreadable: Vec<(Origin, String)>) {
+        self.arrived = Some(Text {
+            own,
+            unreadable,
+            ..Text::default()
+        });
+        self.is_synced = true;
     }
 
-    pub fn take_configmaps(&mut self, view: &ClusterView) {
-        (self.arrived, self.is_synced) = (Some(text_of(view)), true);
-    }
-
-    /// Before the first ConfigMaps there are no exits to hold them against.
-    pub fn take_services(&mut self, view: &ClusterView) {
-        if view.configmaps.is_some() {
-            self.arrived = Some(text_of(view));
-        }
+    /// Before the first ConfigMaps, there are no exits to hold Services against.
+    pub fn take_view(&mut self, view: &ClusterView, has_listed_configmaps: bool) {
+        self.arrived = view.configmaps.is_some().then(|| text_of(view));
+        self.is_synced |= has_listed_configmaps;
     }
 
     /// Whether an error in the administrator's own text has left it with no route.
@@ -111,8 +101,8 @@ impl Configuration {
         })
     }
 
-    pub fn is_loaded(&self) -> bool {
-        self.text.is_some()
+    pub fn has_text(&self) -> bool {
+        self.text.is_some() || self.arrived.is_some()
     }
 
     /// Returns whether there was changed text to load, or the node's labels changed the routes.
@@ -129,24 +119,19 @@ impl Configuration {
         self.node_labels = labels.clone();
         let has_new_text = text.is_some();
         if let Some(text) = text {
-            let Text {
-                own,
-                teams,
-                services,
-            } = &text;
             let loaded = self.loader.load(
-                &own.sources,
-                &own.unreadable,
-                teams,
-                services,
+                &text.own,
+                &text.unreadable,
+                &text.teams,
+                &text.services,
                 &self.last_good,
             );
             self.replaced = Some((
-                replace(&mut self.config, loaded.config),
+                replace(&mut self.config, Arc::new(loaded.config)),
                 replace(&mut self.last_good, loaded.last_good),
             ));
             (self.accepted, self.problems) = (loaded.accepted, loaded.problems);
-            (self.text, self.needs_storing) = (Some(text), true);
+            self.text = Some(text);
         }
         let here = self
             .config
@@ -158,14 +143,15 @@ impl Configuration {
         // Through several quick edits, the routes to fall back on are those from before the first.
         if has_changed && self.outgoing.is_empty() {
             self.outgoing = before
-                .into_iter()
+                .iter()
                 .filter(|route| route.team.is_none())
+                .cloned()
                 .collect();
         }
         has_changed
     }
 
-    /// Adds the warnings. With many routes that takes a while, so the kernel is served first.
+    /// Adds the warnings.
     pub fn lint(&mut self) {
         self.replaced = None;
         if let Some(problems) = self.loader.lint(&self.config) {
@@ -173,24 +159,15 @@ impl Configuration {
         }
     }
 
-    pub fn store(&mut self, state: &StateDir) -> Result<()> {
-        if self.needs_storing {
-            state.write(&self.last_good)?;
-            state.write(&byway_api::report::Labels::from(&self.config))?;
-            state.write(&Definitions::from(&self.config))?;
-            self.needs_storing = false;
-        }
-        Ok(())
+    pub fn document(&self) -> Document {
+        Document::Configuration(self.last_good.clone(), self.config.clone())
     }
 }
 
 fn text_of(view: &ClusterView) -> Text {
-    let own = Files {
-        sources: view.sources(),
-        unreadable: Vec::new(),
-    };
     Text {
-        own,
+        own: view.sources(),
+        unreadable: Vec::new(),
         teams: view.team_sources(),
         services: view.services.clone(),
     }

@@ -1,21 +1,25 @@
 //! The node's interfaces and pods, as last read.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
-
-use anyhow::Result;
-use bytemuck::Zeroable;
-use byway_config::Config;
-use byway_core::endpoints::{
-    devices::{DeviceRoles, Role},
-    identity::Attachment,
-    network::{Framing, LinkKind, Network, RELAY},
-    source_verification::{Claims, Owner, Owners},
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
 };
-use byway_datapath::{FlowTable, Inspector, Pins, net::Netlink};
+
+use bytemuck::Zeroable;
+use byway_config::{Config, problem::Problem};
 use byway_ebpf::{
     address::{Address, family},
-    flow::side,
     routing::{Node, Prefix, Uplink},
+};
+
+use crate::endpoints::{
+    devices::{DeviceRoles, Role},
+    identity::{Attachment, Evidence, Identities, PodSource},
+    network::{Framing, LinkKind, Network, Peer, RELAY},
+    pods::Pod,
+    source_verification::{Claims, Owners},
 };
 
 /// Nothing tells the node when a pod with no route gets its address, so it asks, less and less often.
@@ -24,10 +28,19 @@ const LAST_POLL: Duration = Duration::from_secs(2);
 /// Longer than a CNI takes between a pod's first address and its second.
 const NEW_FOR: Duration = Duration::from_secs(5);
 
-pub struct Topology {
-    pub network: Network,
+#[derive(Default)]
+pub struct Endpoints {
+    pub network: Arc<Network>,
     pub devices: DeviceRoles,
     pub owners: Owners,
+    /// The addresses that have left a pod whose conntrack entries are still to be deleted.
+    pub released: BTreeSet<IpAddr>,
+    pub identities: Identities,
+    /// Cilium's, if a route depends on the pod.
+    pub security_identities: BTreeMap<IpAddr, u32>,
+    attachments: Vec<Attachment>,
+    /// The last two, in Unix seconds. A change of the network that came before the older one has been seen.
+    ticks: [Option<i64>; 2],
     /// What the namespaces of pods that lacked an address showed at the last poll.
     shown: Claims,
     /// When each pod's interface was first seen.
@@ -36,46 +49,17 @@ pub struct Topology {
     poll: Option<(Duration, Duration)>,
 }
 
-impl Topology {
-    /// Pods keep their generations, or their flows would be taken for those of pods that are gone.
-    pub fn resume(pins: &Pins, flows: &FlowTable) -> Result<Self> {
-        let mut owners = BTreeMap::new();
-        flows.for_each(|_, flow| {
-            if flow.original.side == side::POD {
-                owners.insert(
-                    flow.original.sender().ip(),
-                    Owner {
-                        ifindex: flow.origin.ifindex,
-                        generation: flow.origin.generation,
-                    },
-                );
-            }
-        })?;
-        // Another release may have laid this table out differently; the flows then have to do.
-        for (key, source) in Inspector::open(pins)
-            .and_then(|kernel| kernel.sources())
-            .unwrap_or_default()
-        {
-            owners.insert(
-                key.ip(),
-                Owner {
-                    ifindex: key.ifindex(),
-                    generation: source.generation,
-                },
-            );
+impl Endpoints {
+    pub fn resume(owners: Owners, identities: Identities) -> Self {
+        Self {
+            owners,
+            identities,
+            ..Self::default()
         }
-        let (network, devices, shown, first_seen) = Default::default();
-        Ok(Self {
-            network,
-            devices,
-            owners: Owners::resume(owners, rand::random()),
-            shown,
-            first_seen,
-            poll: None,
-        })
     }
 
-    pub fn assign_roles(&mut self, config: &Config, uplinks: &[String]) {
+    /// Returns whether that changes what is never captured.
+    pub fn assign_roles(&mut self, config: &Config, uplinks: &[String]) -> bool {
         let exits = config
             .exits
             .values()
@@ -99,10 +83,15 @@ impl Topology {
         if devices.pod_ranges != self.devices.pod_ranges {
             self.poll_now();
         }
-        self.devices = devices;
+        std::mem::replace(&mut self.devices, devices).protected != self.devices.protected
     }
 
-    pub fn poll_now(&mut self) {
+    pub fn take_attachments(&mut self, attachments: Vec<Attachment>) {
+        self.attachments = attachments;
+        self.poll_now();
+    }
+
+    fn poll_now(&mut self) {
         self.poll = Some((Duration::ZERO, FIRST_POLL / 2));
     }
 
@@ -111,31 +100,117 @@ impl Topology {
     }
 
     /// Returns whether an address changed hands.
-    pub async fn verify_addresses(
-        &mut self,
-        netlink: &Netlink,
-        attachments: &[Attachment],
-        now: Duration,
-    ) -> bool {
+    pub fn update_owners(&mut self) -> bool {
         let before = self.owners.clone();
+        let recorded = Attachment::addresses_by_interface(&self.attachments, &self.network);
+        self.owners.update(&self.devices, &recorded, &self.shown);
+        let held: BTreeMap<_, _> = self.owners.iter().collect();
+        let lost = before
+            .iter()
+            .filter(|(address, owner)| held.get(address) != Some(owner));
+        self.released.extend(lost.map(|(address, _)| address));
+        self.owners != before
+    }
+
+    /// `None` unless a poll is due.
+    pub fn interfaces_to_ask(&mut self, now: Duration) -> Option<Vec<(u32, Peer)>> {
         let pods = self.devices.pod_ranges.keys();
         self.first_seen = pods
             .map(|pod| (*pod, self.first_seen.get(pod).copied().unwrap_or(now)))
             .collect();
-        let recorded = Attachment::addresses_by_interface(attachments, &self.network);
-        self.owners.update(&self.devices, &recorded, &self.shown);
-        if let Some((_, waited)) = self.poll.filter(|(at, _)| *at <= now) {
-            self.shown.clear();
-            for ifindex in self.awaited(now) {
-                if let Some(peer) = self.network.links.get(&ifindex).and_then(|link| link.peer) {
-                    self.shown.insert(ifindex, netlink.addresses_of(peer).await);
-                }
-            }
-            self.owners.update(&self.devices, &recorded, &self.shown);
-            let wait = (waited * 2).min(LAST_POLL);
-            self.poll = (!self.awaited(now).is_empty()).then_some((now + wait, wait));
+        self.poll.filter(|(at, _)| *at <= now)?;
+        let with_peer = |ifindex| Some((ifindex, self.network.links.get(&ifindex)?.peer?));
+        Some(
+            self.awaited(now)
+                .into_iter()
+                .filter_map(with_peer)
+                .collect(),
+        )
+    }
+
+    /// Returns whether an address changed hands.
+    pub fn take_shown(&mut self, shown: Claims, now: Duration) -> bool {
+        self.shown = shown;
+        let has_changed = self.update_owners();
+        let wait = self
+            .poll
+            .map_or(FIRST_POLL, |(_, waited)| LAST_POLL.min(waited * 2));
+        self.poll = (!self.awaited(now).is_empty()).then_some((now + wait, wait));
+        has_changed
+    }
+
+    /// Each with whether another pod has it by now.
+    pub fn released_addresses(&self) -> Option<BTreeMap<IpAddr, bool>> {
+        let is_held = |address| self.owners.iter().any(|(it, _)| it == address);
+        let released = self
+            .released
+            .iter()
+            .map(|address| (*address, is_held(*address)));
+        (!self.released.is_empty()).then(|| released.collect())
+    }
+
+    pub fn families(&self) -> BTreeSet<u8> {
+        self.owners
+            .iter()
+            .map(|(address, _)| family::of(address))
+            .collect()
+    }
+
+    pub fn tick(&mut self, unix_seconds: u64) {
+        self.ticks = [self.ticks[1], Some(unix_seconds.cast_signed())];
+    }
+
+    pub fn identify(&mut self, pods: &[Pod], unix_seconds: u64) {
+        let mut identities = std::mem::take(&mut self.identities);
+        identities.update(&Evidence {
+            confirmed_at: self.ticks[0],
+            ..self.evidence(pods, unix_seconds)
+        });
+        self.identities = identities;
+    }
+
+    pub fn identity_problems(
+        &self,
+        pods: &[Pod],
+        are_needed: bool,
+        unix_seconds: u64,
+    ) -> Vec<Problem> {
+        self.identities
+            .problems(&self.evidence(pods, unix_seconds), are_needed)
+    }
+
+    fn evidence<'a>(&'a self, pods: &'a [Pod], unix_seconds: u64) -> Evidence<'a> {
+        Evidence {
+            network: &self.network,
+            owners: &self.owners,
+            attachments: &self.attachments,
+            pods,
+            now: unix_seconds.cast_signed(),
+            confirmed_at: None,
         }
-        self.owners != before
+    }
+
+    pub fn sources(&self) -> Vec<PodSource> {
+        let sources = self.owners.iter().map(|(address, owner)| PodSource {
+            key: Prefix::new(owner.ifindex, address, 128),
+            generation: owner.generation,
+            sender: self.identities.sender(address),
+        });
+        sources.collect()
+    }
+
+    /// Those whose CNI has finished.
+    pub fn recorded_interfaces(&self) -> BTreeSet<u32> {
+        let recorded: BTreeSet<&IpAddr> = self
+            .attachments
+            .iter()
+            .flat_map(|it| &it.addresses)
+            .collect();
+        let owners = self
+            .owners
+            .iter()
+            .filter(|(address, _)| recorded.contains(address));
+        owners.map(|(_, owner)| owner.ifindex).collect()
     }
 
     fn awaited(&self, now: Duration) -> Vec<u32> {
@@ -177,8 +252,8 @@ impl Topology {
         self.devices.roles.iter().filter_map(uplink).collect()
     }
 
-    /// The uplink by which pods' packets may leave without passing the node's stack. OVN-Kubernetes
-    /// says in `ovn_gateway_mode` whether they do, and an administrator by naming the switch's port.
+    /// OVN-Kubernetes says in `ovn_gateway_mode` whether pods' packets pass the stack, and
+    /// an administrator by naming the switch's port.
     pub fn bypass(&self, ovn_gateway_mode: Option<&str>, named_uplinks: &[String]) -> Option<&str> {
         let mut named = named_uplinks
             .iter()
@@ -191,11 +266,12 @@ impl Topology {
         uplink.map(|ifindex| self.name_of(ifindex))
     }
 
-    pub fn node(&self, is_bypassed: bool) -> Node {
+    pub fn node(&self, is_bypassed: bool, lacks_pod_egress_hooks: bool) -> Node {
         let mut links = self.network.links.values();
         let mut node = Node {
             is_bypassed: is_bypassed.into(),
             has_netkit: links.any(|link| link.kind == LinkKind::Netkit).into(),
+            lacks_pod_egress_hooks: lacks_pod_egress_hooks.into(),
             ..Node::zeroed()
         };
         let uplinks = self.devices.routed_uplinks(&self.network);

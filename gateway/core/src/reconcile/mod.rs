@@ -1,412 +1,722 @@
-//! One pass from what is known to what the kernel holds.
+//! The agent's loop, as a state machine with no I/O.
+//!
+//! [`Reconciler::handle`] takes in an event, and marks the steps that it makes due. The agent then
+//! calls [`Reconciler::poll_effect`] until that gives nothing, performs each effect, and hands its
+//! result to [`Reconciler::complete`]. `schedule.rs` has the steps.
 
-use std::{collections::BTreeSet, mem::take, time::Duration};
+mod cluster;
+pub mod codes;
+mod configuration;
+mod effect;
+mod endpoints;
+mod naming;
+mod resolvers;
+mod routing;
+mod schedule;
+mod status;
 
-use anyhow::Result;
-use byway_api::{
-    report::{Report, Setup},
-    stored::NodeChanges,
+use std::{
+    collections::BTreeSet,
+    mem::{replace, take},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
 };
-use byway_config::{ids::id_of, problem::Problem};
-use byway_core::{
-    exits::Exits,
-    policy::{plan::Plan, tables::Tables},
-};
-use byway_datapath::{Datapath, Hooks, Pins, net::Netlink};
-use byway_io::{
-    clock,
-    state::{Lock, StateDir},
-};
-use byway_proxy::Relay;
+
+use byway_config::{LastGood, ids::id_of};
 use ipnet::IpNet;
 
-use super::{
-    Event, Events, Options,
+use self::{
     cluster::{Change, Cluster},
     configuration::Configuration,
-    conntrack::StaleEntries,
-    exit_health::ExitHealth,
-    heap,
-    identities::PodIdentities,
-    lookups::Lookups,
+    endpoints::Endpoints,
     naming::Naming,
-    proxying::Proxying,
-    queries::Queries,
-    sharing::Sharing,
-    topology::Topology,
+    routing::Routing,
+    schedule::{
+        Schedule,
+        Step::{self, *},
+    },
+    status::Status,
 };
-use crate::sources::secrets::Secrets;
+pub use self::{
+    effect::{Document, Effect, Event, Lane, Lookup, Now, Output, Query, View},
+    status::{Bounds, Interface, Report},
+};
+use crate::{
+    cluster::{ClusterView, Contact},
+    endpoints::{
+        cilium,
+        devices::{Attach, HookState},
+        identity::Identities,
+        source_verification::Owners,
+    },
+    exits::{Exits, Health, Surroundings},
+    names::{Leases, Names},
+    policy::{
+        door::{Policy, Rules},
+        plan::{Inputs, Plan},
+        relay::Directory,
+        revalidate::Revalidation,
+        tables::{Tables, Wanted},
+    },
+};
 
+/// How often the loop looks at what sends no event: tcx hooks, expiries, and steps that failed.
+const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_SWEEP: u64 = 5;
 const TICKS_PER_LEASE_REVIEW: u64 = 600;
 
-/// The steps that are due. One that fails stays due, and is tried again.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// The agent's, if it runs in a cluster.
+    pub namespace: Option<String>,
+    pub resolver: Option<SocketAddr>,
+    pub cluster_domain: String,
+    pub search_domains: Vec<String>,
+    pub virtual_pools: Vec<IpNet>,
+    pub name_grace: Duration,
+    pub uplinks: Vec<String>,
+    pub has_door: bool,
+    pub attach: Attach,
+    /// As asked for, and as the flow table has it.
+    pub max_flows: [u32; 2],
+}
+
+/// What an earlier agent left, in the state directory and in the kernel.
 #[derive(Default)]
-pub(super) struct Due {
-    pub network: bool,
-    devices: bool,
-    pub plan: bool,
-    counters: bool,
-    pub tables: bool,
-    pub hooks: bool,
-    pub routing: bool,
-    pub review: bool,
-    /// A packet that was in flight during a review may have made a flow by the old tables.
-    pub second_revalidation: bool,
-    chores: bool,
-    trim: bool,
-    pub report: bool,
+pub struct Inherited {
+    pub has_datapath: bool,
+    pub owners: Owners,
+    pub last_good: LastGood,
+    pub view: ClusterView,
+    pub contact: Contact,
+    pub names: Names,
+    pub leases: Leases,
+    pub identities: Identities,
+    pub health: Health,
+    pub revision: u64,
 }
 
-pub struct Agent {
-    pub(super) options: Options,
-    pub(super) state: StateDir,
-    pub(super) configuration: Configuration,
-    pub(super) cluster: Cluster,
-    pub(super) naming: Naming,
-    pub(super) proxying: Proxying,
-    pub(super) sharing: Sharing,
-    pub(super) queries: Queries,
-    /// Of the last plan.
-    pub(super) never_captured: BTreeSet<IpNet>,
-    pub(super) topology: Topology,
-    pub(super) stale_entries: StaleEntries,
-    pub(super) identities: PodIdentities,
-    pub(super) plan: Plan,
-    pub(super) exits: Exits,
-    pub(super) exit_health: ExitHealth,
-    pub(super) datapath: Datapath,
-    pub(super) hooks: Hooks,
-    pub(super) report: Report,
-    /// Ahead of `report` while that cannot be written, so that no line is logged at each try.
-    pub(super) logged: Report,
-    pub(super) serving_problems: Vec<Problem>,
-    /// Those that take a pass over every destination. Kept while only time passes.
-    pub(super) destination_problems: Option<Vec<Problem>>,
-    /// Whether this agent's programs have taken the place of any that were there.
-    pub(super) is_in_force: bool,
-    pub(super) failure: Option<String>,
-    pub(super) revision: u64,
-    has_new_text: bool,
-    pins: Pins,
-    pub(super) netlink: Netlink,
-    pub(super) lookups: Lookups,
-    pub(super) tables: Tables,
-    pub(super) due: Due,
+pub struct Reconciler {
+    settings: Settings,
+    schedule: Schedule,
+    /// The step whose effect is being performed.
+    running: Option<Step>,
+    clock: Clock,
+    configuration: Configuration,
+    cluster: Cluster,
+    endpoints: Endpoints,
+    naming: Naming,
+    health: Health,
+    exits: Exits,
+    routing: Routing,
+    kernel: Kernel,
+    status: Status,
+}
+
+#[derive(Default)]
+struct Clock {
+    next_tick: Duration,
     ticks: u64,
-    _running: Option<Lock>,
 }
 
-impl Agent {
-    pub(super) fn start(
-        options: Options,
-        state: StateDir,
-        pins: Pins,
-        cluster: Cluster,
-        events: Events,
-    ) -> Result<Self> {
-        let revision = state.read_or_set_aside::<Report>().revision;
-        let report = Report {
-            blockers: vec!["the agent is starting".to_owned()],
-            revision,
-            last_sync_at: cluster.last_sync(),
-            ..Report::default()
-        };
-        state.write(&report)?;
-        state.write(&Setup {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            uplinks: options.uplinks.clone(),
-            virtual_pools: options.virtual_pools.clone(),
-        })?;
-        let running = state.announce_running()?;
-        let datapath = Datapath::load(&pins, &options.datapath)?;
-        let relay = Relay::start(std::sync::Arc::new(crate::exits::proxy::Sockets(
-            datapath.own_sockets.clone(),
-        )))?;
-        state.read_or_set_aside::<NodeChanges>();
-        state.update(|changes: &mut NodeChanges| changes.pin_dir = Some(pins.root().to_owned()))?;
-        let mut lookups = Lookups::new(
-            options.resolver,
-            datapath.own_sockets.clone(),
-            events.clone(),
-        );
-        lookups.cluster_dns = cluster.view.cluster_dns;
-        let topology = Topology::resume(&pins, &datapath.flows)?;
-        Ok(Self {
-            configuration: Configuration::resume(&state, &cluster.view),
-            naming: Naming::resume(&options, &state),
-            exit_health: ExitHealth::start(
-                &options,
-                &state,
-                cluster.home(),
-                datapath.own_sockets.clone(),
-                Secrets::spawn(cluster.namespace())?,
-                relay.clone(),
-                events.clone(),
-            )?,
-            queries: Queries::new(datapath.agent_port, events),
-            sharing: Sharing::start(options.proxy_listen, &relay, &datapath)?,
-            proxying: Proxying::new(&pins, relay)?,
-            never_captured: BTreeSet::new(),
-            stale_entries: StaleEntries::resume(&topology.owners),
-            topology,
-            identities: PodIdentities::resume(&state),
-            plan: Plan::default(),
+/// What the kernel holds, or is about to.
+#[derive(Default)]
+struct Kernel {
+    has_earlier_datapath: bool,
+    plan: Arc<Plan>,
+    /// Of that plan.
+    never_captured: BTreeSet<IpNet>,
+    tables: Tables,
+    /// `None` until this agent's programs are attached.
+    hooks: Option<HookState>,
+    /// A packet that was in flight during a revalidation may have made a flow by the old tables.
+    needs_second_revalidation: bool,
+}
+
+impl Reconciler {
+    pub fn new(settings: Settings, inherited: Inherited, now: Now) -> Self {
+        let mut schedule = Schedule::default();
+        schedule.mark(&[
+            Load,
+            ReadResolvers,
+            ReadNetwork,
+            AssignRoles,
+            CatchUp,
+            TakeOver,
+            Hook,
+            Publish,
+            Revalidate,
+            Heartbeat,
+            StoreBounds,
+            Report,
+        ]);
+        Self {
+            schedule,
+            running: None,
+            clock: Clock::default(),
+            configuration: Configuration::resume(inherited.last_good, &inherited.view),
+            cluster: Cluster::resume(
+                inherited.view,
+                inherited.contact,
+                settings.namespace.is_some(),
+            ),
+            endpoints: Endpoints::resume(inherited.owners, inherited.identities),
+            naming: Naming::resume(&settings, inherited.names, inherited.leases, now.monotonic),
+            health: inherited.health.resume(now.monotonic),
             exits: Exits::default(),
-            hooks: Hooks::new(&pins, options.attach)?,
-            lookups,
-            cluster,
-            netlink: Netlink::connect()?,
-            tables: Tables::default(),
-            due: Due {
-                network: true,
-                report: true,
-                ..Due::default()
+            routing: Routing::default(),
+            kernel: Kernel {
+                has_earlier_datapath: inherited.has_datapath,
+                ..Kernel::default()
             },
-            serving_problems: Vec::new(),
-            destination_problems: None,
-            is_in_force: false,
-            failure: None,
-            has_new_text: false,
-            ticks: 0,
-            _running: running,
-            options,
-            state,
-            pins,
-            datapath,
-            logged: report.clone(),
-            report,
-            revision,
+            status: Status::resume(inherited.revision),
+            settings,
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Now) {
+        let schedule = &mut self.schedule;
+        self.status.destination_problems = None;
+        let is_frequent = matches!(
+            event,
+            Event::Asked(_) | Event::Resolved(..) | Event::Checked(_)
+        );
+        schedule.mark_if(!is_frequent, &[Report]);
+        match event {
+            Event::Files(sources, unreadable) => {
+                self.configuration.take_files(sources, unreadable);
+                schedule.mark(&[Load]);
+            }
+            Event::Cluster(update) => {
+                let change = self.cluster.take(update, now.unix_seconds);
+                schedule.mark_if(change != Change::Condition, &[StoreCluster]);
+                match change {
+                    Change::ConfigMaps | Change::Services => {
+                        self.configuration
+                            .take_view(&self.cluster.view, change == Change::ConfigMaps);
+                        schedule.mark(&[Load, Announce]);
+                    }
+                    Change::Node => schedule.mark(&[Load, Compile]),
+                    Change::Addresses => schedule.mark(&[Compile]),
+                    Change::Pods => schedule.mark(&[Judge]),
+                    Change::Announced | Change::Condition => {}
+                }
+            }
+            Event::Attachments(attachments) => {
+                self.endpoints.take_attachments(attachments);
+                schedule.mark(&[ReadAddresses, Judge, Hook]);
+            }
+            Event::Asked(query) => {
+                self.naming.arrived.push(query);
+                schedule.mark(&[AdmitQueries]);
+            }
+            Event::Resolved(key, resolution) => {
+                let has_changed = self.naming.take_resolution(&key, resolution, now.monotonic);
+                schedule.mark_if(has_changed, &[Compile, StoreNames]);
+                schedule.mark(&[AdmitQueries]);
+            }
+            Event::Checked(report) => {
+                let has_changed =
+                    self.health
+                        .hear(&report.exit, &report.about, report.check, report.result);
+                schedule.mark_if(has_changed, &[Judge]);
+                schedule.mark_if(
+                    self.health.hosts() != self.naming.scope.exit_hosts,
+                    &[Compile],
+                );
+                schedule.mark(&[StoreHealth]);
+            }
+            Event::Serving(problems) => self.status.serving_problems = problems,
+            Event::NetworkChanged => schedule.mark(&[ReadNetwork]),
+        }
+    }
+
+    /// When to call [`poll_effect`](Self::poll_effect) again, if no event comes first.
+    pub fn poll_timeout(&self) -> Duration {
+        let timers = self.timers().into_iter();
+        let waiting = timers.filter_map(|(step, at)| at.filter(|_| !self.schedule.is_due(step)));
+        waiting.fold(self.clock.next_tick, Duration::min)
+    }
+
+    fn timers(&self) -> [(Step, Option<Duration>); 2] {
+        [
+            (StartLookups, self.naming.names.next_due()),
+            (ReadAddresses, self.endpoints.next_poll()),
+        ]
+    }
+
+    /// Call it before each pass, after the events.
+    pub fn handle_time(&mut self, now: Now) {
+        for (step, at) in self.timers() {
+            let is_overdue = at.is_some_and(|at| at <= now.monotonic);
+            self.schedule
+                .mark_if(is_overdue && !self.schedule.is_due(step), &[step]);
+        }
+        if now.monotonic < self.clock.next_tick {
+            return;
+        }
+        let (schedule, clock) = (&mut self.schedule, &mut self.clock);
+        (clock.next_tick, clock.ticks) = (now.monotonic + TICK, clock.ticks + 1);
+        self.endpoints.tick(now.unix_seconds);
+        schedule.retry_failed();
+        schedule.mark(&[
+            ReadResolvers,
+            ReadCilium,
+            CheckHooks,
+            TidyRules,
+            CheckRelayInput,
+            ExpireNames,
+            Heartbeat,
+        ]);
+        schedule.mark_if(self.health.lapse(now.monotonic), &[Judge]);
+        schedule.mark_if(
+            take(&mut self.kernel.needs_second_revalidation),
+            &[Revalidate],
+        );
+        schedule.mark_if(take(&mut self.naming.has_new_deadlines), &[StoreNames]);
+        if clock.ticks.is_multiple_of(TICKS_PER_SWEEP) {
+            // Some problems are such only once they have lasted, and nothing announces a firewall's changes.
+            schedule.mark(&[Sweep, Report]);
+            schedule.mark_if(self.routing.shares_range_with_tailscale, &[ReadFirewall]);
+        }
+    }
+
+    /// The next effect. Its result must be given to [`complete`](Self::complete) before the next call.
+    pub fn poll_effect(&mut self, now: Now) -> Option<Effect> {
+        loop {
+            let mut schedule = take(&mut self.schedule);
+            let step = schedule.next(|step| self.is_ready_for(step));
+            self.schedule = schedule;
+            if let Some(effect) = self.begin(step?, now) {
+                self.running = step;
+                return Some(effect);
+            }
+            self.schedule.succeed(step?);
+        }
+    }
+
+    fn is_ready_for(&self, step: Step) -> bool {
+        let unsettled = || self.naming.names.unsettled(&self.configuration.routes);
+        match step {
+            Load => self.configuration.has_text(),
+            Settle => unsettled().is_none(),
+            AssignRoles => !self.endpoints.network.links.is_empty(),
+            CatchUp if self.kernel.has_earlier_datapath => {
+                unsettled().is_none()
+                    && !self.cluster.is_unknown()
+                    && !self.configuration.has_lost_every_route()
+            }
+            _ => true,
+        }
+    }
+
+    fn begin(&mut self, step: Step, now: Now) -> Option<Effect> {
+        let Self {
+            settings,
+            schedule,
+            configuration,
+            cluster,
+            endpoints,
+            naming,
+            routing,
+            kernel,
+            ..
+        } = self;
+        let (time, network) = (now.monotonic, Arc::clone(&endpoints.network));
+        let has_proxies = || {
+            configuration
+                .config
+                .exits
+                .values()
+                .any(|exit| exit.proxy().is_some())
+        };
+        Some(match step {
+            Load => {
+                if configuration.load(cluster.view.node.as_ref()) {
+                    naming.track(configuration, time);
+                    self.health.follow(&configuration.config.exits);
+                    schedule.mark(&[
+                        Settle,
+                        WatchExits,
+                        ProvideRelay,
+                        AssignRoles,
+                        Compile,
+                        CountRoutes,
+                        ReadCilium,
+                        StartLookups,
+                        StoreConfiguration,
+                        Announce,
+                    ]);
+                }
+                return None;
+            }
+            Settle => {
+                configuration.outgoing.clear();
+                naming.track(configuration, time);
+                return None;
+            }
+            WatchExits => Effect::WatchExits(configuration.config.exits.clone()),
+            ReadResolvers => Effect::ReadResolvers,
+            ReadNetwork => Effect::ReadNetwork,
+            ProvideRelay => has_proxies().then_some(Effect::ProvideRelay(network))?,
+            AssignRoles => {
+                schedule.mark_if(
+                    endpoints.assign_roles(&configuration.config, &settings.uplinks),
+                    &[Compile],
+                );
+                naming
+                    .resolvers
+                    .follow_node(&network, &configuration.routes);
+                return None;
+            }
+            ReadAddresses => {
+                schedule.mark_if(
+                    endpoints.update_owners(),
+                    &[ReadCilium, DeleteConntrack, Judge],
+                );
+                Effect::ReadAddresses(endpoints.interfaces_to_ask(time)?)
+            }
+            CatchUp => return None,
+            AdmitQueries => {
+                let lookups =
+                    naming.admit_queries(configuration, &cluster.view, &endpoints.identities, time);
+                let has_granted =
+                    naming.grant_to_ready(configuration, &kernel.never_captured, time);
+                schedule.mark_if(has_granted, &[Compile, StoreNames]);
+                Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
+            }
+            Compile => self.compile(time),
+            CountRoutes => Effect::CountRoutes(
+                configuration
+                    .routes
+                    .iter()
+                    .map(|it| id_of(&it.id))
+                    .collect(),
+            ),
+            ReadCilium => {
+                let is_needed = configuration
+                    .routes
+                    .iter()
+                    .any(|it| it.from.tells_pods_apart());
+                let pods = endpoints.owners.iter().filter(|_| is_needed);
+                Effect::ReadCilium(pods.map(|(address, _)| address).collect())
+            }
+            DeleteConntrack => {
+                Effect::DeleteConntrack(endpoints.released_addresses()?, kernel.plan.clone())
+            }
+            Judge => Effect::InformDoor(Box::new(self.judge(now)?)),
+            WriteTables => self.write_tables(time),
+            TakeOver => Effect::TakeOver(naming.answer_writes(
+                configuration,
+                &self.exits,
+                &mut kernel.tables,
+            )),
+            CheckHooks => Effect::CheckHooks,
+            Hook => Effect::Hook {
+                roles: endpoints.devices.roles.clone(),
+                recorded: endpoints.recorded_interfaces(),
+                network,
+            },
+            Publish => Effect::Publish,
+            StartLookups => {
+                let lookups = naming.due_lookups(configuration, &cluster.view, time);
+                Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
+            }
+            Revalidate => Effect::Revalidate(Revalidation::new(
+                kernel.plan.clone(),
+                self.exits.clone(),
+                endpoints.sources(),
+            )),
+            RetireRelay if has_proxies() => return None,
+            RetireRelay => routing.retire_relay(network)?,
+            NameTailscale => routing::name_tailscale(&network)?,
+            ReadFirewall => {
+                schedule.mark(&[LoosenRpFilter, RouteFallback, RemoveFallback]);
+                routing.read_firewall(&network, &kernel.never_captured)?
+            }
+            LoosenRpFilter => routing.loosen_rp_filter(network, &endpoints.devices, &kernel.plan),
+            RouteFallback => {
+                routing.route_fallback(network, &kernel.plan, kernel.hooks.as_ref()?)?
+            }
+            RemoveFallback => routing.remove_fallback(network, &kernel.plan)?,
+            TidyRules => Effect::Write(kernel.tables.tidy(time)),
+            CheckRelayInput => Effect::CheckRelayInput(network, endpoints.families()),
+            Sweep => Effect::Sweep,
+            ExpireNames => {
+                let reviews_leases =
+                    self.clock.ticks.is_multiple_of(TICKS_PER_LEASE_REVIEW) && naming.has_leases();
+                (reviews_leases || naming.names.has_overdue(time)).then_some(Effect::ListDialled)?
+            }
+            StoreNames => {
+                Effect::Store(Document::Names(naming.names.clone(), naming.leases.clone()))
+            }
+            WriteAnswers => {
+                naming.reply_to_ready(configuration, &self.exits);
+                Effect::Write(naming.answer_writes(configuration, &self.exits, &mut kernel.tables))
+            }
+            Respond => {
+                Effect::Respond(Some(take(&mut naming.replies)).filter(|it| !it.is_empty())?)
+            }
+            Heartbeat => Effect::Heartbeat,
+            StoreConfiguration => Effect::Store(configuration.document()),
+            StoreIdentities => Effect::Store(Document::Identities(endpoints.identities.clone())),
+            StoreCluster => Effect::Store(cluster.document()),
+            StoreHealth => Effect::Store(Document::Health(self.health.clone())),
+            StoreBounds => Effect::Store(Document::Bounds(self.status.bounds.clone())),
+            CountRevision => {
+                self.status.revision += 1;
+                return None;
+            }
+            Announce => {
+                schedule.mark(&[Report]);
+                configuration.lint();
+                Effect::Announce(cluster.verdicts(configuration)?)
+            }
+            Report => {
+                let report = status::renew(self, now)?;
+                self.schedule.mark(&[StoreReport]);
+                Effect::Report(report)
+            }
+            StoreReport => Effect::Store(Document::Report(self.status.report.clone())),
         })
     }
 
-    pub(super) fn take_in(&mut self, event: Event) {
-        if !matches!(event, Event::Tick) {
-            self.destination_problems = None;
-        }
-        self.due.report |= !matches!(
-            event,
-            Event::Tick
-                | Event::Resolved(..)
-                | Event::Asked(_)
-                | Event::Forwarded(_)
-                | Event::Checked(_)
-        );
-        match event {
-            Event::Files(files) => self.configuration.take_files(files),
-            Event::Cluster(update) => match self.cluster.take(update) {
-                Change::ConfigMaps => self.configuration.take_configmaps(&self.cluster.view),
-                Change::Services => self.configuration.take_services(&self.cluster.view),
-                Change::Node | Change::Addresses => {
-                    self.lookups.cluster_dns = self.cluster.view.cluster_dns;
-                    self.due.plan = true;
-                }
-                Change::Pods => self.due.tables = true,
-                Change::OnlyTheReport => {}
-            },
-            Event::Resolved(key, resolution) => {
-                self.take_resolution(&key, resolution, clock::now())
-            }
-            Event::Asked(queries) => queries
-                .into_iter()
-                .for_each(|query| self.queries.take_in(query, &self.topology)),
-            Event::Forwarded(forwarded) => self.take_forwarded(forwarded.0, forwarded.1),
-            Event::Attachments(attachments) => {
-                self.identities.attachments = attachments;
-                self.topology.poll_now();
-                self.due.hooks = true;
-                self.due.tables = true;
-            }
-            Event::Checked(statement) => {
-                self.due.tables |= self.exit_health.hear(*statement);
-                self.due.plan |= self.exit_health.known.hosts() != self.naming.scope.exit_hosts;
-            }
-            Event::Serving(problems) => self.serving_problems = problems,
-            Event::NetworkChanged => self.due.network = true,
-            Event::Tick => {
-                self.ticks += 1;
-                self.identities.tick();
-                self.due.tables |= self.read_security_identities();
-                self.proxying.relay.ask_for_stats();
-                self.due.chores = true;
-                self.due.routing |= self.ticks.is_multiple_of(TICKS_PER_SWEEP)
-                    && self.shares_range_with_tailscale();
-                self.due.tables |= self.exit_health.known.lapse(clock::now());
-                self.due.review |= take(&mut self.due.second_revalidation);
-                self.due.hooks |= self.hooks.tick(&self.datapath.programs);
-            }
-        }
-    }
-
-    pub(super) fn next_alarm(&self) -> Option<Duration> {
-        let is_working = self.configuration.is_loaded() && self.failure.is_none();
-        self.naming
-            .names
-            .next_due()
-            .into_iter()
-            .chain(self.topology.next_poll())
-            .min()
-            .filter(|_| is_working)
-    }
-
-    pub(super) async fn reconcile(&mut self) {
-        let failure = self
-            .converge()
-            .await
-            .err()
-            .map(|error| format!("{error:#}"));
-        if self.configuration.is_loaded() {
-            self.configuration.lint();
-            self.cluster.announce(&self.configuration);
-        }
-        if failure.is_some() || self.failure.is_some() {
-            self.destination_problems = None;
-        }
-        self.due.report |= failure != self.failure;
-        self.failure = failure;
-        if self.due.report {
-            self.due.report = self.publish_report().is_err();
-        }
-    }
-
-    async fn converge(&mut self) -> Result<()> {
-        let now = clock::now();
-        self.follow_configuration(now);
-        if !self.configuration.is_loaded() {
-            return Ok(());
-        }
-        self.follow_network(now).await?;
-        // An earlier agent's tables may know routes, addresses and pods that this one has yet to learn.
-        let has_more_to_learn = || {
-            self.unsettled_name().is_some()
-                || self.cluster.is_unknown()
-                || self.configuration.has_lost_every_route()
-        };
-        if !self.is_in_force && has_more_to_learn() && self.pins.are_in_use()? {
-            self.start_due_lookups(now);
-            return Ok(());
-        }
-        self.admit_queries(now);
-        if self.due.plan {
-            self.compile(now);
-            self.due.trim = true;
-        }
-        if self.due.counters {
-            let routes = self
-                .configuration
-                .routes
-                .iter()
-                .map(|route| id_of(&route.id));
-            self.datapath.count_routes(&routes.collect())?;
-            self.due.counters = false;
-        }
-        if self.due.tables {
-            let (owners, flows) = (&self.topology.owners, &self.datapath.flows);
-            self.stale_entries.delete(owners, &self.plan, flows).await;
-        }
-        self.write_tables(now)?;
-        if !self.is_in_force {
-            self.write_answers()?;
-            self.datapath.beat(now)?;
-            self.datapath.take_over_flows()?;
-        }
-        self.ensure_hooks(now).await?;
-        // Not while hooks go on: a DNS pod that got our query before its hook would have its own
-        // answered by us, and cache that.
-        self.start_due_lookups(now);
-        self.revalidate_flows()?;
-        self.adjust_routing().await?;
-        self.do_chores(now)?;
-        self.store()?;
-        // A pod must not hear of an address that the node cannot route yet.
-        if !self.due.routing {
-            self.answer(now)?;
-            // Only here: while a step fails, the kernel does better by its own answers.
-            self.datapath.beat(now)?;
-        }
-        if self.has_new_text && self.unsettled_name().is_none() {
-            (self.has_new_text, self.due.report) = (false, true);
-            self.revision += 1;
-        }
-        Ok(())
-    }
-
-    pub(super) fn unsettled_name(&self) -> Option<String> {
-        self.naming.names.unsettled(&self.configuration.routes)
-    }
-
-    fn follow_configuration(&mut self, now: Duration) {
-        let has_changed = self.configuration.load(self.cluster.view.node.as_ref());
-        if !self.configuration.is_loaded() {
+    /// Takes the result of the last effect. A step that failed stays due.
+    pub fn complete(&mut self, result: Result<Output, String>, now: Now) {
+        let Some(step) = self.running.take() else {
             return;
-        }
-        if has_changed {
-            let Configuration {
-                routes, outgoing, ..
-            } = &self.configuration;
-            self.naming.names.track(routes.iter().chain(outgoing), now);
-            self.naming.outdate_all();
-            self.exit_health.follow(&self.configuration.config.exits);
-            self.has_new_text = true;
-            (self.due.devices, self.due.counters, self.due.plan) = (true, true, true);
-        }
-        if self.has_new_text && self.unsettled_name().is_none() {
-            self.configuration.outgoing.clear();
-            self.naming.names.track(&self.configuration.routes, now);
-            self.naming.outdate_all();
-            (self.due.plan, self.naming.needs_storing) = (true, true);
-        }
-    }
-
-    async fn follow_network(&mut self, now: Duration) -> Result<()> {
-        if self.due.network {
-            self.topology.network = self.netlink.network().await?;
-            (self.due.network, self.due.devices) = (false, true);
-        }
-        if self.due.devices {
-            self.provide_relay().await?;
-        }
-        let has_new_roles = take(&mut self.due.devices);
-        if has_new_roles {
-            let protected = take(&mut self.topology.devices.protected);
-            self.topology
-                .assign_roles(&self.configuration.config, &self.options.uplinks);
-            (self.lookups).follow_node(&self.topology.network, &self.configuration.routes);
-            self.due.plan |= protected != self.topology.devices.protected;
-            (self.due.tables, self.due.hooks, self.due.routing) = (true, true, true);
-        }
-        if has_new_roles || self.topology.next_poll().is_some_and(|at| at <= now) {
-            let attachments = &self.identities.attachments;
-            self.due.tables |= (self.topology)
-                .verify_addresses(&self.netlink, attachments, now)
-                .await;
-        }
-        Ok(())
-    }
-
-    fn do_chores(&mut self, now: Duration) -> Result<()> {
-        if !take(&mut self.due.chores) {
-            return Ok(());
-        }
-        self.datapath.write(self.tables.tidy(now))?;
-        self.check_relay_input();
-        if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
-            self.datapath.flows.sweep(&self.datapath.control)?;
-            if take(&mut self.due.trim) {
-                heap::trim();
+        };
+        let Self {
+            schedule,
+            endpoints,
+            routing,
+            ..
+        } = self;
+        let output = match result {
+            Ok(output) => output,
+            Err(why) => {
+                // The identities that were read may be other pods' by now.
+                let had_identities =
+                    step == ReadCilium && !take(&mut endpoints.security_identities).is_empty();
+                schedule.mark_if(had_identities, &[Judge]);
+                return schedule.fail(step, why);
             }
-            // Some problems are such only once they have lasted.
-            self.due.report = true;
+        };
+        schedule.succeed(step);
+        match (step, output) {
+            (_, Output::Resolvers(servers)) => {
+                let has_changed = replace(&mut self.naming.resolvers.of_node, servers)
+                    != self.naming.resolvers.of_node;
+                schedule.mark_if(has_changed, &[Compile]);
+            }
+            (_, Output::Network(network)) => endpoints.network = Arc::new(network),
+            (_, Output::NetworkChanged) => schedule.mark(&[ReadNetwork, step]),
+            (_, Output::Relay(port)) => {
+                schedule.mark_if(routing.relay_port.replace(port) != Some(port), &[Judge])
+            }
+            (_, Output::BlockedFamilies(families)) => {
+                schedule.mark_if(
+                    replace(&mut routing.blocked_families, families) != routing.blocked_families,
+                    &[Judge],
+                );
+            }
+            (_, Output::Addresses(shown)) => {
+                schedule.mark_if(
+                    endpoints.take_shown(shown, now.monotonic),
+                    &[ReadCilium, DeleteConntrack, Judge],
+                );
+            }
+            (_, Output::SecurityIdentities(found)) => {
+                schedule.mark_if(
+                    replace(&mut endpoints.security_identities, found)
+                        != endpoints.security_identities,
+                    &[Judge],
+                );
+            }
+            (_, Output::Hooks(hooks)) => {
+                let has_changed = self.kernel.hooks.replace(hooks) != self.kernel.hooks;
+                schedule.mark_if(has_changed, &[Judge, RouteFallback]);
+            }
+            (_, Output::Dialled(dialled)) => {
+                self.naming
+                    .expire(&self.configuration.routes, &dialled, now.monotonic);
+                schedule.mark(&[Compile, StoreNames]);
+            }
+            (CheckHooks, Output::Answer(needs_repair)) => schedule.mark_if(needs_repair, &[Hook]),
+            (_, Output::Answer(has_chain)) => routing.has_tailscale_firewall = has_chain,
+            (DeleteConntrack, Output::Done) => endpoints.released.clear(),
+            (_, Output::Done) => {}
         }
-        self.expire_names(now, self.ticks.is_multiple_of(TICKS_PER_LEASE_REVIEW))
     }
 
-    fn store(&mut self) -> Result<()> {
-        self.configuration.store(&self.state)?;
-        self.identities.store(&self.state)?;
-        self.cluster.store(&self.state)?;
-        self.exit_health.store(&self.state)?;
-        self.sharing.store(&self.state)?;
-        self.naming.store(&self.state)
+    fn compile(&mut self, now: Duration) -> Effect {
+        let Self {
+            configuration,
+            naming,
+            kernel,
+            ..
+        } = self;
+        let view = &self.cluster.view;
+        let mut protected = self.endpoints.devices.protected.clone();
+        protected.extend(view.protected());
+        let mut cluster = configuration.config.cluster.clone();
+        cluster.extend(view.ranges());
+        kernel.never_captured = protected.iter().chain(&cluster).copied().collect();
+        naming.update_scope(view, &self.endpoints.network, self.health.hosts());
+        let has_changed = naming.prepare(&configuration.routes, &kernel.never_captured, now);
+        self.schedule.mark_if(has_changed, &[StoreNames]);
+        kernel.plan = Arc::new(Plan::compile(&Inputs {
+            routes: &configuration.routes,
+            outgoing: &configuration.outgoing,
+            routed: &naming.names.routed(),
+            current: &naming.names.current(),
+            leases: &naming.leases,
+            scope: &naming.scope,
+            cluster: &cluster,
+            protected: &protected,
+        }));
+        let routes = configuration.outgoing.iter().chain(&*configuration.routes);
+        Effect::InformRelay {
+            directory: Directory::new(routes, &naming.leases),
+            config: configuration.config.clone(),
+            routes: configuration.routes.clone(),
+            resolvers: naming.resolvers.own(view),
+            names: self.settings.has_door.then(|| naming.known_names()),
+        }
+    }
+
+    /// Gives what the explicit proxy must know, if there is one.
+    fn judge(&mut self, now: Now) -> Option<Policy> {
+        let Self {
+            configuration,
+            naming,
+            endpoints,
+            kernel,
+            ..
+        } = self;
+        // Before the first attach nothing reads these tables, and exits get their hooks first.
+        let is_hooked = |ifindex| {
+            kernel
+                .hooks
+                .as_ref()
+                .is_none_or(|it| it.complete.contains(&ifindex))
+        };
+        let around = Surroundings {
+            network: &endpoints.network,
+            is_hooked: &is_hooked,
+            relay_port: self.routing.relay_port,
+            now: now.monotonic,
+        };
+        let mut exits = Exits::judge(&configuration.config, &mut self.health, &around);
+        self.routing.withhold_blocked_families(&mut exits);
+        if !exits.up.keys().eq(self.exits.up.keys()) {
+            // Answers hold only the families that an exit forwards.
+            naming.outdate_all();
+        }
+        naming.resolvers.follow_exits(configuration, &exits);
+        self.exits = exits;
+        endpoints.identify(self.cluster.pods(), now.unix_seconds);
+
+        let view = &self.cluster.view;
+        let bounds = Bounds {
+            never_captured: kernel.never_captured.iter().copied().collect(),
+            scope: naming.scope.clone(),
+            node_labels: view
+                .node
+                .as_ref()
+                .map(|it| it.labels.clone())
+                .unwrap_or_default(),
+            resolvers: naming.resolvers.own(view),
+            cluster_dns: naming.resolvers.of_cluster(view).servers,
+            failed_over: naming.resolvers.failed_over.clone(),
+            namespace: self.settings.namespace.clone(),
+        };
+        self.schedule.mark_if(
+            replace(&mut self.status.bounds, bounds) != self.status.bounds,
+            &[StoreBounds],
+        );
+        let bounds = &self.status.bounds;
+        self.settings.has_door.then(|| Policy {
+            rules: Rules {
+                routes: configuration.routes.to_vec(),
+                exits: configuration.config.exits.clone(),
+                up: self.exits.up.clone(),
+                scope: bounds.scope.clone(),
+                never_captured: bounds.never_captured.clone(),
+            },
+            senders: endpoints
+                .sources()
+                .into_iter()
+                .map(|it| (it.generation, it.sender))
+                .collect(),
+            resolvers: bounds.resolvers.clone(),
+            failed_over: bounds.failed_over.clone(),
+        })
+    }
+
+    fn write_tables(&mut self, now: Duration) -> Effect {
+        let is_bypassed = self.bypass().is_some();
+        let Self {
+            configuration,
+            endpoints,
+            kernel,
+            ..
+        } = self;
+        let mut sources = endpoints.sources();
+        sources.extend(cilium::proxy_sources(
+            &sources,
+            &endpoints.security_identities,
+            &configuration.routes,
+        ));
+        // Until its first pass over the hooks, an agent cannot know what the last one left out.
+        let lacks_egress_hooks = kernel
+            .hooks
+            .as_ref()
+            .map_or(self.settings.attach == Attach::Tc, |it| {
+                !it.ingress_only.is_empty()
+            });
+        let wanted = Wanted {
+            plan: &kernel.plan,
+            sources: &sources,
+            exits: &self.exits,
+            uplinks: &endpoints.uplinks(&configuration.config, self.naming.has_leases()),
+            node: &endpoints.node(is_bypassed, lacks_egress_hooks),
+            masquerade_addresses: &endpoints.masquerade_addresses(),
+        };
+        let writes = kernel.tables.advance(&wanted, now);
+        if kernel.hooks.is_none() || writes.iter().any(|write| write.may_end_flows()) {
+            kernel.needs_second_revalidation = true;
+            self.schedule.mark(&[Revalidate]);
+        }
+        self.status.destination_problems = None;
+        Effect::Write(writes)
+    }
+
+    /// The uplink by which pods' packets may leave without passing the node's stack.
+    fn bypass(&self) -> Option<&str> {
+        let node = self.cluster.view.node.as_ref();
+        let mode = node.and_then(|node| node.ovn_gateway_mode.as_deref());
+        self.endpoints.bypass(mode, &self.settings.uplinks)
+    }
+
+    pub fn report(&self) -> &status::Report {
+        &self.status.report
+    }
+
+    pub fn api_servers(&self) -> &[IpAddr] {
+        &self.cluster.view.api_endpoints
+    }
+
+    pub fn generation_of(&self, pod: IpAddr) -> Option<u32> {
+        let mut owners = self.endpoints.owners.iter();
+        Some(owners.find(|(address, _)| *address == pod)?.1.generation)
+    }
+
+    /// Where the agent can serve DNS over TCP to a pod. Only the pod's egress hook can make those
+    /// segments come from its resolver.
+    pub fn tcp_address_for(&self, pod: IpAddr, ifindex: u32) -> Option<IpAddr> {
+        let has_hook = !self.kernel.hooks.as_ref()?.ingress_only.contains(&ifindex);
+        self.endpoints.address_for(pod).filter(|_| has_hook)
     }
 }

@@ -1,305 +1,447 @@
 //! Whether the agent is ready, and what is wrong.
 
-use anyhow::Result;
-use byway_api::{
-    report::{Interface, Report},
-    text::plain,
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
 };
+
 use byway_config::{
     Destination, Host, Mode, Route, Via,
-    problem::{Place, Problem},
+    problem::{Code, Place, Problem},
 };
-use byway_core::{
-    endpoints::devices::Role,
-    names::{MAX_LEARNED, MAX_LEARNED_PER_POD},
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Now, Reconciler, codes::*, naming::Naming, schedule::Step};
+use crate::{
+    endpoints::devices::{Attach, Role},
+    names::{FailedOver, MAX_LEARNED, MAX_LEARNED_PER_POD, Scope},
     policy::plan::MAX_TEAM_RULES,
 };
 
-use super::{Input, naming::Naming, reconcile::Agent};
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// Why the agent is not ready. It is ready when there are none.
+    pub blockers: Vec<String>,
+    /// The same, with their codes and fixes.
+    pub blocked_by: Vec<Problem>,
+    pub problems: Vec<Problem>,
+    pub attach: Option<Attach>,
+    pub interfaces: Vec<Interface>,
+    /// Grows each time changed configuration text is in the kernel.
+    pub revision: u64,
+    /// When the agent last knew itself in sync with the API server, in Unix seconds.
+    pub last_sync_at: Option<u64>,
+}
 
-impl Agent {
-    /// Writes the report if it has changed, and logs what is new in it.
-    pub(super) fn publish_report(&mut self) -> Result<()> {
-        if self.destination_problems.is_none() {
-            let (devices, network) = (&self.topology.devices, &self.topology.network);
-            let obstacles = devices.obstacles(network, self.plan.captured());
-            self.destination_problems = Some([self.name_problems(), obstacles].concat());
-        }
-        let problems = self.problems();
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub role: Role,
+    /// A pod's verified addresses.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+    /// `namespace/name`, once it is known.
+    #[serde(default)]
+    pub pod: Option<String>,
+}
+
+/// A stored format. It changes with each pod, so it is kept apart from the routes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Bounds {
+    pub never_captured: Vec<IpNet>,
+    pub scope: Scope,
+    pub node_labels: BTreeMap<String, String>,
+    /// The agent's own.
+    pub resolvers: Vec<SocketAddr>,
+    /// Those that pods ask.
+    pub cluster_dns: Vec<SocketAddr>,
+    pub failed_over: FailedOver,
+    /// That of the exits' Secrets.
+    pub namespace: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Status {
+    pub report: Report,
+    pub bounds: Bounds,
+    pub revision: u64,
+    pub serving_problems: Vec<Problem>,
+    /// Those that take a pass over every destination. Kept while only time passes.
+    pub destination_problems: Option<Vec<Problem>>,
+}
+
+impl Status {
+    pub fn resume(revision: u64) -> Self {
         let report = Report {
-            blockers: self.blockers(),
-            problems,
-            attach: Some(self.hooks.attach),
-            interfaces: self.interfaces(),
+            revision,
+            ..Report::default()
+        }
+        .starting();
+        Self {
+            report,
+            revision,
+            ..Self::default()
+        }
+    }
+}
+
+impl Report {
+    /// What a new agent says in the place of this report of the last one's.
+    pub fn starting(&self) -> Self {
+        Self {
             revision: self.revision,
-            last_sync_at: self.cluster.last_sync(),
-        };
-        let is_news = report != self.logged;
-        if is_news {
-            log_changes(&self.logged, &report);
-            self.logged = report.clone();
+            last_sync_at: self.last_sync_at,
+            ..Self::default()
         }
-        if report == self.report {
-            return Ok(());
-        }
-        self.state.write(&report).inspect_err(|error| {
-            if is_news {
-                tracing::error!("{error:#}");
-            }
-        })?;
-        self.report = report;
-        Ok(())
+        .blocked_by(vec![error(STARTING, "the agent is starting")])
     }
 
-    fn blockers(&self) -> Vec<String> {
-        let mut blockers: Vec<String> = self.failure.iter().cloned().collect();
-        if !self.configuration.is_synced {
-            blockers.push("the configuration has not been read yet".to_owned());
+    fn blocked_by(self, blocked_by: Vec<Problem>) -> Self {
+        Self {
+            blockers: blocked_by.iter().map(Problem::text).collect(),
+            blocked_by,
+            ..self
         }
-        blockers.extend(self.cluster.blockers());
-        // Once ready, an edit that brings a new name is no reason to stop being so.
-        if !self.report.blockers.is_empty()
-            && let Some(name) = self.unsettled_name()
-        {
-            blockers.push(format!("{name} has not been resolved yet"));
-        }
-        if !self.is_in_force {
-            blockers.push("the programs are not attached yet".to_owned());
-            return blockers;
-        }
-        let roles = &self.topology.devices.roles;
-        // A pod with no hook is still caught at the uplink; an uplink with none catches nothing.
-        for (ifindex, failure) in self
-            .hooks
-            .failures
-            .iter()
-            .filter(|(ifindex, _)| roles.get(ifindex) != Some(&Role::Pod))
-        {
-            blockers.push(format!(
-                "cannot hook {}: {failure}",
-                self.topology.name_of(*ifindex)
-            ));
-        }
-        if roles.values().all(|role| *role == Role::Pod) {
-            blockers.push(
-                "found no interface by which traffic leaves the node; name it with --uplink"
-                    .to_owned(),
-            );
-        }
-        blockers.extend(self.bypass().map(|uplink| format!("pods' traffic can leave by {uplink} without ever leaving Open vSwitch, where byway cannot see it, so routed connections are dropped; with OVN-Kubernetes use its local gateway mode (routingViaHost), and with another CNI whose traffic does pass the node's stack, name the switch's own port with --uplink")));
-        let is_meant_to_capture = |route: &Route| {
-            route.team.is_none() && route.mode == Mode::Enforce && route.via != Via::Direct
-        };
-
-        if blockers.is_empty()
-            && (self.configuration.has_lost_every_route()
-                || self.configuration.routes.iter().any(is_meant_to_capture))
-            && self.plan.captured().next().is_none()
-            // A name that does not exist has nothing to leak. One that cannot be resolved may have.
-&& (!self.plan.answers_names() || self.naming.names.has_unresolved_name())
-            && self.unsettled_name().is_none()
-        {
-            blockers.push("no route captures any address; see the problems".to_owned());
-        }
-        blockers
     }
+}
 
-    fn problems(&self) -> Vec<Problem> {
-        let warning =
-            |message: String| Problem::warning(Default::default(), Place::default(), message);
-        let mut problems = self.configuration.problems.clone();
-        problems.extend(self.cluster.problems());
-        problems.extend_from_slice(&self.serving_problems);
-        problems.extend(
-            self.exits
-                .problems
-                .iter()
-                .chain(&self.topology.devices.problems)
-                .cloned(),
+fn error(code: Code, message: impl Into<String>) -> Problem {
+    Problem::error(code, Place::default(), message)
+}
+
+fn warning(code: Code, message: impl Into<String>) -> Problem {
+    Problem::warning(code, Place::default(), message)
+}
+
+/// Gives the report if it has changed.
+pub fn renew(state: &mut Reconciler, now: Now) -> Option<Report> {
+    if state.status.destination_problems.is_none() {
+        let (devices, network) = (&state.endpoints.devices, &state.endpoints.network);
+        let obstacles = devices.obstacles(network, state.kernel.plan.captured());
+        state.status.destination_problems = Some([name_problems(state), obstacles].concat());
+    }
+    let (mut blockers, mut problems) = (Vec::new(), problems(state, now));
+    for (step, why) in &state.schedule.failures {
+        match failure(*step, why) {
+            (problem, true) => blockers.push(problem),
+            (problem, false) => problems.push(problem),
+        }
+    }
+    add_blockers(state, &mut blockers);
+    problems.sort();
+    problems.dedup();
+    let report = Report {
+        problems,
+        attach: Some(state.settings.attach),
+        interfaces: interfaces(state),
+        revision: state.status.revision,
+        last_sync_at: state.cluster.contact.last_sync(),
+        ..Report::default()
+    }
+    .blocked_by(blockers);
+    (std::mem::replace(&mut state.status.report, report) != state.status.report)
+        .then(|| state.status.report.clone())
+}
+
+/// And whether it keeps the agent from being ready.
+fn failure(step: Step, why: &str) -> (Problem, bool) {
+    use Step::*;
+    let problem = match step {
+        ReadNetwork | WriteTables | TakeOver | Hook | Publish | Revalidate | RouteFallback | WriteAnswers => {
+            return (error(KERNEL_REFUSED, why), true);
+        }
+        StoreNames | StoreConfiguration | StoreIdentities | StoreCluster | StoreHealth | StoreBounds | StoreReport => {
+            error(STATE_UNWRITABLE, format!("{why}, so the next agent may not know all that this one does"))
+                .with_fix("make room in the state directory, and check its permissions")
+        }
+        ProvideRelay => error(RELAY_UNAVAILABLE, why),
+        DeleteConntrack => warning(CONNTRACK_UNREACHABLE, format!("a new pod may inherit the firewall's verdict on the last pod with its address: {why}"))
+            .with_fix("load the kernel module nf_conntrack_netlink"),
+        ReadCilium => warning(CILIUM_UNREADABLE, format!("{why}, so byway may drop what Cilium's L7 proxy dials, or route a NodePort's UDP replies"))
+            .with_fix("use a byway that knows this release of Cilium"),
+        _ => warning(KERNEL_REFUSED, why),
+    };
+    (problem, false)
+}
+
+fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
+    let Reconciler {
+        configuration,
+        endpoints,
+        kernel,
+        naming,
+        ..
+    } = state;
+    if !configuration.is_synced {
+        blockers.push(error(STARTING, "the configuration has not been read yet"));
+    }
+    blockers.extend(state.cluster.blockers().map(|it| error(STARTING, it)));
+    let unsettled = naming.names.unsettled(&configuration.routes);
+    // Once ready, an edit that brings a new name is no reason to stop being so.
+    let awaited = unsettled
+        .iter()
+        .filter(|_| !state.status.report.blockers.is_empty());
+    blockers
+        .extend(awaited.map(|name| error(STARTING, format!("{name} has not been resolved yet"))));
+    if state.schedule.is_due(Step::Publish) {
+        return blockers.push(error(STARTING, "the programs are not attached yet"));
+    }
+    // A pod with no hook is still caught at the uplink; an uplink with none catches nothing.
+    let failures = hook_failures(state, false);
+    blockers.extend(
+        failures.map(|(name, why)| error(HOOK_FAILED, format!("cannot hook {name}: {why}"))),
+    );
+    if endpoints
+        .devices
+        .roles
+        .values()
+        .all(|role| *role == Role::Pod)
+    {
+        let message = "found no interface by which traffic leaves the node";
+        blockers.push(error(UPLINK_UNKNOWN, message).with_fix("name it with --uplink"));
+    }
+    if let Some(uplink) = state.bypass() {
+        let message = format!(
+            "pods' traffic can leave by {uplink} without ever leaving Open vSwitch, where byway cannot see it, \
+             so routed connections are dropped"
         );
-        problems.extend(self.destination_problems.iter().flatten().cloned());
-        problems.extend(self.selector_problems());
-        problems.extend(self.stale_entries.failure.clone().map(warning));
-        if let Err(error) = &self.identities.security_identities {
-            problems.push(warning(format!("{error}, so what Cilium's L7 proxy dials for a pod is dropped if a route with `from` matches it; use a byway that knows this release of Cilium")));
-        }
-        for team in &self.plan.over_budget {
-            problems.push(warning(format!("the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, so what they match is refused; use fewer port ranges, or fewer routes that overlap")));
-        }
-        for (ifindex, failure) in self
-            .hooks
-            .failures
-            .iter()
-            .filter(|(ifindex, _)| self.topology.devices.roles.get(ifindex) == Some(&Role::Pod))
-        {
-            problems.push(warning(format!(
-                "cannot hook {}, so its pod takes the slower path: {failure}",
-                self.topology.name_of(*ifindex)
-            )));
-        }
-        for name in self
-            .hooks
-            .outranked
-            .iter()
-            .map(|ifindex| self.topology.name_of(*ifindex))
-        {
-            problems.push(warning(format!("another tc filter on {name} has priority 1 and can keep packets from byway; give it a later priority")));
-        }
-        let (wanted, actual) = (self.options.datapath.max_flows, self.datapath.max_flows);
-        if wanted != actual {
-            problems.push(warning(format!("the flow table keeps its size of {actual}; --max-flows {wanted} applies after `byway cleanup` or a reboot")));
-        }
-        if self.configuration.is_synced && self.configuration.config.routes.is_empty() {
-            problems.push(warning(
-                "there are no routes, so nothing is captured".to_owned(),
-            ));
-        }
-        problems.sort();
-        problems.dedup();
-        problems
+        let fix = "with OVN-Kubernetes use its local gateway mode (routingViaHost), and with another CNI whose \
+             traffic does pass the node's stack, name the switch's own port with --uplink";
+        blockers.push(error(NODE_BYPASSED, message).with_fix(fix));
     }
+    let is_meant_to_capture = |route: &Route| {
+        route.team.is_none() && route.mode == Mode::Enforce && route.via != Via::Direct
+    };
+    let has_routes = configuration.has_lost_every_route()
+        || configuration.routes.iter().any(is_meant_to_capture);
+    // A name that does not exist has nothing to leak. One that cannot be resolved may have.
+    let may_leak = !kernel.plan.answers_names() || naming.names.has_unresolved_name();
+    if blockers.is_empty()
+        && has_routes
+        && may_leak
+        && unsettled.is_none()
+        && kernel.plan.captured().next().is_none()
+    {
+        blockers.push(
+            error(NOTHING_CAPTURED, "no route captures any address").with_fix("see the problems"),
+        );
+    }
+}
 
-    fn name_problems(&self) -> Vec<Problem> {
-        let Naming {
-            names,
-            leases,
-            scope,
-            ..
-        } = &self.naming;
-        let routes = &self.configuration.routes;
-        let mut problems = names.problems(routes);
-        let directory = self.naming.directory(&self.configuration, &self.exits);
-        for (address, [(name, route), (other_name, other)]) in directory.collisions() {
-            let message = format!(
-                "{name} of route `{}` and {other_name} of route `{}` share the address {address}, so one route takes both; set `address: virtual` on them",
-                route.id, other.id
+/// Each interface's name, and why it has no hook.
+fn hook_failures(state: &Reconciler, of_pods: bool) -> impl Iterator<Item = (&str, &String)> {
+    let is_pod = |ifindex: &u32| state.endpoints.devices.roles.get(ifindex) == Some(&Role::Pod);
+    let failures = state.kernel.hooks.iter().flat_map(|hooks| &hooks.failures);
+    let failures = failures.filter(move |(ifindex, _)| is_pod(ifindex) == of_pods);
+    failures.map(|(ifindex, why)| (state.endpoints.name_of(*ifindex), why))
+}
+
+fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
+    let Reconciler {
+        configuration,
+        endpoints,
+        kernel,
+        status,
+        ..
+    } = state;
+    let found = [
+        &configuration.problems,
+        &status.serving_problems,
+        &state.exits.problems,
+        &endpoints.devices.problems,
+    ];
+    let mut problems: Vec<Problem> = found
+        .into_iter()
+        .chain(&status.destination_problems)
+        .flatten()
+        .cloned()
+        .collect();
+    problems.extend(
+        state
+            .cluster
+            .contact
+            .warnings()
+            .map(|it| warning(Default::default(), it)),
+    );
+    problems.extend(selector_problems(state, now));
+    for team in &kernel.plan.over_budget {
+        let message = format!(
+            "the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, \
+             so what they match is refused"
+        );
+        problems.push(
+            warning(TEAM_OVER_BUDGET, message)
+                .with_fix("use fewer port ranges, or fewer routes that overlap"),
+        );
+    }
+    for (name, why) in hook_failures(state, true) {
+        problems.push(warning(
+            HOOK_FAILED,
+            format!("cannot hook {name}, so its pod takes the slower path: {why}"),
+        ));
+    }
+    for ifindex in kernel.hooks.iter().flat_map(|hooks| &hooks.outranked) {
+        let name = endpoints.name_of(*ifindex);
+        let message =
+            format!("another tc filter on {name} has priority 1 and can keep packets from byway");
+        problems.push(warning(HOOK_OUTRANKED, message).with_fix("give it a later priority"));
+    }
+    let [wanted, actual] = state.settings.max_flows;
+    if wanted != actual {
+        let fix = format!("--max-flows {wanted} applies after `byway cleanup` or a reboot");
+        problems.push(
+            warning(
+                FLOW_TABLE_SIZE_KEPT,
+                format!("the flow table keeps its size of {actual}"),
+            )
+            .with_fix(fix),
+        );
+    }
+    if configuration.is_synced && configuration.config.routes.is_empty() {
+        problems.push(warning(
+            NOTHING_CAPTURED,
+            "there are no routes, so nothing is captured",
+        ));
+    }
+    problems
+}
+
+fn name_problems(state: &Reconciler) -> Vec<Problem> {
+    let Naming {
+        names,
+        leases,
+        scope,
+        ..
+    } = &state.naming;
+    let routes = &state.configuration.routes;
+    let mut problems = names.problems(routes);
+    let directory = state.naming.directory(&state.configuration, &state.exits);
+    for (address, [(name, route), (other_name, other)]) in directory.collisions() {
+        let message = format!(
+            "{name} of route `{}` and {other_name} of route `{}` share the address {address}, \
+             so one route takes both",
+            route.id, other.id
+        );
+        problems.push(
+            Problem::warning(SHARED_ADDRESS, route.place.clone(), message)
+                .with_fix("set `address: virtual` on them"),
+        );
+    }
+    for route in routes.iter() {
+        let mut warn = |code, message: &str, fix: &str| {
+            let message = format!("route `{}`: {message}", route.name);
+            problems.push(Problem::warning(code, route.place.clone(), message).with_fix(fix));
+        };
+        let lacks_lease = |it: &&Destination| matches!(it, Destination::Name(name) if !leases.has_every_family(name));
+        if route.is_virtual()
+            && let Some(name) = route.matches.iter().find(lacks_lease)
+        {
+            let fix = "give a larger --virtual-pool, outside the cluster's ranges";
+            warn(
+                VIRTUAL_POOL_FULL,
+                &format!("no virtual IP is free for {name}"),
+                fix,
             );
-            problems.push(Problem::warning(
-                Default::default(),
-                route.place.clone(),
+        }
+        if !scope.answers_host
+            && route.from.host != Host::No
+            && route.matches.iter().any(Destination::is_name)
+        {
+            let message = "the node's own lookups are not answered, since the agent's resolver is on the node";
+            warn(
+                HOST_LOOKUPS_UNANSWERED,
                 message,
-            ));
+                "give another with --resolver",
+            );
         }
-        for route in routes.iter().filter(|route| route.is_virtual()) {
-            let lacks_lease = |destination: &&Destination| matches!(destination, Destination::Name(name) if !leases.has_every_family(name));
-            let message = |name| {
-                format!(
-                    "route `{}`: no virtual IP is free for {name}; give a larger --virtual-pool, outside the cluster's ranges",
-                    route.name
-                )
-            };
-            problems.extend(route.matches.iter().find(lacks_lease).map(|name| {
-                Problem::warning(Default::default(), route.place.clone(), message(name))
-            }));
-        }
-        for route in routes.iter().filter(|route| {
-            !scope.answers_host
-                && route.from.host != Host::No
-                && route.matches.iter().any(Destination::is_name)
-        }) {
+    }
+    let pod_of = |asker| {
+        state
+            .endpoints
+            .owners
+            .iter()
+            .find(|(_, owner)| owner.generation == asker)
+    };
+    if let Some((address, _)) = names.over_quota().find_map(pod_of) {
+        let message = format!(
+            "the pod at {address} gets SERVFAIL for new names under wildcards: \
+             the limit is {MAX_LEARNED_PER_POD} names for a pod, and {MAX_LEARNED} in all"
+        );
+        problems.push(warning(NAME_QUOTA, message));
+    }
+    problems
+}
+
+fn selector_problems(state: &Reconciler, now: Now) -> Vec<Problem> {
+    if state.cluster.exists {
+        let mut routes = state.configuration.routes.iter();
+        let are_needed =
+            routes.any(|route| route.mode == Mode::Enforce && route.from.needs_identity());
+        return state.endpoints.identity_problems(
+            state.cluster.pods(),
+            are_needed,
+            now.unix_seconds,
+        );
+    }
+    let problem = |route: &Route| {
+        let lacks = |fields: &str, effect: &str| {
             let message = format!(
-                "route `{}`: the node's own lookups are not answered, since the agent's resolver is on the node; give another with --resolver",
+                "route `{}`: {fields} --kube: without a cluster, {effect}",
                 route.name
             );
-            problems.push(Problem::warning(
-                Default::default(),
-                route.place.clone(),
-                message,
-            ));
-        }
-        let greedy = names.over_quota().find_map(|asker| {
-            self.topology
-                .owners
-                .iter()
-                .find(|(_, owner)| owner.generation == asker)
-        });
-        problems.extend(greedy.map(|(address, _)| {
-            let message = format!("the pod at {address} gets SERVFAIL for new names under wildcards: the limit is {MAX_LEARNED_PER_POD} names for a pod, and {MAX_LEARNED} in all");
-            Problem::warning(Default::default(), Place::default(), message)
-        }));
-        problems
-    }
-
-    fn selector_problems(&self) -> Vec<Problem> {
-        let routes = self.configuration.config.routes.iter();
-        if let Input::Cluster(_) = self.options.input {
-            let are_needed = self
-                .configuration
-                .routes
-                .iter()
-                .any(|route| route.mode == Mode::Enforce && route.from.needs_identity());
-            return self
-                .identities
-                .problems(&self.topology, self.cluster.pods(), are_needed);
-        }
-        let problem = |route: &Route| {
-            let (fields, effect) = match (route.from.needs_identity(), route.nodes.is_empty()) {
-                (true, _) => (
-                    "`namespaces` and `labels` need",
-                    "no pod is identified, so what it matches is dropped; use `from.cidrs`",
-                ),
-                (false, false) => ("`nodes` needs", "this node counts as having no labels"),
-                (false, true) => return None,
-            };
-            Some(Problem::error(
-                Default::default(),
-                route.place.clone(),
-                format!(
-                    "route `{}`: {fields} --kube: without a cluster, {effect}",
-                    route.name
-                ),
-            ))
+            Problem::error(NEEDS_CLUSTER, route.place.clone(), message)
         };
-        routes.filter_map(problem).collect()
-    }
+        if route.from.needs_identity() {
+            let effect = "no pod is identified, so what it matches is dropped";
+            return Some(
+                lacks("`namespaces` and `labels` need", effect).with_fix("use `from.cidrs`"),
+            );
+        }
+        (!route.nodes.is_empty())
+            .then(|| lacks("`nodes` needs", "this node counts as having no labels"))
+    };
+    state
+        .configuration
+        .config
+        .routes
+        .iter()
+        .filter_map(problem)
+        .collect()
+}
 
-    fn interfaces(&self) -> Vec<Interface> {
-        let hooked = self
-            .topology
-            .devices
-            .roles
-            .iter()
-            .filter(|(ifindex, _)| self.hooks.complete.contains(ifindex));
-        let mut interfaces: Vec<Interface> = hooked
-            .map(|(&index, &role)| Interface {
-                name: self.topology.name_of(index).to_owned(),
+fn interfaces(state: &Reconciler) -> Vec<Interface> {
+    let endpoints = &state.endpoints;
+    let hooked = state.kernel.hooks.iter().flat_map(|hooks| &hooks.complete);
+    let interface = |&index: &u32| {
+        let (name, role) = (
+            endpoints.name_of(index).to_owned(),
+            *endpoints.devices.roles.get(&index)?,
+        );
+        Some((
+            index,
+            Interface {
+                name,
                 index,
                 role,
                 addresses: Vec::new(),
                 pod: None,
-            })
-            .collect();
-        for (address, owner) in self.topology.owners.iter() {
-            if let Ok(position) =
-                interfaces.binary_search_by_key(&owner.ifindex, |interface| interface.index)
-            {
-                interfaces[position].addresses.push(address);
-                if let Some(pod) = self.identities.known.pod_at(address) {
-                    interfaces[position].pod = Some(pod.full_name());
-                }
-            }
+            },
+        ))
+    };
+    let mut interfaces: BTreeMap<u32, Interface> = hooked.filter_map(interface).collect();
+    for (address, owner) in endpoints.owners.iter() {
+        if let Some(interface) = interfaces.get_mut(&owner.ifindex) {
+            interface.addresses.push(address);
+            let pod = endpoints
+                .identities
+                .pod_at(address)
+                .map(|pod| pod.full_name());
+            interface.pod = pod.or(interface.pod.take());
         }
-        interfaces
     }
-}
-
-fn log_changes(before: &Report, after: &Report) {
-    for problem in after
-        .problems
-        .iter()
-        .filter(|problem| before.problems.binary_search(problem).is_err())
-    {
-        tracing::warn!("{}", plain(&problem.to_string()));
-    }
-    if after.revision != before.revision {
-        tracing::info!(
-            "revision {} of the configuration is in the kernel",
-            after.revision
-        );
-    }
-    match &after.blockers[..] {
-        _ if after.blockers == before.blockers => {}
-        [] => tracing::info!("ready"),
-        blockers => tracing::info!("not ready: {}", plain(&blockers.join("; "))),
-    }
+    interfaces.into_values().collect()
 }

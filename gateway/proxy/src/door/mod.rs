@@ -8,14 +8,13 @@ mod session;
 mod tally;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     io,
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::{SocketAddr, TcpListener},
     sync::{Arc, Mutex, Weak},
 };
 
-use byway_config::matching::{Answers, Sender};
-use byway_core::{names::FailedOver, policy::door::Rules};
+use byway_core::policy::door::{KnownNames, Policy};
 use tokio::sync::{Semaphore, watch};
 
 use self::session::Session;
@@ -23,25 +22,6 @@ use crate::{Acceptor, Relay, Stream, lock};
 
 /// How many of one pod's requests are read or resolved at once. The others wait, and hold no buffer.
 const TURNS_PER_POD: usize = 64;
-
-/// Each change of this has the open connections reviewed.
-#[derive(Clone, Default, PartialEq)]
-pub struct Policy {
-    pub rules: Rules,
-    /// By generation.
-    pub senders: BTreeMap<u32, Sender>,
-    /// The agent's own.
-    pub resolvers: Vec<SocketAddr>,
-    pub failed_over: FailedOver,
-}
-
-#[derive(Default)]
-pub struct KnownNames {
-    pub routed: Answers,
-    /// Those that the agent keeps fresh. Any other name is looked up for each connection.
-    pub fresh: Answers,
-    pub virtual_ips: BTreeMap<IpAddr, String>,
-}
 
 /// The generation of the pod that sent a SYN with this source and sequence number.
 pub type PodOf = dyn Fn(SocketAddr, u32) -> Option<u32> + Send + Sync;

@@ -12,92 +12,50 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use byway_core::{
-    endpoints::source_verification::Owners,
-    policy::plan::{Candidate, Plan},
-};
+use byway_core::policy::plan::{Candidate, Plan};
 use byway_datapath::FlowTable;
 use byway_ebpf::{address::Address, flow::side};
 
 use self::ctnetlink::{Ctnetlink, Entry};
 
-pub struct StaleEntries {
-    /// The generation of each address when its entries were last deleted.
-    generations: BTreeMap<IpAddr, u32>,
-    /// Why the last deletion failed.
-    pub failure: Option<String>,
-}
-
-impl StaleEntries {
-    /// `owners` are those that the last agent left in the kernel.
-    pub fn resume(owners: &Owners) -> Self {
-        Self {
-            generations: generations_of(owners),
-            failure: None,
-        }
+/// `sources` says for each address whether another pod has it by now.
+pub async fn delete_unreplied(
+    sources: &BTreeMap<IpAddr, bool>,
+    plan: &Plan,
+    flows: &FlowTable,
+) -> Result<()> {
+    if !ctnetlink::has_entries() {
+        return Ok(());
     }
+    let conntrack = Ctnetlink::connect().context("cannot open a ctnetlink socket")?;
+    // The first packet to a virtual IP that goes direct meets conntrack with its true address.
+    let rules = plan.groups.iter().flatten().map(|it| &it.rule);
+    let true_addresses: BTreeSet<Address> = rules.map(|rule| rule.true_address).collect();
+    let is_routed = |entry: &Entry| {
+        let destination = entry.original.destination.ip();
+        true_addresses.contains(&destination.into())
+            || plan.candidates(destination).iter().any(Candidate::captures)
+    };
+    let addresses = sources.keys().copied().collect();
+    let listed = conntrack.unreplied(&addresses, is_routed).await;
+    let mut entries = listed.context("cannot list the conntrack entries")?;
 
-    /// Call it before `owners` are written to the kernel's tables. A failure does not hold those
-    /// back, since a pod that is missing from them has no routes.
-    pub async fn delete(&mut self, owners: &Owners, plan: &Plan, flows: &FlowTable) {
-        let held = generations_of(owners);
-        let changed: BTreeSet<IpAddr> = (self.generations.keys())
-            .filter(|address| held.get(address) != self.generations.get(address))
-            .copied()
-            .collect();
-        self.generations = held;
-        if changed.is_empty() || !ctnetlink::has_entries() {
-            return;
-        }
-        let failure = self.delete_from(&changed, plan, flows).await.err();
-        self.failure = failure.map(|error| {
-            format!(
-                "a new pod may inherit the firewall's verdict on the last pod with its address: \
-                 {error:#}; load the kernel module nf_conntrack_netlink"
-            )
+    // A new pod may have begun a stack flow already, whose reply needs its entry.
+    let is_held = |entry: &Entry| sources.get(&entry.original.source.ip()) == Some(&true);
+    if entries.iter().any(is_held) {
+        let mut awaited = BTreeSet::new();
+        flows.for_each(|_, flow| {
+            if flow.original.side == side::STACK {
+                awaited.insert((flow.original.receiver(), flow.original.sender()));
+            }
+        })?;
+        entries.retain(|entry| {
+            !is_held(entry) || !awaited.contains(&(entry.reply.source, entry.reply.destination))
         });
     }
-
-    async fn delete_from(
-        &self,
-        sources: &BTreeSet<IpAddr>,
-        plan: &Plan,
-        flows: &FlowTable,
-    ) -> Result<()> {
-        let conntrack = Ctnetlink::connect().context("cannot open a ctnetlink socket")?;
-        // The first packet to a virtual IP that goes direct meets conntrack with its true address.
-        let rules = plan.groups.iter().flatten().map(|it| &it.rule);
-        let true_addresses: BTreeSet<Address> = rules.map(|rule| rule.true_address).collect();
-        let is_routed = |entry: &Entry| {
-            let destination = entry.original.destination.ip();
-            true_addresses.contains(&destination.into())
-                || plan.candidates(destination).iter().any(Candidate::captures)
-        };
-        let listed = conntrack.unreplied(sources, is_routed).await;
-        let mut entries = listed.context("cannot list the conntrack entries")?;
-
-        // A new pod may have begun a stack flow already, whose reply needs its entry.
-        let is_held = |entry: &Entry| self.generations.contains_key(&entry.original.source.ip());
-        if entries.iter().any(is_held) {
-            let mut awaited = BTreeSet::new();
-            flows.for_each(|_, flow| {
-                if flow.original.side == side::STACK {
-                    awaited.insert((flow.original.receiver(), flow.original.sender()));
-                }
-            })?;
-            entries.retain(|entry| {
-                !is_held(entry) || !awaited.contains(&(entry.reply.source, entry.reply.destination))
-            });
-        }
-        for entry in entries {
-            let deleted = conntrack.delete(entry).await;
-            deleted.context("cannot delete a conntrack entry")?;
-        }
-        Ok(())
+    for entry in entries {
+        let deleted = conntrack.delete(entry).await;
+        deleted.context("cannot delete a conntrack entry")?;
     }
-}
-
-fn generations_of(owners: &Owners) -> BTreeMap<IpAddr, u32> {
-    let generations = owners.iter().map(|(address, it)| (address, it.generation));
-    generations.collect()
+    Ok(())
 }

@@ -1,0 +1,298 @@
+//! Performing the loop's effects. Nothing here decides when, or in which order.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+    sync::Arc,
+};
+
+use anyhow::{Context as _, Result};
+use byway_api::text::plain;
+use byway_config::Exit;
+use byway_core::{
+    endpoints::network::FALLBACK_PAIR,
+    exits::Health,
+    policy::revalidate::{Decision, Revalidation},
+    reconcile::{Effect, Event, Lookup, Output, Reconciler, Report},
+};
+use byway_datapath::{
+    Datapath, Hooks,
+    net::{self, Fallback, Netlink, Watcher},
+};
+use byway_io::{clock, state::StateDir};
+use tokio::sync::watch;
+
+use super::{
+    Events, Options, conntrack, heap, lookups::Lookups, queries::Queries, relay::Proxies, store,
+};
+use crate::{
+    exits::{self, Context, wireguard},
+    resolver,
+    sources::secrets::Secrets,
+};
+
+pub struct Effects {
+    datapath: Datapath,
+    pub hooks: Hooks,
+    netlink: Netlink,
+    network: Watcher,
+    state: StateDir,
+    cluster: Option<byway_kube::Cluster>,
+    pub proxies: Proxies,
+    lookups: Lookups,
+    queries: Queries,
+    watched_exits: watch::Sender<Option<BTreeMap<String, Exit>>>,
+    logged: Report,
+    /// A plan has been compiled since the heap was last trimmed.
+    has_garbage: bool,
+}
+
+impl Effects {
+    pub fn start(
+        options: &Options,
+        state: &StateDir,
+        datapath: Datapath,
+        network: Watcher,
+        cluster: Option<byway_kube::Cluster>,
+        earlier: &Health,
+        events: Events,
+    ) -> Result<Self> {
+        let home = cluster.as_ref().map(|it| it.home.clone());
+        let (proxies, watched_exits) = (
+            Proxies::start(options.proxy_listen, &datapath)?,
+            watch::Sender::new(None),
+        );
+        let lookups = Lookups::new(datapath.own_sockets.clone(), events.clone());
+        let context = Context {
+            exits: watched_exits.subscribe(),
+            own_sockets: datapath.own_sockets.clone(),
+            secrets: Secrets::spawn(home.as_ref().map(|it| it.namespace.clone()))?,
+            relay: proxies.relay.clone(),
+            tailscale_sockets: options.tailscale_sockets.clone(),
+            deliver: Arc::new(move |report| drop(events.send(Event::Checked(Box::new(report))))),
+        };
+        let resolver = options.resolver;
+        exits::spawn(
+            context,
+            wireguard::Settings { home, resolver },
+            earlier.clone(),
+        )?;
+        Ok(Self {
+            hooks: Hooks::new(&datapath.pins, options.attach)?,
+            netlink: Netlink::connect()?,
+            queries: Queries::new(datapath.agent_port),
+            logged: state.read_or_set_aside::<Report>().starting(),
+            state: state.clone(),
+            has_garbage: false,
+            datapath,
+            network,
+            cluster,
+            proxies,
+            lookups,
+            watched_exits,
+        })
+    }
+
+    /// Those that come from the kernel. It is safe to cancel.
+    pub async fn next_events(&mut self, reconciler: &Reconciler) -> Result<Vec<Event>> {
+        tokio::select! {
+            asked = self.queries.next(&mut self.datapath, reconciler) => Ok(asked?.into_iter().map(Event::Asked).collect()),
+            changed = self.network.changed() => Ok(changed.map(|()| vec![Event::NetworkChanged])?),
+        }
+    }
+
+    pub async fn perform(&mut self, effect: Effect, reconciler: &Reconciler) -> Result<Output> {
+        let Self {
+            datapath,
+            netlink,
+            state,
+            proxies,
+            ..
+        } = self;
+        match effect {
+            Effect::ReadResolvers => {
+                return Ok(Output::Resolvers(resolver::servers_of_resolv_conf()));
+            }
+            Effect::ReadNetwork => return self.network.read(netlink).await.map(Output::Network),
+            Effect::ProvideRelay(network) => return proxies.provide(netlink, &network).await,
+            Effect::CheckRelayInput(network, families) => {
+                return Ok(Output::BlockedFamilies(proxies.check_input(
+                    &network,
+                    &families,
+                    &datapath.control,
+                )));
+            }
+            Effect::ReadAddresses(pods) => {
+                let mut shown = BTreeMap::new();
+                for (ifindex, peer) in pods {
+                    shown.insert(ifindex, netlink.addresses_of(peer).await);
+                }
+                return Ok(Output::Addresses(shown));
+            }
+            Effect::ReadCilium(pods) => {
+                let identities = datapath.cilium.security_identities(&pods)?;
+                return datapath
+                    .cilium
+                    .share_conntrack()
+                    .map(|()| Output::SecurityIdentities(identities));
+            }
+            Effect::CheckHooks => return Ok(Output::Answer(self.hooks.tick(&datapath.programs))),
+            Effect::Hook {
+                roles,
+                recorded,
+                network,
+            } => {
+                let roles = self.hooks.without_unfinished_pods(&roles, &recorded);
+                let ensured =
+                    self.hooks
+                        .ensure(&mut datapath.programs, &roles, &network, netlink, state);
+                return ensured.await.map(Output::Hooks);
+            }
+            Effect::AddAltName(link, name) => {
+                return netlink
+                    .set_alt_name(&link, name, true)
+                    .await
+                    .map(|()| Output::NetworkChanged);
+            }
+            Effect::AddFallback => {
+                return netlink
+                    .add_pair(FALLBACK_PAIR)
+                    .await
+                    .map(|()| Output::NetworkChanged);
+            }
+            Effect::ReadFirewall(chain) => return net::has_filter_chain(chain).map(Output::Answer),
+            Effect::ListDialled => {
+                let mut dialled = BTreeSet::new();
+                datapath
+                    .flows
+                    .for_each(|_, flow| dialled.extend([flow.original.receiver().ip()]))?;
+                return Ok(Output::Dialled(dialled));
+            }
+
+            Effect::WatchExits(exits) => {
+                let new = Some(exits);
+                self.watched_exits
+                    .send_if_modified(|old| std::mem::replace(old, new) != *old);
+            }
+            Effect::RetireRelay(network) => proxies.retire(netlink, &network).await?,
+            Effect::InformRelay {
+                directory,
+                config,
+                routes,
+                resolvers,
+                names,
+            } => {
+                self.has_garbage = true;
+                proxies.inform(directory, names);
+                proxies.relay.follow(&config, &routes, resolvers);
+            }
+            Effect::InformDoor(policy) => proxies.inform_door(*policy),
+            Effect::DeleteConntrack(sources, plan) => {
+                conntrack::delete_unreplied(&sources, &plan, &datapath.flows).await?
+            }
+            Effect::LookUp(lookups) => {
+                for lookup in lookups {
+                    match lookup {
+                        Lookup::Resolve(key, lane, upstream) => {
+                            self.lookups.resolve(key, lane, upstream)
+                        }
+                        Lookup::Forward(id, upstream) => {
+                            self.queries.forward(id, upstream, &mut self.lookups)
+                        }
+                    }
+                }
+            }
+            Effect::Respond(replies) => {
+                for (id, reply) in replies {
+                    self.queries.reply(id, &reply, datapath, reconciler);
+                }
+            }
+            Effect::CountRoutes(routes) => datapath.count_routes(&routes)?,
+            Effect::Write(writes) => datapath.write(writes)?,
+            Effect::TakeOver(writes) => {
+                datapath.write(writes)?;
+                datapath.beat(clock::now())?;
+                datapath.take_over_flows()?;
+            }
+            Effect::Publish => datapath.publish()?,
+            Effect::Revalidate(revalidation) => revalidate(datapath, &revalidation)?,
+            Effect::LoosenRpFilter(devices, network) => {
+                net::loosen_only(&devices, &network, netlink, state).await?
+            }
+            Effect::RouteFallback {
+                network,
+                unroutable,
+                diverted,
+            } => {
+                Fallback(netlink)
+                    .route(&network, &unroutable, &diverted)
+                    .await?
+            }
+            Effect::RemoveFallback(network) => Fallback(netlink).remove(&network).await?,
+            Effect::Sweep => {
+                if take(&mut self.has_garbage) {
+                    heap::trim();
+                }
+                self.lookups.tidy();
+                datapath.flows.sweep(&datapath.control)?;
+            }
+            Effect::Heartbeat => {
+                self.queries.tidy();
+                datapath.beat(clock::now())?;
+            }
+            Effect::Store(document) => store::write(state, document)?,
+            Effect::Announce(verdicts) => {
+                if let Some(cluster) = &self.cluster {
+                    cluster.announce(verdicts);
+                }
+            }
+            Effect::Report(report) => {
+                self.cluster
+                    .iter()
+                    .for_each(|it| it.set_ready(report.blockers.is_empty()));
+                log_changes(&self.logged, &report);
+                self.logged = report;
+            }
+        }
+        Ok(Output::Done)
+    }
+}
+
+fn revalidate(datapath: &Datapath, revalidation: &Revalidation) -> Result<()> {
+    let mut outcome = Ok(());
+    datapath.flows.for_each(|slot, flow| {
+        let done = match revalidation.decide(flow) {
+            Decision::Keep => return,
+            Decision::End => datapath.control.end(slot, flow),
+            Decision::Repoint(next_hop) => datapath.control.repoint(slot, flow, next_hop),
+        };
+        if done.is_err() {
+            outcome = done;
+        }
+    })?;
+    outcome.context("cannot end a flow that no route sends any more")
+}
+
+fn log_changes(before: &Report, after: &Report) {
+    let new = after
+        .problems
+        .iter()
+        .filter(|it| before.problems.binary_search(it).is_err());
+    for problem in new {
+        tracing::warn!(code = %problem.code, "{}", plain(&problem.to_string()));
+    }
+    if after.revision != before.revision {
+        let revision = after.revision;
+        tracing::info!(
+            revision,
+            "revision {revision} of the configuration is in the kernel"
+        );
+    }
+    match &after.blocked_by[..] {
+        _ if after.blockers == before.blockers => {}
+        [] => tracing::info!("ready"),
+        [first, ..] => {
+            tracing::info!(code = %first.code, "not ready: {}", plain(&after.blockers.join("; ")))
+        }
+    }
+}

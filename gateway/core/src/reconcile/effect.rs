@@ -1,0 +1,188 @@
+//! What goes into the loop, and what comes out of it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use byway_config::{Config, Exit, LastGood, Origin, Route, Source, problem::Problem};
+use ipnet::IpNet;
+
+use super::{Bounds, Report};
+use crate::{
+    cluster::{Announced, ClusterView, Update, Verdict},
+    endpoints::{
+        devices::{HookState, Role},
+        identity::{Attachment, Identities},
+        network::{Link, Network, Peer},
+        source_verification::Claims,
+    },
+    exits::{CheckReport, Health},
+    names::{Leases, Names, Reply, Resolution, Upstream},
+    policy::{
+        door::{KnownNames, Policy},
+        plan::Plan,
+        relay::Directory,
+        revalidate::Revalidation,
+        tables::Write,
+    },
+};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    /// The clock that the eBPF programs use too.
+    pub monotonic: Duration,
+    pub unix_seconds: u64,
+}
+
+pub enum Event {
+    /// And those that cannot be read, each with the reason.
+    Files(Vec<Source>, Vec<(Origin, String)>),
+    Cluster(Update),
+    Attachments(Vec<Attachment>),
+    Asked(Query),
+    Resolved(String, Resolution),
+    Checked(Box<CheckReport>),
+    /// What is wrong with the HTTP server.
+    Serving(Vec<Problem>),
+    NetworkChanged,
+}
+
+/// A DNS query that the kernel could not answer.
+#[derive(Clone, Debug)]
+pub struct Query {
+    /// The agent's number for it.
+    pub id: u64,
+    pub name: String,
+    /// For addresses, or for records whose hints could stand in for them.
+    pub wants_addresses: bool,
+    /// The sender's generation.
+    pub asker: u32,
+    pub view: View,
+}
+
+/// Whose answer a query gets.
+#[derive(Clone, Copy, Debug)]
+pub enum View {
+    Route(u64),
+    /// It came by TCP from this pod, so the kernel has not chosen.
+    OfPod(IpAddr),
+    ClusterDns,
+}
+
+/// Whose lookups share a queue, so that nobody's slow names hold up another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Administrator,
+    /// Names that only teams spell out, and that a wildcard of the administrator's covers.
+    Shared,
+    Teams,
+    /// By generation.
+    Asker(u32),
+}
+
+pub enum Lookup {
+    /// Of a name's key. [`Event::Resolved`] brings the result.
+    Resolve(String, Lane, Upstream),
+    /// The upstream's response goes back to the query's sender as it is.
+    Forward(u64, Upstream),
+}
+
+/// Each is answered with [`Output::Done`], unless it names another.
+pub enum Effect {
+    WatchExits(BTreeMap<String, Exit>),
+    /// [`Output::Resolvers`].
+    ReadResolvers,
+    /// [`Output::Network`].
+    ReadNetwork,
+    /// [`Output::Relay`] or [`Output::NetworkChanged`].
+    ProvideRelay(Arc<Network>),
+    RetireRelay(Arc<Network>),
+    /// For the IP families that pods have. [`Output::BlockedFamilies`].
+    CheckRelayInput(Arc<Network>, BTreeSet<u8>),
+    InformRelay {
+        directory: Directory,
+        config: Arc<Config>,
+        routes: Arc<[Route]>,
+        resolvers: Vec<SocketAddr>,
+        /// If there is an explicit proxy.
+        names: Option<KnownNames>,
+    },
+    InformDoor(Box<Policy>),
+    /// Of the far ends of these pods' interfaces. [`Output::Addresses`].
+    ReadAddresses(Vec<(u32, Peer)>),
+    /// [`Output::SecurityIdentities`], of these pods.
+    ReadCilium(Vec<IpAddr>),
+    /// For each address, whether another pod has it already.
+    DeleteConntrack(BTreeMap<IpAddr, bool>, Arc<Plan>),
+    LookUp(Vec<Lookup>),
+    Respond(Vec<(u64, Reply)>),
+    CountRoutes(BTreeSet<u64>),
+    /// In this order. After a failure, the rest are to go before those of the next such effect.
+    Write(Vec<Write>),
+    /// Those writes, a heartbeat, and keeping the earlier agent's flows in the prefilter.
+    TakeOver(Vec<Write>),
+    /// [`Output::Answer`]: whether a hook needs repair.
+    CheckHooks,
+    /// [`Output::Hooks`].
+    Hook {
+        roles: BTreeMap<u32, Role>,
+        /// The pods whose CNI has finished.
+        recorded: BTreeSet<u32>,
+        network: Arc<Network>,
+    },
+    /// Makes these tables the ones that the CLI reads.
+    Publish,
+    Revalidate(Revalidation),
+    /// [`Output::NetworkChanged`], which not every kernel announces.
+    AddAltName(Box<Link>, &'static str),
+    /// [`Output::Answer`]: whether the node's firewall has this chain.
+    ReadFirewall(&'static str),
+    /// On these interfaces and no other.
+    LoosenRpFilter(BTreeSet<u32>, Arc<Network>),
+    /// [`Output::NetworkChanged`].
+    AddFallback,
+    RouteFallback {
+        network: Arc<Network>,
+        unroutable: BTreeSet<IpNet>,
+        diverted: BTreeSet<IpNet>,
+    },
+    RemoveFallback(Arc<Network>),
+    /// Frees expired flows.
+    Sweep,
+    /// [`Output::Dialled`].
+    ListDialled,
+    Heartbeat,
+    Store(Document),
+    Announce(Vec<Verdict>),
+    Report(Report),
+}
+
+pub enum Document {
+    Configuration(LastGood, Arc<Config>),
+    Names(Names, Leases),
+    Identities(Identities),
+    Cluster(Box<ClusterView>, Option<Announced>),
+    Health(Health),
+    Bounds(Bounds),
+    Report(Report),
+}
+
+pub enum Output {
+    Done,
+    Answer(bool),
+    Resolvers(Vec<SocketAddr>),
+    Network(Network),
+    /// The effect has changed the network, which must be read before its step goes on.
+    NetworkChanged,
+    /// Where it listens.
+    Relay(u16),
+    BlockedFamilies(Vec<u8>),
+    Addresses(Claims),
+    SecurityIdentities(BTreeMap<IpAddr, u32>),
+    Hooks(HookState),
+    /// The destinations of the open flows.
+    Dialled(BTreeSet<IpAddr>),
+}
