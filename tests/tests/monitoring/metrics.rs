@@ -162,7 +162,7 @@ fn prometheus_answers_the_dashboards_queries_and_the_docs_list_each_metric() {
             "{used:?} of {declared:?}"
         );
     }
-    let docs = read("docs/monitoring.md");
+    let docs = read("docs/metrics.md");
     let documented = metrics_in(&docs);
     assert!(
         declared.is_subset(&documented),

@@ -17,7 +17,7 @@ fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(checkout("docs")).unwrap();
     let paths = docs.map(|entry| entry.unwrap().path());
     paths
-        .chain(["README.md", "ARCHITECTURE.md"].map(checkout))
+        .chain(["README.md", "ARCHITECTURE.md", "CHANGELOG.md"].map(checkout))
         .filter(|path| path.extension().is_some_and(|it| it == "md"))
         .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
         .collect()

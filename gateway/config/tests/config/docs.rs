@@ -3,8 +3,12 @@ use byway_config::load_as_cluster;
 use super::*;
 
 pub fn examples() -> Vec<&'static str> {
-    let page = include_str!("../../../../docs/configuration.md");
-    let blocks = page.split("```yaml\n").skip(1);
+    let pages = [
+        include_str!("../../../../docs/configuration.md"),
+        include_str!("../../../../docs/routing.md"),
+        include_str!("../../../../docs/teams.md"),
+    ];
+    let blocks = pages.iter().flat_map(|it| it.split("```yaml\n").skip(1));
     let examples: Vec<&str> = blocks
         .filter_map(|block| block.split("```").next())
         .collect();
