@@ -1,5 +1,7 @@
-# Exits and routes, as a map or as YAML text. It becomes one labelled ConfigMap, and merges with any
-# others in the release's namespace.
+# docs/values.md is generated from this file. Each value has a comment, and a group of values has none.
+
+# Exits and routes, as a map or as YAML text. They become one labelled ConfigMap, which is merged with
+# any others in the release's namespace.
 config: {}
 
 teams:
@@ -7,179 +9,208 @@ teams:
   enabled: false
 
 services:
-  # Also take routes from annotated ExternalName Services.
+  # Also create routes from annotated ExternalName Services.
   enabled: false
-  # The exit for Services that have the Tailscale operator's annotations. Empty leaves them alone.
+  # The exit for Services that have the Tailscale operator's annotations. If empty, those are ignored.
   tailnetExit: ""
 
 door:
-  # Serve SOCKS5 and HTTP proxy to each node's own pods, on port 1055 of a Service, for routes with `door: true`.
+  # Offer each node's pods the explicit SOCKS5 and HTTP proxy, on port 1055 of a Service. It serves only
+  # routes with `door: true`.
   enabled: false
-  # The port that agents take on their nodes.
+  # The port on which each agent listens for it.
   port: 1055
 
 tailscale:
-  # Run tailscaled on each node, and add the exit `tailnet`. With neither Secret, you log each node in by hand.
+  # Run tailscaled on each node, and define the exit `tailnet`. If you set neither Secret below, you log
+  # each node in by hand.
   enabled: false
   # A Secret in the release's namespace, with a reusable auth key under `authkey`.
   authKeySecret: ""
-  # Or a Secret with an OAuth client, from which a controller issues each node its own key.
+  # A Secret with an OAuth client, from which a controller issues each node its own key. Use it instead
+  # of `authKeySecret`.
   oauthSecret: ""
-  # The nodes' tags in the tailnet, such as [tag:k8s].
+  # The nodes' tags in the tailnet, such as `[tag:k8s]`.
   tags: []
-  # Another coordination server than Tailscale's, such as Headscale: https://headscale.example.com
+  # The URL of another coordination server, such as Headscale. If empty, Tailscale's own is used.
   loginServer: ""
-  # Accept the tailnet's subnet routes. They enter the node's own routing, ahead of its other routes.
+  # Accept the tailnet's subnet routes. They take precedence over the node's other kernel routes.
   acceptRoutes: false
-  # Fields to add to the exit, or to replace: {probe: "100.64.0.7:22"}. A value of "" removes one.
+  # Fields to add to the exit or to replace, such as `{probe: "100.64.0.7:22"}`. A value of `""` removes
+  # a field.
   exit: {}
-  # An existing namespace, with no other Secrets, for the nodes' identities. They then outlast an uninstall.
-  # Empty: the chart makes one.
+  # An existing namespace, with no other Secrets, for the nodes' identities. They then survive an
+  # uninstall. If empty, the chart creates one.
   stateNamespace: ""
-  # Send tailscaled's logs to Tailscale. A tailnet with network flow logs requires it.
+  # Send tailscaled's logs to Tailscale. A tailnet with network flow logs requires this.
   uploadLogs: false
-  # For container runtimes that keep /dev/net/tun from other containers.
+  # Run tailscaled privileged, for container runtimes that otherwise deny access to `/dev/net/tun`.
   privileged: false
   image:
+    # Tailscale's image. It needs a shell, which the official one has.
     repository: tailscale/tailscale
+    # The version of Tailscale.
     tag: v1.102.5
+    # The pull policy for Tailscale's image.
     pullPolicy: IfNotPresent
+  # tailscaled's resource requests and limits.
   resources:
     requests:
       cpu: 25m
       memory: 64Mi
-  # For tailscaled, such as HTTPS_PROXY, or PORT for a fixed UDP port.
+  # Environment variables for tailscaled, such as `HTTPS_PROXY`, or `PORT` for a fixed UDP port.
   extraEnv: []
-  # For a tailscaled that runs on the nodes themselves, also without `enabled`: the folder of its socket,
-  # usually /run/tailscale. Agents then report its login state, and could also reconfigure it.
+  # The directory of the socket of a tailscaled that runs on the host, usually `/run/tailscale`. Agents
+  # then report its login state, and could also change its settings. It works without `enabled`.
   hostSocketDir: ""
-  # The controller that oauthSecret brings. It also takes the top-level extraEnv, for HTTPS_PROXY.
   keys:
-    # Empty: Tailscale's own API.
+    # The API that the key controller calls. If empty, Tailscale's own is used.
     apiUrl: ""
-    # A ConfigMap with more authorities to trust, under `ca.crt`.
+    # A ConfigMap with more CAs for the key controller to trust, under `ca.crt`.
     caConfigMap: ""
+    # The nodes on which the key controller may run.
     nodeSelector: {}
-    # Beside taint.key and the control plane's taints.
+    # More tolerations for the key controller. It always tolerates `taint.key` and the control plane's
+    # taints.
     tolerations: []
-    # Empty: requests 10m and 32Mi.
+    # The key controller's resources. If empty, it requests 10m of CPU and 32Mi of memory.
     resources: {}
-    # Added to `byway keys`.
+    # More flags for `byway keys`.
     extraArgs: []
 
-# The domain of the cluster's own names.
+# The cluster's DNS domain.
 clusterDomain: cluster.local
 
-# Where `address: virtual` takes its addresses: at most one CIDR for each family. Empty: the agent's defaults.
+# The ranges for virtual IPs, with at most one CIDR for each IP family. If empty, the default of the
+# agent's `--virtual-pool` applies.
 virtualPools: []
 
-# The only Secrets, in the release's namespace, that agents may read, beside tls.secret.
+# The Secrets in the release's namespace that exits may use. Agents can read only these and `tls.secret`.
 secrets: []
 
 image:
+  # byway's image.
   repository: localhost/byway
-  # Default: the chart's appVersion.
+  # The image's tag. If empty, the chart's `appVersion` is used.
   tag: ""
+  # The pull policy for byway's image.
   pullPolicy: IfNotPresent
+# Secrets for pulling the images.
 imagePullSecrets: []
 
-# The most flows at once on a node. Each takes about 500 bytes of kernel memory, used or not.
+# The size of each node's flow table. Each place takes about 500 bytes of kernel memory, even if unused.
+# A change applies on a node after a reboot or `byway cleanup`.
 maxFlows: 100000
 
-# Without requests.memory, the chart asks for 64 MiB and 500 bytes for each of maxFlows.
+# The agent's resource requests and limits. Unless you set a memory request, the chart requests 64 MiB
+# plus 500 bytes for each of `maxFlows`.
 resources:
   requests:
     cpu: 25m
 
+# The nodes that run an agent. Nodes with the label `byway/paused` are always left out.
 nodeSelector:
   kubernetes.io/os: linux
+# The agents' affinity.
 affinity: {}
-# The taint of taint.key is always tolerated.
+# The agents' tolerations. The default tolerates every taint, and `taint.key` is always tolerated.
 tolerations:
   - operator: Exists
+# The agents' priority class.
 priorityClassName: system-node-critical
-# With a system class, add the ResourceQuota that GKE requires for it. It limits nothing.
+# With a `system-` priority class, add the ResourceQuota that GKE requires for it. The quota sets no limit.
 priorityClassQuota: true
+# More annotations for the agents' pods.
 podAnnotations: {}
+# More labels for the agents' pods.
 podLabels: {}
-# How many nodes a rollout takes at once.
+# How many nodes a rollout updates at once.
 maxUnavailable: 10%
 
-# /healthz, /readyz and /metrics, in the node's own network. An empty address listens on all of them.
 health:
+  # The node's address on which the probes and the metrics are served. If empty, all addresses are used.
   address: 127.0.0.1
+  # The port for the probes and the metrics.
   port: 9942
 
-# The status page and the JSON views, which show who talks to whom.
 page:
+  # The port for the status page and the JSON API, which show which pods talk to which hosts.
   port: 9943
-  # Listen on the node's addresses, as the API server's pod proxy needs. Pods and neighbours are still refused.
+  # Listen on the node's addresses and not only on loopback, as the API server's pod proxy requires. Pods
+  # and other machines are still refused.
   expose: false
-  # With expose: addresses or CIDRs that may read them, beside the node and the API server.
+  # With `expose`, addresses or CIDRs that may read the page, besides the node and the API server.
   readers: []
-  # Names by which the page is opened, such as the API server's, beside localhost and addresses.
+  # Host names under which the page may be opened, such as the API server's. `localhost` and addresses
+  # always work.
   hosts: []
 
 tls:
-  # A kubernetes.io/tls Secret in the release's namespace, for the metrics and the page.
+  # A `kubernetes.io/tls` Secret in the release's namespace, for serving the metrics and the page over TLS.
   secret: ""
 
 metrics:
-  # For the Prometheus operator. Needs health.address "".
   podMonitor:
+    # Create a PodMonitor for the Prometheus operator. This needs an empty `health.address`.
     enabled: false
+    # The PodMonitor's labels.
     labels: {}
-    # Empty: Prometheus's own.
+    # The scrape interval. If empty, Prometheus's default applies.
     interval: ""
-    # With tls.secret: {ca: {secret: {name: NAME, key: ca.crt}}, serverName: NAME}
+    # Needed with `tls.secret`, in the form `{ca: {secret: {name: NAME, key: ca.crt}}, serverName: NAME}`.
     tlsConfig: {}
-  # Alerts, as a PrometheusRule.
   rules:
+    # Create a PrometheusRule with byway's alerts.
     enabled: false
+    # The PrometheusRule's labels.
     labels: {}
-  # A ConfigMap for Grafana's sidecar.
   dashboard:
+    # Create a ConfigMap with a dashboard, for Grafana's sidecar.
     enabled: false
-    # Empty: grafana_dashboard=1.
+    # That ConfigMap's labels. If empty, it gets `grafana_dashboard=1`.
     labels: {}
 
-# The agent's log: text or json.
+# The format of the agent's log: `text` or `json`.
 logFormat: text
 
 taint:
-  # The taint that keeps pods off a new node. Cluster Autoscaler needs a key that it knows to be
-  # temporary, such as startup-taint.cluster-autoscaler.kubernetes.io/byway-not-ready.
+  # The taint that keeps pods off a new node until its agent is ready. Cluster Autoscaler needs a key that
+  # it knows to be temporary, such as `startup-taint.cluster-autoscaler.kubernetes.io/byway-not-ready`.
   key: byway/not-ready
-  # Let a ready agent take that taint off its node. Grants `patch` on nodes.
+  # Let a ready agent remove that taint from its node. This grants agents `patch` on Nodes.
   remove: true
-  # Confine that grant to that one change. Needs Kubernetes 1.30.
+  # Limit that permission to removing the taint, with a ValidatingAdmissionPolicy. This needs Kubernetes 1.30.
   admissionPolicy: true
 
-# Mount /sys/fs/bpf on nodes that lack it, from a privileged init container.
+# Mount `/sys/fs/bpf` from a privileged init container, on nodes that lack it. systemd mounts it by itself.
 mountBpffs: false
 
-# The node's folder that holds the container runtime's CNI results. Empty mounts nothing.
+# The node's directory for the container runtime's CNI results, which identify a new pod before the API
+# server does. If empty, nothing is mounted.
 cniDir: /var/lib/cni
 
-# The agent's. Where the runtime's default refuses bpf(), as older CRI-O's does: {type: Unconfined}, or
-# {type: Localhost, localhostProfile: FILE}.
+# The agent's seccomp profile. If the runtime's default refuses `bpf()`, as older CRI-O's does, use
+# `{type: Unconfined}`, or `{type: Localhost, localhostProfile: FILE}` with a profile that allows it.
 seccompProfile:
   type: RuntimeDefault
 
-# For nodes that enforce SELinux, such as {type: spc_t}.
+# SELinux options for nodes that enforce it, such as `{type: spc_t}`.
 seLinuxOptions: {}
 
-# Added to `byway agent`.
+# More flags for `byway agent`.
 extraArgs: []
-# For the agent and the uninstall job, such as HTTPS_PROXY and NO_PROXY.
+# Environment variables for the agent, the key controller and the uninstall job, such as `HTTPS_PROXY` and
+# `NO_PROXY`.
 extraEnv: []
 
 uninstall:
-  # Also clean Linux nodes that nodeSelector and affinity leave out: they may have had an agent once.
+  # Also clean the Linux nodes that `nodeSelector` and `affinity` leave out, since they may once have had
+  # an agent.
   allNodes: true
-  # Keep it below Helm's own --timeout, which is 5 minutes by default.
+  # How long to wait for all nodes. Keep it below Helm's own `--timeout`, which is 5 minutes by default.
   timeoutSeconds: 240
-  # For the job that leads the clean-up. If it tolerated every taint, it could land on a node that is down.
+  # The tolerations of the job that leads the clean-up. If it tolerated every taint, it could land on a node
+  # that is down.
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
     - {key: CriticalAddonsOnly, operator: Exists}

@@ -39,25 +39,25 @@ pub struct Args {
     /// The namespace of the ConfigMaps [default: the pod's or the context's]
     #[arg(long, conflicts_with = "config")]
     namespace: Option<String>,
-    /// Also take teams' own routes, from the labelled ConfigMaps of other namespaces
+    /// Also read teams' routes, from the labelled ConfigMaps of other namespaces
     #[arg(long, conflicts_with = "config")]
     teams: bool,
-    /// Also take routes from annotated ExternalName Services
+    /// Also create routes from annotated ExternalName Services
     #[arg(long, conflicts_with = "config")]
     services: bool,
     /// The exit for Services that have the Tailscale operator's annotations
     #[arg(long, value_name = "NAME", requires = "services", value_parser = parse_exit)]
     tailnet_exit: Option<String>,
-    /// The key of the taint that a ready agent takes off its Node
+    /// The key of the taint that a ready agent removes from its Node
     #[arg(long, value_name = "KEY", default_value = "byway/not-ready", conflicts_with = "config", value_parser = parse_taint_key)]
     not_ready_taint: String,
-    /// The domain of the cluster's own names
+    /// The cluster's DNS domain
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = byway_config::parse_name)]
     cluster_domain: String,
     /// This node's name in the cluster [default: the host name]
     #[arg(long, env = "NODE_NAME")]
     node_name: Option<String>,
-    /// The container runtime's CNI result cache, which names a pod before its containers start
+    /// The container runtime's CNI result cache, which identifies a pod before its containers start
     #[arg(long, value_name = "PATH", default_value = "/var/lib/cni/results")]
     cni_results: PathBuf,
     /// The DNS server for routed names [default: cluster DNS, else resolv.conf]
@@ -65,22 +65,22 @@ pub struct Args {
     resolver: Option<SocketAddr>,
     #[command(flatten)]
     serving: serving::Args,
-    /// A search domain of the pods, beyond the cluster's [default: those of resolv.conf]
+    /// A search domain that pods have besides the cluster's; may be repeated [default: those of resolv.conf]
     #[arg(long, value_name = "DOMAIN", value_parser = byway_config::parse_name)]
     search_domain: Vec<String>,
-    /// Where virtual IPs come from; one for each family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
+    /// The range for virtual IPs; may be given once for each IP family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
     #[arg(long, value_name = "CIDR", value_parser = parse_pool)]
     virtual_pool: Vec<IpNet>,
-    /// Keep routing an address this long after its name has lost it
+    /// Keep routing an address for this long after it disappears from its name's DNS answer
     #[arg(long, value_name = "SECONDS", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
     name_grace: u32,
     /// On SIGTERM, give proxied connections this long to end
     #[arg(long, value_name = "SECONDS", default_value_t = 5)]
     drain: u16,
-    /// Serve SOCKS5 and HTTP proxy here, to this node's pods, for routes with `door: true`; :PORT is every address
+    /// Serve the explicit SOCKS5 and HTTP proxy at IP:PORT, or at :PORT on every address
     #[arg(long, value_name = "ADDR")]
     proxy_listen: Option<byway_agent::admin::Listen>,
-    /// The most flows at once
+    /// The size of the flow table; a change applies after `cleanup` or a reboot
     #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
     max_flows: u32,
     /// End a TCP flow after this much silence
@@ -89,16 +89,16 @@ pub struct Args {
     /// End a UDP flow after this much silence
     #[arg(long, value_name = "SECONDS", default_value_t = 180, value_parser = value_parser!(u32).range(1..))]
     udp_idle: u32,
-    /// How to attach the programs
+    /// How to attach the programs; auto uses tcx if the kernel has it
     #[arg(long, default_value = "auto", value_parser = attach_parser())]
     attach: Attach,
-    /// An interface that does not lead to pods, where byway takes it for one that does
+    /// Treat this interface as an uplink and not as a pod's; may be repeated
     #[arg(long, value_name = "NAME")]
     uplink: Vec<String>,
-    /// A tailscaled to ask for its login state, beside /var/run/tailscale/tailscaled.sock
+    /// Another tailscaled to ask for its login state, besides /var/run/tailscale/tailscaled.sock; may be repeated
     #[arg(long, value_name = "PATH")]
     tailscale_socket: Vec<PathBuf>,
-    /// error, warn, info or debug; debug also logs each new flow and each drop
+    /// The log level: error, warn, info or debug; debug also logs each new flow and each drop
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: Level,
     /// How to write the log, which goes to stderr

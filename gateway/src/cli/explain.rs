@@ -39,10 +39,10 @@ pub struct Args {
     /// The name's address, since nothing is resolved with --config
     #[arg(long, requires = "config", value_name = "ADDR")]
     resolves_to: Option<IpAddr>,
-    /// The namespace that byway runs in; ConfigMaps of other namespaces are then teams'
+    /// The namespace that byway runs in; ConfigMaps of other namespaces then count as teams'
     #[arg(short, long, requires = "config", value_parser = byway_config::parse_namespace)]
     namespace: Option<String>,
-    /// The domain of the cluster's own names, with --config
+    /// The cluster's DNS domain, with --config
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = byway_config::parse_name)]
     cluster_domain: String,
 }

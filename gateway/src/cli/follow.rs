@@ -22,7 +22,7 @@ const BETWEEN_READS: Duration = Duration::from_millis(100);
 
 #[derive(Clone, clap::Args)]
 pub struct Args {
-    /// Go on showing flows as they open, close and are refused
+    /// Keep showing flows as they open, close and are refused
     #[arg(short, long)]
     pub follow: bool,
     /// Only this sender: NAMESPACE/POD, the start of one, or an address

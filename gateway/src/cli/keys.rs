@@ -30,7 +30,7 @@ pub struct Args {
     /// Where the keys' Secret and the tailscaled pods are [default: the pod's or the context's]
     #[arg(short, long, value_parser = parse_name)]
     namespace: Option<String>,
-    /// The Secret that holds each node's key
+    /// The Secret that holds each node's key; it must exist
     #[arg(long, value_name = "NAME", default_value = "byway-tailscale-keys", value_parser = parse_name)]
     secret: String,
     /// Where the nodes' state Secrets are
@@ -50,10 +50,10 @@ pub struct Args {
     /// How long an unused key is valid
     #[arg(long, value_name = "SECONDS", default_value_t = 3600, value_parser = value_parser!(u32).range(1..=MAX_LIFETIME))]
     key_lifetime: u32,
-    /// The least time between reissues; a request may take a third of it
+    /// The least time between replacement keys; a request times out after a third of it
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u32).range(3..=3600))]
     interval: u32,
-    /// error, warn, info or debug; debug also logs repeats
+    /// The log level: error, warn, info or debug; debug also logs repeated messages
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: Level,
 }

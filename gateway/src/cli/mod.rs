@@ -34,7 +34,7 @@ use output::Format;
 #[derive(Parser)]
 #[command(name = "byway", version)]
 struct Cli {
-    /// How to print
+    /// The output format
     #[arg(short, long, global = true, value_enum, default_value = "text")]
     output: Format,
     /// Where the agent keeps its files
@@ -67,9 +67,9 @@ enum Command {
     Check(check::Args),
     /// Show health, problems first; exits 0 only when the agent is ready
     Status,
-    /// Show the routes in the kernel, with their counters
+    /// Show the routes in the kernel, with their prefixes and counters
     Routes,
-    /// Show the exits, and which of them the kernel can use
+    /// Show each exit's health, and the source addresses of its flows
     Exits,
     /// Show the names that the kernel answers
     Names,
@@ -81,16 +81,22 @@ enum Command {
     Doctor(doctor::Args),
     /// Write one archive for a bug report, with no secrets
     Bugreport(bugreport::Args),
-    /// Remove all that byway put on this node, and reset the flows
+    /// Remove everything that byway put on this node, and reset its connections
     Cleanup,
     /// Stop a cluster's agents, and run `cleanup` on every node
     Uninstall(uninstall::Args),
     /// Issue each node its own Tailscale key, from an OAuth client
     Keys(Box<keys::Args>),
     /// Print a shell's completions
-    Completion { shell: clap_complete::Shell },
-    /// Write the man pages, the kubectl plugin's too, into a directory
-    Man { directory: PathBuf },
+    Completion {
+        /// The shell to print them for
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages for byway and the kubectl plugin into a directory
+    Man {
+        /// Where to write them
+        directory: PathBuf,
+    },
     /// Do nothing until SIGTERM
     #[command(hide = true)]
     Idle,

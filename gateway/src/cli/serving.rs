@@ -9,22 +9,22 @@ use ipnet::IpNet;
 #[derive(clap::Args)]
 #[group(id = "serving")]
 pub struct Args {
-    /// Serve /healthz, /readyz and /metrics here; :PORT is every address
+    /// Serve /healthz, /readyz and /metrics at IP:PORT, or at :PORT on every address
     #[arg(long, value_name = "ADDR")]
     health_listen: Option<Listen>,
-    /// Serve those, the status page and the JSON views here [default: 127.0.0.1:9943]
+    /// Serve the status page, the JSON API, the probes and the metrics at this address [default: 127.0.0.1:9943]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
-    /// Who may read the page and the views, besides this node and the API server
+    /// A client that may read the page and the JSON API, besides this node and the API server; may be repeated
     #[arg(long, value_name = "CIDR", requires = "listen", value_parser = parse_reader)]
     allow_reader: Vec<IpNet>,
-    /// A name by which the page is opened, besides localhost, addresses and the certificate's names
+    /// A host name under which the page may be opened, besides localhost and the certificate's names; may be repeated
     #[arg(long, value_name = "NAME", value_parser = byway_config::parse_name)]
     allow_host: Vec<String>,
     /// Serve the metrics and the page over TLS, with this kubernetes.io/tls Secret
     #[arg(long, value_name = "NAME", conflicts_with = "config", value_parser = byway_config::parse_name)]
     tls_secret: Option<String>,
-    /// The same, with a directory that holds tls.crt and tls.key
+    /// Serve the metrics and the page over TLS, with tls.crt and tls.key from this directory
     #[arg(long, value_name = "PATH", conflicts_with = "tls_secret")]
     tls_dir: Option<String>,
 }

@@ -14,7 +14,7 @@ use crate::cli::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Every node, and not those of --node
+    /// Clean every node, instead of those given with --node
     #[arg(long)]
     pub all_nodes: bool,
     /// The image to clean with, if the agents' own cannot run

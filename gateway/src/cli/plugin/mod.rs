@@ -25,7 +25,7 @@ pub const NAME: &str = "kubectl-byway";
 #[derive(clap::Parser)]
 #[command(name = NAME, bin_name = "kubectl byway", version)]
 pub struct Cli {
-    /// How to print
+    /// The output format
     #[arg(short, long, global = true, value_enum, default_value = "text")]
     output: Format,
     /// Only this node; may be repeated
@@ -71,7 +71,10 @@ enum Command {
     /// Take byway off nodes and keep it off, even while its agents are crashing
     Cleanup(cleanup::Args),
     /// Print a shell's completions for `kubectl-byway`
-    Completion { shell: Shell },
+    Completion {
+        /// The shell to print them for
+        shell: Shell,
+    },
 }
 
 pub fn run(cli: Cli) -> Result<ExitCode> {

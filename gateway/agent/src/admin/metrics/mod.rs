@@ -42,26 +42,26 @@ impl Metrics {
 fn of_agent(sheet: &mut Sheet, status: &Status) {
     let report = &status.report;
     sheet
-        .gauge("build_info", "Always 1; the label has the agent's version.")
+        .gauge("build_info", "Always 1, with the agent's `version`.")
         .set(&[("version", env!("CARGO_PKG_VERSION"))], true);
     sheet
-        .gauge("ready", "Whether the agent is ready.")
+        .gauge("ready", "1 if the agent is ready, otherwise 0.")
         .set(&[], status.ready);
     for (severity, word) in [(Severity::Error, "error"), (Severity::Warning, "warning")] {
         let problems = report.problems.iter().filter(|it| it.severity == severity);
         sheet
-            .gauge("problems", "Problems that `byway status` lists.")
+            .gauge("problems", "Problems in `byway status`, by `severity`.")
             .set(&[("severity", word)], problems.count() as u64);
     }
     sheet
         .gauge(
             "config_revision",
-            "Grows each time changed configuration is in the kernel.",
+            "Increases each time that an edit reaches the kernel.",
         )
         .set(&[], report.revision);
     let last_sync = sheet.gauge(
         "last_sync_timestamp_seconds",
-        "When the agent last knew itself in sync with the API server.",
+        "When the agent was last in sync with the API server.",
     );
     if let Some(at) = report.last_sync_at {
         last_sync.set(&[], at);
@@ -70,38 +70,39 @@ fn of_agent(sheet: &mut Sheet, status: &Status) {
 
 fn of_datapath(sheet: &mut Sheet, status: &Status) {
     let interfaces = status.report.interfaces.iter();
+    sheet.gauge("pods", "Pod interfaces that have hooks.").set(
+        &[],
+        interfaces.filter(|it| it.role == Role::Pod).count() as u64,
+    );
     sheet
-        .gauge("pods", "Pods' interfaces that have hooks.")
-        .set(
-            &[],
-            interfaces.filter(|it| it.role == Role::Pod).count() as u64,
-        );
-    sheet
-        .gauge("open_flows", "Flows in the table.")
+        .gauge("open_flows", "Flows that are open now.")
         .set(&[], status.flows);
     sheet
         .gauge("max_flows", "The size of the flow table.")
         .set(&[], status.max_flows);
     for (reason, count) in &status.drops {
         sheet
-            .counter("drops", "Packets that were dropped or refused.")
+            .counter("drops", "Packets dropped or refused, by `reason`.")
             .set(&[("reason", reason)], *count);
     }
 }
 
 fn of_relay(sheet: &mut Sheet, status: &Status) {
     sheet
-        .gauge("relay_connections", "Connections that the relay carries.")
+        .gauge("relay_connections", "Proxied connections open now.")
         .set(&[], status.relayed);
     sheet
         .gauge(
             "relay_max_connections",
-            "How many connections the relay may carry.",
+            "The most proxied connections that can be open at once.",
         )
         .set(&[], status.max_relayed);
     for (reason, count) in &status.door_refusals {
         sheet
-            .counter("door_refusals", "Connections that the door turned away.")
+            .counter(
+                "door_refusals",
+                "Connections that the explicit proxy refused, by `reason`.",
+            )
             .set(&[("reason", reason)], *count);
     }
     for (exit, tallies) in &status.relay_failures {
@@ -109,7 +110,7 @@ fn of_relay(sheet: &mut Sheet, status: &Status) {
             sheet
                 .counter(
                     "relay_failures",
-                    "Connections that the relay reset, by whose failure it was.",
+                    "Proxied connections that failed, by `exit` and `cause`.",
                 )
                 .set(&[("exit", exit), ("cause", cause.name())], tally.count);
         }
@@ -125,7 +126,10 @@ fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<
     ] {
         let routes = labels.routes.iter().filter(|it| it.standing == standing);
         sheet
-            .gauge("routes", "Routes, by how they relate to their text.")
+            .gauge(
+                "routes",
+                "Routes, by `standing`: current, last_good or broken.",
+            )
             .set(&[("standing", word)], routes.count() as u64);
     }
     let tallies: BTreeMap<_, _> = (labels.routes.iter())
@@ -136,22 +140,25 @@ fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<
         let route = ("route", line.route);
         let (out, back) = ([route, ("direction", "out")], [route, ("direction", "in")]);
         sheet
-            .gauge("route_open_flows", "A route's flows in the table.")
+            .gauge("route_open_flows", "Flows that are open now, by `route`.")
             .set(&[route], line.open);
         sheet
-            .counter("route_flows", "Flows that a route has opened.")
+            .counter("route_flows", "Flows opened, by `route`.")
             .set(&[route], flows);
         sheet
-            .counter("route_refused", "Packets that a route has refused.")
+            .counter("route_refused", "Packets refused, by `route`.")
             .set(&[route], refused);
         sheet
-            .counter("route_packets", "Packets that a route has carried.")
+            .counter(
+                "route_packets",
+                "Packets forwarded, by `route` and `direction`: out or in.",
+            )
             .set(&out, packets_out)
             .set(&back, packets_in);
         sheet
             .counter(
                 "route_bytes",
-                "Bytes that a route has carried, from the IP header on.",
+                "Bytes forwarded, with IP headers, by `route` and `direction`: out or in.",
             )
             .set(&out, bytes_out)
             .set(&back, bytes_in);
@@ -163,10 +170,10 @@ fn of_exits(sheet: &mut Sheet, rows: &[exits::Row]) {
     for row in rows {
         let exit = [("exit", &*row.name)];
         sheet
-            .gauge("exit_up", "Whether an exit can carry traffic.")
+            .gauge("exit_up", "1 if the `exit` is up, otherwise 0.")
             .set(&exit, row.up);
         sheet
-            .gauge("exit_open_flows", "An exit's flows in the table.")
+            .gauge("exit_open_flows", "Flows that are open now, by `exit`.")
             .set(&exit, row.flows);
     }
     let mut times = |name, help, time: fn(&Facts) -> Option<i64>| {
@@ -179,12 +186,12 @@ fn of_exits(sheet: &mut Sheet, rows: &[exits::Row]) {
     };
     times(
         "exit_key_expiry_timestamp_seconds",
-        "When an exit's key expires.",
+        "When the Tailscale key of the `exit` expires, if it does.",
         |it| it.key_expires_at,
     );
     times(
         "exit_last_handshake_timestamp_seconds",
-        "When an exit last shook hands with a peer.",
+        "When the WireGuard `exit` last completed a handshake.",
         |it| it.last_handshake_at,
     );
 }
