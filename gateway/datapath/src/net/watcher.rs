@@ -155,7 +155,7 @@ impl Watcher {
             }
             Message::NewLink(link) if link.header.flags.contains(LinkFlags::Up) => {}
             Message::NewLink(link) | Message::DelLink(link) => {
-                drop(self.stale_devices.insert(link.header.index))
+                self.stale_devices.insert(link.header.index);
             }
             Message::DelAddress(address) => {
                 let is_gone = |source| {
