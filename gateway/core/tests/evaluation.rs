@@ -16,9 +16,9 @@ use byway_core::{
     names::{Holder, Leases, Scope},
     policy::{
         door::{Halt, Refusal, Request, Rules, Way, server_named},
-        evaluate::{Attempt, Dialled, World, names_at},
+        evaluate::{Attempt, Audience, Dialled, World, names_at},
         plan::{Inputs, Plan},
-        rules::{Audience, rule_of},
+        rules::rule_in,
     },
 };
 use byway_ebpf::routing::{Exit, ExitKey, Rule, action};
@@ -78,11 +78,16 @@ fn plan(config: &Config, answers: &Answers, leases: &Leases) -> Plan {
 
 /// `tables.rs` holds the kernel's maps against this reading of a plan.
 fn planned(plan: &Plan, sender: &Sender, address: IpAddr, port: u16) -> Rule {
-    let candidates = plan.candidates(address).iter();
-    candidates
-        .filter(|it| !it.is_observer && ports_cover(&it.ports, Protocol::Tcp, port))
-        .find_map(|it| rule_of(it, Audience::Known(sender)))
-        .unwrap_or_default()
+    let rule = rule_in(
+        plan.candidates(address),
+        Audience::Known(sender),
+        Protocol::Tcp,
+        port,
+    );
+    Rule {
+        observer: 0,
+        ..rule
+    }
 }
 
 fn rules(config: &Config, up: &[&str]) -> Rules {

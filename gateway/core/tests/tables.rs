@@ -1,4 +1,4 @@
-//! The compiled tables against the plain rules in `matching`, at the end of an edit and midway.
+//! The compiled tables against the evaluator, at the end of an edit and midway.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,12 +10,13 @@ use byway_config::{
     Destination, Host, LabelSelector, Mode, OnFailure, PortRange, Protocol, Route, Selector,
     Standing, Team, Via,
     ids::id_of,
-    matching::{Answers, Connection, Sender, winner},
+    matching::{Answers, Sender},
 };
 use byway_core::{
     endpoints::identity::PodSource,
     exits::Exits,
     policy::{
+        evaluate::{self, Attempt, Dialled, names_at},
         plan::{Inputs, Plan},
         tables::{Tables, Wanted, Write},
     },
@@ -36,6 +37,14 @@ use proptest::{
 const PODS: u8 = 4;
 const NAMESPACES: [&str; 2] = ["blue", "green"];
 const APPS: [Option<&str>; 3] = [None, Some("git"), Some("web")];
+
+#[derive(Clone, Debug)]
+struct Connection {
+    sender: Sender,
+    destination: IpAddr,
+    protocol: Protocol,
+    port: u16,
+}
 
 /// Routes are given by their ids, with zero for none.
 #[derive(Debug, PartialEq)]
@@ -160,18 +169,20 @@ impl World {
     }
 
     fn verdict(&self, connection: &Connection) -> Verdict {
-        let won = winner(&self.routes, &self.answers, &self.cluster, connection);
-        // An observer counts what it would win if every route were enforced.
-        let mut enforced = self.routes.clone();
-        enforced
-            .iter_mut()
-            .for_each(|route| route.mode = Mode::Enforce);
-        let would_win =
-            winner(&enforced, &self.answers, &self.cluster, connection).map(|route| &route.id);
-        let observer = self
-            .routes
-            .iter()
-            .find(|route| route.mode == Mode::Observe && Some(&route.id) == would_win);
+        let world = evaluate::World {
+            routes: &self.routes,
+            node_labels: None,
+            scope: &Default::default(),
+            never_captured: &self.cluster,
+        };
+        let evaluation = world.evaluate(&Attempt {
+            sender: &connection.sender,
+            dialled: Dialled::Address(connection.destination),
+            names: &names_at(connection.destination, &self.answers),
+            protocol: connection.protocol,
+            port: connection.port,
+        });
+        let won = evaluation.winner();
         let is_outside = |team: &Team| {
             !team
                 .allow
@@ -180,7 +191,7 @@ impl World {
         };
         Verdict {
             route: won.map_or(0, |route| id_of(&route.id)),
-            observer: observer.map_or(0, |route| id_of(&route.id)),
+            observer: evaluation.rule().observer,
             is_forbidden: won.is_some_and(|route| {
                 route.via != Via::Direct && route.team.as_ref().is_some_and(is_outside)
             }),

@@ -1,4 +1,4 @@
-//! For random configurations, real packets go where the core's rules say.
+//! For random configurations, real packets go where the evaluator says.
 //!
 //! `BYWAY_SEED=N` tries other configurations.
 
@@ -9,19 +9,11 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_config;
-use byway_config::Config;
-use byway_config::LastGood;
-use byway_config::Loaded;
-use byway_config::OnFailure;
-use byway_config::Origin;
-use byway_config::Protocol;
-use byway_config::Source;
-use byway_config::Standing;
-use byway_config::Via;
-use byway_config::matching;
-use byway_config::matching::Answers;
-use byway_config::matching::Sender;
+use byway_config::{
+    Config, LastGood, Loaded, OnFailure, Origin, Protocol, Source, Standing, Via,
+    matching::{Answers, Sender},
+};
+use byway_core::policy::evaluate::{Attempt, Dialled, World, names_at};
 use fastrand::Rng;
 use socket2::SockRef;
 
@@ -103,7 +95,7 @@ fn compare(network: PodNetwork, seed: u64) {
         for source_port in source_ports.by_ref().take(PACKETS_EACH) {
             let family = random.choice(Family::BOTH).unwrap();
             let pod = pods.get(random.usize(..=pods.len()));
-            let connection = matching::Connection {
+            let connection = Trial {
                 sender: pod.map_or(Sender::Host, |pod| Sender::Pod {
                     address: pod.address.of(family),
                 }),
@@ -147,6 +139,14 @@ fn compare(network: PodNetwork, seed: u64) {
     assert!(occurred.keys().eq(&every_kind), "seed {seed}: {occurred:?}");
 }
 
+#[derive(Clone, Debug)]
+struct Trial {
+    sender: Sender,
+    destination: IpAddr,
+    protocol: Protocol,
+    port: u16,
+}
+
 fn publish_names(dns: &Dns, random: &mut Rng) -> Answers {
     let publish = |name: &str| {
         let addresses = [(); 3]
@@ -171,9 +171,22 @@ fn expected(
     config: &Config,
     answers: &Answers,
     working: &[&'static str],
-    connection: &matching::Connection,
+    connection: &Trial,
 ) -> Outcome {
-    let Some(route) = matching::winner(&config.routes, answers, &config.cluster, connection) else {
+    let world = World {
+        routes: &config.routes,
+        node_labels: None,
+        scope: &Default::default(),
+        never_captured: &config.cluster,
+    };
+    let evaluation = world.evaluate(&Attempt {
+        sender: &connection.sender,
+        dialled: Dialled::Address(connection.destination),
+        names: &names_at(connection.destination, answers),
+        protocol: connection.protocol,
+        port: connection.port,
+    });
+    let Some(route) = evaluation.winner() else {
         return Outcome::Uplink(Why::NoRoute);
     };
     if route.standing == Standing::Broken {
@@ -195,7 +208,7 @@ fn expected(
 }
 
 /// Sends one packet, and waits for whoever answers. No port is open, so only a ping succeeds.
-fn probe(sender: &Host, source_port: u16, connection: &matching::Connection) -> bool {
+fn probe(sender: &Host, source_port: u16, connection: &Trial) -> bool {
     let to = SocketAddr::new(connection.destination, connection.port);
     let from = ANY.at(Family::of(to.ip()), source_port);
     let outcome = match connection.protocol {

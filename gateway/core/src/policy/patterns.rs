@@ -9,8 +9,8 @@ use byway_ebpf::{
 };
 
 use super::{
+    evaluate::Audience,
     plan::{Candidate, Group},
-    rules::{Audience, rule_of},
 };
 use crate::names::NameIndex;
 
@@ -130,7 +130,7 @@ impl NameIndex<'_> {
         let learners = self.learners();
         let rule = views(self, &learners, name)
             .iter()
-            .find_map(|view| rule_of(view, Audience::Known(sender)))?;
+            .find_map(|view| view.rule_for(view.terms().fate_of(Audience::Known(sender))))?;
         (rule.action == action::FORWARD).then_some(rule.route)
     }
 }

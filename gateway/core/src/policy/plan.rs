@@ -19,7 +19,12 @@ use byway_ebpf::{
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::{flatten, patterns, patterns::NameCoverage, rules, virtual_ips};
+use super::{
+    evaluate::{Fate, Terms},
+    flatten, patterns,
+    patterns::NameCoverage,
+    rules, virtual_ips,
+};
 use crate::names::{Leases, NameIndex, Scope};
 
 const _: () = assert!(byway_config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
@@ -42,6 +47,28 @@ pub struct Candidate {
 }
 
 impl Candidate {
+    pub fn terms(&self) -> Terms<'_> {
+        Terms {
+            from: &self.from,
+            ports: &self.ports,
+            is_observer: self.is_observer,
+            may_hold: self.may_hold,
+        }
+    }
+
+    /// What the kernel is to do where the route has this fate.
+    pub fn rule_for(&self, fate: Fate) -> Option<Rule> {
+        match fate {
+            Fate::Wins => Some(self.rule),
+            Fate::Undecided => Some(Rule {
+                route: self.rule.route,
+                action: action::HOLD,
+                ..Rule::default()
+            }),
+            Fate::Loses(_) => None,
+        }
+    }
+
     pub fn captures(&self) -> bool {
         self.rule.action != action::DIRECT
     }

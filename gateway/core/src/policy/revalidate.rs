@@ -2,17 +2,17 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use byway_config::{
-    Host, Protocol,
-    matching::{Sender, ports_cover},
-};
+use byway_config::{Protocol, matching::Sender};
 use byway_ebpf::{
     address::Address,
     flow::{Flow, delivery, generation},
     routing::{ExitKey, Rule},
 };
 
-use super::plan::Plan;
+use super::{
+    evaluate::{Audience, Fate, Selection},
+    plan::Plan,
+};
 use crate::{endpoints::identity::PodSource, exits::Exits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,22 +59,15 @@ impl Revalidation {
         }
         let dialled = flow.original.receiver();
         let protocol = Protocol::from_number(flow.original.protocol);
-        let candidates = self.plan.candidates(dialled.ip()).iter();
-        let mut is_still_sent = false;
-        for candidate in candidates.filter(|candidate| {
-            !candidate.is_observer && ports_cover(&candidate.ports, protocol, dialled.port())
-        }) {
-            let is_selected = match sender {
-                Some(sender) => candidate.from.selects(sender),
-                None => (candidate.from.host == Host::Only).then_some(false),
-            };
-            // Not knowing the pod is no reason to cut its connection: any route that may be its own will do.
-            is_still_sent |=
-                is_selected != Some(false) && self.leads_to_exit(&candidate.rule, flow);
-            if is_selected == Some(true) {
-                break;
-            }
-        }
+        let audience = sender
+            .as_ref()
+            .map_or(Audience::Unidentified, Audience::Known);
+        let mut selection = Selection::new(audience, protocol, dialled.port());
+        // Not knowing the pod is no reason to cut its connection: any route that may be its own will do.
+        let is_still_sent = self.plan.candidates(dialled.ip()).iter().any(|candidate| {
+            !matches!(selection.judge(&candidate.terms()), Fate::Loses(_))
+                && self.leads_to_exit(&candidate.rule, flow)
+        });
         if !is_still_sent {
             return Decision::End;
         }

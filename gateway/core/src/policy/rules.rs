@@ -2,25 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use byway_config::{
-    Host, PortRange, Protocol,
-    matching::{Sender, ports_cover},
-};
+use byway_config::{PortRange, Protocol, matching::Sender};
 use byway_ebpf::{
     address::protocol,
-    routing::{Rule, RuleKey, action},
+    routing::{Rule, RuleKey},
 };
 
-use super::plan::Candidate;
-
-/// Whom rules are for.
-#[derive(Clone, Copy, Debug)]
-pub enum Audience<'a> {
-    /// A pod that no route singles out.
-    AnyPod,
-    Unidentified,
-    Known(&'a Sender),
-}
+use super::{
+    evaluate::{Audience, Fate, Loss, Selection},
+    plan::Candidate,
+};
 
 /// A rule for the ports that share their first `bits` with `port`. Its key lacks group and class.
 pub type PortRule = (RuleKey, Rule);
@@ -28,41 +19,23 @@ pub type PortRule = (RuleKey, Rule);
 /// Empty where the kernel's fallback gives the same verdicts: no route for the host, and the rules
 /// of [`Audience::AnyPod`] for a pod.
 pub fn rules_for(group: &[Candidate], audience: Audience<'_>) -> Vec<PortRule> {
-    let applicable: Vec<(&Candidate, Rule)> = group
-        .iter()
-        .filter_map(|candidate| Some((candidate, rule_of(candidate, audience)?)))
-        .collect();
+    let may_apply = |it: &&Candidate| !matches!(it.terms().fate_of(audience), Fate::Loses(_));
+    let applicable: Vec<&Candidate> = group.iter().filter(may_apply).collect();
     let needs_own = match audience {
         Audience::AnyPod | Audience::Known(Sender::Host) => !applicable.is_empty(),
         Audience::Unidentified | Audience::Known(_) => applicable
             .iter()
-            .any(|(candidate, _)| candidate.from.tells_pods_apart()),
+            .any(|candidate| candidate.from.tells_pods_apart()),
     };
     if !needs_own {
         return Vec::new();
     }
-    let verdict = |protocol: Protocol, port: u16| {
-        let mut covering = applicable
-            .iter()
-            .filter(|(candidate, _)| ports_cover(&candidate.ports, protocol, port))
-            .peekable();
-        let observer = covering
-            .peek()
-            .filter(|(candidate, _)| candidate.is_observer)
-            .map_or(0, |(_, rule)| rule.route);
-        let winner = covering.find(|(candidate, _)| !candidate.is_observer);
-        Rule {
-            observer,
-            ..winner.map(|(_, rule)| *rule).unwrap_or_default()
-        }
-    };
+    let verdict = |protocol, port| rule_in(applicable.iter().copied(), audience, protocol, port);
 
     // Only a route with no `ports` takes ping, so ping's verdict is that of every unlisted port.
     let unlisted = verdict(Protocol::Ping, 0);
     let mut rules = vec![(RuleKey::new(RuleKey::ALL_PORTS, 0, 0, 0, 0), unlisted)];
-    let ranges = applicable
-        .iter()
-        .flat_map(|(candidate, _)| &candidate.ports);
+    let ranges = applicable.iter().flat_map(|candidate| &candidate.ports);
     let edges: BTreeSet<u32> = ranges
         .flat_map(|range| [range.first.into(), u32::from(range.last) + 1])
         .collect();
@@ -83,23 +56,22 @@ pub fn rules_for(group: &[Candidate], audience: Audience<'_>) -> Vec<PortRule> {
     rules
 }
 
-pub fn rule_of(candidate: &Candidate, audience: Audience<'_>) -> Option<Rule> {
-    let from = &candidate.from;
-    let is_selected = match audience {
-        Audience::Known(sender) => from.selects(sender),
-        Audience::Unidentified if from.tells_pods_apart() => None,
-        Audience::AnyPod | Audience::Unidentified => {
-            Some(from.host != Host::Only && !from.tells_pods_apart())
-        }
-    };
-    match is_selected {
-        Some(is_selected) => is_selected.then_some(candidate.rule),
-        None if !candidate.may_hold => None,
-        None => Some(Rule {
-            route: candidate.rule.route,
-            action: action::HOLD,
-            ..Rule::default()
-        }),
+pub fn rule_in<'a>(
+    group: impl IntoIterator<Item = &'a Candidate>,
+    audience: Audience<'_>,
+    protocol: Protocol,
+    port: u16,
+) -> Rule {
+    let (mut selection, mut observer) = (Selection::new(audience, protocol, port), None);
+    let winner = group.into_iter().find_map(|candidate| {
+        let fate = selection.judge(&candidate.terms());
+        observer =
+            observer.or((fate == Fate::Loses(Loss::Observes)).then_some(candidate.rule.route));
+        candidate.rule_for(fate)
+    });
+    Rule {
+        observer: observer.unwrap_or(0),
+        ..winner.unwrap_or_default()
     }
 }
 

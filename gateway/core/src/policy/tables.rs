@@ -19,9 +19,10 @@ use byway_ebpf::{
 use ipnet::IpNet;
 
 use super::{
+    evaluate::Audience,
     mirror::Mirror,
     plan::{Group, Plan},
-    rules::{Audience, rules_for},
+    rules::rules_for,
 };
 use crate::{endpoints::identity::PodSource, exits::Exits};
 

@@ -10,11 +10,12 @@ use std::{
 use byway_config::{
     Destination, Mode, OnFailure, Protocol, Route, Via,
     ids::id_of,
-    matching::{Answers, Rank, Sender, ports_cover, reserved, split_key},
+    matching::{Answers, Rank, Sender, reserved, split_key},
 };
 use byway_ebpf::routing::{Rule, action};
 use ipnet::IpNet;
 
+use super::{Audience, Fate, Selection, Terms};
 use crate::names::{NameIndex, Scope};
 
 #[derive(Clone, Copy)]
@@ -133,7 +134,12 @@ impl<'a> World<'a> {
         claims.sort_by(|a, b| b.strength().cmp(&a.strength()));
 
         let address = attempt.dialled.address();
-        let (mut is_won, mut is_undecided) = (false, false);
+        let mut selection = Selection::new(
+            Audience::Known(attempt.sender),
+            attempt.protocol,
+            attempt.port,
+        );
+        let mut is_undecided = false;
         let mut entries = Vec::with_capacity(claims.len());
         for Claim {
             mut entry,
@@ -142,26 +148,41 @@ impl<'a> World<'a> {
         {
             let route = entry.route;
             let is_allowed = address.is_none_or(|it| route.allows(it.into()));
-            let selects = route.from.selects(attempt.sender);
-            // Neither an observer nor a team's name that leads astray may delay a pod.
-            let may_hold = is_allowed && route.mode == Mode::Enforce;
+            let is_observer = route.mode == Mode::Observe;
+            let terms = Terms {
+                from: &route.from,
+                ports: &route.ports,
+                is_observer,
+                // Neither an observer nor a team's name that leads astray may delay a pod.
+                may_hold: is_allowed && !is_observer,
+            };
             entry.loss = if self.node_labels.is_some_and(|it| !route.nodes.matches(it)) {
                 Some(Loss::OtherNode)
             } else if entry.loss.is_some() {
                 entry.loss
-            } else if !selects.unwrap_or(may_hold) {
-                Some(Loss::NotSelected)
-            } else if !ports_cover(&route.ports, attempt.protocol, attempt.port) {
-                Some(Loss::PortNotListed)
             } else if !is_allowed && route.exits().is_empty() && !comes_first {
-                Some(Loss::NotDelegated)
-            } else if is_won {
-                Some(Loss::Outranked)
-            } else if route.mode == Mode::Observe {
-                Some(Loss::Observes)
+                // It takes no part, so it is judged by itself.
+                match Selection::new(
+                    Audience::Known(attempt.sender),
+                    attempt.protocol,
+                    attempt.port,
+                )
+                .judge(&terms)
+                {
+                    Fate::Loses(loss @ (Loss::NotSelected | Loss::PortNotListed)) => Some(loss),
+                    _ => Some(Loss::NotDelegated),
+                }
             } else {
-                (is_won, is_undecided) = (true, selects.is_none());
-                None
+                match selection.judge(&terms) {
+                    Fate::Loses(Loss::Observes) | Fate::Wins | Fate::Undecided if is_undecided => {
+                        Some(Loss::Outranked)
+                    }
+                    Fate::Loses(loss) => Some(loss),
+                    fate => {
+                        is_undecided = fate == Fate::Undecided;
+                        None
+                    }
+                }
             };
             entries.push(entry);
         }

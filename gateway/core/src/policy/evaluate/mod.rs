@@ -3,8 +3,10 @@
 mod evaluation;
 mod outcome;
 mod reasons;
+mod select;
 
 pub use self::{
     evaluation::{Attempt, Dialled, Entry, Evaluation, Loss, World, names_at},
     outcome::{Cause, Outcome, Verdict, best_exit},
+    select::{Audience, Fate, Selection, Terms},
 };
