@@ -21,13 +21,10 @@ fn main() -> ExitCode {
 }
 
 fn build() -> Result<(), String> {
-    let missing =
-        |what: &str| format!("the eBPF toolchain lacks {what}: run `cargo xtask setup build`");
-    let linker = find_linker().ok_or_else(|| missing("bpf-linker"))?;
-    if !has_rust_src() {
-        return Err(missing("rust-src"));
-    }
     let out_dir = PathBuf::from(variable("OUT_DIR")?);
+    let Some(linker) = find_linker().filter(|_| has_rust_src()) else {
+        return leave_out_programs(&out_dir.join(PROGRAMS));
+    };
     let target = match variable("CARGO_CFG_TARGET_ENDIAN")?.as_str() {
         "big" => "bpfeb-unknown-none",
         _ => "bpfel-unknown-none",
@@ -71,6 +68,18 @@ fn build() -> Result<(), String> {
     fs::copy(&built, out_dir.join(PROGRAMS))
         .map(drop)
         .map_err(|error| format!("cannot copy {}: {error}", built.display()))
+}
+
+/// A debug build goes on, so that `cargo test` needs no tools. Its agent refuses to start.
+fn leave_out_programs(object: &Path) -> Result<(), String> {
+    let missing = "bpf-linker or rust-src is missing: run `cargo xtask setup build`";
+    if variable("PROFILE")? != "debug" {
+        return Err(missing.to_owned());
+    }
+    println!("cargo::warning=building without the eBPF programs, since {missing}");
+    // A path that does not exist makes Cargo run this again at each build.
+    println!("cargo::rerun-if-changed=the-toolchain-is-missing");
+    fs::write(object, []).map_err(|error| error.to_string())
 }
 
 /// Apart from the outer build's directory, which is locked, and shared by all its profiles.

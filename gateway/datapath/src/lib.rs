@@ -120,6 +120,10 @@ struct Tables {
 impl Datapath {
     /// Attaches nothing, so a failure leaves an earlier agent's datapath running.
     pub fn load(pins: &Pins, options: &Options) -> Result<Self> {
+        anyhow::ensure!(
+            !OBJECT.is_empty(),
+            "this build has no eBPF programs; run `cargo xtask setup build`, and build it again"
+        );
         pins.prepare()?;
         let stored_size = FlowTable::stored_size(pins)?;
         let max_flows = stored_size.unwrap_or(options.max_flows);
