@@ -4,6 +4,7 @@ pub mod chart;
 pub mod dist;
 pub mod dns;
 pub mod git;
+pub mod harness;
 pub mod http;
 pub mod in_cluster;
 pub mod kube;
@@ -14,6 +15,8 @@ pub mod proxies;
 pub mod scratch;
 pub mod tailscale;
 pub mod vm;
+
+pub use byway_test_macros::test;
 
 /// Names a part of a long test, for its output if it fails.
 pub fn step(title: &str) {

@@ -196,6 +196,11 @@ impl Byway {
         self.status().has_problem(words)
     }
 
+    /// Whether this has started or adopted an agent, and not yet ended it.
+    pub fn is_started(&self) -> bool {
+        self.agent.is_some()
+    }
+
     pub fn is_ready(&self) -> bool {
         let output = self.command("status").output();
         output.expect("running byway status").status.success()

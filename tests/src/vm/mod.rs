@@ -24,7 +24,7 @@ const IN_GUEST: &str = "BYWAY_IN_GUEST";
 const EXIT_MARK: &str = "guest program exited with ";
 const MEMORY: &str = "2G";
 // These end a guest that hangs.
-const TEST_LIMIT: &str = "15m";
+pub(crate) const TEST_LIMIT: &str = "15m";
 const SUITE_LIMIT: &str = "120m";
 
 pub struct Outcome {
@@ -80,7 +80,7 @@ pub fn run(kernel: Kernel, command: &Command, show: impl Fn(&str)) -> Result<Out
     boot(kernel, command, None, SUITE_LIMIT, show)
 }
 
-fn boot(
+pub(crate) fn boot(
     kernel: Kernel,
     command: &Command,
     tap: Option<&Tap>,
