@@ -17,8 +17,3 @@ pub mod tailscale;
 pub mod vm;
 
 pub use byway_test_macros::test;
-
-/// Names a part of a long test, for its output if it fails.
-pub fn step(title: &str) {
-    eprintln!("==> {title}");
-}

@@ -1,5 +1,8 @@
 //! Routes from ExternalName Services in a real API server.
 
+#[macro_use(test)]
+extern crate byway_tests;
+
 use std::io::ErrorKind;
 
 use byway_tests::dns::Client;
@@ -8,6 +11,7 @@ use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{
     Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, wait_until,
 };
+use byway_tests::{harness::main, scenarios};
 use serde_json::{Value, json};
 
 const OWN: &str = "byway";
@@ -109,6 +113,13 @@ impl Scene {
         }
     }
 
+    #[track_caller]
+    fn wait_for_the_team(&self) {
+        wait_until("the team's pod is routed", || {
+            self.reaches(&self.member, TEAMS)
+        });
+    }
+
     /// The internet answers "no route" for what is behind the tunnel.
     fn is_left_alone(&self, pod: &Pod, server: Dual) -> bool {
         pod.connect(Transport::Tcp, server.at(Family::V4, PORT))
@@ -129,8 +140,26 @@ fn register(cluster: &Cluster, namespace: &str, pod: &Pod) {
     ));
 }
 
-#[test]
-fn annotated_services_are_routes_under_the_teams_rules() {
+const GIT_ROUTE: &str = "Service/git git.byway.svc.k8s.example current";
+
+fn db_route(standing: &str) -> String {
+    format!("team/Service/db db.team.svc.k8s.example {standing}")
+}
+
+scenarios! {
+    annotated_services: in_turn(with_services) {
+        are_routes_under_the_teams_rules,
+        are_found_by_their_names,
+        are_explained_by_their_names,
+        keep_the_last_good_route_after_an_edit_past_allow,
+        lose_their_route_when_deleted,
+        are_stored_for_an_outage_unless_switched_off
+            after [keep_the_last_good_route_after_an_edit_past_allow, lose_their_route_when_deleted],
+    }
+}
+
+/// With a ready agent, two Services that are routes, and two that are not.
+fn with_services() -> Scene {
     let mut scene = Scene::new(Cluster::start);
     scene.apply_both_services();
     scene.apply_service(OWN, "plain", json!({"other": "annotation"}));
@@ -140,15 +169,18 @@ fn annotated_services_are_routes_under_the_teams_rules() {
         "spec": {"ports": [{"port": 80}]},
     }));
     scene.start();
-    let git = "Service/git git.byway.svc.k8s.example current";
-    let db = |standing| format!("team/Service/db db.team.svc.k8s.example {standing}");
-    assert_eq!(scene.routes(), [git, &db("current")]);
-    assert!(scene.reaches(&scene.member, SHARED) && scene.reaches(&scene.stranger, SHARED));
-    wait_until("the team's pod is routed", || {
-        scene.reaches(&scene.member, TEAMS)
-    });
-    assert!(scene.is_left_alone(&scene.stranger, TEAMS));
+    scene
+}
 
+fn are_routes_under_the_teams_rules(scene: &Scene) {
+    assert_eq!(scene.routes(), [GIT_ROUTE, &db_route("current")]);
+    assert!(scene.reaches(&scene.member, SHARED) && scene.reaches(&scene.stranger, SHARED));
+    scene.wait_for_the_team();
+    assert!(scene.is_left_alone(&scene.stranger, TEAMS));
+}
+
+fn are_found_by_their_names(scene: &Scene) {
+    scene.wait_for_the_team();
     // Cluster DNS knows none of these names.
     for (pod, name, server) in [
         (&scene.member, "db", Some(TEAMS)),
@@ -160,7 +192,10 @@ fn annotated_services_are_routes_under_the_teams_rules() {
         assert_eq!(Client::Glibc.lookup(pod, name), wanted, "{name}");
         assert!(server.is_none_or(|server| scene.reaches(pod, server)));
     }
+}
 
+fn are_explained_by_their_names(scene: &Scene) {
+    scene.wait_for_the_team();
     for (name, full) in [
         ("db", "db.team"),
         ("git.byway", "git.byway"),
@@ -177,8 +212,10 @@ fn annotated_services_are_routes_under_the_teams_rules() {
             "{said}"
         );
     }
+}
 
-    // Past `allow`: the last good version stays, and the team is told.
+fn keep_the_last_good_route_after_an_edit_past_allow(scene: &Scene) {
+    scene.wait_for_the_team();
     scene.apply_service(TEAM, "db", json!({"tailscale.com/tailnet-ip": SHARED.v4}));
     let complaint = "Service team/db, annotation tailscale.com/tailnet-ip: `100.64.0.7` is outside";
     wait_until("the Service has an Event", || {
@@ -188,22 +225,26 @@ fn annotated_services_are_routes_under_the_teams_rules() {
             .kubectl(&format!("{list} -o jsonpath={{..message}}"))
             .contains(complaint)
     });
-    assert_eq!(scene.routes(), [git, &db("last_good")]);
+    assert_eq!(scene.routes(), [GIT_ROUTE, &db_route("last_good")]);
     assert!(scene.reaches(&scene.member, TEAMS));
+}
 
+fn lose_their_route_when_deleted(scene: &Scene) {
+    assert!(scene.reaches(&scene.stranger, SHARED));
     scene.cluster.kubectl("-n byway delete service git");
     wait_until("its route is gone", || {
         scene.is_left_alone(&scene.stranger, SHARED)
     });
+}
 
-    // With the API server down, an agent has the stored Services, unless it is to have none.
+fn are_stored_for_an_outage_unless_switched_off(scene: &mut Scene) {
     scene.byway.stop();
     scene.cluster.kill_api_server();
     let agent = scene.byway.spawn_agent();
     scene
         .byway
         .wait_for_problem("cannot follow the ExternalName Services");
-    assert_eq!(scene.routes(), [db("last_good")]);
+    assert_eq!(scene.routes(), [db_route("last_good")]);
     drop(agent);
     scene
         .byway

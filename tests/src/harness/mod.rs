@@ -92,7 +92,9 @@ impl Group {
 
 pub fn main() -> ExitCode {
     if let Some(run) = guest::ordered_run() {
-        return run.on_own_thread().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return run
+            .on_own_thread()
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let mut arguments = Arguments::from_args();
     let mut groups = Vec::from_iter(inventory::iter::<Group>);

@@ -103,7 +103,10 @@ impl Run {
         let thread = thread::Builder::new().name(self.group.name().to_owned());
         thread::scope(|scope| {
             let playing = thread.spawn_scoped(scope, || (self.group.play)(self));
-            playing.map_err(|error| error.to_string())?.join().map_err(message)
+            playing
+                .map_err(|error| error.to_string())?
+                .join()
+                .map_err(message)
         })
     }
 
@@ -195,7 +198,10 @@ mod tests {
 
     /// Gives the attempts, and the verdicts of `wanted`. An attempt panics in place of the advance
     /// for which `fails(order, advances so far)` holds, or after the last.
-    fn play(wanted: &[usize], fails: fn(&[usize], usize) -> bool) -> (Vec<Vec<usize>>, Vec<String>) {
+    fn play(
+        wanted: &[usize],
+        fails: fn(&[usize], usize) -> bool,
+    ) -> (Vec<Vec<usize>>, Vec<String>) {
         let (run, attempts) = (Run::new(&GROUP, wanted.to_vec()), RefCell::new(Vec::new()));
         run.attempt_until_done(|order, advance| {
             attempts.borrow_mut().push(order.to_vec());
@@ -236,7 +242,10 @@ mod tests {
     #[test]
     fn a_prerequisite_that_fails_only_the_second_time_is_not_tried_for_ever() {
         let (_, verdicts) = play(&[0, 1, 3], |order, count| count + 1 == order.len());
-        assert_eq!(verdicts, ["ok", "broken", "not run: group::a failed: broken"]);
+        assert_eq!(
+            verdicts,
+            ["ok", "broken", "not run: group::a failed: broken"]
+        );
     }
 
     #[test]

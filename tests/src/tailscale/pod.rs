@@ -107,6 +107,11 @@ impl TailscalePod {
         wait_for("the container ends", || container.exit_status());
     }
 
+    /// SIGKILL.
+    pub fn cut_power(&mut self) {
+        drop(self.container.take().expect("a running container"));
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.dir.join("log")).unwrap_or_default()
     }

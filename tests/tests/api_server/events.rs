@@ -35,6 +35,7 @@ fn wait_for_announcements(scene: &Scene, agents: &[&Byway], configmap: &str) {
 }
 
 pub fn each_result_has_one_event_however_many_agents_there_are(scene: &mut Scene) {
+    scene.ensure_agent();
     let mut others = [2, 3].map(|number| in_cluster::other_node(&scene.lab, number));
     others.iter_mut().for_each(|(byway, _)| byway.start());
     let agents = [&scene.byway, &others[0].0, &others[1].0];

@@ -44,6 +44,15 @@ fn taints(scene: &Scene) -> String {
     ))
 }
 
+fn ensure_agent_with_probes(scene: &mut Scene) {
+    if !scene.byway.is_started() {
+        let flag = format!("--health-listen=:{HEALTH_PORT}");
+        scene.byway.flags.push(flag);
+        scene.route("git", PRIVATE.v4);
+        scene.byway.start();
+    }
+}
+
 pub fn the_taint_stays_until_the_agent_is_ready(scene: &mut Scene) {
     taint(
         scene,
@@ -85,7 +94,8 @@ pub fn the_taint_stays_until_the_agent_is_ready(scene: &mut Scene) {
     assert_eq!(scene.requests("patch nodes").len(), 1);
 }
 
-pub fn a_taint_that_comes_later_is_removed_once_that_is_allowed(scene: &Scene) {
+pub fn a_taint_that_comes_later_is_removed_once_that_is_allowed(scene: &mut Scene) {
+    ensure_agent_with_probes(scene);
     let mut rules = in_cluster::rules();
     rules.retain(|rule| rule["verbs"][0] != "patch");
     in_cluster::allow_only(&scene.cluster, &rules);
@@ -98,6 +108,7 @@ pub fn a_taint_that_comes_later_is_removed_once_that_is_allowed(scene: &Scene) {
 }
 
 pub fn a_new_agent_is_live_while_it_waits_and_takes_over_the_port(scene: &mut Scene) {
+    ensure_agent_with_probes(scene);
     let patches = scene.requests("patch nodes").len();
     let mut waiting = in_cluster::byway(&scene.lab);
     waiting
@@ -119,7 +130,8 @@ pub fn a_new_agent_is_live_while_it_waits_and_takes_over_the_port(scene: &mut Sc
     assert_eq!(scene.requests("patch nodes").len(), patches);
 }
 
-pub fn nothing_else_is_served_and_idle_clients_keep_no_probe_out(scene: &Scene) {
+pub fn nothing_else_is_served_and_idle_clients_keep_no_probe_out(scene: &mut Scene) {
+    ensure_agent_with_probes(scene);
     assert_eq!(ask(scene, HEALTH_PORT, "GET /").status, 404);
     assert_eq!(ask(scene, HEALTH_PORT, "POST /readyz").status, 405);
     // The refusal may be lost to a reset, since the rest of the request is never read.

@@ -68,7 +68,8 @@ pub fn the_clusters_ranges_are_never_captured(scene: &mut Scene) {
     scene.byway.start();
 }
 
-pub fn only_the_own_nodes_pods_are_followed(scene: &Scene) {
+pub fn only_the_own_nodes_pods_are_followed(scene: &mut Scene) {
+    scene.ensure_agent();
     let pod = |name: &str, node: &str, is_on_host: bool| {
         json!({
             "apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": NAMESPACE, "name": name},
@@ -109,7 +110,8 @@ pub fn teams_configmaps_are_followed_only_on_request(scene: &mut Scene) {
             .iter()
             .any(|it| it.configmap.as_deref() == Some("default/team"))
     };
-    scene.byway.stop();
+    scene.ensure_no_agent();
+    scene.route("wide", PRIVATE_NET.v4);
     scene.byway.flags.push("--teams".to_owned());
     scene.byway.start();
     assert!(is_seen(scene) && scene.is_routed(PRIVATE));
@@ -121,6 +123,7 @@ pub fn teams_configmaps_are_followed_only_on_request(scene: &mut Scene) {
 }
 
 pub fn a_missing_node_or_permission_is_only_a_warning(scene: &mut Scene) {
+    scene.ensure_no_agent();
     scene.cluster.kubectl(&format!("delete node {NODE_NAME}"));
     scene.byway.start();
     assert!(scene.byway.has_problem("no Node named node1"));

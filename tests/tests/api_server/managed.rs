@@ -37,6 +37,14 @@ fn install(scene: &Scene, values: Value) {
     scene.cluster.apply_text(&render(values).unwrap());
 }
 
+/// Unless an earlier scenario has installed it.
+pub fn ensure_chart(scene: &Scene) {
+    let get = format!("-n {NAMESPACE} get daemonsets -o name");
+    if scene.cluster.kubectl(&get).is_empty() {
+        install(scene, json!({}));
+    }
+}
+
 fn pod_spec(scene: &Scene, workload: &str) -> Value {
     let get = format!("-n {NAMESPACE} get {workload} -o jsonpath={{.spec.template.spec}}");
     scene.cluster.kubectl(&get).parse().unwrap()
@@ -77,6 +85,7 @@ pub fn the_quota_admits_the_charts_pods_and_limits_none(scene: &Scene) {
 }
 
 pub fn the_chosen_taint_is_removed_under_the_admission_policy(scene: &mut Scene) {
+    ensure_chart(scene);
     // A Job's pod cannot be changed.
     scene
         .cluster
@@ -110,6 +119,7 @@ fn add_dns_service(scene: &Scene, namespace: &str, name: &str, address: &str) {
 }
 
 pub fn cluster_dns_is_found_under_its_other_names(scene: &mut Scene) {
+    ensure_chart(scene);
     scene.cluster.kubectl("create namespace openshift-dns");
     // Each outranks those before it.
     for (namespace, name, address) in [
@@ -126,6 +136,7 @@ pub fn cluster_dns_is_found_under_its_other_names(scene: &mut Scene) {
 
 pub fn the_nodes_cache_is_asked_unless_the_nodes_lookups_are_answered(scene: &mut Scene) {
     const KUBE_DNS: &str = "10.96.0.14";
+    ensure_chart(scene);
     let (node, _coredns) = (scene.lab.node.clone(), ClusterDns::start(&scene.lab));
     add_dns_service(scene, "kube-system", "kube-dns", KUBE_DNS);
     add_dns_service(

@@ -5,6 +5,7 @@ use std::fs;
 use byway_tests::in_cluster::{self, API_SERVICE, NAMESPACE};
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Byway, eventually, wait_until};
+use byway_tests::scenarios;
 use serde_json::json;
 
 use crate::scene::Scene;
@@ -80,12 +81,21 @@ fn a_watch_that_is_dropped_in_silence_is_noticed() {
     });
 }
 
-#[test]
-fn the_agent_catches_up_after_restarts_of_the_api_server() {
-    let mut scene = scene_with_two_routes();
-    a_version_that_has_expired_is_listed_anew(&mut scene);
-    an_outage_that_rotates_the_authority_and_the_token_is_outlived(&mut scene);
-    a_version_from_before_etcd_was_restored_is_given_up(&mut scene);
+scenarios! {
+    after_restarts: in_turn(scene_with_two_routes) {
+        a_version_that_has_expired_is_listed_anew,
+        an_outage_that_rotates_the_authority_and_the_token_is_outlived,
+        a_version_from_before_etcd_was_restored_is_given_up,
+    }
+}
+
+/// As the first scenario leaves it.
+fn ensure_agent_with_host_3(scene: &mut Scene) {
+    if !scene.byway.is_started() {
+        edit_and_delete(scene);
+        scene.byway.start();
+        scene.byway.wait_for_pod(&scene.pod);
+    }
 }
 
 fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
@@ -124,6 +134,7 @@ fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
 }
 
 fn an_outage_that_rotates_the_authority_and_the_token_is_outlived(scene: &mut Scene) {
+    ensure_agent_with_host_3(scene);
     let (mut outside, _node) = in_cluster::other_node(&scene.lab, 2);
     let (kubeconfig, certificate) = (
         scene.lab.dir().join("kubeconfig"),
@@ -180,6 +191,7 @@ fn an_outage_that_rotates_the_authority_and_the_token_is_outlived(scene: &mut Sc
 }
 
 fn a_version_from_before_etcd_was_restored_is_given_up(scene: &mut Scene) {
+    ensure_agent_with_host_3(scene);
     scene.byway.stop();
     let stored = scene.byway.state_dir.join("cluster.json");
     let mut view: serde_json::Value = fs::read_to_string(&stored).unwrap().parse().unwrap();

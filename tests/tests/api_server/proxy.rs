@@ -9,13 +9,12 @@ use crate::scene::{PORT, Scene};
 
 const PASSWORD: &str = "hunter2";
 
-/// Leaves the agent stopped.
 pub fn https_proxy_is_used_and_never_captured_unless_no_proxy_says_otherwise(scene: &mut Scene) {
+    scene.ensure_no_agent();
     let (internet, address) = (&scene.lab.internet, PUBLIC.at(Family::V4, HTTP_PORT));
     let _proxy = tinyproxy(&scene.lab, address, ("byway", PASSWORD));
     let _direct = Server::start(internet, PUBLIC, PORT);
 
-    scene.byway.stop();
     scene.route("wide", PUBLIC_NET.v4);
     for (no_proxy, is_proxied) in [(".svc,10.0.0.0/8", true), (".svc, 192.0.2.0/24,", false)] {
         let to_proxy = Counter::new(internet, &format!("tcp dport {HTTP_PORT} tcp flags == syn"));

@@ -7,6 +7,7 @@ use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::{Byway, Family, run, wait_until};
 use serde_json::{Value, json};
 
+use crate::managed::ensure_chart;
 use crate::scene::Scene;
 
 /// Those of `addresses` that the route takes.
@@ -63,6 +64,7 @@ fn define_kinds(scene: &Scene) {
 }
 
 pub fn the_cnis_pools_are_never_captured(scene: &mut Scene) {
+    ensure_chart(scene);
     define_kinds(scene);
     let calico = |name, spec| object("crd.projectcalico.org/v1", "IPPool", name, spec);
     let multi_pool =

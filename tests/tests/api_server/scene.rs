@@ -56,6 +56,19 @@ impl Scene {
         }
     }
 
+    /// Unless an earlier scenario has left one running.
+    pub fn ensure_agent(&mut self) {
+        if !self.byway.is_started() {
+            self.byway.start();
+        }
+    }
+
+    pub fn ensure_no_agent(&mut self) {
+        if self.byway.is_started() {
+            self.byway.stop();
+        }
+    }
+
     /// Makes the ConfigMap `name` hold one route.
     pub fn route(&self, name: &str, matching: impl ToString) {
         let matching = matching.to_string();

@@ -1,23 +1,21 @@
 //! `byway keys`, with the chart's rights on a real API server, and a stand-in for Tailscale's API.
 
+#[macro_use(test)]
+extern crate byway_tests;
+
 mod chart;
 mod failures;
 mod lifecycle;
 mod scene;
 mod stand_in;
 
-use std::thread;
+use byway_tests::{harness::main, scenarios};
 
 use scene::ControlPlane;
 
-macro_rules! cases {
-    ($($case:path),* $(,)?) => { [$((stringify!($case), $case as fn(&ControlPlane))),*] };
-}
-
-/// The cases spend their time waiting out the controller's limits, so they all run at once.
-#[test]
-fn the_key_controller() {
-    let cases = cases![
+// They spend their time waiting out the controller's limits.
+scenarios! {
+    the_key_controller: at_once(ControlPlane::start) {
         chart::only_the_controllers_pod_gets_the_oauth_client,
         failures::a_bad_client_is_reported_once_and_a_rotated_one_applies,
         failures::an_unknown_authority_is_refused_and_https_proxy_is_used,
@@ -32,18 +30,5 @@ fn the_key_controller() {
         lifecycle::a_node_that_fails_for_ever_is_slowed_down_across_restarts,
         lifecycle::a_reissue_that_a_crash_cut_short_is_finished,
         lifecycle::two_controllers_issue_reissue_and_remove_once,
-    ];
-    let api = &ControlPlane::start();
-    let failed: Vec<&str> = thread::scope(|scope| {
-        let running = cases.map(|(name, case)| {
-            let builder = thread::Builder::new().name(name.to_owned());
-            (
-                name,
-                builder.spawn_scoped(scope, move || case(api)).unwrap(),
-            )
-        });
-        let ended = running.map(|(name, thread)| thread.join().err().map(|_| name));
-        ended.into_iter().flatten().collect()
-    });
-    assert_eq!(failed, [""; 0]);
+    }
 }

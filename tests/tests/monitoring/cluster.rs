@@ -8,9 +8,11 @@ use byway_tests::in_cluster::{self, NAMESPACE};
 use byway_tests::kube::{Cluster, KUBECTL_PROXY, NODE_NAME};
 use byway_tests::lab::addresses::{ANY, NODE, PRIVATE};
 use byway_tests::lab::{
-    Byway, Dual, ExitKind, Lab, Pod, Server, Transport, Worker, run, wait_until,
+    Byway, Dual, Exit, ExitKind, Host, Lab, Pod, Process, Server, Transport, Worker, run,
+    wait_until,
 };
 use byway_tests::node::outcome;
+use byway_tests::scenarios;
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
@@ -27,9 +29,37 @@ routes:
   - {name: billing, match: 100.64.9.0/24, via: office}
 ";
 
-/// An API server takes seconds to start, so the cases share one.
-#[test]
-fn in_a_cluster() {
+scenarios! {
+    behind_the_api_server: in_turn(start) {
+        the_page_has_pods_rates_refusals_and_answers,
+        a_hostile_name_stays_text,
+        the_page_links_to_the_other_node,
+        the_api_servers_name_must_be_listed,
+        a_secret_is_followed,
+        the_page_and_its_links_use_tls after [a_secret_is_followed],
+    }
+}
+
+struct Scene {
+    browser: Browser,
+    _proxy: Process,
+    _other_node: (Byway, Host),
+    byway: Byway,
+    /// The agent's, without the chart's.
+    own_flags: Vec<String>,
+    pods: [Pod; 4],
+    cluster: Cluster,
+    _server: Server,
+    _tunnel: Exit,
+    lab: Lab,
+}
+
+fn page(pod: &str) -> String {
+    format!("http://{KUBECTL_PROXY}/behind/api/v1/namespaces/byway/pods/{pod}:9943/proxy/")
+}
+
+/// Two agents, and a browser on the page of the first.
+fn start() -> Scene {
     let lab = Lab::default();
     let tunnel = lab.exit(ExitKind::Ethernet, "tailscale0");
     let everywhere = Dual {
@@ -86,17 +116,32 @@ fn in_a_cluster() {
     );
 
     let _proxy = cluster.start_proxy(&["--api-prefix=/behind/"]);
-    let page = |pod: &str| {
-        format!("http://{KUBECTL_PROXY}/behind/api/v1/namespaces/byway/pods/{pod}:9943/proxy/")
-    };
     wait_until("the proxy works", || {
         curl(&lab.node, &[&page("byway-one")]).is_ok_and(|it| it.status == 200)
     });
 
     let mut browser = Browser::start(&lab);
     browser.open(&page("byway-one"));
-    the_page_has_pods_rates_refusals_and_answers(&mut browser, &pods);
-    // The API server parses the page and writes it anew.
+    Scene {
+        browser,
+        _proxy,
+        _other_node: (other, host),
+        byway,
+        own_flags,
+        pods,
+        cluster,
+        _server,
+        _tunnel: tunnel,
+        lab,
+    }
+}
+
+/// The API server parses the page and writes it anew.
+fn a_hostile_name_stays_text(
+    Scene {
+        browser, cluster, ..
+    }: &mut Scene,
+) {
     let hostile =
         format!("routes: [{{name: {HOSTILE_NAME:?}, match: 100.64.8.0/24, via: office}}]");
     cluster.apply_routes(NAMESPACE, "hostile", &[("routes", &hostile)]);
@@ -109,19 +154,17 @@ fn in_a_cluster() {
     );
     browser.assert_nothing_was_injected();
     browser.assert_stayed_under(&page("byway-one"));
+}
 
+fn the_page_links_to_the_other_node(Scene { browser, .. }: &mut Scene) {
     assert_eq!(browser.text("nav a"), "node1\nnode2");
     browser.evaluate("document.querySelector('nav a:not([aria-current])').click()");
     browser.wait_for_text("h1", "on node2");
     assert_eq!(browser.evaluate("location.href"), page("byway-two"));
     browser.wait_for_text("#overview", "exit tailnet is down");
+}
 
-    the_api_servers_name_must_be_listed(&lab, &cluster);
-
-    byway.stop();
-    byway.flags = [own_flags, install_chart(&cluster, "byway-tls")].concat();
-    byway.start();
-    a_secret_is_followed(&lab, &cluster, &byway);
+fn the_page_and_its_links_use_tls(Scene { browser, .. }: &mut Scene) {
     browser.open(&page("https:byway-one"));
     browser.wait_for_text("h1", "on node1");
     let link = browser.evaluate("document.querySelector('nav a:not([aria-current])').href");
@@ -151,7 +194,7 @@ fn install_chart(cluster: &Cluster, secret: &str) -> Vec<String> {
 }
 
 /// The proxy passes on the `Host` by which it was reached.
-fn the_api_servers_name_must_be_listed(lab: &Lab, cluster: &Cluster) {
+fn the_api_servers_name_must_be_listed(Scene { lab, cluster, .. }: &Scene) {
     let [listed, other] = ["api.example.com", "other.example.com"].map(|name| {
         lab.dns.set(name, &[NODE.v4.into()]);
         let mut get = cluster.command();
@@ -173,7 +216,7 @@ fn the_api_servers_name_must_be_listed(lab: &Lab, cluster: &Cluster) {
 }
 
 /// With `BYWAY_SCREENSHOTS` set to a folder, it also saves the pictures for the docs.
-fn the_page_has_pods_rates_refusals_and_answers(browser: &mut Browser, pods: &[Pod; 4]) {
+fn the_page_has_pods_rates_refusals_and_answers(Scene { browser, pods, .. }: &mut Scene) {
     browser.wait_for_text(
         ".name",
         "argocd/repo-server\nci/runner-7f9c4\nshop/checkout\nshop/web",
@@ -215,7 +258,17 @@ fn the_page_has_pods_rates_refusals_and_answers(browser: &mut Browser, pods: &[P
     }
 }
 
-fn a_secret_is_followed(lab: &Lab, cluster: &Cluster, byway: &Byway) {
+fn a_secret_is_followed(scene: &mut Scene) {
+    let Scene {
+        lab,
+        cluster,
+        byway,
+        own_flags,
+        ..
+    } = scene;
+    byway.stop();
+    byway.flags = [own_flags.clone(), install_chart(cluster, "byway-tls")].concat();
+    byway.start();
     let (first, second) = (Pair::new(lab, "first"), Pair::new(lab, "second"));
     let put = |certificate: &str, key: &str| {
         cluster.apply(&json!({

@@ -48,8 +48,8 @@ fn real_clients_find_routed_names_through_their_search_list() {
     scene.assert_no_leak();
 }
 
-#[test]
-fn answers_are_those_of_a_careful_resolver() {
+/// It also routes `old.example.com`, through an exit with no IPv6.
+fn careful_resolver() -> (Scene, Exit) {
     let scene = Scene::new();
     scene.lab.dns.set_ttl(3600);
     let spare = scene.lab.exit(Ethernet, "exit1");
@@ -57,20 +57,15 @@ fn answers_are_those_of_a_careful_resolver() {
     scene.lab.node.ip(&without_v6);
     scene.lab.dns.set("old.example.com", &PUBLIC.both());
     let scene = scene.start(&[&corp_route(), "match: old.example.com, via: spare"]);
-
-    case_and_edns_are_echoed(&scene);
-    chains_are_flattened(&scene);
-    errors_are_passed_on(&scene);
-    a_missing_family_is_empty(&scene);
-    service_bindings_give_no_way_round(&scene);
-    many_records_come_over_tcp(&scene);
-    scene.assert_no_leak();
+    (scene, spare)
 }
 
 /// Once for the agent's reply, and once for the kernel's.
 const TWICE: [(); 2] = [(); 2];
 
-fn case_and_edns_are_echoed(scene: &Scene) {
+#[test]
+fn case_and_edns_are_echoed() {
+    let (scene, _spare) = &careful_resolver();
     scene.lab.dns.set("*.corp.example.com", &OTHER.both());
     for (name, edns) in [
         ("PlaIn.cOrp.Example.COM", false),
@@ -89,9 +84,12 @@ fn case_and_edns_are_echoed(scene: &Scene) {
         }
     }
     scene.lab.dns.remove("*.corp.example.com");
+    scene.assert_no_leak();
 }
 
-fn chains_are_flattened(scene: &Scene) {
+#[test]
+fn chains_are_flattened() {
+    let (scene, _spare) = &careful_resolver();
     let name = "alias.corp.example.com";
     scene.lab.dns.alias(name, "middle.example.net");
     scene.lab.dns.alias("middle.example.net", GIT);
@@ -101,17 +99,23 @@ fn chains_are_flattened(scene: &Scene) {
         assert_eq!(&reply.answers[0].name, reply.queries[0].name());
         assert_eq!(addresses_in(&reply), [PRIVATE.of(V6)].into());
     }
+    scene.assert_no_leak();
 }
 
-fn errors_are_passed_on(scene: &Scene) {
+#[test]
+fn errors_are_passed_on() {
+    let (scene, _spare) = &careful_resolver();
     scene.lab.dns.break_name("broken.corp.example.com");
     for () in TWICE {
         assert_eq!(scene.stub().code("missing.corp.example.com"), NXDomain);
         assert_eq!(scene.stub().code("broken.corp.example.com"), ServFail);
     }
+    scene.assert_no_leak();
 }
 
-fn a_missing_family_is_empty(scene: &Scene) {
+#[test]
+fn a_missing_family_is_empty() {
+    let (scene, _spare) = &careful_resolver();
     let (dns, stub) = (&scene.lab.dns, scene.stub());
     dns.set("four.corp.example.com", &[PRIVATE.of(V4)]);
     dns.set("six.corp.example.com", &[PRIVATE.of(V6)]);
@@ -129,9 +133,12 @@ fn a_missing_family_is_empty(scene: &Scene) {
     );
     // The name has both families, and its exit only one.
     assert_eq!(stub.resolve("old.example.com"), [PUBLIC.of(V4)].into());
+    scene.assert_no_leak();
 }
 
-fn service_bindings_give_no_way_round(scene: &Scene) {
+#[test]
+fn service_bindings_give_no_way_round() {
+    let (scene, _spare) = &careful_resolver();
     let (dns, stub) = (&scene.lab.dns, scene.stub());
     let hint = SvcParamValue::Ipv4Hint(IpHint(vec![PUBLIC.v4.into()]));
     let elsewhere = Name::from_ascii("www.example.org.").unwrap();
@@ -156,9 +163,12 @@ fn service_bindings_give_no_way_round(scene: &Scene) {
     }
     let (arrived, reply) = scene.trace(&scene.pod, V4, &Question::new(GIT, RecordType::TXT));
     assert!(arrived && reply.answers.len() == 1, "{reply}");
+    scene.assert_no_leak();
 }
 
-fn many_records_come_over_tcp(scene: &Scene) {
+#[test]
+fn many_records_come_over_tcp() {
+    let (scene, _spare) = &careful_resolver();
     let (pod, name) = (&scene.pod, "many.corp.example.com");
     // No server is at most of them, so each refuses from behind the exit, or counts as a leak.
     let all: BTreeSet<_> = (1..=200)
@@ -191,4 +201,5 @@ fn many_records_come_over_tcp(scene: &Scene) {
         let printed = pod.run(&format!("dig -r +tcp +short {name}"));
         assert_eq!(printed.trim(), server.v4.to_string(), "{name} over TCP");
     }
+    scene.assert_no_leak();
 }

@@ -1,14 +1,13 @@
 //! The door, behind the chart's Service.
 
 use byway_tests::git;
-use byway_tests::step;
 use serde_json::json;
 
 use crate::scene::Scene;
 
 /// The chart must have `door.enabled`.
 pub fn git_clones_through_the_service(scene: &Scene) {
-    step("git clones through the door's Service, for the pods of a route with `door: true` alone");
+    // git clones through the door's Service, for the pods of a route with `door: true` alone.
     let node = &scene.node;
     let routes =
         "routes: {match: git.example.com, from: {namespaces: web}, via: tailnet, door: true}";
@@ -31,7 +30,7 @@ pub fn git_clones_through_the_service(scene: &Scene) {
     let complaint = node.exec(&scene.selected, &script).expect_err("a refusal");
     assert!(complaint.contains("not allowed"), "{complaint}");
 
-    step("explain works with the agent's own privileges");
+    // explain works with the agent's own privileges.
     let said = node.kubectl(
         "-n byway exec daemonset/byway -- byway explain web/outsider git.example.com:22 --probe",
     );

@@ -8,7 +8,6 @@ use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Connection, Family, Server, Transport};
 use byway_tests::node::pod;
-use byway_tests::step;
 
 use crate::scene::{AGENT_PODS, Scene};
 
@@ -17,7 +16,6 @@ const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const PACE: Duration = Duration::from_millis(20);
 
 pub fn pod_security_is_explained(scene: &Scene) {
-    step("Under Pod Security admission, the install names the label that it needs");
     scene.node.create_namespace("byway");
     scene
         .node
@@ -28,7 +26,6 @@ pub fn pod_security_is_explained(scene: &Scene) {
 }
 
 pub fn one_install_and_one_configmap(scene: &Scene) {
-    step("One helm install and one ConfigMap");
     assert!(!scene.is_routed(&scene.selected));
     let notes = scene.helm("install", &[]).expect("helm install");
     assert!(notes.contains(&format!("{ENFORCE}=privileged")), "{notes}");
@@ -40,7 +37,7 @@ pub fn one_install_and_one_configmap(scene: &Scene) {
 }
 
 pub fn a_tainted_node_with_no_bpffs_is_mended(scene: &Scene) {
-    step("With no BPF filesystem, the agent names the fix and its node stays tainted");
+    // With no BPF filesystem, the agent names the fix and its node stays tainted.
     let node = &scene.node;
     node.kubectl(&format!(
         "taint node {NODE_NAME} byway/not-ready:NoSchedule other=kept:PreferNoSchedule"
@@ -57,7 +54,7 @@ pub fn a_tainted_node_with_no_bpffs_is_mended(scene: &Scene) {
     let placed = node.kubectl("-n ci get pod held-back -o jsonpath={.spec.nodeName}");
     assert_eq!(placed, "");
 
-    step("The init container mounts one, and the ready agent lifts the taint");
+    // The init container mounts one, and the ready agent lifts the taint.
     scene
         .helm("upgrade", &["--set=mountBpffs=true"])
         .expect("helm upgrade");
@@ -71,7 +68,7 @@ pub fn a_tainted_node_with_no_bpffs_is_mended(scene: &Scene) {
 }
 
 pub fn an_upgrade_loses_nothing(scene: &Scene) {
-    step("helm upgrade during a transfer");
+    // helm upgrade during a transfer.
     let before = scene.agent_pod()["metadata"]["uid"].clone();
     let values = format!(
         "--values={}",
@@ -88,7 +85,7 @@ pub fn an_upgrade_loses_nothing(scene: &Scene) {
     });
     assert_ne!(scene.agent_pod()["metadata"]["uid"], before);
 
-    step("The route in the chart's values is in force");
+    // The route in the chart's values is in force.
     let database = PRIVATE.sibling(20);
     let _server = Server::start(&scene.tunnel.servers, database, 5432);
     scene.node.wait_until("any pod reaches the database", || {
@@ -100,7 +97,6 @@ pub fn an_upgrade_loses_nothing(scene: &Scene) {
 }
 
 pub fn deleting_the_agents_pod_removes_nothing(scene: &Scene) {
-    step("With the agent's pod deleted and no other started, the routes stay in force");
     let node = &scene.node;
     let enforce = |level| {
         node.kubectl(&format!(
@@ -120,7 +116,6 @@ pub fn deleting_the_agents_pod_removes_nothing(scene: &Scene) {
 }
 
 pub fn plain_manifests_work(scene: &Scene) {
-    step("The plain manifests install it too");
     scene.kubectl_file("apply", "manifests");
     scene.wait_for_rollout();
     scene.wait_until_routed(&scene.selected);

@@ -1,4 +1,8 @@
-//! The chart and the image on a real node. A node is slow to start, so each test is a long story.
+//! The chart and the image on a real node.
+
+#[allow(unused_imports, reason = "without it, a new `#[test]` would never run")]
+#[macro_use(test)]
+extern crate byway_tests;
 
 mod door;
 mod install;
@@ -10,53 +14,62 @@ mod traffic;
 mod uninstall;
 
 use byway_tests::node::{Cni, Plan};
+use byway_tests::{harness::main, scenarios};
 
 use scene::Scene;
+use uninstall::Untouched;
 
-#[test]
-fn on_a_bridged_network_with_iptables() {
-    let scene = Scene::new(&Plan {
+scenarios! {
+    bridged_with_iptables: in_turn(bridged) {
+        install::pod_security_is_explained,
+        install::one_install_and_one_configmap after [pod_security_is_explained],
+        traffic::only_selected_pods_clone after [one_install_and_one_configmap],
+        traffic::a_new_pods_first_connection_works after [one_install_and_one_configmap],
+        traffic::a_label_change_applies_to_new_connections after [one_install_and_one_configmap],
+        traffic::network_policy_holds after [one_install_and_one_configmap],
+        plugin::reads_the_agent_through_the_kubelet after [one_install_and_one_configmap],
+        plugin::flows_and_the_page_outlast_the_agents_pod after [one_install_and_one_configmap],
+        privilege::the_agent_has_only_what_the_chart_lists after [one_install_and_one_configmap],
+        privilege::the_agent_may_only_untaint_its_own_node after [one_install_and_one_configmap],
+        install::an_upgrade_loses_nothing after [one_install_and_one_configmap],
+        door::git_clones_through_the_service after [an_upgrade_loses_nothing],
+        proxy::a_pod_reaches_a_name_that_only_the_proxy_knows after [one_install_and_one_configmap],
+        install::deleting_the_agents_pod_removes_nothing after [one_install_and_one_configmap],
+        uninstall::helm_leaves_nothing after [one_install_and_one_configmap],
+        install::plain_manifests_work after [helm_leaves_nothing],
+        uninstall::plain_manifests_leave_nothing after [plain_manifests_work],
+    }
+
+    routed_with_nftables: in_turn(routed_inside_the_tailnets_range) {
+        install::a_tainted_node_with_no_bpffs_is_mended,
+        traffic::only_selected_pods_clone after [a_tainted_node_with_no_bpffs_is_mended],
+        traffic::a_new_pods_first_connection_works after [a_tainted_node_with_no_bpffs_is_mended],
+        traffic::network_policy_holds after [a_tainted_node_with_no_bpffs_is_mended],
+        traffic::a_wide_route_spares_the_cluster after [a_tainted_node_with_no_bpffs_is_mended],
+        traffic::a_macvlan_pod_is_reported after [a_tainted_node_with_no_bpffs_is_mended],
+        plugin::cleans_a_node_whose_agent_crashes after [a_tainted_node_with_no_bpffs_is_mended],
+        uninstall::helm_leaves_nothing_after_a_crash_and_a_narrowed_selector
+            after [a_tainted_node_with_no_bpffs_is_mended],
+    }
+}
+
+fn bridged() -> Scene {
+    let mut scene = Scene::new(&Plan {
         cni: Cni::Bridge,
         proxy_mode: "iptables",
         pods: "10.244.1.0/24",
     });
     scene.node.machine.mount_bpffs();
-    let untouched = uninstall::Untouched::note(&scene);
-
-    install::pod_security_is_explained(&scene);
-    install::one_install_and_one_configmap(&scene);
-    traffic::only_selected_pods_clone(&scene);
-    traffic::a_new_pods_first_connection_works(&scene);
-    traffic::a_label_change_applies_to_new_connections(&scene);
-    traffic::network_policy_holds(&scene);
-    plugin::reads_the_agent_through_the_kubelet(&scene);
-    privilege::the_agent_has_only_what_the_chart_lists(&scene);
-    privilege::the_agent_may_only_untaint_its_own_node(&scene);
-    install::an_upgrade_loses_nothing(&scene);
-    door::git_clones_through_the_service(&scene);
-    proxy::a_pod_reaches_a_name_that_only_the_proxy_knows(&scene);
-    install::deleting_the_agents_pod_removes_nothing(&scene);
-    uninstall::helm_leaves_nothing(&scene, &untouched);
-
-    install::plain_manifests_work(&scene);
-    uninstall::plain_manifests_leave_nothing(&scene, &untouched);
+    scene.untouched = Untouched::note(&scene);
+    scene
 }
 
-#[test]
-fn on_a_routed_network_with_nftables_inside_the_tailnets_range() {
-    let scene = Scene::new(&Plan {
+fn routed_inside_the_tailnets_range() -> Scene {
+    let mut scene = Scene::new(&Plan {
         cni: Cni::Ptp,
         proxy_mode: "nftables",
         pods: "100.96.0.0/24",
     });
-    let untouched = uninstall::Untouched::note(&scene);
-
-    install::a_tainted_node_with_no_bpffs_is_mended(&scene);
-    traffic::only_selected_pods_clone(&scene);
-    traffic::a_new_pods_first_connection_works(&scene);
-    traffic::network_policy_holds(&scene);
-    traffic::a_wide_route_spares_the_cluster(&scene);
-    traffic::a_macvlan_pod_is_reported(&scene);
-    plugin::cleans_a_node_whose_agent_crashes(&scene, &untouched);
-    uninstall::helm_leaves_nothing_after_a_crash_and_a_narrowed_selector(&scene, &untouched);
+    scene.untouched = Untouched::note(&scene);
+    scene
 }

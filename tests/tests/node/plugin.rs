@@ -9,7 +9,6 @@ use byway_tests::http;
 use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::Transport;
 use byway_tests::plugin::{self, Printed, has_line};
-use byway_tests::step;
 
 use crate::scene::Scene;
 use crate::uninstall::Untouched;
@@ -28,10 +27,8 @@ fn byway(scene: &Scene, arguments: &str) -> Printed {
 }
 
 pub fn reads_the_agent_through_the_kubelet(scene: &Scene) {
-    step("kubectl byway shows the node");
-    let (node, host) = (&scene.node, &scene.lab.node);
-    let open = || scene.selected.connect(Transport::Tcp, scene.server());
-    let _connection = open().expect("a connection");
+    let connection = scene.selected.connect(Transport::Tcp, scene.server());
+    let _connection = connection.expect("a connection");
     let server = scene.server().to_string();
     for (arguments, line) in [
         ("status", &[NODE_NAME, "ready", "localhost/byway"][..]),
@@ -47,9 +44,13 @@ pub fn reads_the_agent_through_the_kubelet(scene: &Scene) {
     ] {
         byway(scene, arguments).exits_with(0).shows(line);
     }
+}
 
+pub fn flows_and_the_page_outlast_the_agents_pod(scene: &Scene) {
+    let (node, host) = (&scene.node, &scene.lab.node);
+    let open = || scene.selected.connect(Transport::Tcp, scene.server());
     let lasting = |name, arguments| host.spawn(name, command(scene, arguments));
-    step("kubectl byway flows -f sees a connection open");
+    // kubectl byway flows -f sees a connection open.
     let follower = lasting("follow", "flows -f --pod ci/selected");
     node.wait_until("it follows", || follower.log().contains("following"));
     let _another = open().expect("a connection");
@@ -60,7 +61,7 @@ pub fn reads_the_agent_through_the_kubelet(scene: &Scene) {
         )
     });
 
-    step("kubectl byway ui serves the page, and hands its URL to the browser");
+    // kubectl byway ui serves the page, and hands its URL to the browser.
     let (browser, opened) = (
         scene.lab.dir().join("browser"),
         scene.lab.dir().join("opened"),
@@ -92,7 +93,7 @@ pub fn reads_the_agent_through_the_kubelet(scene: &Scene) {
         "{page:?}"
     );
 
-    step("The page outlasts its agent's pod");
+    // The page outlasts its agent's pod.
     let before = scene.agent_pod()["metadata"]["name"].clone();
     node.kubectl(&format!(
         "-n byway delete pod {}",
@@ -119,8 +120,8 @@ pub fn reads_the_agent_through_the_kubelet(scene: &Scene) {
     }
 }
 
-pub fn cleans_a_node_whose_agent_crashes(scene: &Scene, untouched: &Untouched) {
-    step("kubectl byway names a crashing agent's last words");
+pub fn cleans_a_node_whose_agent_crashes(scene: &Scene) {
+    // kubectl byway names a crashing agent's last words.
     let node = &scene.node;
     let upgrade = |flag| {
         let flags = ["--reuse-values", flag];
@@ -133,15 +134,15 @@ pub fn cleans_a_node_whose_agent_crashes(scene: &Scene, untouched: &Untouched) {
     });
     assert!(scene.is_routed(&scene.selected));
 
-    step("kubectl byway cleanup leaves nothing on the node");
+    // kubectl byway cleanup leaves nothing on the node.
     let cleanup = byway(scene, &format!("cleanup --node {NODE_NAME}")).exits_with(0);
     cleanup.shows(&["nodes cleaned: 1 of 1"]);
-    assert_eq!(&Untouched::note(scene), untouched);
+    assert_eq!(Untouched::note(scene), scene.untouched);
     let leaked = scene.lab.leaked();
     assert!(!scene.is_routed(&scene.selected));
     assert!(scene.lab.leaked() > leaked, "the pod does not go direct");
 
-    step("A mended agent stays off until the node is resumed as cleanup said");
+    // A mended agent stays off until the node is resumed as cleanup said.
     upgrade("--set-json=extraArgs=[]");
     node.kubectl("-n byway rollout status daemonset/byway --timeout=180s");
     assert_eq!(node.kubectl("-n byway get pods -o name"), "");

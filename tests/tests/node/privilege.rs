@@ -7,7 +7,6 @@ use std::path::Path;
 use byway_tests::kube::NODE_NAME;
 use byway_tests::lab::addresses::NODE;
 use byway_tests::node::outcome;
-use byway_tests::step;
 use serde_json::{Value, json};
 
 use crate::scene::Scene;
@@ -17,7 +16,7 @@ const CAPABILITIES: u64 = 1 << 12 | 1 << 13 | 1 << 38 | 1 << 39;
 const AS_AGENT: &str = "--as=system:serviceaccount:byway:byway";
 
 pub fn the_agent_has_only_what_the_chart_lists(scene: &Scene) {
-    step("The agent has four capabilities, a read-only root and no Secrets");
+    // The agent has four capabilities, a read-only root and no Secrets.
     let agent = scene.agent_process().expect("an agent");
     let status = fs::read_to_string(agent.join("status")).expect("the agent's status");
     for line in [
@@ -40,7 +39,7 @@ pub fn the_agent_has_only_what_the_chart_lists(scene: &Scene) {
         "{rights}"
     );
 
-    step("Its memory request covers its maps and itself");
+    // Its memory request covers its maps and itself.
     let pod = scene.agent_pod();
     let request = &pod["spec"]["containers"][0]["resources"]["requests"]["memory"];
     let mebibytes = request
@@ -55,7 +54,6 @@ pub fn the_agent_has_only_what_the_chart_lists(scene: &Scene) {
 }
 
 pub fn the_agent_may_only_untaint_its_own_node(scene: &Scene) {
-    step("With its own token, the agent can change nothing of a node but its own taint");
     let node = &scene.node;
     let agent = scene.agent_process().expect("an agent");
     let account = agent.join("root/var/run/secrets/kubernetes.io/serviceaccount");

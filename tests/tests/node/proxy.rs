@@ -3,13 +3,11 @@
 use byway_tests::lab::Server;
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::proxies::{API, Site, SquidRules};
-use byway_tests::step;
 use serde_json::json;
 
 use crate::scene::Scene;
 
 pub fn a_pod_reaches_a_name_that_only_the_proxy_knows(scene: &Scene) {
-    step("A pod with no proxy setting reaches a name that only Squid knows");
     let (node, site) = (&scene.node, Site::new(&scene.lab, 1));
     let _server = Server::start(&site.host, PRIVATE, 443);
     let squid = site.squid(SquidRules {

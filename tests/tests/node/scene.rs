@@ -12,10 +12,14 @@ use byway_tests::node::pod::{self, Pod};
 use byway_tests::node::{Node, Plan, outcome};
 use serde_json::{Value, json};
 
+use crate::uninstall::Untouched;
+
 pub const PORT: u16 = 7;
 pub const AGENT_PODS: &str = "--selector=app.kubernetes.io/component=agent";
 
 pub struct Scene {
+    /// Empty until it is noted.
+    pub untouched: Untouched,
     /// What deploy/examples/git.yaml selects.
     pub selected: Pod,
     pub unlabelled: Pod,
@@ -54,6 +58,7 @@ impl Scene {
         let [selected, unlabelled, outsider] =
             pods.map(|(namespace, name, _)| node.running(namespace, name));
         Self {
+            untouched: Untouched::default(),
             selected,
             unlabelled,
             outsider,

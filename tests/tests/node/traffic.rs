@@ -7,13 +7,11 @@ use byway_tests::git;
 use byway_tests::lab::addresses::{INTERNET, NODE, PRIVATE};
 use byway_tests::lab::{Counter, PATIENCE, Seen, Transport};
 use byway_tests::node::pod::{self, Pod};
-use byway_tests::step;
 use serde_json::json;
 
 use crate::scene::{PORT, Scene};
 
 pub fn only_selected_pods_clone(scene: &Scene) {
-    step("A selected pod clones, and the others do not");
     let script = format!(
         "cd $(mktemp -dp /); git clone -q {}; cat repo/README",
         git::URL
@@ -41,7 +39,6 @@ pub fn only_selected_pods_clone(scene: &Scene) {
 }
 
 pub fn a_new_pods_first_connection_works(scene: &Scene) {
-    step("A new pod's first connection, and its one datagram, neither leak nor fail");
     let (node, leaked) = (&scene.node, scene.lab.leaked());
     let protocols = ["tcp", "udp"];
     for protocol in protocols {
@@ -70,7 +67,6 @@ pub fn a_new_pods_first_connection_works(scene: &Scene) {
 }
 
 pub fn a_label_change_applies_to_new_connections(scene: &Scene) {
-    step("A label change applies to new connections");
     let (node, pod) = (&scene.node, &scene.unlabelled);
     node.kubectl("-n ci label pod unlabelled git=allowed");
     scene.wait_until_routed(pod);
@@ -82,7 +78,6 @@ pub fn a_label_change_applies_to_new_connections(scene: &Scene) {
 /// The rules are an enforcer's for an egress policy that allows only port 22 of the tailnet. They sit
 /// on the hook where kube-network-policies has its own, the last before the masquerade.
 pub fn network_policy_holds(scene: &Scene) {
-    step("What a NetworkPolicy denies stays denied");
     let (pod, node) = (&scene.selected, &scene.lab.node);
     node.nft(&format!(
         "table inet enforcer {{
@@ -119,7 +114,6 @@ pub fn network_policy_holds(scene: &Scene) {
 }
 
 pub fn a_wide_route_spares_the_cluster(scene: &Scene) {
-    step("A route for the range that the pods are in leaves pod, Service and node traffic alone");
     let (node, client, server) = (&scene.node, &scene.unlabelled, &scene.outsider);
     scene.kubectl_file("apply", "examples/tailnet.yaml");
     scene.wait_until_routed(client);
@@ -159,7 +153,6 @@ pub fn a_wide_route_spares_the_cluster(scene: &Scene) {
 }
 
 pub fn a_macvlan_pod_is_reported(scene: &Scene) {
-    step("A pod on macvlan, whose traffic the node never sees, is reported");
     let node = &scene.node;
     let mentions_it = || scene.status().has_problem("macvlan");
     assert!(!mentions_it());

@@ -6,7 +6,6 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use byway_tests::lab::binary;
 use byway_tests::node::outcome;
-use byway_tests::step;
 use serde_json::json;
 
 use crate::privilege::{descriptors, number};
@@ -18,7 +17,7 @@ const KINDS: &str = "daemonsets,jobs,serviceaccounts,roles,rolebindings,clusterr
                      clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings";
 
 /// The node before byway came, one line for each fact.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Untouched(BTreeSet<String>);
 
 impl Untouched {
@@ -48,20 +47,15 @@ impl Untouched {
     }
 }
 
-pub fn helm_leaves_nothing(scene: &Scene, untouched: &Untouched) {
-    step("helm uninstall leaves nothing");
-    nothing_is_left_after(scene, untouched, || {
+pub fn helm_leaves_nothing(scene: &Scene) {
+    nothing_is_left_after(scene, || {
         scene.helm("uninstall", &[]).expect("helm uninstall");
     });
 }
 
-pub fn helm_leaves_nothing_after_a_crash_and_a_narrowed_selector(
-    scene: &Scene,
-    untouched: &Untouched,
-) {
-    step("helm uninstall leaves nothing of a crashing agent, on a node that is no longer selected");
+pub fn helm_leaves_nothing_after_a_crash_and_a_narrowed_selector(scene: &Scene) {
     let node = &scene.node;
-    nothing_is_left_after(scene, untouched, || {
+    nothing_is_left_after(scene, || {
         // Had the init container mounted anew, the pins would now be out of the clean-up's reach.
         let broken = ["--set=mountBpffs=true", "--set=extraArgs={--no-such-flag}"];
         scene.helm("upgrade", &broken).expect("helm upgrade");
@@ -79,10 +73,10 @@ pub fn helm_leaves_nothing_after_a_crash_and_a_narrowed_selector(
     });
 }
 
-pub fn plain_manifests_leave_nothing(scene: &Scene, untouched: &Untouched) {
+pub fn plain_manifests_leave_nothing(scene: &Scene) {
     let node = &scene.node;
-    nothing_is_left_after(scene, untouched, || {
-        step("An uninstall names a node that is down, and cleans the others");
+    nothing_is_left_after(scene, || {
+        // An uninstall names a node that is down, and cleans the others.
         node.apply(&json!({
             "apiVersion": "v1",
             "kind": "Node",
@@ -98,7 +92,7 @@ pub fn plain_manifests_leave_nothing(scene: &Scene, untouched: &Untouched) {
         // This leaves the DaemonSet's count of nodes stale, unless something else stirs its controller.
         node.kubectl("delete node down");
 
-        step("The manifests' job finishes it, and leaves nothing");
+        // The manifests' job finishes it, and leaves nothing.
         scene.kubectl_file("apply", "manifests/uninstall");
         node.kubectl("-n byway wait --for=condition=Complete job/byway-uninstall --timeout=180s");
         // No controller here finishes deleting a namespace.
@@ -106,8 +100,8 @@ pub fn plain_manifests_leave_nothing(scene: &Scene, untouched: &Untouched) {
     });
 }
 
-fn nothing_is_left_after(scene: &Scene, untouched: &Untouched, uninstall: impl FnOnce()) {
-    let node = &scene.node;
+fn nothing_is_left_after(scene: &Scene, uninstall: impl FnOnce()) {
+    let (node, untouched) = (&scene.node, &scene.untouched);
     let objects = kernel_objects(scene);
     assert!(
         objects

@@ -80,6 +80,7 @@ pub fn kubectls_flags_choose_the_cluster(scene: &Scene) {
 }
 
 pub fn a_missing_right_is_named(scene: &Scene) {
+    scene.remove_the_hanging_node();
     let status = "status -n egress --node node1";
     as_reader(scene, status)
         .exits_with(1)

@@ -14,10 +14,7 @@ pub fn each_silent_node_is_named_with_its_reason(scene: &Scene) {
     hanging
         .exits_with(1)
         .shows(&["no answer from hanging: no answer in 3 s"]);
-    scene.cluster.kubectl("delete node hanging --wait=false");
-    scene
-        .cluster
-        .kubectl("-n egress delete pod byway-hanging --force");
+    scene.remove_the_hanging_node();
 
     let status = scene.byway("status").exits_with(1);
     for line in [
@@ -104,6 +101,7 @@ pub fn disagreements_are_shown(scene: &Scene) {
 }
 
 pub fn explain_asks_the_pods_node(scene: &Scene) {
+    scene.remove_the_hanging_node();
     let pod = |name: &str, spec| {
         let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "default", "name": name}, "spec": spec});
         pod["spec"]["containers"] = json!([{"name": "main", "image": "none"}]);

@@ -136,6 +136,13 @@ impl Scene {
         Printed::of(self.command(arguments))
     }
 
+    /// Whatever asks every node would wait for this one.
+    pub fn remove_the_hanging_node(&self) {
+        let kubectl = |arguments| self.cluster.kubectl(arguments);
+        kubectl("delete node hanging --wait=false --ignore-not-found");
+        kubectl("-n egress delete pod byway-hanging --force --ignore-not-found");
+    }
+
     pub fn object(&self, query: &str) -> Value {
         serde_json::from_str(&self.cluster.kubectl(&format!("get {query} -o json"))).expect(query)
     }

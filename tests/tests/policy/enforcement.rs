@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use byway_tests::{
     http,
     proxies::{API, Site},
-    step,
+    scenarios,
 };
 use serde_json::{Value, json};
 
@@ -24,12 +24,23 @@ const WEB: &str = "www.example.org";
 struct Node {
     scene: Scene,
     firewall: KubeRouter,
+    _servers: [Server; 4],
+    _socks: Process,
     site: Site,
 }
 
-/// The cases share an API server, which is most of their cost. Each has its own pod.
-#[test]
-fn kube_router_is_obeyed() {
+// Each has pods of its own.
+scenarios! {
+    kube_router_is_obeyed: in_turn(start) {
+        a_tunnel,
+        a_proxy_by_address,
+        a_proxy_by_name,
+        the_explicit_proxy,
+        a_virtual_ip_that_goes_direct,
+    }
+}
+
+fn start() -> Node {
     let scene = door::scene(Routed, Ethernet);
     let site = Site::new(&scene.lab, 1);
     let _socks = site.microsocks(None);
@@ -53,29 +64,23 @@ routes:
         list(PRIVATE),
         list(PROXIED),
     ));
-    let node = Node {
+    Node {
         scene,
         firewall,
+        _servers,
+        _socks,
         site,
-    };
-
-    step("a tunnel");
-    a_tunnel(&node);
-    step("a proxy, by address");
-    a_proxy_by_address(&node);
-    step("a proxy, by name");
-    a_proxy_by_name(&node);
-    step("the explicit proxy");
-    the_explicit_proxy(&node);
-    step("a virtual IP that goes direct");
-    a_virtual_ip_that_goes_direct(&node);
-
-    node.scene.assert_no_leak();
-    let problems = node.scene.byway.status().problems;
-    assert!(problems.is_empty(), "{problems:?}");
+    }
 }
 
 impl Node {
+    #[track_caller]
+    fn assert_no_leak_or_problem(&self) {
+        self.scene.assert_no_leak();
+        let problems = self.scene.byway.status().problems;
+        assert!(problems.is_empty(), "{problems:?}");
+    }
+
     fn pod_with_policy(&self, name: &str, egress: Value) -> Pod {
         let pod = self.scene.another_pod();
         self.firewall.add_pod(&pod);
@@ -149,6 +154,7 @@ fn a_tunnel(node: &Node) {
             PRIVATE.at(family, HTTPS),
         );
     }
+    node.assert_no_leak_or_problem();
 }
 
 fn a_proxy_by_address(node: &Node) {
@@ -158,6 +164,7 @@ fn a_proxy_by_address(node: &Node) {
         assert_refused(pod.connect(Tcp, PROXIED.at(family, PORT)));
         node.assert_proxied(&node.scene.pod, PROXIED.at(family, PORT));
     }
+    node.assert_no_leak_or_problem();
 }
 
 fn a_proxy_by_name(node: &Node) {
@@ -174,6 +181,7 @@ fn a_proxy_by_name(node: &Node) {
     for family in Family::BOTH {
         node.assert_proxied(&pod, virtual_ip.at(family, HTTPS));
     }
+    node.assert_no_leak_or_problem();
 }
 
 /// The policy judges the connection to the node, and never sees the destination.
@@ -187,6 +195,7 @@ fn the_explicit_proxy(node: &Node) {
         assert_refused(to_node.connect(Tcp, PRIVATE.at(family, PORT)));
         assert_refused(http::connect(&to_server, door::door(family)));
     }
+    node.assert_no_leak_or_problem();
 }
 
 fn a_virtual_ip_that_goes_direct(node: &Node) {
@@ -213,4 +222,5 @@ fn a_virtual_ip_that_goes_direct(node: &Node) {
         assert_eq!(connection.seen.to, PUBLIC.at(family, PORT));
         connection.echo(1000).unwrap();
     }
+    node.assert_no_leak_or_problem();
 }

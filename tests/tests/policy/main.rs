@@ -1,5 +1,8 @@
 //! NetworkPolicy: as kube-router enforces it, and with a firewall that remembers its verdicts.
 
+#[macro_use(test)]
+extern crate byway_tests;
+
 // The gateway suite's, which uses all of it.
 #[allow(dead_code, unused_imports)]
 #[path = "../gateway/support/mod.rs"]
@@ -13,3 +16,5 @@ mod door;
 mod conntrack;
 mod enforcement;
 mod kube_router;
+
+use byway_tests::harness::main;

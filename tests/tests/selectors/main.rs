@@ -2,6 +2,9 @@
 //!
 //! The tests play the kubelet, so that they choose what the API server says of a pod, and when.
 
+#[macro_use(test)]
+extern crate byway_tests;
+
 mod support;
 
 mod cluster_ranges;
@@ -10,3 +13,5 @@ mod networks;
 mod pods;
 mod rollout;
 mod teams;
+
+use byway_tests::harness::main;

@@ -3,9 +3,9 @@
 use byway_tests::{
     dist::checkout,
     kube::{Cluster, NODE_NAME},
-    lab::{Byway, Family, Transport, all_that_shows, run, wait_for, wait_until},
-    step,
-    tailscale::{DEVICE, OFFICE, Tailnet, TailscalePod, Tailscaled, address_on},
+    lab::{Byway, Dual, Family, Transport, all_that_shows, run, wait_for, wait_until},
+    scenarios,
+    tailscale::{DEVICE, Device, OFFICE, Tailnet, TailscalePod, Tailscaled, address_on},
 };
 use serde_json::{Value, json};
 
@@ -137,28 +137,94 @@ impl Release {
     }
 }
 
-#[test]
-fn with_an_auth_key() {
-    let release = Release::new();
-    let (scene, node) = (&release.scene, &release.scene.lab.node);
-    let untouched = release.dns_and_firewall();
-    let rules = node.run("ip rule");
-    release.set_secret("key", "authkey", &format!("{KEY}\n"));
-    release.install(json!({"authKeySecret": "key", "tags": ["tag:k8s"]}));
-    let mut pod = release.pod();
-    let byway = release.agent();
-    let own = scene.wait_for_tunnel(&byway);
+scenarios! {
+    with_an_auth_key: in_turn(WithKey::new) {
+        the_clone_and_magicdns_work_but_no_subnet_unless_asked_for,
+        tailscaled_may_use_only_its_state_and_agents_not_even_that,
+        a_pod_that_stops_takes_its_device_and_its_rules_along,
+        a_new_pod_has_the_same_identity_and_the_changed_values
+            after [a_pod_that_stops_takes_its_device_and_its_rules_along],
+        the_identity_outlasts_a_power_cut
+            after [a_new_pod_has_the_same_identity_and_the_changed_values],
+        the_exit_is_exclusive,
+        cleanup_takes_the_alternative_name_back,
+    }
 
-    step("the clone and MagicDNS, but no subnet route unless it is asked for");
-    scene.assert_peer_is_reached(own);
+    with_a_key_for_each_node: in_turn(WithOauth::new) {
+        only_the_controller_may_read_the_oauth_client,
+        the_pod_waits_for_a_key_and_names_one_that_fails,
+        the_pod_takes_the_next_key
+            after [the_pod_waits_for_a_key_and_names_one_that_fails],
+        a_new_pod_has_the_same_identity
+            after [the_pod_takes_the_next_key],
+    }
+
+    beside_the_hosts_tailscaled: in_turn(BesideHost::new) {
+        the_pod_stands_by_and_the_exit_is_the_hosts_device,
+        the_pod_lets_the_hosts_tailscaled_restart
+            after [the_pod_stands_by_and_the_exit_is_the_hosts_device],
+        with_no_key_the_login_url_is_in_the_pods_log_and_not_in_byways,
+        the_device_is_approved_once
+            after [with_no_key_the_login_url_is_in_the_pods_log_and_not_in_byways],
+    }
+}
+
+struct WithKey {
+    byway: Byway,
+    pod: TailscalePod,
+    /// The node's addresses in the tailnet.
+    own: Dual,
+    /// Its devices there, when the first pod stopped.
+    devices: Vec<Device>,
+    untouched: String,
+    rules: String,
+    release: Release,
+}
+
+impl WithKey {
+    fn new() -> Self {
+        let release = Release::new();
+        let (scene, node) = (&release.scene, &release.scene.lab.node);
+        let untouched = release.dns_and_firewall();
+        let rules = node.run("ip rule");
+        release.set_secret("key", "authkey", &format!("{KEY}\n"));
+        release.install(json!({"authKeySecret": "key", "tags": ["tag:k8s"]}));
+        let pod = release.pod();
+        let byway = release.agent();
+        let own = scene.wait_for_tunnel(&byway);
+        Self {
+            byway,
+            pod,
+            own,
+            devices: Vec::new(),
+            untouched,
+            rules,
+            release,
+        }
+    }
+}
+
+fn the_clone_and_magicdns_work_but_no_subnet_unless_asked_for(it: &mut WithKey) {
+    let WithKey {
+        byway,
+        pod,
+        own,
+        untouched,
+        release,
+        ..
+    } = it;
+    let (scene, node) = (&release.scene, &release.scene.lab.node);
+    scene.assert_peer_is_reached(*own);
     assert!(!node.run("ip route show table all").contains("172.30."));
     assert!(!gets_through(&scene.selected, OFFICE.at(Family::V4, PORT)));
-    release.assert_node_is_undisturbed(&untouched);
-    release.assert_keys_are_hidden(&pod, &byway);
+    release.assert_node_is_undisturbed(untouched);
+    release.assert_keys_are_hidden(pod, byway);
     assert!(pod.commands().contains(" up "), "{}", pod.commands());
     scene.assert_nothing_strayed();
+}
 
-    step("tailscaled may use only its state, and agents not even that");
+fn tailscaled_may_use_only_its_state_and_agents_not_even_that(it: &mut WithKey) {
+    let WithKey { release, .. } = it;
     let in_state = format!("get secret/{NODE_NAME} -n {STATE_NAMESPACE}");
     assert!(release.may("byway-tailscale", &in_state));
     assert!(!release.may("byway", &in_state));
@@ -166,147 +232,289 @@ fn with_an_auth_key() {
         assert!(!release.may(account, "get secret/key -n byway"));
         assert!(!release.may(account, "list secrets -n byway"));
     }
+}
 
-    step("a pod that stops takes its device and its rules along");
-    let devices = scene.tailnet.devices_of(NODE_NAME);
+fn a_pod_that_stops_takes_its_device_and_its_rules_along(it: &mut WithKey) {
+    let WithKey {
+        pod,
+        devices,
+        rules,
+        release,
+        ..
+    } = it;
+    let (scene, node) = (&release.scene, &release.scene.lab.node);
+    *devices = scene.tailnet.devices_of(NODE_NAME);
     assert_eq!(devices.len(), 1);
     assert_eq!(devices[0].tags, ["tag:k8s"]);
     pod.stop();
     assert!(!node.run("ip link").contains(DEVICE));
-    assert_eq!(node.run("ip rule"), rules);
+    assert_eq!(node.run("ip rule"), *rules);
+}
 
-    step("a new pod has the same identity, and changed values apply to it");
+fn a_new_pod_has_the_same_identity_and_the_changed_values(it: &mut WithKey) {
+    let WithKey {
+        byway,
+        pod,
+        own,
+        release,
+        ..
+    } = it;
+    let scene = &release.scene;
     // tailscaled resumes before `tailscale up` gives it the key, and the test server would ask even a known device for one.
     scene.tailnet.accept_only("");
     release.install(json!({"authKeySecret": "key", "tags": ["tag:k8s"], "acceptRoutes": true}));
-    let pod = release.pod();
-    assert_eq!(scene.wait_for_tunnel(&byway), own);
+    *pod = release.pod();
+    assert_eq!(scene.wait_for_tunnel(byway), *own);
     wait_until("the subnet is routed", || {
         gets_through(&scene.selected, OFFICE.at(Family::V4, PORT))
     });
-    scene.assert_subnet_is_reached(own);
+    scene.assert_subnet_is_reached(*own);
+}
 
-    step("and so has one after a power cut, which leaves the old socket behind");
-    drop(pod);
+fn the_identity_outlasts_a_power_cut(it: &mut WithKey) {
+    let WithKey {
+        byway,
+        pod,
+        own,
+        devices,
+        release,
+        ..
+    } = it;
+    let (scene, node) = (&release.scene, &release.scene.lab.node);
+    // It leaves the old socket behind.
+    pod.cut_power();
     wait_until("the device is gone", || {
         !node.run("ip link").contains(DEVICE)
     });
-    let _pod = release.pod();
-    assert_eq!(scene.wait_for_tunnel(&byway), own);
-    scene.assert_peer_is_reached(own);
-    assert_eq!(scene.tailnet.devices_of(NODE_NAME), devices);
+    *pod = release.pod();
+    assert_eq!(scene.wait_for_tunnel(byway), *own);
+    scene.assert_peer_is_reached(*own);
+    assert_eq!(scene.tailnet.devices_of(NODE_NAME), *devices);
+}
 
-    step("the exit is exclusive");
-    assert!(!scene.lets_unselected_in());
+fn the_exit_is_exclusive(it: &mut WithKey) {
+    let WithKey {
+        byway,
+        own,
+        release,
+        ..
+    } = it;
+    assert_eq!(release.scene.wait_for_tunnel(byway), *own);
+    assert!(!release.scene.lets_unselected_in());
+}
 
-    step("`byway cleanup` takes the alternative name back");
-    let mut byway = byway;
+fn cleanup_takes_the_alternative_name_back(it: &mut WithKey) {
+    let WithKey {
+        byway,
+        own,
+        release,
+        ..
+    } = it;
+    let node = &release.scene.lab.node;
+    assert_eq!(release.scene.wait_for_tunnel(byway), *own);
     byway.stop();
     byway.cleanup();
     assert!(!node.run("ip link").contains(&format!("altname {DEVICE}")));
 }
 
-/// The test writes the keys, as the controller would.
-#[test]
-fn with_a_key_for_each_node() {
-    let release = Release::new();
-    let scene = &release.scene;
-    let untouched = release.dns_and_firewall();
-    release.install(json!({
-        "oauthSecret": "client",
-        "keys": {"apiUrl": Tailnet::login_server()},
-        "tags": ["tag:k8s"],
-        "acceptRoutes": true,
-    }));
-    let mut pod = release.pod();
-    let byway = release.agent();
-    let issue = |pod: &TailscalePod, key| {
-        release.set_secret("byway-tailscale-keys", NODE_NAME, key);
-        pod.refresh_volumes(&release.cluster);
-    };
+/// The scenarios write the keys, as the controller would.
+struct WithOauth {
+    byway: Byway,
+    pod: TailscalePod,
+    untouched: String,
+    release: Release,
+}
+
+impl WithOauth {
+    fn new() -> Self {
+        let release = Release::new();
+        let untouched = release.dns_and_firewall();
+        release.install(json!({
+            "oauthSecret": "client",
+            "keys": {"apiUrl": Tailnet::login_server()},
+            "tags": ["tag:k8s"],
+            "acceptRoutes": true,
+        }));
+        let pod = release.pod();
+        let byway = release.agent();
+        Self {
+            byway,
+            pod,
+            untouched,
+            release,
+        }
+    }
+}
+
+fn issue(release: &Release, pod: &TailscalePod, key: &str) {
+    release.set_secret("byway-tailscale-keys", NODE_NAME, key);
+    pod.refresh_volumes(&release.cluster);
+}
+
+fn only_the_controller_may_read_the_oauth_client(it: &mut WithOauth) {
+    let WithOauth { release, .. } = it;
     for account in ["byway", "byway-tailscale"] {
         assert!(!release.may(account, "get secret/client -n byway"));
     }
+}
 
-    step("the pod waits for a key, and names one that fails");
+fn the_pod_waits_for_a_key_and_names_one_that_fails(it: &mut WithOauth) {
+    let WithOauth {
+        byway,
+        pod,
+        release,
+        ..
+    } = it;
+    let scene = &release.scene;
     wait_until("the pod waits", || pod.log().contains("Waiting for byway"));
     scene.tailnet.accept_only(NEXT_KEY);
-    issue(&pod, KEY);
+    issue(release, pod, KEY);
     wait_until("the pod asks for another key", || {
         release.state("reissue_authkey") == KEY
     });
     byway.wait_for_problem("exit `tailnet` is down");
+}
 
-    step("it takes the next one");
-    issue(&pod, NEXT_KEY);
+fn the_pod_takes_the_next_key(it: &mut WithOauth) {
+    let WithOauth {
+        byway,
+        pod,
+        untouched,
+        release,
+    } = it;
+    let scene = &release.scene;
+    issue(release, pod, NEXT_KEY);
     pod.wait_for_end();
     assert_eq!(release.state("reissue_authkey"), "");
     pod.start_container();
-    let own = scene.wait_for_tunnel(&byway);
+    let own = scene.wait_for_tunnel(byway);
     scene.assert_peer_is_reached(own);
     scene.assert_subnet_is_reached(own);
-    release.assert_node_is_undisturbed(&untouched);
-    release.assert_keys_are_hidden(&pod, &byway);
+    release.assert_node_is_undisturbed(untouched);
+    release.assert_keys_are_hidden(pod, byway);
+}
 
-    step("a new pod has the same identity");
+fn a_new_pod_has_the_same_identity(it: &mut WithOauth) {
+    let WithOauth {
+        byway,
+        pod,
+        release,
+        ..
+    } = it;
+    let scene = &release.scene;
+    let own = scene.wait_for_tunnel(byway);
     let id = wait_for("the device's id is stored", || {
         Some(release.state("device_id")).filter(|id| !id.is_empty())
     });
     pod.stop();
-    let _pod = release.pod();
-    assert_eq!(scene.wait_for_tunnel(&byway), own);
+    *pod = release.pod();
+    assert_eq!(scene.wait_for_tunnel(byway), own);
     let devices = scene.tailnet.devices_of(NODE_NAME);
     assert_eq!(Vec::from_iter(devices.iter().map(|it| &it.id)), [&id]);
 }
 
-#[test]
-fn beside_a_tailscaled_on_the_host_and_then_with_a_login_by_hand() {
-    let release = Release::new();
+struct BesideHost {
+    byway: Byway,
+    pod: TailscalePod,
+    daemon: Tailscaled,
+    /// The node's DNS, firewall and rules.
+    before: String,
+    release: Release,
+}
+
+impl BesideHost {
+    fn new() -> Self {
+        let release = Release::new();
+        let (scene, node) = (&release.scene, &release.scene.lab.node);
+        scene.tailnet.accept_only("");
+        let daemon = Tailscaled::start(&scene.lab, node, "/run/tailscale/tailscaled.sock");
+        daemon.up("");
+        let before = release.dns_and_firewall() + &node.run("ip rule");
+        release.install(json!({}));
+        let pod = release.pod();
+        let byway = release.agent();
+        Self {
+            byway,
+            pod,
+            daemon,
+            before,
+            release,
+        }
+    }
+}
+
+fn the_pod_stands_by_and_the_exit_is_the_hosts_device(it: &mut BesideHost) {
+    let BesideHost {
+        byway,
+        pod,
+        before,
+        release,
+        ..
+    } = it;
     let (scene, node) = (&release.scene, &release.scene.lab.node);
-    scene.tailnet.accept_only("");
-    let mut daemon = Tailscaled::start(&scene.lab, node, "/run/tailscale/tailscaled.sock");
-    daemon.up("");
-    let before = release.dns_and_firewall() + &node.run("ip rule");
-    release.install(json!({}));
-    let mut pod = release.pod();
-    let byway = release.agent();
-
-    step("the pod stands by, and the exit is the host's device");
     wait_until("the pod stands by", || pod.log().contains("Standing by"));
-    let own = scene.wait_for_tunnel(&byway);
+    let own = scene.wait_for_tunnel(byway);
     scene.assert_peer_is_reached(own);
-    assert_eq!(release.dns_and_firewall() + &node.run("ip rule"), before);
+    assert_eq!(release.dns_and_firewall() + &node.run("ip rule"), *before);
+}
 
-    step("it lets the host's tailscaled restart");
+fn the_pod_lets_the_hosts_tailscaled_restart(it: &mut BesideHost) {
+    let BesideHost {
+        byway,
+        pod,
+        daemon,
+        release,
+        ..
+    } = it;
+    let scene = &release.scene;
+    let own = scene.wait_for_tunnel(byway);
     daemon.stop();
     byway.wait_for_problem("interface tailscale0 does not exist");
     daemon.resume();
-    assert_eq!(scene.wait_for_tunnel(&byway), own);
+    assert_eq!(scene.wait_for_tunnel(byway), own);
     assert_eq!(pod.commands(), "");
+}
+
+fn with_no_key_the_login_url_is_in_the_pods_log_and_not_in_byways(it: &mut BesideHost) {
+    let BesideHost {
+        byway,
+        pod,
+        daemon,
+        release,
+        ..
+    } = it;
+    let (scene, node) = (&release.scene, &release.scene.lab.node);
+    wait_until("the pod stands by", || pod.log().contains("Standing by"));
     pod.stop();
     daemon.stop();
-
-    step("with no key, the login URL is in the pod's log and nowhere in byway's");
     scene.tailnet.require_login_by_hand();
-    let mut pod = release.pod();
+    *pod = release.pod();
     let url = wait_for("the pod prints the URL", || {
         let log = pod.log();
         let url = log.lines().map(str::trim).find(|it| it.starts_with("http"));
         url.map(str::to_owned)
     });
     byway.wait_for_problem("Tailscale is not logged in");
-    assert_eq!(tailnet_exit(&byway)["login"], "NeedsLogin");
+    assert_eq!(tailnet_exit(byway)["login"], "NeedsLogin");
     let (_, token) = url.rsplit_once('/').expect("a path");
-    assert!(!all_that_shows(&byway, node).contains(token));
+    assert!(!all_that_shows(byway, node).contains(token));
     scene.tailnet.log_in_by_hand(&url);
+}
 
-    step("the device is approved once");
+fn the_device_is_approved_once(it: &mut BesideHost) {
+    let BesideHost {
+        byway,
+        pod,
+        release,
+        ..
+    } = it;
+    let scene = &release.scene;
     byway.wait_for_problem("this node awaits approval");
     scene.tailnet.approve(NODE_NAME);
-    let own = scene.wait_for_tunnel(&byway);
+    let own = scene.wait_for_tunnel(byway);
     pod.stop();
-    let _pod = release.pod();
-    assert_eq!(scene.wait_for_tunnel(&byway), own);
+    *pod = release.pod();
+    assert_eq!(scene.wait_for_tunnel(byway), own);
     let connection = (scene.selected).connect(Transport::Tcp, scene.peer(Family::V4));
     assert_eq!(connection.expect("the peer").seen.from.ip(), own.v4);
 }

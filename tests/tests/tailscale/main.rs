@@ -1,7 +1,12 @@
-//! Real tailscaled on both ends. A tailnet is slow to start, so each test is a long story.
+//! Real tailscaled on both ends.
+
+#[macro_use(test)]
+extern crate byway_tests;
 
 mod chart;
 mod host;
 mod node;
 mod scene;
 mod values;
+
+use byway_tests::harness::main;

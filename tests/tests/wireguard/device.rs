@@ -1,4 +1,4 @@
-//! The steps that run in the guest, in the order of `main.rs`.
+//! The life of a device, in the guest. `main.rs` has the order.
 
 use std::{
     fs,

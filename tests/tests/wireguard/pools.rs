@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, path::Path};
 use byway_tests::{
     kube::{self, Cluster},
     lab::{Byway, Dual, Host, Lab, all_that_shows, run, wait_for, wait_until},
-    step,
+    scenarios,
 };
 use serde_json::{Value, json};
 
@@ -103,38 +103,86 @@ fn settled(nodes: &[Node]) -> usize {
     })
 }
 
-#[test]
-fn nodes_share_a_pool_and_never_a_key() {
-    let lab = Lab::default();
-    let (mut cluster, kubeconfig) = api::install(&lab, &["worker1", "worker2", "worker3"]);
-    let configure =
-        |cluster: &Cluster, text| cluster.apply_routes("byway", "exits", &[("a.yaml", text)]);
-    configure(&cluster, "exits: {office: {wireguard: {secret: unlisted}}}");
-    let mut nodes = [1, 2, 3].map(|number| join(&lab, &kubeconfig, number));
-    let says = |node: &Node, text: &str| {
-        node.byway.wait_for_problem(text);
-    };
+struct Pool {
+    /// Once there are two keys, the first two have them.
+    nodes: [Node; 3],
+    cluster: Cluster,
+    lab: Lab,
+}
 
-    step("a Secret that is forbidden, missing or empty is reported");
+impl Pool {
+    fn new() -> Self {
+        let lab = Lab::default();
+        let (cluster, kubeconfig) = api::install(&lab, &["worker1", "worker2", "worker3"]);
+        configure(&cluster, "exits: {office: {wireguard: {secret: unlisted}}}");
+        let nodes = [1, 2, 3].map(|number| join(&lab, &kubeconfig, number));
+        Self {
+            nodes,
+            cluster,
+            lab,
+        }
+    }
+}
+
+fn configure(cluster: &Cluster, text: &str) {
+    cluster.apply_routes("byway", "exits", &[("a.yaml", text)]);
+}
+
+#[track_caller]
+fn says(node: &Node, text: &str) {
+    node.byway.wait_for_problem(text);
+}
+
+scenarios! {
+    on_three_nodes: in_turn(Pool::new) {
+        a_forbidden_missing_or_empty_secret_is_reported,
+        two_keys_in_three_files_serve_two_nodes,
+        a_dead_agent_keeps_its_key_and_has_it_again_after_a_reboot
+            after [two_keys_in_three_files_serve_two_nodes],
+        the_key_of_a_node_that_is_gone_is_picked_up
+            after [two_keys_in_three_files_serve_two_nodes],
+        a_deleted_lease_is_made_again_by_the_node_that_has_its_key
+            after [two_keys_in_three_files_serve_two_nodes],
+        an_outage_of_the_api_server_takes_no_key_away
+            after [the_key_of_a_node_that_is_gone_is_picked_up],
+        a_new_key_is_picked_up_and_a_removed_one_given_back
+            after [an_outage_of_the_api_server_takes_no_key_away],
+        a_second_exit_on_the_pool_gets_none_of_the_keys_in_use
+            after [two_keys_in_three_files_serve_two_nodes],
+        no_key_shows
+            after [two_keys_in_three_files_serve_two_nodes],
+        an_uninstall_leaves_no_lease
+            after [two_keys_in_three_files_serve_two_nodes],
+    }
+}
+
+fn a_forbidden_missing_or_empty_secret_is_reported(Pool { nodes, cluster, .. }: &mut Pool) {
     says(&nodes[0], "add it to the chart's `secrets`");
-    configure(&cluster, ONE_EXIT);
+    configure(cluster, ONE_EXIT);
     says(&nodes[0], "Secret pool does not exist");
     cluster.apply(&secret(&[]));
     says(&nodes[0], "Secret pool is empty");
+}
 
-    step("two keys in three files serve two nodes");
-    let (a, b, c) = (file(1), file(2), file(3));
+fn two_keys_in_three_files_serve_two_nodes(Pool { nodes, cluster, .. }: &mut Pool) {
+    configure(cluster, ONE_EXIT);
+    let (a, b) = (file(1), file(2));
     cluster.apply(&secret(&[("a", &a), ("b", &b), ("copy", &a)]));
-    let waiting = settled(&nodes);
+    let waiting = settled(nodes);
     nodes.swap(waiting, 2);
-    let [first, second, third] = &mut nodes;
+    let first = &nodes[0];
     says(first, "copy in Secret pool has the same key as a");
-    let before = leases(&cluster);
+    let before = leases(cluster);
     assert_eq!(before.len(), 2, "{before:?}");
-    let firsts = lease_of(&cluster, first).expect("a Lease");
-    assert_eq!(firsts.owner, uid_of(&cluster, first));
+    let firsts = lease_of(cluster, first).expect("a Lease");
+    assert_eq!(firsts.owner, uid_of(cluster, first));
+}
 
-    step("a dead agent keeps its key, and has it again after a reboot");
+fn a_dead_agent_keeps_its_key_and_has_it_again_after_a_reboot(
+    Pool { nodes, cluster, .. }: &mut Pool,
+) {
+    let [first, _, third] = nodes;
+    let before = leases(cluster);
     let firsts_file = file_of(first);
     first.byway.kill();
     first.byway.cleanup();
@@ -145,9 +193,13 @@ fn nodes_share_a_pool_and_never_a_key() {
     says(third, EXHAUSTED);
     first.byway.start();
     wait_until("the key is back", || file_of(first) == firsts_file);
-    assert_eq!(leases(&cluster), before, "a Lease was written");
+    assert_eq!(leases(cluster), before, "a Lease was written");
+}
 
-    step("the key of a Node that is gone is picked up");
+fn the_key_of_a_node_that_is_gone_is_picked_up(Pool { nodes, cluster, .. }: &mut Pool) {
+    let [first, _, third] = nodes;
+    let (firsts, firsts_file) = (lease_of(cluster, first).expect("a Lease"), file_of(first));
+    assert!(firsts_file.is_some());
     first.byway.kill();
     first.byway.cleanup();
     cluster.kubectl(&format!("delete node {}", first.name));
@@ -155,17 +207,23 @@ fn nodes_share_a_pool_and_never_a_key() {
         file_of(third) == firsts_file
     });
     assert_eq!(
-        lease_of(&cluster, third).map(|it| it.name),
+        lease_of(cluster, third).map(|it| it.name),
         Some(firsts.name)
     );
+}
 
-    step("a deleted Lease is made again by the node that has its key");
-    let seconds = lease_of(&cluster, second).expect("a Lease");
+fn a_deleted_lease_is_made_again_by_the_node_that_has_its_key(
+    Pool { nodes, cluster, .. }: &mut Pool,
+) {
+    let second = &nodes[1];
+    let seconds = lease_of(cluster, second).expect("a Lease");
     cluster.kubectl(&format!("delete --raw {LEASES}/{}", seconds.name));
-    let anew = wait_for("the Lease is back", || lease_of(&cluster, second));
+    let anew = wait_for("the Lease is back", || lease_of(cluster, second));
     assert_eq!(anew.name, seconds.name);
+}
 
-    step("an outage of the API server takes no key away");
+fn an_outage_of_the_api_server_takes_no_key_away(Pool { nodes, cluster, .. }: &mut Pool) {
+    let [first, second, _] = nodes;
     let seconds_file = file_of(second);
     cluster.apply(&api::node(&first.name));
     first.byway.start();
@@ -175,33 +233,46 @@ fn nodes_share_a_pool_and_never_a_key() {
     says(first, "cannot claim a key of Secret pool");
     assert_eq!(file_of(second), seconds_file);
     cluster.start_api_server();
+}
 
-    step("a new key is picked up, and a removed one given back");
+fn a_new_key_is_picked_up_and_a_removed_one_given_back(Pool { nodes, cluster, .. }: &mut Pool) {
+    let (first, [a, b, c]) = (&nodes[0], [1, 2, 3].map(file));
     cluster.apply(&secret(&[("a", &a), ("b", &b), ("c", &c)]));
     wait_until("the new key is in use", || {
         file_of(first).as_deref() == Some("c")
     });
     cluster.apply(&secret(&[("a", &a), ("b", &b)]));
-    wait_until("its Lease is gone", || lease_of(&cluster, first).is_none());
+    wait_until("its Lease is gone", || lease_of(cluster, first).is_none());
     says(first, EXHAUSTED);
+}
 
-    step("a second exit on the pool gets none of the keys in use");
-    let before = leases(&cluster);
+fn a_second_exit_on_the_pool_gets_none_of_the_keys_in_use(Pool { nodes, cluster, .. }: &mut Pool) {
+    let second = &nodes[1];
+    let before = leases(cluster);
     configure(
-        &cluster,
+        cluster,
         "exits: {office: {wireguard: {secret: pool}}, a: {wireguard: {secret: pool}}}",
     );
     says(second, &format!("`a` is down: {EXHAUSTED}"));
-    assert_eq!(leases(&cluster), before);
+    assert_eq!(leases(cluster), before);
+}
 
+fn no_key_shows(Pool { nodes, cluster, .. }: &mut Pool) {
     let mut shown = cluster.kubectl("get events,leases --namespace byway -o json");
-    for node in &nodes {
+    for node in nodes {
         shown += &all_that_shows(&node.byway, &node.host);
     }
     assert_no_key(&shown, 1..=3);
+}
 
-    step("an uninstall leaves no Lease");
-    for node in &mut nodes {
+fn an_uninstall_leaves_no_lease(
+    Pool {
+        nodes,
+        cluster,
+        lab,
+    }: &mut Pool,
+) {
+    for node in nodes {
         node.byway.stop();
         node.byway.cleanup();
         assert!(!node.host.run("ip link").contains("bywg"));
@@ -212,9 +283,9 @@ fn nodes_share_a_pool_and_never_a_key() {
         "patch daemonset byway -n byway --subresource=status --type=merge -p {status}"
     ));
     let mut uninstall = lab.byway(&[]);
-    uninstall.launcher = kube::launcher(&api::kubeconfig_of(&cluster, "byway-uninstall"));
+    uninstall.launcher = kube::launcher(&api::kubeconfig_of(cluster, "byway-uninstall"));
     run(&mut uninstall.command("uninstall"), "");
-    assert_eq!(leases(&cluster), BTreeSet::new());
+    assert_eq!(leases(cluster), BTreeSet::new());
 }
 
 #[test]

@@ -5,7 +5,7 @@ mod cilium;
 mod open_vswitch;
 mod promises;
 
-use byway_tests::{step, vm};
+use byway_tests::{harness::Guest, scenarios, vm};
 
 use crate::support::*;
 
@@ -67,7 +67,7 @@ fn assert_on_the_internet(sender: &Host, to: Dual) -> Vec<Connection> {
 macro_rules! on_each_network {
     ($promises:tt on $($module:ident: $network:ident,)*) => {
         $(on_each_network!($module $network $promises);)*
-        on_each_network!(all $promises);
+        on_each_network!($promises);
     };
     ($module:ident $network:ident [$($promise:ident,)*]) => {
         mod $module {$(
@@ -77,10 +77,27 @@ macro_rules! on_each_network {
             }
         )*}
     };
-    (all [$($promise:ident,)*]) => {
-        fn keeps_every_promise(node: &mut Node) {$(
-            step(stringify!($promise));
-            promises::$promise(node);
+    ([$($promise:ident,)*]) => {
+        in_the_guest!(on_cilium_netkit CiliumNetkit [$($promise)*]);
+        in_the_guest!(on_routed_netkit RoutedNetkit [$($promise)*]);
+        in_the_guest!(on_antrea Antrea [$($promise)*]);
+        scenarios! {
+            in_linux_6_12: in_a_guest(boot, Nodes::default) {
+                $(on_cilium_netkit::$promise,)*
+                $(on_routed_netkit::$promise,)*
+                $(on_antrea::$promise,)*
+                open_vswitch::traffic_that_never_leaves_the_switch_is_dropped_and_reported,
+            }
+        }
+    };
+}
+
+macro_rules! in_the_guest {
+    ($module:ident $network:ident [$($promise:ident)*]) => {
+        mod $module {$(
+            pub fn $promise(nodes: &mut super::Nodes) {
+                super::promises::$promise(nodes.on(super::$network));
+            }
         )*}
     };
 }
@@ -103,18 +120,21 @@ on_each_network! {
     on_cilium_with_host_routing: CiliumHostRouting,
 }
 
-/// An emulated boot is costly, so there is one. The API server stays outside, where it is fast.
-#[test]
-fn on_netkit_and_open_vswitch_in_linux_6_12() {
-    if !vm::is_guest() {
-        return ControlPlane::shared().rerun_test_on(vm::Kernel::Linux6_12);
-    }
-    for network in [CiliumNetkit, RoutedNetkit, Antrea] {
-        step(&format!("{network:?}"));
-        let mut node = Node::new(network);
-        keeps_every_promise(&mut node);
-        if network == Antrea {
-            open_vswitch::traffic_that_never_leaves_the_switch_is_dropped_and_reported(&node);
-        }
+/// The API server stays outside, where it is fast.
+fn boot(guest: Guest) {
+    ControlPlane::shared().boot(guest, vm::Kernel::Linux6_12);
+}
+
+/// An agent is slow to start in a guest, so the scenarios on one network share a node.
+#[derive(Default)]
+struct Nodes(Option<(PodNetwork, Node)>);
+
+impl Nodes {
+    fn on(&mut self, network: PodNetwork) -> &mut Node {
+        self.0.take_if(|(current, _)| *current != network);
+        &mut self
+            .0
+            .get_or_insert_with(|| (network, Node::new(network)))
+            .1
     }
 }

@@ -3,10 +3,10 @@
 use super::*;
 
 /// As in OVN-Kubernetes, an uplink is a port of the switch. The Node says whether pods use it directly.
-pub fn traffic_that_never_leaves_the_switch_is_dropped_and_reported(node: &Node) {
+pub fn traffic_that_never_leaves_the_switch_is_dropped_and_reported(nodes: &mut Nodes) {
     let Node {
         scene, selected, ..
-    } = node;
+    } = nodes.on(Antrea);
     let set_mode = |mode: &str| {
         let config = json!({"default": {"mode": mode}}).to_string();
         scene.patch_node(

@@ -111,12 +111,12 @@ pub fn with_no_agent_flows_go_on_and_a_missing_hook_opens_no_leak(node: &mut Nod
     scene.byway.kill();
     scene.assert_routed(selected, PRIVATE);
 
-    step("A pod that starts now has no hook");
+    // A pod that starts now has no hook.
     let (late, object) = (scene.lab.pod(), scene.schedule(&scene.blue, "git"));
     scene.record(&object, late.cni_result());
     scene.assert_held(4, || knock_all(&late, PORT));
 
-    step("The uplink loses its hook");
+    // The uplink loses its hook.
     let uplink = Hook::new(&scene.lab.node, "eth0", Direction::Egress);
     let on_the_wire = Capture::of_everything(&scene.lab.internet);
     uplink.detach_links();
@@ -131,7 +131,7 @@ pub fn with_no_agent_flows_go_on_and_a_missing_hook_opens_no_leak(node: &mut Nod
     scene.wait_for_identity(&late, &object);
     scene.assert_routed(&late, PRIVATE);
 
-    step("The pod loses its hook");
+    // The pod loses its hook.
     scene.byway.kill();
     for direction in [Direction::Ingress, Direction::NetkitPeer] {
         let hook = Hook::new(&scene.lab.node, &selected.interface, direction);

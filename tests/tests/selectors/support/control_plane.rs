@@ -9,6 +9,7 @@ use std::{
 };
 
 use byway_tests::{
+    harness::Guest,
     http,
     kube::{Cluster, KUBECTL_PROXY},
     vm,
@@ -84,11 +85,11 @@ impl ControlPlane {
         }
     }
 
-    pub fn rerun_test_on(&self, kernel: vm::Kernel) {
+    pub fn boot(&self, guest: Guest, kernel: vm::Kernel) {
         let (.., lab) = self.own.as_ref().expect("a guest boots no other");
         let tap = vm::Tap::new(&lab.node, &format!("{}/24", GUEST_LINK[0]));
         let path = self.kubeconfig.display().to_string();
-        vm::rerun_test(kernel, Some(&tap), &[(KUBECONFIG, &path)]);
+        guest.boot(kernel, &tap, &[(KUBECONFIG, &path)]);
     }
 
     /// To a port of the API server's host.
