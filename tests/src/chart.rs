@@ -30,6 +30,7 @@ pub fn render_one(chart: &Path, template: &str, values: &Value) -> Result<String
 }
 
 fn helm_on(chart: &Path, verb: &str) -> Command {
+    crate::needs::require("helm");
     let mut helm = Command::new("helm");
     helm.arg(verb).arg(chart);
     helm.arg("--namespace=byway").env("KUBECONFIG", "/dev/null");

@@ -57,7 +57,7 @@ pub fn as_builder(program: &str) -> Command {
             command.env_remove(name);
         }
     }
-    for name in ["PATH", "BYWAY_TOOLS"] {
+    for name in ["PATH", "BYWAY_TOOLS", "RUSTUP_TOOLCHAIN"] {
         command.args(env::var(name).map(|value| format!("{name}={value}")));
     }
     command.arg(format!("CARGO_TARGET_DIR={}", target().display()));

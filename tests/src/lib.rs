@@ -9,6 +9,7 @@ pub mod http;
 pub mod in_cluster;
 pub mod kube;
 pub mod lab;
+pub mod needs;
 pub mod node;
 pub mod plugin;
 pub mod proxies;

@@ -19,6 +19,7 @@ pub struct Printed {
 
 /// Links the product into `dir` as a user would, and puts that on the `PATH` of `kubectl`.
 pub fn install(dir: &Path, kubectl: &mut Command) {
+    crate::needs::require("kubectl");
     let folder = dir.join("plugins");
     if fs::create_dir(&folder).is_ok() {
         for name in ["kubectl-byway", "kubectl_complete-byway"] {

@@ -5,6 +5,7 @@ mod manifests;
 mod process;
 mod setup;
 mod tasks;
+mod test;
 mod tools;
 
 use std::process::ExitCode;
@@ -17,9 +18,10 @@ use tools::Tools;
 const USAGE: &str = "\
 Usage: cargo xtask TASK
 
-  setup [NEED...]   install tools for: build (the default), lint, lab, dns, bench, proxies, kube, helm, node, vm, tailscale, policy, monitoring, all
+  setup [NEED...]   install tools for: build (the default), lint, lab, coredns, dns, microsocks,
+                    proxies, kube, oldest-kube, helm, node, vm, tailscale, policy, monitoring, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
-  test [ARG...]     every test; arguments go to `cargo test`
+  test [ARG...]     every test, or those that these arguments of `cargo test` choose
   test --vm         the datapath's tests on Linux 6.1 and 6.12, in qemu
   demo              a git clone through a tunnel, in a throwaway lab
   bench [ARG...]    byway beside its alternatives; see `bench --help`
@@ -39,8 +41,8 @@ fn main() -> ExitCode {
             None => wrong_call(),
         },
         ["lint"] => run(tasks::lint),
-        ["test", "--vm"] => run(tasks::test_in_guests),
-        ["test", rest @ ..] => run(|tools| tasks::test(tools, rest)),
+        ["test", "--vm"] => run(test::run_in_guests),
+        ["test", rest @ ..] => run(|tools| test::run(tools, rest)),
         ["demo"] => run(tasks::demo),
         ["bench", rest @ ..] => run(|tools| tasks::bench(tools, rest)),
         ["dist"] => run(|tools| dist::build(tools, dist::Profile::Release)),

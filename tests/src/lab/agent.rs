@@ -19,7 +19,7 @@ pub fn binary() -> PathBuf {
     let binary = env::var_os("BYWAY_BIN").map_or_else(built, PathBuf::from);
     assert!(
         binary.is_file(),
-        "{} is missing: run `cargo build`, or set BYWAY_BIN",
+        "{} is missing: run the tests with `cargo xtask test`, or set BYWAY_BIN",
         binary.display()
     );
     // Commands in a host start in `/`.

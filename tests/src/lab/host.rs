@@ -28,6 +28,7 @@ use super::{
     addresses::{DualNet, RESOLVER},
     run, run_line, wait_until,
 };
+use crate::needs;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 
@@ -134,6 +135,7 @@ impl Host {
 
     /// A command that runs inside the host, from `/`, and dies with the thread that spawns it.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        needs::require(&program);
         let mut command = Command::new(program);
         let path = env::var("PATH").unwrap_or_default();
         command.env("PATH", format!("{path}:/usr/sbin:/sbin"));

@@ -22,10 +22,12 @@ use nix::{
 };
 
 use super::{wait_for, wait_until};
+use crate::needs;
 
 /// Runs `command` to its end and returns what it printed. Panics unless it succeeds.
 #[track_caller]
 pub fn run(command: &mut Command, input: &str) -> String {
+    needs::require(command.get_program());
     command.stdin(Stdio::piped());
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = match command.spawn() {
@@ -219,6 +221,7 @@ impl Drop for Worker {
 }
 
 pub fn find_program(name: &str) -> PathBuf {
+    needs::require_declared(name);
     let path = env::var_os("PATH").unwrap_or_default();
     let mut candidates = env::split_paths(&path).map(|folder| folder.join(name));
     let found = candidates.find(|program| program.is_file());

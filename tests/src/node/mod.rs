@@ -127,6 +127,7 @@ impl Node {
 
     /// A program on the node that acts as the cluster's administrator.
     pub fn client(&self, program: impl AsRef<Path>) -> Command {
+        crate::needs::require(program.as_ref());
         let mut command = self.machine.command(program.as_ref());
         command.env("KUBECONFIG", &self.kubeconfig);
         command.env("HOME", &self.dir);
@@ -207,8 +208,10 @@ impl Drop for Node {
 
 /// What a command printed, with its diagnostics too if it failed.
 pub fn outcome(command: &mut Command) -> Result<String, String> {
+    crate::needs::require(command.get_program());
+    // Not an `Err`, which a test that expects a refusal would take for one.
     let output = command.output();
-    let output = output.map_err(|error| format!("cannot start {command:?}: {error}"))?;
+    let output = output.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
     let printed = String::from_utf8_lossy(&output.stdout).into_owned();
     if output.status.success() {
         return Ok(printed);

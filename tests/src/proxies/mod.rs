@@ -122,6 +122,7 @@ impl Site {
     /// A server that finds itself root changes its user, and would then outlive a killed test. It
     /// also gets process ids and a `/dev/shm` of its own, so its helpers and segments go with it.
     fn unprivileged(&self, program: &str) -> Command {
+        crate::needs::require(program);
         let mut command = self.host.command("unshare");
         command.args(["--mount", "--pid", "--fork", "--kill-child", "sh", "-c"]);
         command.arg(r#"mount -t tmpfs none /dev/shm && exec unshare --map-user=65534 --map-group=65534 "$@""#);

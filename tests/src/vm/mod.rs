@@ -87,6 +87,7 @@ pub(crate) fn boot(
     time_limit: &str,
     show: impl Fn(&str),
 ) -> Result<Outcome> {
+    crate::needs::require("qemu-system-x86_64");
     let tools = tools_folder()?;
     let image = kernel.find(&tools)?;
     let scratch = tempfile::tempdir()?;

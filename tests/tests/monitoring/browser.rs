@@ -29,6 +29,7 @@ pub struct Browser {
 
 impl Browser {
     pub fn start(lab: &Lab) -> Self {
+        byway_tests::needs::require("chromium");
         let (ours, theirs) = UnixStream::pair().expect("a pipe");
         ours.set_read_timeout(Some(PATIENCE * 4)).expect("a limit");
         let home = lab.dir().join("chromium");

@@ -18,15 +18,18 @@ use crate::tools::Tools;
 
 const COREDNS: &str = "coredns=1.8.4";
 
-const LAB_CLIENTS: [&str; 11] = [
+const LAB_CLIENTS: [&str; 14] = [
     "conntrack",
+    "curl",
     "ethtool",
     "git",
     "iproute2",
     "iptables",
     "iputils-ping",
+    "netcat-openbsd",
     "nftables",
     "openssh-client",
+    "openssl",
     "procps",
     "wireguard-go",
     "wireguard-tools",
@@ -51,15 +54,16 @@ const CONTAINERS: [&str; 5] = [
     "skopeo",
 ];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Build,
     Lint,
     Lab,
     CoreDns,
     Resolvers,
-    Bench,
+    Microsocks,
     Kube,
+    OldestKube,
     Helm,
     Node,
     Proxies,
@@ -78,19 +82,21 @@ impl Need {
                 "build" => &[Build],
                 "lint" => &[Lint],
                 "lab" => &[Lab],
+                "coredns" => &[CoreDns],
                 "dns" => &[CoreDns, Resolvers],
-                "bench" => &[Bench],
+                "microsocks" => &[Microsocks],
                 "kube" => &[Kube],
+                "oldest-kube" => &[OldestKube],
                 "helm" => &[Helm],
                 "node" => &[Node],
-                "proxies" => &[Bench, Proxies],
+                "proxies" => &[Microsocks, Proxies],
                 "vm" => &[Vm],
                 "tailscale" => &[Tailscale],
                 "policy" => &[Policy],
                 "monitoring" => &[Monitoring],
                 "all" => &[
-                    Build, Lint, Lab, CoreDns, Resolvers, Bench, Kube, Helm, Node, Proxies, Vm,
-                    Tailscale, Policy, Monitoring,
+                    Build, Lint, Lab, CoreDns, Resolvers, Microsocks, Kube, OldestKube, Helm, Node,
+                    Proxies, Vm, Tailscale, Policy, Monitoring,
                 ],
                 _ => return None,
             });
@@ -118,27 +124,22 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
             }
             Need::CoreDns => provide_coredns(tools)?,
             Need::Resolvers => resolvers::provide(tools)?,
-            Need::Bench => apt::unpack(tools, &["microsocks"])?,
+            Need::Microsocks => apt::unpack(tools, &["microsocks"])?,
             Need::Kube => {
-                apt::install(&["openssl"])?;
                 apt::unpack(tools, &["etcd-server"])?;
                 apt::unpack(tools, &["tinyproxy-bin"])?;
                 conda::provide(tools, "kubernetes", &KUBERNETES, conda::Dependencies::Skip)?;
-                oldest_kubernetes::provide(tools)?;
             }
+            Need::OldestKube => oldest_kubernetes::provide(tools)?,
             Need::Helm => {
                 conda::provide(tools, "helm", &HELM, conda::Dependencies::Skip)?;
             }
             Need::Node => {
-                apt::install(&["curl"])?;
                 apt::unpack(tools, &CONTAINERS)?;
                 conda::provide(tools, "node", &NODE, conda::Dependencies::Skip)?;
                 provide_coredns(tools)?;
             }
-            Need::Proxies => {
-                apt::install(&["curl", "netcat-openbsd", "openssl"])?;
-                apt::unpack(tools, &PROXIES)?;
-            }
+            Need::Proxies => apt::unpack(tools, &PROXIES)?,
             Need::Monitoring => monitoring::provide(tools)?,
             Need::Vm => kernels::provide(tools)?,
             Need::Tailscale => tailscale::provide(tools)?,

@@ -13,7 +13,6 @@ use crate::tools::Tools;
 const SHELL: &str = "chromium-headless-shell";
 
 pub fn provide(tools: &Tools) -> Result<()> {
-    apt::install(&["curl", "openssl"])?;
     apt::unpack(tools, &["prometheus"])?;
     // Newer releases have it in a package of its own.
     if !tools.join("root/usr/bin/promtool").exists() {
