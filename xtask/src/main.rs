@@ -58,7 +58,8 @@ fn main() -> ExitCode {
 }
 
 fn run(task: impl FnOnce(&Tools) -> Result<()>) -> ExitCode {
-    match Tools::locate().and_then(|tools| task(&tools)) {
+    let tools = setup::use_pinned_rust().and_then(|()| Tools::locate());
+    match tools.and_then(|tools| task(&tools)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -15,6 +15,7 @@ mod toolchain;
 use anyhow::Result;
 
 use crate::tools::Tools;
+pub use toolchain::use_pinned_rust;
 
 const COREDNS: &str = "coredns=1.8.4";
 

@@ -1,9 +1,10 @@
-//! What Rust lacks out of the box: the source of `core` and a linker, both for the eBPF target.
+//! The pinned Rust, and what it lacks for the eBPF target: the source of `core`, and a linker.
 
-use std::fs;
 use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -14,6 +15,51 @@ use crate::tools::Tools;
 const LINKER: &str = "bpf-linker@0.13.0";
 /// The LLVM releases that both this linker and a Rust new enough for byway can use.
 const LLVM_RELEASES: [&str; 2] = ["22", "23"];
+/// The workspace's `rust-version`. A rust-toolchain.toml would ask rustup for a toolchain by name, and
+/// so stop every cargo command on an offline machine that has this very release as `stable`.
+const PINNED: &str = env!("CARGO_PKG_RUST_VERSION");
+const UNPINNED: &str = "BYWAY_ANY_RUST";
+
+/// Returns if the active Rust is the pinned release. Otherwise this program starts again under that.
+pub fn use_pinned_rust() -> Result<()> {
+    let active = rustc_version("release")?;
+    if is_release(&active, PINNED) || env::var_os(UNPINNED).is_some() {
+        return Ok(());
+    }
+    let refusal = format!(
+        "byway is built with Rust {PINNED}, and this is {active}: \
+         install Rust {PINNED}, or set {UNPINNED}=1 to go on with this one"
+    );
+    // A `rustc` that is not rustup's would bring us here again and again.
+    ensure!(
+        !env::var("RUSTUP_TOOLCHAIN").is_ok_and(|it| it == PINNED),
+        refusal
+    );
+    let under_pinned = || {
+        let mut rustup = Command::new("rustup");
+        rustup.args(["run", PINNED, "env", &format!("RUSTUP_TOOLCHAIN={PINNED}")]);
+        rustup
+    };
+    if !under_pinned().arg("true").succeeds() {
+        announce(&format!("Installing Rust {PINNED} with rustup"));
+        Command::new("rustup")
+            .args(["toolchain", "install", PINNED, "--no-self-update"])
+            .args(["--profile=minimal", "--component=clippy,rustfmt,rust-src"])
+            .run()
+            .context(refusal)?;
+    }
+    announce(&format!("Using Rust {PINNED} instead of {active}"));
+    let error = under_pinned()
+        .arg(env::current_exe()?)
+        .args(env::args_os().skip(1))
+        .exec();
+    Err(error).context("cannot run rustup")
+}
+
+/// Any patch release will do, but no beta or nightly.
+fn is_release(version: &str, pinned: &str) -> bool {
+    !version.contains('-') && format!("{version}.").starts_with(&format!("{pinned}."))
+}
 
 pub fn provide_rust_source(tools: &Tools) -> Result<()> {
     let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
@@ -56,7 +102,7 @@ pub fn provide_linker(tools: &Tools) -> Result<()> {
     let llvm = version.split('.').next().unwrap_or_default();
     ensure!(
         LLVM_RELEASES.contains(&llvm),
-        "{LINKER} cannot link for a Rust built on LLVM {llvm}: run `rustup override set 1.95`"
+        "{LINKER} cannot link for a Rust built on LLVM {llvm}: use Rust {PINNED}"
     );
     let root = tools.join("bpf-linker");
     let feature = format!("llvm-{llvm}");
@@ -124,4 +170,14 @@ fn rustc_version(field: &str) -> Result<String> {
         .find_map(|line| line.strip_prefix(field)?.strip_prefix(": "))
         .map(str::to_owned)
         .with_context(|| format!("`rustc --version --verbose` does not give its {field}"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_stable_patches_of_the_pinned_release_fit() {
+        let versions = ["1.95.0", "1.95.1", "1.95.0-nightly", "1.96.0", "1.950.0"];
+        let fit = versions.map(|version| super::is_release(version, "1.95"));
+        assert_eq!(fit, [true, true, false, false, false]);
+    }
 }
