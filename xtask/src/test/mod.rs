@@ -131,14 +131,14 @@ fn select<'a>(request: &Request, workspace: &'a [Package]) -> (Vec<Selection>, V
         if suites.is_empty() && options.is_empty() {
             continue;
         }
-        // With the whole workspace's features, the suites share their dependencies with a full run.
-        let is_only_suites = package.name == LAB && options.is_empty();
-        let packages: &[&str] = if is_only_suites {
-            &[]
+        if package.name != LAB {
+            selections.push([selection(&[&package.name], &suites), options].concat());
         } else {
-            &[&package.name]
-        };
-        selections.push([selection(packages, &suites), options].concat());
+            // With the whole workspace's features, the suites share their build with a full run.
+            selections.extend((!suites.is_empty()).then(|| selection(&[], &suites)));
+            selections
+                .extend((!options.is_empty()).then(|| [selection(&[LAB], &[]), options].concat()));
+        }
         chosen.push(package);
     }
     (selections, chosen)
