@@ -45,6 +45,14 @@ impl Tap {
     }
 }
 
+/// The next guest on this host takes the same name.
+impl Drop for Tap {
+    fn drop(&mut self) {
+        let mut delete = self.0.command("ip");
+        let _ = delete.args(["link", "delete", "guest"]).output();
+    }
+}
+
 pub fn is_guest() -> bool {
     env::var_os(IN_GUEST).is_some()
 }
