@@ -82,11 +82,18 @@ fn a_watch_that_is_dropped_in_silence_is_noticed() {
 }
 
 scenarios! {
-    after_restarts: in_turn(scene_with_two_routes) {
+    after_restarts: in_turn(scene_with_debug_log) {
         a_version_that_has_expired_is_listed_anew,
         an_outage_that_rotates_the_authority_and_the_token_is_outlived,
         a_version_from_before_etcd_was_restored_is_given_up,
     }
+}
+
+fn scene_with_debug_log() -> Scene {
+    let mut scene = scene_with_two_routes();
+    let flags = ["--log", "debug"].map(String::from);
+    scene.byway.flags.extend(flags);
+    scene
 }
 
 /// As the first scenario leaves it.
@@ -99,10 +106,6 @@ fn ensure_agent_with_host_3(scene: &mut Scene) {
 }
 
 fn a_version_that_has_expired_is_listed_anew(scene: &mut Scene) {
-    scene
-        .byway
-        .flags
-        .extend(["--log", "debug"].map(String::from));
     let mut agent = scene.byway.spawn_agent();
     // A watch that ends sooner than this is not resumed.
     wait_until("the watch is some seconds old", || {
