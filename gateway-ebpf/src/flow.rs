@@ -13,7 +13,7 @@ pub const FORMAT: u32 = 1;
 pub mod side {
     /// At a pod's interface. Both directions of such a flow go round the node's stack.
     pub const POD: u8 = 0;
-    /// At an uplink, after the node's own translation. Replies return through the stack.
+    /// At an uplink, after the node's own NAT. Replies return through the stack.
     pub const STACK: u8 = 1;
     /// At an exit, coming back.
     pub const REPLY: u8 = 2;
@@ -30,7 +30,7 @@ pub mod slot {
 pub mod delivery {
     pub const LAYER3: u8 = 0;
     pub const ETHERNET: u8 = 1;
-    /// Translated, and left on its way: to a virtual IP's true address, or off a port that a flow holds.
+    /// Given NAT, and left on its way: to a virtual IP's true address, or off a port that a flow holds.
     pub const IN_PLACE: u8 = 2;
     /// To the agent's relay. The flow's `next_hop` is the address that it was meant for.
     pub const RELAY: u8 = 3;
@@ -111,7 +111,7 @@ pub struct Flow {
     pub exit: u64,
     pub opened: u64,
     pub first_sequence: u32,
-    /// Its place in `HOLDINGS`. Zero in a flow from before that map, which counts for nobody.
+    /// Its place in `FLOW_COUNTS`. Zero in a flow from before that map, which counts for nobody.
     pub holder: u32,
     /// Zero, and free for later use without a new format.
     pub reserved: [u32; 2],
@@ -131,7 +131,7 @@ impl Flow {
         self.original.protocol == protocol::TCP
     }
 
-    /// Whether no exit takes it: it is only translated, or leads from a virtual IP out of an uplink.
+    /// Whether no exit takes it: it only gets NAT, or leads from a virtual IP out of an uplink.
     #[inline(always)]
     pub fn is_direct(&self) -> bool {
         self.exit == 0
@@ -187,7 +187,7 @@ impl FlowTable {
     }
 }
 
-/// The size of `HOLDINGS`. Interfaces are numbered in sequence, so two pods seldom share a place.
+/// The size of `FLOW_COUNTS`. Interfaces are numbered in sequence, so two pods seldom share a place.
 pub const HOLDERS: u32 = 8192;
 
 /// A sender is the interface that its packets come by, which it cannot forge. The node's own have zero.

@@ -1,4 +1,4 @@
-//! The link between the programs and the agent's relay, and the pods' SYN records at its door.
+//! The link between the programs and the agent's relay, and the pods' SYN records at the explicit proxy.
 //!
 //! To the programs a proxy is an exit like any other, whose device is one end of a veth pair. The
 //! relay listens on the other end.

@@ -157,7 +157,7 @@ pub struct ExitKey {
     pub family: u64,
 }
 
-/// An exit that can carry a family. One that cannot has no entry.
+/// An exit that can forward a family. One that cannot has no entry.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Exit {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::maps::{Array, MapData};
 use byway_core::flow_events::Stretch;
 use byway_ebpf::flow_events::{Event, Ring, WATCHED_UNTIL};
@@ -16,9 +16,8 @@ pub struct FlowEvents {
 
 impl FlowEvents {
     pub(super) fn open(pins: &Pins) -> Result<Self> {
-        let advice = "the datapath keeps no journal; upgrade the agent";
         Ok(Self {
-            state: pins.open("JOURNAL_STATE").context(advice)?.try_into()?,
+            state: pins.open("JOURNAL_STATE")?.try_into()?,
             events: pins.open("JOURNAL")?.try_into()?,
         })
     }

@@ -54,7 +54,7 @@ pub fn turn_into(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(), 
     }
 }
 
-/// Swaps the Ethernet addresses, and leaves the answer's tuple in `work.target`.
+/// Swaps the Ethernet addresses, and leaves the answer's tuple in `scratch.target`.
 #[inline(always)]
 pub fn turn_round(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     if scratch.packet.l3 != 0 {
@@ -65,7 +65,7 @@ pub fn turn_round(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     Ok(())
 }
 
-/// Makes the packet an empty TCP segment with the tuple `work.target`.
+/// Makes the packet an empty TCP segment with the tuple `scratch.target`.
 #[inline(always)]
 pub fn write_segment(
     skb: Skb,

@@ -71,7 +71,7 @@ fn write_flow(flow: &Flow, kind: u8) {
     });
 }
 
-/// Of `work.ticket`, which was just issued for a route.
+/// Of `scratch.ticket`, which was just issued for a route.
 #[inline(always)]
 pub fn waiting(scratch: &Scratch) {
     if is_watched() {
@@ -79,7 +79,7 @@ pub fn waiting(scratch: &Scratch) {
     }
 }
 
-/// Of `work.ticket`, which was just redeemed.
+/// Of `scratch.ticket`, which was just redeemed.
 #[inline(always)]
 pub fn admitted(scratch: &Scratch) {
     if is_watched() {
@@ -92,7 +92,7 @@ fn write_admission(scratch: &Scratch, kind: u8) {
     write_ticket(ADMISSIONS, kind, scratch);
 }
 
-/// Of `work.ticket`, whose forerunner has expired unused.
+/// Of `scratch.ticket`, whose forerunner has expired unused.
 #[inline(never)]
 pub fn blocked(scratch: &Scratch) {
     write_ticket(REFUSALS, kind::BLOCKED, scratch);

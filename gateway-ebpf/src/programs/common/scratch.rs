@@ -38,7 +38,7 @@ pub struct Scratch {
     pub route: u64,
     /// The slot of the packet's flow, or [`NO_SLOT`].
     pub slot: u32,
-    /// The packet was translated by the flow in `slot`.
+    /// The packet had its NAT from the flow in `slot`.
     pub is_forwarded: bool,
     /// The packet was given its virtual IP's true address.
     pub is_readdressed: bool,

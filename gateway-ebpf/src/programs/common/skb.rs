@@ -24,12 +24,12 @@ pub const ETHERTYPE_V6: u16 = 0x86dd;
 const AF_INET: u32 = 2;
 const AF_INET6: u32 = 10;
 
-/// Notes to our own later hooks, kept in `tc_index`. They avoid its low byte, which Cilium uses.
+/// Tags for our own later hooks, kept in `tc_index`. They avoid its low byte, which Cilium uses.
 pub mod tag {
     pub const NONE: u32 = 0;
     /// Forwarded, or sent direct on purpose: no hook is to look at it again.
     pub const JUDGED: u32 = 0xb700;
-    /// Forwarded, and to be split at the exit.
+    /// Forwarded, and to be fragmented at the exit.
     pub const OVERSIZE: u32 = 0xb800;
     /// A copy of an oversize packet, to become the fragment that the low byte numbers.
     pub const PIECE: u32 = 0xb900;

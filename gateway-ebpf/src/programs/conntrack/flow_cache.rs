@@ -29,7 +29,7 @@ pub fn recall(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
     Some(flow)
 }
 
-/// That the packet's flow is in `work.slot`.
+/// That the packet's flow is in `scratch.slot`.
 #[inline(always)]
 pub fn record(scratch: &mut Scratch) {
     let hash = hash_of(&scratch.packet.tuple);

@@ -125,7 +125,7 @@ pub fn refresh(flow: &mut Flow, now: u64) {
     flow.expires = now + u64::from(seconds) * SECOND;
 }
 
-/// Makes `work.draft` a live flow with a source port of its own, and leaves its place in `work.slot`.
+/// Makes `scratch.draft` a live flow with a source port of its own, and leaves its place in `scratch.slot`.
 #[inline(never)]
 pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     // What holds the key belongs to an earlier pod or connection, unless another CPU has just made it.

@@ -27,7 +27,7 @@ struct Search<'a> {
     scratch: &'a mut Scratch,
 }
 
-/// Finds a source port for `work.draft`, and enters the reply's key for `work.slot`.
+/// Finds a source port for `scratch.draft`, and enters the reply's key for `scratch.slot`.
 #[inline(always)]
 pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
     scratch.key = scratch.draft.translated.reversed(side::REPLY);
@@ -71,7 +71,7 @@ fn candidate(original: &Tuple, attempt: u64) -> u16 {
     }) as u16
 }
 
-/// Whether a packet with the tuple `work.key` would reach one of the node's sockets.
+/// Whether a packet with the tuple `scratch.key` would reach one of the node's sockets.
 #[inline(always)]
 fn node_has_socket(skb: Skb, scratch: &mut Scratch) -> bool {
     let key = &scratch.key;

@@ -62,7 +62,7 @@ fn look_up(query: &mut Query) {
     query.pattern = maps::pattern(&query.key.name).copied().unwrap_or_default();
 }
 
-/// For a query that [`is_routed`], with its origin in `work.query`. `Ok` if the packet has become the answer.
+/// For a query that [`is_routed`], with its origin in `scratch.query`. `Ok` if the packet has become the answer.
 #[inline(never)]
 pub fn answer(skb: Skb, scratch: &mut Scratch, class: u32) -> Outcome {
     let rule = route::rule_for(scratch, scratch.query.pattern.group, class).ok_or(Stop::Pass)?;

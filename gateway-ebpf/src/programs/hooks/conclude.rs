@@ -97,7 +97,7 @@ pub fn send_back(skb: Skb, hook: Hook) {
             skb.redirect(skb.ifindex(), BPF_F_INGRESS);
         }
         Hook::Pod => skb.redirect_to_peer(skb.ifindex()),
-        // Back in through the stack, which undoes its own translation.
+        // Back in through the stack, which undoes its own NAT.
         Hook::Uplink | Hook::ToPod => skb.redirect(skb.ifindex(), BPF_F_INGRESS),
         Hook::Reply => {
             skb.set_tag(tag::JUDGED);

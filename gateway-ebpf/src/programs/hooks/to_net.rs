@@ -200,7 +200,7 @@ fn has_other_owner(flow: &Flow, scratch: &Scratch, sender: Sender) -> bool {
     }
 }
 
-/// Decides a new connection to a routed address. With `Ok`, `work.draft` is its flow.
+/// Decides a new connection to a routed address. With `Ok`, `scratch.draft` is its flow.
 #[inline(never)]
 fn admit(skb: Skb, scratch: &mut Scratch, sender: Sender) -> Outcome {
     let may_be_reply = scratch.packet.kind == Kind::Udp

@@ -56,7 +56,7 @@ pub fn restore_in_refusal(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason>
     rewrite::apply_nat(skb, scratch, 0)
 }
 
-/// At the uplink, for that first packet, which came with `work.ticket`.
+/// At the uplink, for that first packet, which came with `scratch.ticket`.
 #[inline(always)]
 pub fn draft_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     if scratch.device.is_fallback != 0 || scratch.device.is_exclusive != 0 {

@@ -32,7 +32,7 @@ pub fn has_exit(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> bool {
     mtu.is_some()
 }
 
-/// Makes the flow that `work.draft` describes, ready for [`send`].
+/// Makes the flow that `scratch.draft` describes, ready for [`send`].
 #[inline(always)]
 pub fn open(skb: Skb, scratch: &mut Scratch) -> Outcome {
     flows::open(skb, scratch)?;
@@ -44,7 +44,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Outcome {
     }
 }
 
-/// Sends the packet by the flow in `work.slot`, which [`has_exit`]. `hops` is 1 where the stack has
+/// Sends the packet by the flow in `scratch.slot`, which [`has_exit`]. `hops` is 1 where the stack has
 /// not counted this node already.
 #[inline(always)]
 pub fn send(skb: Skb, scratch: &mut Scratch, hops: u8) -> Outcome {
@@ -110,7 +110,7 @@ fn fit_exit(skb: Skb, scratch: &mut Scratch, flow: &Flow) -> Result<(), Reason> 
     Ok(())
 }
 
-/// The part that both directions share: clamp, count, and rewrite to `work.target`.
+/// The part that both directions share: clamp, count, and rewrite to `scratch.target`.
 #[inline(always)]
 pub fn apply_nat(
     skb: Skb,

@@ -54,7 +54,7 @@ fn has_finished_checksum(skb: Skb, packet: &Packet) -> bool {
     probed.is_ok() && before != after
 }
 
-/// Handles a packet with the note [`tag::OVERSIZE`] or [`tag::PIECE`].
+/// Handles a packet with the tag [`tag::OVERSIZE`] or [`tag::PIECE`].
 #[inline(never)]
 pub fn cut(skb: Skb, l3: u32) -> Result<(), Reason> {
     let mtu = skb.mtu_of(skb.ifindex()).ok_or(Reason::ExitDown)?;

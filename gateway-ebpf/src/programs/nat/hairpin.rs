@@ -14,7 +14,7 @@ use crate::{
     policy::route,
 };
 
-/// For a packet that is translated, and has its tag for the exit.
+/// For a packet that has had its NAT, and has its tag for the exit.
 #[inline(always)]
 pub fn begin(skb: Skb, exit_ifindex: u32) {
     skb.set_tag(skb.tag() - tag::HAIRPIN);
@@ -26,7 +26,7 @@ pub fn is_on_one(tag: u32) -> bool {
     matches!(tag + tag::HAIRPIN, tag::JUDGED | tag::OVERSIZE)
 }
 
-/// At the exit's ingress, where the packet came with `note`.
+/// At the exit's ingress, where the packet came with `tag`.
 #[inline(never)]
 pub fn end(skb: Skb, scratch: &mut Scratch, tag: u32) {
     skb.set_tag(tag + tag::HAIRPIN);

@@ -1,4 +1,4 @@
-//! Address and port translation.
+//! NAT: rewriting addresses and ports.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use byway_ebpf::{
@@ -14,7 +14,7 @@ use crate::common::{
     skb::Skb,
 };
 
-/// Gives the packet the tuple `work.target`, and takes `hops` off its TTL.
+/// Gives the packet the tuple `scratch.target`, and takes `hops` off its TTL.
 #[inline(always)]
 pub fn apply_nat(skb: Skb, scratch: &mut Scratch, hops: u8) -> Result<(), Reason> {
     if scratch.packet.kind == Kind::IcmpError {

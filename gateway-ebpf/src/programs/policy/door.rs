@@ -1,4 +1,4 @@
-//! Vouching for the pods that dial the agent's door, which cannot see the interface that they came by.
+//! Vouching for the pods that dial the explicit proxy, which cannot see the interface that they came by.
 
 use byway_ebpf::relay::{DOOR_SERVICE_PORT, SynRecord};
 

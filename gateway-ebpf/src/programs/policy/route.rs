@@ -19,7 +19,7 @@ use crate::common::{
     verdict::{Outcome, Stop},
 };
 
-/// Looks `address` up into `work.destination`, and says whether a route covers it.
+/// Looks `address` up into `scratch.destination`, and says whether a route covers it.
 #[inline(always)]
 pub fn covers(scratch: &mut Scratch, address: Address) -> bool {
     scratch.destination = Destination::default();
@@ -60,7 +60,7 @@ pub fn must_not_go_direct(scratch: &Scratch, class: u32) -> bool {
     })
 }
 
-/// `Ok` if an exit takes the connection. `work.draft` then says which, and with which addresses.
+/// `Ok` if an exit takes the connection. `scratch.draft` then says which, and with which addresses.
 #[inline(never)]
 pub fn choose(skb: Skb, scratch: &mut Scratch, class: u32, has_ticket: bool) -> Outcome {
     let Some(rule) = rule_for(scratch, scratch.destination.group, class) else {

@@ -15,7 +15,7 @@ use crate::common::{
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sender {
-    /// `work.ticket` says which pod.
+    /// `scratch.ticket` says which pod.
     Pod,
     UnidentifiedPod,
     Host,

@@ -16,7 +16,7 @@ use crate::common::{
 /// Long enough for a firewall that decides in user space, and short of a second.
 const LIFETIME: u64 = SECOND * 9 / 10;
 
-/// Stamps the packet. `work.ticket` holds its origin.
+/// Stamps the packet. `scratch.ticket` holds its origin.
 #[inline(never)]
 pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
     let is_logged = scratch.route != 0 || purpose == purpose::READDRESSED;
@@ -102,7 +102,7 @@ pub fn withdraw(scratch: &mut Scratch, generation: u32) {
     }
 }
 
-/// Uses up the packet's ticket, if it has one, and copies it to `work.ticket`.
+/// Uses up the packet's ticket, if it has one, and copies it to `scratch.ticket`.
 #[inline(always)]
 pub fn redeem(skb: Skb, scratch: &mut Scratch) -> bool {
     let Some(pending) = entry(TICKETS.get_ptr_mut(skb.hash())) else {
@@ -121,7 +121,7 @@ pub fn redeem(skb: Skb, scratch: &mut Scratch) -> bool {
     true
 }
 
-/// Leaves in `work.key` who, by generation, dials what.
+/// Leaves in `scratch.key` who, by generation, dials what.
 #[inline(always)]
 fn admission_key(scratch: &mut Scratch) {
     scratch.key = Tuple {

@@ -38,7 +38,7 @@ pub struct DeviceRoles {
     pub problems: Vec<Problem>,
 }
 
-struct Survey<'a> {
+struct Classifier<'a> {
     network: &'a Network,
     exits: &'a BTreeSet<&'a str>,
     uplinks: &'a [String],
@@ -48,14 +48,18 @@ struct Survey<'a> {
 impl DeviceRoles {
     /// `exits` and `uplinks` name the interfaces that the user has said are such.
     pub fn of(network: &Network, exits: &BTreeSet<&str>, uplinks: &[String]) -> Self {
-        let mut survey = Survey {
+        let mut classifier = Classifier {
             network,
             exits,
             uplinks,
             routes: BTreeMap::new(),
         };
         for route in &network.routes {
-            survey.routes.entry(route.ifindex).or_default().push(route);
+            classifier
+                .routes
+                .entry(route.ifindex)
+                .or_default()
+                .push(route);
         }
         let mut devices = Self::default();
         devices
@@ -66,22 +70,22 @@ impl DeviceRoles {
             .extend(overlay::other_nodes(network, exits));
         for link in network.links.values() {
             devices.protected.extend(link.remote.map(IpNet::from));
-            let role = survey.role(link);
+            let role = classifier.role(link);
             devices.roles.extend(role.map(|role| (link.index, role)));
             if role == Some(Role::Pod) {
-                let mut ranges = survey.on_link(link.controller.unwrap_or(link.index));
+                let mut ranges = classifier.on_link(link.controller.unwrap_or(link.index));
                 ranges.retain(|range| !is_own_host_route(link, range));
                 devices.pod_ranges.insert(link.index, ranges);
             }
-            if role == Some(Role::Pod) || survey.faces_pods(link) {
-                devices.protected.extend(survey.on_link(link.index));
+            if role == Some(Role::Pod) || classifier.faces_pods(link) {
+                devices.protected.extend(classifier.on_link(link.index));
             }
-            devices.protected.extend(survey.by_own_address(link));
+            devices.protected.extend(classifier.by_own_address(link));
             if role.is_none() {
-                devices.problems.extend(survey.unsupported(link));
+                devices.problems.extend(classifier.unsupported(link));
             }
         }
-        let switched = (network.links.values()).filter(|link| survey.is_switched(link));
+        let switched = (network.links.values()).filter(|link| classifier.is_switched(link));
         let is_pod = |link: &Link| devices.roles.get(&link.index) == Some(&Role::Pod);
         if switched.clone().any(is_pod) {
             devices.switched_uplink = switched
@@ -166,7 +170,7 @@ impl DeviceRoles {
     }
 }
 
-impl Survey<'_> {
+impl Classifier<'_> {
     fn routes(&self, ifindex: u32) -> impl Iterator<Item = &&KernelRoute> {
         self.routes.get(&ifindex).into_iter().flatten()
     }

@@ -106,7 +106,7 @@ impl Directory<'_> {
             || (own.is_some() && !self.index.must_exist(route, name));
         let targets = match &resolved {
             _ if !exists => return resolved,
-            // A tunnel among its exits can carry only the families that the name has.
+            // A tunnel among its exits can forward only the families that the name has.
             Reply::Addresses(told)
                 if route.proxies == Proxies::Some && !told.addresses.is_empty() =>
             {

@@ -178,7 +178,7 @@ impl Rules {
         if ways.is_empty() {
             return Err(refusal.into());
         }
-        // An address that only goes direct must not get ahead of one that an exit carries.
+        // An address that only goes direct must not get ahead of one that an exit forwards.
         if ways.iter().any(|way| way.exit.is_some()) {
             ways.retain(|way| way.exit.is_some());
         }
@@ -349,7 +349,7 @@ fn addresses_of(server: &Server, route: &Route, request: &Request) -> Result<Vec
     }
 }
 
-/// Each change of this has the open connections reviewed.
+/// Each change of this has the open connections revalidated.
 #[derive(Clone, Default, PartialEq)]
 pub struct Policy {
     pub rules: Rules,

@@ -8,7 +8,7 @@ use crate::names::NameIndex;
 
 /// What is said of a prefix, and so of all inside it. The numbers are those of routes.
 #[derive(Clone, Copy)]
-enum Mark {
+enum Label {
     Claim(u32, Rank),
     Exception { route: u32, by_name: bool },
     Protected,
@@ -51,13 +51,13 @@ pub fn flatten(
 
     // For each route. A long list is mostly leaves that are all alike.
     let mut last_leaf: Vec<Option<(Leaf, Coverage)>> = vec![None; index.routes.len()];
-    let all = all_marks(&index.routes, inputs);
+    let all = all_labels(&index.routes, inputs);
     let mut flat = Vec::with_capacity(all.len());
 
     // The order of prefixes puts each straight after those that enclose it.
     let mut by_prefix = all.chunk_by(|a, b| a.0 == b.0).peekable();
-    while let Some(marks) = by_prefix.next() {
-        let prefix = marks[0].0;
+    while let Some(labels) = by_prefix.next() {
+        let prefix = labels[0].0;
         while levels.pop_if(|it| !it.prefix.contains(&prefix)).is_some() {}
         let outer = levels.last().copied();
         let inherited = outer.map(|it| it.coverage).unwrap_or_default();
@@ -66,8 +66,8 @@ pub fn flatten(
             || by_prefix
                 .peek()
                 .is_none_or(|next| !prefix.contains(&next[0].0));
-        let leaf = match *marks {
-            [(_, Mark::Claim(route, rank))] if is_innermost => {
+        let leaf = match *labels {
+            [(_, Label::Claim(route, rank))] if is_innermost => {
                 let outer = outer.map(|it| it.prefix);
                 Some((
                     route as usize,
@@ -92,12 +92,12 @@ pub fn flatten(
         let mut is_protected = outer.is_some_and(|it| it.is_protected);
         let mut is_cluster = outer.is_some_and(|it| it.is_cluster);
         own.clear();
-        for (_, mark) in marks {
+        for (_, mark) in labels {
             match *mark {
-                Mark::Claim(route, rank) => own.push((route as usize, rank)),
-                Mark::Exception { route, by_name } => exceptions.push((route as usize, by_name)),
-                Mark::Protected => is_protected = true,
-                Mark::Cluster => is_cluster = true,
+                Label::Claim(route, rank) => own.push((route as usize, rank)),
+                Label::Exception { route, by_name } => exceptions.push((route as usize, by_name)),
+                Label::Protected => is_protected = true,
+                Label::Cluster => is_cluster = true,
             }
         }
         let inherited_from = levels.iter().nth_back(1).map_or(0, |it| it.claims);
@@ -138,31 +138,31 @@ pub fn flatten(
     flat
 }
 
-fn all_marks(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Mark)> {
-    let mut marks = Vec::with_capacity(routes.iter().map(|it| it.matches.len()).sum());
+fn all_labels(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Label)> {
+    let mut labels = Vec::with_capacity(routes.iter().map(|it| it.matches.len()).sum());
     for (route, written) in (0..).zip(routes) {
         let claims = written.claims(inputs.routed).into_iter();
-        marks.extend(claims.map(|(prefix, rank)| (prefix, Mark::Claim(route, rank))));
+        labels.extend(claims.map(|(prefix, rank)| (prefix, Label::Claim(route, rank))));
         let exceptions = written.exceptions(inputs.routed).into_iter();
-        marks.extend(
-            exceptions.map(|(prefix, by_name)| (prefix, Mark::Exception { route, by_name })),
+        labels.extend(
+            exceptions.map(|(prefix, by_name)| (prefix, Label::Exception { route, by_name })),
         );
     }
-    marks.extend(never_captured(inputs).map(|prefix| (prefix.trunc(), Mark::Protected)));
-    marks.extend(
+    labels.extend(never_captured(inputs).map(|prefix| (prefix.trunc(), Label::Protected)));
+    labels.extend(
         inputs
             .cluster
             .iter()
-            .map(|prefix| (prefix.trunc(), Mark::Cluster)),
+            .map(|prefix| (prefix.trunc(), Label::Cluster)),
     );
     // Comparing numbers is much the faster, and they settle the order of IPv4.
-    marks.sort_by_cached_key(|(prefix, _)| match prefix {
+    labels.sort_by_cached_key(|(prefix, _)| match prefix {
         IpNet::V4(net) => u64::from(net.addr().to_bits()) << 8 | u64::from(net.prefix_len()),
         IpNet::V6(_) => u64::MAX,
     });
-    let first_of_ipv6 = marks.partition_point(|(prefix, _)| prefix.addr().is_ipv4());
-    marks[first_of_ipv6..].sort_unstable_by_key(|(prefix, _)| *prefix);
-    marks
+    let first_of_ipv6 = labels.partition_point(|(prefix, _)| prefix.addr().is_ipv4());
+    labels[first_of_ipv6..].sort_unstable_by_key(|(prefix, _)| *prefix);
+    labels
 }
 
 fn member(
@@ -178,7 +178,7 @@ fn member(
         is_target: targets.any(|address| IpNet::from(address) == prefix),
         is_allowed: written.allows(prefix),
     };
-    // Outside `allow`, a team's route can only refuse what it was meant to carry.
+    // Outside `allow`, a team's route can only refuse what it was meant to forward.
     let is_meant_to_forward = matches!(&written.via, Via::Exits(exits) if !exits.is_empty());
     (member.is_allowed || is_meant_to_forward).then_some(member)
 }
