@@ -1,14 +1,11 @@
 //! What one load leaves for the next to fall back on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Destination, Exit, LabelSelector, Mode, PortRange, Route, Selector, problem::Place,
-    source::owner,
-};
+use crate::{Exit, Route, problem::Place};
 
 /// The last good version of every entry.
 ///
@@ -32,20 +29,6 @@ pub(super) struct RouteHistory {
     /// Includes the routes that never were good, so that they go on rejecting when their source
     /// stops parsing.
     pub routes: Vec<Route>,
-    /// The broken entries that have no last good version, so that a route which is deleted later is
-    /// not mistaken for it.
-    pub never_good: BTreeSet<Traffic>,
-    /// The other broken entries, so that the next load does not guess again, and differently.
-    pub fallbacks: Vec<Fallback>,
-}
-
-/// A broken entry, and the route that it fell back on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Fallback {
-    pub name: String,
-    pub traffic: Traffic,
-    pub route_id: String,
 }
 
 /// What one source adds to `cluster`.
@@ -54,29 +37,4 @@ pub(super) struct Fallback {
 pub(super) struct ClusterRanges {
     pub place: Place,
     pub ranges: Vec<IpNet>,
-}
-
-/// What tells one entry from another when names do not.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Traffic {
-    owner: String,
-    matches: Vec<Destination>,
-    ports: Vec<PortRange>,
-    from: Selector,
-    nodes: LabelSelector,
-    mode: Mode,
-}
-
-impl Traffic {
-    pub fn of(route: &Route) -> Self {
-        Self {
-            owner: owner(&route.place).to_owned(),
-            matches: route.matches.clone(),
-            ports: route.ports.clone(),
-            from: route.from.clone(),
-            nodes: route.nodes.clone(),
-            mode: route.mode,
-        }
-    }
 }

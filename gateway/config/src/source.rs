@@ -81,6 +81,11 @@ impl SourceSet {
         self.paths.extend(other.paths.iter().cloned());
     }
 
+    /// The ConfigMap keys and Services among them.
+    pub fn keys(&self) -> impl Iterator<Item = &Place> {
+        self.keys.iter()
+    }
+
     pub fn covers(&self, place: &Place) -> bool {
         let mut paths = place
             .file

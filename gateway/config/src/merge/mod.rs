@@ -3,8 +3,8 @@
 mod cluster;
 mod exits;
 mod ids;
+mod last_known_good;
 mod references;
-mod succession;
 
 use std::{collections::BTreeMap, mem::take};
 
@@ -77,10 +77,10 @@ pub fn routes(
     references::check_names(&mut entries, &previous.routes, report);
     references::check_targets(&mut entries, cluster, report);
     let named_ids = entries.iter().map(|entry| entry.route.id.clone()).collect();
-    let mut history = succession::settle(entries, previous, doubts);
-    ids::assign(&mut history.routes, named_ids);
-    history.routes.sort_by(|a, b| a.id.cmp(&b.id));
-    history
+    let mut routes = last_known_good::apply(entries, &previous.routes, doubts);
+    ids::assign(&mut routes, named_ids);
+    routes.sort_by(|a, b| a.id.cmp(&b.id));
+    RouteHistory { routes }
 }
 
 /// A last good version may have outlived its exits.

@@ -93,16 +93,48 @@ fn a_breaking_edit_changes_nothing_in_force() {
 }
 
 #[test]
-fn other_edits_apply_beside_a_broken_route() {
-    let text = GOOD
-        .replace("name: web\n    match", "mtach")
-        .replace("ports: 22", "ports: 23");
-    let after = edit(&read(GOOD), &text);
+fn beside_a_broken_route_a_valid_one_replaces_that_of_its_name_or_its_traffic() {
+    let unnamed = "match: a.example, ports: 22, via: t";
+    let good = read(&routes(&[unnamed, "name: b, match: b.example, via: t"]));
+    let broken = "mtach: c.example, via: t";
+    let edited = [
+        "match: a.example, ports: 22, via: u",
+        "name: b, match: d.example, via: u",
+        broken,
+    ];
+    let after = edit(&good, &routes(&edited));
     assert_eq!(
         standings(&after),
-        [("f/a.example", Current), ("f/web", Kept)]
+        [("f/a.example", Current), ("f/b", Current)]
     );
-    assert_eq!(after.config.routes[0].ports[0].first, 23);
+
+    // The broken entry may be the route for port 22.
+    let other_port = "match: a.example, ports: 23, via: t";
+    let after = edit(&read(&routes(&[unnamed])), &routes(&[other_port, broken]));
+    assert_eq!(
+        standings(&after),
+        [("f/a.example", Kept), ("f/a.example:23", Current)]
+    );
+}
+
+#[test]
+fn a_direct_twin_does_not_replace_the_route_that_broke() {
+    let twin = "name: z, match: a.example, via: direct";
+    for twin in [twin, &twin.replace("name: z, ", "")] {
+        let good = read(&routes(&["match: a.example, via: t", twin]));
+        let after = edit(&good, &routes(&["mtach: a.example, via: t", twin]));
+        assert_eq!(in_effect(&after), in_effect(&good), "{twin}");
+    }
+}
+
+#[test]
+fn a_route_that_breaks_as_it_moves_to_another_key_is_kept() {
+    let good = routes(&["match: a.example, via: t"]);
+    let before = fresh(&[exits(), key("c", "one", &good)]);
+    for broken in [&good.replace("match", "mtach"), "["] {
+        let after = load(&[exits(), key("c", "two", broken)], &[], &before.last_good);
+        assert_eq!(standings(&after), [("c/a.example", Kept)]);
+    }
 }
 
 #[test]
@@ -122,11 +154,16 @@ fn breaking_one_of_two_routes_with_one_first_match_renames_neither() {
 }
 
 #[test]
-fn what_is_deleted_is_forgotten() {
+fn what_is_deleted_is_forgotten_once_no_route_beside_it_is_broken() {
     let broken = "match: [b.example, a.example], ports: 22, via: nowhere";
     let before = read(&routes(&["match: a.example, via: t", broken]));
     let deleted = edit(&before, &routes(&[broken]));
-    assert_eq!(standings(&deleted), [("f/b.example", Broken)]);
+    assert_eq!(
+        standings(&deleted),
+        [("f/a.example", Kept), ("f/b.example", Broken)]
+    );
+    let fixed = edit(&deleted, &routes(&[&broken.replace("nowhere", "t")]));
+    assert_eq!(standings(&fixed), [("f/b.example", Current)]);
 
     let good = read(GOOD);
     assert_eq!(edit(&good, "").last_good, read("").last_good);
@@ -202,7 +239,7 @@ fn a_broken_route_that_was_to_leave_traffic_alone_rejects_nothing() {
 }
 
 #[test]
-fn a_mended_route_stops_rejecting_while_another_is_still_broken() {
+fn a_fixed_route_stops_rejecting_while_another_is_still_broken() {
     let lost = "mtach: b.example, via: t";
     let before = read(&routes(&["match: a.example, ports: 2x, via: t", lost]));
     assert_eq!(standings(&before), [("f/a.example", Broken)]);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use byway_config::Via;
+use byway_config::{Route, Via};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
@@ -135,23 +135,6 @@ fn a_broken_entry_falls_back_on_the_same_one_of_two_equal_routes_each_time() {
     }
 }
 
-#[test]
-fn of_two_entries_that_are_broken_alike_the_same_one_falls_back_each_time() {
-    let broken = "match: [a..b, b.example], via: t";
-    let mut loaded = read(&routes(&[
-        "match: [b.example, a.example], ports: 22, via: t",
-        broken,
-    ]));
-    let sources = [
-        exits(),
-        file("f", &routes(&[&format!("name: x, {broken}"), broken])),
-    ];
-    for _ in 0..3 {
-        loaded = load(&sources, &[], &loaded.last_good);
-        assert_eq!(ids(&loaded), [("f/b.example", false), ("f/x", true)].into());
-    }
-}
-
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 2000,
@@ -170,6 +153,25 @@ proptest! {
         let value = serde_json::to_string(&value).unwrap();
         let fields = ["name", "match", "ports", "to", "via"].map(|field| format!("{field}: {value}"));
         assert_well_formed(&read(&routes(&[&fields.join(", ")])));
+    }
+
+    #[test]
+    fn a_breaking_edit_drops_no_working_route(
+        text in clashing_routes(),
+        line in 1..4usize,
+        (old, new) in select(vec![("match", "mtach"), (".example", "..example"), ("{", "{ports: [x], "), ("name", "nmae")]),
+    ) {
+        let before = read(&text);
+        let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
+        if let Some(line) = lines.get_mut(line).filter(|line| line.starts_with("  -")) {
+            *line = line.replace(old, new);
+        }
+        let after = load(&[exits(), file("f", &lines.join("\n"))], &[], &before.last_good);
+        for old in before.config.routes.iter().filter(|it| it.standing != Standing::Broken) {
+            let mut routes = after.config.routes.iter();
+            let is_same = |new: &Route| (&new.matches, &new.ports, &new.via) == (&old.matches, &old.ports, &old.via);
+            prop_assert!(routes.any(is_same), "{old:?}");
+        }
     }
 
     #[test]
