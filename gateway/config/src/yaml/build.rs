@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
+use granit_parser::{Event, Parser, ScalarStyle, Tag};
 
 use super::{Node, Style, SyntaxError, Value, diagnose};
 use crate::limits::{MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES};
@@ -95,7 +95,7 @@ pub fn document(text: &str, lines_before: usize, budget: &mut Budget) -> Result<
         let line = span.start.line();
         match event {
             Event::DocumentEnd => has_ended = true,
-            Event::DocumentStart(_) if has_ended => {
+            Event::DocumentStart(..) if has_ended => {
                 let message = "a second document starts here; put a line with `---` before it";
                 return Err(fail(line, message.to_owned()));
             }
@@ -132,7 +132,7 @@ impl Builder<'_> {
                 self.spend(built.cost)?;
                 self.attach(built, 0);
             }
-            Event::SequenceStart(anchor, tag) | Event::MappingStart(anchor, tag) => {
+            Event::SequenceStart(_, anchor, tag) | Event::MappingStart(_, anchor, tag) => {
                 self.check_depth(1)?;
                 self.open.push(Open {
                     line,
@@ -214,7 +214,7 @@ impl Builder<'_> {
 fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Value {
     let style = match (style, tag) {
         (_, Some(tag)) if !tag.is_yaml_core_schema() => return CUSTOM_TAG,
-        (_, Some(tag)) if tag.suffix == "null" => return Value::Null,
+        (_, Some(tag)) if tag.suffix() == "null" => return Value::Null,
         (ScalarStyle::Literal, _) => Style::Literal,
         (ScalarStyle::Plain, None) => Style::Plain,
         _ => Style::Other,

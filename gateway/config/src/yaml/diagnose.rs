@@ -1,6 +1,6 @@
 //! Turns the parser's complaint into a cause and a fix. It never repeats the line.
 
-use saphyr_parser::ScanError;
+use granit_parser::ScanError;
 
 use crate::{limits::MAX_DEPTH, wording::lookalike};
 
@@ -40,7 +40,7 @@ pub fn explain(text: &str, error: &ScanError) -> (usize, String) {
         let cause = cause_in(text.lines().nth(number.checked_sub(1)?)?)?;
         Some((number, cause))
     });
-    found.unwrap_or_else(|| (line, format!("not valid YAML ({info}); {}", fix_for(info))))
+    found.unwrap_or_else(|| (line, format!("not valid YAML ({info}); {}", fix_for(&info))))
 }
 
 fn cause_in(line: &str) -> Option<String> {
@@ -74,7 +74,7 @@ fn cause_in(line: &str) -> Option<String> {
 fn fix_for(info: &str) -> &'static str {
     if info.contains("tab") {
         "replace tabs with spaces"
-    } else if info.contains("quoted") {
+    } else if info.contains("quote") {
         "check that every quote on this line and above is closed"
     } else if info.contains("flow") || info.contains("bracket") {
         "check the brackets and commas on this line and above"

@@ -5,7 +5,6 @@
 
 mod build;
 mod diagnose;
-mod json;
 
 use std::{borrow::Cow, rc::Rc};
 
@@ -103,7 +102,7 @@ pub fn parse(text: &str, budget: &mut Budget) -> Vec<Result<Node, SyntaxError>> 
     let mut parsed = Vec::new();
     for (lines_before, document) in documents {
         parsed.push(build::document(
-            &json::as_yaml(document),
+            document,
             lines_before,
             budget,
         ));
