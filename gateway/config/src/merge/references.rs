@@ -29,17 +29,18 @@ pub fn check_names(entries: &mut [RouteEntry], previous: &[Route], report: &mut 
         .collect();
     for (id, indexes) in by_id.iter().filter(|(_, indexes)| indexes.len() > 1) {
         let likeness = |index: &usize| {
-            let route = &entries[*index].route;
-            previous.get(id.as_str()).map(|old| {
-                (
-                    old.matches == route.matches,
-                    old.ports == route.ports,
-                    old.from == route.from,
-                    old.via == route.via,
-                    old.nodes == route.nodes,
-                    old.mode == route.mode,
-                )
-            })
+            let RouteEntry { route, is_broken, .. } = &entries[*index];
+            let old = previous.get(id.as_str())?;
+            let same = [
+                old.matches == route.matches,
+                old.ports == route.ports,
+                old.from == route.from,
+                old.via == route.via,
+                old.nodes == route.nodes,
+                old.mode == route.mode,
+            ];
+            // A stray copy must not take over from a route whose edit is broken.
+            Some((same == [true; 6], *is_broken, same))
         };
         let Some(holder) = indexes.iter().copied().rev().max_by_key(likeness) else {
             continue;
