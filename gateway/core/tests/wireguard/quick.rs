@@ -11,6 +11,15 @@ fn texts<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {
 }
 
 #[test]
+fn a_byte_order_mark_is_honoured() {
+    let text = format!("\u{feff}{}", file(1));
+    for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes: Vec<u8> = text.encode_utf16().flat_map(encode).collect();
+        assert_eq!(Tunnel::parse(&bytes), Ok(tunnel(&file(1))));
+    }
+}
+
+#[test]
 fn a_vendors_file_is_read_whole() {
     let text = format!(
         "\u{feff}# Device: Quiet Otter\r\n[interface]\r\nprivatekey={}\r\n\
@@ -81,7 +90,7 @@ fn a_flaw_has_its_line_and_its_fix() {
     for (text, line, wanted) in [
         (String::new(), 1, "no `[Interface]`"),
         (key(1), 1, "starts with `[Interface]`"),
-        ("[\0I\0".to_owned(), 1, "UTF-8"),
+        ("[\0I\0".to_owned(), 1, "starts with `[Interface]`"),
         (edit(&private, ""), 1, "no `PrivateKey`"),
         (edit(&key(1), &key(1)[1..]), 2, "`PrivateKey` is not a key"),
         (edit(&key(1), &key(0)), 2, "all zeros"),

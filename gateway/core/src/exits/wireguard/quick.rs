@@ -87,13 +87,10 @@ struct Reader {
 
 impl Tunnel {
     pub fn parse(bytes: &[u8]) -> Result<Self, Flaw> {
-        if bytes.contains(&0) {
-            return flaw(1, "this is not UTF-8 text; save the wg-quick file as UTF-8");
-        }
-        // A comment may be in any encoding.
-        let text = String::from_utf8_lossy(bytes);
+        // Malformed bytes are no error, since a comment may be in any encoding.
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let mut reader = Reader::default();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        for (number, line) in (1..).zip(text.lines()) {
             let line = line.split('#').next().unwrap_or_default().trim();
             if !line.is_empty() && !line.starts_with(';') {
                 reader.take(number, line)?;
@@ -226,12 +223,12 @@ impl Reader {
         }
         if !self.commands.is_empty() {
             let commands = self.commands.join("`, `");
-            let note = format!("ignored `{commands}`: byway never runs a file's commands");
-            tunnel.ignored.push(note);
+            let warning = format!("ignored `{commands}`: byway never runs a file's commands");
+            tunnel.ignored.push(warning);
         }
         if self.has_table {
-            let note = "ignored `Table`: byway's routes choose what enters the tunnel";
-            tunnel.ignored.push(note.to_owned());
+            let warning = "ignored `Table`: byway's routes choose what enters the tunnel";
+            tunnel.ignored.push(warning.to_owned());
         }
         Ok(self.tunnel)
     }
