@@ -87,7 +87,10 @@ fn an_error_exits_1_and_names_its_place() {
     assert_eq!(verdict["exits"]["t"]["interface"], "tun0");
     assert_eq!(
         verdict["problems"],
-        json!([{"severity": "error", "file": "r.yaml", "line": 6, "message": message}])
+        json!([{
+            "severity": "error", "code": "unknown_field", "file": "r.yaml", "line": 6,
+            "message": message, "fix": null,
+        }])
     );
 }
 

@@ -11,6 +11,8 @@ pub use parse::is_qualified_name;
 pub(super) use parse::{is_dns_word, is_subdomain};
 use serde::{Deserialize, Serialize};
 
+use crate::Diagnostic;
+
 /// Requirements that must all hold. The default has none, and matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -131,9 +133,9 @@ impl From<LabelSelector> for String {
 }
 
 impl TryFrom<String> for LabelSelector {
-    type Error = String;
+    type Error = Diagnostic;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, Diagnostic> {
         text.parse()
     }
 }

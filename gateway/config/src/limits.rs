@@ -1,5 +1,7 @@
 //! What one file, ConfigMap key or team may hold. Past a limit it is refused, not truncated.
 
+use crate::Diagnostic;
+
 pub const MAX_SOURCE_BYTES: usize = 8 << 20;
 pub const MAX_DOCUMENTS: usize = 20_000;
 /// Lists and mappings inside one another.
@@ -26,7 +28,9 @@ pub const MAX_TEAM_PORT_RANGES: usize = 128;
 pub const FULL_TEAM_SHARES: usize = 64;
 
 /// What to tell the owner of a source that is over [`MAX_SOURCE_BYTES`].
-pub fn too_large() -> String {
+pub fn too_large() -> Diagnostic {
     let mebibytes = MAX_SOURCE_BYTES >> 20;
-    format!("larger than the limit of {mebibytes} MiB; split it into several files")
+    diagnostic!(
+        OVER_LIMIT: "larger than the limit of {mebibytes} MiB"; "split it into several files"
+    )
 }

@@ -351,7 +351,7 @@ pub fn winner<'a>(
             route.mode == Mode::Enforce && route.from.selects(&connection.sender) == Some(true)
         })
         .filter(|route| ports_cover(&route.ports, connection.protocol, connection.port))
-        // Outside `allow`, a team's route can only refuse what it was meant to carry.
+        // Outside `allow`, a team's route can only refuse what it was meant to forward.
         .filter(|route| {
             route.allows(connection.destination.into())
                 || matches!(&route.via, Via::Exits(exits) if !exits.is_empty())

@@ -18,7 +18,7 @@ pub struct Config {
     pub routes: Vec<Route>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     /// `configmap/name` or `file/name`; a team's is `namespace/configmap/name`. A Service's has
     /// `Service` for the ConfigMap.
@@ -191,6 +191,12 @@ pub enum OnFailure {
     #[default]
     Reject,
     Direct,
+}
+
+impl Default for Via {
+    fn default() -> Self {
+        Self::Exits(Vec::new())
+    }
 }
 
 impl Route {

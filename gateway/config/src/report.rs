@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
+    Diagnostic,
     limits::MAX_PROBLEMS,
     problem::{Place, Problem, Severity},
     source::source_of,
@@ -15,12 +16,15 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn error(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Problem::error(Default::default(), place, message));
+    pub fn error(&mut self, place: Place, why: Diagnostic) {
+        self.add(why.error_at(place));
     }
 
-    pub fn warning(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Problem::warning(Default::default(), place, message));
+    pub fn warning(&mut self, place: Place, why: Diagnostic) {
+        self.add(Problem {
+            severity: Severity::Warning,
+            ..why.error_at(place)
+        });
     }
 
     /// `other` is of other sources.
@@ -46,14 +50,13 @@ impl Report {
         for ((severity, place), count) in self.counts {
             if count > MAX_PROBLEMS {
                 let more = count - MAX_PROBLEMS;
+                let why = diagnostic!(
+                    MORE_PROBLEMS: "{more} more not shown";
+                    "fix the first {MAX_PROBLEMS} to see them"
+                );
                 self.problems.push(Problem {
                     severity,
-                    place,
-                    code: Default::default(),
-                    fix: None,
-                    message: format!(
-                        "{more} more not shown; fix the first {MAX_PROBLEMS} to see them"
-                    ),
+                    ..why.error_at(place)
                 });
             }
         }

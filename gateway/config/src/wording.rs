@@ -1,5 +1,7 @@
 //! The parts that messages share.
 
+use crate::Diagnostic;
+
 /// Quotes what a user wrote, unless it may hold a secret: messages end up in logs and Events.
 pub fn quote(text: &str) -> String {
     let is_address_part = |c: char| c.is_ascii_hexdigit() || ":./]".contains(c);
@@ -46,16 +48,18 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 }
 
 /// Refuses a value that is empty or has a [`lookalike`].
-pub fn filled(text: &str) -> Result<&str, String> {
+pub fn filled(text: &str) -> Result<&str, Diagnostic> {
     match lookalike(text) {
         Some(cause) => Err(cause),
-        None if text.is_empty() => Err("the value is empty; fill it in or remove it".to_owned()),
+        None if text.is_empty() => Err(diagnostic!(
+            EMPTY_FIELD: "the value is empty"; "fill it in or remove it"
+        )),
         None => Ok(text),
     }
 }
 
 /// Names a character that word processors and web pages put in place of a plain one.
-pub fn lookalike(text: &str) -> Option<String> {
+pub fn lookalike(text: &str) -> Option<Diagnostic> {
     if text.bytes().all(|byte| byte.is_ascii_graphic()) {
         return None;
     }
@@ -76,9 +80,8 @@ pub fn lookalike(text: &str) -> Option<String> {
             _ if character.is_control() => ("a control character", "delete it"),
             _ => return None,
         };
-        Some(format!(
-            "found {what} (U+{:04X}); {fix}",
-            u32::from(character)
+        Some(diagnostic!(
+            LOOKALIKE_CHARACTER: "found {what} (U+{:04X})", u32::from(character); "{fix}"
         ))
     })
 }

@@ -191,7 +191,8 @@ fn host_name() -> String {
 }
 
 fn parse_exit(text: &str) -> Result<String, String> {
-    byway_config::check_exit_name(text).map(|()| text.to_owned())
+    byway_config::check_exit_name(text)?;
+    Ok(text.to_owned())
 }
 
 fn parse_taint_key(text: &str) -> Result<String, &'static str> {

@@ -2,24 +2,25 @@
 
 use std::{
     fs::{self, OpenOptions},
-    io::{self, Read},
+    io::{self, ErrorKind, Read},
     os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
-use byway_config::{LastGood, Loaded, Origin, Source, limits, limits::MAX_SOURCE_BYTES};
+use byway_config::{
+    Diagnostic, LastGood, Loaded, Origin, Source, diagnostic, limits, limits::MAX_SOURCE_BYTES,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Files {
     pub sources: Vec<Source>,
-    /// Each with the cause and the fix.
-    pub unreadable: Vec<(Origin, String)>,
+    pub unreadable: Vec<(Origin, Diagnostic)>,
 }
 
 impl Files {
     /// Adds what `stream` holds, under the name `path`. Waits for its end.
     pub fn add_stream(&mut self, path: &Path, stream: impl Read) {
-        self.add(path, read_text(stream, 0));
+        self.add(path, read_within(stream, MAX_SOURCE_BYTES));
     }
 
     /// With no last good versions. Given byway's `namespace`, ConfigMaps of others are teams'.
@@ -32,11 +33,11 @@ impl Files {
         }
     }
 
-    fn add(&mut self, path: &Path, text: Result<String, String>) {
+    fn add(&mut self, path: &Path, bytes: io::Result<Vec<u8>>) {
         let origin = Origin::File {
             path: path.to_string_lossy().into_owned(),
         };
-        match text {
+        match bytes.map_err(explain).and_then(|bytes| decode(&bytes)) {
             Ok(text) => self.sources.push(Source { origin, text }),
             Err(why) => self.unreadable.push((origin, why)),
         }
@@ -46,27 +47,23 @@ impl Files {
 /// Reads a file of any name, or a directory's YAML and JSON files. It never waits for a writer.
 pub fn read(path: &Path) -> Files {
     let mut files = Files::default();
-    if !path.is_dir() {
-        files.add(path, read_file(path));
-        return files;
-    }
-    match list(path) {
+    match list(path, |it| has_configuration_name(it) && !it.is_dir()) {
         Ok(paths) => paths
             .iter()
-            .for_each(|path| files.add(path, read_file(path))),
-        Err(error) => files.add(path, Err(explain(error))),
+            .for_each(|path| files.add(path, read_file(path, MAX_SOURCE_BYTES))),
+        Err(error) => files.add(path, Err(error)),
     }
     files
 }
 
-fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(directory)? {
-        let path = entry?.path();
-        if has_configuration_name(&path) && !path.is_dir() {
-            paths.push(path);
-        }
+/// A directory's entries in order, or else the path itself.
+pub(super) fn list(path: &Path, is_entry: fn(&Path) -> bool) -> io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
     }
+    let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
+    let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
+    paths.retain(|path| is_entry(path));
     paths.sort();
     Ok(paths)
 }
@@ -82,59 +79,54 @@ pub fn has_configuration_name(path: &Path) -> bool {
             .any(|known| extension.eq_ignore_ascii_case(known))
 }
 
-fn read_file(path: &Path) -> Result<String, String> {
-    let metadata = fs::metadata(path).map_err(explain)?;
-    if !metadata.is_file() {
-        return Err("not a regular file; save the configuration in one".to_owned());
-    }
-    if metadata.len() > MAX_SOURCE_BYTES as u64 {
-        return Err(limits::too_large());
+pub(super) fn read_file(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    if !fs::metadata(path)?.is_file() {
+        return Err(ErrorKind::InvalidInput.into());
     }
     // A FIFO may have taken the file's place since the check.
     let file = OpenOptions::new()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
-        .open(path);
-    read_text(file.map_err(explain)?, metadata.len() as usize)
+        .open(path)?;
+    read_within(file, limit)
 }
 
-fn read_text(stream: impl Read, likely_len: usize) -> Result<String, String> {
-    let mut bytes = Vec::with_capacity(likely_len);
-    stream
-        .take(MAX_SOURCE_BYTES as u64 + 1)
-        .read_to_end(&mut bytes)
-        .map_err(explain)?;
-    if bytes.len() > MAX_SOURCE_BYTES {
-        return Err(limits::too_large());
+fn read_within(stream: impl Read, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if stream.take(limit as u64 + 1).read_to_end(&mut bytes)? > limit {
+        return Err(ErrorKind::FileTooLarge.into());
     }
-    match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            let line = valid.split(|byte| *byte == b'\n').count();
-            format!("line {line} is not UTF-8 text; save the file as UTF-8")
-        }),
-    }
+    Ok(bytes)
 }
 
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    let text = String::from_utf16(&units)
-        .ok()
-        .filter(|_| odd_byte.is_empty());
-    text.ok_or_else(|| "not valid UTF-16 text; save the file as UTF-8".to_owned())
+fn decode(bytes: &[u8]) -> Result<String, Diagnostic> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if !is_malformed {
+        return Ok(text.into_owned());
+    }
+    let line = text
+        .lines()
+        .take_while(|it| !it.contains('\u{fffd}'))
+        .count()
+        + 1;
+    Err(diagnostic!(
+        UNREADABLE_FILE: "line {line} is not {} text", encoding.name(); "save the file as UTF-8"
+    ))
 }
 
-pub fn explain(error: io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::NotFound => {
-            "no such file or directory; check the path, and any link on it".to_owned()
-        }
-        io::ErrorKind::PermissionDenied => {
-            "permission denied; make it readable for the user that runs byway".to_owned()
-        }
-        _ => format!("cannot be read ({error}); check the path"),
-    }
+pub(super) fn explain(error: io::Error) -> Diagnostic {
+    let (why, fix) = match error.kind() {
+        ErrorKind::NotFound => (
+            "no such file or directory",
+            "check the path, and any link on it",
+        ),
+        ErrorKind::PermissionDenied => (
+            "permission denied",
+            "make it readable for the user that runs byway",
+        ),
+        ErrorKind::InvalidInput => ("not a regular file", "save the configuration in one"),
+        ErrorKind::FileTooLarge => return limits::too_large(),
+        _ => (&*format!("cannot be read ({error})"), "check the path"),
+    };
+    diagnostic!(UNREADABLE_FILE: "{why}"; "{fix}")
 }

@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, str::FromStr};
 
 use super::{LabelSelector, Requirement, Test};
-use crate::{limits::MAX_SELECTOR_TERMS, wording::quote};
+use crate::{Diagnostic, limits::MAX_SELECTOR_TERMS, wording::quote};
 
 impl FromStr for LabelSelector {
-    type Err = String;
+    type Err = Diagnostic;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
         if text.trim_ascii().is_empty() {
             return Ok(Self::default());
         }
@@ -23,7 +23,7 @@ impl FromStr for LabelSelector {
 
 impl LabelSelector {
     /// Each key must have its value.
-    pub(crate) fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, String> {
+    pub(crate) fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, Diagnostic> {
         Self::of(pairs.iter().map(|(name, wanted)| {
             Ok(Requirement {
                 key: key(name)?,
@@ -32,22 +32,25 @@ impl LabelSelector {
         }))
     }
 
-    fn of(requirements: impl Iterator<Item = Result<Requirement, String>>) -> Result<Self, String> {
+    fn of(
+        requirements: impl Iterator<Item = Result<Requirement, Diagnostic>>,
+    ) -> Result<Self, Diagnostic> {
         let requirements: BTreeSet<_> = requirements.collect::<Result<_, _>>()?;
         let terms = |each: &Requirement| each.test.values().count().max(1);
         if requirements.iter().map(terms).sum::<usize>() > MAX_SELECTOR_TERMS {
-            return Err(format!(
-                "more than the limit of {MAX_SELECTOR_TERMS} terms; select by a label that they share"
+            return Err(diagnostic!(
+                OVER_LIMIT: "more than the limit of {MAX_SELECTOR_TERMS} terms";
+                "select by a label that they share"
             ));
         }
         Ok(Self(requirements))
     }
 }
 
-fn requirement(text: &str) -> Result<Requirement, String> {
+fn requirement(text: &str) -> Result<Requirement, Diagnostic> {
     let text = text.trim_ascii();
     if text.is_empty() {
-        return Err("found a comma too many; remove it".to_owned());
+        return Err(invalid!("found a comma too many"; "remove it"));
     }
     let (is_negated, text) = match text.strip_prefix('!') {
         Some(rest) => (true, rest.trim_ascii_start()),
@@ -64,8 +67,8 @@ fn requirement(text: &str) -> Result<Requirement, String> {
     };
     let test = if is_negated {
         if !rest.is_empty() {
-            return Err(format!(
-                "`!{key}` takes no value; write `!{key}` for no such label, or `{key}!=VALUE`"
+            return Err(invalid!(
+                "`!{key}` takes no value"; "write `!{key}` for no such label, or `{key}!=VALUE`"
             ));
         }
         Test::Missing
@@ -80,9 +83,10 @@ fn requirement(text: &str) -> Result<Requirement, String> {
     } else if let Some(values) = list_after("notin") {
         Test::NotIn(values?)
     } else {
-        return Err(format!(
-            "cannot read what follows `{key}`; write `{key}=a`, `{key}!=a`, `{key} in (a,b)` or \
-             `{key} notin (a,b)`, with a comma before the next requirement"
+        return Err(invalid!(
+            "cannot read what follows `{key}`";
+            "write `{key}=a`, `{key}!=a`, `{key} in (a,b)` or `{key} notin (a,b)`, with a comma \
+             before the next requirement"
         ));
     };
     Ok(Requirement { key, test })
@@ -96,28 +100,25 @@ pub fn is_qualified_name(text: &str) -> bool {
     }
 }
 
-fn key(text: &str) -> Result<String, String> {
+fn key(text: &str) -> Result<String, Diagnostic> {
     if is_qualified_name(text) {
         Ok(text.to_owned())
     } else if text.is_empty() {
-        Err("a label's key is missing; write it as in `app=web`".to_owned())
+        Err(invalid!("a label's key is missing"; "write it as in `app=web`"))
     } else {
-        Err(format!(
-            "{} cannot be a label's key; use {WORD}, after an optional prefix such as `example.com/`",
-            quote(text)
+        Err(invalid!(
+            "{} cannot be a label's key", quote(text);
+            "use {WORD}, after an optional prefix such as `example.com/`"
         ))
     }
 }
 
-fn value(text: &str) -> Result<String, String> {
+fn value(text: &str) -> Result<String, Diagnostic> {
     let text = text.trim_ascii();
     if text.is_empty() || is_word(text) {
         Ok(text.to_owned())
     } else {
-        Err(format!(
-            "{} cannot be a label's value; use {WORD}",
-            quote(text)
-        ))
+        Err(invalid!("{} cannot be a label's value", quote(text); "use {WORD}"))
     }
 }
 

@@ -18,16 +18,16 @@ use crate::{
 const MAX_CONFLICTS: usize = 32;
 
 pub struct Conflicts<'a> {
-    contenders: Vec<Contender<'a>>,
+    candidates: Vec<Candidate<'a>>,
     listings: Listings<'a>,
     /// The prefixes that longer ones take over completely.
-    split: HashSet<IpNet>,
+    shadowed: HashSet<IpNet>,
     /// The relations of the stronger routes to the route that is being judged.
     relations: HashMap<usize, Relation>,
     judged: usize,
 }
 
-struct Contender<'a> {
+struct Candidate<'a> {
     route: &'a Route,
     scope: Scope<'a>,
     excepted_ranges: Ranges,
@@ -41,7 +41,7 @@ struct Relation {
     unreported_difference: Option<&'static str>,
 }
 
-impl Contender<'_> {
+impl Candidate<'_> {
     fn excepts(&self, destination: &Destination) -> bool {
         self.excepted_names.covers(destination)
             || cidr(destination).is_some_and(|net| self.excepted_ranges.cover(net))
@@ -62,17 +62,16 @@ impl Contender<'_> {
 impl<'a> Conflicts<'a> {
     /// `routes` are sorted by id.
     pub fn new(routes: &[&'a Route]) -> Self {
-        let total = routes.iter().map(|route| route.matches.len()).sum();
-        let contenders = routes.iter().map(|route| Contender {
+        let candidates = routes.iter().map(|route| Candidate {
             route,
             scope: Scope::of(route),
             excepted_ranges: route.except.iter().filter_map(cidr).collect(),
             excepted_names: NameSet::of(&route.except),
         });
         Self {
-            contenders: contenders.collect(),
+            candidates: candidates.collect(),
             listings: Listings::new(routes),
-            split: split_prefixes(routes, total),
+            shadowed: shadowed_prefixes(routes),
             relations: HashMap::new(),
             judged: 0,
         }
@@ -90,7 +89,7 @@ impl<'a> Conflicts<'a> {
             self.judged = index;
             self.relations.clear();
         }
-        let ours = &self.contenders[index];
+        let ours = &self.candidates[index];
         if ours.excepts(destination) {
             return Some("is taken out by the route's own `except`".to_owned());
         }
@@ -98,12 +97,13 @@ impl<'a> Conflicts<'a> {
             return None;
         }
         if ours.route.from.host == Host::No
-            && cidr(destination).is_some_and(|net| self.split.contains(&net))
+            && cidr(destination).is_some_and(|net| self.shadowed.contains(&net))
         {
             return Some("is wholly taken by longer prefixes".to_owned());
         }
-        for other in self.listings.above(index, destination).take(MAX_CONFLICTS) {
-            let theirs = &self.contenders[other];
+        let listing = self.listings.of(destination).iter().take(MAX_CONFLICTS);
+        for &other in listing.take_while(|other| **other != index) {
+            let theirs = &self.candidates[other];
             let relation = self.relations.entry(other).or_insert_with(|| Relation {
                 covers: theirs.route.except.is_empty() && theirs.scope.covers(&ours.scope),
                 has_unreported_overlap: theirs.scope.overlaps(&ours.scope),
@@ -113,21 +113,21 @@ impl<'a> Conflicts<'a> {
                 }),
             });
             let is_tie = Rank::of(theirs.route, destination) == Rank::of(ours.route, destination);
-            let rival = &theirs.route.id;
+            let other_id = &theirs.route.id;
             if relation.covers && is_tie {
                 return Some(format!(
-                    "is a tie with route `{rival}`, which wins by its id"
+                    "is a tie with route `{other_id}`, which wins by its id"
                 ));
             } else if relation.covers {
                 return Some(format!(
-                    "always goes to route `{rival}`, which has a `from`"
+                    "always goes to route `{other_id}`, which has a `from`"
                 ));
             } else if is_tie && relation.has_unreported_overlap && !theirs.excepts(destination) {
                 relation.has_unreported_overlap = false;
-                let message = format!(
-                    "route `{}`: `{destination}` is a tie with route `{rival}`, which wins by its \
-                     id where both apply; set them apart with `ports`, `from` or `except`",
-                    ours.route.id
+                let message = diagnostic!(
+                    ROUTE_TIE: "route `{}`: `{destination}` is a tie with route `{other_id}`, \
+                     which wins by its id where both apply", ours.route.id;
+                    "set them apart with `ports`, `from` or `except`"
                 );
                 report.warning(ours.route.place.clone(), message);
             }
@@ -135,11 +135,10 @@ impl<'a> Conflicts<'a> {
                 && !theirs.excepts(destination)
                 && let Some(field) = relation.unreported_difference.take()
             {
-                let message = format!(
-                    "route `{}`: route `{rival}` has another {field} for `{destination}`, and a pod \
-                     gets one DNS answer for all ports; set `address: virtual` on the routes that \
-                     have an exit",
-                    ours.route.id
+                let message = diagnostic!(
+                    CONFLICTING_ANSWERS: "route `{}`: route `{other_id}` has another {field} for \
+                     `{destination}`, and a pod gets one DNS answer for all ports", ours.route.id;
+                    "set `address: virtual` on the routes that have an exit"
                 );
                 report.warning(ours.route.place.clone(), message);
             }
@@ -159,19 +158,19 @@ impl<'a> Conflicts<'a> {
         }
         let scope = Scope::of(route);
         claims
-            .flat_map(|claim| self.listings.of(claim))
+            .flat_map(|claim| self.listings.of(&claim))
             .take(MAX_CONFLICTS)
-            .map(|index| &self.contenders[index])
+            .map(|index| &self.candidates[*index])
             .find(|theirs| !theirs.may_except(destination) && theirs.scope.covers(&scope))
             .map(|theirs| theirs.route)
     }
 }
 
 /// The prefixes both of whose halves go to routes that apply to every pod and port.
-fn split_prefixes(routes: &[&Route], destinations: usize) -> HashSet<IpNet> {
+fn shadowed_prefixes(routes: &[&Route]) -> HashSet<IpNet> {
     // By prefix, a bit for each of its halves that is taken.
-    let mut halves: HashMap<IpNet, u8> = HashMap::with_capacity(destinations);
-    let mut split = HashSet::new();
+    let mut halves: HashMap<IpNet, u8> = HashMap::new();
+    let mut shadowed = HashSet::new();
     let unconditional = routes.iter().filter(|route| {
         route.ports.is_empty()
             && route.except.is_empty()
@@ -186,11 +185,11 @@ fn split_prefixes(routes: &[&Route], destinations: usize) -> HashSet<IpNet> {
         while let Some(parent) = net.supernet() {
             let taken = halves.entry(parent).or_default();
             *taken |= if parent.addr() == net.addr() { 1 } else { 2 };
-            if *taken != 3 || !split.insert(parent) {
+            if *taken != 3 || !shadowed.insert(parent) {
                 break;
             }
             net = parent;
         }
     }
-    split
+    shadowed
 }

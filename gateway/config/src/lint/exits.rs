@@ -6,13 +6,14 @@ use crate::{Config, ExitKind, Host, Mode, PortRange, Protocol, Proxies, Route, r
 
 pub fn check_route(route: &Route, report: &mut Report) {
     let id = &route.id;
-    let mut warn = |message: String| report.warning(route.place.clone(), message);
+    let mut warn = |message| report.warning(route.place.clone(), message);
     let is_udp = |range: &&PortRange| range.protocol == Some(Protocol::Udp);
     let udp = route.ports.iter().find(is_udp);
     if let Some(range) = udp.filter(|_| route.proxies != Proxies::None) {
-        warn(format!(
-            "route `{id}`: a proxy carries only TCP, so `{range}` is refused whenever the route \
-             uses one; give UDP a route of its own through a tunnel"
+        warn(diagnostic!(
+            UDP_THROUGH_PROXY: "route `{id}`: a proxy carries only TCP, so `{range}` is refused \
+             whenever the route uses one";
+            "give UDP a route of its own through a tunnel"
         ));
     }
     if !route.door {
@@ -27,8 +28,8 @@ pub fn check_route(route: &Route, report: &mut Report) {
     } else {
         return;
     };
-    warn(format!(
-        "route `{id}`: `door: true` has no effect, since {why}; remove it"
+    warn(diagnostic!(
+        IGNORED_FIELD: "route `{id}`: `door: true` has no effect, since {why}"; "remove it"
     ));
 }
 
@@ -39,9 +40,10 @@ pub fn check_shared_keys(config: &Config, report: &mut Report) {
         if let ExitKind::WireGuard { source, .. } = &exit.kind
             && let Some(other) = users.insert(source, name)
         {
-            let message = format!(
-                "exits `{other}` and `{name}` both take their key from {source}, so each would cut \
-                 the other off; keep one exit, or give each its own key"
+            let message = diagnostic!(
+                SHARED_WIREGUARD_KEY: "exits `{other}` and `{name}` both take their key from \
+                 {source}, so each would cut the other off";
+                "keep one exit, or give each its own key"
             );
             report.warning(exit.place.clone(), message);
         }

@@ -74,10 +74,10 @@ fn lint_route(
     exits::check_route(route, report);
     let selectors = [("labels", &route.from.labels), ("nodes", &route.nodes)];
     if let Some((field, selector)) = selectors.iter().find(|(_, each)| !each.overlaps(each)) {
-        let message = format!(
-            "route `{}`: nothing can match `{field}: {selector}`, since all its parts must hold; \
-             for one of several values, write `key in (a,b)`",
-            route.id
+        let message = diagnostic!(
+            IMPOSSIBLE_SELECTOR: "route `{}`: nothing can match `{field}: {selector}`, since all \
+             its parts must hold", route.id;
+            "for one of several values, write `key in (a,b)`"
         );
         report.warning(route.place.clone(), message);
     } else {
@@ -104,16 +104,16 @@ fn lost_matches(
     if let Some(first) = lost.first()
         && lost.len() == route.matches.len()
     {
-        report.warning(
-            route.place.clone(),
-            format!("route `{id}` can never win: {first}; change or remove the route"),
+        let why = diagnostic!(
+            INEFFECTIVE_MATCH: "route `{id}` can never win: {first}"; "change or remove the route"
         );
+        report.warning(route.place.clone(), why);
     } else {
         for why in lost {
-            report.warning(
-                route.place.clone(),
-                format!("route `{id}`: {why}; remove it from `match`"),
+            let why = diagnostic!(
+                INEFFECTIVE_MATCH: "route `{id}`: {why}"; "remove it from `match`"
             );
+            report.warning(route.place.clone(), why);
         }
     }
 }
@@ -134,9 +134,10 @@ fn stray_exceptions(route: &Route, report: &mut Report) {
             }
         };
         if is_stray {
-            let message = format!(
-                "route `{}`: `{exception}` in `except` is outside every `match`; correct or remove it",
-                route.id
+            let message = diagnostic!(
+                INEFFECTIVE_EXCEPT: "route `{}`: `{exception}` in `except` is outside every `match`",
+                route.id;
+                "correct or remove it"
             );
             report.warning(route.place.clone(), message);
         }
@@ -152,10 +153,10 @@ fn wide_match(route: &Route, private: &[(IpNet, u8)], report: &mut Report) {
     if route.via != Via::Direct
         && let Some(net) = route.matches.iter().filter_map(cidr).find(is_wide)
     {
-        let message = format!(
-            "route `{}`: `{net}` is wide enough to take in the cluster's own traffic; list the pod, \
-             Service and node ranges under `cluster`",
-            route.id
+        let message = diagnostic!(
+            WIDE_MATCH: "route `{}`: `{net}` is wide enough to take in the cluster's own traffic",
+            route.id;
+            "list the pod, Service and node ranges under `cluster`"
         );
         report.warning(route.place.clone(), message);
     }

@@ -64,9 +64,10 @@ pub fn check(route: &Route, report: &mut Report) {
     let id = &route.id;
     if route.mode == Mode::Observe {
         if let Some(wildcard) = wildcard {
-            let message = format!(
-                "route `{id}`: `{wildcard}` counts nothing, since an `observe` route leaves DNS \
-                 alone and so learns no names; list the names in full"
+            let message = diagnostic!(
+                INEFFECTIVE_MATCH: "route `{id}`: `{wildcard}` counts nothing, since an `observe` \
+                 route leaves DNS alone and so learns no names";
+                "list the names in full"
             );
             report.warning(route.place.clone(), message);
         }
@@ -87,13 +88,14 @@ pub fn check(route: &Route, report: &mut Report) {
     } else {
         return;
     };
-    let message = format!(
-        "route `{id}`: with `from.host`, {feature} needs byway to answer the node's own lookups. It \
-         cannot answer those that a cache on the node serves over loopback, that use DNS over TLS \
-         or HTTPS, or that go to a DNS pod on the same node; and it answers none if the agent's own \
-         resolver is on the node. Point the node at a resolver elsewhere, or match the addresses too. If \
-         cluster DNS forwards by way of the node, as with `hostNetwork` or a local dnsmasq, the \
-         agent's lookups loop and fail: give `--resolver` the server that it forwards to"
+    let message = diagnostic!(
+        HOST_LOOKUPS: "route `{id}`: with `from.host`, {feature} needs byway to answer the node's \
+         own lookups. It cannot answer those that a cache on the node serves over loopback, that \
+         use DNS over TLS or HTTPS, or that go to a DNS pod on the same node; and it answers none \
+         if the agent's own resolver is on the node";
+        "point the node at a resolver elsewhere, or match the addresses too. If cluster DNS \
+         forwards by way of the node, as with `hostNetwork` or a local dnsmasq, the agent's \
+         lookups loop and fail: give `--resolver` the server that it forwards to"
     );
     report.warning(route.place.clone(), message);
 }

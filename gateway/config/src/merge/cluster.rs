@@ -24,10 +24,11 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Vec
             let count_before = current.len();
             current.extend(ranges);
             if current.len() > count_before {
-                report.warning(
-                    place.clone(),
-                    "`cluster` keeps its last good ranges until the errors are fixed",
+                let why = diagnostic!(
+                    LAST_KNOWN_GOOD: "`cluster` keeps its last good ranges until the errors are \
+                     fixed"
                 );
+                report.warning(place.clone(), why);
             }
         }
     }

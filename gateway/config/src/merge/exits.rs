@@ -19,12 +19,12 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Exi
     let mut exits = Exits::new();
     for (name, entries) in &by_name {
         let agreed = agreed(name, entries, report);
-        let is_all_sound = entries.iter().all(|entry| entry.exit.is_some());
+        let is_all_valid = entries.iter().all(|entry| entry.exit.is_some());
         let last_good = previous.exits.get(*name);
         match (agreed, last_good) {
             // A stray second definition must not take over from one that is being edited.
             (Some(exit), last_good)
-                if is_all_sound || last_good.is_none_or(|last| last.is_same(exit)) =>
+                if is_all_valid || last_good.is_none_or(|last| last.is_same(exit)) =>
             {
                 exits.insert((*name).to_owned(), exit.clone());
             }
@@ -71,15 +71,15 @@ pub fn keep_for(
     }
 }
 
-/// The definition that all the sound entries share.
+/// The definition that all the valid entries share.
 fn agreed<'a>(name: &str, entries: &[&'a ExitEntry], report: &mut Report) -> Option<&'a Exit> {
-    let mut sound = entries.iter().filter_map(|entry| entry.exit.as_ref());
-    let first = sound.next()?;
+    let mut valid = entries.iter().filter_map(|entry| entry.exit.as_ref());
+    let first = valid.next()?;
     let mut agreed = Some(first);
-    for other in sound.filter(|other| !first.is_same(other)) {
-        let message = format!(
-            "exit `{name}` is defined differently in {}; make the two the same, or rename one",
-            first.place
+    for other in valid.filter(|other| !first.is_same(other)) {
+        let message = diagnostic!(
+            CONFLICTING_EXIT: "exit `{name}` is defined differently in {}", first.place;
+            "make the two the same, or rename one"
         );
         report.error(other.place.clone(), message);
         agreed = None;
@@ -88,7 +88,9 @@ fn agreed<'a>(name: &str, entries: &[&'a ExitEntry], report: &mut Report) -> Opt
 }
 
 fn keep(name: &str, exit: &Exit, exits: &mut Exits, report: &mut Report) {
-    let message = format!("exit `{name}` keeps its last good version until the errors are fixed");
+    let message = diagnostic!(
+        LAST_KNOWN_GOOD: "exit `{name}` keeps its last good version until the errors are fixed"
+    );
     report.warning(exit.place.clone(), message);
     exits.insert(name.to_owned(), exit.clone());
 }

@@ -91,14 +91,14 @@ fn qualifier(route: &Route) -> String {
     .concat()
 }
 
-fn bracketed(mark: &str, selector: &LabelSelector) -> String {
+fn bracketed(prefix: &str, selector: &LabelSelector) -> String {
     if selector.is_empty() {
         return String::new();
     }
-    format!("{mark}[{selector}]")
+    format!("{prefix}[{selector}]")
 }
 
-fn listed<T: Ord + ToString>(mark: char, items: &[T]) -> String {
+fn listed<T: Ord + ToString>(prefix: char, items: &[T]) -> String {
     if items.is_empty() {
         return String::new();
     }
@@ -109,5 +109,5 @@ fn listed<T: Ord + ToString>(mark: char, items: &[T]) -> String {
         .take(MAX_LISTED)
         .map(T::to_string)
         .collect();
-    format!("{mark}{}", words.join(","))
+    format!("{prefix}{}", words.join(","))
 }

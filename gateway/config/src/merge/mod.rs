@@ -96,12 +96,17 @@ fn in_force(route: &Route, exits: &BTreeMap<String, Exit>) -> Option<Route> {
 }
 
 pub fn report_standing(route: &Route, report: &mut Report) {
-    let outcome = match route.standing {
+    let id = &route.id;
+    let message = match route.standing {
         Standing::Current => return,
-        Standing::LastGood => "keeps its last good version",
-        Standing::Broken => "has no working version, so what it matches is rejected",
+        Standing::LastGood => diagnostic!(
+            LAST_KNOWN_GOOD: "route `{id}` keeps its last good version until the errors are fixed"
+        ),
+        Standing::Broken => diagnostic!(
+            ROUTE_REJECTS: "route `{id}` has no working version, so what it matches is rejected \
+             until the errors are fixed"
+        ),
     };
-    let message = format!("route `{}` {outcome} until the errors are fixed", route.id);
     report.warning(route.place.clone(), message);
 }
 

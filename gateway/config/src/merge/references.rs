@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ipnet::IpNet;
 
 use crate::{
-    Exit, Route, Server, Standing, Via, matching,
+    Diagnostic, Exit, Route, Server, Standing, Via, matching,
     ranges::Ranges,
     read::{ExitEntry, RouteEntry},
     report::Report,
@@ -29,7 +29,9 @@ pub fn check_names(entries: &mut [RouteEntry], previous: &[Route], report: &mut 
         .collect();
     for (id, indexes) in by_id.iter().filter(|(_, indexes)| indexes.len() > 1) {
         let likeness = |index: &usize| {
-            let RouteEntry { route, is_broken, .. } = &entries[*index];
+            let RouteEntry {
+                route, is_broken, ..
+            } = &entries[*index];
             let old = previous.get(id.as_str())?;
             let same = [
                 old.matches == route.matches,
@@ -40,18 +42,19 @@ pub fn check_names(entries: &mut [RouteEntry], previous: &[Route], report: &mut 
                 old.mode == route.mode,
             ];
             // A stray copy must not take over from a route whose edit is broken.
-            Some((same == [true; 6], *is_broken, same))
+            Some((same == [true; 6] && !is_broken, *is_broken, same))
         };
         let Some(holder) = indexes.iter().copied().rev().max_by_key(likeness) else {
             continue;
         };
-        let message = format!(
-            "duplicate route name: `{id}` is also defined in {}; rename one",
-            entries[holder].route.place
+        let message = diagnostic!(
+            DUPLICATE_ROUTE: "duplicate route name: `{id}` is also defined in {}",
+            entries[holder].route.place;
+            "rename one"
         );
         for &index in indexes.iter().filter(|index| **index != holder) {
             let entry = &mut entries[index];
-            report.error(entry.route.place.clone(), &message);
+            report.error(entry.route.place.clone(), message.clone());
             entry.is_broken = true;
             entry.route.id.clear();
             entry.route.name.clear();
@@ -88,10 +91,10 @@ pub fn check_exits(
                 continue;
             };
             entry.is_broken |= !has_working_exit;
-            report.warning(
-                place,
-                format!("exit `{name}` cannot be used; fix it in {definition}"),
+            let why = diagnostic!(
+                BROKEN_EXIT: "exit `{name}` cannot be used"; "fix it in {definition}"
             );
+            report.warning(place, why);
         }
     }
 }
@@ -107,22 +110,23 @@ pub fn check_real_addresses<'a>(
         if let Some(place) = &entry.real_place
             && let Some(name) = entry.route.exits().iter().find(is_proxy)
         {
-            let message = format!(
-                "`address: real` is ignored: exit `{name}` is a proxy, so pods are told virtual \
-                 IPs; remove it"
+            let message = diagnostic!(
+                IGNORED_FIELD: "`address: real` is ignored: exit `{name}` is a proxy, so pods are \
+                 told virtual IPs";
+                "remove it"
             );
             report.warning(place.clone(), message);
         }
     }
 }
 
-fn undefined(name: &str, defined: &BTreeSet<&str>) -> String {
-    match closest(name, ["direct"].into_iter().chain(defined.iter().copied())) {
-        Some(guess) => format!("unknown exit `{name}`, did you mean `{guess}`?"),
-        None => format!(
-            "unknown exit `{name}`; define it under `exits`, as in `{name}: {{interface: DEVICE}}`"
-        ),
-    }
+fn undefined(name: &str, defined: &BTreeSet<&str>) -> Diagnostic {
+    let guess = closest(name, ["direct"].into_iter().chain(defined.iter().copied()));
+    diagnostic!(
+        UNKNOWN_EXIT: "unknown exit `{name}`";
+        "define it under `exits`, as in `{name}: {{interface: DEVICE}}`"
+    )
+    .or_guess(guess)
 }
 
 pub fn check_targets(entries: &mut [RouteEntry], cluster: &[IpNet], report: &mut Report) {
@@ -138,8 +142,9 @@ pub fn check_targets(entries: &mut [RouteEntry], cluster: &[IpNet], report: &mut
             Server::Name(name) if name == "localhost" => "a loopback address",
             _ => continue,
         };
-        let message = format!(
-            "`to`: `{to}` is {what}, which byway never routes; name a server behind the exit"
+        let message = diagnostic!(
+            RESERVED_DESTINATION: "`to`: `{to}` is {what}, which byway never routes";
+            "name a server behind the exit"
         );
         report.error(entry.to_place.clone(), message);
         entry.is_broken = true;

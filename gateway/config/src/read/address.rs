@@ -6,18 +6,18 @@ use idna::AsciiDenyList;
 use ipnet::IpNet;
 
 use super::{port, reader::boolean};
-use crate::{Destination, Server, Target, wording::quote};
+use crate::{Destination, Diagnostic, Server, Target, wording::quote};
 
 const MAX_NAME_LEN: usize = 253;
 const MAX_LABEL_LEN: usize = 63;
 const DNS_PORT: u16 = 53;
 
-pub fn destination(text: &str) -> Result<Destination, String> {
+pub fn destination(text: &str) -> Result<Destination, Diagnostic> {
     refuse_url(text)?;
     if text.starts_with('.') {
-        return Err(format!(
-            "{} starts with a dot; for every name below a domain, write `\"*.example.com\"`",
-            quote(text)
+        return Err(invalid!(
+            "{} starts with a dot", quote(text);
+            "for every name below a domain, write `\"*.example.com\"`"
         ));
     }
     if let Some((host, port)) = split_port(text)
@@ -25,8 +25,8 @@ pub fn destination(text: &str) -> Result<Destination, String> {
         && !port.is_empty()
     {
         let (whole, host) = (quote(text), quote(host));
-        return Err(format!(
-            "{whole} has a port; write {host} alone, and put the port in `ports`"
+        return Err(invalid!(
+            "{whole} has a port"; "write {host} alone, and put the port in `ports`"
         ));
     }
     if text == "*" {
@@ -41,51 +41,49 @@ pub fn destination(text: &str) -> Result<Destination, String> {
 }
 
 /// The name after `*.`.
-fn wildcard(text: &str) -> Result<String, String> {
+fn wildcard(text: &str) -> Result<String, Diagnostic> {
     match text.strip_prefix("*.") {
         Some(base) if !base.contains('*') => dns_name(base, text),
-        _ => Err(format!(
-            "{} has a `*` that is not the whole first part; write `\"*.example.com\"`, which \
-             matches every depth below `example.com`",
-            quote(text)
+        _ => Err(invalid!(
+            "{} has a `*` that is not the whole first part", quote(text);
+            "write `\"*.example.com\"`, which matches every depth below `example.com`"
         )),
     }
 }
 
 /// An address with an optional port.
-pub fn resolver(text: &str) -> Result<SocketAddr, String> {
+pub fn resolver(text: &str) -> Result<SocketAddr, Diagnostic> {
     if text.contains(['/', '*', ',']) {
-        return Err(format!(
-            "{} is not one resolver; write one address, with an optional `:port`",
-            quote(text)
+        return Err(invalid!(
+            "{} is not one resolver", quote(text); "write one address, with an optional `:port`"
         ));
     }
     let Target { server, port } = target(text)?;
     let Server::Address(address) = server else {
-        return Err(format!(
-            "{} is a name; write the resolver's address, as in `resolver: 100.100.100.100`",
-            quote(text)
+        return Err(invalid!(
+            "{} is a name", quote(text);
+            "write the resolver's address, as in `resolver: 100.100.100.100`"
         ));
     };
     refuse_local(address, "resolver")?;
     Ok(SocketAddr::new(address, port.unwrap_or(DNS_PORT)))
 }
 
-pub fn refuse_local(address: IpAddr, what: &str) -> Result<(), String> {
+pub fn refuse_local(address: IpAddr, what: &str) -> Result<(), Diagnostic> {
     if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
-        return Err(format!(
-            "`{address}` cannot be reached through an exit; name a {what} behind the exit"
+        return Err(invalid!(
+            "`{address}` cannot be reached through an exit"; "name a {what} behind the exit"
         ));
     }
     Ok(())
 }
 
-pub fn target(text: &str) -> Result<Target, String> {
+pub fn target(text: &str) -> Result<Target, Diagnostic> {
     refuse_url(text)?;
     if text.contains(['/', '*', ',']) {
-        return Err(format!(
-            "{} is not one server; write one address or name, with an optional `:port`",
-            quote(text)
+        return Err(invalid!(
+            "{} is not one server", quote(text);
+            "write one address or name, with an optional `:port`"
         ));
     }
     let (host, port) = match split_port(text) {
@@ -94,7 +92,7 @@ pub fn target(text: &str) -> Result<Target, String> {
         }
         Some(_) => {
             return Err(
-                "what follows the `:` is not a port; write a number from 1 to 65535".to_owned(),
+                invalid!("what follows the `:` is not a port"; "write a number from 1 to 65535"),
             );
         }
         None => (unbracket(text), None),
@@ -108,7 +106,7 @@ pub fn target(text: &str) -> Result<Target, String> {
 }
 
 /// A range, or a bare address as a range of one.
-pub fn cidr(text: &str) -> Result<IpNet, String> {
+pub fn cidr(text: &str) -> Result<IpNet, Diagnostic> {
     let (host, length) = match text.split_once('/') {
         Some((host, length)) => (host, Some(length)),
         None => (text, None),
@@ -118,9 +116,9 @@ pub fn cidr(text: &str) -> Result<IpNet, String> {
         None => IpNet::from(address),
         Some(length) => with_length(address, length).ok_or_else(|| {
             let longest = IpNet::from(address).max_prefix_len();
-            format!(
-                "{} has a bad prefix length; write a number from 0 to {longest} after the `/`",
-                quote(text)
+            invalid!(
+                "{} has a bad prefix length", quote(text);
+                "write a number from 0 to {longest} after the `/`"
             )
         })?,
     };
@@ -128,14 +126,16 @@ pub fn cidr(text: &str) -> Result<IpNet, String> {
         && address.is_ipv6()
         && let Some(length) = net.prefix_len().checked_sub(96)
     {
-        return Err(format!(
-            "`{text}` is an IPv4-mapped address, which no packet carries; write `{plain}/{length}`"
+        return Err(invalid!(
+            "`{text}` is an IPv4-mapped address, which no packet carries";
+            "write `{plain}/{length}`"
         ));
     }
     if net != net.trunc() {
         let range = net.trunc();
-        return Err(format!(
-            "`{text}` has host bits set; write `{range}` for the range, or `{address}` for the one address"
+        return Err(invalid!(
+            "`{text}` has host bits set";
+            "write `{range}` for the range, or `{address}` for the one address"
         ));
     }
     Ok(net)
@@ -146,79 +146,98 @@ fn with_length(address: IpAddr, length: &str) -> Option<IpNet> {
     IpNet::new(address, length.parse().ok().filter(|_| is_decimal)?).ok()
 }
 
-fn not_an_address(text: &str, host: &str) -> String {
+fn not_an_address(text: &str, host: &str) -> Diagnostic {
     let is_address = |text: &str| text.trim().parse::<IpAddr>().is_ok();
     let is_padded =
         |part: &str| part.len() > 1 && part.starts_with('0') && part.parse::<u16>().is_ok();
     if let Some((address, _)) = host.split_once('%')
         && is_address(address)
     {
-        return format!(
-            "{} has a zone id; remove the `%` and what follows it",
-            quote(address)
-        );
+        return invalid!("{} has a zone id", quote(address); "remove the `%` and what follows it");
     }
-    let why = if is_address(unbracket(host)) && host.starts_with('[') {
-        "is in brackets; remove them"
+    let (why, fix) = if is_address(unbracket(host)) && host.starts_with('[') {
+        ("is in brackets", "remove them")
     } else if host.split('.').count() == 4 && host.split('.').any(is_padded) {
-        "has a leading zero, which some programs read as octal; write the numbers without it"
+        (
+            "has a leading zero, which some programs read as octal",
+            "write the numbers without it",
+        )
     } else if host
         .split_once('-')
         .is_some_and(|(first, _)| is_address(first))
     {
-        "is a span of addresses; write it as one or more CIDRs, such as `10.0.0.0/24`"
+        (
+            "is a span of addresses",
+            "write it as one or more CIDRs, such as `10.0.0.0/24`",
+        )
     } else if text.contains([' ', '\t']) {
-        "has a space in it; remove it, or write several values as a list: `[a, b]`"
+        (
+            "has a space in it",
+            "remove it, or write several values as a list: `[a, b]`",
+        )
     } else {
-        "is not an address or a CIDR; write one in full, such as `10.0.0.7`, `10.0.0.0/8` or `fd00::/8`"
+        (
+            "is not an address or a CIDR",
+            "write one in full, such as `10.0.0.7`, `10.0.0.0/8` or `fd00::/8`",
+        )
     };
-    format!("{} {why}", quote(text))
+    invalid!("{} {why}", quote(text); "{fix}")
 }
 
-pub fn name(text: &str) -> Result<String, String> {
+pub fn name(text: &str) -> Result<String, Diagnostic> {
     if boolean(text).is_some() {
-        return Err(format!(
-            "{} reads as a YAML boolean; write a full name, or add a trailing dot if this is one",
-            quote(text)
+        return Err(invalid!(
+            "{} reads as a YAML boolean", quote(text);
+            "write a full name, or add a trailing dot if this is one"
         ));
     }
     dns_name(text, text)
 }
 
 /// Lower-case ASCII with no trailing dot, as it appears in a DNS query. Errors quote `written`.
-fn dns_name(text: &str, written: &str) -> Result<String, String> {
-    let refuse = |why: &str| Err(format!("{} {why}", quote(written)));
+fn dns_name(text: &str, written: &str) -> Result<String, Diagnostic> {
+    let refuse = |why: &str, fix: &str| Err(invalid!("{} {why}", quote(written); "{fix}"));
     if text.contains([' ', '\t']) {
-        return refuse("has a space in it; remove it, or write several values as a list: `[a, b]`");
+        return refuse(
+            "has a space in it",
+            "remove it, or write several values as a list: `[a, b]`",
+        );
     }
     if text.contains('/') {
-        return Err("found a name with a path, as in a URL; write the host name alone".to_owned());
+        return Err(invalid!("found a name with a path, as in a URL"; "write the host name alone"));
     }
-    let too_long = "is too long; a name has at most 253 characters, and 63 between two dots";
+    let too_long = || {
+        refuse(
+            "is too long",
+            "a name has at most 253 characters, and 63 between two dots",
+        )
+    };
     // Punycode takes quadratic time, so refuse first what cannot possibly fit.
     if text.len() > 4 * MAX_NAME_LEN {
-        return refuse(too_long);
+        return too_long();
     }
     let Ok(ascii) = idna::domain_to_ascii_cow(text.as_bytes(), AsciiDenyList::EMPTY) else {
-        return refuse("is not a valid international name; check its spelling");
+        return refuse("is not a valid international name", "check its spelling");
     };
     let name = ascii.strip_suffix('.').unwrap_or(&ascii);
     if name.len() > MAX_NAME_LEN {
-        return refuse(too_long);
+        return too_long();
     }
     for label in name.split('.') {
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
         if label.is_empty() {
-            return refuse("has a dot too many; remove it");
+            return refuse("has a dot too many", "remove it");
         } else if label.len() > MAX_LABEL_LEN {
-            return refuse(too_long);
+            return too_long();
         } else if !label.bytes().all(is_allowed) {
             return refuse(
-                "is not a name, an address or a CIDR; a name has only letters, digits, `-`, `_` and dots",
+                "is not a name, an address or a CIDR",
+                "a name has only letters, digits, `-`, `_` and dots",
             );
         } else if label.starts_with('-') || label.ends_with('-') {
             return refuse(
-                "has a part that starts or ends with `-`; remove it, or put a space after a list's `-`",
+                "has a part that starts or ends with `-`",
+                "remove it, or put a space after a list's `-`",
             );
         }
     }
@@ -228,15 +247,16 @@ fn dns_name(text: &str, written: &str) -> Result<String, String> {
         .is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()))
     {
         return refuse(
-            "ends in a number, so it is neither a name nor an address; check it for a typo",
+            "ends in a number, so it is neither a name nor an address",
+            "check it for a typo",
         );
     }
     Ok(name.to_owned())
 }
 
-fn refuse_url(text: &str) -> Result<(), String> {
+fn refuse_url(text: &str) -> Result<(), Diagnostic> {
     if text.contains('@') {
-        return Err("found a URL or a `user@host`; write the host name alone".to_owned());
+        return Err(invalid!("found a URL or a `user@host`"; "write the host name alone"));
     }
     let Some((_, rest)) = text.split_once("://") else {
         return Ok(());
@@ -248,7 +268,7 @@ fn refuse_url(text: &str) -> Result<(), String> {
     let example = host
         .map(|host| format!(", as in `{host}`"))
         .unwrap_or_default();
-    Err(format!("found a URL; write the host name alone{example}"))
+    Err(invalid!("found a URL"; "write the host name alone{example}"))
 }
 
 fn looks_like_address(text: &str) -> bool {

@@ -4,16 +4,17 @@ use ipnet::IpNet;
 
 use super::{
     address,
-    fields::{Fields, Pair, Schema},
+    fields::{Fields, Pair},
     proxy,
     reader::{Reader, flag},
     secret, selector,
 };
 use crate::{
-    Exit, ExitKind, Proxy, Scheme, Server, Target,
+    Diagnostic, Exit, ExitKind, Proxy, Scheme, Server, Target,
     ids::id_of,
     problem::Place,
-    wording::{lookalike, quote},
+    schema::{EXIT, EXIT_KINDS},
+    wording::{lookalike, one_of, quote},
     yaml::{Node, Value},
 };
 
@@ -24,26 +25,6 @@ pub struct ExitEntry {
     /// `None` if it is broken.
     pub exit: Option<Exit>,
 }
-
-const EXIT: Schema = Schema {
-    what: "an exit, such as `{interface: tailscale0}`",
-    fields: &[
-        "interface",
-        "wireguard",
-        "proxy",
-        "credentials",
-        "tls",
-        "resolver",
-        "probe",
-        "exclusive",
-        "delegateTo",
-        "allow",
-        "delegateDoor",
-    ],
-};
-
-/// An exit has exactly one of these.
-const KINDS: [&str; 3] = ["interface", "wireguard", "proxy"];
 
 pub fn read_all(reader: &mut Reader, node: &Node) {
     if matches!(&node.value, Value::List(items) if items.is_empty()) {
@@ -73,25 +54,29 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
     } else {
         reader.fields(node, &EXIT)
     };
-    let kinds: Vec<&str> = KINDS
+    let kinds: Vec<&str> = EXIT_KINDS
         .into_iter()
         .filter(|kind| fields.get(kind).is_some())
         .collect();
-    match kinds[..] {
-        [] if reader.errors == errors_before => reader.error(
-            key,
-            "this exit has no `interface`, `wireguard` or `proxy`; give it one, as in `interface: tailscale0`",
-        ),
-        [first, second, ..] => reader.error(
-            key,
-            format!("this exit has both `{first}` and `{second}`; keep one, or make two exits and list both in `via`"),
-        ),
-        _ => {}
+    if let [first, second, ..] = kinds[..] {
+        let why = diagnostic!(
+            CONFLICTING_FIELDS: "this exit has both `{first}` and `{second}`";
+            "keep one, or make two exits and list both in `via`"
+        );
+        reader.error(key, why);
+    } else if kinds.is_empty() && reader.errors == errors_before {
+        let why = diagnostic!(
+            MISSING_FIELD: "this exit has no {}", one_of(&EXIT_KINDS);
+            "give it one, as in `interface: tailscale0`"
+        );
+        reader.error(key, why);
     }
     // The exit would seem to work without them.
     for field in ["credentials", "tls", "probe", "exclusive"] {
         if let Some(node) = fields.meant(field).filter(|node| node.is_null()) {
-            let why = format!("`{field}` has no value, so it is ignored; fill it in, or remove it");
+            let why = diagnostic!(
+                EMPTY_FIELD: "`{field}` has no value, so it is ignored"; "fill it in, or remove it"
+            );
             reader.warning(node, why);
         }
     }
@@ -100,16 +85,18 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
         place: reader.place(key),
         delegate_to,
         allow,
-        delegate_door: reader
-            .optional(&fields, "delegateDoor", flag)
-            .unwrap_or_default(),
+        delegate_door: reader.or_default(&fields, "delegateDoor", flag),
         ..Exit::default()
     };
     if let Some(node) = fields.get("delegateDoor")
         && exit.delegate_door
         && exit.delegate_to.is_empty()
     {
-        reader.warning(node, "`delegateDoor` is for teams' routes, and this exit has no `delegateTo`; add that, or remove `delegateDoor`");
+        let why = diagnostic!(
+            IGNORED_FIELD: "`delegateDoor` is for teams' routes, and this exit has no `delegateTo`";
+            "add that, or remove `delegateDoor`"
+        );
+        reader.warning(node, why);
     }
     if kinds.contains(&"proxy") {
         read_proxy(reader, &fields, &mut exit);
@@ -122,7 +109,10 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
 fn read_device(reader: &mut Reader, name: &str, fields: &Fields, exit: &mut Exit) {
     for field in ["credentials", "tls"] {
         if let Some(node) = fields.get(field) {
-            reader.error(node, format!("`{field}` goes only with `proxy`; remove it"));
+            let why = diagnostic!(
+                CONFLICTING_FIELDS: "`{field}` goes only with `proxy`"; "remove it"
+            );
+            reader.error(node, why);
         }
     }
     let source = fields
@@ -152,21 +142,27 @@ fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
     if let Some(node) = fields.get("tls")
         && url.as_ref().is_some_and(|url| url.scheme != Scheme::Https)
     {
-        reader.error(
-            node,
-            "`tls` goes only with an `https://` proxy; change the URL, or remove `tls`",
+        let why = diagnostic!(
+            CONFLICTING_FIELDS: "`tls` goes only with an `https://` proxy";
+            "change the URL, or remove `tls`"
         );
+        reader.error(node, why);
     }
     if let Some(node) = fields.get("resolver") {
-        reader.error(node, "`resolver` does not go with `proxy`, which is given names and resolves them itself; remove it");
+        let why = diagnostic!(
+            CONFLICTING_FIELDS: "`resolver` does not go with `proxy`, which is given names and \
+             resolves them itself";
+            "remove it"
+        );
+        reader.error(node, why);
     }
     if let Some(node) = fields.get("exclusive")
         && reader.value("exclusive", node, flag) == Some(true)
     {
-        reader.warning(
-            node,
-            "`exclusive` guards a device, and a proxy has none; remove it",
+        let why = diagnostic!(
+            IGNORED_FIELD: "`exclusive` guards a device, and a proxy has none"; "remove it"
         );
+        reader.warning(node, why);
     }
     exit.probe = reader.optional(fields, "probe", probe_by_proxy);
     if let Some(url) = url {
@@ -184,24 +180,23 @@ pub fn wireguard_device(name: &str) -> String {
     format!("bywg{:08x}", (id ^ (id >> 32)) as u32)
 }
 
-fn probe_by_device(text: &str) -> Result<Target, String> {
+fn probe_by_device(text: &str) -> Result<Target, Diagnostic> {
     let target = address::target(text)?;
     let Server::Address(address) = target.server else {
-        return Err(format!(
-            "{} is a name, and a DNS failure would pass for the exit's; write an address, as in \
-             `probe: 100.64.0.7:22`",
-            quote(text)
+        return Err(invalid!(
+            "{} is a name, and a DNS failure would pass for the exit's", quote(text);
+            "write an address, as in `probe: 100.64.0.7:22`"
         ));
     };
     address::refuse_local(address, "host")?;
     Ok(target)
 }
 
-fn probe_by_proxy(text: &str) -> Result<Target, String> {
+fn probe_by_proxy(text: &str) -> Result<Target, Diagnostic> {
     let target = address::target(text)?;
     if target.port.is_none() {
         return Err(
-            "a proxy carries no ping; add a port, as in `probe: api.example.net:443`".to_owned(),
+            invalid!("a proxy carries no ping"; "add a port, as in `probe: api.example.net:443`"),
         );
     }
     Ok(target)
@@ -220,26 +215,33 @@ fn delegation(reader: &mut Reader, fields: &Fields) -> (Vec<String>, Vec<IpNet>)
     if let Some(node) = filled("delegateTo") {
         namespaces = reader.list("delegateTo", node, selector::namespace);
         if filled("allow").is_none() {
-            reader.error(node, "`delegateTo` needs `allow`; list what the teams may reach, as in `allow: [100.64.0.0/24]`");
+            let why = diagnostic!(
+                MISSING_FIELD: "`delegateTo` needs `allow`";
+                "list what the teams may reach, as in `allow: [100.64.0.0/24]`"
+            );
+            reader.error(node, why);
         }
     } else if let Some(node) = filled("allow") {
-        reader.warning(node, "`allow` limits only teams' routes, and this exit has no `delegateTo`; add that, or remove `allow`");
+        let why = diagnostic!(
+            IGNORED_FIELD: "`allow` limits only teams' routes, and this exit has no `delegateTo`";
+            "add that, or remove `allow`"
+        );
+        reader.warning(node, why);
     }
     namespaces.sort();
     allow.sort();
     (namespaces, allow)
 }
 
-pub fn check_name(name: &str) -> Result<(), String> {
+pub fn check_name(name: &str) -> Result<(), Diagnostic> {
     let is_allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
     if let Some(cause) = lookalike(name) {
         Err(cause)
     } else if name.eq_ignore_ascii_case("direct") {
-        Err("`direct` is reserved for `via: direct`; give the exit another name".to_owned())
+        Err(invalid!("`direct` is reserved for `via: direct`"; "give the exit another name"))
     } else if name.is_empty() || name.len() > 63 || !name.chars().all(is_allowed) {
-        Err(format!(
-            "{} cannot name an exit; use up to 63 letters, digits, `-`, `_` and dots",
-            quote(name)
+        Err(invalid!(
+            "{} cannot name an exit", quote(name); "use up to 63 letters, digits, `-`, `_` and dots"
         ))
     } else {
         Ok(())
@@ -247,19 +249,17 @@ pub fn check_name(name: &str) -> Result<(), String> {
 }
 
 /// The kernel's rule for device names.
-fn device(text: &str) -> Result<String, String> {
+fn device(text: &str) -> Result<String, Diagnostic> {
     let is_forbidden = |c: char| c.is_whitespace() || "/:".contains(c);
     if text.len() > 15 || text.contains(is_forbidden) || text == "." || text == ".." {
-        return Err(format!(
-            "{} cannot name a device (at most 15 bytes, with no space, `/` or `:`); \
-             use the name that `ip link` shows",
-            quote(text)
+        return Err(invalid!(
+            "{} cannot name a device (at most 15 bytes, with no space, `/` or `:`)", quote(text);
+            "use the name that `ip link` shows"
         ));
     }
     if text.contains(['*', ',']) {
-        return Err(format!(
-            "{} is not one device; use the exact name that `ip link` shows",
-            quote(text)
+        return Err(invalid!(
+            "{} is not one device", quote(text); "use the exact name that `ip link` shows"
         ));
     }
     Ok(text.to_owned())

@@ -4,15 +4,11 @@ use std::collections::HashMap;
 
 use super::reader::Reader;
 use crate::{
+    Diagnostic,
+    schema::Mapping,
     wording::{closest, lookalike, one_of, quote},
     yaml::{Node, Value},
 };
-
-pub struct Schema {
-    /// Completes "expected ...".
-    pub what: &'static str,
-    pub fields: &'static [&'static str],
-}
 
 #[derive(Default)]
 pub struct Fields<'n> {
@@ -61,10 +57,11 @@ impl Reader<'_> {
             if let Some(name) = key.text() {
                 named.push(Pair { name, key, value });
             } else {
-                self.error(
-                    key,
-                    "expected a name before the `:`; if this is a template, render it first",
+                let why = diagnostic!(
+                    WRONG_TYPE: "expected a name before the `:`";
+                    "if this is a template, render it first"
                 );
+                self.error(key, why);
                 self.doubt();
             }
         }
@@ -79,11 +76,10 @@ impl Reader<'_> {
             let Some(earlier) = lines.insert(pair.name, pair.key.line) else {
                 return true;
             };
-            let message = format!(
-                "duplicate key {}, also on line {}; keep one, or add the `-` or `---` that is \
-                 missing between them",
-                quote(pair.name),
-                self.lines.locate(earlier),
+            let message = diagnostic!(
+                DUPLICATE_FIELD: "duplicate key {}, also on line {}",
+                quote(pair.name), self.lines.locate(earlier);
+                "keep one, or add the `-` or `---` that is missing between them"
             );
             self.error(pair.key, message);
             self.doubt();
@@ -92,13 +88,13 @@ impl Reader<'_> {
         pairs
     }
 
-    pub fn fields<'n>(&mut self, node: &'n Node, schema: &Schema) -> Fields<'n> {
+    pub fn fields<'n>(&mut self, node: &'n Node, schema: &Mapping) -> Fields<'n> {
         let mut fields = Fields::default();
         for Pair { name, key, value } in self.unique_pairs(node, schema.what) {
-            if let Some(known) = schema.fields.iter().find(|known| **known == name) {
+            if let Some(known) = schema.names().find(|known| *known == name) {
                 fields.given.push((known, value));
             } else {
-                let guess = closest(name, schema.fields.iter().copied());
+                let guess = closest(name, schema.names());
                 self.error(key, unknown_field(name, guess, schema));
                 match guess {
                     Some(guess) => fields.misspelt.push((guess, value)),
@@ -110,27 +106,26 @@ impl Reader<'_> {
     }
 }
 
-fn unknown_field(name: &str, guess: Option<&str>, schema: &Schema) -> String {
+fn unknown_field(name: &str, guess: Option<&str>, schema: &Mapping) -> Diagnostic {
     if let Some(cause) = lookalike(name) {
         return cause;
     }
+    let has = |field| schema.names().any(|known| known == field);
     if let Some((field, _)) = name.split_once(':')
-        && schema.fields.contains(&field)
+        && has(field)
     {
-        return format!("put a space after `{field}:`");
+        return diagnostic!(UNKNOWN_FIELD: "put a space after `{field}:`");
     }
-    if schema.fields.contains(&"credentials") && ["user", "username", "password"].contains(&name) {
-        return format!(
-            "the configuration never holds a `{name}`; write `credentials: {{secret: NAME}}`, for a \
-             Secret with the keys `username` and `password`"
+    if has("credentials") && ["user", "username", "password"].contains(&name) {
+        return diagnostic!(
+            INLINE_SECRET: "the configuration never holds a `{name}`";
+            "write `credentials: {{secret: NAME}}`, for a Secret with the keys `username` and \
+             `password`"
         );
     }
-    let name = quote(name);
-    match guess {
-        Some(guess) => format!("unknown field {name}, did you mean `{guess}`?"),
-        None => format!(
-            "unknown field {name}; use {} here, or check the indentation",
-            one_of(schema.fields)
-        ),
-    }
+    let names = one_of(&Vec::from_iter(schema.names()));
+    diagnostic!(
+        UNKNOWN_FIELD: "unknown field {}", quote(name); "use {names} here, or check the indentation"
+    )
+    .or_guess(guess)
 }

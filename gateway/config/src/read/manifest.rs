@@ -24,14 +24,18 @@ const CONFIGMAP_FIELDS: [&str; 6] = [
 ];
 
 pub fn is_manifest(node: &Node) -> bool {
-    let has = |field: &&str| node.get(field).is_some();
+    let has = |field| node.get(field).is_some();
     let is_configmap = node.get("kind").and_then(Node::text) == Some("ConfigMap");
-    is_configmap || (["kind", "apiVersion"].iter().any(has) && !DOCUMENT.fields.iter().any(has))
+    is_configmap || ((has("kind") || has("apiVersion")) && !DOCUMENT.names().any(has))
 }
 
 pub fn read(reader: &mut Reader, node: &Node, budget: &mut Budget) {
     if reader.source.configmap.is_some() {
-        reader.error(node, "found a Kubernetes manifest inside a ConfigMap; keep only its `routes`, `exits` and `cluster`");
+        let why = diagnostic!(
+            INVALID_MANIFEST: "found a Kubernetes manifest inside a ConfigMap";
+            "keep only its `routes`, `exits` and `cluster`"
+        );
+        reader.error(node, why);
         return reader.doubt();
     }
     let errors_before = reader.errors;
@@ -57,10 +61,11 @@ fn object(reader: &mut Reader, node: &Node, budget: &mut Budget) {
         Some("Secret") => {}
         _ if label.is_some() && node.get("data").is_some() => {
             let place = node.get("kind").unwrap_or(node);
-            reader.error(
-                place,
-                "this object has byway's label but is no ConfigMap; write `kind: ConfigMap`",
+            let why = diagnostic!(
+                INVALID_MANIFEST: "this object has byway's label but is no ConfigMap";
+                "write `kind: ConfigMap`"
             );
+            reader.error(place, why);
         }
         _ => {}
     }
@@ -69,7 +74,10 @@ fn object(reader: &mut Reader, node: &Node, budget: &mut Budget) {
 fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mut Budget) {
     let metadata = |field| node.get("metadata")?.get(field)?.text();
     let Some(name) = metadata("name").filter(|name| !name.is_empty()) else {
-        return reader.error(node, "this ConfigMap has no name; add `metadata.name`");
+        return reader.error(
+            node,
+            diagnostic!(INVALID_MANIFEST: "this ConfigMap has no name"; "add `metadata.name`"),
+        );
     };
     if !is_labelled(reader, node, name, label) {
         return;
@@ -109,10 +117,10 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
                 None => super::text(&mut inner, text, budget),
             },
             _ => {
-                inner.error(
-                    key,
-                    "a ConfigMap's key holds text; put `|` after the key's `:`",
+                let why = diagnostic!(
+                    INVALID_MANIFEST: "a ConfigMap's key holds text"; "put `|` after the key's `:`"
                 );
+                inner.error(key, why);
                 inner.doubt();
             }
         }
@@ -122,19 +130,19 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
 fn is_labelled(reader: &mut Reader, node: &Node, name: &str, label: Option<&Node>) -> bool {
     let wanted = format!("`{CONFIGMAP_LABEL}: \"{CONFIGMAP_LABEL_VALUE}\"`");
     let Some(label) = label.filter(|label| label.text() == Some(CONFIGMAP_LABEL_VALUE)) else {
-        let message = format!(
-            "ConfigMap {} lacks the label {wanted}, so byway ignores it; if it holds routes, add \
-             the label under `metadata.labels`",
-            quote(name)
+        let message = diagnostic!(
+            IGNORED_CONFIGMAP: "ConfigMap {} lacks the label {wanted}, so byway ignores it",
+            quote(name);
+            "if it holds routes, add the label under `metadata.labels`"
         );
         reader.warning(label.unwrap_or(node), message);
         return false;
     };
     if matches!(label.value, Value::Text(_, Style::Plain)) {
-        reader.error(
-            label,
-            format!("Kubernetes refuses a label that is not a string; write {wanted}"),
+        let why = diagnostic!(
+            INVALID_MANIFEST: "Kubernetes refuses a label that is not a string"; "write {wanted}"
         );
+        reader.error(label, why);
     }
     true
 }
@@ -142,19 +150,16 @@ fn is_labelled(reader: &mut Reader, node: &Node, name: &str, label: Option<&Node
 fn check_fields(reader: &mut Reader, node: &Node) {
     for Pair { name, key, value } in reader.pairs(node, "a ConfigMap") {
         if name == "binaryData" && !value.is_null() {
-            reader.warning(
-                key,
-                "byway does not read `binaryData`; put routes under `data`",
+            let why = diagnostic!(
+                IGNORED_FIELD: "byway does not read `binaryData`"; "put routes under `data`"
             );
+            reader.warning(key, why);
         } else if !CONFIGMAP_FIELDS.contains(&name) {
-            let fix = match closest(name, CONFIGMAP_FIELDS) {
-                Some(guess) => format!(", did you mean `{guess}`?"),
-                None => "; configuration goes in a key under `data`".to_owned(),
-            };
-            reader.error(
-                key,
-                format!("a ConfigMap has no field {}{fix}", quote(name)),
+            let why = diagnostic!(
+                UNKNOWN_FIELD: "a ConfigMap has no field {}", quote(name);
+                "configuration goes in a key under `data`"
             );
+            reader.error(key, why.or_guess(closest(name, CONFIGMAP_FIELDS)));
         }
     }
 }

@@ -1,37 +1,37 @@
 //! What each source was read as, so that an edit costs the parsing of one source and not of all.
 
-use std::{collections::BTreeMap, mem::take};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+};
 
 use super::Written;
 use crate::{Source, report::Report};
 
 #[derive(Default)]
-pub struct Memory(BTreeMap<Source, (Written, Report)>);
+pub struct Memory {
+    /// If known, it tells which of the ConfigMaps in manifests are teams'.
+    pub administrator_namespace: Option<String>,
+    readings: BTreeMap<Source, (Written, Report)>,
+}
 
 impl Memory {
-    /// Adds what `sources` say to `written`, and forgets all other sources. A memory serves one
-    /// [`Written::administrator_namespace`].
-    pub fn read<'a>(
-        &mut self,
-        sources: impl IntoIterator<Item = &'a Source>,
-        written: &mut Written,
-        report: &mut Report,
-    ) {
-        let mut before = take(&mut self.0);
+    /// What `sources` say. It forgets all other sources.
+    pub fn read(&mut self, sources: BTreeSet<&Source>, report: &mut Report) -> Written {
+        let mut written = Written::default();
+        let mut before = take(&mut self.readings);
         for source in sources {
             let (source, reading) = before.remove_entry(source).unwrap_or_else(|| {
-                let mut own = Written {
-                    administrator_namespace: written.administrator_namespace.clone(),
-                    ..Written::default()
-                };
-                let mut problems = Report::default();
+                let (mut own, mut problems) = (Written::default(), Report::default());
+                own.administrator_namespace = self.administrator_namespace.clone();
                 super::source(source, &mut own, &mut problems);
                 (source.clone(), (own, problems))
             });
             written.add(&reading.0);
             report.add_all(&reading.1);
-            self.0.insert(source, reading);
+            self.readings.insert(source, reading);
         }
+        written
     }
 }
 

@@ -18,7 +18,7 @@ use std::collections::BTreeSet;
 
 pub use address::{name as parse_name, target as parse_target};
 pub use exit::{ExitEntry, check_name as check_exit_name, wireguard_device};
-use fields::{Fields, Schema};
+use fields::Fields;
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
 pub use memory::Memory;
 use reader::{Lines, Reader};
@@ -32,6 +32,7 @@ use crate::{
     last_good::ClusterRanges,
     problem::Place,
     report::Report,
+    schema::DOCUMENT,
     source::SourceSet,
     yaml,
     yaml::{Budget, Node},
@@ -61,11 +62,6 @@ pub struct ClusterEntry {
     pub is_broken: bool,
 }
 
-const DOCUMENT: Schema = Schema {
-    what: "a mapping with `routes`, `exits` or `cluster`",
-    fields: &["routes", "exits", "cluster"],
-};
-
 fn source(source: &Source, written: &mut Written, report: &mut Report) {
     let mut reader = Reader::new(source.origin.place(), Lines::After(0), written, report);
     text(&mut reader, &source.text, &mut Budget::default());
@@ -83,7 +79,7 @@ fn text(reader: &mut Reader, text: &str, budget: &mut Budget) {
                     line: error.line.map(|line| reader.lines.locate(line)),
                     ..reader.source.clone()
                 };
-                reader.report.error(place, error.message);
+                reader.report.error(place, error.why);
                 reader.doubt();
             }
         }
@@ -114,10 +110,11 @@ fn administrators_field<'n>(
 ) -> Option<&'n Node> {
     let node = fields.get(field)?;
     if reader.team.is_some() {
-        reader.error(
-            node,
-            format!("only byway's administrator can set `{field}`; remove it, and keep `routes`"),
+        let why = diagnostic!(
+            ADMINISTRATOR_ONLY: "only byway's administrator can set `{field}`";
+            "remove it, and keep `routes`"
         );
+        reader.error(node, why);
         // Routes may be indented under it.
         reader.skip(node);
         return None;

@@ -1,13 +1,12 @@
 //! Ports and ranges of ports.
 
-use crate::{PortRange, Protocol, wording::quote};
+use crate::{Diagnostic, PortRange, Protocol, wording::quote};
 
 /// `22`, `443/tcp` or `8000-8100/udp`.
-pub fn range(text: &str) -> Result<PortRange, String> {
+pub fn range(text: &str) -> Result<PortRange, Diagnostic> {
     if text.contains(':') {
-        return Err(format!(
-            "{} has a `:`; write a range as `8000-8100`, and change a port with `to`",
-            quote(text)
+        return Err(invalid!(
+            "{} has a `:`", quote(text); "write a range as `8000-8100`, and change a port with `to`"
         ));
     }
     let (numbers, protocol) = match text.split_once('/') {
@@ -24,9 +23,7 @@ pub fn range(text: &str) -> Result<PortRange, String> {
     }
     let (first, last) = (number(first)?, number(last)?);
     if first > last {
-        return Err(format!(
-            "`{first}-{last}` runs backwards; write `{last}-{first}`"
-        ));
+        return Err(invalid!("`{first}-{last}` runs backwards"; "write `{last}-{first}`"));
     }
     Ok(PortRange {
         protocol,
@@ -35,17 +32,14 @@ pub fn range(text: &str) -> Result<PortRange, String> {
     })
 }
 
-pub fn number(text: &str) -> Result<u16, String> {
+pub fn number(text: &str) -> Result<u16, Diagnostic> {
     match text.parse() {
-        Ok(port @ 1..) if text.starts_with('0') => Err(format!(
-            "{} has a leading zero, which some programs read as octal; write `{port}`",
-            quote(text)
+        Ok(port @ 1..) if text.starts_with('0') => Err(invalid!(
+            "{} has a leading zero, which some programs read as octal", quote(text);
+            "write `{port}`"
         )),
         Ok(port @ 1..) => Ok(port),
-        _ => Err(format!(
-            "{} is not a port; write a number from 1 to 65535",
-            quote(text)
-        )),
+        _ => Err(invalid!("{} is not a port", quote(text); "write a number from 1 to 65535")),
     }
 }
 
@@ -61,9 +55,9 @@ fn is_decimal(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-fn malformed(text: &str) -> String {
-    format!(
-        "{} is not a port; write `22`, `443/tcp` or `8000-8100/udp`, and several as a list",
-        quote(text)
+fn malformed(text: &str) -> Diagnostic {
+    invalid!(
+        "{} is not a port", quote(text);
+        "write `22`, `443/tcp` or `8000-8100/udp`, and several as a list"
     )
 }

@@ -6,11 +6,14 @@ use foldhash::{HashSet, HashSetExt};
 
 use super::{Written, fields::Fields};
 use crate::{
+    Diagnostic,
     problem::Place,
     report::Report,
     wording::{filled, lookalike, quote},
     yaml::{Node, Value},
 };
+
+type Parse<T> = fn(&str) -> Result<T, Diagnostic>;
 
 /// Where the lines of a text are in the file that holds it.
 #[derive(Clone, Copy)]
@@ -64,16 +67,16 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn error(&mut self, node: &Node, message: impl Into<String>) {
+    pub fn error(&mut self, node: &Node, why: Diagnostic) {
         self.errors += 1;
-        self.report.error(self.place(node), message);
+        self.report.error(self.place(node), why);
     }
 
-    pub fn warning(&mut self, node: &Node, message: impl Into<String>) {
-        self.report.warning(self.place(node), message);
+    pub fn warning(&mut self, node: &Node, why: Diagnostic) {
+        self.report.warning(self.place(node), why);
     }
 
-    /// Notes that some entry of this source may have gone unread.
+    /// Records that some entry of this source may have gone unread.
     pub fn doubt(&mut self) {
         self.written.doubts.add(&self.source);
     }
@@ -90,19 +93,25 @@ impl<'a> Reader<'a> {
 
     /// Reports that `node` is not the `expected` kind of thing.
     pub fn mismatch(&mut self, node: &Node, expected: &str) {
-        let found = match &node.value {
-            Value::Invalid(why) => return self.error(node, *why),
-            Value::Null => "nothing",
-            Value::List(_) => "a list; check the `-` marks and the brackets",
-            Value::Map(_) => {
-                "a mapping; check the indentation, and put a value that has a `:` in quotes"
-            }
+        let (found, fix) = match &node.value {
+            Value::Invalid(why) => return self.error(node, why()),
+            Value::Null => ("nothing", None),
+            Value::List(_) => ("a list", Some("check the `-` marks and the brackets")),
+            Value::Map(_) => (
+                "a mapping",
+                Some("check the indentation, and put a value that has a `:` in quotes"),
+            ),
             Value::Text(text, _) => match lookalike(text) {
                 Some(cause) => return self.error(node, cause),
-                None => "text; write each field as `field: value`, with a space after the `:`",
+                None => (
+                    "text",
+                    Some("write each field as `field: value`, with a space after the `:`"),
+                ),
             },
         };
-        self.error(node, format!("expected {expected}, found {found}"));
+        let mut why = diagnostic!(WRONG_TYPE: "expected {expected}, found {found}");
+        why.fix = fix.map(str::to_owned);
+        self.error(node, why);
     }
 
     /// One value of `field`.
@@ -110,7 +119,7 @@ impl<'a> Reader<'a> {
         &mut self,
         field: &str,
         node: &Node,
-        parse: impl FnOnce(&str) -> Result<T, String>,
+        parse: impl FnOnce(&str) -> Result<T, Diagnostic>,
     ) -> Option<T> {
         let Some(text) = node.text().map(str::trim_ascii) else {
             self.mismatch(node, &format!("a single value in `{field}`"));
@@ -118,18 +127,17 @@ impl<'a> Reader<'a> {
             return None;
         };
         (filled(text).and_then(parse))
-            .map_err(|why| self.error(node, format!("`{field}`: {why}")))
+            .map_err(|why| self.error(node, why.about(format!("`{field}`"))))
             .ok()
     }
 
     /// The value of a field that may be left out.
-    pub fn optional<T>(
-        &mut self,
-        fields: &Fields,
-        field: &str,
-        parse: fn(&str) -> Result<T, String>,
-    ) -> Option<T> {
+    pub fn optional<T>(&mut self, fields: &Fields, field: &str, parse: Parse<T>) -> Option<T> {
         self.value(field, fields.get(field)?, parse)
+    }
+
+    pub fn or_default<T: Default>(&mut self, fields: &Fields, field: &str, parse: Parse<T>) -> T {
+        self.optional(fields, field, parse).unwrap_or_default()
     }
 
     /// The values of `field` that can be read, in order and without repeats.
@@ -137,12 +145,12 @@ impl<'a> Reader<'a> {
         &mut self,
         field: &str,
         node: &Node,
-        parse: impl Fn(&str) -> Result<T, String>,
+        parse: impl Fn(&str) -> Result<T, Diagnostic>,
     ) -> Vec<T> {
         let parse_one = |text: &str| {
             if text.contains([',', ';', '\n']) {
                 return Err(
-                    "found several values in one; write them as a list: `[a, b]`".to_owned(),
+                    invalid!("found several values in one"; "write them as a list: `[a, b]`"),
                 );
             }
             parse(text)
@@ -159,8 +167,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub fn flag(text: &str) -> Result<bool, String> {
-    boolean(text).ok_or_else(|| format!("unknown value {}; use `true` or `false`", quote(text)))
+pub fn flag(text: &str) -> Result<bool, Diagnostic> {
+    boolean(text).ok_or_else(|| invalid!("unknown value {}", quote(text); "use `true` or `false`"))
 }
 
 /// Takes YAML 1.1's spellings too, since no field has another use for them.

@@ -2,14 +2,15 @@
 
 use super::{
     address, exit,
-    fields::{Fields, Schema},
+    fields::Fields,
     port,
     reader::{Reader, flag},
     selector,
 };
 use crate::{
-    Addressing, Destination, MAX_VIA, Mode, OnFailure, PortRange, Route, Standing, Via,
+    Addressing, Destination, Diagnostic, MAX_VIA, Mode, OnFailure, PortRange, Route, Via,
     problem::Place,
+    schema::ROUTE,
     source::owner,
     wording::{closest, quote},
     yaml::{Node, Value},
@@ -34,36 +35,24 @@ impl RouteEntry {
     }
 }
 
-const ROUTE: Schema = Schema {
-    what: "a route, with `match` and `via`",
-    fields: &[
-        "name",
-        "match",
-        "except",
-        "ports",
-        "from",
-        "to",
-        "address",
-        "via",
-        "onFailure",
-        "nodes",
-        "mode",
-        "door",
-    ],
-};
-
 pub fn read(reader: &mut Reader, node: &Node) {
     let errors_before = reader.errors;
     let fields = reader.fields(node, &ROUTE);
     if !matches!(node.value, Value::Map(_)) {
         return;
     }
-    let name = reader.optional(&fields, "name", name).unwrap_or_default();
+    let name = reader.or_default(&fields, "name", name);
     let (matches, has_first_match) = matches(reader, node, &fields);
     let is_name_lost = fields.meant("name").is_some_and(|node| !node.is_null());
     if name.is_empty() && (is_name_lost || !has_first_match) {
         reader.doubt();
     }
+    let except = fields
+        .meant("except")
+        .map(|it| destinations(reader, "except", it));
+    let ports = fields.meant("ports").map(|it| ports(reader, it));
+    let from = fields.meant("from").map(|it| selector::from(reader, it));
+    let nodes = fields.meant("nodes").map(|it| selector::nodes(reader, it));
     let place = reader.place(node);
     let route = Route {
         id: if name.is_empty() {
@@ -74,49 +63,40 @@ pub fn read(reader: &mut Reader, node: &Node) {
         name,
         place,
         matches,
-        except: fields
-            .meant("except")
-            .map(|node| destinations(reader, "except", node))
-            .unwrap_or_default(),
-        ports: fields
-            .meant("ports")
-            .map(|node| ports(reader, node))
-            .unwrap_or_default(),
-        from: fields
-            .meant("from")
-            .map(|node| selector::from(reader, node))
-            .unwrap_or_default(),
+        except: except.unwrap_or_default(),
+        ports: ports.unwrap_or_default(),
+        from: from.unwrap_or_default(),
         to: reader.optional(&fields, "to", address::target),
         via: via(reader, node, &fields),
-        on_failure: reader
-            .optional(&fields, "onFailure", on_failure)
-            .unwrap_or_default(),
-        standing: Standing::Current,
-        nodes: fields
-            .meant("nodes")
-            .map(|node| selector::nodes(reader, node))
-            .unwrap_or_default(),
-        mode: reader.optional(&fields, "mode", mode).unwrap_or_default(),
-        team: None,
-        address: reader
-            .optional(&fields, "address", addressing)
-            .unwrap_or_default(),
-        resolver: None,
-        door: reader.optional(&fields, "door", flag).unwrap_or_default(),
-        proxies: Default::default(),
+        on_failure: reader.or_default(&fields, "onFailure", on_failure),
+        nodes: nodes.unwrap_or_default(),
+        mode: reader.or_default(&fields, "mode", mode),
+        address: reader.or_default(&fields, "address", addressing),
+        door: reader.or_default(&fields, "door", flag),
+        ..Route::default()
     };
     if let (Via::Direct, Some(to)) = (&route.via, fields.get("to")) {
-        reader.error(
-            to,
-            "`to` does not go with `via: direct`; remove `to`, or name an exit in `via`",
+        let why = diagnostic!(
+            CONFLICTING_FIELDS: "`to` does not go with `via: direct`";
+            "remove `to`, or name an exit in `via`"
         );
+        reader.error(to, why);
     }
     if let (Addressing::Virtual, Some(address)) = (route.address, fields.get("address")) {
         let is_cidr = |each| matches!(each, &Destination::Cidr(_));
         if route.via == Via::Direct {
-            reader.error(address, "`address: virtual` does not go with `via: direct`; remove it, or name an exit in `via`");
+            let why = diagnostic!(
+                CONFLICTING_FIELDS: "`address: virtual` does not go with `via: direct`";
+                "remove it, or name an exit in `via`"
+            );
+            reader.error(address, why);
         } else if reader.errors == errors_before && route.matches.iter().all(is_cidr) {
-            reader.error(address, "`address: virtual` gives names virtual IPs, and `match` has no name; add one, or remove `address`");
+            let why = diagnostic!(
+                CONFLICTING_FIELDS: "`address: virtual` gives names virtual IPs, and `match` has \
+                 no name";
+                "add one, or remove `address`"
+            );
+            reader.error(address, why);
         }
     }
     let mode = fields.meant("mode").and_then(Node::text);
@@ -140,9 +120,9 @@ pub fn read(reader: &mut Reader, node: &Node) {
     reader.written.routes.push(entry);
 }
 
-fn name(text: &str) -> Result<String, String> {
+fn name(text: &str) -> Result<String, Diagnostic> {
     if text.len() > 253 || text.contains(['\n', '\t']) {
-        return Err("too long; use one line of at most 253 bytes".to_owned());
+        return Err(invalid!("too long"; "use one line of at most 253 bytes"));
     }
     Ok(text.to_owned())
 }
@@ -154,8 +134,13 @@ fn matches(reader: &mut Reader, route: &Node, fields: &Fields) -> (Vec<Destinati
         let fix = "list a name, an address or a CIDR, as in `match: git.example.com`";
         match fields.meant("match") {
             _ if fields.is_misspelt("match") => {}
-            Some(empty) => reader.error(empty, format!("`match` is empty; {fix}")),
-            None => reader.error(route, format!("this route has no `match`; {fix}")),
+            Some(empty) => {
+                reader.error(empty, diagnostic!(EMPTY_FIELD: "`match` is empty"; "{fix}"))
+            }
+            None => reader.error(
+                route,
+                diagnostic!(MISSING_FIELD: "this route has no `match`"; "{fix}"),
+            ),
         }
         return (Vec::new(), false);
     };
@@ -172,7 +157,10 @@ fn destinations(reader: &mut Reader, field: &str, node: &Node) -> Vec<Destinatio
     let is_teams = reader.team.is_some();
     reader.list(field, node, |text| {
         if is_teams && text.starts_with(['*', '.']) {
-            return Err("a team's route cannot have a wildcard; list each name in full".to_owned());
+            return Err(diagnostic!(
+                ADMINISTRATOR_ONLY: "a team's route cannot have a wildcard";
+                "list each name in full"
+            ));
         }
         address::destination(text)
     })
@@ -180,34 +168,36 @@ fn destinations(reader: &mut Reader, field: &str, node: &Node) -> Vec<Destinatio
 
 fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {
     if node.is_null() {
-        reader.warning(
-            node,
-            "`ports` has no value, so the route takes every port; list some, or remove it",
+        let why = diagnostic!(
+            EMPTY_FIELD: "`ports` has no value, so the route takes every port";
+            "list some, or remove it"
         );
+        reader.warning(node, why);
     } else if node.items().next().is_none() {
-        reader.error(node, "`ports` is an empty list, which could mean none or all; list some, or remove it for all");
+        let why = diagnostic!(
+            EMPTY_FIELD: "`ports` is an empty list, which could mean none or all";
+            "list some, or remove it for all"
+        );
+        reader.error(node, why);
     }
     reader.list("ports", node, port::range)
 }
 
-fn mode(text: &str) -> Result<Mode, String> {
+fn mode(text: &str) -> Result<Mode, Diagnostic> {
     match text.to_ascii_lowercase().as_str() {
         "enforce" => Ok(Mode::Enforce),
         "observe" => Ok(Mode::Observe),
-        _ => Err(format!(
-            "unknown value {}; use `enforce` or `observe`",
-            quote(text)
-        )),
+        _ => Err(invalid!("unknown value {}", quote(text); "use `enforce` or `observe`")),
     }
 }
 
-fn addressing(text: &str) -> Result<Addressing, String> {
+fn addressing(text: &str) -> Result<Addressing, Diagnostic> {
     match text.to_ascii_lowercase().as_str() {
         "real" => Ok(Addressing::Real),
         "virtual" => Ok(Addressing::Virtual),
-        _ => Err(format!(
-            "unknown value {}; use `real` or `virtual`, and put a server's address in `to`",
-            quote(text)
+        _ => Err(invalid!(
+            "unknown value {}", quote(text);
+            "use `real` or `virtual`, and put a server's address in `to`"
         )),
     }
 }
@@ -215,10 +205,10 @@ fn addressing(text: &str) -> Result<Addressing, String> {
 fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
     let node = fields.meant("via");
     let Some(node) = node.filter(|node| node.items().next().is_some()) else {
-        reader.error(
-            node.unwrap_or(route),
-            "this route has no exit; name one in `via`, or write `via: direct`",
+        let why = diagnostic!(
+            MISSING_FIELD: "this route has no exit"; "name one in `via`, or write `via: direct`"
         );
+        reader.error(node.unwrap_or(route), why);
         return Via::Exits(Vec::new());
     };
     let names = reader.list("via", node, |text| {
@@ -231,10 +221,11 @@ fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
         return Via::Direct;
     }
     if names.iter().any(|name| name == "direct") {
-        reader.error(
-            node,
-            "`direct` cannot be listed beside exits; to fall back to it, write `onFailure: direct`",
+        let why = diagnostic!(
+            CONFLICTING_FIELDS: "`direct` cannot be listed beside exits";
+            "to fall back to it, write `onFailure: direct`"
         );
+        reader.error(node, why);
     } else if let Err(why) = check_exit_count(&names) {
         reader.error(node, why);
     } else {
@@ -243,20 +234,19 @@ fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
     Via::Exits(Vec::new())
 }
 
-pub fn check_exit_count(names: &[String]) -> Result<(), String> {
+pub fn check_exit_count(names: &[String]) -> Result<(), Diagnostic> {
     match names.len() {
         0..=MAX_VIA => Ok(()),
-        count => Err(format!("`via` lists {count} exits; keep at most {MAX_VIA}")),
+        count => Err(diagnostic!(
+            OVER_LIMIT: "`via` lists {count} exits"; "keep at most {MAX_VIA}"
+        )),
     }
 }
 
-fn on_failure(text: &str) -> Result<OnFailure, String> {
+fn on_failure(text: &str) -> Result<OnFailure, Diagnostic> {
     match text.to_ascii_lowercase().as_str() {
         "reject" => Ok(OnFailure::Reject),
         "direct" => Ok(OnFailure::Direct),
-        _ => Err(format!(
-            "unknown value {}; use `reject` or `direct`",
-            quote(text)
-        )),
+        _ => Err(invalid!("unknown value {}", quote(text); "use `reject` or `direct`")),
     }
 }

@@ -4,49 +4,44 @@ use std::mem::take;
 
 use super::{
     address,
-    fields::{Fields, Pair, Schema},
+    fields::{Fields, Pair},
     reader::{Reader, boolean},
 };
 use crate::{
-    Host, LabelSelector, Selector,
+    Diagnostic, Host, LabelSelector, Selector,
     labels::is_dns_word,
+    schema::FROM,
     wording::{lookalike, quote},
     yaml::{Node, Value},
 };
 
-const FROM: Schema = Schema {
-    what: "`namespaces`, `labels`, `cidrs` or `host` under `from`",
-    fields: &["namespaces", "labels", "cidrs", "host"],
-};
-
 pub fn from(reader: &mut Reader, node: &Node) -> Selector {
     if is_blank(node) {
-        reader.warning(
-            node,
-            "`from` has no value, so the route takes every pod; fill it in, or remove it",
+        let why = diagnostic!(
+            EMPTY_FIELD: "`from` has no value, so the route takes every pod";
+            "fill it in, or remove it"
         );
+        reader.warning(node, why);
         return Selector::default();
     }
     if node.items().all(|item| item.text().is_some()) {
-        reader.error(
-            node,
-            "`from` takes a mapping; write it as in `from: {namespaces: [argocd]}`",
+        let why = diagnostic!(
+            WRONG_TYPE: "`from` takes a mapping"; "write it as in `from: {{namespaces: [argocd]}}`"
         );
+        reader.error(node, why);
         return Selector::default();
     }
     let fields = reader.fields(node, &FROM);
     let host = fields.get("host");
     let mut selector = Selector {
-        host: host
-            .and_then(|node| reader.value("host", node, self::host))
-            .unwrap_or_default(),
+        host: reader.or_default(&fields, "host", self::host),
         ..Selector::default()
     };
     if let Some(node) = host.filter(|_| reader.team.is_some() && selector.host != Host::No) {
-        reader.error(
-            node,
-            "a team's route cannot take the node's own traffic; remove `host`",
+        let why = diagnostic!(
+            ADMINISTRATOR_ONLY: "a team's route cannot take the node's own traffic"; "remove `host`"
         );
+        reader.error(node, why);
         selector.host = Host::No;
     }
     if let Some(node) = of_pods(reader, &fields, "namespaces", selector.host) {
@@ -58,7 +53,12 @@ pub fn from(reader: &mut Reader, node: &Node) -> Selector {
                 .iter()
                 .find(|name| *name != own)
         {
-            reader.error(node, format!("a route in namespace `{own}` cannot select the pods of `{other}`; remove `namespaces`"));
+            let why = diagnostic!(
+                ADMINISTRATOR_ONLY: "a route in namespace `{own}` cannot select the pods of \
+                 `{other}`";
+                "remove `namespaces`"
+            );
+            reader.error(node, why);
         }
     }
     if let Some(node) = of_pods(reader, &fields, "labels", selector.host) {
@@ -72,7 +72,11 @@ pub fn from(reader: &mut Reader, node: &Node) -> Selector {
 
 pub fn nodes(reader: &mut Reader, node: &Node) -> LabelSelector {
     if is_blank(node) || node.items().next().is_none() {
-        reader.error(node, "`nodes` is empty, which could mean no node or every node; fill it in, or remove it for every node");
+        let why = diagnostic!(
+            EMPTY_FIELD: "`nodes` is empty, which could mean no node or every node";
+            "fill it in, or remove it for every node"
+        );
+        reader.error(node, why);
         return LabelSelector::default();
     }
     labels(reader, "nodes", node)
@@ -87,11 +91,19 @@ fn of_pods<'n>(
 ) -> Option<&'n Node> {
     let node = fields.meant(field)?;
     if is_blank(node) || node.items().next().is_none() {
-        reader.error(node, format!("`{field}` is empty, which could mean no pod or every pod; list some, or remove it for every pod"));
+        let why = diagnostic!(
+            EMPTY_FIELD: "`{field}` is empty, which could mean no pod or every pod";
+            "list some, or remove it for every pod"
+        );
+        reader.error(node, why);
         return None;
     }
     if host == Host::Only {
-        reader.error(node, format!("`{field}` selects pods, and `host: only` leaves out every pod; remove `{field}`, or write `host: true`"));
+        let why = diagnostic!(
+            CONFLICTING_FIELDS: "`{field}` selects pods, and `host: only` leaves out every pod";
+            "remove `{field}`, or write `host: true`"
+        );
+        reader.error(node, why);
     }
     Some(node)
 }
@@ -105,8 +117,11 @@ fn labels(reader: &mut Reader, field: &str, node: &Node) -> LabelSelector {
         Value::Text(..) => reader.value(field, node, str::parse),
         Value::Map(_) => label_map(reader, field, node),
         Value::Invalid(why) => {
-            let hint = "; a selector that starts with `!` goes in quotes";
-            reader.error(node, format!("`{field}`: {why}{hint}"));
+            let mut why = why().about(format!("`{field}`"));
+            why.fix = why
+                .fix
+                .map(|fix| format!("{fix}; a selector that starts with `!` goes in quotes"));
+            reader.error(node, why);
             None
         }
         Value::Null | Value::List(_) => {
@@ -129,44 +144,41 @@ fn label_map(reader: &mut Reader, field: &str, node: &Node) -> Option<LabelSelec
                     continue;
                 }
             },
-            None if ["matchLabels", "matchExpressions"].contains(&name) => format!(
-                "leave out `{name}`; write `{field}: {{app: web}}` or `{field}: app in (web,api)`"
+            None if ["matchLabels", "matchExpressions"].contains(&name) => diagnostic!(
+                WRONG_TYPE: "leave out `{name}`";
+                "write `{field}: {{app: web}}` or `{field}: app in (web,api)`"
             ),
-            None => format!(
-                "{} needs one value; for several, or for any, write `{field}: app in (web,api)` or \
-                 `{field}: app`",
-                quote(name)
+            None => diagnostic!(
+                WRONG_TYPE: "{} needs one value", quote(name);
+                "for several, or for any, write `{field}: app in (web,api)` or `{field}: app`"
             ),
         };
-        reader.error(key, format!("`{field}`: {why}"));
+        reader.error(key, why.about(format!("`{field}`")));
     }
     LabelSelector::from_pairs(&pairs)
-        .map_err(|why| reader.error(node, format!("`{field}`: {why}")))
+        .map_err(|why| reader.error(node, why.about(format!("`{field}`"))))
         .ok()
 }
 
 /// Kubernetes' rule for a namespace's name.
-pub fn namespace(text: &str) -> Result<String, String> {
+pub fn namespace(text: &str) -> Result<String, Diagnostic> {
     if text.len() <= 63 && is_dns_word(text) {
         Ok(text.to_owned())
     } else if text.contains('*') {
-        Err("a namespace cannot be a pattern; list each one in full".to_owned())
+        Err(invalid!("a namespace cannot be a pattern"; "list each one in full"))
     } else {
-        Err(format!(
-            "{} cannot name a namespace; use up to 63 lower-case letters, digits and `-`",
-            quote(text)
+        Err(invalid!(
+            "{} cannot name a namespace", quote(text);
+            "use up to 63 lower-case letters, digits and `-`"
         ))
     }
 }
 
-fn host(text: &str) -> Result<Host, String> {
+fn host(text: &str) -> Result<Host, Diagnostic> {
     match boolean(text) {
         Some(true) => Ok(Host::Also),
         Some(false) => Ok(Host::No),
         None if text.eq_ignore_ascii_case("only") => Ok(Host::Only),
-        None => Err(format!(
-            "unknown value {}; use `true`, `false` or `only`",
-            quote(text)
-        )),
+        None => Err(invalid!("unknown value {}", quote(text); "use `true`, `false` or `only`")),
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::HashSet, hash::Hash};
 
 use super::{RouteEntry, address, exit, port, route};
 use crate::{
-    Destination, Route, Server, Service, ServiceSettings, Target, Via,
+    Destination, Diagnostic, Route, Server, Service, ServiceSettings, Target, Via,
     problem::Place,
     report::Report,
     services::{OWNER, PORTS, PREFIX, TAILNET_FQDN, TO, VIA},
@@ -31,20 +31,10 @@ pub fn read(service: &Service, settings: &ServiceSettings, report: &mut Report) 
         name: service.name.clone(),
         place: service.place(),
         matches: annotations.cluster_name(settings).into_iter().collect(),
-        except: Vec::new(),
         ports: annotations.list(PORTS, port::range),
-        from: Default::default(),
         to,
         via: Via::Exits(via),
-        on_failure: Default::default(),
-        standing: Default::default(),
-        nodes: Default::default(),
-        mode: Default::default(),
-        team: None,
-        address: Default::default(),
-        resolver: None,
-        door: false,
-        proxies: Default::default(),
+        ..Route::default()
     };
     RouteEntry {
         route,
@@ -64,16 +54,20 @@ impl Annotations<'_> {
         }
     }
 
-    fn error(&mut self, key: &str, message: impl Into<String>) {
+    fn error(&mut self, key: &str, why: Diagnostic) {
         self.is_broken = true;
-        self.report.error(self.place(key), message);
+        self.report.error(self.place(key), why);
     }
 
     fn has(&self, key: &str) -> bool {
         self.service.annotations.contains_key(key)
     }
 
-    fn value<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+    fn value<T>(
+        &mut self,
+        key: &str,
+        parse: impl FnOnce(&str) -> Result<T, Diagnostic>,
+    ) -> Option<T> {
         let text = self.service.annotations.get(key)?.trim_ascii();
         let parsed = filled(text).and_then(parse);
         parsed.map_err(|why| self.error(key, why)).ok()
@@ -83,11 +77,13 @@ impl Annotations<'_> {
     fn list<T: Clone + Eq + Hash>(
         &mut self,
         key: &str,
-        parse: impl Fn(&str) -> Result<T, String>,
+        parse: impl Fn(&str) -> Result<T, Diagnostic>,
     ) -> Vec<T> {
         let parse_all = |text: &str| {
             if text.contains(['[', ']']) {
-                return Err("found brackets; write the values with only commas between".to_owned());
+                return Err(
+                    invalid!("found brackets"; "write the values with only commas between"),
+                );
             }
             text.split(',').map(str::trim_ascii).map(parse).collect()
         };
@@ -101,11 +97,10 @@ impl Annotations<'_> {
         let known = [TO, VIA, PORTS];
         for key in self.service.annotations.keys() {
             if key.starts_with(PREFIX) && !known.contains(&key.as_str()) {
-                let message = match closest(key, known) {
-                    Some(guess) => format!("unknown annotation, did you mean `{guess}`?"),
-                    None => format!("unknown annotation; use {}", one_of(&known)),
-                };
-                self.error(key, message);
+                let why = diagnostic!(
+                    UNKNOWN_FIELD: "unknown annotation"; "use {}", one_of(&known)
+                );
+                self.error(key, why.or_guess(closest(key, known)));
             }
         }
     }
@@ -116,10 +111,10 @@ impl Annotations<'_> {
         match tailnet[..] {
             _ if self.has(TO) => (TO, self.value(TO, address::target)),
             [] => {
-                self.error(
-                    TO,
-                    "is missing; name the server, as in `byway/to: 100.64.0.9`",
+                let why = diagnostic!(
+                    MISSING_FIELD: "is missing"; "name the server, as in `byway/to: 100.64.0.9`"
                 );
+                self.error(TO, why);
                 (TO, None)
             }
             [key] => {
@@ -127,7 +122,8 @@ impl Annotations<'_> {
                 (key, target)
             }
             [key, other, ..] => {
-                self.error(key, format!("does not go with `{other}`; keep one"));
+                let why = diagnostic!(CONFLICTING_FIELDS: "does not go with `{other}`"; "keep one");
+                self.error(key, why);
                 (key, None)
             }
         }
@@ -143,11 +139,14 @@ impl Annotations<'_> {
             if let Some(exit) = settings.tailnet_exit.as_ref().filter(|_| to_key != TO) {
                 return (to_key, vec![exit.clone()]);
             }
-            self.error(VIA, "is missing; name an exit, as in `byway/via: tailnet`");
+            let why = diagnostic!(
+                MISSING_FIELD: "is missing"; "name an exit, as in `byway/via: tailnet`"
+            );
+            self.error(VIA, why);
         }
         let names = self.list(VIA, |text| {
             if text.eq_ignore_ascii_case("direct") {
-                return Err("a Service's route cannot go `direct`; name an exit".to_owned());
+                return Err(invalid!("a Service's route cannot go `direct`"; "name an exit"));
             }
             exit::check_name(text).map(|()| text.to_owned())
         });
@@ -170,14 +169,14 @@ impl Annotations<'_> {
             self.is_broken = true;
             self.report.error(
                 self.service.place(),
-                format!("its name in the cluster: {why}"),
+                why.clone().about("its name in the cluster"),
             );
         }
         name.ok().map(Destination::Name)
     }
 }
 
-fn tailnet_target(key: &str, text: &str) -> Result<Target, String> {
+fn tailnet_target(key: &str, text: &str) -> Result<Target, Diagnostic> {
     let target = address::target(text)?;
     let is_name = matches!(target.server, Server::Name(_));
     if target.port.is_none() && is_name == (key == TAILNET_FQDN) {
@@ -188,5 +187,5 @@ fn tailnet_target(key: &str, text: &str) -> Result<Target, String> {
     } else {
         "an address alone, such as `100.64.0.9`"
     };
-    Err(format!("found {}; write {wanted}", quote(text)))
+    Err(invalid!("found {}", quote(text); "write {wanted}"))
 }

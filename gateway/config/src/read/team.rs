@@ -6,7 +6,7 @@ use super::{
     Written,
     reader::{Lines, Reader},
 };
-use crate::{Origin, Source, problem::Place, report::Report, yaml::Budget};
+use crate::{Diagnostic, Origin, Source, problem::Place, report::Report, yaml::Budget};
 
 /// How far aliases may expand a team's text, as a multiple of its quota.
 const MAX_EXPANSION: usize = 2;
@@ -21,9 +21,12 @@ pub struct TeamText<'a> {
 }
 
 impl<'a> TeamText<'a> {
-    /// `None` if `source` is not a ConfigMap's.
-    pub fn of(source: &'a Source) -> Option<Self> {
+    pub fn of(source: &'a Source, report: &mut Report) -> Option<Self> {
         let Origin::ConfigMap { namespace, .. } = &source.origin else {
+            let why = diagnostic!(
+                ADMINISTRATOR_ONLY: "a team's routes go in a ConfigMap"; "move them to one"
+            );
+            report.error(source.origin.place(), why);
             return None;
         };
         Some(Self {
@@ -36,7 +39,7 @@ impl<'a> TeamText<'a> {
 }
 
 /// `quota` is the namespace's, in bytes.
-pub fn read(texts: &[&TeamText], quota: usize, report: &mut Report) -> Result<Written, String> {
+pub fn read(texts: &[&TeamText], quota: usize, report: &mut Report) -> Result<Written, Diagnostic> {
     let mut written = Written::default();
     let mut budget = Budget::within(quota, MAX_EXPANSION * quota);
     for each in texts {
@@ -44,10 +47,10 @@ pub fn read(texts: &[&TeamText], quota: usize, report: &mut Report) -> Result<Wr
         reader.team = Some(&each.namespace);
         super::text(&mut reader, &each.text, &mut budget);
         if budget.is_spent() {
-            return Err(
-                "with aliases expanded, this namespace's text is over its quota; use fewer aliases"
-                    .to_owned(),
-            );
+            return Err(diagnostic!(
+                OVER_QUOTA: "with aliases expanded, this namespace's text is over its quota";
+                "use fewer aliases"
+            ));
         }
     }
     Ok(written)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 
 use crate::{
-    Config, Destination, Exit, Host, Mode, Route, Server, Standing, Team, Via,
+    Config, Destination, Diagnostic, Exit, Host, Mode, Route, Server, Standing, Team, Via,
     merge::{check_real_addresses, rejecting},
     ranges::{Ranges, cidr},
     read::RouteEntry,
@@ -61,11 +61,13 @@ impl<'a> Delegation<'a> {
                 }
             }
             if errors.is_empty() && entry.route.door && !self.opens_door(&entry.route) {
-                report.warning(
-                    entry.route.place.clone(),
-                    "`door: true` is ignored, since the door goes round NetworkPolicy; ask byway's \
-                     administrator to set `delegateDoor: true` on every exit in `via`, or remove it",
+                let why = diagnostic!(
+                    NOT_DELEGATED: "`door: true` is ignored, since the door goes round \
+                     NetworkPolicy";
+                    "ask byway's administrator to set `delegateDoor: true` on every exit in `via`, \
+                     or remove it"
                 );
+                report.warning(entry.route.place.clone(), why);
             }
             for (place, message) in errors {
                 report.error(place.clone(), message);
@@ -76,7 +78,7 @@ impl<'a> Delegation<'a> {
 
     /// Holds a route of the last load against today's delegation: it loses the exits that are
     /// withdrawn, and is no longer good if it reaches too far. False if nothing is left of it.
-    pub fn review(&self, route: &mut Route) -> bool {
+    pub fn revalidate(&self, route: &mut Route) -> bool {
         if let Via::Exits(names) = &mut route.via {
             names.retain(|name| self.exits.contains_key(name.as_str()));
         }
@@ -144,22 +146,18 @@ impl<'a> Delegation<'a> {
     }
 
     /// The same words whether or not the exit exists.
-    fn not_delegated(&self, name: &str) -> String {
+    fn not_delegated(&self, name: &str) -> Diagnostic {
         let own = self.exits.keys().copied();
-        let fix = match closest(name, own.clone().chain(["direct"])) {
-            Some(guess) => format!(", did you mean `{guess}`?"),
-            None => format!(
-                "; use {}, or ask byway's administrator to list the namespace in the exit's `delegateTo`",
-                one_of(&own.take(MAX_LISTED).collect::<Vec<_>>())
-            ),
-        };
-        format!(
-            "no exit `{name}` is delegated to namespace `{}`{fix}",
-            self.namespace
-        )
+        let listed = one_of(&Vec::from_iter(own.clone().take(MAX_LISTED)));
+        let why = diagnostic!(
+            NOT_DELEGATED: "no exit `{name}` is delegated to namespace `{}`", self.namespace;
+            "use {listed}, or ask byway's administrator to list the namespace in the exit's \
+             `delegateTo`"
+        );
+        why.or_guess(closest(name, own.chain(["direct"])))
     }
 
-    fn not_allowed(&self, net: IpNet, route: &Route, allow: &[IpNet]) -> String {
+    fn not_allowed(&self, net: IpNet, route: &Route, allow: &[IpNet]) -> Diagnostic {
         let mut listed: Vec<_> = allow
             .iter()
             .take(MAX_LISTED)
@@ -175,12 +173,10 @@ impl<'a> Delegation<'a> {
             [only] => format!(" through `{only}`"),
             _ => " through all the exits in `via`".to_owned(),
         };
-        format!(
-            "`{}` is outside what namespace `{}` may reach{through} ({}); narrow it, or ask byway's \
-             administrator to widen `allow`",
-            Destination::Cidr(net),
-            self.namespace,
-            listed.join(", ")
+        diagnostic!(
+            OUTSIDE_ALLOW: "`{}` is outside what namespace `{}` may reach{through} ({})",
+            Destination::Cidr(net), self.namespace, listed.join(", ");
+            "narrow it, or ask byway's administrator to widen `allow`"
         )
     }
 }

@@ -12,7 +12,7 @@ use delegation::Delegation;
 use quota::{Quota, Usage};
 
 use crate::{
-    Config, LastGood, Route, Service, ServiceSettings, Services, Standing,
+    Config, Diagnostic, LastGood, Route, Service, ServiceSettings, Services, Standing,
     last_good::RouteHistory,
     lint, merge,
     problem::Place,
@@ -81,16 +81,19 @@ pub fn load(
         .collect();
     for (namespace, submitted) in by_namespace {
         if !delegated.contains(namespace) {
-            let message = format!(
-                "no exit is delegated to namespace `{namespace}`, so its routes are ignored; ask \
-                 byway's administrator to list the namespace in an exit's `delegateTo`"
+            let message = diagnostic!(
+                NOT_DELEGATED: "no exit is delegated to namespace `{namespace}`, so its routes are \
+                 ignored";
+                "ask byway's administrator to list the namespace in an exit's `delegateTo`"
             );
             refuse_all(&submitted, &message, report);
             continue;
         }
         let delegation = Delegation::to(namespace, administrator);
         let mut before = previous.teams.get(namespace).cloned().unwrap_or_default();
-        before.routes.retain_mut(|route| delegation.review(route));
+        before
+            .routes
+            .retain_mut(|route| delegation.revalidate(route));
         let mut written = read_within(&quota, &submitted, &services.settings, report);
         for route in before
             .routes
@@ -142,12 +145,11 @@ fn read_within(
         let usage = written.routes.iter().map(|entry| Usage::of(&entry.route));
         quota.check(usage.sum()).map(|()| written)
     });
-    read.unwrap_or_else(|why| {
-        refuse_all(
-            submitted,
-            &format!("{why}. Until then, no edit in this namespace applies"),
-            report,
-        );
+    read.unwrap_or_else(|mut why| {
+        why.fix = why
+            .fix
+            .map(|fix| format!("{fix}. Until then, no edit in this namespace applies"));
+        refuse_all(submitted, &why, report);
         let mut written = Written::default();
         for text in texts {
             written.doubts.add(&text.place);
@@ -160,14 +162,14 @@ fn read_within(
 }
 
 /// One error for each ConfigMap and each Service.
-fn refuse_all(submitted: &Submitted, message: &str, report: &mut Report) {
+fn refuse_all(submitted: &Submitted, why: &Diagnostic, report: &mut Report) {
     let configmaps = submitted.texts.iter().map(|text| Place {
         key: None,
         ..text.place.clone()
     });
     let services = submitted.services.iter().map(|service| service.place());
     for place in configmaps.chain(services).collect::<BTreeSet<_>>() {
-        report.error(place, message);
+        report.error(place, why.clone());
     }
 }
 
@@ -192,10 +194,10 @@ fn in_force(
         };
         let with_it = [used, Usage::of(&confined)].into_iter().sum();
         if quota.check(with_it).is_err() {
-            let message = format!(
-                "the namespace's quota has no room to stand in for route `{}`, so its traffic is \
-                 not routed; fix the errors",
-                route.name
+            let message = diagnostic!(
+                OVER_QUOTA: "the namespace's quota has no room to stand in for route `{}`, so its \
+                 traffic is not routed", route.name;
+                "fix the errors"
             );
             report.warning(route.place.clone(), message);
             return false;

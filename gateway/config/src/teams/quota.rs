@@ -6,7 +6,7 @@
 use std::iter::Sum;
 
 use crate::{
-    Route, Server, Service,
+    Diagnostic, Route, Server, Service,
     limits::{
         FULL_TEAM_SHARES, MAX_TEAM_BYTES, MAX_TEAM_DESTINATIONS, MAX_TEAM_KEYS, MAX_TEAM_NAMES,
         MAX_TEAM_PORT_RANGES, MAX_TEAM_ROUTES,
@@ -87,7 +87,7 @@ impl Quota {
         self.share(MAX_TEAM_BYTES)
     }
 
-    pub fn check(&self, usage: Usage) -> Result<(), String> {
+    pub fn check(&self, usage: Usage) -> Result<(), Diagnostic> {
         let kinds = [
             (usage.keys, MAX_TEAM_KEYS, "ConfigMap keys"),
             (usage.bytes, MAX_TEAM_BYTES, "bytes of text"),
@@ -107,9 +107,9 @@ impl Quota {
                 } else {
                     String::new()
                 };
-                return Err(format!(
-                    "this namespace has {used} {what}, over its quota of {share}{why}; remove some, \
-                     or ask byway's administrator to take routes over"
+                return Err(diagnostic!(
+                    OVER_QUOTA: "this namespace has {used} {what}, over its quota of {share}{why}";
+                    "remove some, or ask byway's administrator to take routes over"
                 ));
             }
         }

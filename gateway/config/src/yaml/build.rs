@@ -5,7 +5,10 @@ use std::collections::{HashMap, HashSet};
 use granit_parser::{Event, Parser, ScalarStyle, Tag};
 
 use super::{Node, Style, SyntaxError, Value, diagnose};
-use crate::limits::{MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES};
+use crate::{
+    Diagnostic,
+    limits::{MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES},
+};
 
 #[derive(Clone, Copy, Default)]
 struct Size {
@@ -63,19 +66,22 @@ struct Builder<'a> {
     root: Node,
 }
 
-const CUSTOM_TAG: Value = Value::Invalid(
-    "`!` starts a YAML tag, which byway does not read; remove it (to leave a destination out, use `except`)",
-);
+const CUSTOM_TAG: Value = Value::Invalid(|| {
+    diagnostic!(
+        YAML_SYNTAX: "`!` starts a YAML tag, which byway does not read";
+        "remove it (to leave a destination out, use `except`)"
+    )
+});
 
 pub fn document(text: &str, lines_before: usize, budget: &mut Budget) -> Result<Node, SyntaxError> {
-    let fail = |line: usize, message| SyntaxError {
+    let fail = |line: usize, why| SyntaxError {
         line: Some(lines_before + line),
-        message,
+        why,
     };
     // The parser takes NUL for the end of the text, and would drop the rest without a word.
     if let Some((before, _)) = text.split_once('\0') {
-        let message = "found a NUL byte; save the file as UTF-8 text".to_owned();
-        return Err(fail(before.split('\n').count(), message));
+        let why = diagnostic!(YAML_SYNTAX: "found a NUL byte"; "save the file as UTF-8 text");
+        return Err(fail(before.split('\n').count(), why));
     }
     let mut builder = Builder {
         budget,
@@ -89,26 +95,28 @@ pub fn document(text: &str, lines_before: usize, budget: &mut Budget) -> Result<
     let mut has_ended = false;
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
-            let (line, message) = diagnose::explain(text, &error);
-            fail(line, message)
+            let (line, why) = diagnose::explain(text, &error);
+            fail(line, why)
         })?;
         let line = span.start.line();
         match event {
             Event::DocumentEnd => has_ended = true,
             Event::DocumentStart(..) if has_ended => {
-                let message = "a second document starts here; put a line with `---` before it";
-                return Err(fail(line, message.to_owned()));
+                let why = diagnostic!(
+                    YAML_SYNTAX: "a second document starts here"; "put a line with `---` before it"
+                );
+                return Err(fail(line, why));
             }
             _ => builder
                 .take(event, lines_before + line)
-                .map_err(|message| fail(line, message))?,
+                .map_err(|why| fail(line, why))?,
         }
     }
     Ok(builder.root)
 }
 
 impl Builder<'_> {
-    fn take(&mut self, event: Event, line: usize) -> Result<(), String> {
+    fn take(&mut self, event: Event, line: usize) -> Result<(), Diagnostic> {
         match event {
             Event::Scalar(text, style, anchor, tag) => {
                 let value = scalar(&text, style, tag.as_deref());
@@ -125,8 +133,11 @@ impl Builder<'_> {
             }
             Event::Alias(anchor) => {
                 let built = self.anchors.get(&anchor).cloned();
-                let mut built =
-                    built.ok_or("this alias is inside its own anchor; write the value out")?;
+                let mut built = built.ok_or_else(|| {
+                    diagnostic!(
+                        YAML_SYNTAX: "this alias is inside its own anchor"; "write the value out"
+                    )
+                })?;
                 built.node.line = line;
                 self.check_depth(built.height)?;
                 self.spend(built.cost)?;
@@ -189,22 +200,21 @@ impl Builder<'_> {
         }
     }
 
-    fn check_depth(&self, added: usize) -> Result<(), String> {
+    fn check_depth(&self, added: usize) -> Result<(), Diagnostic> {
         if self.open.len() + added > MAX_DEPTH {
             return Err(diagnose::too_deep());
         }
         Ok(())
     }
 
-    fn spend(&mut self, cost: Size) -> Result<(), String> {
+    fn spend(&mut self, cost: Size) -> Result<(), Diagnostic> {
         self.budget.spent.values += cost.values;
         self.budget.spent.bytes += cost.bytes;
         if self.budget.is_spent() {
-            return Err(format!(
-                "past the limit of {} values or {} KiB, with aliases expanded; \
-                 use fewer aliases, or split it into several files",
-                self.budget.limit.values,
-                self.budget.limit.bytes >> 10
+            return Err(diagnostic!(
+                OVER_LIMIT: "past the limit of {} values or {} KiB, with aliases expanded",
+                self.budget.limit.values, self.budget.limit.bytes >> 10;
+                "use fewer aliases, or split it into several files"
             ));
         }
         Ok(())
@@ -237,9 +247,12 @@ fn mapping(children: Vec<Node>) -> Value {
         }
         for item in value.items() {
             let Value::Map(inherited) = &item.value else {
-                return Value::Invalid(
-                    "`<<` merges mappings; give it an alias of one, as in `<<: *defaults`",
-                );
+                return Value::Invalid(|| {
+                    diagnostic!(
+                        YAML_SYNTAX: "`<<` merges mappings";
+                        "give it an alias of one, as in `<<: *defaults`"
+                    )
+                });
             };
             merged.push(inherited.clone());
         }

@@ -2,16 +2,17 @@
 
 use granit_parser::ScanError;
 
-use crate::{limits::MAX_DEPTH, wording::lookalike};
+use crate::{Diagnostic, limits::MAX_DEPTH, wording::lookalike};
 
-pub fn too_deep() -> String {
-    format!(
-        "nested deeper than the limit of {MAX_DEPTH} levels; check the brackets and the indentation"
+pub fn too_deep() -> Diagnostic {
+    diagnostic!(
+        OVER_LIMIT: "nested deeper than the limit of {MAX_DEPTH} levels";
+        "check the brackets and the indentation"
     )
 }
 
 /// The line to blame, counted from 1 in `text`, and the message.
-pub fn explain(text: &str, error: &ScanError) -> (usize, String) {
+pub fn explain(text: &str, error: &ScanError) -> (usize, Diagnostic) {
     let info = error.info();
     let last_line = text.lines().count().max(1);
     let line = error.marker().line().clamp(1, last_line);
@@ -23,15 +24,19 @@ pub fn explain(text: &str, error: &ScanError) -> (usize, String) {
         if rest.next() == Some('*') {
             let message = match rest.next() {
                 Some(next) if next.is_alphanumeric() => {
-                    "this alias has no anchor before it in the same document; define one with `&`, \
-                     or put the value in quotes"
+                    diagnostic!(
+                        YAML_SYNTAX: "this alias has no anchor before it in the same document";
+                        "define one with `&`, or put the value in quotes"
+                    )
                 }
                 _ => {
-                    "an unquoted `*` starts a YAML alias; put a wildcard in quotes, as in \
-                     \"*.example.com\""
+                    diagnostic!(
+                        YAML_SYNTAX: "an unquoted `*` starts a YAML alias";
+                        "put a wildcard in quotes, as in \"*.example.com\""
+                    )
                 }
             };
-            return (line, message.to_owned());
+            return (line, message);
         }
     }
     // The parser often stumbles a line or two away from the cause.
@@ -40,10 +45,15 @@ pub fn explain(text: &str, error: &ScanError) -> (usize, String) {
         let cause = cause_in(text.lines().nth(number.checked_sub(1)?)?)?;
         Some((number, cause))
     });
-    found.unwrap_or_else(|| (line, format!("not valid YAML ({info}); {}", fix_for(&info))))
+    found.unwrap_or_else(|| {
+        (
+            line,
+            diagnostic!(YAML_SYNTAX: "not valid YAML ({info})"; "{}", fix_for(&info)),
+        )
+    })
 }
 
-fn cause_in(line: &str) -> Option<String> {
+fn cause_in(line: &str) -> Option<Diagnostic> {
     let content = line.trim_start_matches([' ', '\t']);
     let indentation = &line[..line.len() - content.len()];
     let content = content.split(" #").next().unwrap_or(content);
@@ -51,24 +61,24 @@ fn cause_in(line: &str) -> Option<String> {
         return None;
     }
     let cause = if indentation.contains('\t') {
-        "this line is indented with a tab, which YAML forbids; use spaces"
-    } else if content.contains(":\t") || content.starts_with("-\t") {
-        "found a tab after `:` or `-`; use a space"
+        diagnostic!(
+            YAML_SYNTAX: "this line is indented with a tab, which YAML forbids"; "use spaces"
+        )
     } else if ["<<<<<<<", "=======", ">>>>>>>"]
         .iter()
         .any(|mark| content.starts_with(mark))
     {
-        "found a merge conflict marker; resolve the conflict"
+        diagnostic!(YAML_SYNTAX: "found a merge conflict marker"; "resolve the conflict")
     } else if content.starts_with("```") {
-        "found a Markdown code fence; delete this line"
+        diagnostic!(YAML_SYNTAX: "found a Markdown code fence"; "delete this line")
     } else if content.starts_with("//") || content.starts_with("/*") {
-        "found a `//` or `/*` comment; YAML comments start with `#`"
+        diagnostic!(YAML_SYNTAX: "found a `//` or `/*` comment"; "YAML comments start with `#`")
     } else if content.contains("{{") {
-        "found `{{`, as in a template; render it first"
+        diagnostic!(YAML_SYNTAX: "found `{{{{`, as in a template"; "render it first")
     } else {
         return lookalike(content);
     };
-    Some(cause.to_owned())
+    Some(cause)
 }
 
 fn fix_for(info: &str) -> &'static str {

@@ -11,7 +11,7 @@ use std::{borrow::Cow, rc::Rc};
 pub use build::Budget;
 
 use crate::{
-    limits,
+    Diagnostic, limits,
     limits::{MAX_DOCUMENTS, MAX_SOURCE_BYTES, MAX_VALUES},
 };
 
@@ -30,7 +30,7 @@ pub enum Value {
     /// Keys and values as written, duplicates included, with `<<` resolved.
     Map(Rc<[(Node, Node)]>),
     /// Well-formed but unusable, and why. It spoils only the entry that holds it.
-    Invalid(&'static str),
+    Invalid(fn() -> Diagnostic),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub enum Style {
 
 pub struct SyntaxError {
     pub line: Option<usize>,
-    pub message: String,
+    pub why: Diagnostic,
 }
 
 impl Node {
@@ -78,34 +78,26 @@ impl Node {
 
 /// Parses each document by itself, so that a syntax error in one spares the others.
 pub fn parse(text: &str, budget: &mut Budget) -> Vec<Result<Node, SyntaxError>> {
-    let refuse = |message| {
-        vec![Err(SyntaxError {
-            line: None,
-            message,
-        })]
-    };
+    let refuse = |why| vec![Err(SyntaxError { line: None, why })];
     if text.len() > MAX_SOURCE_BYTES {
         return refuse(limits::too_large());
     }
     // The parser holds a whole `[...]` in memory before it yields the first value to count.
     if text.bytes().filter(|byte| *byte == b',').count() > MAX_VALUES {
-        return refuse(format!(
-            "more than the limit of {MAX_VALUES} values; split it into several files"
+        return refuse(diagnostic!(
+            OVER_LIMIT: "more than the limit of {MAX_VALUES} values"; "split it into several files"
         ));
     }
     let text = normalise(text);
     let Some(documents) = split(&text) else {
-        return refuse(format!(
-            "more than the limit of {MAX_DOCUMENTS} YAML documents; split it into several files"
+        return refuse(diagnostic!(
+            OVER_LIMIT: "more than the limit of {MAX_DOCUMENTS} YAML documents";
+            "split it into several files"
         ));
     };
     let mut parsed = Vec::new();
     for (lines_before, document) in documents {
-        parsed.push(build::document(
-            document,
-            lines_before,
-            budget,
-        ));
+        parsed.push(build::document(document, lines_before, budget));
         if budget.is_spent() {
             break;
         }

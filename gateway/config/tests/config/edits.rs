@@ -2,7 +2,7 @@
 
 use Standing::{Broken, Current, LastGood as Kept};
 use byway_config::{
-    OnFailure, Protocol, Route, Via,
+    OnFailure, Protocol, Route, Via, diagnostic,
     matching::{Connection, Sender, winner},
 };
 
@@ -190,7 +190,10 @@ fn an_unreadable_path_keeps_what_was_at_or_under_it() {
         ("/etc/byway/", true),
         ("/etc/by", false),
     ] {
-        let unreadable = [(Origin::File { path: path.into() }, "gone".to_owned())];
+        let unreadable = [(
+            Origin::File { path: path.into() },
+            diagnostic!(UNREADABLE_FILE: "gone"),
+        )];
         let after = load(&[], &unreadable, &before.last_good);
         assert_eq!(errors(&after), [format!("error: {path}: gone")]);
         let expected = if is_kept {

@@ -2,17 +2,17 @@
 
 use super::*;
 
-/// Checks that `fields`, from line 3 on, break their route and spare its neighbour.
+/// Checks that `fields`, from line 3 on, spare their route's neighbour and not the route.
 #[track_caller]
-fn assert_breaks(fields: &str, part: &str) {
+fn broken_by(fields: &str) -> Loaded {
     let loaded = read(&format!(
         "routes:\n  - {{match: good.example, via: t}}\n  - {}\n",
         fields.replace('\n', "\n    ")
     ));
-    assert_error(&loaded, part);
     let mut current = standings(&loaded);
     current.retain(|(_, standing)| *standing == Standing::Current);
     assert_eq!(current, [("f/good.example", Standing::Current)], "{fields}");
+    loaded
 }
 
 #[test]
@@ -34,7 +34,27 @@ fn a_misspelt_field_gets_one_error_with_its_place() {
 }
 
 #[test]
+fn the_fix_is_apart_from_the_message() {
+    let problem = &broken_by("match: a.example\nvia: t\nports: 90-80").problems[0];
+    assert_eq!(problem.code, INVALID_VALUE);
+    assert_eq!(problem.message, "`ports`: `90-80` runs backwards");
+    assert_eq!(problem.fix.as_deref(), Some("write `80-90`"));
+}
+
+#[test]
 fn ambiguous_destinations_are_refused() {
+    for (value, code) in [
+        ("“a.example”", LOOKALIKE_CHARACTER),
+        ("a.example\u{a0}", LOOKALIKE_CHARACTER),
+        ("a\u{200b}.example", LOOKALIKE_CHARACTER),
+        ("!a.example", YAML_SYNTAX),
+        ("[[a.example]]", WRONG_TYPE),
+        ("''", EMPTY_FIELD),
+        ("[]", EMPTY_FIELD),
+        ("", EMPTY_FIELD),
+    ] {
+        assert_code(&broken_by(&format!("match: {value}\nvia: t")), code);
+    }
     for (value, part) in [
         (
             "https://git.example.com/x",
@@ -62,69 +82,72 @@ fn ambiguous_destinations_are_refused() {
         ("a.example b.example", "as a list"),
         ("a..example", "a dot too many"),
         ("no", "YAML boolean"),
-        ("“a.example”", "smart quote"),
-        ("a.example\u{a0}", "non-breaking space"),
-        ("a\u{200b}.example", "invisible character"),
-        ("!a.example", "YAML tag"),
-        ("[[a.example]]", "found a list"),
-        ("''", "empty"),
-        ("[]", "`match` is empty"),
-        ("", "`match` is empty"),
         (&format!("{}.example", "a".repeat(64)), "too long"),
     ] {
-        assert_breaks(&format!("match: {value}\nvia: t"), part);
+        assert_error(&broken_by(&format!("match: {value}\nvia: t")), part);
     }
 }
 
 #[test]
 fn a_bad_optional_field_never_widens_its_route() {
+    for (field, code) in [
+        ("ports: []", EMPTY_FIELD),
+        ("ports: [~]", EMPTY_FIELD),
+        ("ports: 22/sctp", INVALID_VALUE),
+        ("from: {cidrs: []}", EMPTY_FIELD),
+        ("from:\n  cidrs:", EMPTY_FIELD),
+        ("from: 10.1.0.0/16", WRONG_TYPE),
+        ("from: []", WRONG_TYPE),
+        ("from: {host: only, cidrs: 10.1.0.0/16}", CONFLICTING_FIELDS),
+        ("to: 127.0.0.1:80", RESERVED_DESTINATION),
+        ("to: 10.1.0.0/24", INVALID_VALUE),
+        ("to: b.example:http", INVALID_VALUE),
+        ("<<: text", YAML_SYNTAX),
+    ] {
+        assert_code(
+            &broken_by(&format!("match: a.example\nvia: t\n{field}")),
+            code,
+        );
+    }
     for (field, part) in [
-        ("ports: []", "could mean none or all"),
-        ("ports: [~]", "could mean none or all"),
         ("ports: 22:22", "has a `:`"),
         ("ports: 022", "octal"),
         ("ports: 0", "from 1 to 65535"),
         ("ports: 65536", "from 1 to 65535"),
         ("ports: 90-80", "write `80-90`"),
-        ("ports: 22/sctp", "not a port"),
         ("ports: 22,443", "as a list"),
         ("port: 22", "did you mean `ports`?"),
         ("on_failure: direct", "did you mean `onFailure`?"),
-        ("from: {cidrs: []}", "no pod or every pod"),
-        ("from:\n  cidrs:", "no pod or every pod"),
         ("from: {cidr: 10.1.0.0/16}", "did you mean `cidrs`?"),
-        ("from: 10.1.0.0/16", "takes a mapping"),
-        ("from: []", "takes a mapping"),
         ("from: {host: maybe}", "`true`, `false` or `only`"),
-        (
-            "from: {host: only, cidrs: 10.1.0.0/16}",
-            "leaves out every pod",
-        ),
         ("except: 10.0.0.5/8", "host bits"),
         ("onFailure: drop", "`reject` or `direct`"),
-        ("to: 127.0.0.1:80", "loopback"),
-        ("to: 10.1.0.0/24", "not one server"),
-        ("to: b.example:http", "not a port"),
         ("via: u", "line 5: duplicate key `via`, also on line 4"),
-        ("<<: text", "merges mappings"),
     ] {
-        assert_breaks(&format!("match: a.example\nvia: t\n{field}"), part);
+        assert_error(
+            &broken_by(&format!("match: a.example\nvia: t\n{field}")),
+            part,
+        );
     }
 }
 
 #[test]
 fn via_is_checked() {
+    for (via, code) in [
+        ("", MISSING_FIELD),
+        ("via: []", MISSING_FIELD),
+        ("via: [t, office]", UNKNOWN_EXIT),
+        ("via: [t, direct]", CONFLICTING_FIELDS),
+        ("via: [a, b, c, d, e]", OVER_LIMIT),
+        ("via: direct\nto: 100.64.0.9", CONFLICTING_FIELDS),
+    ] {
+        assert_code(&broken_by(&format!("match: a.example\n{via}")), code);
+    }
     for (via, part) in [
-        ("", "has no exit"),
-        ("via: []", "has no exit"),
         ("via: T", "line 4: unknown exit `T`, did you mean `t`?"),
         ("via: driect", "did you mean `direct`?"),
-        ("via: [t, office]", "define it under `exits`"),
-        ("via: [t, direct]", "`onFailure: direct`"),
-        ("via: [a, b, c, d, e]", "at most 4"),
-        ("via: direct\nto: 100.64.0.9", "does not go with"),
     ] {
-        assert_breaks(&format!("match: a.example\n{via}"), part);
+        assert_error(&broken_by(&format!("match: a.example\n{via}")), part);
     }
 }
 

@@ -139,7 +139,7 @@ fn mistakes_break_the_exit_and_name_the_fix() {
 fn a_non_breaking_space_in_a_secret_s_source_is_named() {
     for source in ["\n      secret:\u{a0}hunter2", " {secret:\u{a0}hunter2}"] {
         let loaded = read(&format!("exits:\n  x:\n    wireguard:{source}"));
-        assert_error(&loaded, "a non-breaking space");
+        assert_code(&loaded, LOOKALIKE_CHARACTER);
         assert!(!errors(&loaded).concat().contains("hunter2"));
     }
 }

@@ -55,7 +55,9 @@ fn input_past_a_limit_is_refused() {
             "aliases expanded",
         ),
     ] {
-        assert_error(&timed(&text, &LastGood::default()), part);
+        let loaded = timed(&text, &LastGood::default());
+        assert_code(&loaded, OVER_LIMIT);
+        assert_error(&loaded, part);
     }
 }
 

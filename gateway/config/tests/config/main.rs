@@ -18,8 +18,10 @@ mod teams;
 mod warnings;
 
 use byway_config::{
-    Config, LastGood, Loaded, Origin, Source, Standing, load, load_with_teams,
-    problem::{Place, Severity},
+    Config, LastGood, Loaded, Origin, Source, Standing,
+    codes::*,
+    load, load_with_teams,
+    problem::{Code, Place, Severity},
 };
 
 /// Defines the exits `t` and `u`, in a file of their own.
@@ -82,6 +84,18 @@ fn errors(loaded: &Loaded) -> Vec<String> {
     messages(loaded, Severity::Error)
 }
 
+fn codes(loaded: &Loaded, severity: Severity) -> Vec<Code> {
+    let problems = loaded.problems.iter().filter(|it| it.severity == severity);
+    problems.map(|problem| problem.code.clone()).collect()
+}
+
+#[track_caller]
+fn assert_code(loaded: &Loaded, code: Code) {
+    let codes = codes(loaded, Severity::Error);
+    assert!(codes.contains(&code), "no {code} in {:#?}", loaded.problems);
+}
+
+/// For where the words are the point: a place, a suggestion or a figure.
 #[track_caller]
 fn assert_error(loaded: &Loaded, part: &str) {
     let errors = errors(loaded);

@@ -55,11 +55,7 @@ fn a_configmap_without_the_label_is_ignored_with_a_warning() {
     for (old, new) in [("byway/routes", "app"), ("\"true\"", "\"false\"")] {
         let loaded = read(&MANIFEST.replace(old, new));
         assert_eq!((errors(&loaded), standings(&loaded)), (vec![], vec![]));
-        assert!(
-            loaded.problems[0]
-                .message
-                .contains("lacks the label `byway/routes: \"true\"`")
-        );
+        assert_eq!(codes(&loaded, Severity::Warning), [IGNORED_CONFIGMAP]);
     }
 }
 
@@ -96,6 +92,6 @@ fn a_broken_manifest_is_explained_and_keeps_its_routes() {
 #[test]
 fn a_manifest_inside_a_configmap_is_an_error() {
     let loaded = fresh(&[exits(), key("outer", "k", MANIFEST)]);
-    assert_error(&loaded, "manifest inside a ConfigMap");
+    assert_code(&loaded, INVALID_MANIFEST);
     assert_eq!(standings(&loaded), []);
 }

@@ -162,6 +162,8 @@ proptest! {
         (old, new) in select(vec![("match", "mtach"), (".example", "..example"), ("{", "{ports: [x], "), ("name", "nmae")]),
     ) {
         let before = read(&text);
+        // A copy would rightly take a name that the edit frees.
+        prop_assume!(!codes(&before, Severity::Error).contains(&DUPLICATE_ROUTE));
         let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
         if let Some(line) = lines.get_mut(line).filter(|line| line.starts_with("  -")) {
             *line = line.replace(old, new);

@@ -1,11 +1,10 @@
 //! Routes from the annotations of ExternalName Services.
 
 use byway_config::{
-    Route, Service, ServiceSettings, Services,
+    Loader, Route, Service, ServiceSettings, Services,
     Standing::{Broken, Current, LastGood as Kept},
     Via,
     limits::MAX_TEAM_ROUTES,
-    load_with_services,
 };
 
 use super::*;
@@ -48,7 +47,10 @@ fn services(all: Vec<Service>) -> Services {
 }
 
 fn edit(before: &LastGood, team: &[Source], services: &Services) -> Loaded {
-    load_with_services(&[key("main", "k", EXITS)], &[], team, services, before)
+    let mut loader = Loader::default();
+    let loaded = loader.load(&[key("main", "k", EXITS)], &[], team, services, before);
+    let problems = loader.lint(&loaded.config).unwrap();
+    Loaded { problems, ..loaded }
 }
 
 fn one(namespace: &str, annotations: Annotations) -> Loaded {

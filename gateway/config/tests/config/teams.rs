@@ -55,52 +55,52 @@ fn a_route_gets_its_namespace_and_what_all_its_exits_allow() {
 
 #[test]
 fn a_refused_route_rejects_only_its_own_pods_within_what_is_delegated() {
-    for (fields, part, rejected) in [
+    for (fields, code, rejected) in [
         (
             "match: 192.0.2.7, via: t, from: {namespaces: [a, b]}",
-            "cannot select the pods of `b`",
+            ADMINISTRATOR_ONLY,
             "192.0.2.7",
         ),
         (
             "match: 192.0.2.7, via: t, from: {host: true}",
-            "remove `host`",
+            ADMINISTRATOR_ONLY,
             "192.0.2.7",
         ),
         (
             "match: 192.0.2.7, via: t, from: everyone",
-            "takes a mapping",
+            WRONG_TYPE,
             "192.0.2.7",
         ),
         (
             "match: 192.0.2.7, via: [t, vault]",
-            "no exit `vault` is delegated",
+            NOT_DELEGATED,
             "192.0.2.7",
         ),
         (
             "match: 192.0.2.200, via: [t, u]",
-            "through all the exits in `via` (192.0.2.0/25)",
+            OUTSIDE_ALLOW,
             "192.0.2.200",
         ),
         (
             "match: 0.0.0.0/0, via: t",
-            "is outside what",
+            OUTSIDE_ALLOW,
             "192.0.2.0/24 198.51.100.0/24",
         ),
         (
             "match: x.example, to: 203.0.113.1, via: t",
-            "`203.0.113.1` is outside",
+            OUTSIDE_ALLOW,
             "x.example",
         ),
         (
             "match: 203.0.113.1, to: 192.0.2.7, via: t",
-            "`203.0.113.1` is outside",
+            OUTSIDE_ALLOW,
             "",
         ),
-        ("match: 0.0.0.0/0, via: direct", "is outside what", ""),
-        ("match: '*.example', via: t", "cannot have a wildcard", ""),
+        ("match: 0.0.0.0/0, via: direct", OUTSIDE_ALLOW, ""),
+        ("match: '*.example', via: t", ADMINISTRATOR_ONLY, ""),
     ] {
         let loaded = team(&[fields]);
-        assert_error(&loaded, part);
+        assert_code(&loaded, code);
         let routes = &loaded.config.routes;
         let matches: Vec<_> = routes.iter().flat_map(|route| &route.matches).collect();
         assert_eq!(joined(&matches), rejected, "{fields}");
@@ -245,7 +245,7 @@ fn a_namespace_over_its_quota_keeps_what_it_had() {
         assert_eq!(standings(&loaded), [("a/c/r", Kept)]);
     }
     let aliases = format!("- &a {}\n{}", "x".repeat(1000), "- *a\n".repeat(200));
-    assert_error(&edit(&before, EXITS, &aliases), "text is over its quota");
+    assert_code(&edit(&before, EXITS, &aliases), OVER_QUOTA);
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Routes that are valid, but probably not what was meant.
 
+use byway_config::problem::Problem;
+
 use super::*;
 
 /// The warnings for routes named `a`, `b` and so on.
-fn warnings(cluster: &str, items: &[&str]) -> Vec<String> {
+fn warnings(cluster: &str, items: &[&str]) -> Vec<Problem> {
     let named: Vec<String> = ('a'..)
         .zip(items)
         .map(|(name, item)| format!("name: {name}, via: t, {item}"))
@@ -11,14 +13,16 @@ fn warnings(cluster: &str, items: &[&str]) -> Vec<String> {
     let named: Vec<&str> = named.iter().map(String::as_str).collect();
     let loaded = read(&format!("cluster: [{cluster}]\n{}", routes(&named)));
     assert_eq!(errors(&loaded), [""; 0]);
-    messages(&loaded, Severity::Warning)
+    loaded.problems
 }
 
 #[test]
 fn each_mistake_gets_one_warning() {
-    let cases: &[(&[&str], &str)] = &[
+    // The words, where given, tell who loses and why.
+    let cases: &[(&[&str], Code, &str)] = &[
         (
             &["match: x.example", "match: x.example"],
+            INEFFECTIVE_MATCH,
             "`f/b` can never win: `x.example` is a tie with route `f/a`",
         ),
         (
@@ -26,10 +30,12 @@ fn each_mistake_gets_one_warning() {
                 "match: x.example, ports: [1-5, 6-9]",
                 "match: x.example, ports: 4-7/tcp",
             ],
+            INEFFECTIVE_MATCH,
             "`f/b` can never win",
         ),
         (
             &["match: x.example, ports: 22", "match: x.example"],
+            ROUTE_TIE,
             "tie with route `f/a`, which wins by its id where both apply",
         ),
         (
@@ -37,10 +43,12 @@ fn each_mistake_gets_one_warning() {
                 "match: x.example, from: {cidrs: 10.244.1.0/24}",
                 "match: x.example, from: {cidrs: 10.244.0.0/16}",
             ],
-            "where both apply",
+            ROUTE_TIE,
+            "",
         ),
         (
             &["match: x.example", "match: x.example, from: {host: true}"],
+            INEFFECTIVE_MATCH,
             "`f/a` can never win: `x.example` always goes to route `f/b`",
         ),
         (
@@ -48,33 +56,40 @@ fn each_mistake_gets_one_warning() {
                 "match: 192.0.2.0/24",
                 "match: [192.0.2.0/25, 192.0.2.128/26, 192.0.2.192/26]",
             ],
+            INEFFECTIVE_MATCH,
             "wholly taken by longer prefixes",
         ),
         (
             &["match: 10.244.3.0/24"],
+            INEFFECTIVE_MATCH,
             "can never win: `10.244.3.0/24` is inside `cluster`",
         ),
         (
             &["match: ['fe80::/64', x.example]"],
+            INEFFECTIVE_MATCH,
             "route `f/a`: `fe80::/64` is inside `cluster` or a reserved range",
         ),
         (
             &["match: 192.0.2.0/24, except: 192.0.0.0/16"],
+            INEFFECTIVE_MATCH,
             "own `except`",
         ),
         (
             &["match: 192.0.2.0/24, except: 192.0.3.1"],
-            "outside every `match`",
+            INEFFECTIVE_EXCEPT,
+            "",
         ),
         (
             &["match: x.example, except: y.example"],
-            "outside every `match`",
+            INEFFECTIVE_EXCEPT,
+            "",
         ),
         (
             &[
                 "match: x.example, from: {namespaces: [a, b]}",
                 "match: x.example, from: {namespaces: a, labels: k}",
             ],
+            INEFFECTIVE_MATCH,
             "`f/b` can never win",
         ),
         (
@@ -82,6 +97,7 @@ fn each_mistake_gets_one_warning() {
                 "match: x.example, from: {labels: k!=a}",
                 "match: x.example, from: {labels: '!k'}",
             ],
+            INEFFECTIVE_MATCH,
             "`f/b` can never win",
         ),
         (
@@ -89,27 +105,31 @@ fn each_mistake_gets_one_warning() {
                 "match: x.example, from: {labels: k=a}",
                 "match: x.example, from: {labels: k}",
             ],
-            "where both apply",
+            ROUTE_TIE,
+            "",
         ),
         (
             &["match: x.example, nodes: pool=ci", "match: x.example"],
-            "where both apply",
+            ROUTE_TIE,
+            "",
         ),
         (
             &["match: x.example", "match: x.example, nodes: pool=ci"],
+            INEFFECTIVE_MATCH,
             "`f/b` can never win",
         ),
         (
             &["match: x.example, from: {labels: 'k=a,k=b'}"],
-            "nothing can match `labels: k=a,k=b`",
+            IMPOSSIBLE_SELECTOR,
+            "",
         ),
-        (&["match: x.example, ports: ~"], "takes every port"),
-        (&["match: x.example, from: {}"], "takes every pod"),
+        (&["match: x.example, ports: ~"], EMPTY_FIELD, ""),
+        (&["match: x.example, from: {}"], EMPTY_FIELD, ""),
     ];
-    for (items, part) in cases {
+    for (items, code, part) in cases {
         let warnings = warnings("10.244.0.0/16", items);
         assert!(
-            warnings.len() == 1 && warnings[0].contains(part),
+            warnings.len() == 1 && warnings[0].code == *code && warnings[0].message.contains(part),
             "{items:?}: {warnings:#?}"
         );
     }
@@ -164,7 +184,7 @@ fn routes_that_are_set_apart_get_none() {
         ],
     ];
     for items in cases {
-        assert_eq!(warnings("10.244.0.0/16", items), [""; 0], "{items:?}");
+        assert_eq!(warnings("10.244.0.0/16", items), [], "{items:?}");
     }
 }
 
@@ -179,17 +199,14 @@ fn a_wide_route_needs_cluster() {
         "::/0",
     ] {
         let item = format!("match: '{wide}'");
-        assert!(
-            warnings("", &[&item]).concat().contains("under `cluster`"),
-            "{wide}"
-        );
-        assert_eq!(warnings("10.244.0.0/16", &[&item]), [""; 0]);
+        assert_eq!(warnings("", &[&item])[0].code, WIDE_MATCH, "{wide}");
+        assert_eq!(warnings("10.244.0.0/16", &[&item]), []);
     }
     assert_eq!(
         warnings(
             "",
             &["match: [10.1.2.0/24, 8.0.0.0/8, 'fd7a:115c:a1e0::/48']"]
         ),
-        [""; 0]
+        []
     );
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use byway_config::{
-    Accepted, Config, LastGood, Loader, Origin, Route, Service, Services, Source,
+    Accepted, Config, Diagnostic, LastGood, Loader, Origin, Route, Service, Services, Source,
     problem::{Problem, Severity},
 };
 
@@ -17,7 +17,7 @@ use crate::cluster::{ClusterView, NodeFacts};
 #[derive(Default, PartialEq)]
 struct Text {
     own: Vec<Source>,
-    unreadable: Vec<(Origin, String)>,
+    unreadable: Vec<(Origin, Diagnostic)>,
     teams: Vec<Source>,
     services: Services,
 }
@@ -56,7 +56,7 @@ impl Configuration {
         }
     }
 
-    pub fn take_files(&mut self, own: Vec<Source>, unreadable: Vec<(Origin, String)>) {
+    pub fn take_files(&mut self, own: Vec<Source>, unreadable: Vec<(Origin, Diagnostic)>) {
         self.arrived = Some(Text {
             own,
             unreadable,

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use byway_config::{Config, Exit, LastGood, Origin, Route, Source, problem::Problem};
+use byway_config::{Config, Diagnostic, Exit, LastGood, Origin, Route, Source, problem::Problem};
 use ipnet::IpNet;
 
 use super::{Bounds, Report};
@@ -39,7 +39,7 @@ pub struct Now {
 
 pub enum Event {
     /// And those that cannot be read, each with the reason.
-    Files(Vec<Source>, Vec<(Origin, String)>),
+    Files(Vec<Source>, Vec<(Origin, Diagnostic)>),
     Cluster(Update),
     Attachments(Vec<Attachment>),
     Asked(Query),

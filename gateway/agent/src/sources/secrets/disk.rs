@@ -80,6 +80,6 @@ fn explain(error: io::Error) -> String {
             "not a regular file or a directory; check the path".to_owned()
         }
         io::ErrorKind::FileTooLarge => "larger than 1 MiB; check the path".to_owned(),
-        _ => files::explain(error),
+        _ => files::explain(error).to_string(),
     }
 }
