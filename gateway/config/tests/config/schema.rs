@@ -1,14 +1,29 @@
 //! The JSON Schema for editors, held against the reader.
 
-use std::collections::BTreeSet;
+mod generate;
+
+use std::{env, fs};
 
 use boon::{Compiler, Schemas};
+use generate::schema;
 use serde_json::Value;
 
 use super::*;
 
-fn schema() -> Value {
-    serde_json::from_str(include_str!("../../../../deploy/schema/byway.schema.json")).unwrap()
+#[test]
+fn the_committed_schema_is_fresh() {
+    let path = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../deploy/schema/byway.schema.json"
+    );
+    let fresh = format!("{:#}\n", schema());
+    if env::var_os("BYWAY_UPDATE_DOCS").is_some() {
+        fs::write(path, &fresh).unwrap();
+    }
+    assert!(
+        fs::read_to_string(path).unwrap() == fresh,
+        "{path} is stale; run `BYWAY_UPDATE_DOCS=1 cargo test --test config schema`"
+    );
 }
 
 /// Tells whether a YAML text passes the schema.
@@ -40,41 +55,6 @@ fn the_examples_pass() {
     assert!(texts.len() > docs::examples().len());
     for text in texts {
         assert!(passes(&text), "{text}");
-    }
-}
-
-#[test]
-fn both_know_the_same_fields() {
-    let schema = schema();
-    for (pointer, text) in [
-        ("", "zzzzzz: 1"),
-        ("/definitions/exit", "exits: {x: {interface: a, zzzzzz: 1}}"),
-        (
-            "/definitions/route",
-            "routes: {match: a.example, via: t, zzzzzz: 1}",
-        ),
-        (
-            "/definitions/from",
-            "routes: {match: a.example, via: t, from: {zzzzzz: 1}}",
-        ),
-    ] {
-        // The reader lists its fields when it meets one that resembles none of them.
-        let error = errors(&read(text)).concat();
-        let (_, listed) = error.split_once("; use ").unwrap();
-        let read: BTreeSet<&str> = listed.split('`').skip(1).step_by(2).collect();
-        let properties = schema.pointer(pointer).unwrap()["properties"]
-            .as_object()
-            .unwrap();
-        assert_eq!(read, properties.keys().map(String::as_str).collect());
-        for (name, property) in properties {
-            let target = property["$ref"]
-                .as_str()
-                .and_then(|to| schema.pointer(&to[1..]));
-            assert!(
-                target.unwrap_or(property)["description"].is_string(),
-                "{name}"
-            );
-        }
     }
 }
 
@@ -185,9 +165,9 @@ fn both_accept_and_refuse_the_same() {
         ]
         .map(exit),
     ];
-    for [mistake, mended] in pairs {
+    for [mistake, fixed] in pairs {
         let verdicts = |text| (errors(&read(text)).is_empty(), passes(text));
         assert_eq!(verdicts(&mistake), (false, false), "{mistake}");
-        assert_eq!(verdicts(&mended), (true, true), "{mended}");
+        assert_eq!(verdicts(&fixed), (true, true), "{fixed}");
     }
 }
