@@ -4,21 +4,20 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use byway_core::endpoints::identity::Attachment;
-use inotify::{Inotify, WatchMask};
+use byway_io::runtime::Thread;
+use inotify::Inotify;
 use ipnet::IpNet;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Deserialize;
 
-const MAX_RECORD_BYTES: u64 = 1 << 20;
-const RETRY: Timespec = Timespec {
-    tv_sec: 2,
-    tv_nsec: 0,
-};
+use super::{files, watch::Watch};
+
+const MAX_RECORD_BYTES: usize = 1 << 20;
+const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -55,30 +54,24 @@ pub fn spawn(
     directory: PathBuf,
     deliver: impl Fn(Vec<Attachment>) -> bool + Send + 'static,
 ) -> Result<()> {
-    let mut inotify = Inotify::init()
+    let inotify = Inotify::init()
         .context("cannot watch the CNI results; raise fs.inotify.max_user_instances")?;
-    thread::spawn(move || {
+    Thread::Sources.run(async move || {
+        let mut watch = Watch::new(directory.clone(), |_| true, Some(inotify));
         let mut delivered = Vec::new();
+        // A pod's first packet is near, so one record that is being written must not hold up others.
         loop {
-            // The directory is made with the node's first pod.
-            let parent = directory
-                .parent()
-                .map(|parent| inotify.watches().add(parent, WatchMask::CREATE));
-            let mask = WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE;
-            let is_watched =
-                inotify.watches().add(&directory, mask).is_ok() || matches!(parent, Some(Ok(_)));
+            let is_watched = watch.renew();
             let attachments = read(&directory);
             if attachments != delivered && !deliver(attachments.clone()) {
                 return;
             }
             delivered = attachments;
-            let _ = poll(
-                &mut [PollFd::new(&inotify, PollFlags::IN)],
-                (!is_watched).then_some(&RETRY),
-            );
-            while inotify.read_events(&mut [0; 4096]).is_ok() {}
+            watch
+                .wait(if is_watched { Duration::MAX } else { RETRY })
+                .await;
         }
-    });
+    })?;
     Ok(())
 }
 
@@ -91,14 +84,12 @@ fn read(directory: &Path) -> Vec<Attachment> {
 }
 
 fn attachment_in(path: &Path) -> Option<Attachment> {
-    let metadata = fs::metadata(path)
-        .ok()
-        .filter(|metadata| metadata.is_file() && metadata.len() <= MAX_RECORD_BYTES)?;
+    let bytes = files::read_file(path, MAX_RECORD_BYTES).ok()?;
     let Record {
         cni_args,
         if_name,
         result,
-    } = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    } = serde_json::from_slice(&bytes).ok()?;
     let on_node = result
         .interfaces
         .into_iter()
@@ -111,6 +102,6 @@ fn attachment_in(path: &Path) -> Option<Attachment> {
             .1,
         interfaces: on_node.map(|interface| interface.name).collect(),
         addresses: addresses.filter(|address| !address.is_loopback()).collect(),
-        written_at: metadata.mtime(),
+        written_at: fs::metadata(path).ok()?.mtime(),
     })
 }

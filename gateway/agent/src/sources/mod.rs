@@ -5,3 +5,4 @@ pub mod cni;
 pub mod file_watch;
 pub mod files;
 pub mod secrets;
+mod watch;

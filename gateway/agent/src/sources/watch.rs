@@ -1,4 +1,4 @@
-//! Following `--config` as it is saved.
+//! Following a file or a directory as it is saved.
 //!
 //! A save is not one step: a writer empties the file first, and an editor may move it away. Acting
 //! on either would drop routes for a moment, and let their traffic out.
@@ -7,133 +7,138 @@ use std::{
     collections::BTreeSet,
     ffi::OsString,
     path::{Path, PathBuf},
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use anyhow::{Context, Result};
+use futures::future::{OptionFuture, pending};
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::{
+    io::unix::AsyncFd,
+    task::yield_now,
+    time::{Instant, timeout},
+};
 
-use super::{files, files::Files};
-
-/// For changes that inotify does not report, such as one behind a symbolic link.
-const REREAD: Duration = Duration::from_secs(5);
 /// How long a file must stay missing or empty before that is believed.
 const ABSENCE: Duration = Duration::from_millis(400);
-/// How long to wait for a writer to close the file. One that has written nothing is waited for without end.
+/// How long to wait for a writer to close the file. One that has emptied it is waited for without end.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Calls `deliver` with the files now and after each change, until it returns false.
-pub fn spawn(path: PathBuf, deliver: impl Fn(Files) -> bool + Send + 'static) -> Result<()> {
-    let inotify = Inotify::init()
-        .context("cannot watch the configuration; raise fs.inotify.max_user_instances")?;
-    let mut watch = Watch {
-        path,
-        inotify,
-        parent: None,
-        being_written: BTreeSet::new(),
-    };
-    thread::spawn(move || {
-        let mut delivered: Option<Files> = None;
-        loop {
-            let files = watch.read_settled(delivered.as_ref());
-            if delivered.as_ref() != Some(&files) && !deliver(files.clone()) {
-                return;
-            }
-            delivered = Some(files);
-            watch.wait(REREAD);
-        }
-    });
-    Ok(())
+/// What a file or a directory holds.
+pub trait Contents: Clone + PartialEq {
+    /// For changes that inotify does not report, such as one behind a symbolic link.
+    const REREAD: Duration;
+    /// Two reads this far apart must agree.
+    const SETTLE: Duration = Duration::ZERO;
+
+    fn read(path: &Path) -> Self;
+    /// The files that could be read and are not empty.
+    fn filled(&self) -> BTreeSet<&str>;
 }
 
-struct Watch {
+pub struct Watch {
     path: PathBuf,
-    inotify: Inotify,
+    /// Which of a directory's files count.
+    is_entry: fn(&Path) -> bool,
+    /// Without it, changes are found only by reading again.
+    inotify: Option<AsyncFd<Inotify>>,
     parent: Option<WatchDescriptor>,
     being_written: BTreeSet<Option<OsString>>,
 }
 
 impl Watch {
-    fn read_settled(&mut self, before: Option<&Files>) -> Files {
+    pub fn new(path: PathBuf, is_entry: fn(&Path) -> bool, inotify: Option<Inotify>) -> Self {
+        Self {
+            path,
+            is_entry,
+            // SAFETY: `Inotify` owns its descriptor, and never changes it.
+            inotify: inotify.and_then(|it| unsafe { AsyncFd::register(it) }.ok()),
+            parent: None,
+            being_written: BTreeSet::new(),
+        }
+    }
+
+    /// Calls `deliver` with the contents now and after each finished save, until it returns false.
+    pub async fn follow<T: Contents>(mut self, deliver: impl Fn(T) -> bool) {
+        let mut delivered = None;
+        loop {
+            if let Some(contents) = self.read_settled::<T>(delivered.as_ref()).await {
+                if !deliver(contents.clone()) {
+                    return;
+                }
+                delivered = Some(contents);
+            }
+            self.wait(T::REREAD).await;
+        }
+    }
+
+    /// `None` if there is nothing new to act on.
+    async fn read_settled<T: Contents>(&mut self, before: Option<&T>) -> Option<T> {
         let give_up = Instant::now() + PATIENCE;
         loop {
             self.renew();
-            while !self.being_written.is_empty()
-                && self.wait(give_up.saturating_duration_since(Instant::now()))
-            {}
-            let files = files::read(&self.path);
-            if let Some(before) = before
-                .filter(|before| !self.being_written.is_empty() && has_lost_text(before, &files))
-            {
-                return before.clone();
+            while !self.being_written.is_empty() && self.wait(give_up - Instant::now()).await {}
+            let contents = T::read(&self.path);
+            let has_lost = before.is_some_and(|it| !it.filled().is_subset(&contents.filled()));
+            if has_lost && !self.being_written.is_empty() {
+                return None;
             }
             self.being_written.clear();
-            let quiet_for = if before.is_some_and(|before| has_lost_text(before, &files)) {
-                ABSENCE
-            } else {
-                Duration::ZERO
-            };
-            if !self.wait(quiet_for) || (Instant::now() >= give_up && self.being_written.is_empty())
-            {
-                return files;
+            if before == Some(&contents) {
+                return None;
+            }
+            let quiet = if has_lost { ABSENCE } else { T::SETTLE };
+            let is_settled =
+                !self.wait(quiet).await && (quiet.is_zero() || T::read(&self.path) == contents);
+            if is_settled || (Instant::now() >= give_up && self.being_written.is_empty()) {
+                return Some(contents);
             }
         }
     }
 
-    /// A watch follows an inode, and a save may have put another at the path.
-    fn renew(&mut self) {
+    /// A watch follows an inode, and a save may have put another at the path. False if neither the
+    /// path nor its parent is watched.
+    pub fn renew(&mut self) -> bool {
+        let Some(mut watches) = self.inotify.as_ref().map(|it| it.get_ref().watches()) else {
+            return false;
+        };
         let mask = WatchMask::MODIFY
             | WatchMask::CLOSE_WRITE
             | WatchMask::MOVE
             | WatchMask::CREATE
             | WatchMask::DELETE;
-        let parent = self
-            .path
-            .parent()
-            .filter(|parent| *parent != Path::new(""))
-            .unwrap_or(Path::new("."));
-        self.parent = self.inotify.watches().add(parent, mask).ok();
-        // A path that is missing is reported by the reader, and found by a later pass.
-        let _ = self.inotify.watches().add(&self.path, mask);
+        let parent = self.path.parent().filter(|it| *it != Path::new(""));
+        self.parent = watches.add(parent.unwrap_or(Path::new(".")), mask).ok();
+        watches.add(&self.path, mask).is_ok() || self.parent.is_some()
     }
 
-    /// Returns whether the configuration was touched within `limit`.
-    fn wait(&mut self, limit: Duration) -> bool {
-        let deadline = Instant::now() + limit;
-        loop {
-            if self.take_events() {
-                return true;
+    /// Returns whether the path was touched within `limit`.
+    pub async fn wait(&mut self, limit: Duration) -> bool {
+        // A busy writer must not keep the thread from its other sources.
+        yield_now().await;
+        let touched = async {
+            while !self.take_events() {
+                match OptionFuture::from(self.inotify.as_ref().map(AsyncFd::readable)).await {
+                    Some(Ok(mut ready)) => ready.clear_ready(),
+                    _ => pending().await,
+                }
             }
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return false;
-            }
-            let _ = poll(
-                &mut [PollFd::new(&self.inotify, PollFlags::IN)],
-                Timespec::try_from(left).ok().as_ref(),
-            );
-        }
+        };
+        timeout(limit, touched).await.is_ok()
     }
 
     fn take_events(&mut self) -> bool {
         let mut buffer = [0; 4096];
         let mut was_touched = false;
-        while let Ok(events) = self.inotify.read_events(&mut buffer) {
-            for event in events {
-                // The kubelet swaps a mounted ConfigMap by renaming `..data`.
-                let concerns_us = match event.name {
-                    Some(name) if name == "..data" => true,
-                    name if self.parent.as_ref() == Some(&event.wd) => {
-                        name == self.path.file_name()
-                    }
-                    Some(name) => files::has_configuration_name(Path::new(name)),
-                    None => true,
-                };
-                if !concerns_us {
-                    continue;
-                }
+        while let Some(inotify) = &mut self.inotify
+            && let Ok(events) = inotify.get_mut().read_events(&mut buffer)
+        {
+            let ours = events.filter(|event| match event.name {
+                // The kubelet swaps a mounted volume by renaming `..data`.
+                Some(name) if name == "..data" => true,
+                name if self.parent.as_ref() == Some(&event.wd) => name == self.path.file_name(),
+                name => name.is_none_or(|name| (self.is_entry)(Path::new(name))),
+            });
+            for event in ours {
                 was_touched = true;
                 let name = event.name.map(OsString::from);
                 if event.mask.contains(EventMask::MODIFY) {
@@ -147,17 +152,5 @@ impl Watch {
     }
 }
 
-fn has_lost_text(before: &Files, after: &Files) -> bool {
-    let with_text = |files: &Files| {
-        files
-            .sources
-            .iter()
-            .filter(|source| !source.text.is_empty())
-            .map(|source| source.origin.clone())
-            .collect::<Vec<_>>()
-    };
-    let remaining = with_text(after);
-    with_text(before)
-        .iter()
-        .any(|origin| !remaining.contains(origin))
-}
+#[cfg(test)]
+mod tests;

@@ -5,17 +5,17 @@ mod last_good;
 
 use std::{
     collections::BTreeMap,
-    path::Path,
     sync::{Arc, Mutex, PoisonError},
 };
 
 use anyhow::Result;
 use byway_config::SecretSource;
 use byway_io::{runtime::Thread, secret_data::SecretData};
-use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::sync::{mpsc, watch};
+use inotify::Inotify;
+use tokio::sync::watch;
 
 pub use self::last_good::LastGood;
+use super::watch::Watch;
 
 /// `None` until the first read. An error names the source and the fix.
 pub type Reading = Option<Result<Arc<SecretData>, String>>;
@@ -25,31 +25,19 @@ type Followed = Arc<Mutex<BTreeMap<SecretSource, watch::Sender<Reading>>>>;
 #[derive(Clone)]
 pub struct Secrets {
     followed: Followed,
-    to_start: mpsc::UnboundedSender<(SecretSource, watch::Sender<Reading>)>,
+    namespace: Option<String>,
 }
 
 impl Secrets {
     /// `namespace` holds the Secrets. An agent that runs from files has none.
     pub fn spawn(namespace: Option<String>) -> Result<Self> {
-        let (to_start, mut requests) = mpsc::unbounded_channel();
-        let secrets = Self {
-            followed: Followed::default(),
-            to_start,
-        };
-        let followed = secrets.followed.clone();
-        Thread::Sources.run(async move || {
-            let mut readers = FuturesUnordered::new();
-            loop {
-                tokio::select! {
-                    Some((source, readings)) = requests.recv() => {
-                        readers.push(serve(source, readings, namespace.as_deref(), &followed));
-                    }
-                    Some(()) = readers.next() => {}
-                    else => return,
-                }
-            }
-        })?;
-        Ok(secrets)
+        // Only starting the thread can fail, so `follow` cannot.
+        Thread::Sources.handle()?;
+        let followed = Followed::default();
+        Ok(Self {
+            followed,
+            namespace,
+        })
     }
 
     /// Receivers of one source share one reader, which stops when the last of them goes.
@@ -60,27 +48,29 @@ impl Secrets {
         }
         let (readings, receiver) = watch::channel(None);
         followed.insert(source.clone(), readings.clone());
-        let _ = self.to_start.send((source.clone(), readings));
+        let (secrets, source) = (self.clone(), source.clone());
+        let _ = Thread::Sources.run(async move || serve(secrets, source, readings).await);
         receiver
     }
 }
 
-async fn serve(
-    source: SecretSource,
-    readings: watch::Sender<Reading>,
-    namespace: Option<&str>,
-    followed: &Followed,
-) {
-    let publish = |read: Result<SecretData, String>| {
-        let new = Some(read.map(Arc::new));
-        readings.send_if_modified(|old| std::mem::replace(old, new) != *old);
+async fn serve(secrets: Secrets, source: SecretSource, readings: watch::Sender<Reading>) {
+    let publish = |read| {
+        readings.send_if_modified(|old| old.replace(read) != *old);
     };
     let reader = async {
-        match (&source, namespace) {
-            (SecretSource::File(path), _) => disk::follow(Path::new(path), publish).await,
+        match (&source, &secrets.namespace) {
+            (SecretSource::File(path), _) => {
+                let watch = Watch::new(path.into(), disk::is_entry, Inotify::init().ok());
+                let deliver = |read| {
+                    publish(read);
+                    true
+                };
+                watch.follow(deliver).await;
+            }
             (SecretSource::Secret(name), Some(namespace)) => {
                 byway_kube::secret::follow(namespace, name, |read| {
-                    publish(read.map(SecretData::from_iter))
+                    publish(read.map(SecretData::from_iter).map(Arc::new))
                 })
                 .await;
             }
@@ -94,7 +84,10 @@ async fn serve(
         loop {
             readings.closed().await;
             // Under the lock, so that nobody subscribes to a reader that is about to stop.
-            let mut followed = followed.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut followed = secrets
+                .followed
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
             if readings.is_closed() {
                 followed.remove(&source);
                 return;

@@ -1,4 +1,4 @@
-use std::{fs, os::unix::fs::symlink, time::Duration};
+use std::{fs, os::unix::fs::symlink, path::Path, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
