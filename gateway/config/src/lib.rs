@@ -44,7 +44,7 @@ pub use read::{
     CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, check_exit_name, parse_name, parse_namespace,
     parse_target, wireguard_device,
 };
-use read::{Memory, TeamText, Written};
+use read::{ParseCache, TeamText, Written};
 use report::Report;
 pub use services::{Service, ServiceSettings, Services};
 pub use source::{Origin, Source};
@@ -94,7 +94,7 @@ pub fn load_as_cluster(
     namespace: &str,
 ) -> Loaded {
     let mut loader = Loader::default();
-    loader.memory.administrator_namespace = Some(namespace.to_owned());
+    loader.cache.administrator_namespace = Some(namespace.to_owned());
     let (services, last_good) = Default::default();
     let loaded = loader.load(sources, unreadable, &[], &services, &last_good);
     loader.with_warnings(loaded)
@@ -103,7 +103,7 @@ pub fn load_as_cluster(
 /// For one load after another. It parses only those of the administrator's sources that have changed.
 #[derive(Default)]
 pub struct Loader {
-    memory: Memory,
+    cache: ParseCache,
     /// Of the last load, until it is linted.
     report: Option<Report>,
 }
@@ -121,7 +121,7 @@ impl Loader {
     ) -> Loaded {
         let mut load_after = |previous: &LastGood| {
             let mut report = Report::default();
-            let mut written = self.memory.read(in_order(sources), &mut report);
+            let mut written = self.cache.read(in_order(sources), &mut report);
             let places = sources
                 .iter()
                 .chain(team_sources)
@@ -135,7 +135,7 @@ impl Loader {
             }
             for (origin, why) in in_order(unreadable) {
                 report.error(origin.place(), why.clone());
-                written.doubts.add(&origin.place());
+                written.incomplete.add(&origin.place());
             }
             let loaded = merge_all(written, team_sources, services, previous, &mut report);
             (loaded, report)
@@ -179,7 +179,14 @@ fn merge_all(
     for source in in_order(team_sources) {
         texts.extend(TeamText::of(source, report));
     }
-    let teams = teams::load(&texts, services, &config, &written.doubts, previous, report);
+    let teams = teams::load(
+        &texts,
+        services,
+        &config,
+        &written.incomplete,
+        previous,
+        report,
+    );
     config.routes.extend(teams.routes);
     config.routes.sort_by(|a, b| a.id.cmp(&b.id));
     last_good.teams = teams.history;

@@ -22,9 +22,9 @@ pub fn check_route(route: &Route, report: &mut Report) {
     let why = if route.mode == Mode::Observe {
         "an `observe` route changes nothing"
     } else if route.from.host == Host::Only {
-        "the door serves only pods, and `host: only` leaves them out"
+        "the explicit proxy serves only pods, and `host: only` leaves them out"
     } else if udp.is_some() && route.ports.iter().all(|range| is_udp(&range)) {
-        "the door carries only TCP, and `ports` lists none"
+        "the explicit proxy carries only TCP, and `ports` lists none"
     } else {
         return;
     };

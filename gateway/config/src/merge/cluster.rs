@@ -19,7 +19,7 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Vec
         }
     }
     for ClusterRanges { place, ranges } in &previous.cluster {
-        if broken.contains(place) || written.doubts.covers(place) {
+        if broken.contains(place) || written.incomplete.covers(place) {
             let current = by_source.entry(place).or_default();
             let count_before = current.len();
             current.extend(ranges);

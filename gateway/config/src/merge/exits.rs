@@ -33,7 +33,7 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Exi
         }
     }
     for (name, exit) in &previous.exits {
-        if !by_name.contains_key(name.as_str()) && written.doubts.covers(&exit.place) {
+        if !by_name.contains_key(name.as_str()) && written.incomplete.covers(&exit.place) {
             keep(name, exit, &mut exits, report);
         }
     }

@@ -20,14 +20,14 @@ use crate::{
 };
 
 /// New routes that have no `name` still lack an id.
-pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], doubts: &SourceSet) -> Vec<Route> {
+pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], incomplete: &SourceSet) -> Vec<Route> {
     let (broken, valid): (Vec<_>, Vec<_>) = entries.into_iter().partition(|it| it.is_broken);
     let mut routes: Vec<Route> = valid.into_iter().map(|entry| entry.route).collect();
     let places = broken.iter().map(|entry| &entry.route.place);
-    let failing: HashSet<_> = places.chain(doubts.keys()).map(object).collect();
+    let failing: HashSet<_> = places.chain(incomplete.keys()).map(object).collect();
     let (was_rejecting, was_working): (Vec<&Route>, Vec<&Route>) = previous
         .iter()
-        .filter(|route| failing.contains(&object(&route.place)) || doubts.covers(&route.place))
+        .filter(|route| failing.contains(&object(&route.place)) || incomplete.covers(&route.place))
         .partition(|route| route.standing == Standing::Broken);
     if broken.is_empty() && was_working.is_empty() && was_rejecting.is_empty() {
         return routes;
@@ -58,7 +58,7 @@ pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], doubts: &SourceSet) -
     let held = &destinations(&kept) - &destinations(&was_rejecting);
     let mut rejects: Vec<Route> = broken
         .iter()
-        .filter(|entry| !entry.is_hands_off && !kept_ids.contains(&entry.route.id))
+        .filter(|entry| !entry.is_passthrough && !kept_ids.contains(&entry.route.id))
         .map(|entry| rejecting(entry.route.clone()))
         .collect();
     remove_matches(&mut rejects, &held);
@@ -67,8 +67,8 @@ pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], doubts: &SourceSet) -
     let mut stale: Vec<Route> = was_rejecting
         .into_iter()
         .filter(|route| match named.get(&route.id) {
-            Some(entry) => entry.route.matches.is_empty() && !entry.is_hands_off,
-            None => doubts.covers(&route.place),
+            Some(entry) => entry.route.matches.is_empty() && !entry.is_passthrough,
+            None => incomplete.covers(&route.place),
         })
         .cloned()
         .collect();

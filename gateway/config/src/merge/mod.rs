@@ -34,7 +34,7 @@ pub fn merge(
     check_real_addresses(&entries, |name| exits.get(name), report);
     let history = routes(
         entries,
-        &written.doubts,
+        &written.incomplete,
         &cluster,
         &previous.history,
         report,
@@ -69,7 +69,7 @@ pub fn merge(
 /// The routes of the administrator or of one team, sorted by id. Their exits are checked already.
 pub fn routes(
     mut entries: Vec<RouteEntry>,
-    doubts: &SourceSet,
+    incomplete: &SourceSet,
     cluster: &[IpNet],
     previous: &RouteHistory,
     report: &mut Report,
@@ -77,7 +77,7 @@ pub fn routes(
     references::check_names(&mut entries, &previous.routes, report);
     references::check_targets(&mut entries, cluster, report);
     let named_ids = entries.iter().map(|entry| entry.route.id.clone()).collect();
-    let mut routes = last_known_good::apply(entries, &previous.routes, doubts);
+    let mut routes = last_known_good::apply(entries, &previous.routes, incomplete);
     ids::assign(&mut routes, named_ids);
     routes.sort_by(|a, b| a.id.cmp(&b.id));
     RouteHistory { routes }

@@ -35,7 +35,7 @@ pub fn read_all(reader: &mut Reader, node: &Node) {
     for Pair { name, key, value } in reader.pairs(node, expected) {
         if let Err(why) = check_name(name) {
             reader.error(key, why);
-            reader.doubt();
+            reader.mark_incomplete();
             continue;
         }
         let exit = read(reader, name, key, value);

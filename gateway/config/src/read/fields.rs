@@ -49,7 +49,7 @@ impl Reader<'_> {
     pub fn pairs<'n>(&mut self, node: &'n Node, expected: &str) -> Vec<Pair<'n>> {
         let Value::Map(pairs) = &node.value else {
             self.mismatch(node, expected);
-            self.doubt();
+            self.mark_incomplete();
             return Vec::new();
         };
         let mut named = Vec::with_capacity(pairs.len());
@@ -62,7 +62,7 @@ impl Reader<'_> {
                     "if this is a template, render it first"
                 );
                 self.error(key, why);
-                self.doubt();
+                self.mark_incomplete();
             }
         }
         named
@@ -82,7 +82,7 @@ impl Reader<'_> {
                 "keep one, or add the `-` or `---` that is missing between them"
             );
             self.error(pair.key, message);
-            self.doubt();
+            self.mark_incomplete();
             false
         });
         pairs

@@ -36,12 +36,12 @@ pub fn read(reader: &mut Reader, node: &Node, budget: &mut Budget) {
             "keep only its `routes`, `exits` and `cluster`"
         );
         reader.error(node, why);
-        return reader.doubt();
+        return reader.mark_incomplete();
     }
     let errors_before = reader.errors;
     object(reader, node, budget);
     if reader.errors > errors_before {
-        reader.doubt();
+        reader.mark_incomplete();
     }
 }
 
@@ -106,7 +106,7 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
         let mut inner = Reader::new(source, lines, reader.written, reader.report);
         match &value.value {
             Value::Null => {}
-            _ if budget.is_spent() => return reader.doubt(),
+            _ if budget.is_spent() => return reader.mark_incomplete(),
             Value::Text(text, _) => match team {
                 Some(namespace) => inner.written.team_texts.push(TeamText {
                     namespace: namespace.to_owned(),
@@ -121,7 +121,7 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
                     INVALID_MANIFEST: "a ConfigMap's key holds text"; "put `|` after the key's `:`"
                 );
                 inner.error(key, why);
-                inner.doubt();
+                inner.mark_incomplete();
             }
         }
     }

@@ -1,10 +1,10 @@
 //! From text to entries, each judged by itself.
 
 mod address;
+mod cache;
 mod exit;
 mod fields;
 mod manifest;
-mod memory;
 mod port;
 mod proxy;
 mod reader;
@@ -17,10 +17,10 @@ mod team;
 use std::collections::BTreeSet;
 
 pub use address::{name as parse_name, target as parse_target};
+pub use cache::ParseCache;
 pub use exit::{ExitEntry, check_name as check_exit_name, wireguard_device};
 use fields::Fields;
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
-pub use memory::Memory;
 use reader::{Lines, Reader};
 pub use route::RouteEntry;
 pub use selector::namespace as parse_namespace;
@@ -48,7 +48,7 @@ pub struct Written {
     pub present: SourceSet,
     /// The sources with a part that could not be made out. What is missing from one of them may be
     /// in that part, so it does not count as deleted.
-    pub doubts: SourceSet,
+    pub incomplete: SourceSet,
     /// The ConfigMaps that were given, or found labelled in manifests, as [`Place::configmap`] names them.
     pub configmaps: BTreeSet<String>,
     /// If known, it tells which of those in manifests are teams'.
@@ -80,7 +80,7 @@ fn text(reader: &mut Reader, text: &str, budget: &mut Budget) {
                     ..reader.source.clone()
                 };
                 reader.report.error(place, error.why);
-                reader.doubt();
+                reader.mark_incomplete();
             }
         }
     }
@@ -90,7 +90,7 @@ fn document(reader: &mut Reader, node: &Node) {
     let errors_before = reader.errors;
     let fields = reader.fields(node, &DOCUMENT);
     if reader.errors > errors_before {
-        reader.doubt();
+        reader.mark_incomplete();
     }
     if let Some(node) = administrators_field(reader, &fields, "cluster") {
         cluster(reader, node);

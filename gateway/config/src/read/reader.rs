@@ -77,8 +77,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Records that some entry of this source may have gone unread.
-    pub fn doubt(&mut self) {
-        self.written.doubts.add(&self.source);
+    pub fn mark_incomplete(&mut self) {
+        self.written.incomplete.add(&self.source);
     }
 
     /// Passes over `node`. A mapping in it may be an entry that is indented too far.
@@ -87,7 +87,7 @@ impl<'a> Reader<'a> {
             .items()
             .any(|item| !matches!(item.value, Value::Text(..)))
         {
-            self.doubt();
+            self.mark_incomplete();
         }
     }
 

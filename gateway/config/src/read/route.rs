@@ -22,7 +22,7 @@ pub struct RouteEntry {
     pub route: Route,
     pub is_broken: bool,
     /// Its author wants its traffic left alone, so it must not reject when it is broken.
-    pub is_hands_off: bool,
+    pub is_passthrough: bool,
     pub via_place: Place,
     pub to_place: Place,
     /// Where it says `address: real`, if it does.
@@ -45,7 +45,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
     let (matches, has_first_match) = matches(reader, node, &fields);
     let is_name_lost = fields.meant("name").is_some_and(|node| !node.is_null());
     if name.is_empty() && (is_name_lost || !has_first_match) {
-        reader.doubt();
+        reader.mark_incomplete();
     }
     let except = fields
         .meant("except")
@@ -107,7 +107,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
     let place_of = |field| reader.place(fields.get(field).unwrap_or(node));
     let entry = RouteEntry {
         is_broken: reader.errors > errors_before,
-        is_hands_off: route.via == Via::Direct
+        is_passthrough: route.via == Via::Direct
             || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
         via_place: place_of("via"),
         to_place: place_of("to"),

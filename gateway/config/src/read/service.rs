@@ -39,7 +39,7 @@ pub fn read(service: &Service, settings: &ServiceSettings, report: &mut Report) 
     RouteEntry {
         route,
         is_broken: annotations.is_broken,
-        is_hands_off: false,
+        is_passthrough: false,
         via_place: annotations.place(via_key),
         real_place: None,
         to_place: annotations.place(to_key),

@@ -62,7 +62,7 @@ impl<'a> Delegation<'a> {
             }
             if errors.is_empty() && entry.route.door && !self.opens_door(&entry.route) {
                 let why = diagnostic!(
-                    NOT_DELEGATED: "`door: true` is ignored, since the door goes round \
+                    NOT_DELEGATED: "`door: true` is ignored, since the explicit proxy goes round \
                      NetworkPolicy";
                     "ask byway's administrator to set `delegateDoor: true` on every exit in `via`, \
                      or remove it"
@@ -86,9 +86,9 @@ impl<'a> Delegation<'a> {
         if has_way && outside(route, &self.allow(route)).is_empty() {
             return true;
         }
-        let is_hands_off = route.via == Via::Direct || route.mode == Mode::Observe;
+        let is_passthrough = route.via == Via::Direct || route.mode == Mode::Observe;
         *route = rejecting(route.clone());
-        !is_hands_off
+        !is_passthrough
     }
 
     /// The route as it is in force: for this namespace's pods alone, and rejecting no range that is

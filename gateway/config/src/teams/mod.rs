@@ -35,12 +35,12 @@ struct Submitted<'a> {
     services: Vec<&'a Service>,
 }
 
-/// `doubts` holds the sources that could not be fetched or made out, which may be teams'.
+/// `incomplete` holds the sources that could not be fetched or made out, which may be teams'.
 pub fn load(
     texts: &[TeamText],
     services: &Services,
     administrator: &Config,
-    doubts: &SourceSet,
+    incomplete: &SourceSet,
     previous: &LastGood,
     report: &mut Report,
 ) -> Teams {
@@ -98,15 +98,15 @@ pub fn load(
         for route in before
             .routes
             .iter()
-            .filter(|route| doubts.covers(&route.place))
+            .filter(|route| incomplete.covers(&route.place))
         {
-            written.doubts.add(&route.place);
+            written.incomplete.add(&route.place);
         }
 
         delegation.check(&mut written.routes, report);
         let mut history = merge::routes(
             written.routes,
-            &written.doubts,
+            &written.incomplete,
             &administrator.cluster,
             &before,
             report,
@@ -152,10 +152,10 @@ fn read_within(
         refuse_all(submitted, &why, report);
         let mut written = Written::default();
         for text in texts {
-            written.doubts.add(&text.place);
+            written.incomplete.add(&text.place);
         }
         for service in services {
-            written.doubts.add(&service.place());
+            written.incomplete.add(&service.place());
         }
         written
     })

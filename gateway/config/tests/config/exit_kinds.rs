@@ -9,7 +9,7 @@ fn exit(fields: &str) -> Loaded {
 }
 
 #[track_caller]
-fn sound(fields: &str) -> Exit {
+fn valid(fields: &str) -> Exit {
     let loaded = exit(fields);
     assert_eq!(loaded.problems, [], "{fields}");
     loaded.config.exits["x"].clone()
@@ -28,7 +28,7 @@ fn assert_warns(loaded: &Loaded, part: &str) {
 
 #[test]
 fn a_wireguard_exit_has_a_device_of_its_own_and_is_exclusive() {
-    let exit = sound("wireguard: {secret: office-wg}, probe: '[fd00::7]:22'");
+    let exit = valid("wireguard: {secret: office-wg}, probe: '[fd00::7]:22'");
     // FNV-1a of `x`, folded. An upgraded agent must find the same device.
     let (device, source) = (
         "bywg2961e24b".into(),
@@ -37,9 +37,9 @@ fn a_wireguard_exit_has_a_device_of_its_own_and_is_exclusive() {
     assert_eq!(exit.kind, ExitKind::WireGuard { device, source });
     assert_eq!(exit.probe.unwrap().to_string(), "[fd00::7]:22");
     assert!(exit.exclusive);
-    assert!(!sound("wireguard: {secret: a}, exclusive: false").exclusive);
-    assert!(!sound("interface: a, probe: 100.64.0.7").exclusive);
-    assert!(sound("interface: a, exclusive: yes").exclusive);
+    assert!(!valid("wireguard: {secret: a}, exclusive: false").exclusive);
+    assert!(!valid("interface: a, probe: 100.64.0.7").exclusive);
+    assert!(valid("interface: a, exclusive: yes").exclusive);
 }
 
 #[test]
@@ -52,11 +52,11 @@ fn a_proxy_s_url_is_read() {
         ("socks5h://[fd00::1]:9050", "socks5://[fd00::1]:9050"),
         ("http://[fd00::1]", "http://[fd00::1]:80"),
     ] {
-        let exit = sound(&format!("proxy: '{written}'"));
+        let exit = valid(&format!("proxy: '{written}'"));
         assert_eq!(exit.proxy().unwrap().to_string(), meant);
         assert_eq!((exit.device(), exit.exclusive), (None, false));
     }
-    let exit = sound(
+    let exit = valid(
         "proxy: 'https://p', credentials: {file: /c}, tls: {secret: a.b}, probe: 'a.example:443'",
     );
     let proxy = exit.proxy().unwrap();
@@ -160,7 +160,7 @@ fn a_configmap_cannot_name_a_file() {
             assert_error(&loaded, "a ConfigMap cannot name a file");
             assert!(loaded.config.exits.is_empty());
         }
-        sound(fields);
+        valid(fields);
     }
 }
 

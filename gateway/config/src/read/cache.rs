@@ -9,13 +9,13 @@ use super::Written;
 use crate::{Source, report::Report};
 
 #[derive(Default)]
-pub struct Memory {
+pub struct ParseCache {
     /// If known, it tells which of the ConfigMaps in manifests are teams'.
     pub administrator_namespace: Option<String>,
     readings: BTreeMap<Source, (Written, Report)>,
 }
 
-impl Memory {
+impl ParseCache {
     /// What `sources` say. It forgets all other sources.
     pub fn read(&mut self, sources: BTreeSet<&Source>, report: &mut Report) -> Written {
         let mut written = Written::default();
@@ -42,7 +42,7 @@ impl Written {
             exits,
             routes,
             present,
-            doubts,
+            incomplete,
             configmaps,
             administrator_namespace: _,
             team_texts,
@@ -51,7 +51,7 @@ impl Written {
         self.exits.extend_from_slice(exits);
         self.routes.extend_from_slice(routes);
         self.present.add_all(present);
-        self.doubts.add_all(doubts);
+        self.incomplete.add_all(incomplete);
         self.configmaps.extend(configmaps.iter().cloned());
         self.team_texts.extend_from_slice(team_texts);
     }
