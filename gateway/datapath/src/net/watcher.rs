@@ -6,7 +6,7 @@
 use std::{collections::BTreeSet, io, mem::take, net::IpAddr};
 
 use anyhow::Result;
-use byway_core::endpoints::network::Network;
+use byway_core::endpoints::{network::Network, overlay};
 use rtnetlink::{
     packet_core::{NLM_F_REPLACE, NetlinkMessage, NetlinkPayload},
     packet_route::{RouteNetlinkMessage as Message, address::AddressAttribute, link::LinkFlags},
@@ -25,8 +25,9 @@ pub struct Watcher {
     routes: Option<BTreeSet<Route>>,
     /// Those whose routes must be: the kernel deletes IPv4's in silence when their link or address goes.
     stale_devices: BTreeSet<u32>,
-    /// `None` after a change to a route with a gateway, which a CNI makes along with each of these.
+    /// `None` after a change to an overlay's routes, which a CNI makes along with each of these.
     vxlan_peers: Option<Vec<IpAddr>>,
+    overlays: BTreeSet<u32>,
 }
 
 impl Watcher {
@@ -55,6 +56,7 @@ impl Watcher {
             routes: None,
             stale_devices: BTreeSet::new(),
             vxlan_peers: None,
+            overlays: BTreeSet::new(),
         })
     }
 
@@ -91,7 +93,14 @@ impl Watcher {
             }
         };
         routes::add_to(&mut network, self.routes.insert(routes));
-        if self.vxlan_peers.is_none() {
+        let overlays = network
+            .links
+            .values()
+            .filter(|link| overlay::leads_to_other_nodes(link));
+        let overlays = overlays.map(|link| link.index).collect();
+        if std::mem::replace(&mut self.overlays, overlays) != self.overlays
+            || self.vxlan_peers.is_none()
+        {
             self.vxlan_peers = Some(netlink.vxlan_peers(&network).await?);
         }
         network.vxlan_peers = self.vxlan_peers.clone().unwrap_or_default();
@@ -137,7 +146,7 @@ impl Watcher {
                 let Some(route) = Route::read(&message) else {
                     return;
                 };
-                if route.hops.iter().any(|(_, gateway)| gateway.is_some()) {
+                if route.hops.iter().any(|hop| self.overlays.contains(&hop.0)) {
                     self.vxlan_peers = None;
                 }
                 // A notification does not say what a route replaces, nor which of several hops are left.
