@@ -1,9 +1,6 @@
-//! Which route a connection gets: the rules, stated as plainly as they can be.
-//!
-//! The kernel reaches the same verdicts from compiled tables; tests hold the two against each other.
+//! Which senders, ports and addresses a route matches, and how strong its claim on each is.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     iter::successors,
     net::IpAddr,
@@ -14,7 +11,6 @@ use ipnet::IpNet;
 
 use crate::{
     Addressing, Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing,
-    Via,
 };
 
 /// The addresses that each name stands for, by [`Route::key_of`].
@@ -33,14 +29,6 @@ pub enum Sender {
         namespace: String,
         labels: BTreeMap<String, String>,
     },
-}
-
-#[derive(Clone, Debug)]
-pub struct Connection {
-    pub sender: Sender,
-    pub destination: IpAddr,
-    pub protocol: Protocol,
-    pub port: u16,
 }
 
 /// How strongly a route claims an address. The greater wins, and the lower id settles a tie.
@@ -327,49 +315,6 @@ pub fn any_holds(prefixes: &BTreeSet<IpNet>, address: IpAddr) -> bool {
         bound = successors(bound, IpNet::supernet).find(|it| it.contains(prefix));
     }
     false
-}
-
-/// The route that takes `connection`, if any. `protected` adds to [`reserved`].
-pub fn winner<'a>(
-    routes: &'a [Route],
-    answers: &Answers,
-    protected: &[IpNet],
-    connection: &Connection,
-) -> Option<&'a Route> {
-    let covers = |prefix: &IpNet| prefix.contains(&connection.destination);
-    if protected
-        .iter()
-        .copied()
-        .chain(reserved())
-        .any(|prefix| covers(&prefix))
-    {
-        return None;
-    }
-    routes
-        .iter()
-        .filter(|route| {
-            route.mode == Mode::Enforce && route.from.selects(&connection.sender) == Some(true)
-        })
-        .filter(|route| ports_cover(&route.ports, connection.protocol, connection.port))
-        // Outside `allow`, a team's route can only refuse what it was meant to forward.
-        .filter(|route| {
-            route.allows(connection.destination.into())
-                || matches!(&route.via, Via::Exits(exits) if !exits.is_empty())
-        })
-        .flat_map(|route| {
-            let exceptions = route.exceptions(answers);
-            let is_excepted = move |rank: Rank| {
-                exceptions
-                    .iter()
-                    .any(|(prefix, by_name)| covers(prefix) && rank.yields_to_exception(*by_name))
-            };
-            let claims = route.claims(answers).into_iter();
-            claims
-                .filter(move |(prefix, rank)| covers(prefix) && !is_excepted(*rank))
-                .map(move |(_, rank)| (rank, route))
-        })
-        .max_by_key(|(rank, route)| (*rank, Reverse(&route.id)))
-        .map(|(_, route)| route)
 }
 
 #[cfg(test)]

@@ -90,6 +90,24 @@ fn planned(plan: &Plan, sender: &Sender, address: IpAddr, port: u16) -> Rule {
     }
 }
 
+#[test]
+fn a_broken_route_rejects_what_its_working_twin_excepts() {
+    let own = [
+        "name: a, match: 192.0.2.0/24, via: nowhere",
+        "name: b, match: 192.0.2.0/24, except: 192.0.2.7, via: t",
+    ];
+    let plan = plan(&config(&own, &[""; 0]), &Answers::new(), &Leases::default());
+    let rule = |last| planned(&plan, &pod("blue", "web"), [192, 0, 2, last].into(), 443);
+    assert_eq!(
+        (rule(6).route, rule(6).action),
+        (id_of("m/b"), action::FORWARD)
+    );
+    assert_eq!(
+        (rule(7).route, rule(7).action),
+        (id_of("m/a"), action::REFUSE_BROKEN)
+    );
+}
+
 fn rules(config: &Config, up: &[&str]) -> Rules {
     let entry = |(index, name): (usize, &&str)| {
         let key = ExitKey {

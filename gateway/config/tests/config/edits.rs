@@ -1,10 +1,7 @@
 //! What stays in force when an edit breaks something.
 
 use Standing::{Broken, Current, LastGood as Kept};
-use byway_config::{
-    OnFailure, Protocol, Route, Via, diagnostic,
-    matching::{Connection, Sender, winner},
-};
+use byway_config::{OnFailure, Route, Via, diagnostic};
 
 use super::*;
 
@@ -260,28 +257,6 @@ fn a_broken_copy_takes_nothing_from_a_working_route() {
         "name: b, match: a.example, via: t",
     ]));
     assert_eq!(standings(&loaded), [("f/b", Current)]);
-}
-
-#[test]
-fn a_broken_route_rejects_what_its_working_twin_excepts() {
-    let loaded = read(&routes(&[
-        "name: a, match: 192.0.2.0/24, via: nowhere",
-        "name: b, match: 192.0.2.0/24, except: 192.0.2.7, via: t",
-    ]));
-    let winner = |last: u8| {
-        let connection = Connection {
-            sender: Sender::Pod {
-                address: [10, 244, 1, 2].into(),
-            },
-            destination: [192, 0, 2, last].into(),
-            protocol: Protocol::Tcp,
-            port: 443,
-        };
-        let route = winner(&loaded.config.routes, &Default::default(), &[], &connection);
-        route.map(|it| (it.id.as_str(), it.standing))
-    };
-    assert_eq!(winner(6), Some(("f/b", Current)));
-    assert_eq!(winner(7), Some(("f/a", Broken)));
 }
 
 /// Never regenerate the fixture: it stands for the files that are on nodes already.
