@@ -99,7 +99,7 @@ fn the_benchmark_measures_every_relay() {
     assert!(output.status.success(), "{output:?}");
     let text = String::from_utf8_lossy(&output.stdout);
     for proxy in ["Squid", "Dante"] {
-        for relay in ["byway", "byway, copying", "redsocks"] {
+        for relay in ["byway", "redsocks"] {
             let row = format!("{proxy} | {relay}");
             assert_eq!(figures(&text, &row).len(), 3, "{row} in\n{text}");
         }

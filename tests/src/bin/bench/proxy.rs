@@ -11,7 +11,7 @@ use crate::relays::{Contender, Proxy, Relay};
 use crate::table::{median, ratio, with_commas};
 use crate::turns::{Pace, fresh_port};
 
-const RELAYS: [Relay; 3] = [Relay::Byway, Relay::BywayCopying, Relay::Redsocks];
+const RELAYS: [Relay; 2] = [Relay::Byway, Relay::Redsocks];
 const HEADINGS: &str = "New connections/s | TCP Gb/s | Relay's CPU, ms/GB |\n|---|---|--:|--:|--:|";
 
 /// For each heading, one figure per round.
@@ -27,7 +27,7 @@ pub fn measure(Pace { rounds, span }: Pace, idle_connections: u16) -> String {
 
     // First, while no relay has freed memory that it could use again.
     eprintln!("==> Opening idle connections");
-    let [byway, _, redsocks] = &groups[0];
+    let [byway, redsocks] = &groups[0];
     let over_tls = Contender::new(Relay::Byway, Proxy::SquidOverTls);
     let memory = idle::measure(
         &[byway, redsocks, &over_tls],
@@ -55,8 +55,8 @@ pub fn measure(Pace { rounds, span }: Pace, idle_connections: u16) -> String {
 }
 
 /// Round 0 warms up.
-fn take_turns(group: &[Contender; 3], rounds: u16, span: Duration) -> [Samples; 3] {
-    let mut samples: [Samples; 3] = Default::default();
+fn take_turns(group: &[Contender; 2], rounds: u16, span: Duration) -> [Samples; 2] {
+    let mut samples: [Samples; 2] = Default::default();
     for round in 0..=rounds {
         for measure in [Measure::Connections, Measure::Throughput] {
             let port = fresh_port();

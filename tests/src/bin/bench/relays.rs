@@ -26,7 +26,6 @@ pub enum Proxy {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Relay {
     Byway,
-    BywayCopying,
     Redsocks,
 }
 
@@ -82,8 +81,7 @@ impl Contender {
         let (pod, site) = (lab.pod(), Site::new(&lab, 1));
         let (running_proxy, exit) = proxy.start(&lab, &site);
         let (name, (process, running_relay)) = match relay {
-            Relay::Byway => ("byway", byway(&lab, &pod, &exit, "on")),
-            Relay::BywayCopying => ("byway, copying", byway(&lab, &pod, &exit, "off")),
+            Relay::Byway => ("byway", byway(&lab, &pod, &exit)),
             Relay::Redsocks => ("redsocks", redsocks(&lab, &site, proxy)),
         };
         Self {
@@ -101,9 +99,8 @@ impl Contender {
     }
 }
 
-fn byway(lab: &Lab, pod: &Pod, exit: &str, splice: &str) -> (u32, Box<dyn Any>) {
+fn byway(lab: &Lab, pod: &Pod, exit: &str) -> (u32, Box<dyn Any>) {
     let mut byway = lab.byway(&[]);
-    byway.launcher = vec!["env".to_owned(), format!("BYWAY_SPLICE={splice}")];
     byway.write_config(&format!(
         "exits: {{corp: {{{exit}}}}}\nroutes: [{{match: {}, via: corp}}]\n",
         PRIVATE_NET.v4
