@@ -2,7 +2,7 @@
 
 use std::{
     ffi::CString,
-    io,
+    io, mem,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -11,79 +11,70 @@ use std::{
 };
 
 use aya::maps::{MapInfo, MapType};
+use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type::*, bpf_attr, bpf_cmd, bpf_link_info};
 use bytemuck::Pod;
 
-use crate::{net::Direction, tcx::Point};
+use crate::net::{Direction, HookPoint};
 
-const MAP_LOOKUP_ELEM: i32 = 1;
-const OBJ_PIN: i32 = 6;
-const OBJ_GET: i32 = 7;
-const OBJ_GET_INFO_BY_FD: i32 = 15;
-const PROG_QUERY: i32 = 16;
-const MAP_LOOKUP_BATCH: i32 = 24;
-const LINK_CREATE: i32 = 28;
-const LINK_UPDATE: i32 = 29;
-const LINK_DETACH: i32 = 34;
-const F_BEFORE: u32 = 1 << 3;
 /// The kernel's limit for one hook.
 const MAX_TCX_PROGRAMS: usize = 64;
 
-/// `union bpf_attr`, as 32-bit words.
-#[repr(C, align(8))]
-struct Attributes([u32; 32]);
+#[derive(Clone, Copy)]
+pub enum Point {
+    Tc(HookPoint),
+    /// What the pod sends. The CNI's program there may redirect it past the node's end.
+    NetkitPeer(u32),
+}
 
-impl Attributes {
-    fn new(words: &[u32]) -> Self {
-        let mut attributes = Self([0; 32]);
-        attributes.0[..words.len()].copy_from_slice(words);
-        attributes
+impl Point {
+    pub fn ifindex(self) -> u32 {
+        match self {
+            Self::Tc(HookPoint { ifindex, .. }) | Self::NetkitPeer(ifindex) => ifindex,
+        }
     }
 
-    fn with_pointer<T>(mut self, word: usize, pointer: *const T) -> Self {
-        let halves: [u32; 2] = bytemuck::cast(pointer.expose_provenance() as u64);
-        self.0[word..word + 2].copy_from_slice(&halves);
-        self
-    }
-
-    /// # Safety
-    /// Each pointer must be valid for what `command` reads and writes through it.
-    unsafe fn call(&mut self, command: i32) -> io::Result<i32> {
-        // SAFETY: the kernel stays within `self`, and the caller vouches for the pointers.
-        match unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *self, size_of::<Self>()) } {
-            -1 => Err(io::Error::last_os_error()),
-            result => Ok(result as i32),
+    fn attach_type(self) -> u32 {
+        match self {
+            Self::Tc(point) if point.direction == Direction::Ingress => BPF_TCX_INGRESS as u32,
+            Self::Tc(_) => BPF_TCX_EGRESS as u32,
+            Self::NetkitPeer(_) => BPF_NETKIT_PEER as u32,
         }
     }
 }
 
-fn word(fd: impl AsFd) -> u32 {
-    fd.as_fd().as_raw_fd() as u32
+fn zeroed() -> bpf_attr {
+    // SAFETY: it holds only integers.
+    unsafe { mem::zeroed() }
 }
 
-fn attach_type(point: Point) -> u32 {
-    match point {
-        Point::Tc(point) if point.direction == Direction::Ingress => 46,
-        Point::Tc(_) => 47,
-        Point::NetkitPeer(_) => 55,
+/// # Safety
+/// Each address in `attr` must be valid for what `command` reads and writes through it.
+unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
+    let size = size_of::<bpf_attr>();
+    // SAFETY: the kernel stays within `size` bytes of `attr`, and the caller answers for its addresses.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attr, size) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
     }
+}
+
+fn raw(fd: impl AsFd) -> u32 {
+    fd.as_fd().as_raw_fd() as u32
 }
 
 /// The ids of the tcx or netkit programs on a hook, in the order in which they run.
 pub fn tcx_programs(point: Point) -> io::Result<Vec<u32>> {
-    let mut ids = [0u32; MAX_TCX_PROGRAMS];
-    let words = [
-        point.ifindex(),
-        attach_type(point),
-        0,
-        0,
-        0,
-        0,
-        ids.len() as u32,
-    ];
-    let mut attributes = Attributes::new(&words).with_pointer(4, ids.as_mut_ptr());
-    // SAFETY: the kernel writes at most the stated number of ids.
-    unsafe { attributes.call(PROG_QUERY) }?;
-    Ok(ids.into_iter().take(attributes.0[6] as usize).collect())
+    let (mut attr, mut ids) = (zeroed(), [0u32; MAX_TCX_PROGRAMS]);
+    attr.query.__bindgen_anon_1.target_ifindex = point.ifindex();
+    attr.query.attach_type = point.attach_type();
+    attr.query.prog_ids = ids.as_mut_ptr() as u64;
+    attr.query.__bindgen_anon_2.count = ids.len() as u32;
+    // SAFETY: the kernel writes at most `count` ids, and then their number to `count`.
+    let count = unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, &mut attr)?;
+        attr.query.__bindgen_anon_2.count
+    };
+    Ok(ids.into_iter().take(count as usize).collect())
 }
 
 /// A tcx or netkit link. Unless it is pinned, its program is detached when it is dropped.
@@ -91,51 +82,62 @@ pub struct Link(OwnedFd);
 
 impl Link {
     pub fn attach_first(program: BorrowedFd<'_>, point: Point) -> io::Result<Self> {
-        let mut attributes =
-            Attributes::new(&[word(program), point.ifindex(), attach_type(point), F_BEFORE]);
-        // SAFETY: there is no pointer, and the call returns a descriptor that nothing else owns.
-        unsafe { Ok(Self(OwnedFd::from_raw_fd(attributes.call(LINK_CREATE)?))) }
+        let mut attr = zeroed();
+        attr.link_create.__bindgen_anon_1.prog_fd = raw(program);
+        attr.link_create.__bindgen_anon_2.target_ifindex = point.ifindex();
+        attr.link_create.attach_type = point.attach_type();
+        attr.link_create.flags = BPF_F_BEFORE;
+        // SAFETY: there is no address, and the call returns a descriptor that nothing else owns.
+        let fd = unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attr)?) };
+        Ok(Self(fd))
     }
 
     pub fn from_pin(path: &Path) -> io::Result<Self> {
-        let path = CString::new(path.as_os_str().as_bytes())?;
-        let mut attributes = Attributes::new(&[]).with_pointer(0, path.as_ptr());
-        // SAFETY: the kernel reads the string, and returns a descriptor that nothing else owns.
-        unsafe { Ok(Self(OwnedFd::from_raw_fd(attributes.call(OBJ_GET)?))) }
+        let (mut attr, path) = (zeroed(), CString::new(path.as_os_str().as_bytes())?);
+        attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+        // SAFETY: `path` outlives the call, which returns a descriptor that nothing else owns.
+        let fd = unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_OBJ_GET, &mut attr)?) };
+        Ok(Self(fd))
     }
 
     pub fn pin(&self, path: &Path) -> io::Result<()> {
-        let path = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: the kernel only reads the string.
-        unsafe {
-            Attributes::new(&[0, 0, word(&self.0)])
-                .with_pointer(0, path.as_ptr())
-                .call(OBJ_PIN)
-        }
-        .map(drop)
+        let (mut attr, path) = (zeroed(), CString::new(path.as_os_str().as_bytes())?);
+        attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+        attr.__bindgen_anon_4.bpf_fd = raw(&self.0);
+        // SAFETY: `path` outlives the call, which only reads it.
+        unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut attr) }.map(drop)
     }
 
     /// The id of its program, unless it is detached or its interface is gone.
     pub fn attached_program(&self) -> io::Result<Option<u32>> {
-        let mut info = [0u32; 6];
-        let mut attributes = Attributes::new(&[word(&self.0), size_of_val(&info) as u32])
-            .with_pointer(2, info.as_mut_ptr());
-        // SAFETY: the kernel writes at most the stated size.
-        unsafe { attributes.call(OBJ_GET_INFO_BY_FD) }?;
-        let [_, _, program, _, ifindex, _] = info;
-        Ok((ifindex != 0).then_some(program))
+        let mut attr = zeroed();
+        attr.info.bpf_fd = raw(&self.0);
+        attr.info.info_len = size_of::<bpf_link_info>() as u32;
+        // SAFETY: `info` holds only integers, and the kernel writes at most `info_len` bytes of it.
+        unsafe {
+            let mut info: bpf_link_info = mem::zeroed();
+            attr.info.info = &raw mut info as u64;
+            bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attr)?;
+            // A netkit link's has the same layout.
+            Ok((info.__bindgen_anon_1.tcx.ifindex != 0).then_some(info.prog_id))
+        }
     }
 
     /// Atomic: each packet meets the old program or the new one.
     pub fn swap_program(&self, program: BorrowedFd<'_>) -> io::Result<()> {
-        // SAFETY: there is no pointer.
-        unsafe { Attributes::new(&[word(&self.0), word(program)]).call(LINK_UPDATE) }.map(drop)
+        let mut attr = zeroed();
+        attr.link_update.link_fd = raw(&self.0);
+        attr.link_update.__bindgen_anon_1.new_prog_fd = raw(program);
+        // SAFETY: there is no address.
+        unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut attr) }.map(drop)
     }
 
     /// Takes effect before it returns, which removing the pin does not.
     pub fn detach(&self) -> io::Result<()> {
-        // SAFETY: there is no pointer.
-        unsafe { Attributes::new(&[word(&self.0)]).call(LINK_DETACH) }.map(drop)
+        let mut attr = zeroed();
+        attr.link_detach.link_fd = raw(&self.0);
+        // SAFETY: there is no address.
+        unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut attr) }.map(drop)
     }
 }
 
@@ -144,12 +146,12 @@ pub fn look_up(map: BorrowedFd<'_>, info: &MapInfo, key: &[u8]) -> io::Result<Op
     if !matches!(info.map_type(), Ok(MapType::LpmTrie)) || info.key_size() as usize != key.len() {
         return Err(io::Error::other("its layout is not the known one"));
     }
-    let mut value = vec![0; info.value_size() as usize];
-    let mut attributes = Attributes::new(&[word(map)])
-        .with_pointer(2, key.as_ptr())
-        .with_pointer(4, value.as_mut_ptr());
+    let (mut attr, mut value) = (zeroed(), vec![0; info.value_size() as usize]);
+    attr.__bindgen_anon_2.map_fd = raw(map);
+    attr.__bindgen_anon_2.key = key.as_ptr() as u64;
+    attr.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
     // SAFETY: both have the sizes that the map states, and a trie has one value for a key.
-    match unsafe { attributes.call(MAP_LOOKUP_ELEM) } {
+    match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut attr) } {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(|_| Some(value)),
     }
@@ -165,27 +167,27 @@ pub unsafe fn for_each_entry<K: Pod, V: Pod>(
 ) -> io::Result<()> {
     const BATCH: usize = 512;
     let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
-    let mut cursor = 0u32;
-    let mut resume_from: *const u32 = std::ptr::null();
+    let (mut attr, mut cursor) = (zeroed(), 0u32);
+    let cursor = &raw mut cursor as u64;
+    attr.batch.map_fd = raw(map);
+    attr.batch.out_batch = cursor;
     loop {
-        let mut attributes = Attributes::new(&[0, 0, 0, 0, 0, 0, 0, 0, BATCH as u32, word(map)])
-            .with_pointer(0, resume_from)
-            .with_pointer(2, &raw mut cursor)
-            .with_pointer(4, keys.as_mut_ptr())
-            .with_pointer(6, values.as_mut_ptr());
+        attr.batch.keys = keys.as_mut_ptr() as u64;
+        attr.batch.values = values.as_mut_ptr() as u64;
+        attr.batch.count = BATCH as u32;
         // SAFETY: for these maps the cursor is one word, and both vectors have room for a batch.
-        let is_last = match unsafe { attributes.call(MAP_LOOKUP_BATCH) } {
+        let is_last = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attr) } {
             Ok(_) => false,
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
             Err(error) => return Err(error),
         };
-        keys.iter()
-            .zip(&values)
-            .take(attributes.0[8] as usize)
-            .for_each(|(key, value)| visit(key, value));
+        // SAFETY: it is an integer, which the kernel has set to the number of entries.
+        let count = unsafe { attr.batch.count } as usize;
+        let entries = keys.iter().zip(&values).take(count);
+        entries.for_each(|(key, value)| visit(key, value));
         if is_last {
             return Ok(());
         }
-        resume_from = &raw const cursor;
+        attr.batch.in_batch = cursor;
     }
 }

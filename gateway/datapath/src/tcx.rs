@@ -1,33 +1,17 @@
 //! Hooks as pinned tcx links, on Linux 6.6 and later, and as netkit's links, which work alike.
 
-use std::{fs, os::fd::AsFd, path::PathBuf};
+use std::{collections::BTreeSet, fs, os::fd::AsFd, path::PathBuf};
 
 use anyhow::Result;
 
+pub use crate::sys::Point;
 use crate::{
     Occupant,
     net::{Direction, HookPoint},
-    pins,
-    pins::Pins,
+    pins::{self, Pins},
     programs::Programs,
-    sys,
-    sys::Link,
+    sys::{self, Link},
 };
-
-#[derive(Clone, Copy)]
-pub enum Point {
-    Tc(HookPoint),
-    /// What the pod sends. The CNI's program there may redirect it past the node's end.
-    NetkitPeer(u32),
-}
-
-impl Point {
-    pub fn ifindex(self) -> u32 {
-        match self {
-            Self::Tc(HookPoint { ifindex, .. }) | Self::NetkitPeer(ifindex) => ifindex,
-        }
-    }
-}
 
 pub fn is_supported() -> bool {
     const LOOPBACK: HookPoint = HookPoint {
@@ -93,14 +77,12 @@ pub fn occupants(pins: &Pins, point: HookPoint) -> Result<Vec<Occupant>> {
 }
 
 pub fn remove_except(pins: &Pins, wanted: impl Iterator<Item = Point>) -> Result<()> {
-    let wanted: std::collections::BTreeSet<PathBuf> =
-        wanted.map(|point| pin_path(pins, point)).collect();
-    for path in pins::entries(&pins.links())?
-        .iter()
-        .filter(|path| !wanted.contains(*path))
-    {
-        Link::from_pin(path)?.detach()?;
-        fs::remove_file(path)?;
+    let wanted: BTreeSet<_> = wanted.map(|point| pin_path(pins, point)).collect();
+    for path in pins::entries(&pins.links())? {
+        if !wanted.contains(&path) {
+            Link::from_pin(&path)?.detach()?;
+            fs::remove_file(path)?;
+        }
     }
     Ok(())
 }
