@@ -33,7 +33,7 @@ impl Credentials {
         )
     }
 
-    pub fn new(username: &[u8], password: &[u8], scheme: Scheme) -> Result<Self, String> {
+    pub(crate) fn new(username: &[u8], password: &[u8], scheme: Scheme) -> Result<Self, String> {
         let obstacle = match scheme {
             _ if username.is_empty() => "the user name is empty",
             Scheme::Socks5 if username.len().max(password.len()) > LONGEST_IN_SOCKS => {
@@ -56,19 +56,19 @@ impl Credentials {
         STANDARD.encode([self.username.expose_secret(), self.password.expose_secret()].join(&b':'))
     }
 
-    pub fn header_line(&self) -> String {
+    pub(crate) fn header_line(&self) -> String {
         format!("Proxy-Authorization: Basic {}\r\n", self.token())
     }
 
     /// As they were sent, or as Squid writes a request into a link.
-    pub fn are_quoted_in(&self, page: &[u8]) -> bool {
+    pub(crate) fn are_quoted_in(&self, page: &[u8]) -> bool {
         let (page, token) = (String::from_utf8_lossy(page), self.token());
         let token = token.trim_end_matches('=');
         page.contains(token) || page.contains(&token.replace('+', "%2B").replace('/', "%2F"))
     }
 
     /// As RFC 1929 has it.
-    pub fn socks_message(&self) -> Vec<u8> {
+    pub(crate) fn socks_message(&self) -> Vec<u8> {
         let mut message = vec![1];
         for part in [self.username.expose_secret(), self.password.expose_secret()] {
             message.push(part.len() as u8);

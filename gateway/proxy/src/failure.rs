@@ -37,7 +37,7 @@ pub enum Fault {
 
 impl Fault {
     /// `None` if it is the client that left, or if the other end had said all that it had to say.
-    pub fn failure(&self) -> Option<Failure> {
+    pub(crate) fn failure(&self) -> Option<Failure> {
         let (cause, message) = match self {
             Self::Broken(End::Client, _) | Self::Ended(End::Client) => return None,
             Self::Garbled(End::Client, what) => (Cause::BadRequest, format!("the pod sent {what}")),

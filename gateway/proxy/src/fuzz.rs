@@ -18,7 +18,7 @@ use crate::{
     socks,
 };
 
-type Samples = &'static [&'static [u8]];
+pub type Samples = &'static [&'static [u8]];
 
 const REQUESTS: Samples = &[
     b"GET /a?b HTTP/1.1\r\nHost: other.test\r\nAccept: */*\r\n\r\n",
@@ -60,7 +60,7 @@ const SPLINTERS: Samples = &[
     b"\r\n\r\nGET http://other.test/ HTTP/1.1\r\n",
 ];
 
-fn mangled(samples: Samples) -> impl Strategy<Value = Vec<u8>> {
+pub fn mangled(samples: Samples) -> impl Strategy<Value = Vec<u8>> {
     let insert = prop_oneof![
         select(SPLINTERS).prop_map(<[u8]>::to_vec),
         vec(any::<u8>(), 1..3)
@@ -77,7 +77,7 @@ fn mangled(samples: Samples) -> impl Strategy<Value = Vec<u8>> {
 }
 
 /// However TCP cuts the bytes up, the first verdict is the last, and it takes nothing that follows.
-fn assert_steady<T: Debug + PartialEq>(parse: fn(&[u8]) -> Parsed<T>, bytes: &[u8]) {
+pub fn assert_steady<T: Debug + PartialEq>(parse: fn(&[u8]) -> Parsed<T>, bytes: &[u8]) {
     let whole = parse(bytes);
     let mut verdicts = (1..=bytes.len()).map(|seen| (seen, parse(&bytes[..seen])));
     match verdicts.find(|(_, verdict)| *verdict != Ok(None)) {

@@ -66,12 +66,8 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
             End::Client => (client, upstream),
             End::Upstream => (upstream, client),
         };
-        Box::pin(pass_last_words(
-            from,
-            to,
-            error.kind() == ErrorKind::BrokenPipe,
-        ))
-        .await;
+        let had_finished = error.kind() == ErrorKind::BrokenPipe;
+        Box::pin(pass_last_words(from, to, had_finished)).await;
     }
     fault.failure().map_or(Ok(()), Err)
 }
@@ -168,11 +164,7 @@ pub(super) async fn pass_last_words(from: &Stream, to: &Stream, had_finished: bo
         } else if since.elapsed() > patience {
             return;
         }
-        sleep(
-            since
-                .elapsed()
-                .clamp(Duration::from_millis(2), PATIENCE_AFTER_RESET),
-        )
-        .await;
+        let (shortest, longest) = (Duration::from_millis(2), PATIENCE_AFTER_RESET);
+        sleep(since.elapsed().clamp(shortest, longest)).await;
     }
 }

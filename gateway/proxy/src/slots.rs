@@ -23,6 +23,7 @@ pub(super) struct Slots(Arc<Mutex<Held>>);
 #[derive(Default)]
 struct Held {
     total: u64,
+    capacity: u64,
     /// By the pod's generation.
     by_pod: HashMap<u32, u64>,
 }
@@ -45,12 +46,25 @@ pub(super) fn capacity() -> u64 {
 }
 
 impl Slots {
-    pub fn take(&self, pod: u32, capacity: u64) -> Result<Slot, Failure> {
+    /// The limit can be changed from outside, so it is read anew before each refusal.
+    pub fn take(&self, pod: u32, capacity: fn() -> u64) -> Result<Slot, Failure> {
+        self.try_take(pod).or_else(|_| {
+            self.resize(capacity());
+            self.try_take(pod)
+        })
+    }
+
+    pub fn resize(&self, capacity: u64) -> u64 {
+        lock(&self.0).capacity = capacity;
+        capacity
+    }
+
+    fn try_take(&self, pod: u32) -> Result<Slot, Failure> {
         let mut held = lock(&self.0);
-        let free = capacity.saturating_sub(held.total);
+        let free = held.capacity.saturating_sub(held.total);
         let own = held.by_pod.get(&pod).copied().unwrap_or(0);
         let refusal = match free {
-            0 if capacity < MOST => "the relay is full; raise the agent's limit on open files",
+            0 if held.capacity < MOST => "the relay is full; raise the agent's limit on open files",
             0 => "the relay is full",
             _ if own >= free * HELD_PER_FREE => "the pod has used up its share of the relay",
             _ => {
@@ -86,7 +100,7 @@ mod tests {
     #[test]
     fn each_greedy_pod_leaves_a_quarter_and_all_comes_back() {
         let slots = Slots::default();
-        let grab = |pod| std::iter::from_fn(|| slots.take(pod, 1600).ok()).collect::<Vec<_>>();
+        let grab = |pod| std::iter::from_fn(|| slots.take(pod, || 1600).ok()).collect::<Vec<_>>();
         let held = [grab(1), grab(2), grab(3)];
         assert_eq!(held.each_ref().map(Vec::len), [1200, 300, 75]);
         drop(held);

@@ -3,6 +3,7 @@
 use std::{
     io::{self, ErrorKind},
     net::Shutdown,
+    os::fd::AsRawFd,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -82,4 +83,18 @@ impl AsyncWrite for Socket {
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(self.shut_down())
     }
+}
+
+/// Reads an option that neither socket2 nor rustix knows, and returns its bytes.
+pub fn option<'a>(
+    socket: &TcpStream,
+    level: i32,
+    name: i32,
+    into: &'a mut [u8],
+) -> Option<&'a [u8]> {
+    let (fd, mut length) = (socket.as_raw_fd(), into.len() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `into`.
+    let outcome =
+        unsafe { libc::getsockopt(fd, level, name, into.as_mut_ptr().cast(), &mut length) };
+    into.get(..length as usize).filter(|_| outcome == 0)
 }

@@ -7,13 +7,13 @@ use byway_config::Server;
 
 use crate::{Endpoint, Fault, Parsed, Stream, credentials::Credentials};
 
-const VERSION: u8 = 5;
-const NO_AUTHENTICATION: u8 = 0;
+pub const VERSION: u8 = 5;
+pub const NO_AUTHENTICATION: u8 = 0;
 const PASSWORD: u8 = 2;
-const CONNECT: u8 = 1;
-const IPV4: u8 = 1;
-const NAME: u8 = 3;
-const IPV6: u8 = 4;
+pub const CONNECT: u8 = 1;
+pub const IPV4: u8 = 1;
+pub const NAME: u8 = 3;
+pub const IPV6: u8 = 4;
 const NOT_SOCKS: &str = "an answer that is not SOCKS5; check the scheme and the port in `proxy`";
 
 pub(super) async fn connect(
@@ -54,10 +54,8 @@ async fn ask<T>(
     message: &[u8],
     parse: fn(&[u8]) -> Parsed<T>,
 ) -> Result<T, Failure> {
-    proxy
-        .write_all(message)
-        .await
-        .map_err(Fault::in_handshake)?;
+    let sent = proxy.write_all(message).await;
+    sent.map_err(Fault::in_handshake)?;
     proxy.read(parse).await.map_err(Fault::in_handshake)
 }
 

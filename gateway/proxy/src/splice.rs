@@ -3,20 +3,16 @@
 //! One pipe serves every connection, and is empty between calls, so a connection holds no
 //! descriptor beyond its two sockets. It takes a third of the CPU time of copying.
 
-use std::{
-    cell::RefCell,
-    fs::File,
-    io::Read,
-    os::fd::{AsRawFd, OwnedFd},
-};
+use std::{cell::RefCell, fs::File, io::Read, os::fd::OwnedFd};
 
+use libc::{SK_MEMINFO_SNDBUF, SK_MEMINFO_WMEM_QUEUED, SO_MEMINFO, SOL_SOCKET};
 use rustix::{
     io::Errno,
     pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice},
 };
 use tokio::net::TcpStream;
 
-use crate::{Fault, Stream, stream::CHUNK};
+use crate::{Fault, Stream, socket, stream::CHUNK};
 
 const PIPE_SIZE: usize = 256 * 1024;
 /// Then other connections get their turn.
@@ -43,7 +39,9 @@ pub(super) fn pass(
     let Some(pipe) = PIPE.take().or_else(Pipe::new) else {
         return Ok(0);
     };
-    let budget = most.min(TURN).min(room_in(to.tcp()));
+    let (size, queued) = send_buffer(to.tcp());
+    // What the send buffer will take, less a margin for the kernel's own accounting.
+    let budget = most.min(TURN).min(size.saturating_sub(queued) / 8 * 7);
     let mut passed = 0;
     while budget - passed >= CHUNK {
         let wanted = budget - passed;
@@ -84,29 +82,10 @@ impl Pipe {
     }
 }
 
-/// How much the send buffer will take, less a margin for the kernel's own accounting.
-fn room_in(socket: &TcpStream) -> usize {
-    let (size, queued) = send_buffer(socket);
-    size.saturating_sub(queued) / 8 * 7
-}
-
 /// The buffer's size, and how much of it holds what the peer has not acknowledged.
-pub(super) fn send_buffer(socket: &TcpStream) -> (usize, usize) {
-    let mut values = [0_u32; libc::SK_MEMINFO_WMEM_QUEUED as usize + 1];
-    let mut length = size_of_val(&values) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes, which is the size of `values`.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            values.as_mut_ptr().cast(),
-            &mut length,
-        );
-    }
-    let value = |index: libc::c_int| values[index as usize] as usize;
-    (
-        value(libc::SK_MEMINFO_SNDBUF),
-        value(libc::SK_MEMINFO_WMEM_QUEUED),
-    )
+pub(super) fn send_buffer(tcp: &TcpStream) -> (usize, usize) {
+    let mut values = [[0; 4]; SK_MEMINFO_WMEM_QUEUED as usize + 1];
+    socket::option(tcp, SOL_SOCKET, SO_MEMINFO, values.as_flattened_mut());
+    let value = |index| u32::from_ne_bytes(values[index as usize]) as usize;
+    (value(SK_MEMINFO_SNDBUF), value(SK_MEMINFO_WMEM_QUEUED))
 }

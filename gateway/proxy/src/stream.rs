@@ -64,7 +64,7 @@ pub(super) fn tune_for_a_short_life(socket: &SockRef<'_>) -> io::Result<()> {
 
 impl Stream {
     /// For a connection that leads to the server.
-    pub fn upstream(tcp: TcpStream) -> io::Result<Self> {
+    pub(super) fn upstream(tcp: TcpStream) -> io::Result<Self> {
         tune(&SockRef::from(&tcp))?;
         Ok(Self::tuned(End::Upstream, tcp))
     }
@@ -106,7 +106,10 @@ impl Stream {
     }
 
     /// Reads until `parse` has a whole message. What came with it is kept. It is safe to cancel.
-    pub async fn read<T>(&self, mut parse: impl FnMut(&[u8]) -> Parsed<T>) -> Result<T, Fault> {
+    pub(super) async fn read<T>(
+        &self,
+        mut parse: impl FnMut(&[u8]) -> Parsed<T>,
+    ) -> Result<T, Fault> {
         let garbled = |what| Fault::Garbled(self.end, what);
         poll_fn(|cx| {
             let mut unread = lock(&self.unread);
@@ -133,11 +136,11 @@ impl Stream {
     }
 
     /// Waits for a byte, and leaves it to be read.
-    pub async fn speaks(&self) -> Result<(), Fault> {
+    pub(super) async fn speaks(&self) -> Result<(), Fault> {
         self.read(|_| Ok(Some(((), 0)))).await
     }
 
-    pub async fn write_all(&self, mut bytes: &[u8]) -> Result<(), Fault> {
+    pub(super) async fn write_all(&self, mut bytes: &[u8]) -> Result<(), Fault> {
         while !bytes.is_empty() {
             bytes = &bytes[poll_fn(|cx| self.poll_send(cx, bytes)).await?..];
         }
@@ -145,13 +148,13 @@ impl Stream {
     }
 
     /// Waits for a reset or a failed keepalive, and reads nothing.
-    pub async fn broken(&self) -> Fault {
+    pub(super) async fn broken(&self) -> Fault {
         let _ = self.tcp().ready(Interest::ERROR).await;
         self.fault(self.pending_error(ErrorKind::ConnectionReset.into()))
     }
 
     /// Sends a FIN, and gives the peer time to read: closing on unread input would reset it.
-    pub async fn close(&self) {
+    pub(super) async fn close(&self) {
         if self.finish_writing().await.is_ok() {
             self.allow_orderly_close();
             let ignore_all =

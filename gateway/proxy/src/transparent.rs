@@ -7,7 +7,7 @@ use byway_config::{Scheme, Target};
 use byway_core::policy::relay::Relayed;
 use tokio::time::timeout;
 
-use crate::{Endpoint, Fault, Next, Relay, Request, Stream, http::read_request, pump};
+use crate::{Endpoint, Fault, Hop, Relay, Request, Stream, forward::read_request, pump};
 
 /// An HTTP client speaks at once. After this, it may be the server that speaks first.
 const FIRST_WORD: Duration = Duration::from_millis(300);
@@ -99,15 +99,10 @@ async fn choose_way(
 }
 
 async fn forward(relay: &Relay, client: &Stream, exit: &str, to: Endpoint) -> Result<(), Failure> {
-    let Some(mut request) = read_request(client).await? else {
+    let Some(request) = read_request(client).await? else {
         return Ok(());
     };
-    let mut hop = relay.hop(exit, to).await?;
-    while hop.exchange(client, request).await? == Next::Request {
-        match hop.next_request(client, relay.stopping()).await? {
-            Some(next) => request = next,
-            None => break,
-        }
-    }
-    Ok(())
+    let hop = Hop::through(relay.upstream(exit).await?, to).await?;
+    let served = hop.serve(client, request, relay.stopping(), |_| true);
+    served.await.map(drop)
 }

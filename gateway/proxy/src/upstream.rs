@@ -18,8 +18,8 @@ use tokio::{
 };
 
 use crate::{
-    End, Endpoint, Fault, Hop, Node, Stream, connect, credentials::Credentials, dialler::Dialler,
-    lock, socks,
+    End, Endpoint, Fault, Node, Stream, connect, credentials::Credentials, dialler::Dialler, lock,
+    socks,
 };
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -77,23 +77,17 @@ impl Upstream {
         }
     }
 
-    pub async fn open(&self, to: &Endpoint) -> Result<Stream, Failure> {
-        let opened = self.tunnel(to).await;
+    pub(crate) async fn open(&self, to: &Endpoint) -> Result<Stream, Failure> {
+        let opened = match self.dial().await {
+            Ok(stream) => self.ask_for(&stream, to).await.map(|()| stream),
+            failed => failed,
+        };
         self.note(opened.as_ref().err());
         opened
     }
 
-    pub async fn hop(self: Arc<Self>, to: Endpoint) -> Result<Hop, Failure> {
-        if self.proxy.scheme == Scheme::Socks5 {
-            return Ok(Hop::to_server(self.open(&to).await?, to));
-        }
-        let dialled = self.dial().await;
-        let stream = dialled.inspect_err(|failure| self.note(Some(failure)))?;
-        Ok(Hop::to_proxy(stream, to, self))
-    }
-
     /// Takes in how a pod's connection fared.
-    pub fn note(&self, failure: Option<&Failure>) {
+    pub(crate) fn note(&self, failure: Option<&Failure>) {
         let (now, cause) = (Instant::now(), failure.map(|it| it.cause));
         match cause {
             Some(
@@ -125,19 +119,9 @@ impl Upstream {
         *lock(&self.answered_at)
     }
 
-    pub fn credentials(&self) -> Option<Arc<Credentials>> {
-        self.access
-            .borrow()
-            .as_ref()?
-            .as_ref()
-            .ok()?
-            .credentials
-            .clone()
-    }
-
-    pub async fn tunnel(&self, to: &Endpoint) -> Result<Stream, Failure> {
-        let stream = self.dial().await?;
-        self.ask_for(&stream, to).await.map(|()| stream)
+    pub(crate) fn credentials(&self) -> Option<Arc<Credentials>> {
+        let access = self.access.borrow();
+        access.as_ref()?.as_ref().ok()?.credentials.clone()
     }
 
     pub async fn ask_for(&self, stream: &Stream, to: &Endpoint) -> Result<(), Failure> {
@@ -240,12 +224,9 @@ impl Upstream {
         if let Some(access) = self.access.borrow().clone() {
             return access;
         }
-        let _ = timeout(
-            CONNECT_TIME,
-            self.access.subscribe().wait_for(Option::is_some),
-        )
-        .await;
-        let access = self.access.borrow().clone();
+        let mut access = self.access.subscribe();
+        let _ = timeout(CONNECT_TIME, access.wait_for(Option::is_some)).await;
+        let access = access.borrow().clone();
         access.unwrap_or_else(|| Err(Failure::unreachable("its name has not been resolved yet")))
     }
 

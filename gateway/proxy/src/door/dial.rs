@@ -14,7 +14,7 @@ use byway_core::policy::{
 };
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{answer::Denial, session::Session};
+use super::{Policy, answer::Denial, session::Session};
 use crate::{Endpoint, Hop, Stream};
 
 /// A container runs a moment before its pod is known.
@@ -55,9 +55,12 @@ impl Session {
 
     async fn admit(&self, to: &Endpoint) -> Result<(Request, Vec<Way>), Refusal> {
         let mut policy = self.door.policy.subscribe();
-        let sender = policy.borrow().senders.get(&self.pod).cloned();
+        let sender = |policy: &Policy| {
+            let sender = policy.senders.get(&self.pod).cloned();
+            sender.ok_or(Refusal::UnidentifiedPod)
+        };
         let mut request = Request {
-            sender: sender.ok_or(Refusal::UnidentifiedPod)?,
+            sender: sender(&policy.borrow())?,
             server: to.server().clone(),
             port: to.port(),
             names: Default::default(),
@@ -74,11 +77,7 @@ impl Session {
         loop {
             let step = {
                 let policy = policy.borrow_and_update();
-                let sender = policy
-                    .senders
-                    .get(&self.pod)
-                    .ok_or(Refusal::UnidentifiedPod)?;
-                request.sender = sender.clone();
+                request.sender = sender(&policy)?;
                 policy.rules.ways(&request)
             };
             match step {
@@ -103,13 +102,8 @@ impl Session {
                 let own = || policy.resolvers.clone();
                 policy.failed_over.upstream(&key, &policy.rules.exits, own)
             };
-            addresses = self
-                .door
-                .relay
-                .0
-                .node
-                .resolve(upstream, split_key(&key).0)
-                .await;
+            let node = self.door.relay.node();
+            addresses = node.resolve(upstream, split_key(&key).0).await;
         }
         let known = self.door.names.borrow();
         addresses.retain(|address| !known.virtual_ips.contains_key(address));
@@ -118,43 +112,37 @@ impl Session {
 
     pub async fn stream(&self, way: &Way, _meant: &Endpoint) -> Result<Stream, Denial> {
         if let Some((exit, to)) = proxied(way) {
-            let opened = self.door.relay.open(exit, &to).await;
-            return opened.map_err(|failure| self.blame(way, failure));
+            return self.checked(way, self.door.relay.open(exit, &to).await);
         }
         let Server::Address(address) = way.server else {
             return Err(Denial::BadDestination);
         };
-        let server = SocketAddr::new(address, way.port);
-        let connected = self
-            .door
-            .relay
-            .0
-            .node
-            .connect(way.interface.as_deref(), server)
-            .await;
-        connected
-            .and_then(Stream::upstream)
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::ConnectionRefused => Denial::ServerRefused,
-                _ => Denial::Unreachable,
-            })
+        let (node, server) = (self.door.relay.node(), SocketAddr::new(address, way.port));
+        let connected = node.connect(way.interface.as_deref(), server).await;
+        (connected.and_then(Stream::upstream)).map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => Denial::ServerRefused,
+            _ => Denial::Unreachable,
+        })
     }
 
     pub async fn hop(&self, way: &Way, meant: &Endpoint) -> Result<Hop, Denial> {
-        match proxied(way) {
-            Some((exit, to)) => {
-                let opened = self.door.relay.hop(exit, to).await;
-                opened.map_err(|failure| self.blame(way, failure))
-            }
-            None => Ok(Hop::to_server(
-                self.stream(way, meant).await?,
-                meant.clone(),
-            )),
-        }
+        let Some((exit, to)) = proxied(way) else {
+            let stream = self.stream(way, meant).await?;
+            return Ok(Hop::to_server(stream, meant.clone()));
+        };
+        let upstream = self.checked(way, self.door.relay.upstream(exit).await)?;
+        self.checked(way, Hop::through(upstream, to).await)
+    }
+
+    fn checked<T>(&self, way: &Way, opened: Result<T, Failure>) -> Result<T, Denial> {
+        opened.map_err(|failure| {
+            self.blame(way, failure);
+            Denial::Unreachable
+        })
     }
 
     /// Enters a proxy's failure beside those of the connections that the kernel hands over.
-    pub fn blame(&self, way: &Way, failure: Failure) -> Denial {
+    pub fn blame(&self, way: &Way, failure: Failure) {
         if let (Some((exit, to)), Ok(door)) = (proxied(way), self.client.tcp().local_addr()) {
             let attempt = Attempt {
                 exit: exit.to_owned(),
@@ -165,7 +153,6 @@ impl Session {
             };
             self.door.relay.record(attempt, failure);
         }
-        Denial::Unreachable
     }
 
     /// Ready once the pod is gone, or no route lets it go that way.

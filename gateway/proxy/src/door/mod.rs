@@ -5,23 +5,24 @@ mod dial;
 mod opening;
 mod saved_syn;
 mod session;
-mod tally;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     io,
     net::{SocketAddr, TcpListener},
     sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
 };
 
 use byway_core::policy::door::{KnownNames, Policy};
 use tokio::sync::{Semaphore, watch};
 
-use self::session::Session;
-use crate::{Acceptor, Relay, Stream, lock};
+use self::{answer::Denial, session::Session};
+use crate::{Acceptor, Endpoint, Relay, Stream, lock};
 
 /// How many of one pod's requests are read or resolved at once. The others wait, and hold no buffer.
 const TURNS_PER_POD: usize = 64;
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The generation of the pod that sent a SYN with this source and sequence number.
 pub type PodOf = dyn Fn(SocketAddr, u32) -> Option<u32> + Send + Sync;
@@ -32,7 +33,8 @@ pub struct Door {
     relay: Relay,
     pod_of: Box<PodOf>,
     turns: Mutex<HashMap<u32, Weak<Semaphore>>>,
-    logged_at: tally::LoggedAt,
+    /// By reason.
+    logged_at: Mutex<BTreeMap<&'static str, Instant>>,
 }
 
 impl Door {
@@ -68,10 +70,10 @@ impl Door {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let sequence = saved_syn::sequence(client.tcp());
         let Some(pod) = sequence.and_then(|it| (self.pod_of)(peer, it)) else {
-            return self.note(tally::STRANGER, peer, None);
+            return self.note(Denial::NotAPod, peer, None);
         };
         let Ok(slot) = self.relay.slot(pod) else {
-            return self.note(tally::NO_SLOT, peer, None);
+            return self.note(Denial::NoSlot, peer, None);
         };
         let session = Session {
             door: self.clone(),
@@ -84,6 +86,21 @@ impl Door {
             session.serve().await;
             drop(slot);
         });
+    }
+
+    /// Counts a refusal, and warns of each kind at most once a minute.
+    fn note(&self, denial: Denial, peer: SocketAddr, to: Option<&Endpoint>) {
+        let (reason, why) = (denial.label(), denial.meaning());
+        let count = self.relay.count_refusal(reason);
+        let to = to.map(|to| format!(" to {to}")).unwrap_or_default();
+        let line = format_args!("the door refused {peer}{to}: {why} ({count} so far)");
+        let mut logged_at = lock(&self.logged_at);
+        if (logged_at.get(reason)).is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
+            logged_at.insert(reason, Instant::now());
+            tracing::warn!("{line}");
+        } else {
+            tracing::debug!("{line}");
+        }
     }
 
     fn turns_of(&self, pod: u32) -> Arc<Semaphore> {

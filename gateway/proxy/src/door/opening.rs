@@ -6,45 +6,37 @@ use byway_config::Server;
 use byway_core::policy::door::{server_at, server_named};
 use httparse::{EMPTY_HEADER, Status};
 
-use super::answer::Denial;
-use crate::{Endpoint, Parsed, Request};
+use super::answer::{Denial, Dialect};
+use crate::{Endpoint, Parsed, Request, socks};
 
-pub const SOCKS5: u8 = 5;
-pub const NO_AUTHENTICATION: u8 = 0;
-const SOCKS_CONNECT: u8 = 1;
 const MOST_FIELDS: usize = 100;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Opening {
-    Socks { needs_password: bool },
-    Connect(Result<Endpoint, Denial>),
-    Http(Box<Request>),
+pub enum Command {
+    Tunnel(Dialect, Result<Endpoint, Denial>),
+    Forward(Box<Request>),
 }
 
-impl Opening {
-    pub fn parse(bytes: &[u8]) -> Parsed<Self> {
-        const CONNECT: &[u8] = b"CONNECT ";
-        match bytes {
-            [SOCKS5, rest @ ..] => Ok(counted(rest).map(|methods| {
-                let needs_password = !methods.contains(&NO_AUTHENTICATION);
-                (Self::Socks { needs_password }, 2 + methods.len())
-            })),
-            _ if bytes.starts_with(CONNECT) => {
-                let mut room = [EMPTY_HEADER; MOST_FIELDS];
-                let mut head = httparse::Request::new(&mut room);
-                Ok(
-                    match head.parse(bytes).map_err(|_| "a malformed request")? {
-                        Status::Complete(length) => {
-                            let to = endpoint(head.path.unwrap_or_default(), None);
-                            Some((Self::Connect(to), length))
-                        }
-                        Status::Partial => None,
-                    },
-                )
-            }
-            _ => Ok(Request::parse(bytes)?.map(|(it, length)| (Self::Http(it.into()), length))),
-        }
+/// The message is `None` for an acceptable SOCKS greeting, which [`socks_request`] follows.
+pub fn parse(bytes: &[u8]) -> Parsed<Option<Command>> {
+    if let [socks::VERSION, rest @ ..] = bytes {
+        return Ok(counted(rest).map(|methods| {
+            let refusal = Command::Tunnel(Dialect::Socks, Err(Denial::NeedsPassword));
+            let needs_password = !methods.contains(&socks::NO_AUTHENTICATION);
+            (needs_password.then_some(refusal), 2 + methods.len())
+        }));
     }
+    if !bytes.starts_with(b"CONNECT ") {
+        let request = Request::parse(bytes)?;
+        return Ok(request.map(|(it, length)| (Some(Command::Forward(it.into())), length)));
+    }
+    let mut room = [EMPTY_HEADER; MOST_FIELDS];
+    let mut head = httparse::Request::new(&mut room);
+    let Status::Complete(length) = head.parse(bytes).map_err(|_| "a malformed request")? else {
+        return Ok(None);
+    };
+    let to = endpoint(head.path.unwrap_or_default(), None);
+    Ok(Some((Some(Command::Tunnel(Dialect::Http, to)), length)))
 }
 
 /// The bytes that follow their count, once all have come.
@@ -54,22 +46,21 @@ fn counted(bytes: &[u8]) -> Option<&[u8]> {
 }
 
 pub fn socks_request(bytes: &[u8]) -> Parsed<Result<Endpoint, Denial>> {
-    let Some(([version, command, _, kind], rest)) = bytes.split_first_chunk() else {
+    let Some((&[version, command, _, kind], rest)) = bytes.split_first_chunk() else {
         return Ok(None);
     };
     let at = |address: IpAddr| Some(server_at(address));
-    let host = match (*version, kind) {
-        (SOCKS5, 1) => rest.first_chunk::<4>().map(|it| (at((*it).into()), 4)),
-        (SOCKS5, 4) => rest.first_chunk::<16>().map(|it| (at((*it).into()), 16)),
-        (SOCKS5, 3) => {
-            counted(rest).map(|it| (str::from_utf8(it).ok().and_then(server_named), 1 + it.len()))
-        }
+    let named = |name| str::from_utf8(name).ok().and_then(server_named);
+    let host = match (version == socks::VERSION).then_some(kind) {
+        Some(socks::IPV4) => rest.first_chunk::<4>().map(|it| (at((*it).into()), 4)),
+        Some(socks::IPV6) => rest.first_chunk::<16>().map(|it| (at((*it).into()), 16)),
+        Some(socks::NAME) => counted(rest).map(|it| (named(it), 1 + it.len())),
         _ => return Err("a malformed SOCKS request"),
     };
     Ok(host.and_then(|(server, length)| {
         let port = u16::from_be_bytes(*rest[length..].first_chunk()?);
-        let to = match *command {
-            SOCKS_CONNECT => checked(server, Some(port)),
+        let to = match command {
+            socks::CONNECT => checked(server, Some(port)),
             _ => Err(Denial::Unsupported),
         };
         Some((to, 4 + length + 2))
@@ -99,6 +90,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*, sample::select};
 
     use super::*;
+    use crate::fuzz::{Samples, assert_steady, mangled};
 
     fn shown(to: Result<Endpoint, Denial>) -> String {
         to.map_or_else(|denial| format!("{denial:?}"), |to| to.to_string())
@@ -183,44 +175,19 @@ mod tests {
         vec(select(parts.to_vec()), 0..8).prop_map(|parts| parts.concat().into_bytes())
     }
 
-    /// Sound messages with a few bytes changed, and noise.
-    fn mangled() -> impl Strategy<Value = Vec<u8>> {
-        let sound = vec![
-            vec![5, 2, 0, 2],
-            socks_to(b"git.example.com"),
-            b"CONNECT [fd00::1]:22 HTTP/1.1\r\nHost: a\r\n\r\n".to_vec(),
-            b"GET http://a.example/ HTTP/1.1\r\nHost: a\r\n\r\n".to_vec(),
-        ];
-        let changed =
-            (select(sound), vec(any::<(usize, u8)>(), 0..3)).prop_map(|(mut bytes, changes)| {
-                for (at, byte) in changes {
-                    let at = at % bytes.len();
-                    bytes[at] = byte;
-                }
-                bytes
-            });
-        prop_oneof![4 => changed, 1 => vec(any::<u8>(), 1..40)]
-    }
-
-    /// However the bytes are cut into segments, the first verdict is that on them all.
-    fn assert_steady<T: PartialEq + std::fmt::Debug>(parse: fn(&[u8]) -> Parsed<T>, bytes: &[u8]) {
-        let mut verdicts = (1..=bytes.len()).map(|cut| (cut, parse(&bytes[..cut])));
-        match verdicts.find(|(_, verdict)| *verdict != Ok(None)) {
-            Some((cut, Ok(Some(message)))) => {
-                assert_eq!(message.1, cut);
-                assert_eq!(parse(bytes), Ok(Some(message)));
-            }
-            Some(_) => assert!(parse(bytes).is_err()),
-            None => {}
-        }
-    }
+    const OPENINGS: Samples = &[
+        b"\x05\x02\x00\x02",
+        b"\x05\x01\x00\x03\x0fgit.example.com\x00\x16",
+        b"CONNECT [fd00::1]:22 HTTP/1.1\r\nHost: a\r\n\r\n",
+        b"GET http://a.example/ HTTP/1.1\r\nHost: a\r\n\r\n",
+    ];
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn any_bytes_get_one_verdict(bytes in mangled()) {
-            assert_steady(Opening::parse, &bytes);
+        fn any_bytes_get_one_verdict(bytes in prop_oneof![4 => mangled(OPENINGS), 1 => vec(any::<u8>(), 1..40)]) {
+            assert_steady(parse, &bytes);
             assert_steady(socks_request, &bytes);
         }
 
@@ -228,8 +195,8 @@ mod tests {
         fn a_destination_is_one_plain_word_that_reads_back_the_same(name in hostile_name()) {
             let by_socks = socks_request(&socks_to(&name)).unwrap().unwrap().0.ok();
             let connect = [b"CONNECT ", &name[..], b":22 HTTP/1.1\r\n\r\n"].concat();
-            let by_connect = match Opening::parse(&connect) {
-                Ok(Some((Opening::Connect(to), _))) => to.ok(),
+            let by_connect = match parse(&connect) {
+                Ok(Some((Some(Command::Tunnel(_, to)), _))) => to.ok(),
                 _ => None,
             };
             for to in by_socks.into_iter().chain(by_connect) {

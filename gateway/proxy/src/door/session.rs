@@ -2,16 +2,15 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use byway_api::relay::{Cause, Failure};
+use byway_api::relay::Cause;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     Door,
-    answer::{Denial, Dialect, SOCKS_NO_METHOD, SOCKS_WELCOME},
-    opening::{self, Opening},
-    tally,
+    answer::{Denial, Dialect, SOCKS_WELCOME},
+    opening::{self, Command, socks_request},
 };
-use crate::{Endpoint, Fault, Hop, Next, Request, Stream, pump};
+use crate::{Endpoint, Fault, Request, Stream, pump};
 
 /// For the whole request, however it trickles in.
 const REQUEST_TIME: Duration = Duration::from_secs(10);
@@ -25,49 +24,34 @@ pub struct Session {
     pub turns: Arc<Semaphore>,
 }
 
-enum Wish {
-    Tunnel(Dialect, Result<Endpoint, Denial>),
-    Http(Box<Request>),
-}
-
 impl Session {
     pub async fn serve(self) {
         match timeout(REQUEST_TIME, Box::pin(self.hear())).await {
-            Ok(Ok(Wish::Tunnel(dialect, Ok(to)))) => self.tunnel(dialect, to).await,
-            Ok(Ok(Wish::Tunnel(dialect, Err(denial)))) => self.refuse(dialect, denial, None).await,
-            Ok(Ok(Wish::Http(request))) => Box::pin(self.forward(*request)).await,
+            Ok(Ok(Command::Tunnel(dialect, Ok(to)))) => self.tunnel(dialect, to).await,
+            Ok(Ok(Command::Tunnel(dialect, Err(denial)))) => {
+                self.refuse(dialect, denial, None).await
+            }
+            Ok(Ok(Command::Forward(request))) => Box::pin(self.forward(*request)).await,
             Ok(Err(_)) => {}
-            Err(_) => self.door.note(tally::TOO_SLOW, self.peer, None),
+            Err(_) => self.door.note(Denial::TooSlow, self.peer, None),
         }
     }
 
-    async fn hear(&self) -> Result<Wish, Fault> {
+    async fn hear(&self) -> Result<Command, Fault> {
         // A connection that is opened ahead of its use takes no turn.
         let _ = self.client.tcp().peek(&mut [0]).await;
         let _turn = self.turns.acquire().await;
-        let malformed = |dialect, fault| match fault {
-            Fault::Garbled(..) => Ok(Wish::Tunnel(dialect, Err(Denial::Malformed))),
-            fault => Err(fault),
-        };
-        match self.client.read(Opening::parse).await {
-            Ok(Opening::Connect(to)) => Ok(Wish::Tunnel(Dialect::Http, to)),
-            Ok(Opening::Http(request)) => Ok(Wish::Http(request)),
-            Ok(Opening::Socks {
-                needs_password: true,
-            }) => {
-                self.door.note(tally::PASSWORD, self.peer, None);
-                self.client.write_all(&SOCKS_NO_METHOD).await?;
-                self.client.close().await;
-                Err(Fault::Ended(self.client.end))
-            }
-            Ok(Opening::Socks { .. }) => {
+        let (dialect, read) = match self.client.read(opening::parse).await {
+            Ok(Some(command)) => return Ok(command),
+            Ok(None) => {
                 self.client.write_all(&SOCKS_WELCOME).await?;
-                match self.client.read(opening::socks_request).await {
-                    Ok(to) => Ok(Wish::Tunnel(Dialect::Socks, to)),
-                    Err(fault) => malformed(Dialect::Socks, fault),
-                }
+                (Dialect::Socks, self.client.read(socks_request).await)
             }
-            Err(fault) => malformed(Dialect::Http, fault),
+            Err(fault) => (Dialect::Http, Err(fault)),
+        };
+        match read {
+            Err(Fault::Garbled(..)) => Ok(Command::Tunnel(dialect, Err(Denial::Malformed))),
+            to => Ok(Command::Tunnel(dialect, to?)),
         }
     }
 
@@ -94,63 +78,37 @@ impl Session {
                 Ok(to) => to,
                 Err(denial) => return self.refuse(Dialect::Http, denial, None).await,
             };
-            let (pass, mut hop) = match self.reach(&to, Self::hop).await {
+            let (pass, hop) = match self.reach(&to, Self::hop).await {
                 Ok(reached) => reached,
                 Err(denial) => return self.refuse(Dialect::Http, denial, Some(&to)).await,
             };
+            let is_ours = |next: &Request| destination_of(next).as_ref() == Ok(&to);
             let next = tokio::select! {
                 () = self.revoked(&pass) => return,
-                next = self.converse(&mut hop, &to, request) => next,
+                next = hop.serve(&self.client, request, self.door.relay.stopping(), is_ours) => next,
             };
             match next {
-                Ok(Some(next)) => {
-                    hop.take_leave().await;
-                    request = next;
-                }
+                Ok(Some(next)) => request = next,
                 Ok(None) => return,
-                Err(failure) if failure.cause == Cause::BadRequest && !hop.has_answered() => {
+                Err(failure) if hop.has_answered() => return self.blame(&pass.way, failure),
+                Err(failure) if failure.cause == Cause::BadRequest => {
                     return self.refuse(Dialect::Http, Denial::Malformed, None).await;
                 }
                 Err(failure) => {
                     self.blame(&pass.way, failure);
-                    if !hop.has_answered() {
-                        self.refuse(Dialect::Http, Denial::Unreachable, Some(&to))
-                            .await;
-                    }
-                    return;
+                    return self
+                        .refuse(Dialect::Http, Denial::Unreachable, Some(&to))
+                        .await;
                 }
             }
         }
     }
 
-    /// Returns the first request that is for another server.
-    async fn converse(
-        &self,
-        hop: &mut Hop,
-        to: &Endpoint,
-        mut request: Request,
-    ) -> Result<Option<Request>, Failure> {
-        while hop.exchange(&self.client, request).await? == Next::Request {
-            match hop
-                .next_request(&self.client, self.door.relay.stopping())
-                .await?
-            {
-                Some(next) if destination_of(&next).as_ref() == Ok(to) => request = next,
-                other => return Ok(other),
-            }
-        }
-        Ok(None)
-    }
-
     async fn refuse(&self, dialect: Dialect, denial: Denial, to: Option<&Endpoint>) {
-        self.door.note(denial.reason(), self.peer, to);
+        self.door.note(denial, self.peer, to);
         let say = async {
-            if self
-                .client
-                .write_all(&dialect.refusal(denial))
-                .await
-                .is_ok()
-            {
+            let sent = self.client.write_all(&dialect.refusal(denial)).await;
+            if sent.is_ok() {
                 self.client.close().await;
             }
         };

@@ -9,10 +9,10 @@ use crate::{Endpoint, Parsed, credentials::Credentials};
 pub struct Request {
     /// The `host:port` of an absolute `http` URI, as the client wrote it. It is never sent on.
     pub authority: Option<String>,
-    pub(super) method: String,
-    pub(super) framing: Framing,
-    pub(super) wants_upgrade: bool,
-    pub(super) is_last: bool,
+    pub method: String,
+    pub framing: Framing,
+    pub wants_upgrade: bool,
+    pub is_last: bool,
     /// Begins with `/`, or is empty for `OPTIONS *`.
     path: String,
     minor_version: u8,
@@ -28,7 +28,7 @@ pub enum Form<'a> {
 
 impl Request {
     /// Whether these are the first bytes of a request that can be forwarded. It consumes none.
-    pub(crate) fn sniff(bytes: &[u8]) -> Parsed<bool> {
+    pub fn sniff(bytes: &[u8]) -> Parsed<bool> {
         let mut head = httparse::Request::new(&mut []);
         let is_undecided = head.parse(bytes).is_ok() && head.version.is_none();
         let is_http = head.version.is_some() && head.method != Some("CONNECT");
@@ -81,7 +81,7 @@ impl Request {
         Ok(Some((request, length)))
     }
 
-    pub(crate) fn head_for(&self, to: &Endpoint, form: Form<'_>) -> Vec<u8> {
+    pub fn head_for(&self, to: &Endpoint, form: Form<'_>) -> Vec<u8> {
         let host = match to.port() {
             80 => to.host(),
             _ => to.to_string(),

@@ -11,9 +11,9 @@ use crate::Parsed;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Response {
     pub status: u16,
-    pub(super) head: Vec<u8>,
-    pub(super) framing: Result<Framing, &'static str>,
-    pub(super) is_last: bool,
+    pub head: Vec<u8>,
+    pub framing: Result<Framing, &'static str>,
+    pub is_last: bool,
     /// Whether the proxy says that it made this up itself. Not all do.
     is_marked_as_error: bool,
     /// Squid 5 answers a CONNECT with 500 when it cannot resolve the name.
@@ -50,11 +50,11 @@ impl Response {
     }
 
     /// For the answer to a forwarded request, which may as well be the server's.
-    pub(super) fn is_refusal(&self) -> bool {
+    pub fn is_refusal(&self) -> bool {
         self.status == 407 || (self.status >= 400 && self.is_marked_as_error)
     }
 
-    pub(crate) fn refusal(&self, had_credentials: bool) -> Failure {
+    pub fn refusal(&self, had_credentials: bool) -> Failure {
         let answered = format!("the proxy answered {}", self.status);
         let (cause, meaning) = match (self.status, self.foreign_scheme) {
             (407, Some(scheme)) => {

@@ -1,0 +1,225 @@
+//! What all proxied connections share: the exits, the slots and the stats.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Result;
+use byway_api::{
+    relay::{Attempt, Cause, Failure, Stats},
+    text::plain,
+};
+use byway_config::{Config, OnFailure, Proxy, Route};
+use byway_io::{clock, runtime::Thread};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, watch},
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    Endpoint, Input, Node, Stream, lock,
+    slots::{self, Slot, Slots},
+    upstream::Upstream,
+};
+
+/// The kernel can learn of a new exit just before the relay does.
+const REGISTRATION_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Relay(Arc<Shared>);
+
+struct Shared {
+    runtime: Handle,
+    node: Arc<dyn Node>,
+    upstreams: watch::Sender<BTreeMap<String, Arc<Upstream>>>,
+    surroundings: watch::Sender<Surroundings>,
+    input: watch::Sender<Input>,
+    is_stopping: watch::Sender<bool>,
+    slots: Slots,
+    stats: Mutex<Stats>,
+    stats_due: Notify,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Surroundings {
+    pub resolvers: Vec<SocketAddr>,
+    /// For each exit, whether some route would go another way if it were down.
+    fallbacks: BTreeMap<String, bool>,
+}
+
+impl Surroundings {
+    pub fn has_fallback(&self, exit: &str) -> bool {
+        self.fallbacks.get(exit) == Some(&true)
+    }
+}
+
+/// Keeps an exit known to the relay.
+pub struct Registration {
+    relay: Relay,
+    pub upstream: Arc<Upstream>,
+}
+
+impl Relay {
+    pub fn start(node: Arc<dyn Node>) -> Result<Self> {
+        slots::raise_descriptor_limit();
+        Ok(Self(Arc::new(Shared {
+            node,
+            runtime: Thread::Relay.handle()?,
+            upstreams: watch::Sender::default(),
+            surroundings: watch::Sender::default(),
+            input: watch::Sender::default(),
+            is_stopping: watch::Sender::default(),
+            slots: Slots::default(),
+            stats: Mutex::default(),
+            stats_due: Notify::new(),
+        })))
+    }
+
+    /// Runs `work` on the relay's thread.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+        self.0.runtime.spawn(work)
+    }
+
+    /// `routes` are those in force on this node, and `resolvers` the agent's own.
+    pub fn follow(&self, config: &Config, routes: &[Route], resolvers: Vec<SocketAddr>) {
+        let has_choice =
+            |route: &&Route| route.exits().len() > 1 || route.on_failure == OnFailure::Direct;
+        let mut fallbacks: BTreeMap<_, _> =
+            config.exits.keys().map(|it| (it.clone(), false)).collect();
+        let with_choice = routes.iter().filter(has_choice).flat_map(Route::exits);
+        fallbacks.extend(with_choice.map(|exit| (exit.clone(), true)));
+        lock(&self.0.stats)
+            .failures
+            .retain(|exit, _| fallbacks.contains_key(exit));
+        let new = Surroundings {
+            resolvers,
+            fallbacks,
+        };
+        (self.0.surroundings).send_if_modified(|old| std::mem::replace(old, new) != *old);
+    }
+
+    /// Says what the node's firewall lets in, which is part of every proxy exit's health.
+    pub fn set_input(&self, new: Input) {
+        (self.0.input).send_if_modified(|old| std::mem::replace(old, new) != *old);
+    }
+
+    /// `pod` is its generation.
+    pub(crate) fn slot(&self, pod: u32) -> Result<Slot, Failure> {
+        self.0.slots.take(pod, slots::capacity)
+    }
+
+    pub(crate) fn node(&self) -> &dyn Node {
+        &*self.0.node
+    }
+
+    /// A stream to `to`, through the proxy exit of this name.
+    pub async fn open(&self, exit: &str, to: &Endpoint) -> Result<Stream, Failure> {
+        Box::pin(self.upstream(exit).await?.open(to)).await
+    }
+
+    /// Counts a failure, keeps it for `flows`, and now and then logs one.
+    pub(crate) fn record(&self, attempt: Attempt, failure: Failure) {
+        // An open connection can be the first to find a proxy dead.
+        if failure.cause == Cause::ProxyUnreachable
+            && let Some(upstream) = self.0.upstreams.borrow().get(&attempt.exit)
+        {
+            upstream.doubt.notify_one();
+        }
+        let line = lock(&self.0.stats).record(attempt, failure, clock::unix_seconds());
+        if let Some(line) = line {
+            tracing::warn!("{}", plain(&line));
+        }
+        self.ask_for_stats();
+    }
+
+    /// Counts a refusal by the explicit proxy, and returns how many have had this reason.
+    pub(crate) fn count_refusal(&self, reason: &str) -> u64 {
+        let mut stats = lock(&self.0.stats);
+        let count = stats.door_refusals.entry(reason.into()).or_default();
+        *count += 1;
+        *count
+    }
+
+    /// Counts on from what the last agent stored.
+    pub fn resume(&self, stats: Stats) {
+        *lock(&self.0.stats) = stats;
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            open: self.0.slots.in_use(),
+            slots: self.0.slots.resize(slots::capacity()),
+            ..lock(&self.0.stats).clone()
+        }
+    }
+
+    pub fn ask_for_stats(&self) {
+        self.0.stats_due.notify_one();
+    }
+
+    /// Waits until the stats have a new failure, or are asked for.
+    pub async fn stats_is_due(&self) {
+        self.0.stats_due.notified().await;
+    }
+
+    /// Ready once the agent is stopping. Listeners should close then, and idle connections may.
+    pub(crate) async fn stopping(&self) {
+        let _ = self.0.is_stopping.subscribe().wait_for(|it| *it).await;
+    }
+
+    /// Waits for the slots to be given back. Connections that outlast the process are reset.
+    pub async fn drain(&self, most: Duration) {
+        self.0.is_stopping.send_replace(true);
+        let deadline = Instant::now() + most;
+        if let open @ 1.. = self.0.slots.in_use() {
+            let seconds = most.as_secs();
+            tracing::info!("giving {open} proxied connections up to {seconds} s to end");
+        }
+        while self.0.slots.in_use() > 0 && Instant::now() < deadline {
+            sleep(Duration::from_millis(20)).await;
+        }
+        if let open @ 1.. = self.0.slots.in_use() {
+            tracing::warn!("resetting {open} proxied connections; --drain gives them longer");
+        }
+    }
+
+    pub fn input(&self) -> watch::Receiver<Input> {
+        self.0.input.subscribe()
+    }
+
+    pub fn surroundings(&self) -> watch::Receiver<Surroundings> {
+        self.0.surroundings.subscribe()
+    }
+
+    pub(crate) async fn upstream(&self, exit: &str) -> Result<Arc<Upstream>, Failure> {
+        let find = || self.0.upstreams.borrow().get(exit).cloned();
+        if find().is_none() {
+            let mut upstreams = self.0.upstreams.subscribe();
+            let registered = upstreams.wait_for(|it| it.contains_key(exit));
+            let _ = timeout(REGISTRATION_TIME, registered).await;
+        }
+        find().ok_or_else(|| Failure::unreachable("the exit is no proxy any more"))
+    }
+
+    pub fn register(&self, exit: &str, proxy: Proxy) -> Registration {
+        let upstream = Arc::new(Upstream::new(proxy, self.0.node.clone()));
+        (self.0.upstreams).send_modify(|all| drop(all.insert(exit.to_owned(), upstream.clone())));
+        Registration {
+            relay: self.clone(),
+            upstream,
+        }
+    }
+}
+
+impl Drop for Registration {
+    /// The exit's next definition may have taken its place already.
+    fn drop(&mut self) {
+        let upstreams = &self.relay.0.upstreams;
+        upstreams.send_modify(|all| all.retain(|_, it| !Arc::ptr_eq(it, &self.upstream)));
+    }
+}
