@@ -6,7 +6,7 @@ use kube::{Api, api::ListParams};
 use crate::client::Connection;
 
 /// The chart's labels.
-pub const SELECTOR: &str = "app.kubernetes.io/name=byway,app.kubernetes.io/component=agent";
+pub(crate) const SELECTOR: &str = "app.kubernetes.io/name=byway,app.kubernetes.io/component=agent";
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct AgentPod {
@@ -16,26 +16,12 @@ pub struct AgentPod {
 
 /// At most `limit`, by node.
 pub async fn list(namespace: &str, limit: u32) -> Result<Vec<AgentPod>, String> {
-    let (namespace, query) = (
-        namespace.to_owned(),
-        ListParams::default().labels(SELECTOR).limit(limit),
-    );
-    let request = async move |client| {
-        Api::<Pod>::namespaced(client, &namespace)
-            .list(&query)
-            .await
-    };
-    let pods = Connection::default().ask(request).await;
-    let placed = pods
-        .map_err(|failure| failure.message)?
-        .into_iter()
-        .filter_map(|pod| {
-            Some(AgentPod {
-                node: pod.spec?.node_name?,
-                pod: pod.metadata.name?,
-            })
-        });
-    let mut agents: Vec<_> = placed.collect();
+    let query = ListParams::default().labels(SELECTOR).limit(limit);
+    let list = async move |api: Api<Pod>| api.list(&query).await;
+    let pods = Connection::default().ask_in(namespace, list).await;
+    let pods = pods.map_err(|failure| failure.message)?.into_iter();
+    let placed = pods.filter_map(|pod| pod.spec?.node_name.zip(pod.metadata.name));
+    let mut agents: Vec<_> = placed.map(|(node, pod)| AgentPod { node, pod }).collect();
     agents.sort();
     Ok(agents)
 }

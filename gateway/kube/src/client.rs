@@ -2,17 +2,18 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use byway_api::text::first_cause;
 use byway_core::cluster::Condition;
-use hyper::Uri;
+use k8s_openapi::NamespaceResourceScope;
 use kube::{
-    Client, Config,
+    Api, Client, Config, Resource,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use tokio::time::timeout;
 
 use crate::proxy;
+pub(crate) use crate::proxy::host_of;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Short enough that an edit applies within a minute of the end of an outage that swallows packets.
@@ -30,11 +31,11 @@ pub async fn connect() -> Result<Client> {
     connect_to(&Choice::default()).await
 }
 
-pub async fn connect_to(choice: &Choice) -> Result<Client> {
+pub(crate) async fn connect_to(choice: &Choice) -> Result<Client> {
     Client::try_from(config_of(choice).await?).context("cannot use the cluster's credentials")
 }
 
-pub async fn config() -> Result<Config> {
+pub(crate) async fn config() -> Result<Config> {
     config_of(&Choice::default()).await
 }
 
@@ -86,11 +87,6 @@ fn proxy_url_in(file: &Kubeconfig) -> Option<String> {
     cluster.cluster.as_ref()?.proxy_url.clone()
 }
 
-/// Without the brackets of an IPv6 address.
-pub fn host_of(url: &Uri) -> &str {
-    url.host().unwrap_or_default().trim_matches(['[', ']'])
-}
-
 /// A client that is made anew after a failure, which follows rotated credentials and authorities.
 #[derive(Default)]
 pub struct Connection(Option<Client>);
@@ -110,15 +106,31 @@ impl Connection {
             .await
             .map_err(|_| Failure::other(format!("no answer in {ANSWER_TIMEOUT:?}")))?
             .map_err(Failure::from);
-        if answer
-            .as_ref()
-            .err()
-            .is_none_or(|failure| matches!(failure.code, Some(404 | 409 | 422 | 429)))
-        {
+        if let Ok(_) | Err(Some(404 | 409 | 422 | 429)) = answer.as_ref().map_err(|it| it.code) {
             self.0 = Some(client);
         }
         answer
     }
+
+    /// The same for one kind of object in one namespace.
+    pub async fn ask_in<K, T>(
+        &mut self,
+        namespace: &str,
+        request: impl AsyncFnOnce(Api<K>) -> kube::Result<T>,
+    ) -> Result<T, Failure>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+    {
+        let request = async |client| request(Api::namespaced(client, namespace)).await;
+        self.ask(request).await
+    }
+}
+
+/// For a command, which has one client for its whole life.
+pub(crate) async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let answer = timeout(ANSWER_TIMEOUT, request).await;
+    let answer = answer.context("the API server does not answer")?;
+    answer.map_err(|error| anyhow!("{}", Failure::from(error)))
 }
 
 #[derive(Debug)]
@@ -137,13 +149,13 @@ impl Failure {
     }
 
     /// The wording depends on whether the resource has selectable fields of its own.
-    pub fn is_unknown_field(&self) -> bool {
+    pub(crate) fn is_unknown_field(&self) -> bool {
         let wordings = ["not a known field selector", "field label not supported"];
         self.code == Some(400) && wordings.iter().any(|it| self.message.contains(it))
     }
 
     /// Whether what was asked for is forbidden or not there, so that asking again soon is no use.
-    pub fn is_unavailable(&self) -> bool {
+    pub(crate) fn is_unavailable(&self) -> bool {
         matches!(self.code, Some(403 | 404))
     }
 

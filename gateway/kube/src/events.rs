@@ -8,16 +8,15 @@ use std::{
 };
 
 use byway_api::text::{counted, plain};
-use byway_config::problem::Place;
 use byway_core::cluster::{Announced, Condition, Kind, Subject, Update, Verdict};
-use k8s_openapi::{api::core::v1::Event, jiff::Timestamp};
+use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{Api, api::PostParams};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{sync::mpsc::UnboundedReceiver, time::sleep};
 
 use crate::{
-    Deliver, backoff,
-    backoff::Backoff,
+    Deliver,
+    backoff::{self, Backoff},
     client::{Connection, Failure},
 };
 
@@ -28,7 +27,8 @@ const PACE: Duration = Duration::from_millis(200);
 const MAX_WAITING: usize = 4;
 /// The limit of the `events.k8s.io` API.
 pub const MAX_MESSAGE_BYTES: usize = 1024;
-pub async fn announce(
+
+pub(crate) async fn announce(
     mut announced: Announced,
     mut inbox: UnboundedReceiver<Vec<Verdict>>,
     deliver: Deliver<'_>,
@@ -43,10 +43,7 @@ pub async fn announce(
         while let Some((name, verdict)) = waiting.front() {
             match create(&mut connection, name, verdict).await {
                 Err(failure) if is_worth_retrying(&failure) => {
-                    deliver(Update::Condition(
-                        Subject::Events,
-                        Condition::from(&failure),
-                    ));
+                    deliver(Update::Condition(Subject::Events, (&failure).into()));
                     backoff.wait_after(&failure).await;
                     // One namespace's quota or policy must not hold up the others' Events.
                     let namespace = verdict.names().0.to_owned();
@@ -75,10 +72,7 @@ fn enqueue(
     announced: &mut Announced,
     waiting: &mut VecDeque<(String, Verdict)>,
 ) {
-    let present: BTreeMap<String, Verdict> = verdicts
-        .into_iter()
-        .map(|verdict| (verdict.key(), verdict))
-        .collect();
+    let present: BTreeMap<_, _> = verdicts.into_iter().map(|it| (it.key(), it)).collect();
     announced.0.retain(|id, _| present.contains_key(id));
     waiting.retain(|(_, verdict)| present.contains_key(&verdict.key()));
     for (id, verdict) in present {
@@ -106,7 +100,6 @@ async fn create(connection: &mut Connection, name: &str, verdict: &Verdict) -> R
         Some(_) => ("Warning", "Refused"),
         None => ("Normal", "Accepted"),
     };
-    let now = Timestamp::now().strftime("%FT%TZ").to_string();
     let event = json!({
         "metadata": {"namespace": namespace, "name": name},
         "involvedObject": {
@@ -121,38 +114,36 @@ async fn create(connection: &mut Connection, name: &str, verdict: &Verdict) -> R
         "reason": reason,
         "message": message_of(verdict),
         "source": {"component": "byway"},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
     });
-    let event: Event = serde_json::from_value(event).map_err(kube::Error::SerdeError)?;
-    let request = async |client| {
-        let events = Api::<Event>::namespaced(client, namespace);
-        events.create(&PostParams::default(), &event).await
-    };
-    connection.ask(request).await.map(drop)
+    post(connection, namespace, event).await
+}
+
+/// Creates an Event that has happened once, just now.
+pub async fn post(
+    connection: &mut Connection,
+    namespace: &str,
+    event: Value,
+) -> Result<(), Failure> {
+    let mut event: Event = serde_json::from_value(event).map_err(kube::Error::SerdeError)?;
+    let now = Some(Time(Timestamp::now()));
+    (event.first_timestamp, event.last_timestamp, event.count) = (now.clone(), now, Some(1));
+    let create = async |api: Api<Event>| api.create(&PostParams::default(), &event).await;
+    connection.ask_in(namespace, create).await.map(drop)
 }
 
 fn message_of(verdict: &Verdict) -> String {
-    let (routes, exits) = (
-        counted(verdict.accepted.routes, "route"),
-        counted(verdict.accepted.exits, "exit"),
-    );
+    let routes = counted(verdict.accepted.routes, "route");
+    let exits = counted(verdict.accepted.exits, "exit");
     let (mut message, command) = match verdict.kind {
         Kind::ConfigMap => (format!("{routes} and {exits} accepted"), "check"),
         Kind::Service => (format!("{routes} accepted"), "status"),
     };
     for (shown, problem) in verdict.problems.iter().enumerate() {
         let mut problem = problem.clone();
-        problem.place = Place {
-            configmap: None,
-            ..problem.place
-        };
+        problem.place.configmap = None;
         let line = format!("\n{}", plain(&problem.to_string()));
-        let rest = format!(
-            "\n{} more: see `byway {command}`",
-            verdict.problems.len() - shown
-        );
+        let left = verdict.problems.len() - shown;
+        let rest = format!("\n{left} more: see `byway {command}`");
         let room = MAX_MESSAGE_BYTES.saturating_sub(message.len() + rest.len());
         if line.len() > room {
             if shown == 0 {
@@ -167,30 +158,26 @@ fn message_of(verdict: &Verdict) -> String {
 
 #[cfg(test)]
 mod tests {
-    use byway_config::problem::Problem;
+    use byway_config::problem::{Place, Problem};
 
     use super::*;
 
     #[test]
     fn a_message_is_bounded_and_says_what_it_leaves_out() {
         for length in [10, 300, 5000] {
-            let message = {
-                let place = Place {
-                    line: Some(1),
-                    ..Place::default()
-                };
-                message_of(&Verdict {
-                    kind: Kind::ConfigMap,
-                    object: "a/b".to_owned(),
-                    uid: "uid".to_owned(),
-                    version: "1".to_owned(),
-                    accepted: Default::default(),
-                    problems: vec![
-                        Problem::error(Default::default(), place, "é".repeat(length));
-                        100
-                    ],
-                })
+            let place = Place {
+                line: Some(1),
+                ..Place::default()
             };
+            let problem = Problem::error(Default::default(), place, "é".repeat(length));
+            let message = message_of(&Verdict {
+                kind: Kind::ConfigMap,
+                object: "a/b".to_owned(),
+                uid: "uid".to_owned(),
+                version: "1".to_owned(),
+                accepted: Default::default(),
+                problems: vec![problem; 100],
+            });
             assert!(message.len() <= MAX_MESSAGE_BYTES, "{message}");
             assert!(message.contains("line 1: éé") && message.contains(" more: "));
         }

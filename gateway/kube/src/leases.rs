@@ -1,10 +1,10 @@
 //! The Leases by which nodes claim WireGuard keys. Each belongs to its Node, and is never renewed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use byway_config::ids::id_of;
 use byway_core::{
-    cluster::{ClusterView, Condition, Subject, Update},
+    cluster::Condition,
     exits::wireguard::{Holder, Holders, KeyId},
 };
 use k8s_openapi::{
@@ -15,15 +15,13 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, PostParams, Preconditions},
-    core::Request,
 };
 
 use crate::{
     backoff::Backoff,
-    client::{Connection, Failure},
-    uninstall::answer,
+    client::{Connection, Failure, answer},
     watch::Watch,
 };
 
@@ -132,12 +130,8 @@ impl<'a> KeyLeases<'a> {
         let params = ListParams::default().fields(&format!("metadata.name={name}"));
         let list = async |client| Api::<Node>::all(client).list_metadata(&params).await;
         let nodes = self.connection.ask(list).await;
-        let nodes = nodes.map_err(|failure| {
-            format!(
-                "cannot look up the Node {name}: {}",
-                self.failure.insert(failure)
-            )
-        })?;
+        let nodes = nodes.map_err(|failure| self.failure.insert(failure));
+        let nodes = nodes.map_err(|why| format!("cannot look up the Node {name}: {why}"))?;
         Ok(nodes.into_iter().find_map(|node| node.metadata.uid))
     }
 
@@ -156,35 +150,22 @@ impl<'a> KeyLeases<'a> {
         &mut self,
         request: impl AsyncFnOnce(Api<Lease>) -> kube::Result<T>,
     ) -> Result<T, String> {
-        let namespace = &self.home.namespace;
-        let request = async |client| request(Api::namespaced(client, namespace)).await;
-        let answer = self.connection.ask(request).await;
+        let answer = self.connection.ask_in(&self.home.namespace, request).await;
         answer.map_err(|failure| explain(Condition::from(&*self.failure.insert(failure))))
     }
 }
 
 /// Follows this node's Leases. Never returns.
 pub async fn follow_own(home: &Home, publish: impl Fn(Result<Holders, String>)) {
-    let on_condition = |update| match update {
-        Update::Condition(_, condition) if condition != Condition::InSync => {
+    let on_condition = |condition| {
+        if condition != Condition::InSync {
             publish(Err(explain(condition)));
         }
-        _ => {}
     };
-    let namespace = &home.namespace;
-    let scope = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases");
-    let nothing_known = ClusterView::default();
-    Watch::new(
-        Subject::Leases,
-        Request::new(scope),
-        &nothing_known,
-        &on_condition,
-    )
-    .labels(format!("{NODE_LABEL}={}", label_of(&home.node_name)))
-    .run::<Lease, _>(digest, async |own, _| {
-        publish(Ok(own.values().cloned().collect()));
-    })
-    .await;
+    let own = format!("{NODE_LABEL}={}", label_of(&home.node_name));
+    let watch = Watch::at(Lease::url_path(&(), Some(&home.namespace)), on_condition);
+    let take = async |own: &BTreeMap<_, _>, _| publish(Ok(own.values().cloned().collect()));
+    watch.labels(own).run(digest, take).await;
 }
 
 /// For an uninstall, once the devices of `nodes` are gone. `None` is every node.
@@ -194,20 +175,20 @@ pub(super) async fn release_all(
     nodes: Option<&BTreeSet<String>>,
 ) -> anyhow::Result<()> {
     let api: Api<Lease> = Api::namespaced(client, namespace);
-    let params = ListParams::default().labels(NODE_LABEL);
-    let list = async {
-        match api.list(&params).await {
-            // The chart grants it only where the agents could make Leases.
-            Err(kube::Error::Api(status)) if status.code == 403 => Ok(Vec::new()),
-            listed => Ok(listed?.items),
-        }
-    };
-    for lease in answer(list).await? {
+    for lease in answer(labelled(&api, NODE_LABEL)).await? {
         if nodes.is_none_or(|nodes| nodes.contains(&holder_of(&lease).node)) {
             answer(delete(&api, &lease)).await?;
         }
     }
     Ok(())
+}
+
+/// Empty if listing is forbidden: the chart allows it only where the agents could make such Leases.
+pub(super) async fn labelled(api: &Api<Lease>, label: &str) -> kube::Result<Vec<Lease>> {
+    match api.list(&ListParams::default().labels(label)).await {
+        Err(kube::Error::Api(status)) if status.code == 403 => Ok(Vec::new()),
+        listed => Ok(listed?.items),
+    }
 }
 
 async fn delete(api: &Api<Lease>, lease: &Lease) -> kube::Result<()> {
@@ -242,10 +223,7 @@ fn digest(lease: Lease) -> Option<(KeyId, Holder)> {
 }
 
 fn holder_of(lease: &Lease) -> Holder {
-    let node = lease
-        .spec
-        .as_ref()
-        .and_then(|it| it.holder_identity.clone());
+    let node = (lease.spec.as_ref()).and_then(|it| it.holder_identity.clone());
     let node_uid = lease.owner_references().first().map(|it| it.uid.clone());
     let exit = lease.annotations().get(EXIT_ANNOTATION).cloned();
     Holder {

@@ -17,42 +17,33 @@ const OPENSHIFT_NETWORK: &str = "/apis/config.openshift.io/v1/networks/cluster";
 /// routes direct, so only the parts that nodes hold are spared, as their CiliumNodes list them.
 const CILIUM_DEFAULT_POOL: &str = "10.0.0.0/8";
 
-#[derive(Default)]
 pub struct Pools {
     pub pods: Vec<IpNet>,
     pub services: Vec<IpNet>,
 }
 
 pub async fn read(connection: &mut Connection) -> Result<Pools, Failure> {
-    let mut pools = Pools::default();
     let mut calico = get(connection, CALICO_POOLS).await?;
     if calico.is_null() {
         calico = get(connection, CALICO_V3_POOLS).await?;
     }
     let specs = items(&calico["items"]).map(|pool| &pool["spec"]);
-    let cidrs = specs
-        .filter(|spec| is_for_pods(spec))
-        .map(|spec| &spec["cidr"]);
-    pools.pods.extend(cidrs.flat_map(ranges_in));
+    let specs = specs.filter(|spec| is_for_pods(spec));
+    let mut pods: Vec<_> = specs.flat_map(|spec| ranges_in(&spec["cidr"])).collect();
 
     let cilium = get(connection, CILIUM_SETTINGS).await?;
-    pools.pods.extend(cluster_pool(&cilium["data"]));
+    pods.extend(cluster_pool(&cilium["data"]));
     for pool in items(&get(connection, CILIUM_POOLS).await?["items"]) {
         let lists = ["ipv4", "ipv6"].map(|family| &pool["spec"][family]["cidrs"]);
-        pools
-            .pods
-            .extend(lists.into_iter().flat_map(items).flat_map(ranges_in));
+        pods.extend(lists.into_iter().flat_map(items).flat_map(ranges_in));
     }
 
     let openshift = &get(connection, OPENSHIFT_NETWORK).await?["spec"];
     let networks = items(&openshift["clusterNetwork"]);
-    pools
-        .pods
-        .extend(networks.flat_map(|network| ranges_in(&network["cidr"])));
-    pools
-        .services
-        .extend(items(&openshift["serviceNetwork"]).flat_map(ranges_in));
-    Ok(pools)
+    pods.extend(networks.flat_map(|network| ranges_in(&network["cidr"])));
+    let services = items(&openshift["serviceNetwork"]);
+    let services = services.flat_map(ranges_in).collect();
+    Ok(Pools { pods, services })
 }
 
 /// A pool that no node uses is how Calico is told not to masquerade traffic to an outside network.
@@ -74,10 +65,8 @@ async fn get(connection: &mut Connection, path: &str) -> Result<Value, Failure> 
     let request = Request::get(format!("{path}?resourceVersion=0"))
         .body(Vec::new())
         .map_err(kube::Error::HttpError)?;
-    match connection
-        .ask(async |client| client.request(request).await)
-        .await
-    {
+    let get = async |client: kube::Client| client.request(request).await;
+    match connection.ask(get).await {
         Err(failure) if failure.is_unavailable() => Ok(Value::Null),
         answer => answer,
     }

@@ -8,8 +8,6 @@ use anyhow::{Context, Result};
 use hyper::Uri;
 use ipnet::IpNet;
 
-use crate::client::host_of;
-
 /// `own` is the kubeconfig's `proxy-url`, which `NO_PROXY` does not override.
 pub fn choose(own: Option<String>, server: &Uri) -> Result<Option<Uri>> {
     let from_environment = || {
@@ -23,6 +21,11 @@ pub fn choose(own: Option<String>, server: &Uri) -> Result<Option<Uri>> {
     chosen.as_deref().map(parse).transpose()
 }
 
+/// Without the brackets of an IPv6 address.
+pub(crate) fn host_of(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
 fn variable(name: &str) -> Option<String> {
     [name.to_owned(), name.to_lowercase()]
         .into_iter()
@@ -33,22 +36,17 @@ fn variable(name: &str) -> Option<String> {
 fn parse(text: &str) -> Result<Uri> {
     let scheme = if text.contains("://") { "" } else { "http://" };
     let url = format!("{scheme}{text}").parse::<Uri>().ok();
-    url.filter(|url| {
-        matches!(
-            url.scheme_str(),
-            Some("http" | "https" | "socks5" | "socks5h")
-        )
-    })
-    .context("HTTPS_PROXY or the kubeconfig's proxy-url is not an http, https or socks5 URL")
+    let schemes = ["http", "https", "socks5", "socks5h"].map(Some);
+    url.filter(|url| schemes.contains(&url.scheme_str()))
+        .context("HTTPS_PROXY or the kubeconfig's proxy-url is not an http, https or socks5 URL")
 }
 
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let host = host_of(server).to_lowercase();
     let address = host.parse::<IpAddr>().ok();
-    let default_port = if server.scheme_str() == Some("http") {
-        80
-    } else {
-        443
+    let default_port = match server.scheme_str() {
+        Some("http") => 80,
+        _ => 443,
     };
     let port = server.port_u16().unwrap_or(default_port).to_string();
     let covers = |entry: &str| {

@@ -6,9 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use byway_core::cluster::{ClusterView, Condition, Subject, Update};
+use byway_core::cluster::Condition;
 use k8s_openapi::api::core::v1::Secret;
-use kube::core::Request;
 
 use crate::watch::Watch;
 
@@ -21,10 +20,7 @@ pub type Entries = BTreeMap<String, Vec<u8>>;
 pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries, String>)) {
     let listed = RefCell::new(None::<Result<Entries, String>>);
     let forbidden_since = Cell::new(None::<Instant>);
-    let on_condition = |update| {
-        let Update::Condition(_, condition) = update else {
-            return;
-        };
+    let on_condition = |condition| {
         let listed = listed.borrow();
         match condition {
             Condition::InSync => {
@@ -48,22 +44,16 @@ pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries
             }
         }
     };
-    let scope = Request::new(format!("/api/v1/namespaces/{namespace}/secrets"));
-    Watch::new(
-        Subject::Secret,
-        scope,
-        &ClusterView::default(),
-        &on_condition,
-    )
-    .fields(format!("metadata.name={name}"))
-    .run::<Secret, _>(entries, async |found, _| {
+    let take = async |found: &BTreeMap<_, Entries>, _| {
         let found = found.values().next().cloned().ok_or_else(|| {
             format!("Secret {name} does not exist; create it in the namespace {namespace}")
         });
         listed.replace(Some(found.clone()));
         publish(found);
-    })
-    .await;
+    };
+    let path = format!("/api/v1/namespaces/{namespace}/secrets");
+    let watch = Watch::at(path, on_condition).fields(format!("metadata.name={name}"));
+    watch.run(entries, take).await;
 }
 
 fn entries(secret: Secret) -> Option<Entries> {

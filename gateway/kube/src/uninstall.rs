@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Container, ContainerStatus, Pod, PodSpec},
@@ -19,13 +19,15 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use crate::{client, client::Failure, leases, node_ranges};
+use crate::{
+    client::{self, answer},
+    leases, node_ranges,
+};
 
 pub(super) const AGENT: &str = "agent";
 const CLEANUP: &str = "cleanup";
 pub(super) const NOT_STOPPED: &str = "its agent's pod has not stopped; is the node down?";
 pub(super) const POLL: Duration = Duration::from_secs(1);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// The selectors that say where the image can run at all.
 pub(super) const PLATFORM_LABELS: [&str; 2] = ["kubernetes.io/os", "kubernetes.io/arch"];
 
@@ -123,12 +125,6 @@ pub async fn clean_nodes(
     Ok(outcome)
 }
 
-pub(super) async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    let answer = timeout(ANSWER_TIMEOUT, request).await;
-    let answer = answer.context("the API server does not answer")?;
-    answer.map_err(|error| anyhow!("{}", Failure::from(error)))
-}
-
 /// The agent's container with another command. It keeps the image, mounts and capabilities.
 pub(super) fn in_agents_place(pod: &PodSpec, name: &str, command: &str) -> Option<Container> {
     let is_ours = |container: &&Container| {
@@ -188,11 +184,7 @@ fn is_rolled_out(set: &DaemonSet) -> bool {
 }
 
 fn unfinished(pod: &Pod) -> Option<Unfinished> {
-    let spec = pod.spec.as_ref();
-    let mut setup = spec
-        .into_iter()
-        .flat_map(|it| &it.init_containers)
-        .flatten();
+    let mut setup = pod.spec.iter().flat_map(|it| &it.init_containers).flatten();
     let reason = if setup.any(|container| container.name == CLEANUP) {
         let statuses = pod.status.iter().flat_map(|it| &it.init_container_statuses);
         why_not_clean(statuses.flatten().next())?
@@ -217,11 +209,7 @@ pub(super) fn why_not_clean(status: Option<&ContainerStatus>) -> Option<String> 
         Some(end) => end.message.as_ref().or(end.reason.as_ref()),
         None => states().find_map(|state| state.waiting.as_ref()?.reason.as_ref()),
     };
-    Some(
-        reason
-            .map_or("still running", |text| text.trim())
-            .to_owned(),
-    )
+    Some(reason.map_or("still running", |it| it.trim()).to_owned())
 }
 
 /// Until it is scheduled, a DaemonSet's pod names its node only in its affinity.
@@ -231,11 +219,7 @@ pub(super) fn node_of(pod: &Pod) -> Option<&String> {
         let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
         let required = &affinity.required_during_scheduling_ignored_during_execution;
         let term = required.as_ref()?.node_selector_terms.first()?;
-        term.match_fields
-            .as_ref()?
-            .first()?
-            .values
-            .as_ref()?
-            .first()
+        let name = term.match_fields.as_ref()?.first()?;
+        name.values.as_ref()?.first()
     })
 }

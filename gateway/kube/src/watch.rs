@@ -15,8 +15,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
-    Deliver, backoff,
-    backoff::Backoff,
+    Deliver,
+    backoff::{self, Backoff},
     client::{Connection, Failure},
 };
 
@@ -24,7 +24,7 @@ use crate::{
 const WATCH_SECONDS: std::ops::RangeInclusive<u32> = 40..=45;
 const GRACE: Duration = Duration::from_secs(3);
 /// A busy watch says no more often than this that it is in sync.
-const SIGN_OF_LIFE: Duration = Duration::from_secs(5);
+const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 /// Asks for whatever the API server's cache holds.
 const ANY_VERSION: &str = "0";
 const PAGE: u32 = 100;
@@ -35,7 +35,8 @@ const LOOK_AGAIN: Duration = Duration::from_secs(60);
 type Digests<T> = BTreeMap<String, T>;
 
 pub struct Watch<'a> {
-    subject: Subject,
+    /// For the log.
+    name: String,
     scope: Request,
     labels: Option<String>,
     fields: Option<String>,
@@ -47,32 +48,43 @@ pub struct Watch<'a> {
     version: Option<String>,
     connection: Connection,
     backoff: Backoff,
-    last_sign_of_life: Option<Instant>,
-    deliver: Deliver<'a>,
+    reported_at: Option<Instant>,
+    report: Box<dyn Fn(Condition) + 'a>,
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(
-        subject: Subject,
-        scope: Request,
-        known: &ClusterView,
-        deliver: Deliver<'a>,
-    ) -> Self {
-        let version = known.versions.get(&subject);
+    /// `report` hears whether it is in sync.
+    pub fn at(path: impl Into<String>, report: impl Fn(Condition) + 'a) -> Self {
+        let scope = Request::new(path);
         Self {
-            subject,
+            name: scope.url_path.clone(),
             scope,
             labels: None,
             fields: None,
             may_drop_fields: false,
             is_paged: false,
             is_optional: false,
-            version: Some(version.map_or(ANY_VERSION, String::as_str).to_owned()),
+            version: Some(ANY_VERSION.to_owned()),
             connection: Connection::default(),
             backoff: Backoff::default(),
-            last_sign_of_life: None,
-            deliver,
+            reported_at: None,
+            report: Box::new(report),
         }
+    }
+
+    /// One that goes on from the version in `known`, and reports to the agent.
+    pub(crate) fn new(
+        subject: Subject,
+        scope: Request,
+        known: &ClusterView,
+        deliver: Deliver<'a>,
+    ) -> Self {
+        let mut watch = Self::at(scope.url_path, move |it| {
+            deliver(Update::Condition(subject, it))
+        });
+        watch.version = known.versions.get(&subject).cloned().or(watch.version);
+        watch.name = subject.to_string();
+        watch
     }
 
     pub fn labels(mut self, selector: String) -> Self {
@@ -86,19 +98,19 @@ impl<'a> Watch<'a> {
     }
 
     /// An API server that cannot select by them sends every object, so the digest must select too.
-    pub fn fields_if_supported(mut self, selector: String) -> Self {
+    pub(crate) fn fields_if_supported(mut self, selector: String) -> Self {
         self.may_drop_fields = true;
         self.fields(selector)
     }
 
     /// Bounds the memory that a list takes. The API server may have to ask etcd for such a list.
-    pub fn paged(mut self) -> Self {
+    pub(crate) fn paged(mut self) -> Self {
         self.is_paged = true;
         self
     }
 
     /// A resource that the cluster lacks, or forbids, has no objects.
-    pub fn optional(mut self) -> Self {
+    pub(crate) fn optional(mut self) -> Self {
         self.is_optional = true;
         self
     }
@@ -116,27 +128,27 @@ impl<'a> Watch<'a> {
         loop {
             let Err(failure) = self.list_and_watch(&mut known, digest, &publish).await;
             if self.may_drop_fields && failure.is_unknown_field() && self.fields.take().is_some() {
-                tracing::info!("picking {} from the whole list: {failure}", self.subject);
+                tracing::info!("picking {} from the whole list: {failure}", self.name);
                 continue;
             }
             if self.is_optional && failure.is_unavailable() {
                 if known.is_none() {
                     publish(known.insert(Digests::new()), String::new()).await;
                 }
-                (self.deliver)(Update::Condition(self.subject, Condition::InSync));
+                (self.report)(Condition::InSync);
                 sleep(backoff::between(LOOK_AGAIN / 2, LOOK_AGAIN * 3 / 2)).await;
                 continue;
             }
             // Expired, not a version at all, or from before etcd was restored.
             let is_bad_version = matches!(failure.code, Some(400 | 410))
                 || failure.message.contains("Too large resource version");
-            let was_listing = self.last_sign_of_life.take().is_none();
+            let was_listing = self.reported_at.take().is_none();
             let has_dropped_version =
                 is_bad_version && was_listing && self.version.take().is_some();
             if has_dropped_version || (failure.code == Some(410) && !was_listing) {
-                tracing::debug!("listing {} again: {failure}", self.subject);
+                tracing::debug!("listing {} again: {failure}", self.name);
             } else {
-                (self.deliver)(Update::Condition(self.subject, Condition::from(&failure)));
+                (self.report)(Condition::from(&failure));
             }
             self.connection = Connection::default();
             self.backoff.wait_after(&failure).await;
@@ -170,7 +182,13 @@ impl<'a> Watch<'a> {
         self.saw(&version);
         loop {
             let seconds = rand::random_range(WATCH_SECONDS);
-            let request = self.scope.watch(&self.watch_params(seconds), &version);
+            let params = WatchParams {
+                label_selector: self.labels.clone(),
+                field_selector: self.fields.clone(),
+                timeout: Some(seconds),
+                ..WatchParams::default()
+            };
+            let request = self.scope.watch(&params, &version);
             let request = request.map_err(kube::Error::BuildRequest)?;
             let open = async |client: kube::Client| client.request_events::<K>(request).await;
             let mut events = pin!(self.connection.ask(open).await?);
@@ -230,32 +248,19 @@ impl<'a> Watch<'a> {
             continue_token: page,
             ..ListParams::default()
         };
-        let request = self
-            .scope
-            .list(&params)
-            .map_err(kube::Error::BuildRequest)?;
-        self.connection
-            .ask(async |client| client.request(request).await)
-            .await
-    }
-
-    fn watch_params(&self, seconds: u32) -> WatchParams {
-        WatchParams {
-            label_selector: self.labels.clone(),
-            field_selector: self.fields.clone(),
-            timeout: Some(seconds),
-            ..WatchParams::default()
-        }
+        let request = (self.scope.list(&params)).map_err(kube::Error::BuildRequest)?;
+        let list = async |client: kube::Client| client.request(request).await;
+        self.connection.ask(list).await
     }
 
     fn saw(&mut self, version: &str) {
         self.version = Some(version.to_owned());
         if self
-            .last_sign_of_life
-            .is_none_or(|at| at.elapsed() >= SIGN_OF_LIFE)
+            .reported_at
+            .is_none_or(|at| at.elapsed() >= REPORT_INTERVAL)
         {
-            self.last_sign_of_life = Some(Instant::now());
-            (self.deliver)(Update::Condition(self.subject, Condition::InSync));
+            self.reported_at = Some(Instant::now());
+            (self.report)(Condition::InSync);
         }
     }
 }

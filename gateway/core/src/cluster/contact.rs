@@ -14,8 +14,6 @@ pub enum Subject {
     NodeName,
     Taint,
     Events,
-    Secret,
-    Leases,
     Nodes,
     CiliumNodes,
     NodeRanges,
@@ -120,7 +118,6 @@ impl Contact {
                 }
                 Subject::Events => "put Events on the ConfigMaps",
                 // The exits that need them report these.
-                Subject::Secret | Subject::Leases => return None,
             };
             Some(format!("cannot {effect}: {cause}{fix}"))
         })
@@ -136,8 +133,6 @@ impl fmt::Display for Subject {
             Self::Node | Self::NodeName => "this Node",
             Self::Taint => "the taint",
             Self::Events => "the Events",
-            Self::Secret => "a Secret",
-            Self::Leases => "this node's Leases",
             Self::Nodes => "the Nodes",
             Self::CiliumNodes => "the CiliumNodes",
             Self::NodeRanges | Self::NodeRangesLeader => "the nodes' ranges",

@@ -5,13 +5,12 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use byway_core::cluster::{ClusterView, Condition, Subject, Update};
+use byway_core::cluster::Condition;
 use byway_kube::watch::Watch;
 use k8s_openapi::api::core::v1 as api;
-use kube::core::Request;
 
 use super::{
-    Places,
+    FORBIDDEN_FIX, Places,
     objects::{self, TailscaledPod},
 };
 use crate::decisions::{History, Node, Presence, State};
@@ -57,36 +56,32 @@ pub(super) fn presence(exists: bool, has_pod: bool) -> Presence {
 
 /// Never ends.
 pub async fn follow(places: &Places, watched: &RefCell<Watched>) {
-    let noting = |what: &'static str| {
-        move |update| {
+    let watch = |what: &'static str, path: String| {
+        Watch::at(path, move |condition| {
             let troubles = &mut watched.borrow_mut().troubles;
-            match update {
-                Update::Condition(_, Condition::InSync) => troubles.remove(what),
-                Update::Condition(_, Condition::Forbidden(cause)) => {
-                    troubles.insert(what, format!("{cause}; {}", super::FORBIDDEN_FIX))
+            match condition {
+                Condition::InSync => troubles.remove(what),
+                Condition::Forbidden(why) => {
+                    troubles.insert(what, format!("{why}; {FORBIDDEN_FIX}"))
                 }
-                Update::Condition(_, Condition::Failing(cause)) => troubles.insert(what, cause),
-                _ => None,
+                Condition::Failing(why) => troubles.insert(what, why),
             };
-        }
+        })
     };
-    let notes = ["Nodes", "tailscaled pods", "state Secrets", "keys' Secret"].map(noting);
-    let scope = |namespace, kind| Request::new(format!("/api/v1/namespaces/{namespace}/{kind}"));
-    let own = |kind| scope(&places.namespace, kind);
-    // The subject only picks a stored version, and there is none.
-    let watch = |scope, note| Watch::new(Subject::Node, scope, &ClusterView::default(), note);
+    let path = |namespace, kind| format!("/api/v1/namespaces/{namespace}/{kind}");
+    let own = |kind| path(&places.namespace, kind);
     let name = |id: &String| id.rsplit('/').next().unwrap_or_default().to_owned();
 
-    let nodes = watch(Request::new("/api/v1/nodes"), &notes[0]).run(
+    let nodes = watch("Nodes", "/api/v1/nodes".to_owned()).run(
         |_: api::Node| Some(()),
         async |all, _| watched.borrow_mut().nodes = Some(all.keys().map(name).collect()),
     );
-    let pods = watch(own("pods"), &notes[1]).labels(places.pod_selector.clone());
+    let pods = watch("tailscaled pods", own("pods")).labels(places.pod_selector.clone());
     let pods = pods.run(objects::pod, async |all, _| {
         let by_node = all.values().map(|pod| (pod.node.clone(), pod.clone()));
         watched.borrow_mut().pods = Some(by_node.collect());
     });
-    let states = watch(scope(&places.state_namespace, "secrets"), &notes[2]).run(
+    let states = watch("state Secrets", path(&places.state_namespace, "secrets")).run(
         |secret: api::Secret| Some(objects::state(&secret)),
         async |all, _| {
             let by_node = all.iter().map(|(id, state)| (name(id), state.clone()));
@@ -94,7 +89,7 @@ pub async fn follow(places: &Places, watched: &RefCell<Watched>) {
         },
     );
     // A history that is missing or unreadable counts as empty here. The fresh read then says why.
-    let history = watch(own("secrets"), &notes[3]);
+    let history = watch("keys' Secret", own("secrets"));
     let history = history.fields(format!("metadata.name={}", places.secret));
     let history = history.run(
         |secret: api::Secret| objects::history(&secret),

@@ -5,23 +5,20 @@ mod objects;
 
 use anyhow::{Context, Result, anyhow, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
+pub use byway_kube::proxy::choose as choose_proxy;
 use byway_kube::{
-    client,
-    client::{Connection, Failure},
+    client::{self, Connection, Failure},
+    events,
 };
-pub use byway_kube::{events::MAX_MESSAGE_BYTES, proxy::choose as choose_proxy};
-use k8s_openapi::{
-    api::core::v1::{self as api, Event, Secret},
-    jiff::Timestamp,
-};
+use k8s_openapi::api::core::v1::{self as api, Secret};
 use kube::{
     Api,
-    api::{DeleteParams, Patch, PatchParams, PostParams},
+    api::{DeleteParams, Patch, PostParams},
 };
 use serde_json::json;
 
 use self::objects::{MARKER, RECORDS};
-pub use self::{
+pub(crate) use self::{
     follow::{Watched, follow},
     objects::TailscaledPod,
 };
@@ -46,13 +43,13 @@ pub async fn own_namespace() -> Result<String> {
 }
 
 /// A node as the API server has it now.
-pub struct Reading {
+pub(crate) struct Reading {
     pub history: History,
     pub node: Node,
     state_version: Option<String>,
 }
 
-pub struct Store<'a> {
+pub(crate) struct Store<'a> {
     places: &'a Places,
     connection: Connection,
 }
@@ -69,10 +66,8 @@ impl<'a> Store<'a> {
         let (_, history) = self.history().await?;
         let get = async |client| Api::<api::Node>::all(client).get_metadata(name).await;
         let node = found(self.connection.ask(get).await).context("cannot read the Node")?;
-        let namespace = &self.places.state_namespace;
-        let get = async |client| Api::<Secret>::namespaced(client, namespace).get(name).await;
-        let state =
-            found(self.connection.ask(get).await).context("cannot read its state Secret")?;
+        let state = self.secret(&self.places.state_namespace, name).await;
+        let state = state.context("cannot read its state Secret")?;
         Ok(Reading {
             node: Node {
                 name: name.to_owned(),
@@ -98,11 +93,9 @@ impl<'a> Store<'a> {
                 return Ok(None);
             }
             objects::write_history(&mut secret, &history, node)?;
-            let put = async |client| {
-                let secrets = Api::namespaced(client, namespace);
-                secrets.replace(name, &PostParams::default(), &secret).await
-            };
-            match self.connection.ask(put).await {
+            let params = PostParams::default();
+            let put = async |api: Api<Secret>| api.replace(name, &params, &secret).await;
+            match self.connection.ask_in(namespace, put).await {
                 Ok(_) => return Ok(Some(history)),
                 Err(failure) if failure.code == Some(409) => {}
                 Err(mut failure) => {
@@ -121,11 +114,15 @@ impl<'a> Store<'a> {
         bail!("something else keeps writing the Secret {namespace}/{name}")
     }
 
+    async fn secret(&mut self, namespace: &str, name: &str) -> Result<Option<Secret>> {
+        let get = async |api: Api<Secret>| api.get(name).await;
+        found(self.connection.ask_in(namespace, get).await)
+    }
+
     async fn history(&mut self) -> Result<(Secret, History)> {
         let (namespace, name) = (&self.places.namespace, &self.places.secret);
-        let get = async |client| Api::namespaced(client, namespace).get(name).await;
         let place = format!("the Secret {namespace}/{name}");
-        let secret = found(self.connection.ask(get).await)
+        let secret = (self.secret(namespace, name).await)
             .with_context(|| format!("cannot read {place}"))?
             .with_context(|| format!("{place} is missing; create it empty, as the chart does"))?;
         let history = objects::history(&secret).with_context(|| {
@@ -138,11 +135,9 @@ impl<'a> Store<'a> {
     }
 
     pub async fn delete_state(&mut self, node: &str) -> Result<()> {
-        let delete = async |client| {
-            let secrets = Api::<Secret>::namespaced(client, &self.places.state_namespace);
-            secrets.delete(node, &DeleteParams::default()).await
-        };
-        let outcome = found(self.connection.ask(delete).await);
+        let namespace = &self.places.state_namespace;
+        let delete = async |api: Api<Secret>| api.delete(node, &DeleteParams::default()).await;
+        let outcome = found(self.connection.ask_in(namespace, delete).await);
         outcome.map(drop).context("cannot delete its state Secret")
     }
 
@@ -152,11 +147,9 @@ impl<'a> Store<'a> {
             "metadata": {"resourceVersion": reading.state_version},
             "data": {MARKER: null},
         }));
-        let patch = async |client| {
-            let secrets = Api::<Secret>::namespaced(client, &self.places.state_namespace);
-            (secrets.patch(&reading.node.name, &PatchParams::default(), &change)).await
-        };
-        match self.connection.ask(patch).await {
+        let (namespace, name) = (&self.places.state_namespace, &reading.node.name);
+        let patch = async |api: Api<Secret>| api.patch(name, &Default::default(), &change).await;
+        match self.connection.ask_in(namespace, patch).await {
             Ok(_) => Ok(true),
             Err(failure) if matches!(failure.code, Some(404 | 409)) => Ok(false),
             Err(failure) => Err(with_fix(failure).context("cannot change its state Secret")),
@@ -173,8 +166,7 @@ impl<'a> Store<'a> {
     ) -> Result<()> {
         let namespace = &self.places.namespace;
         let name = pod.map_or(&self.places.secret, |pod| &pod.name);
-        let now = Timestamp::now().strftime("%FT%TZ").to_string();
-        let event: Event = serde_json::from_value(json!({
+        let event = json!({
             "metadata": {"generateName": "byway-keys-"},
             "involvedObject": {
                 "apiVersion": "v1",
@@ -187,16 +179,9 @@ impl<'a> Store<'a> {
             "reason": reason,
             "message": message,
             "source": {"component": "byway-keys"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }))?;
-        let create = async |client| {
-            let events = Api::namespaced(client, namespace);
-            events.create(&PostParams::default(), &event).await
-        };
-        let outcome = self.connection.ask(create).await;
-        outcome.map(drop).map_err(with_fix)
+        });
+        let posted = events::post(&mut self.connection, namespace, event).await;
+        posted.map_err(with_fix)
     }
 }
 

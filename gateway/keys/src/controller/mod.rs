@@ -1,26 +1,23 @@
 //! The Tailscale key controller: a loop that visits each node for which core has a plan.
 
 mod notices;
-mod reconcile;
 
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use byway_api::text::plain;
 use byway_io::clock;
+use byway_kube::events::MAX_MESSAGE_BYTES;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
 };
 
-use self::{
-    notices::Notice,
-    reconcile::{Reconcile, Setback, failing},
-};
+use self::notices::{Notice, Setback, failing};
 use crate::{
-    cluster::{MAX_MESSAGE_BYTES, Places, Store, Watched, follow},
+    cluster::{Places, Reading, Store, Watched, follow},
     decisions::{
-        Rules, Sighting, decide,
+        Edit, Plan, Rules, Sighting, Step, decide,
         pace::{Repeats, Retry},
     },
     tailscale_api::{Api, Trouble},
@@ -28,6 +25,8 @@ use crate::{
 
 /// A round that finds nothing to do sends no request.
 const ROUND: Duration = Duration::from_millis(250);
+/// Enough to look a device up, bind it, and replace or remove it.
+const MAX_PLANS: usize = 4;
 
 /// Until SIGTERM or SIGINT. It may stop at any point: the next controller carries on from the history.
 pub async fn run(rules: Rules, places: Places, api: Api) -> Result<()> {
@@ -44,6 +43,7 @@ pub async fn run(rules: Rules, places: Places, api: Api) -> Result<()> {
         is_locked_out: false,
         nodes: BTreeMap::new(),
         repeats: Repeats::default(),
+        notices: Vec::new(),
     };
     let rounds = async {
         loop {
@@ -72,6 +72,8 @@ struct Controller<'a> {
     is_locked_out: bool,
     nodes: BTreeMap<String, Memory>,
     repeats: Repeats,
+    /// Held until the plan has run, so that no Event delays it.
+    notices: Vec<Notice>,
 }
 
 #[derive(Default)]
@@ -128,17 +130,10 @@ impl Controller<'_> {
     }
 
     async fn reconcile(&mut self, name: &str) {
-        let has_pod = self.watched.borrow().pod(name).is_some();
+        let mut seen = self.nodes.get(name).and_then(|it| it.seen.clone());
+        let outcome = self.run_plans(name, &mut seen).await;
         let memory = self.nodes.entry(name.to_owned()).or_default();
-        let mut notices = Vec::new();
-        let reconcile = Reconcile {
-            rules: &self.rules,
-            store: &mut self.store,
-            api: &mut self.api,
-            seen: &mut memory.seen,
-            notices: &mut notices,
-        };
-        let outcome = reconcile.run(name, has_pod).await;
+        memory.seen = seen;
         match outcome {
             Ok(true) => {
                 memory.retry = Retry::default();
@@ -148,12 +143,92 @@ impl Controller<'_> {
             Ok(false) => memory.retry.fail(self.rules.interval, None, clock::now()),
             Err(_) => {}
         }
-        for notice in notices {
+        for notice in std::mem::take(&mut self.notices) {
             self.tell(notice).await;
         }
         if let Err(setback) = outcome {
             self.recover(Some(name), setback).await;
         }
+    }
+
+    /// False if there turns out to be nothing to do.
+    async fn run_plans(
+        &mut self,
+        name: &str,
+        seen: &mut Option<Sighting>,
+    ) -> Result<bool, Setback> {
+        let has_pod = self.watched.borrow().pod(name).is_some();
+        let mut reading = self.store.read(name, has_pod).await?;
+        for done in 0..MAX_PLANS {
+            let (Reading { history, node, .. }, now) = (&reading, clock::unix_time());
+            let Some(plan) = decide(&self.rules, history, node, seen.as_ref(), now) else {
+                return Ok(done > 0);
+            };
+            for step in plan.steps() {
+                self.take(step, &mut reading, seen).await?;
+            }
+            self.notices.extend(Notice::of_finished(name, &plan));
+            if !matches!(plan, Plan::LookUp(_) | Plan::Bind { .. }) {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
+    async fn take(
+        &mut self,
+        step: Step,
+        reading: &mut Reading,
+        seen: &mut Option<Sighting>,
+    ) -> Result<(), Setback> {
+        let node = &reading.node;
+        match step {
+            Step::LookUp(id) => {
+                let device = self.api.device(&id).await;
+                let device = device.map_err(failing("look a device up"))?;
+                let doubt = (device.as_ref()).and_then(|it| reading.history.doubt(&node.name, it));
+                let notice = doubt.map(|doubt| Notice::of_stranger(&node.name, &id, doubt));
+                self.notices.extend(notice);
+                let (last, now) = (seen.as_ref(), clock::unix_time());
+                *seen = Some(Sighting::new(&self.rules, node, id, device, last, now));
+            }
+            Step::Store(edit) => self.store(&edit, reading).await?,
+            Step::RevokeKey(id) => {
+                (self.api.revoke_key(&id).await).map_err(failing("revoke a key"))?;
+            }
+            Step::DeleteDevice(id) => {
+                (self.api.delete_device(&id).await).map_err(failing("delete a device"))?;
+            }
+            Step::CreateAndDeliver => {
+                let created = self.api.create_key(&self.rules, &node.name).await;
+                let (grant, key) = created.map_err(failing("create a key"))?;
+                let id = grant.id.clone();
+                let stored = self.store(&Edit::Deliver(grant, key), reading).await;
+                if stored.is_err() {
+                    // If this fails too, the key is known to nobody, and expires.
+                    let _ = self.api.revoke_key(&id).await;
+                }
+                stored?;
+            }
+            Step::DeleteState => self.store.delete_state(&node.name).await?,
+            Step::WithdrawMarker => {
+                if !self.store.withdraw_marker(reading).await? {
+                    return Err(Setback::Overtaken);
+                }
+                *seen = None;
+            }
+        }
+        Ok(())
+    }
+
+    async fn store(&mut self, edit: &Edit, reading: &mut Reading) -> Result<(), Setback> {
+        let (rules, name) = (&self.rules, &reading.node.name);
+        let expected = reading.history.record(name);
+        let stored = self.store.update(name, |history| {
+            history.apply(rules, name, expected, edit, clock::unix_time())
+        });
+        reading.history = stored.await?.ok_or(Setback::Overtaken)?;
+        Ok(())
     }
 
     fn succeed(&mut self) {

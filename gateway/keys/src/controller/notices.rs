@@ -1,10 +1,28 @@
 //! What the key controller tells the administrator, in its log and in Events.
 
-use super::reconcile::Setback;
 use crate::{
     decisions::{Cause, DeviceId, Doubt, Plan},
-    tailscale_api::Trouble,
+    tailscale_api::{Failure, Trouble},
 };
+
+/// Why a plan stopped.
+pub enum Setback {
+    /// Another controller was first.
+    Overtaken,
+    Cluster(anyhow::Error),
+    /// With what was being done.
+    Tailscale(&'static str, Failure),
+}
+
+impl From<anyhow::Error> for Setback {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Cluster(error)
+    }
+}
+
+pub fn failing(action: &'static str) -> impl FnOnce(Failure) -> Setback {
+    move |failure| Setback::Tailscale(action, failure)
+}
 
 pub struct Notice {
     pub reason: &'static str,

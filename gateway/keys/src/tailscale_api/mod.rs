@@ -16,7 +16,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-pub use self::failure::{Failure, Trouble};
+pub(crate) use self::failure::{Failure, Trouble};
 use self::transport::Transport;
 use crate::decisions::{AuthKey, Device, DeviceId, Grant, Rules};
 
@@ -67,7 +67,7 @@ impl Api {
     }
 
     /// Single-use and pre-authorised. Not ephemeral, so that a node keeps its device while it is down.
-    pub async fn create_key(
+    pub(crate) async fn create_key(
         &mut self,
         rules: &Rules,
         node: &str,
@@ -112,13 +112,13 @@ impl Api {
     }
 
     /// Also succeeds for a key that is spent, revoked or unknown.
-    pub async fn revoke_key(&mut self, id: &str) -> Result<(), Failure> {
+    pub(crate) async fn revoke_key(&mut self, id: &str) -> Result<(), Failure> {
         let path = format!("{KEYS}/{id}");
         let answer = self.ask(Method::DELETE, &path, None, KEYS_FIX, &[400, 404]);
         answer.await.map(drop)
     }
 
-    pub async fn device(&mut self, id: &DeviceId) -> Result<Option<Device>, Failure> {
+    pub(crate) async fn device(&mut self, id: &DeviceId) -> Result<Option<Device>, Failure> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Described {
@@ -148,14 +148,14 @@ impl Api {
     }
 
     /// Also succeeds for a device that is gone.
-    pub async fn delete_device(&mut self, id: &DeviceId) -> Result<(), Failure> {
+    pub(crate) async fn delete_device(&mut self, id: &DeviceId) -> Result<(), Failure> {
         let path = format!("device/{id}");
         let answer = self.ask(Method::DELETE, &path, None, DEVICES_FIX, &[404]);
         answer.await.map(drop)
     }
 
     /// Shows a bad OAuth client before anything depends on it. Asks nothing while the token lasts.
-    pub async fn log_in(&mut self) -> Result<(), Failure> {
+    pub(crate) async fn log_in(&mut self) -> Result<(), Failure> {
         within(self.settings.timeout, self.token()).await.map(drop)
     }
 

@@ -86,11 +86,9 @@ impl AgentsClient {
             }
         }
         agents.retain(|node, _| only.is_empty() || only.contains(node));
-        let members = agents.into_iter();
+        let member = |(node, agent)| Member { node, agent };
         Ok(NodeList {
-            members: members
-                .map(|(node, agent)| Member { node, agent })
-                .collect(),
+            members: agents.into_iter().map(member).collect(),
             gap: gap.filter(|_| only.is_empty()),
         })
     }

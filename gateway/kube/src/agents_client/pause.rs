@@ -34,6 +34,7 @@ use crate::{
 };
 
 const NAME: (&str, &str) = ("app.kubernetes.io/name", "byway");
+const ALL_OURS: &str = "app.kubernetes.io/name=byway";
 const COMPONENT: &str = "app.kubernetes.io/component";
 const CLEANUP: &str = "cleanup";
 
@@ -44,7 +45,7 @@ enum Progress {
 }
 
 struct Cleaning<'a> {
-    agents_client: &'a AgentsClient,
+    agents: &'a AgentsClient,
     pods: Api<Pod>,
     template: Pod,
     progress: BTreeMap<String, Progress>,
@@ -61,15 +62,13 @@ impl AgentsClient {
         patience: Duration,
     ) -> Result<Outcome> {
         let is_agents = |set: &DaemonSet| cleaner_like(set, None).is_some();
-        let sets = self
-            .find(&format!("{}={}", NAME.0, NAME.1), false, is_agents)
-            .await?;
+        let sets = self.find(ALL_OURS, false, is_agents).await?;
         let set = (sets.first()).with_context(|| self.found_none("DaemonSet of agents"))?;
         let namespace = set.namespace().unwrap_or_default();
         let nodes = self.nodes_to_clean(set, only).await?;
         let waiting = |node: &String| (node.clone(), Progress::Waiting(NOT_STOPPED.to_owned()));
         let mut cleaning = Cleaning {
-            agents_client: self,
+            agents: self,
             pods: Api::namespaced(self.client.clone(), &namespace),
             template: cleaner_like(set, image).context("the DaemonSet runs no agent")?,
             progress: nodes.iter().map(waiting).collect(),
@@ -169,16 +168,12 @@ impl AgentsClient {
     }
 
     async fn label(&self, nodes: &[String]) -> Result<()> {
-        let (api, params) = (
-            Api::<Node>::all(self.client.clone()),
-            PatchParams::default(),
-        );
+        let api = Api::<Node>::all(self.client.clone());
+        let params = PatchParams::default();
         let patch = Patch::Merge(json!({"metadata": {"labels": {PAUSED: "true"}}}));
         let label = async |node: &String| {
-            let patched = self
-                .in_time(api.patch_metadata(node, &params, &patch))
-                .await;
-            (patched.map(drop)).map_err(|why| anyhow!("cannot label the node {node}: {why}"))
+            let patched = self.in_time(api.patch_metadata(node, &params, &patch));
+            (patched.await.map(drop)).map_err(|why| anyhow!("cannot label the node {node}: {why}"))
         };
         let all = stream::iter(nodes).map(label);
         all.buffer_unordered(AT_ONCE).try_collect().await
@@ -221,12 +216,8 @@ impl Cleaning<'_> {
     }
 
     async fn list(&self) -> Result<Vec<Pod>, Failure> {
-        let query = ListParams::default().labels(&format!("{}={}", NAME.0, NAME.1));
-        Ok(self
-            .agents_client
-            .in_time(self.pods.list(&query))
-            .await?
-            .items)
+        let query = ListParams::default().labels(ALL_OURS);
+        Ok(self.agents.in_time(self.pods.list(&query)).await?.items)
     }
 
     async fn create(&self, node: &str, dry_run: bool) -> Result<Pod, Failure> {
@@ -236,9 +227,7 @@ impl Cleaning<'_> {
             dry_run,
             ..PostParams::default()
         };
-        self.agents_client
-            .in_time(self.pods.create(&params, &pod))
-            .await
+        self.agents.in_time(self.pods.create(&params, &pod)).await
     }
 
     /// Also those of a run that was interrupted. One that has not started must not, after a resume.
@@ -248,11 +237,7 @@ impl Cleaning<'_> {
         pods.retain(|pod| is_component(pod, CLEANUP) && is_here(pod));
         let remove = async |pod: Pod| {
             let (name, params) = (pod.name_any(), DeleteParams::default());
-            match self
-                .agents_client
-                .in_time(self.pods.delete(&name, &params))
-                .await
-            {
+            match self.agents.in_time(self.pods.delete(&name, &params)).await {
                 Err(failure) if failure.code != Some(404) => Err(failure),
                 _ => Ok(()),
             }

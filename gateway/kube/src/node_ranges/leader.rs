@@ -17,9 +17,9 @@ use super::{
     sources::{self, Ranges},
 };
 use crate::{
-    Deliver, backoff,
-    backoff::Backoff,
-    client::{Connection, Failure},
+    Deliver,
+    backoff::{self, Backoff},
+    client::Connection,
     leases::Home,
 };
 
@@ -53,10 +53,8 @@ pub async fn run_for_election(home: &Home, nodes: usize, leases: &Leases, delive
         let renew = async {
             loop {
                 sleep(TERM / 3).await;
-                match writer
-                    .put(&leases::leader(&home.node_name, Some(version)))
-                    .await
-                {
+                let renewal = leases::leader(&home.node_name, Some(version));
+                match writer.put(&renewal).await {
                     Some(newer) => version = newer,
                     None => break,
                 }
@@ -138,19 +136,17 @@ impl<'a> Writer<'a> {
     /// Returns the new version, or backs off. A PUT also makes a Lease, and unlike a POST it can be
     /// allowed for some names only.
     async fn put(&mut self, lease: &Lease) -> Option<String> {
-        let put = async |client| {
-            let api = Api::<Lease>::namespaced(client, self.namespace);
-            api.replace(&lease.name_any(), &PostParams::default(), lease)
-                .await
-        };
-        match self.connection.ask(put).await {
+        let (name, params) = (lease.name_any(), PostParams::default());
+        let put = async |api: Api<Lease>| api.replace(&name, &params, lease).await;
+        match self.connection.ask_in(self.namespace, put).await {
             Ok(written) => {
                 self.backoff = Backoff::default();
                 self.report(Condition::InSync);
                 written.resource_version()
             }
             Err(failure) => {
-                if !is_lost_race(&failure) {
+                // A lost race: the Lease has another version, or exists where the write named none.
+                if !matches!(failure.code, Some(409 | 422)) {
                     self.report(Condition::from(&failure));
                 }
                 self.backoff.wait_after(&failure).await;
@@ -171,9 +167,4 @@ impl Drop for Writer<'_> {
     fn drop(&mut self) {
         self.report(Condition::InSync);
     }
-}
-
-/// The Lease has another version, or exists where the write named none.
-fn is_lost_race(failure: &Failure) -> bool {
-    matches!(failure.code, Some(409 | 422))
 }

@@ -4,21 +4,17 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use byway_core::cluster::{ClusterView, Subject};
+use byway_core::cluster::{Subject, Update};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
 };
-use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams},
-    core::Request,
-};
+use kube::{Api, Client, Resource, ResourceExt, api::DeleteParams};
 use tokio::sync::watch::Sender;
 
-use crate::{Deliver, uninstall::answer, watch::Watch};
+use crate::{Deliver, client::answer, leases::labelled, watch::Watch};
 
 /// A node that joins changes one shard, and only that is sent to every agent. The chart's role names each.
 pub const SHARDS: usize = 32;
@@ -54,32 +50,21 @@ impl Leases {
     ) {
         let take = async |all: &BTreeMap<String, Record>, _| {
             let record = |name: &str| {
-                all.get(&format!("{namespace}/{name}"))
-                    .cloned()
-                    .unwrap_or_default()
+                let record = all.get(&format!("{namespace}/{name}"));
+                record.cloned().unwrap_or_default()
             };
             let shards = std::array::from_fn(|index| record(&shard_name(index)));
             if replace(&self.shards, shards) {
                 let shards = self.shards.borrow();
                 if shards.iter().all(|shard| shard.version.is_some()) {
-                    publish(
-                        shards
-                            .iter()
-                            .flat_map(|shard| &shard.ranges)
-                            .copied()
-                            .collect(),
-                    );
+                    publish(shards.iter().flat_map(|it| it.ranges.clone()).collect());
                 }
             }
             replace(&self.leader, Some(record(LEADER)));
         };
-        let scope = Request::new(format!(
-            "/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-        ));
-        Watch::new(Subject::NodeRanges, scope, &ClusterView::default(), deliver)
-            .labels(LABEL.to_owned())
-            .run(digest, take)
-            .await;
+        let report = |it| deliver(Update::Condition(Subject::NodeRanges, it));
+        let watch = Watch::at(Lease::url_path(&(), Some(namespace)), report);
+        watch.labels(LABEL.to_owned()).run(digest, take).await;
     }
 }
 
@@ -147,17 +132,8 @@ fn metadata(name: String, version: Option<String>) -> ObjectMeta {
 /// For an uninstall, once the agents have stopped.
 pub async fn delete_all(client: Client, namespace: &str) -> anyhow::Result<()> {
     let api: Api<Lease> = Api::namespaced(client, namespace);
-    let delete = async {
-        let listed = api.list(&ListParams::default().labels(LABEL)).await;
-        // The role of an earlier release's job may lack the right.
-        if matches!(&listed, Err(kube::Error::Api(status)) if status.code == 403) {
-            return Ok(());
-        }
-        for lease in listed? {
-            api.delete(&lease.name_any(), &DeleteParams::default())
-                .await?;
-        }
-        Ok(())
-    };
-    answer(delete).await
+    for lease in answer(labelled(&api, LABEL)).await? {
+        answer(api.delete(&lease.name_any(), &DeleteParams::default())).await?;
+    }
+    Ok(())
 }

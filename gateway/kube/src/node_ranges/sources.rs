@@ -2,10 +2,10 @@
 
 use std::{cell::RefCell, collections::BTreeMap};
 
-use byway_core::cluster::{ClusterView, Condition, Subject, Update};
+use byway_core::cluster::{Condition, Subject, Update};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
-use kube::core::{DynamicObject, Request};
+use kube::core::DynamicObject;
 use tokio::sync::watch::{Receiver, Sender};
 
 use crate::{
@@ -37,13 +37,7 @@ pub async fn follow<T>(
         }
     };
     let watch = |subject, path: &str| {
-        Watch::new(
-            subject,
-            Request::new(path),
-            &ClusterView::default(),
-            deliver,
-        )
-        .paged()
+        Watch::at(path, move |it| deliver(Update::Condition(subject, it))).paged()
     };
     let nodes = watch(Subject::Nodes, "/api/v1/nodes").run::<Node, _>(
         |node| Some(objects::ranges_of(&node)),
@@ -79,10 +73,6 @@ impl Drop for Watching<'_> {
 fn cilium_pod_ranges(node: DynamicObject) -> Option<Vec<IpNet>> {
     let ipam = &node.data["spec"]["ipam"];
     let of_pools = items(&ipam["pools"]["allocated"]).flat_map(|pool| items(&pool["cidrs"]));
-    Some(
-        items(&ipam["podCIDRs"])
-            .chain(of_pools)
-            .flat_map(ranges_in)
-            .collect(),
-    )
+    let ranges = items(&ipam["podCIDRs"]).chain(of_pools);
+    Some(ranges.flat_map(ranges_in).collect())
 }
