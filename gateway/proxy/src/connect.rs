@@ -26,9 +26,7 @@ pub(super) async fn connect(
 }
 
 pub(super) fn request(to: &Endpoint, credentials: Option<&Credentials>) -> String {
-    let authorization = credentials
-        .map(Credentials::header_line)
-        .unwrap_or_default();
+    let authorization = credentials.map_or_else(String::new, Credentials::header_line);
     format!("CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n{USER_AGENT}\r\n{authorization}\r\n")
 }
 

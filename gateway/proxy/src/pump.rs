@@ -9,6 +9,7 @@ use std::{
 };
 
 use byway_api::relay::Failure;
+use rustix::net::SendFlags;
 use tokio::{
     task::yield_now,
     time::{Instant, sleep, timeout},
@@ -109,23 +110,20 @@ fn poll_pass(
             return Poll::Ready(Ok(passed));
         }
     }
+    let mut flags = SendFlags::empty();
     if !unread.is_empty() {
-        let sent = ready!(to.poll_send(cx, &unread[..most.min(unread.len())]))?;
+        let sent = ready!(to.poll_send(cx, &unread[..most.min(unread.len())], flags))?;
         discard(&mut unread, sent);
         return Poll::Ready(Ok(sent));
     }
     let waker = cx.waker().clone();
-    let is_fin_next = is_last && from.has_finished();
+    // Holds the last segment back, so that the FIN goes with it.
+    flags.set(SendFlags::MORE, is_last && from.has_finished());
     let send = |bytes: &[u8]| {
         if bytes.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        let cx = &mut Context::from_waker(&waker);
-        let sent = if is_fin_next {
-            to.poll_send_before_fin(cx, bytes)
-        } else {
-            to.poll_send(cx, bytes)
-        };
+        let sent = to.poll_send(&mut Context::from_waker(&waker), bytes, flags);
         let taken = match sent {
             Poll::Ready(Ok(taken)) => taken,
             _ => 0,

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use byway_api::relay::{Cause, Failure};
 use byway_config::Server;
 
-use crate::{Endpoint, Fault, Parsed, Stream, credentials::Credentials};
+use crate::{Endpoint, Parsed, Stream, credentials::Credentials};
 
 pub const VERSION: u8 = 5;
 pub const NO_AUTHENTICATION: u8 = 0;
@@ -15,6 +15,11 @@ pub const IPV4: u8 = 1;
 pub const NAME: u8 = 3;
 pub const IPV6: u8 = 4;
 const NOT_SOCKS: &str = "an answer that is not SOCKS5; check the scheme and the port in `proxy`";
+const BAD_PASSWORD: &str = "the proxy refused the user name and password; check `credentials`";
+const NO_CREDENTIALS: &str =
+    "the proxy demands authentication; give the exit `credentials` (Kerberos is not supported)";
+const NO_PASSWORD: &str =
+    "the proxy takes no password, so it may demand Kerberos (GSSAPI), which byway does not speak";
 
 pub(super) async fn connect(
     proxy: &Stream,
@@ -22,41 +27,22 @@ pub(super) async fn connect(
     credentials: Option<&Credentials>,
 ) -> Result<(), Failure> {
     let refused = |why| Err(Failure::new(Cause::Proxy407, why));
-    let method = ask(proxy, greeting(credentials.is_some()), parse_method).await?;
-    match (method, credentials) {
+    let greeting = greeting(credentials.is_some());
+    match (proxy.ask(greeting, parse_method).await?, credentials) {
         (NO_AUTHENTICATION, _) => {}
         (PASSWORD, Some(credentials)) => {
-            if !ask(proxy, &credentials.socks_message(), parse_verdict).await? {
-                return refused(
-                    "the proxy refused the user name and password; check `credentials`",
-                );
+            let login = credentials.socks_message();
+            if !proxy.ask(&login, parse_verdict).await? {
+                return refused(BAD_PASSWORD);
             }
         }
-        (_, None) => {
-            return refused(
-                "the proxy demands authentication; give the exit `credentials` (Kerberos is not supported)",
-            );
-        }
-        (_, Some(_)) => {
-            return refused(
-                "the proxy takes no password, so it may demand Kerberos (GSSAPI), which byway does not speak",
-            );
-        }
+        (_, None) => return refused(NO_CREDENTIALS),
+        (_, Some(_)) => return refused(NO_PASSWORD),
     }
-    match ask(proxy, &request(to), parse_reply).await? {
+    match proxy.ask(&request(to), parse_reply).await? {
         0 => Ok(()),
         code => Err(refusal(code)),
     }
-}
-
-async fn ask<T>(
-    proxy: &Stream,
-    message: &[u8],
-    parse: fn(&[u8]) -> Parsed<T>,
-) -> Result<T, Failure> {
-    let sent = proxy.write_all(message).await;
-    sent.map_err(Fault::in_handshake)?;
-    proxy.read(parse).await.map_err(Fault::in_handshake)
 }
 
 pub(super) fn greeting(has_credentials: bool) -> &'static [u8] {
@@ -73,12 +59,8 @@ pub(super) fn request(to: &Endpoint) -> Vec<u8> {
         Server::Address(IpAddr::V6(address)) => [&[IPV6], &address.octets()[..]].concat(),
         Server::Name(name) => [&[NAME, name.len() as u8], name.as_bytes()].concat(),
     };
-    [
-        &[VERSION, CONNECT, 0],
-        &address[..],
-        &to.port().to_be_bytes(),
-    ]
-    .concat()
+    let port = to.port().to_be_bytes();
+    [&[VERSION, CONNECT, 0], &address[..], &port].concat()
 }
 
 pub(super) fn parse_method(bytes: &[u8]) -> Parsed<u8> {

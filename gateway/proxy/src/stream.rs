@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use byway_api::relay::Failure;
 use futures::FutureExt;
 use rustix::net::SendFlags;
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -142,9 +143,19 @@ impl Stream {
 
     pub(super) async fn write_all(&self, mut bytes: &[u8]) -> Result<(), Fault> {
         while !bytes.is_empty() {
-            bytes = &bytes[poll_fn(|cx| self.poll_send(cx, bytes)).await?..];
+            bytes = &bytes[poll_fn(|cx| self.poll_send(cx, bytes, SendFlags::empty())).await?..];
         }
         poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    /// One round of a handshake with a proxy.
+    pub(super) async fn ask<T>(
+        &self,
+        message: &[u8],
+        parse: fn(&[u8]) -> Parsed<T>,
+    ) -> Result<T, Failure> {
+        self.write_all(message).await.map_err(Fault::in_handshake)?;
+        self.read(parse).await.map_err(Fault::in_handshake)
     }
 
     /// Waits for a reset or a failed keepalive, and reads nothing.
@@ -208,14 +219,16 @@ impl Stream {
         })
     }
 
+    /// TLS ignores `flags`.
     pub(super) fn poll_send(
         &self,
         cx: &mut Context<'_>,
         bytes: &[u8],
+        flags: SendFlags,
     ) -> Poll<Result<usize, Fault>> {
         match &self.tls {
             Some(tls) => Pin::new(&mut *lock(tls)).poll_write(cx, bytes),
-            None => self.socket.poll_send(cx, bytes, SendFlags::empty()),
+            None => self.socket.poll_send(cx, bytes, flags),
         }
         .map_err(|error| self.fault(error))
     }
@@ -225,18 +238,6 @@ impl Stream {
         let ready = self.tcp().ready(Interest::READABLE | Interest::ERROR);
         let is_fin = |ready: Ready| ready.is_read_closed() && !ready.is_error();
         self.is_plain() && ready.now_or_never().is_some_and(|it| it.is_ok_and(is_fin))
-    }
-
-    /// Holds the last segment back, so that it can carry the FIN.
-    pub(super) fn poll_send_before_fin(
-        &self,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<Result<usize, Fault>> {
-        if !self.is_plain() {
-            return self.poll_send(cx, bytes);
-        }
-        (self.socket.poll_send(cx, bytes, SendFlags::MORE)).map_err(|error| self.fault(error))
     }
 
     pub(super) fn poll_flush(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {

@@ -14,11 +14,6 @@ const FIRST_WORD: Duration = Duration::from_millis(300);
 /// For a client that connects well ahead of its request, where the proxy gives no tunnel.
 const LATE_WORD: Duration = Duration::from_secs(30);
 
-enum Way {
-    Tunnel(Stream),
-    Http,
-}
-
 /// Serves the connection in a task of its own, or resets it at once.
 pub fn admit(relay: &Relay, client: Stream, relayed: Relayed) {
     let slot = match relay.slot(relayed.generation) {
@@ -54,47 +49,44 @@ fn attempt_of(relayed: Relayed) -> Attempt {
 
 async fn serve(relay: &Relay, client: &Stream, exit: &str, to: Endpoint) -> Result<(), Failure> {
     // Boxed, so that an idle connection does not keep the room that its handshake took.
-    let way = tokio::select! {
-        way = Box::pin(choose_way(relay, client, exit, &to)) => way?,
+    let tunnel = tokio::select! {
+        tunnel = Box::pin(tunnel(relay, client, exit, &to)) => tunnel?,
         _ = client.broken() => return Ok(()),
     };
-    match way {
-        Some(Way::Tunnel(upstream)) => pump(client, &upstream).await,
-        Some(Way::Http) => Box::pin(forward(relay, client, exit, to)).await,
-        None => Ok(()),
+    match tunnel {
+        Some(upstream) => pump(client, &upstream).await,
+        None => Box::pin(forward(relay, client, exit, to)).await,
     }
 }
 
-/// `None` if the client has left.
-async fn choose_way(
+/// `None` if the client speaks plain HTTP, or has left.
+async fn tunnel(
     relay: &Relay,
     client: &Stream,
     exit: &str,
     to: &Endpoint,
-) -> Result<Option<Way>, Failure> {
+) -> Result<Option<Stream>, Failure> {
     let upstream = relay.upstream(exit).await?;
     let mut is_undecided = false;
     if to.port() == 80 && upstream.proxy.scheme != Scheme::Socks5 {
         // A client with Nagle's algorithm holds its body back until the head is acknowledged.
         client.acknowledge_at_once();
         match timeout(FIRST_WORD, client.read(Request::sniff)).await {
-            Ok(Ok(true)) => return Ok(Some(Way::Http)),
-            Ok(Err(Fault::Broken(..))) => return Ok(None),
+            Ok(Ok(true) | Err(Fault::Broken(..))) => return Ok(None),
             Ok(_) => {}
             Err(_) => is_undecided = true,
         }
     }
     match upstream.open(to).await {
-        Ok(stream) => Ok(Some(Way::Tunnel(stream))),
         Err(refusal)
             if is_undecided && matches!(refusal.cause, Cause::Proxy403 | Cause::ProxyError) =>
         {
             match timeout(LATE_WORD, client.read(Request::sniff)).await {
-                Ok(Ok(true)) => Ok(Some(Way::Http)),
+                Ok(Ok(true)) => Ok(None),
                 _ => Err(refusal),
             }
         }
-        Err(failure) => Err(failure),
+        opened => opened.map(Some),
     }
 }
 

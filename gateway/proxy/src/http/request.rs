@@ -54,12 +54,9 @@ impl Request {
             return Err("a chunked body in HTTP/1.0");
         }
         // The proxy would drop such a field, and what lies behind it would frame the request anew.
-        let names = |ours: &&str| fields::lists(head.headers, "connection", ours);
-        if OURS
-            .iter()
-            .filter(|it| **it != "proxy-connection")
-            .any(names)
-        {
+        let is_named =
+            |ours| ours != "proxy-connection" && fields::lists(head.headers, "connection", ours);
+        if OURS.into_iter().any(is_named) {
             return Err("a Connection header that names an end-to-end field");
         }
         let (authority, path) = match head.path.unwrap_or_default() {
@@ -91,9 +88,7 @@ impl Request {
             Form::ForServer if self.path.is_empty() => ("*".to_owned(), None),
             Form::ForServer => (self.path.clone(), None),
         };
-        let authorization = credentials
-            .map(Credentials::header_line)
-            .unwrap_or_default();
+        let authorization = credentials.map_or_else(String::new, Credentials::header_line);
         let framing = match self.framing {
             Framing::Unstated => String::new(),
             Framing::Length(length) => format!("Content-Length: {length}\r\n"),
