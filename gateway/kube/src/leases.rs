@@ -45,7 +45,7 @@ pub enum Claim {
         to: String,
     },
     /// There is no Node for the Lease to belong to.
-    Homeless,
+    NoNode,
 }
 
 /// Its errors are ready for the user.
@@ -85,7 +85,7 @@ impl<'a> KeyLeases<'a> {
             return Ok(Claim::Lost { to });
         }
         let Some(node_uid) = self.uid_of_node(&node).await? else {
-            return Ok(Claim::Homeless);
+            return Ok(Claim::NoNode);
         };
         let exit = exit.to_owned();
         let us = Holder {

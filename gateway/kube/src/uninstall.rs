@@ -60,7 +60,7 @@ pub async fn clean_nodes(
     namespace: Option<&str>,
     name: &str,
     nodes: Nodes,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<Outcome> {
     let client = client::connect().await?;
     let namespace = namespace.unwrap_or(client.default_namespace());
@@ -87,7 +87,7 @@ pub async fn clean_nodes(
             }
         }
     };
-    let finished = timeout(patience, rollout).await.is_ok();
+    let finished = timeout(time_limit, rollout).await.is_ok();
     let wanted = set.status.map_or(0, |it| it.desired_number_scheduled);
     let count = usize::try_from(wanted)?;
     let mut outcome = Outcome {

@@ -20,7 +20,7 @@ use tokio::{
 use crate::{End, Stream, stream::tune};
 
 const RETRY: Duration = Duration::from_millis(100);
-const BETWEEN_LINES: Duration = Duration::from_secs(60);
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 const BACKLOG: i32 = 4096;
 
 pub struct Acceptor {
@@ -30,7 +30,7 @@ pub struct Acceptor {
 
 impl Acceptor {
     /// Call it on the thread that is to accept. The port must have been bound by its number, with
-    /// `SO_REUSEADDR`, or it would be lost when connections are turned away.
+    /// `SO_REUSEADDR`, or it would be lost when connections are reset.
     pub fn new(listener: TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         tune(&SockRef::from(&listener))?;
@@ -53,11 +53,11 @@ impl Acceptor {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => error,
             };
-            if self.logged_at.is_none_or(|at| at.elapsed() > BETWEEN_LINES) {
+            if self.logged_at.is_none_or(|at| at.elapsed() > LOG_INTERVAL) {
                 self.logged_at = Some(Instant::now());
                 tracing::warn!("the relay is refusing connections: {error}");
             }
-            self.turn_away();
+            self.reset_backlog();
             sleep(RETRY).await;
         }
     }
@@ -81,7 +81,7 @@ impl Acceptor {
     }
 
     /// Resets the connections that wait. Unlike accepting them, it takes no descriptor.
-    fn turn_away(&self) {
+    fn reset_backlog(&self) {
         let listener = SockRef::from(&self.listener);
         let _ = listener.shutdown(Shutdown::Read);
         // If this fails, so does the next `accept`, which leads back here.

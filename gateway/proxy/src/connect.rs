@@ -31,7 +31,7 @@ pub(super) fn request(to: &Endpoint, credentials: Option<&Credentials>) -> Strin
 }
 
 /// A request that the proxy must answer itself, with no lookup and no connection.
-pub(super) fn question() -> String {
+pub(super) fn health_check() -> String {
     format!(
         "OPTIONS * HTTP/1.1\r\nHost: byway.invalid\r\nMax-Forwards: 0\r\n{USER_AGENT}\r\nConnection: close\r\n\r\n"
     )

@@ -25,16 +25,16 @@ const HEAD_START: Duration = Duration::from_millis(250);
 
 pub(super) struct Dialler {
     /// Which of the addresses is tried first.
-    favourite: AtomicUsize,
-    last_shunned: Mutex<Option<(SocketAddr, Instant)>>,
+    preferred: AtomicUsize,
+    last_demoted: Mutex<Option<(SocketAddr, Instant)>>,
     node: Arc<dyn Node>,
 }
 
 impl Dialler {
     pub fn new(node: Arc<dyn Node>) -> Self {
         Self {
-            favourite: AtomicUsize::new(0),
-            last_shunned: Mutex::default(),
+            preferred: AtomicUsize::new(0),
+            last_demoted: Mutex::default(),
             node,
         }
     }
@@ -47,22 +47,22 @@ impl Dialler {
         }
     }
 
-    /// A frozen proxy's kernel still takes connections, so it would stay the favourite.
-    pub fn shun(&self, frozen: SocketAddr, addresses: &[SocketAddr]) {
+    /// A frozen proxy's kernel still takes connections, so it would stay preferred.
+    pub fn demote(&self, frozen: SocketAddr, addresses: &[SocketAddr]) {
         if let [_, _, ..] = addresses
             && let Some(index) = addresses.iter().position(|it| *it == frozen)
         {
-            self.favourite.store(index + 1, Ordering::Relaxed);
-            *lock(&self.last_shunned) = Some((frozen, Instant::now()));
+            self.preferred.store(index + 1, Ordering::Relaxed);
+            *lock(&self.last_demoted) = Some((frozen, Instant::now()));
         }
     }
 
-    pub fn has_shunned(&self, address: SocketAddr, since: Instant) -> bool {
-        lock(&self.last_shunned).is_some_and(|(shunned, at)| shunned == address && at >= since)
+    pub fn has_demoted(&self, address: SocketAddr, since: Instant) -> bool {
+        lock(&self.last_demoted).is_some_and(|(demoted, at)| demoted == address && at >= since)
     }
 
     async fn race(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-        let first = self.favourite.load(Ordering::Relaxed);
+        let first = self.preferred.load(Ordering::Relaxed);
         let mut untried = (0..addresses.len()).map(|turn| (first + turn) % addresses.len());
         let (mut attempts, mut failure) = (FuturesUnordered::new(), None);
         loop {
@@ -72,9 +72,9 @@ impl Dialler {
             tokio::select! {
                 ended = attempts.next() => match ended {
                     Some((index, Ok(tcp))) => {
-                        // Unless the favourite has been shunned meanwhile.
+                        // Unless the preferred one has been demoted meanwhile.
                         let order = Ordering::Relaxed;
-                        let _ = self.favourite.compare_exchange(first, index, order, order);
+                        let _ = self.preferred.compare_exchange(first, index, order, order);
                         return Ok(tcp);
                     }
                     Some((_, Err(error))) => failure = failure.or(Some(error)),

@@ -1,4 +1,4 @@
-//! What a proxy is asked for. Only what has passed here is ever written upstream.
+//! What a proxy is asked for. Only what is validated here is ever written upstream.
 
 use std::{fmt, net::IpAddr};
 

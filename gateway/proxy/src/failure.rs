@@ -32,7 +32,7 @@ pub enum Fault {
     /// A FIN where more was due.
     Ended(End),
     /// With words that complete "it sent".
-    Garbled(End, &'static str),
+    Malformed(End, &'static str),
 }
 
 impl Fault {
@@ -40,8 +40,10 @@ impl Fault {
     pub(crate) fn failure(&self) -> Option<Failure> {
         let (cause, message) = match self {
             Self::Broken(End::Client, _) | Self::Ended(End::Client) => return None,
-            Self::Garbled(End::Client, what) => (Cause::BadRequest, format!("the pod sent {what}")),
-            Self::Garbled(_, what) => (Cause::ProxyError, format!("the proxy sent {what}")),
+            Self::Malformed(End::Client, what) => {
+                (Cause::BadRequest, format!("the pod sent {what}"))
+            }
+            Self::Malformed(_, what) => (Cause::ProxyError, format!("the proxy sent {what}")),
             Self::Ended(_) => (
                 Cause::ProxyError,
                 "the proxy hung up before it had answered".to_owned(),

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use crate::{
     Credentials, End, Endpoint, Fault, Stream,
     http::{Form, Framing, Request, Response, body},
-    pump::{ALL, carry, pass_last_words, pump},
+    pump::{ALL, copy, copy_remainder, pump},
     stream::LONGEST_MESSAGE,
     upstream::Upstream,
 };
@@ -58,7 +58,7 @@ impl Hop {
             return Ok(Self::to_server(Box::pin(proxy.open(&to)).await?, to));
         }
         let dialled = Box::pin(proxy.dial()).await;
-        let stream = dialled.inspect_err(|failure| proxy.note(Some(failure)))?;
+        let stream = dialled.inspect_err(|failure| proxy.observe(Some(failure)))?;
         Ok(Self {
             proxy: Some(proxy),
             ..Self::to_server(stream, to)
@@ -83,13 +83,13 @@ impl Hop {
         while self.exchange(client, request, is_first).await? {
             is_first = false;
             self.has_answered.store(false, Ordering::Relaxed);
-            let spoken = tokio::select! {
+            let next = tokio::select! {
                 biased;
-                _ = self.stream.speaks() => Err(Fault::Ended(End::Upstream)),
-                spoken = client.speaks() => spoken,
+                _ = self.stream.has_data() => Err(Fault::Ended(End::Upstream)),
+                next = client.has_data() => next,
                 () = &mut stop => Err(Fault::Ended(End::Upstream)),
             };
-            if let Err(fault) = spoken {
+            if let Err(fault) = next {
                 if let Fault::Ended(_) = fault {
                     self.close(client).await;
                 }
@@ -98,7 +98,7 @@ impl Hop {
             match read_request(client).await? {
                 Some(next) if is_ours(&next) => request = next,
                 Some(next) => {
-                    self.take_leave().await;
+                    self.shut_down().await;
                     return Ok(Some(next));
                 }
                 None => break,
@@ -114,7 +114,7 @@ impl Hop {
         request: Request,
         is_first: bool,
     ) -> Result<bool, Failure> {
-        let ending = Box::pin(self.converse(client, request)).await;
+        let ending = Box::pin(self.round_trip(client, request)).await;
         let has_answered = self.has_answered();
         match ending {
             Ok(Ending::Reusable) => return Ok(true),
@@ -133,7 +133,7 @@ impl Hop {
             }
             Err(fault) => {
                 if let Fault::Broken(End::Upstream, _) = fault {
-                    Box::pin(pass_last_words(&self.stream, client, false)).await;
+                    Box::pin(copy_remainder(&self.stream, client, false)).await;
                 }
                 fault.failure().map_or(Ok(()), Err)?;
             }
@@ -142,7 +142,7 @@ impl Hop {
     }
 
     /// The two directions run side by side: `Expect` and early answers depend on it.
-    async fn converse(&self, client: &Stream, request: Request) -> Result<Ending, Fault> {
+    async fn round_trip(&self, client: &Stream, request: Request) -> Result<Ending, Fault> {
         let credentials = self.proxy.as_ref().map(|proxy| proxy.credentials());
         let form = match &credentials {
             Some(credentials) => Form::ForProxy(credentials.as_deref()),
@@ -152,9 +152,9 @@ impl Hop {
             let head = request.head_for(&self.to, form);
             self.stream.write_all(&head).await?;
             drop(head);
-            body::pass(client, &self.stream, request.framing).await
+            body::forward(client, &self.stream, request.framing).await
         });
-        let mut answering = pin!(self.pass_response(client, &request, form));
+        let mut answering = pin!(self.forward_response(client, &request, form));
         let mut sent = None;
         let ending = loop {
             tokio::select! {
@@ -175,19 +175,19 @@ impl Hop {
             (Ok(Ending::Reusable), Some(Err(_))) => Ok(Ending::Close),
             (Ok(ending @ (Ending::Reusable | Ending::Upgraded)), None) => tokio::select! {
                 sent = sending => Ok(sent.map_or(Ending::Close, |()| ending)),
-                _ = self.stream.speaks(), if matches!(ending, Ending::Reusable) => Ok(Ending::Close),
+                _ = self.stream.has_data(), if matches!(ending, Ending::Reusable) => Ok(Ending::Close),
             },
             (ending, _) => ending,
         }
     }
 
-    async fn pass_response(
+    async fn forward_response(
         &self,
         client: &Stream,
         request: &Request,
         form: Form<'_>,
     ) -> Result<Ending, Fault> {
-        let garbled = |what| Fault::Garbled(End::Upstream, what);
+        let malformed = |what| Fault::Malformed(End::Upstream, what);
         let response = loop {
             let response = self.stream.read(Response::parse).await?;
             if response.status >= 200 || response.status == 101 {
@@ -202,26 +202,26 @@ impl Hop {
                 Some(credentials) => self.withhold(credentials, request, &response).await?,
                 None => None,
             };
-            proxy.note(refusal.as_ref());
+            proxy.observe(refusal.as_ref());
             if let Some(refusal) = refusal {
                 return Ok(Ending::Refused(refusal));
             }
         }
         let framing = match response.status {
             101 if !request.wants_upgrade => {
-                return Err(garbled("an upgrade that nobody asked for"));
+                return Err(malformed("an upgrade that nobody asked for"));
             }
             101 | 204 | 304 => Framing::Length(0),
             _ if request.method == "HEAD" => Framing::Length(0),
-            _ => response.framing.map_err(garbled)?,
+            _ => response.framing.map_err(malformed)?,
         };
         self.has_answered.store(true, Ordering::Relaxed);
         client.write_all(&response.head).await?;
         if framing == Framing::Unstated {
-            carry(&self.stream, client, ALL).await?;
+            copy(&self.stream, client, ALL).await?;
             return Ok(Ending::Drained);
         }
-        body::pass(&self.stream, client, framing).await?;
+        body::forward(&self.stream, client, framing).await?;
         Ok(match response.status {
             101 => Ending::Upgraded,
             _ if response.is_last || request.is_last => Ending::Close,
@@ -261,14 +261,14 @@ impl Hop {
     }
 
     /// Between exchanges, so that dropping it sends no reset.
-    async fn take_leave(&self) {
+    async fn shut_down(&self) {
         if self.stream.finish_writing().await.is_ok() {
             self.stream.allow_orderly_close();
         }
     }
 
     async fn close(&self, client: &Stream) {
-        self.take_leave().await;
+        self.shut_down().await;
         client.close().await;
     }
 }
@@ -276,7 +276,10 @@ impl Hop {
 /// `None` if the client leaves first.
 pub async fn read_request(client: &Stream) -> Result<Option<Request>, Failure> {
     let read = timeout(HEAD_TIME, client.read(Request::parse)).await;
-    match read.unwrap_or(Err(Fault::Garbled(End::Client, "no whole request in 30 s"))) {
+    match read.unwrap_or(Err(Fault::Malformed(
+        End::Client,
+        "no whole request in 30 s",
+    ))) {
         Ok(request) => Ok(Some(request)),
         Err(fault) => fault.failure().map_or(Ok(None), Err),
     }

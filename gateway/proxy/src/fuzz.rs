@@ -43,7 +43,7 @@ const SOCKS_REPLIES: Samples = &[
     b"\x05\x02",
 ];
 /// What random bytes would seldom hit.
-const SPLINTERS: Samples = &[
+const FRAGMENTS: Samples = &[
     b"",
     b"\r",
     b"\n",
@@ -62,7 +62,7 @@ const SPLINTERS: Samples = &[
 
 pub fn mangled(samples: Samples) -> impl Strategy<Value = Vec<u8>> {
     let insert = prop_oneof![
-        select(SPLINTERS).prop_map(<[u8]>::to_vec),
+        select(FRAGMENTS).prop_map(<[u8]>::to_vec),
         vec(any::<u8>(), 1..3)
     ];
     let edits = vec((any::<Index>(), 0..3_usize, insert), 0..4);

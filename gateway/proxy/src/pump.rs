@@ -1,4 +1,4 @@
-//! Carrying bytes both ways, so that each end sees what the other did: data, a FIN or a reset.
+//! Copying bytes both ways, so that each end sees what the other did: data, a FIN or a reset.
 
 use std::{
     future::{pending, poll_fn},
@@ -25,15 +25,15 @@ pub(super) const ALL: u64 = u64::MAX;
 /// A connection that outlasts this gets keepalive towards the proxy.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
 /// How long a reset waits for a peer that has stopped reading what came before it.
-const PATIENCE_AFTER_RESET: Duration = Duration::from_millis(500);
+const LINGER_AFTER_RESET: Duration = Duration::from_millis(500);
 /// The same where the sender had finished in order, so that its data is whole and worth more.
-const PATIENCE_AFTER_FIN: Duration = Duration::from_secs(30);
+const LINGER_AFTER_FIN: Duration = Duration::from_secs(30);
 
 /// Runs until both directions have ended, or one end breaks. Drop both then: that sends the last FIN, or the reset.
 pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
     let is_half_closed = AtomicBool::new(false);
     let to_the_end = async |from: &Stream, to: &Stream| {
-        carry(from, to, ALL).await?;
+        copy(from, to, ALL).await?;
         if is_half_closed.load(Ordering::Relaxed) && to.is_plain() {
             return Ok(());
         }
@@ -68,32 +68,32 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
             End::Upstream => (upstream, client),
         };
         let had_finished = error.kind() == ErrorKind::BrokenPipe;
-        Box::pin(pass_last_words(from, to, had_finished)).await;
+        Box::pin(copy_remainder(from, to, had_finished)).await;
     }
     fault.failure().map_or(Ok(()), Err)
 }
 
 /// Passes on `length` bytes, or fewer if a FIN comes first, and says how many.
-pub(super) async fn carry(from: &Stream, to: &Stream, length: u64) -> Result<u64, Fault> {
-    let (mut carried, mut is_bulk) = (0, false);
-    while carried < length {
-        let most = usize::try_from(length - carried).unwrap_or(usize::MAX);
-        match poll_fn(|cx| poll_pass(cx, from, to, most, length == ALL, &mut is_bulk)).await? {
+pub(super) async fn copy(from: &Stream, to: &Stream, length: u64) -> Result<u64, Fault> {
+    let (mut copied, mut is_bulk) = (0, false);
+    while copied < length {
+        let most = usize::try_from(length - copied).unwrap_or(usize::MAX);
+        match poll_fn(|cx| poll_copy(cx, from, to, most, length == ALL, &mut is_bulk)).await? {
             0 => break,
-            passed => {
-                carried += passed as u64;
-                if passed >= splice::TURN {
+            moved => {
+                copied += moved as u64;
+                if moved >= splice::TURN {
                     yield_now().await;
                 }
             }
         }
     }
     poll_fn(|cx| to.poll_flush(cx)).await?;
-    Ok(carried)
+    Ok(copied)
 }
 
 /// Gives how many bytes `to` took, or 0 at a FIN. Nothing more is read while any are left over.
-fn poll_pass(
+fn poll_copy(
     cx: &mut Context<'_>,
     from: &Stream,
     to: &Stream,
@@ -105,9 +105,9 @@ fn poll_pass(
     let mut unread = lock(&from.unread);
     if *is_bulk && unread.is_empty() {
         ready!(from.tcp().poll_read_ready(cx)).map_err(|error| from.fault(error))?;
-        if let passed @ 1.. = splice::pass(from, to, most, &mut unread)? {
-            *is_bulk = passed >= CHUNK;
-            return Poll::Ready(Ok(passed));
+        if let moved @ 1.. = splice::transfer(from, to, most, &mut unread)? {
+            *is_bulk = moved >= CHUNK;
+            return Poll::Ready(Ok(moved));
         }
     }
     let mut flags = SendFlags::empty();
@@ -138,31 +138,31 @@ fn poll_pass(
 }
 
 /// Delivers what `from` sent before it broke, such as an error message, while `to` keeps reading.
-pub(super) async fn pass_last_words(from: &Stream, to: &Stream, had_finished: bool) {
-    let patience = if had_finished {
-        PATIENCE_AFTER_FIN
+pub(super) async fn copy_remainder(from: &Stream, to: &Stream, had_finished: bool) {
+    let linger = if had_finished {
+        LINGER_AFTER_FIN
     } else {
-        PATIENCE_AFTER_RESET
+        LINGER_AFTER_RESET
     };
     loop {
-        match timeout(patience, carry(from, to, CHUNK as u64)).await {
+        match timeout(linger, copy(from, to, CHUNK as u64)).await {
             Ok(Ok(1..)) => {}
             Ok(Ok(0) | Err(_)) => break,
             Err(_) => return,
         }
     }
     if had_finished {
-        let _ = timeout(patience, to.finish_writing()).await;
+        let _ = timeout(linger, to.finish_writing()).await;
     }
     // A reset throws the send buffer away.
     let (mut least, mut since) = (usize::MAX, Instant::now());
     while let (_, queued @ 1..) = splice::send_buffer(to.tcp()) {
         if queued < least {
             (least, since) = (queued, Instant::now());
-        } else if since.elapsed() > patience {
+        } else if since.elapsed() > linger {
             return;
         }
-        let (shortest, longest) = (Duration::from_millis(2), PATIENCE_AFTER_RESET);
+        let (shortest, longest) = (Duration::from_millis(2), LINGER_AFTER_RESET);
         sleep(since.elapsed().clamp(shortest, longest)).await;
     }
 }

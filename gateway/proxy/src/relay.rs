@@ -37,7 +37,7 @@ struct Shared {
     runtime: Handle,
     node: Arc<dyn Node>,
     upstreams: watch::Sender<BTreeMap<String, Arc<Upstream>>>,
-    surroundings: watch::Sender<Surroundings>,
+    environment: watch::Sender<Environment>,
     input: watch::Sender<Input>,
     is_stopping: watch::Sender<bool>,
     slots: Slots,
@@ -46,13 +46,13 @@ struct Shared {
 }
 
 #[derive(Default, PartialEq)]
-pub struct Surroundings {
+pub struct Environment {
     pub resolvers: Vec<SocketAddr>,
     /// For each exit, whether some route would go another way if it were down.
     fallbacks: BTreeMap<String, bool>,
 }
 
-impl Surroundings {
+impl Environment {
     pub fn has_fallback(&self, exit: &str) -> bool {
         self.fallbacks.get(exit) == Some(&true)
     }
@@ -71,7 +71,7 @@ impl Relay {
             node,
             runtime: Thread::Relay.handle()?,
             upstreams: watch::Sender::default(),
-            surroundings: watch::Sender::default(),
+            environment: watch::Sender::default(),
             input: watch::Sender::default(),
             is_stopping: watch::Sender::default(),
             slots: Slots::default(),
@@ -96,11 +96,11 @@ impl Relay {
         lock(&self.0.stats)
             .failures
             .retain(|exit, _| fallbacks.contains_key(exit));
-        let new = Surroundings {
+        let new = Environment {
             resolvers,
             fallbacks,
         };
-        (self.0.surroundings).send_if_modified(|old| std::mem::replace(old, new) != *old);
+        (self.0.environment).send_if_modified(|old| std::mem::replace(old, new) != *old);
     }
 
     /// Says what the node's firewall lets in, which is part of every proxy exit's health.
@@ -128,7 +128,7 @@ impl Relay {
         if failure.cause == Cause::ProxyUnreachable
             && let Some(upstream) = self.0.upstreams.borrow().get(&attempt.exit)
         {
-            upstream.doubt.notify_one();
+            upstream.recheck.notify_one();
         }
         let line = lock(&self.0.stats).record(attempt, failure, clock::unix_seconds());
         if let Some(line) = line {
@@ -192,8 +192,8 @@ impl Relay {
         self.0.input.subscribe()
     }
 
-    pub fn surroundings(&self) -> watch::Receiver<Surroundings> {
-        self.0.surroundings.subscribe()
+    pub fn environment(&self) -> watch::Receiver<Environment> {
+        self.0.environment.subscribe()
     }
 
     pub(crate) async fn upstream(&self, exit: &str) -> Result<Arc<Upstream>, Failure> {

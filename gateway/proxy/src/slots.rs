@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::lock;
 
 /// Bounds memory where the descriptor limit does not.
-const MOST: u64 = 32_768;
+const MAX_SLOTS: u64 = 32_768;
 /// For the rest of the agent, whose lookups alone can take 600.
 const KEPT_DESCRIPTORS: u64 = 1024;
 /// A pod may hold this many for each that is free: three quarters of what the others leave.
@@ -42,7 +42,7 @@ pub(super) fn raise_descriptor_limit() {
 
 pub(super) fn capacity() -> u64 {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    MOST.min((limit - KEPT_DESCRIPTORS.min(limit / 2)) / 2)
+    MAX_SLOTS.min((limit - KEPT_DESCRIPTORS.min(limit / 2)) / 2)
 }
 
 impl Slots {
@@ -64,7 +64,9 @@ impl Slots {
         let free = held.capacity.saturating_sub(held.total);
         let own = held.by_pod.get(&pod).copied().unwrap_or(0);
         let refusal = match free {
-            0 if held.capacity < MOST => "the relay is full; raise the agent's limit on open files",
+            0 if held.capacity < MAX_SLOTS => {
+                "the relay is full; raise the agent's limit on open files"
+            }
             0 => "the relay is full",
             _ if own >= free * HELD_PER_FREE => "the pod has used up its share of the relay",
             _ => {

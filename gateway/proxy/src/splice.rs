@@ -23,13 +23,13 @@ thread_local! {
 }
 
 struct Pipe {
-    outlet: File,
-    inlet: OwnedFd,
+    reader: File,
+    writer: OwnedFd,
 }
 
 /// Moves what can be moved now, up to `most`, and says how much reached `to`. The rare bytes that
 /// `to` has no room for after all go to `unread`. Waiting, and finding a FIN, are left to the caller.
-pub(super) fn pass(
+pub(super) fn transfer(
     from: &Stream,
     to: &Stream,
     most: usize,
@@ -42,24 +42,24 @@ pub(super) fn pass(
     let (size, queued) = send_buffer(to.tcp());
     // What the send buffer will take, less a margin for the kernel's own accounting.
     let budget = most.min(TURN).min(size.saturating_sub(queued) / 8 * 7);
-    let mut passed = 0;
-    while budget - passed >= CHUNK {
-        let wanted = budget - passed;
+    let mut moved = 0;
+    while budget - moved >= CHUNK {
+        let wanted = budget - moved;
         let flags = SpliceFlags::NONBLOCK;
-        let taken = match splice(from.tcp(), None, &pipe.inlet, None, wanted, flags) {
+        let taken = match splice(from.tcp(), None, &pipe.writer, None, wanted, flags) {
             Ok(0) | Err(Errno::AGAIN) => break,
             Ok(taken) => taken,
             Err(error) => return Err(from.fault(error.into())),
         };
-        let given = match splice(&pipe.outlet, None, to.tcp(), None, taken, flags) {
+        let given = match splice(&pipe.reader, None, to.tcp(), None, taken, flags) {
             Ok(given) => given,
             Err(Errno::AGAIN) => 0,
             Err(error) => return Err(to.fault(error.into())),
         };
-        passed += given;
+        moved += given;
         if given < taken {
             unread.resize(taken - given, 0);
-            if let Err(error) = (&pipe.outlet).read_exact(unread) {
+            if let Err(error) = (&pipe.reader).read_exact(unread) {
                 unread.clear();
                 return Err(from.fault(error));
             }
@@ -67,17 +67,17 @@ pub(super) fn pass(
         }
     }
     PIPE.set(Some(pipe));
-    Ok(passed)
+    Ok(moved)
 }
 
 impl Pipe {
     fn new() -> Option<Self> {
-        let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
         // The default size works too, with more calls.
-        let _ = fcntl_setpipe_size(&inlet, PIPE_SIZE);
+        let _ = fcntl_setpipe_size(&writer, PIPE_SIZE);
         Some(Self {
-            outlet: outlet.into(),
-            inlet,
+            reader: reader.into(),
+            writer,
         })
     }
 }

@@ -111,18 +111,18 @@ impl Stream {
         &self,
         mut parse: impl FnMut(&[u8]) -> Parsed<T>,
     ) -> Result<T, Fault> {
-        let garbled = |what| Fault::Garbled(self.end, what);
+        let malformed = |what| Fault::Malformed(self.end, what);
         poll_fn(|cx| {
             let mut unread = lock(&self.unread);
             loop {
                 if !unread.is_empty()
-                    && let Some((message, length)) = parse(&unread).map_err(garbled)?
+                    && let Some((message, length)) = parse(&unread).map_err(malformed)?
                 {
                     discard(&mut unread, length);
                     return Poll::Ready(Ok(message));
                 }
                 if unread.len() >= LONGEST_MESSAGE {
-                    return Poll::Ready(Err(garbled("a head of more than 64 KiB")));
+                    return Poll::Ready(Err(malformed("a head of more than 64 KiB")));
                 }
                 let keep = |bytes: &[u8]| {
                     unread.extend_from_slice(bytes);
@@ -137,7 +137,7 @@ impl Stream {
     }
 
     /// Waits for a byte, and leaves it to be read.
-    pub(super) async fn speaks(&self) -> Result<(), Fault> {
+    pub(super) async fn has_data(&self) -> Result<(), Fault> {
         self.read(|_| Ok(Some(((), 0)))).await
     }
 

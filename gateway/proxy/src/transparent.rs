@@ -10,9 +10,9 @@ use tokio::time::timeout;
 use crate::{Endpoint, Fault, Hop, Relay, Request, Stream, forward::read_request, pump};
 
 /// An HTTP client speaks at once. After this, it may be the server that speaks first.
-const FIRST_WORD: Duration = Duration::from_millis(300);
+const SNIFF_TIME: Duration = Duration::from_millis(300);
 /// For a client that connects well ahead of its request, where the proxy gives no tunnel.
-const LATE_WORD: Duration = Duration::from_secs(30);
+const LATE_SNIFF_TIME: Duration = Duration::from_secs(30);
 
 /// Serves the connection in a task of its own, or resets it at once.
 pub fn admit(relay: &Relay, client: Stream, relayed: Relayed) {
@@ -71,7 +71,7 @@ async fn tunnel(
     if to.port() == 80 && upstream.proxy.scheme != Scheme::Socks5 {
         // A client with Nagle's algorithm holds its body back until the head is acknowledged.
         client.acknowledge_at_once();
-        match timeout(FIRST_WORD, client.read(Request::sniff)).await {
+        match timeout(SNIFF_TIME, client.read(Request::sniff)).await {
             Ok(Ok(true) | Err(Fault::Broken(..))) => return Ok(None),
             Ok(_) => {}
             Err(_) => is_undecided = true,
@@ -81,7 +81,7 @@ async fn tunnel(
         Err(refusal)
             if is_undecided && matches!(refusal.cause, Cause::Proxy403 | Cause::ProxyError) =>
         {
-            match timeout(LATE_WORD, client.read(Request::sniff)).await {
+            match timeout(LATE_SNIFF_TIME, client.read(Request::sniff)).await {
                 Ok(Ok(true)) => Ok(None),
                 _ => Err(refusal),
             }

@@ -30,7 +30,7 @@ const SILENCE: Duration = Duration::from_secs(2);
 /// A proxy's address that takes longer over a check or a TLS handshake is no longer tried first.
 const REACTION_TIME: Duration = Duration::from_millis(700);
 /// A proxy that wants credentials only for some hosts must not make the warning flicker.
-const SHORTEST_COMPLAINT: Duration = Duration::from_secs(5);
+const SHORTEST_WARNING: Duration = Duration::from_secs(5);
 
 /// All that it takes to use the proxy.
 pub struct Access {
@@ -41,7 +41,7 @@ pub struct Access {
 
 /// A failure that only the administrator can fix.
 #[derive(Clone)]
-pub struct Complaint {
+pub struct Warning {
     pub message: String,
     /// Set once a later connection has succeeded.
     pub lapses_at: Option<Instant>,
@@ -52,14 +52,14 @@ pub struct Upstream {
     pub proxy: Proxy,
     /// `None` at first.
     pub access: watch::Sender<Option<Result<Arc<Access>, Failure>>>,
-    pub complaint: watch::Sender<Option<Complaint>>,
-    /// Its health is in doubt.
-    pub doubt: Notify,
+    pub warning: watch::Sender<Option<Warning>>,
+    /// Asks for a health check.
+    pub recheck: Notify,
     /// It has answered a check.
-    pub takes_questions: AtomicBool,
+    pub answers_checks: AtomicBool,
     answered_at: Mutex<Option<Instant>>,
-    /// When it was last asked a question for the sake of a silent request.
-    sounded_at: Mutex<Option<Instant>>,
+    /// When it was last checked because of a silent request.
+    checked_at: Mutex<Option<Instant>>,
     dialler: Dialler,
 }
 
@@ -68,11 +68,11 @@ impl Upstream {
         Self {
             proxy,
             access: watch::Sender::new(None),
-            complaint: watch::Sender::new(None),
-            doubt: Notify::new(),
-            takes_questions: AtomicBool::new(false),
+            warning: watch::Sender::new(None),
+            recheck: Notify::new(),
+            answers_checks: AtomicBool::new(false),
             answered_at: Mutex::default(),
-            sounded_at: Mutex::default(),
+            checked_at: Mutex::default(),
             dialler: Dialler::new(node),
         }
     }
@@ -82,39 +82,39 @@ impl Upstream {
             Ok(stream) => self.ask_for(&stream, to).await.map(|()| stream),
             failed => failed,
         };
-        self.note(opened.as_ref().err());
+        self.observe(opened.as_ref().err());
         opened
     }
 
-    /// Takes in how a pod's connection fared.
-    pub(crate) fn note(&self, failure: Option<&Failure>) {
+    /// Records how a pod's connection fared.
+    pub(crate) fn observe(&self, failure: Option<&Failure>) {
         let (now, cause) = (Instant::now(), failure.map(|it| it.cause));
         match cause {
             Some(
                 Cause::ProxyUnreachable | Cause::ProxyStalled | Cause::ProxyTls | Cause::ProxyError,
-            ) => self.doubt.notify_one(),
+            ) => self.recheck.notify_one(),
             Some(Cause::NoSlot | Cause::NoSecret) => {}
             Some(_) if failure == Some(&Failure::silent_server()) => {}
             _ => *lock(&self.answered_at) = Some(now),
         }
-        self.complaint.send_if_modified(|complaint| match failure {
+        self.warning.send_if_modified(|warning| match failure {
             Some(failure) if matches!(failure.cause, Cause::Proxy407 | Cause::ProxyTls) => {
-                let new = Complaint {
+                let new = Warning {
                     message: failure.message.clone(),
                     lapses_at: None,
                     at: now,
                 };
-                (complaint.replace(new))
+                (warning.replace(new))
                     .is_none_or(|old| old.lapses_at.is_some() || old.message != failure.message)
             }
             Some(_) => false,
-            None => complaint
+            None => warning
                 .as_mut()
-                .is_some_and(|it| it.lapses_at.replace(it.at + SHORTEST_COMPLAINT).is_none()),
+                .is_some_and(|it| it.lapses_at.replace(it.at + SHORTEST_WARNING).is_none()),
         });
     }
 
-    /// When it last answered a pod's request, or a question on behalf of one.
+    /// When it last answered a pod's request, or a health check on behalf of one.
     pub fn answered_at(&self) -> Option<Instant> {
         *lock(&self.answered_at)
     }
@@ -145,21 +145,21 @@ impl Upstream {
     async fn give_up(&self, silent: &Stream) -> Failure {
         let asked_at = Instant::now() - SILENCE;
         let (since, rest) = (Some(Instant::now()), ANSWER_TIME - SILENCE);
-        let sounding = async {
+        let checking = async {
             sleep(rest / 2).await;
-            let is_needed = self.answered_at() < since && *lock(&self.sounded_at) < since;
+            let is_needed = self.answered_at() < since && *lock(&self.checked_at) < since;
             if is_needed {
-                *lock(&self.sounded_at) = Some(Instant::now());
+                *lock(&self.checked_at) = Some(Instant::now());
                 if let Ok(stream) = self.dial().await
-                    && self.question(&stream).await.is_ok()
+                    && self.health_check(&stream).await.is_ok()
                 {
                     *lock(&self.answered_at) = Some(Instant::now());
                 }
             }
         };
-        let _ = tokio::join!(sleep(rest), timeout(rest, sounding));
+        let _ = tokio::join!(sleep(rest), timeout(rest, checking));
         // Another address's answers say nothing of this one.
-        let is_frozen = |peer| self.dialler.has_shunned(peer, asked_at);
+        let is_frozen = |peer| self.dialler.has_demoted(peer, asked_at);
         if self.answered_at() < since || silent.tcp().peer_addr().is_ok_and(is_frozen) {
             Failure::stalled()
         } else {
@@ -168,18 +168,18 @@ impl Upstream {
     }
 
     /// Asks what the proxy must answer by itself, and waits for the first byte of that.
-    pub async fn question(&self, stream: &Stream) -> Result<(), Fault> {
-        let question = match self.proxy.scheme {
+    pub async fn health_check(&self, stream: &Stream) -> Result<(), Fault> {
+        let health_check = match self.proxy.scheme {
             Scheme::Socks5 => socks::greeting(self.credentials().is_some()).to_vec(),
-            _ => connect::question().into_bytes(),
+            _ => connect::health_check().into_bytes(),
         };
         stream.allow_orderly_close();
-        stream.write_all(&question).await?;
-        self.shun_if_slow(stream.tcp().peer_addr(), stream.speaks())
+        stream.write_all(&health_check).await?;
+        self.demote_if_slow(stream.tcp().peer_addr(), stream.has_data())
             .await
     }
 
-    pub async fn shun_if_slow<T>(
+    pub async fn demote_if_slow<T>(
         &self,
         peer: io::Result<SocketAddr>,
         reaction: impl Future<Output = T>,
@@ -189,7 +189,7 @@ impl Upstream {
             return in_time;
         }
         if let (Ok(peer), Some(Ok(access))) = (peer, &*self.access.borrow()) {
-            self.dialler.shun(peer, &access.addresses);
+            self.dialler.demote(peer, &access.addresses);
         }
         reaction.await
     }
@@ -198,7 +198,8 @@ impl Upstream {
     pub async fn dial(&self) -> Result<Stream, Failure> {
         let access = self.wait_for_access().await?;
         let connected = timeout(CONNECT_TIME, self.dialler.connect(&access.addresses)).await;
-        let tcp = (connected.map_err(|_| self.silence())?).map_err(|error| self.blame(&error))?;
+        let tcp =
+            (connected.map_err(|_| self.no_answer())?).map_err(|error| self.classify(&error))?;
         let stream = Stream::tuned(End::Upstream, tcp);
         let Some(config) = access.tls.clone() else {
             return Ok(stream);
@@ -209,14 +210,14 @@ impl Upstream {
                 Failure::new(Cause::ProxyTls, "no certificate can bear the proxy's name")
             })?,
         };
-        let handshake = self.shun_if_slow(stream.tcp().peer_addr(), stream.secure(config, name));
+        let handshake = self.demote_if_slow(stream.tcp().peer_addr(), stream.secure(config, name));
         let secured = timeout(ANSWER_TIME, Box::pin(handshake)).await;
         secured
             .map_err(|_| Failure::stalled())?
             .map_err(Fault::in_handshake)
     }
 
-    pub fn silence(&self) -> Failure {
+    pub fn no_answer(&self) -> Failure {
         Failure::unreachable(format_args!("{} does not answer", self.proxy))
     }
 
@@ -230,7 +231,7 @@ impl Upstream {
         access.unwrap_or_else(|| Err(Failure::unreachable("its name has not been resolved yet")))
     }
 
-    fn blame(&self, error: &io::Error) -> Failure {
+    fn classify(&self, error: &io::Error) -> Failure {
         match Errno::from_io_error(error) {
             Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Failure::new(
                 Cause::NoSlot,

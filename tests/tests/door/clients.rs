@@ -48,7 +48,7 @@ fn curl_gets_through_in_each_dialect() {
         );
     }
 
-    // One connection to the door, with a request for another server among its others.
+    // One connection to the explicit proxy, with a request for another server among its others.
     let closed = "http://closed.example.com:8080/";
     let pages = curl(
         pod,
@@ -90,7 +90,7 @@ fn git_clones_over_ssh_with_a_proxy_command() {
     let scene = scene.start(&config(&[&format!(
         "match: {NAME}, ports: 22, door: true, via: tunnel"
     )]));
-    // The pod can resolve no name, so only the door can take it there.
+    // The pod can resolve no name, so only the explicit proxy can take it there.
     scene.pod.set_resolv_conf("");
     let client = git.admit(&scene.pod);
     assert!(client.clone_repository().is_err());
@@ -106,7 +106,7 @@ fn git_clones_over_ssh_with_a_proxy_command() {
 }
 
 #[test]
-fn a_service_may_lead_to_the_door_and_both_families_go_on() {
+fn a_service_may_lead_to_the_explicit_proxy_and_both_families_go_on() {
     let scene = scene(Routed, Ethernet).start(&private_route("door: true, via: tunnel"));
     scene.lab.node.nft(&format!(
         "table ip service {{

@@ -1,4 +1,4 @@
-//! What ends a connection through the door, and what it may not get round.
+//! What ends a connection through the explicit proxy, and what it may not get round.
 
 use std::io::Write;
 

@@ -1,4 +1,4 @@
-//! Whom the door turns away, and where it never leads.
+//! Whom the explicit proxy refuses, and where it never leads.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -31,18 +31,18 @@ fn only_this_node_s_selected_pods_are_served() {
     socks(&scene.pod, &server, PORT).unwrap();
 
     assert_eq!(socks(&other, &server, PORT).unwrap_err(), NOT_ALLOWED);
-    for stranger in [&lab.internet, &lab.node, &scene.exit.router] {
-        if stranger.name().starts_with("router") {
-            stranger.ip(&format!(
+    for outsider in [&lab.internet, &lab.node, &scene.exit.router] {
+        if outsider.name().starts_with("router") {
+            outsider.ip(&format!(
                 "route replace {} via {}",
                 NODE.v4, scene.exit.address.v4
             ));
         }
         assert_eq!(
-            socks(stranger, &server, PORT).unwrap_err(),
+            socks(outsider, &server, PORT).unwrap_err(),
             Refused::Reset,
             "{}",
-            stranger.name()
+            outsider.name()
         );
     }
 

@@ -1,4 +1,4 @@
-//! The SOCKS5 and HTTP door, with real clients. Every address here is a host of the lab.
+//! The explicit proxy, over SOCKS5 and HTTP, with real clients. Every address here is a host of the lab.
 
 // The gateway suite's, which uses all of it.
 #[allow(dead_code, unused_imports)]

@@ -1,4 +1,4 @@
-//! The door follows routes and exits as the kernel does.
+//! The explicit proxy follows routes and exits as the kernel does.
 
 use byway_tests::{
     http,
@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use crate::scene::*;
 
 #[test]
-fn to_a_resolver_and_a_stand_in_lead_where_they_do_for_the_kernel() {
+fn to_a_resolver_and_a_virtual_ip_lead_where_they_do_for_the_kernel() {
     let scene = scene(Routed, WireGuard);
     let inside = Dns::start(&scene.exit.servers, PRIVATE.sibling(53).at(V4, 53));
     inside.set("db.corp.example.com", &[PRIVATE.v4.into()]);
@@ -115,9 +115,9 @@ fn a_connection_ends_when_no_route_allows_it_and_not_before() {
         scene.byway.apply(&routes(open));
     }
 
-    // On SIGTERM the door shuts, and the agent stays for those who are inside.
+    // On SIGTERM the listener closes, and the agent stays for the open connections.
     scene.byway.process().signal(Signal::SIGTERM);
-    wait_until("the door is shut", || {
+    wait_until("the listener is closed", || {
         http::connect(&scene.pod, door(V4)).is_err()
     });
     bystander.echo(10).unwrap();

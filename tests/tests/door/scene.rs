@@ -1,4 +1,4 @@
-//! A node with its door open, and small clients and servers for it.
+//! A node with the explicit proxy on, and small clients and servers for it.
 
 use std::{
     io::{self, Read, Write},
@@ -67,7 +67,7 @@ pub fn socks(client: &Host, host: &str, port: u16) -> Result<Connection, Refused
     socks_on(http::connect(client, door(V4))?, host, port)
 }
 
-/// Sends `request` to the door, and reads until it closes.
+/// Sends `request` to the explicit proxy, and reads until it closes.
 pub fn say(client: &Host, request: &[u8]) -> String {
     let mut stream = http::connect(client, door(V4)).unwrap();
     stream.write_all(request).unwrap();

@@ -3,7 +3,7 @@
 use crate::scene::*;
 
 #[test]
-fn probes_an_exits_resolver_and_the_door_keep_the_exits_address() {
+fn probes_an_exits_resolver_and_the_explicit_proxy_keep_the_exits_address() {
     for probe in [PRIVATE.at(V4, PORT).to_string(), PRIVATE.v4.to_string()] {
         let scene = scene(Routed, WireGuard);
         scene.lab.node.nft(&format!(

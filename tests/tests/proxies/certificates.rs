@@ -14,8 +14,8 @@ const PROXY: &str = "proxy.corp.test";
 #[test]
 fn certificates_rotate_with_no_restart_and_the_last_good_pair_stays() {
     let mut scene = Scene::new();
-    let (ca, stranger) = (Authority::new("corp"), Authority::new("stranger"));
-    let (good, foreign) = (ca.issue("node"), stranger.issue("node"));
+    let (ca, outsider) = (Authority::new("corp"), Authority::new("other"));
+    let (good, foreign) = (ca.issue("node"), outsider.issue("node"));
     let _server = Server::start(&scene.site.host, PRIVATE, 443);
     let _squid = scene.site.squid(SquidRules {
         certificate: Some(&ca.issue(PROXY)),
@@ -23,15 +23,15 @@ fn certificates_rotate_with_no_restart_and_the_last_good_pair_stays() {
         ..SquidRules::default()
     });
     scene.lab.dns.set(PROXY, &scene.site.address.both());
-    let folder = scene
-        .file("tls/ca.crt", &stranger.certificate)
+    let directory = scene
+        .file("tls/ca.crt", &outsider.certificate)
         .with_file_name("");
     let install = |scene: &Scene, pair: &KeyPair| {
         scene.file("tls/tls.crt", &pair.certificate);
         scene.file("tls/tls.key", &pair.key);
     };
     scene.file("tls/tls.crt", &foreign.certificate);
-    let tls = format!("tls: {{file: {}}}", folder.display());
+    let tls = format!("tls: {{file: {}}}", directory.display());
     scene.start_with(&format!("https://{PROXY}:3129"), &tls);
     scene.wait_for_status("tls.key is missing");
     assert!(!scene.byway.exits()[0].up);
@@ -54,19 +54,19 @@ fn certificates_rotate_with_no_restart_and_the_last_good_pair_stays() {
     let stays = |words: &str| {
         scene.wait_for_status(&format!(
             "the last good certificates stay in use: {}: {words}",
-            folder.display()
+            directory.display()
         ));
         scene.connect(API, 443).unwrap().echo(10).unwrap();
     };
     scene.file("tls/tls.key", &foreign.key);
     stays("tls.key does not match tls.crt");
-    fs::remove_file(folder.join("tls.key")).unwrap();
+    fs::remove_file(directory.join("tls.key")).unwrap();
     stays("tls.key is missing");
     scene.file("tls/tls.key", &good.key[..100]);
     stays("tls.key holds no private key");
     let emptied = scene.lab.dir().join("emptied");
-    fs::rename(&folder, &emptied).unwrap();
-    fs::create_dir(&folder).unwrap();
+    fs::rename(&directory, &emptied).unwrap();
+    fs::create_dir(&directory).unwrap();
     stays("it has none of");
     scene.file("tls/ca.crt", &ca.certificate);
     open.echo(10).unwrap();

@@ -106,15 +106,15 @@ fn ten_thousand_connections_take_little_memory_and_leave_room_for_another_pod() 
 }
 
 #[test]
-#[ignore = "takes minutes; it is for a machine whose limit is too low for the test above to carry all"]
-fn all_ten_thousand_are_carried_where_the_limit_allows() {
+#[ignore = "takes minutes; it is for a machine whose limit is too low for the test above to forward all"]
+fn all_ten_thousand_are_forwarded_where_the_limit_allows() {
     vm::test_on(Kernel::Linux6_12, || {
         setrlimit(Resource::RLIMIT_NOFILE, 40_000, 40_000).unwrap();
         assert_eq!(open_ten_thousand(), MANY);
     });
 }
 
-/// Returns how many were carried.
+/// Returns how many were forwarded.
 fn open_ten_thousand() -> usize {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     let mut scene = Scene::new();
@@ -144,27 +144,27 @@ fn open_ten_thousand() -> usize {
 
     let slots = scene.json("status")["max_relayed"].as_u64().unwrap() as usize;
     assert!(slots > 9000, "the hard limit on open files is only {hard}");
-    let (mut clients, mut carried) = (Vec::new(), 0);
+    let (mut clients, mut forwarded) = (Vec::new(), 0);
     for (pod, count) in [(&scene.pod, 7500), (&second, 2000), (&third, 500)] {
-        let (earlier, share) = (carried, ((slots - carried) * 3).div_ceil(4));
+        let (earlier, share) = (forwarded, ((slots - forwarded) * 3).div_ceil(4));
         for batch in 1..=count / 500 {
             clients.extend(open(pod, to, 500));
-            carried = earlier + share.min(batch * 500);
-            wait_until(&format!("{carried} have reached the server"), || {
-                at_server(&scene) == carried
+            forwarded = earlier + share.min(batch * 500);
+            wait_until(&format!("{forwarded} have reached the server"), || {
+                at_server(&scene) == forwarded
             });
         }
     }
-    scene.wait_for_relayed(carried);
-    scene.wait_for_failures("no_slot", (MANY - carried) as u64);
-    let each = (memory(&mut scene.byway) - before) as f64 / carried as f64;
-    println!("{carried} connections, {each:.1} KiB each");
+    scene.wait_for_relayed(forwarded);
+    scene.wait_for_failures("no_slot", (MANY - forwarded) as u64);
+    let each = (memory(&mut scene.byway) - before) as f64 / forwarded as f64;
+    println!("{forwarded} connections, {each:.1} KiB each");
     assert!(each < 32.0, "{each} KiB for each");
     assert_calm(&mut scene);
     assert_reconciles(&scene, 1);
     let _late = http::connect(&latecomer, to).unwrap();
     wait_until("the other pod gets through", || {
-        at_server(&scene) == carried + 1
+        at_server(&scene) == forwarded + 1
     });
 
     clients
@@ -173,7 +173,7 @@ fn open_ten_thousand() -> usize {
     expect(&server.accept(), "still here");
     clients.into_iter().for_each(crate::scene::reset);
     scene.wait_for_relayed(1);
-    carried
+    forwarded
 }
 
 #[test]

@@ -3,9 +3,9 @@
 mod scene;
 
 mod blame;
-mod carrying;
 mod certificates;
 mod failover;
+mod forwarding;
 mod guards;
 mod host_policy;
 mod load;

@@ -8,7 +8,7 @@ use byway_tests::{
 use crate::scene::{Scene, config, expect, reset_after, rest, send};
 
 #[test]
-fn bridged_pods_and_the_node_are_carried_with_strict_filters_and_a_route_over_the_proxy() {
+fn bridged_pods_and_the_node_are_forwarded_with_strict_filters_and_a_route_over_the_proxy() {
     let mut scene = Scene::on(PodNetwork::Bridged);
     scene.lab.node.sysctl("ipv4/conf/all/rp_filter", "1");
     scene.lab.node.nft(

@@ -60,7 +60,7 @@ fn read_chunks(stream: &TcpStream) -> String {
 }
 
 #[test]
-fn one_connection_carries_pipelines_bodies_chunks_expect_and_an_upgrade_through_squid() {
+fn one_connection_forwards_pipelines_bodies_chunks_expect_and_an_upgrade_through_squid() {
     let (scene, squid, server) = with_squid();
     let client = scene.dial(API, 80);
     send(

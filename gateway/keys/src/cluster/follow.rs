@@ -23,7 +23,7 @@ pub struct Watched {
     states: Option<BTreeMap<String, State>>,
     history: Option<History>,
     /// What each failing watch follows, and the cause.
-    pub troubles: BTreeMap<&'static str, String>,
+    pub failures: BTreeMap<&'static str, String>,
 }
 
 impl Watched {
@@ -58,13 +58,13 @@ pub(super) fn presence(exists: bool, has_pod: bool) -> Presence {
 pub async fn follow(places: &Places, watched: &RefCell<Watched>) {
     let watch = |what: &'static str, path: String| {
         Watch::at(path, move |condition| {
-            let troubles = &mut watched.borrow_mut().troubles;
+            let failures = &mut watched.borrow_mut().failures;
             match condition {
-                Condition::InSync => troubles.remove(what),
+                Condition::InSync => failures.remove(what),
                 Condition::Forbidden(why) => {
-                    troubles.insert(what, format!("{why}; {FORBIDDEN_FIX}"))
+                    failures.insert(what, format!("{why}; {FORBIDDEN_FIX}"))
                 }
-                Condition::Failing(why) => troubles.insert(what, why),
+                Condition::Failing(why) => failures.insert(what, why),
             };
         })
     };

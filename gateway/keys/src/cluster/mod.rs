@@ -43,7 +43,7 @@ pub async fn own_namespace() -> Result<String> {
 }
 
 /// A node as the API server has it now.
-pub(crate) struct Reading {
+pub(crate) struct Snapshot {
     pub history: History,
     pub node: Node,
     state_version: Option<String>,
@@ -62,13 +62,13 @@ impl<'a> Store<'a> {
         }
     }
 
-    pub async fn read(&mut self, name: &str, has_pod: bool) -> Result<Reading> {
+    pub async fn read(&mut self, name: &str, has_pod: bool) -> Result<Snapshot> {
         let (_, history) = self.history().await?;
         let get = async |client| Api::<api::Node>::all(client).get_metadata(name).await;
         let node = found(self.connection.ask(get).await).context("cannot read the Node")?;
         let state = self.secret(&self.places.state_namespace, name).await;
         let state = state.context("cannot read its state Secret")?;
-        Ok(Reading {
+        Ok(Snapshot {
             node: Node {
                 name: name.to_owned(),
                 presence: follow::presence(node.is_some(), has_pod),
@@ -141,13 +141,13 @@ impl<'a> Store<'a> {
         outcome.map(drop).context("cannot delete its state Secret")
     }
 
-    /// False if the state Secret has changed since the reading.
-    pub async fn withdraw_marker(&mut self, reading: &Reading) -> Result<bool> {
+    /// False if the state Secret has changed since the snapshot.
+    pub async fn withdraw_marker(&mut self, snapshot: &Snapshot) -> Result<bool> {
         let change = Patch::Merge(json!({
-            "metadata": {"resourceVersion": reading.state_version},
+            "metadata": {"resourceVersion": snapshot.state_version},
             "data": {MARKER: null},
         }));
-        let (namespace, name) = (&self.places.state_namespace, &reading.node.name);
+        let (namespace, name) = (&self.places.state_namespace, &snapshot.node.name);
         let patch = async |api: Api<Secret>| api.patch(name, &Default::default(), &change).await;
         match self.connection.ask_in(namespace, patch).await {
             Ok(_) => Ok(true),

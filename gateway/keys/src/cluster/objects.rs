@@ -1,4 +1,4 @@
-//! The key controller's objects, as core's values.
+//! The key controller's objects, as the values that `decisions` takes.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The Tailscale key controller: a loop that visits each node for which core has a plan.
+//! The Tailscale key controller: a loop that reconciles each node for which there is a plan.
 
 mod notices;
 
@@ -13,14 +13,14 @@ use tokio::{
     time::sleep,
 };
 
-use self::notices::{Notice, Setback, failing};
+use self::notices::{Error, Notice, failing};
 use crate::{
-    cluster::{Places, Reading, Store, Watched, follow},
+    cluster::{Places, Snapshot, Store, Watched, follow},
     decisions::{
-        Edit, Plan, Rules, Sighting, Step, decide,
-        pace::{Repeats, Retry},
+        Edit, Observation, Plan, Rules, Step, decide,
+        rate_limit::{Retry, Throttle},
     },
-    tailscale_api::{Api, Trouble},
+    tailscale_api::{Api, FailureKind},
 };
 
 /// A round that finds nothing to do sends no request.
@@ -42,7 +42,7 @@ pub async fn run(rules: Rules, places: Places, api: Api) -> Result<()> {
         is_failing: false,
         is_locked_out: false,
         nodes: BTreeMap::new(),
-        repeats: Repeats::default(),
+        throttle: Throttle::default(),
         notices: Vec::new(),
     };
     let rounds = async {
@@ -70,24 +70,24 @@ struct Controller<'a> {
     /// Whether a failure has been told, and its end has not.
     is_failing: bool,
     is_locked_out: bool,
-    nodes: BTreeMap<String, Memory>,
-    repeats: Repeats,
+    nodes: BTreeMap<String, NodeState>,
+    throttle: Throttle,
     /// Held until the plan has run, so that no Event delays it.
     notices: Vec<Notice>,
 }
 
 #[derive(Default)]
-struct Memory {
-    seen: Option<Sighting>,
+struct NodeState {
+    seen: Option<Observation>,
     /// Outlasts the common wait, so that one node's failure does not keep the others from their turn.
     retry: Retry,
 }
 
 impl Controller<'_> {
     async fn round(&mut self) {
-        let troubles = self.watched.borrow().troubles.clone();
-        for (what, cause) in troubles {
-            if self.repeats.admit(what.to_owned(), clock::now()).is_some() {
+        let failures = self.watched.borrow().failures.clone();
+        for (what, cause) in failures {
+            if self.throttle.admit(what.to_owned(), clock::now()).is_some() {
                 let message = format!("cannot follow the {what}: {cause}");
                 let notice = Notice::general("ClusterFailed", message);
                 self.publish(notice).await;
@@ -99,7 +99,7 @@ impl Controller<'_> {
         let login = self.api.log_in().await.map_err(failing("log in"));
         let was_locked_out = std::mem::replace(&mut self.is_locked_out, login.is_err());
         match login {
-            Err(setback) => return self.recover(None, setback).await,
+            Err(error) => return self.recover(None, error).await,
             Ok(()) if was_locked_out => self.succeed(),
             Ok(()) => {}
         }
@@ -125,7 +125,7 @@ impl Controller<'_> {
             self.nodes.insert(node.name.clone(), memory);
             is_due
         });
-        nodes.sort_by_key(|node| history.place_in_line(&node.name));
+        nodes.sort_by_key(|node| history.queue_position(&node.name));
         nodes.into_iter().map(|node| node.name).collect()
     }
 
@@ -144,10 +144,10 @@ impl Controller<'_> {
             Err(_) => {}
         }
         for notice in std::mem::take(&mut self.notices) {
-            self.tell(notice).await;
+            self.report(notice).await;
         }
-        if let Err(setback) = outcome {
-            self.recover(Some(name), setback).await;
+        if let Err(error) = outcome {
+            self.recover(Some(name), error).await;
         }
     }
 
@@ -155,17 +155,17 @@ impl Controller<'_> {
     async fn run_plans(
         &mut self,
         name: &str,
-        seen: &mut Option<Sighting>,
-    ) -> Result<bool, Setback> {
+        seen: &mut Option<Observation>,
+    ) -> Result<bool, Error> {
         let has_pod = self.watched.borrow().pod(name).is_some();
-        let mut reading = self.store.read(name, has_pod).await?;
+        let mut snapshot = self.store.read(name, has_pod).await?;
         for done in 0..MAX_PLANS {
-            let (Reading { history, node, .. }, now) = (&reading, clock::unix_time());
+            let (Snapshot { history, node, .. }, now) = (&snapshot, clock::unix_time());
             let Some(plan) = decide(&self.rules, history, node, seen.as_ref(), now) else {
                 return Ok(done > 0);
             };
             for step in plan.steps() {
-                self.take(step, &mut reading, seen).await?;
+                self.take(step, &mut snapshot, seen).await?;
             }
             self.notices.extend(Notice::of_finished(name, &plan));
             if !matches!(plan, Plan::LookUp(_) | Plan::Bind { .. }) {
@@ -178,21 +178,23 @@ impl Controller<'_> {
     async fn take(
         &mut self,
         step: Step,
-        reading: &mut Reading,
-        seen: &mut Option<Sighting>,
-    ) -> Result<(), Setback> {
-        let node = &reading.node;
+        snapshot: &mut Snapshot,
+        seen: &mut Option<Observation>,
+    ) -> Result<(), Error> {
+        let node = &snapshot.node;
         match step {
             Step::LookUp(id) => {
                 let device = self.api.device(&id).await;
                 let device = device.map_err(failing("look a device up"))?;
-                let doubt = (device.as_ref()).and_then(|it| reading.history.doubt(&node.name, it));
-                let notice = doubt.map(|doubt| Notice::of_stranger(&node.name, &id, doubt));
+                let mismatch =
+                    (device.as_ref()).and_then(|it| snapshot.history.mismatch(&node.name, it));
+                let notice =
+                    mismatch.map(|mismatch| Notice::of_foreign_device(&node.name, &id, mismatch));
                 self.notices.extend(notice);
                 let (last, now) = (seen.as_ref(), clock::unix_time());
-                *seen = Some(Sighting::new(&self.rules, node, id, device, last, now));
+                *seen = Some(Observation::new(&self.rules, node, id, device, last, now));
             }
-            Step::Store(edit) => self.store(&edit, reading).await?,
+            Step::Store(edit) => self.store(&edit, snapshot).await?,
             Step::RevokeKey(id) => {
                 (self.api.revoke_key(&id).await).map_err(failing("revoke a key"))?;
             }
@@ -203,7 +205,7 @@ impl Controller<'_> {
                 let created = self.api.create_key(&self.rules, &node.name).await;
                 let (grant, key) = created.map_err(failing("create a key"))?;
                 let id = grant.id.clone();
-                let stored = self.store(&Edit::Deliver(grant, key), reading).await;
+                let stored = self.store(&Edit::Deliver(grant, key), snapshot).await;
                 if stored.is_err() {
                     // If this fails too, the key is known to nobody, and expires.
                     let _ = self.api.revoke_key(&id).await;
@@ -212,8 +214,8 @@ impl Controller<'_> {
             }
             Step::DeleteState => self.store.delete_state(&node.name).await?,
             Step::WithdrawMarker => {
-                if !self.store.withdraw_marker(reading).await? {
-                    return Err(Setback::Overtaken);
+                if !self.store.withdraw_marker(snapshot).await? {
+                    return Err(Error::Overtaken);
                 }
                 *seen = None;
             }
@@ -221,13 +223,13 @@ impl Controller<'_> {
         Ok(())
     }
 
-    async fn store(&mut self, edit: &Edit, reading: &mut Reading) -> Result<(), Setback> {
-        let (rules, name) = (&self.rules, &reading.node.name);
-        let expected = reading.history.record(name);
+    async fn store(&mut self, edit: &Edit, snapshot: &mut Snapshot) -> Result<(), Error> {
+        let (rules, name) = (&self.rules, &snapshot.node.name);
+        let expected = snapshot.history.record(name);
         let stored = self.store.update(name, |history| {
             history.apply(rules, name, expected, edit, clock::unix_time())
         });
-        reading.history = stored.await?.ok_or(Setback::Overtaken)?;
+        snapshot.history = stored.await?.ok_or(Error::Overtaken)?;
         Ok(())
     }
 
@@ -238,13 +240,13 @@ impl Controller<'_> {
         }
     }
 
-    async fn recover(&mut self, node: Option<&str>, setback: Setback) {
-        let Some(notice) = Notice::of_setback(node, &setback) else {
+    async fn recover(&mut self, node: Option<&str>, error: Error) {
+        let Some(notice) = Notice::of_error(node, &error) else {
             return;
         };
         let (interval, now) = (self.rules.interval, clock::now());
-        let (longest, asked) = match setback {
-            Setback::Tailscale(_, failure) if failure.trouble != Trouble::Refused => {
+        let (longest, asked) = match error {
+            Error::Tailscale(_, failure) if failure.kind != FailureKind::Refused => {
                 (interval * 2, failure.retry_after)
             }
             // It may concern only this node.
@@ -254,15 +256,15 @@ impl Controller<'_> {
         if let Some(memory) = node.and_then(|name| self.nodes.get_mut(name)) {
             memory.retry.fail(interval * 4, None, now);
         }
-        self.is_failing |= self.tell(notice).await;
+        self.is_failing |= self.report(notice).await;
     }
 
     /// False if it is held back as a repeat.
-    async fn tell(&mut self, mut notice: Notice) -> bool {
+    async fn report(&mut self, mut notice: Notice) -> bool {
         // What was done is told each time. Only trouble repeats itself.
-        let deed = (!notice.is_warning).then_some(&notice.message);
-        let topic = format!("{} {:?} {deed:?}", notice.reason, notice.node);
-        match self.repeats.admit(topic, clock::now()) {
+        let action = (!notice.is_warning).then_some(&notice.message);
+        let topic = format!("{} {:?} {action:?}", notice.reason, notice.node);
+        match self.throttle.admit(topic, clock::now()) {
             None => {
                 tracing::debug!("{}", plain(&notice.message));
                 return false;
@@ -286,7 +288,7 @@ impl Controller<'_> {
         let posted =
             (self.store).post_event(pod.as_ref(), notice.is_warning, notice.reason, &message);
         if let Err(error) = posted.await
-            && self.repeats.admit("Events".into(), clock::now()).is_some()
+            && self.throttle.admit("Events".into(), clock::now()).is_some()
         {
             tracing::warn!("cannot make an Event: {}", plain(&format!("{error:#}")));
         }

@@ -1,12 +1,12 @@
 //! What the key controller tells the administrator, in its log and in Events.
 
 use crate::{
-    decisions::{Cause, DeviceId, Doubt, Plan},
-    tailscale_api::{Failure, Trouble},
+    decisions::{Cause, DeviceId, Mismatch, Plan},
+    tailscale_api::{Failure, FailureKind},
 };
 
 /// Why a plan stopped.
-pub enum Setback {
+pub enum Error {
     /// Another controller was first.
     Overtaken,
     Cluster(anyhow::Error),
@@ -14,14 +14,14 @@ pub enum Setback {
     Tailscale(&'static str, Failure),
 }
 
-impl From<anyhow::Error> for Setback {
+impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         Self::Cluster(error)
     }
 }
 
-pub fn failing(action: &'static str) -> impl FnOnce(Failure) -> Setback {
-    move |failure| Setback::Tailscale(action, failure)
+pub fn failing(action: &'static str) -> impl FnOnce(Failure) -> Error {
+    move |failure| Error::Tailscale(action, failure)
 }
 
 pub struct Notice {
@@ -93,27 +93,27 @@ impl Notice {
         })
     }
 
-    pub fn of_stranger(node: &str, device: &DeviceId, doubt: Doubt) -> Self {
+    pub fn of_foreign_device(node: &str, device: &DeviceId, mismatch: Mismatch) -> Self {
         let message = format!(
-            "its state Secret names the device {device}, but {doubt}; byway will never delete that \
+            "its state Secret names the device {device}, but {mismatch}; byway will never delete that \
              device, so remove it in the admin console once it is unused"
         );
         Self::warning(node, "ForeignDevice", &message)
     }
 
-    pub fn of_setback(node: Option<&str>, setback: &Setback) -> Option<Self> {
-        let (reason, message, is_general) = match setback {
-            Setback::Overtaken => return None,
-            Setback::Cluster(error) => ("ClusterFailed", format!("{error:#}"), false),
-            Setback::Tailscale(action, failure) => {
-                let reason = match failure.trouble {
-                    Trouble::Credentials => "OAuthFailed",
-                    Trouble::Refused => "TailscaleRefused",
-                    Trouble::RateLimited => "RateLimited",
-                    Trouble::Unavailable => "TailscaleUnavailable",
+    pub fn of_error(node: Option<&str>, error: &Error) -> Option<Self> {
+        let (reason, message, is_general) = match error {
+            Error::Overtaken => return None,
+            Error::Cluster(error) => ("ClusterFailed", format!("{error:#}"), false),
+            Error::Tailscale(action, failure) => {
+                let reason = match failure.kind {
+                    FailureKind::Credentials => "OAuthFailed",
+                    FailureKind::Refused => "TailscaleRefused",
+                    FailureKind::RateLimited => "RateLimited",
+                    FailureKind::Unavailable => "TailscaleUnavailable",
                 };
                 let message = format!("cannot {action}: {}", failure.message);
-                (reason, message, failure.trouble != Trouble::Refused)
+                (reason, message, failure.kind != FailureKind::Refused)
             }
         };
         Some(match node.filter(|_| !is_general) {

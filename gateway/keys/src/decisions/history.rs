@@ -94,7 +94,7 @@ impl History {
     }
 
     /// Serving the lowest first keeps nodes that fail for ever from taking every token.
-    pub fn place_in_line(&self, node: &str) -> Option<u64> {
+    pub fn queue_position(&self, node: &str) -> Option<u64> {
         self.record(node)?.claimed_ms
     }
 
@@ -103,7 +103,7 @@ impl History {
         // By distance, so that a clock that was set back cannot block a node for long.
         let is_recent = |at: u64| millis(now).abs_diff(at) < interval;
         let has_token = || self.owed(rules, now) + interval <= self.capacity(rules);
-        !self.place_in_line(node).is_some_and(is_recent) && (!cause.is_failure() || has_token())
+        !self.queue_position(node).is_some_and(is_recent) && (!cause.is_failure() || has_token())
     }
 
     fn capacity(&self, rules: &Rules) -> u64 {

@@ -5,16 +5,16 @@
 //! Times are since the Unix epoch.
 
 mod history;
-pub mod pace;
 mod plan;
 mod proof;
+pub mod rate_limit;
 
 use std::{fmt, time::Duration};
 
 pub use self::{
     history::{Edit, Grant, History, Record},
     plan::{Cause, Plan, Step},
-    proof::{Device, DeviceId, Doubt, Sighting},
+    proof::{Device, DeviceId, Mismatch, Observation},
 };
 
 #[derive(Clone, Debug)]
@@ -32,12 +32,12 @@ impl Rules {
     }
 
     /// The least time between two look-ups that a node can cause.
-    fn prefilter(&self) -> Duration {
+    fn lookup_interval(&self) -> Duration {
         self.interval / 6
     }
 
     /// How long a device stays connected before its marker counts as left over.
-    fn marker_patience(&self) -> Duration {
+    fn marker_timeout(&self) -> Duration {
         self.interval * 4
     }
 }
@@ -100,7 +100,7 @@ pub fn decide(
     rules: &Rules,
     history: &History,
     node: &Node,
-    seen: Option<&Sighting>,
+    seen: Option<&Observation>,
     now: Duration,
 ) -> Option<Plan> {
     let record = history.record(&node.name);
@@ -125,10 +125,10 @@ pub fn decide(
         let Some(seen) = seen else { return look_up() };
         let age = now.abs_diff(seen.at);
         if seen.id != *id {
-            return look_up().filter(|_| age >= rules.prefilter());
+            return look_up().filter(|_| age >= rules.lookup_interval());
         }
         if let Some(device) = seen.device.as_ref().filter(|_| !is_bound)
-            && let Ok(grant) = history.vouch(&node.name, device)
+            && let Ok(grant) = history.verify(&node.name, device)
         {
             return Some(Plan::Bind {
                 device: id.clone(),
@@ -145,10 +145,10 @@ pub fn decide(
         }
         // containerboot disconnects before it writes the marker, and leaves it if a later start works.
         if let Some(since) = seen.connected_since.filter(|_| has_failed && is_bound) {
-            if seen.at.abs_diff(since) >= rules.marker_patience() {
+            if seen.at.abs_diff(since) >= rules.marker_timeout() {
                 return Some(Plan::WithdrawMarker);
             }
-            return look_up().filter(|_| age >= rules.prefilter());
+            return look_up().filter(|_| age >= rules.lookup_interval());
         }
     }
 

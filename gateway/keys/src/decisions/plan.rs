@@ -26,7 +26,7 @@ impl Cause {
 pub enum Plan {
     /// To be followed by a new decision on the same facts.
     LookUp(DeviceId),
-    /// Note that the device is the node's.
+    /// Record that the device is the node's.
     Bind {
         device: DeviceId,
         revoke: Option<String>,

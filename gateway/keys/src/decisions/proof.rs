@@ -46,7 +46,7 @@ pub struct Device {
 
 /// The answer to a look-up.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct Observation {
     pub(super) id: DeviceId,
     pub(super) at: Duration,
     pub(super) device: Option<Device>,
@@ -56,7 +56,7 @@ pub struct Sighting {
     pub(super) connected_since: Option<Duration>,
 }
 
-impl Sighting {
+impl Observation {
     /// `device` is `None` if Tailscale knows none by that id.
     pub fn new(
         rules: &Rules,
@@ -84,14 +84,14 @@ impl Sighting {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Mismatch {
     Age,
     Tags,
     Hostname,
     Taken,
 }
 
-impl fmt::Display for Doubt {
+impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Age => "it was not created while the node's key was valid",
@@ -104,28 +104,28 @@ impl fmt::Display for Doubt {
 
 impl History {
     /// Why the device is not taken for the node's. `None` also once it has been.
-    pub fn doubt(&self, node: &str, device: &Device) -> Option<Doubt> {
+    pub fn mismatch(&self, node: &str, device: &Device) -> Option<Mismatch> {
         let is_bound = self.record(node)?.device.as_ref() == Some(&device.id);
-        self.vouch(node, device).err().filter(|_| !is_bound)
+        self.verify(node, device).err().filter(|_| !is_bound)
     }
 
     /// The key that the device came of.
-    pub(super) fn vouch(&self, node: &str, device: &Device) -> Result<&Grant, Doubt> {
+    pub(super) fn verify(&self, node: &str, device: &Device) -> Result<&Grant, Mismatch> {
         let mut bound = self.nodes.values().filter_map(|it| it.device.as_ref());
         if bound.any(|id| *id == device.id) {
-            return Err(Doubt::Taken);
+            return Err(Mismatch::Taken);
         }
         if !as_label(&device.hostname).eq(as_label(node)) {
-            return Err(Doubt::Hostname);
+            return Err(Mismatch::Hostname);
         }
-        let (record, created) = self.record(node).zip(device.created).ok_or(Doubt::Age)?;
+        let (record, created) = self.record(node).zip(device.created).ok_or(Mismatch::Age)?;
         let mut newest_first = record.key.iter().chain(&record.previous);
         let grant = newest_first
             .find(|grant| grant.created <= created)
             .filter(|grant| created <= grant.expires)
-            .ok_or(Doubt::Age)?;
+            .ok_or(Mismatch::Age)?;
         let is_same = BTreeSet::from_iter(&grant.tags) == BTreeSet::from_iter(&device.tags);
-        is_same.then_some(grant).ok_or(Doubt::Tags)
+        is_same.then_some(grant).ok_or(Mismatch::Tags)
     }
 }
 

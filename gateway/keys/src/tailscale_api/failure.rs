@@ -12,7 +12,7 @@ const MAX_QUOTED_CHARACTERS: usize = 200;
 const SECRET_PREFIX: &str = "tskey-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trouble {
+pub enum FailureKind {
     /// The OAuth client cannot be read, or is not accepted.
     Credentials,
     /// This request is not allowed, or not valid.
@@ -23,16 +23,16 @@ pub enum Trouble {
 
 #[derive(Debug)]
 pub struct Failure {
-    pub trouble: Trouble,
+    pub kind: FailureKind,
     /// What was seen, and the fix.
     pub message: String,
     pub retry_after: Option<Duration>,
 }
 
 impl Failure {
-    pub(super) fn new(trouble: Trouble, message: String) -> Self {
+    pub(super) fn new(kind: FailureKind, message: String) -> Self {
         Self {
-            trouble,
+            kind,
             message,
             retry_after: None,
         }
@@ -40,24 +40,28 @@ impl Failure {
 
     pub(super) fn unreachable(cause: &str) -> Self {
         let fix = "check that this node reaches Tailscale's API, or set HTTPS_PROXY";
-        Self::new(Trouble::Unavailable, format!("{}; {fix}", plain(cause)))
+        Self::new(FailureKind::Unavailable, format!("{}; {fix}", plain(cause)))
     }
 
     /// A parser's error may quote the answer, and so a key.
     pub(super) fn unreadable() -> Self {
         let message = "the answer is not what Tailscale's API sends; check --api-url";
-        Self::new(Trouble::Unavailable, message.to_owned())
+        Self::new(FailureKind::Unavailable, message.to_owned())
     }
 
     /// `refusal` is what a 4xx means for this request, with its fix.
-    pub(super) fn of(answer: &Response<Bytes>, refusal: (Trouble, &str), secrets: &[&str]) -> Self {
+    pub(super) fn of(
+        answer: &Response<Bytes>,
+        refusal: (FailureKind, &str),
+        secrets: &[&str],
+    ) -> Self {
         let status = answer.status();
-        let (trouble, fix) = match status.as_u16() {
-            401 => (Trouble::Credentials, super::CREDENTIALS_FIX),
-            429 => (Trouble::RateLimited, "byway waits, and tries again"),
-            408 | 500.. => (Trouble::Unavailable, "byway tries again"),
+        let (kind, fix) = match status.as_u16() {
+            401 => (FailureKind::Credentials, super::CREDENTIALS_FIX),
+            429 => (FailureKind::RateLimited, "byway waits, and tries again"),
+            408 | 500.. => (FailureKind::Unavailable, "byway tries again"),
             400.. => refusal,
-            _ => (Trouble::Unavailable, "check --api-url"),
+            _ => (FailureKind::Unavailable, "check --api-url"),
         };
         let body: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
         let said = ["message", "error_description", "error"]
@@ -67,7 +71,7 @@ impl Failure {
             .unwrap_or_default();
         let asked = answer.headers().get(RETRY_AFTER);
         Self {
-            trouble,
+            kind,
             message: format!("Tailscale answered {status}{said}; {fix}"),
             retry_after: asked.and_then(|it| retry_after(it.to_str().ok()?, Timestamp::now())),
         }

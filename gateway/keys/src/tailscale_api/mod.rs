@@ -16,7 +16,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-pub(crate) use self::failure::{Failure, Trouble};
+pub(crate) use self::failure::{Failure, FailureKind};
 use self::transport::Transport;
 use crate::decisions::{AuthKey, Device, DeviceId, Grant, Rules};
 
@@ -180,7 +180,7 @@ impl Api {
                     return Ok(answer);
                 }
                 let secret = self.session.as_ref().map_or("", |it| &it.client.secret);
-                let failure = Failure::of(&answer, (Trouble::Refused, fix), &[&token, secret]);
+                let failure = Failure::of(&answer, (FailureKind::Refused, fix), &[&token, secret]);
                 // A token keeps the scopes that its client had, so a fixed client needs a new one.
                 if matches!(status.as_u16(), 401 | 403) {
                     self.session = None;
@@ -216,7 +216,7 @@ impl Api {
         let body = Some(("application/x-www-form-urlencoded", form));
         let answer = self.send(Method::POST, "oauth/token", None, body).await?;
         if !answer.status().is_success() {
-            let refusal = (Trouble::Credentials, CREDENTIALS_FIX);
+            let refusal = (FailureKind::Credentials, CREDENTIALS_FIX);
             return Err(Failure::of(&answer, refusal, &[&client.secret]));
         }
         let issued: Issued = parse(&answer)?;
@@ -237,7 +237,7 @@ impl Api {
             Err(error) => error.to_string(),
         };
         let message = format!("cannot use {}: {cause}; {CREDENTIALS_FIX}", path.display());
-        Err(Failure::new(Trouble::Credentials, message))
+        Err(Failure::new(FailureKind::Credentials, message))
     }
 
     /// `body` is a content type and the content.

@@ -5,7 +5,7 @@ mod world;
 
 use std::time::Duration;
 
-use byway_keys::decisions::{pace::*, *};
+use byway_keys::decisions::{rate_limit::*, *};
 
 use crate::world::{INTERVAL, LIFETIME, World};
 
@@ -222,11 +222,11 @@ fn retries_slow_down_to_their_limit_and_heed_the_server_within_reason() {
 
 #[test]
 fn a_repeat_is_told_once_in_ten_minutes_with_its_count() {
-    let mut repeats = Repeats::default();
-    let told: Vec<(u32, u32)> = (0..1300)
+    let mut throttle = Throttle::default();
+    let reported: Vec<(u32, u32)> = (0..1300)
         .step_by(30)
-        .filter_map(|at| Some((at, repeats.admit("a".to_owned(), SECOND * at)?)))
+        .filter_map(|at| Some((at, throttle.admit("a".to_owned(), SECOND * at)?)))
         .collect();
-    assert_eq!(told, [(0, 0), (600, 19), (1200, 19)]);
-    assert_eq!(repeats.admit("b".to_owned(), SECOND * 1300), Some(0));
+    assert_eq!(reported, [(0, 0), (600, 19), (1200, 19)]);
+    assert_eq!(throttle.admit("b".to_owned(), SECOND * 1300), Some(0));
 }

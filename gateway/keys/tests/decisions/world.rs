@@ -20,7 +20,7 @@ pub struct Key {
 
 #[derive(Default)]
 pub struct Controller {
-    seen: BTreeMap<String, Sighting>,
+    seen: BTreeMap<String, Observation>,
     turn: Option<Turn>,
 }
 
@@ -145,7 +145,7 @@ impl World {
     /// One controller does all that there is to do now.
     pub fn settle(&mut self) {
         let mut names: Vec<String> = self.nodes.keys().cloned().collect();
-        names.sort_by_key(|name| self.history.place_in_line(name));
+        names.sort_by_key(|name| self.history.queue_position(name));
         for name in names {
             let is_endless = (0..100).all(|_| self.step(0, &name));
             assert!(!is_endless, "the controller never rests");
@@ -209,7 +209,7 @@ impl World {
                 self.look_ups += 1;
                 let device = self.devices.get(&id).map(|(device, _)| device.clone());
                 let seen = &mut self.controllers[controller].seen;
-                let new = Sighting::new(
+                let new = Observation::new(
                     &self.rules,
                     &turn.node,
                     id,

@@ -14,7 +14,7 @@ use super::{Agent, AgentsClient, Failure};
 
 /// Several times a listing of the default flow table.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
-const MAX_COMPLAINT_CHARS: usize = 500;
+const MAX_ERROR_CHARS: usize = 500;
 
 /// kube's task would outlive its handle.
 struct Forward(Portforwarder);
@@ -30,18 +30,18 @@ impl AgentsClient {
     pub async fn ask<T: DeserializeOwned>(&self, agent: &Agent, path: &str) -> Result<T, Failure> {
         let exchange = async {
             let (mut forward, stream) = self.open(agent).await?;
-            let complaint = forward.0.take_error(agent.port);
+            let error = forward.0.take_error(agent.port);
             let why = match get(stream, path).await {
                 Ok(answer) => return Ok(answer),
                 Err(why) => why,
             };
             // The runtime says on a channel of its own that it could not connect.
             drop(forward);
-            let complaint = match complaint {
-                Some(complaint) => complaint.await,
+            let error = match error {
+                Some(error) => error.await,
                 None => None,
             };
-            let (port, why) = (agent.port, complaint.unwrap_or(why));
+            let (port, why) = (agent.port, error.unwrap_or(why));
             let message = format!("its agent did not answer on loopback, port {port}: {why}");
             Err(Failure::other(message))
         };
@@ -53,7 +53,7 @@ impl AgentsClient {
             });
         }
         let text = String::from_utf8_lossy(&body);
-        let text: String = text.trim().chars().take(MAX_COMPLAINT_CHARS).collect();
+        let text: String = text.trim().chars().take(MAX_ERROR_CHARS).collect();
         Err(Failure::other(text))
     }
 

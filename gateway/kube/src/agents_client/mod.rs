@@ -1,4 +1,4 @@
-//! A cluster's agents, as the kubectl plugin reaches them: through the API server, with the user's rights.
+//! A cluster's agents, as the kubectl plugin reaches them: through the API server, with the user's RBAC permissions.
 
 mod forward;
 mod node_list;
@@ -27,19 +27,19 @@ pub struct AgentsClient {
     /// The agents', if the user named it.
     namespace: Option<String>,
     /// For each request.
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl AgentsClient {
     pub async fn connect(
         choice: &Choice,
         namespace: Option<String>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Self> {
         Ok(Self {
             client: client::connect_to(choice).await?,
             namespace,
-            patience,
+            time_limit,
         })
     }
 
@@ -48,10 +48,10 @@ impl AgentsClient {
         request: impl Future<Output = Result<T, E>>,
     ) -> Result<T, Failure> {
         let late = |_| {
-            let seconds = self.patience.as_secs();
+            let seconds = self.time_limit.as_secs();
             Failure::other(format!("no answer in {seconds} s; see --request-timeout"))
         };
-        let answer = timeout(self.patience, request).await.map_err(late)?;
+        let answer = timeout(self.time_limit, request).await.map_err(late)?;
         answer.map_err(Into::into)
     }
 

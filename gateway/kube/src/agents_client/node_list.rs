@@ -176,11 +176,11 @@ fn trouble(pod: &Pod) -> Option<String> {
     // The chart has the end of the log put there.
     let log = end.message.unwrap_or_default();
     let error = log.lines().rfind(|line| line.starts_with("error: "));
-    let last_words = error.or(log.trim().lines().next_back());
+    let last_line = error.or(log.trim().lines().next_back());
     Some(format!(
         "its agent is not running ({}){}",
         reason.as_deref().unwrap_or("no reason given"),
-        last_words.map(|it| format!(": {it}")).unwrap_or_default()
+        last_line.map(|it| format!(": {it}")).unwrap_or_default()
     ))
 }
 

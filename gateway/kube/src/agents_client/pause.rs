@@ -59,7 +59,7 @@ impl AgentsClient {
         &self,
         only: &[String],
         image: Option<String>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Outcome> {
         let is_agents = |set: &DaemonSet| cleaner_like(set, None).is_some();
         let sets = self.find(ALL_OURS, false, is_agents).await?;
@@ -74,19 +74,19 @@ impl AgentsClient {
             progress: nodes.iter().map(waiting).collect(),
             cleaners: BTreeMap::new(),
         };
-        // Better to learn of a missing right before any agent is stopped.
-        let rehearsal = async {
+        // Better to learn of a missing permission before any agent is stopped.
+        let dry_run = async {
             cleaning.list().await?;
             cleaning.create(&nodes[0], true).await
         };
-        (rehearsal.await)
+        (dry_run.await)
             .map_err(|why| anyhow!("nothing was changed, as no pod can be made to clean: {why}"))?;
-        self.make_heed_the_label(set, &namespace).await?;
+        self.exclude_paused_nodes(set, &namespace).await?;
         self.label(&nodes).await.with_context(|| {
             format!("no node was cleaned, and those labelled {PAUSED} have no agent")
         })?;
 
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         // The API server may be back before the time is up.
         while !cleaning.advance().await.unwrap_or(false) && Instant::now() < deadline {
             sleep(POLL).await;
@@ -136,7 +136,7 @@ impl AgentsClient {
     }
 
     /// The chart's DaemonSet does already. For another this is a rollout, which costs no packet.
-    async fn make_heed_the_label(&self, set: &DaemonSet, namespace: &str) -> Result<()> {
+    async fn exclude_paused_nodes(&self, set: &DaemonSet, namespace: &str) -> Result<()> {
         let rule = NodeSelectorRequirement {
             key: PAUSED.to_owned(),
             operator: "DoesNotExist".to_owned(),

@@ -8,7 +8,7 @@ pub const SOCKS_WELCOME: [u8; 2] = [VERSION, NO_AUTHENTICATION];
 const SOCKS_NO_METHOD: [u8; 2] = [VERSION, 0xff];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
+pub enum Protocol {
     Socks,
     Http,
 }
@@ -29,7 +29,7 @@ pub enum Denial {
     Unreachable,
 }
 
-impl Dialect {
+impl Protocol {
     pub fn success(self) -> Vec<u8> {
         match self {
             Self::Socks => socks_reply(0),

@@ -1,4 +1,4 @@
-//! Getting leave for a destination, connecting to it, and noticing when the leave ends.
+//! Authorising a destination, dialling it, and noticing when that is revoked.
 
 use std::{
     io,
@@ -22,8 +22,8 @@ const IDENTITY_TIME: Duration = Duration::from_secs(5);
 /// For the lookups and all addresses together.
 const REACH_TIME: Duration = Duration::from_secs(30);
 
-/// What a connection was let through on.
-pub struct Pass {
+/// The request that was allowed, and the way that it took.
+pub struct Admission {
     request: Request,
     pub way: Way,
 }
@@ -34,7 +34,7 @@ impl Session {
         &self,
         to: &Endpoint,
         open: impl AsyncFn(&Self, &Way, &Endpoint) -> Result<T, Denial>,
-    ) -> Result<(Pass, T), Denial> {
+    ) -> Result<(Admission, T), Denial> {
         let attempts = async {
             let (request, ways) = self.admit(to).await.map_err(Denial::Policy)?;
             let meant = Endpoint::new(request.server.clone(), to.port());
@@ -42,7 +42,7 @@ impl Session {
             let mut denial = Denial::Unreachable;
             for way in ways {
                 match open(self, &way, &meant).await {
-                    Ok(opened) => return Ok((Pass { request, way }, opened)),
+                    Ok(opened) => return Ok((Admission { request, way }, opened)),
                     Err(why) if denial != Denial::ServerRefused => denial = why,
                     Err(_) => {}
                 }
@@ -73,7 +73,7 @@ impl Session {
                 None => request.names = names_at(address, &known.routed),
             }
         }
-        let patience = Instant::now() + IDENTITY_TIME;
+        let deadline = Instant::now() + IDENTITY_TIME;
         loop {
             let step = {
                 let policy = policy.borrow_and_update();
@@ -84,7 +84,7 @@ impl Session {
                 Ok(ways) => return Ok((request, ways)),
                 Err(Halt::Resolve(key)) => self.resolve(key, &mut request).await,
                 Err(Halt::Refuse(Refusal::UnidentifiedPod)) => {
-                    let changed = timeout_at(patience, policy.changed()).await;
+                    let changed = timeout_at(deadline, policy.changed()).await;
                     changed.map_err(|_| Refusal::UnidentifiedPod).map(drop)?
                 }
                 Err(Halt::Refuse(refusal)) => return Err(refusal),
@@ -96,7 +96,7 @@ impl Session {
         let fresh = self.door.names.borrow().fresh.get(&key).cloned();
         let mut addresses: Vec<IpAddr> = fresh.into_iter().flatten().collect();
         if addresses.is_empty() {
-            let _turn = self.turns.acquire().await;
+            let _permit = self.permits.acquire().await;
             let upstream = {
                 let policy = self.door.policy.borrow();
                 let own = || policy.resolvers.clone();
@@ -112,7 +112,7 @@ impl Session {
 
     pub async fn stream(&self, way: &Way, _meant: &Endpoint) -> Result<Stream, Denial> {
         if let Some((exit, to)) = proxied(way) {
-            return self.checked(way, self.door.relay.open(exit, &to).await);
+            return self.or_denial(way, self.door.relay.open(exit, &to).await);
         }
         let Server::Address(address) = way.server else {
             return Err(Denial::BadDestination);
@@ -130,19 +130,19 @@ impl Session {
             let stream = self.stream(way, meant).await?;
             return Ok(Hop::to_server(stream, meant.clone()));
         };
-        let upstream = self.checked(way, self.door.relay.upstream(exit).await)?;
-        self.checked(way, Hop::through(upstream, to).await)
+        let upstream = self.or_denial(way, self.door.relay.upstream(exit).await)?;
+        self.or_denial(way, Hop::through(upstream, to).await)
     }
 
-    fn checked<T>(&self, way: &Way, opened: Result<T, Failure>) -> Result<T, Denial> {
+    fn or_denial<T>(&self, way: &Way, opened: Result<T, Failure>) -> Result<T, Denial> {
         opened.map_err(|failure| {
-            self.blame(way, failure);
+            self.record_failure(way, failure);
             Denial::Unreachable
         })
     }
 
-    /// Enters a proxy's failure beside those of the connections that the kernel hands over.
-    pub fn blame(&self, way: &Way, failure: Failure) {
+    /// Records a proxy's failure beside those of the connections that the kernel hands over.
+    pub fn record_failure(&self, way: &Way, failure: Failure) {
         if let (Some((exit, to)), Ok(door)) = (proxied(way), self.client.tcp().local_addr()) {
             let attempt = Attempt {
                 exit: exit.to_owned(),
@@ -156,11 +156,15 @@ impl Session {
     }
 
     /// Ready once the pod is gone, or no route lets it go that way.
-    pub async fn revoked(&self, pass: &Pass) {
+    pub async fn revoked(&self, admission: &Admission) {
         let mut policy = self.door.policy.subscribe();
         let ended = policy.wait_for(|policy| {
             let sender = policy.senders.get(&self.pod);
-            sender.is_none_or(|it| !policy.rules.still_allows(it, &pass.request, &pass.way))
+            sender.is_none_or(|it| {
+                !policy
+                    .rules
+                    .still_allows(it, &admission.request, &admission.way)
+            })
         });
         drop(ended.await);
     }

@@ -21,7 +21,7 @@ use self::{answer::Denial, session::Session};
 use crate::{Acceptor, Endpoint, Relay, Stream, lock};
 
 /// How many of one pod's requests are read or resolved at once. The others wait, and hold no buffer.
-const TURNS_PER_POD: usize = 64;
+const PERMITS_PER_POD: usize = 64;
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The generation of the pod that sent a SYN with this source and sequence number.
@@ -32,7 +32,7 @@ pub struct Door {
     pub names: watch::Sender<KnownNames>,
     relay: Relay,
     pod_of: Box<PodOf>,
-    turns: Mutex<HashMap<u32, Weak<Semaphore>>>,
+    permits: Mutex<HashMap<u32, Weak<Semaphore>>>,
     /// By reason.
     logged_at: Mutex<BTreeMap<&'static str, Instant>>,
 }
@@ -45,39 +45,39 @@ impl Door {
             names: watch::Sender::default(),
             relay,
             pod_of,
-            turns: Mutex::default(),
+            permits: Mutex::default(),
             logged_at: Mutex::default(),
         });
-        door.relay.spawn(door.clone().attend(listener));
+        door.relay.spawn(door.clone().listen(listener));
         Ok(door)
     }
 
-    async fn attend(self: Arc<Self>, listener: TcpListener) {
+    async fn listen(self: Arc<Self>, listener: TcpListener) {
         let mut acceptor = match Acceptor::new(listener) {
             Ok(acceptor) => acceptor,
-            Err(error) => return tracing::error!("cannot open the door: {error}"),
+            Err(error) => return tracing::error!("cannot start the explicit proxy: {error}"),
         };
         loop {
             tokio::select! {
-                (client, peer) = acceptor.next() => self.let_in(client, peer),
+                (client, peer) = acceptor.next() => self.accept(client, peer),
                 () = self.relay.stopping() => return,
             }
         }
     }
 
-    /// A stranger is reset before a byte of its is read.
-    fn let_in(self: &Arc<Self>, client: Stream, peer: SocketAddr) {
+    /// A client that is no pod of this node is reset before any byte is read.
+    fn accept(self: &Arc<Self>, client: Stream, peer: SocketAddr) {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let sequence = saved_syn::sequence(client.tcp());
         let Some(pod) = sequence.and_then(|it| (self.pod_of)(peer, it)) else {
-            return self.note(Denial::NotAPod, peer, None);
+            return self.report_refusal(Denial::NotAPod, peer, None);
         };
         let Ok(slot) = self.relay.slot(pod) else {
-            return self.note(Denial::NoSlot, peer, None);
+            return self.report_refusal(Denial::NoSlot, peer, None);
         };
         let session = Session {
             door: self.clone(),
-            turns: self.turns_of(pod),
+            permits: self.permits_of(pod),
             client,
             peer,
             pod,
@@ -89,11 +89,11 @@ impl Door {
     }
 
     /// Counts a refusal, and warns of each kind at most once a minute.
-    fn note(&self, denial: Denial, peer: SocketAddr, to: Option<&Endpoint>) {
+    fn report_refusal(&self, denial: Denial, peer: SocketAddr, to: Option<&Endpoint>) {
         let (reason, why) = (denial.label(), denial.meaning());
         let count = self.relay.count_refusal(reason);
         let to = to.map(|to| format!(" to {to}")).unwrap_or_default();
-        let line = format_args!("the door refused {peer}{to}: {why} ({count} so far)");
+        let line = format_args!("the explicit proxy refused {peer}{to}: {why} ({count} so far)");
         let mut logged_at = lock(&self.logged_at);
         if (logged_at.get(reason)).is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             logged_at.insert(reason, Instant::now());
@@ -103,13 +103,13 @@ impl Door {
         }
     }
 
-    fn turns_of(&self, pod: u32) -> Arc<Semaphore> {
-        let mut all = lock(&self.turns);
+    fn permits_of(&self, pod: u32) -> Arc<Semaphore> {
+        let mut all = lock(&self.permits);
         all.get(&pod).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let turns = Arc::new(Semaphore::new(TURNS_PER_POD));
-            all.retain(|_, turns| turns.strong_count() > 0);
-            all.insert(pod, Arc::downgrade(&turns));
-            turns
+            let permits = Arc::new(Semaphore::new(PERMITS_PER_POD));
+            all.retain(|_, permits| permits.strong_count() > 0);
+            all.insert(pod, Arc::downgrade(&permits));
+            permits
         })
     }
 }

@@ -6,14 +6,14 @@ use byway_config::Server;
 use byway_core::policy::door::{server_at, server_named};
 use httparse::{EMPTY_HEADER, Status};
 
-use super::answer::{Denial, Dialect};
+use super::answer::{Denial, Protocol};
 use crate::{Endpoint, Parsed, Request, socks};
 
-const MOST_FIELDS: usize = 100;
+const MAX_FIELDS: usize = 100;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Command {
-    Tunnel(Dialect, Result<Endpoint, Denial>),
+    Tunnel(Protocol, Result<Endpoint, Denial>),
     Forward(Box<Request>),
 }
 
@@ -21,7 +21,7 @@ pub enum Command {
 pub fn parse(bytes: &[u8]) -> Parsed<Option<Command>> {
     if let [socks::VERSION, rest @ ..] = bytes {
         return Ok(counted(rest).map(|methods| {
-            let refusal = Command::Tunnel(Dialect::Socks, Err(Denial::NeedsPassword));
+            let refusal = Command::Tunnel(Protocol::Socks, Err(Denial::NeedsPassword));
             let needs_password = !methods.contains(&socks::NO_AUTHENTICATION);
             (needs_password.then_some(refusal), 2 + methods.len())
         }));
@@ -30,13 +30,13 @@ pub fn parse(bytes: &[u8]) -> Parsed<Option<Command>> {
         let request = Request::parse(bytes)?;
         return Ok(request.map(|(it, length)| (Some(Command::Forward(it.into())), length)));
     }
-    let mut room = [EMPTY_HEADER; MOST_FIELDS];
+    let mut room = [EMPTY_HEADER; MAX_FIELDS];
     let mut head = httparse::Request::new(&mut room);
     let Status::Complete(length) = head.parse(bytes).map_err(|_| "a malformed request")? else {
         return Ok(None);
     };
     let to = endpoint(head.path.unwrap_or_default(), None);
-    Ok(Some((Some(Command::Tunnel(Dialect::Http, to)), length)))
+    Ok(Some((Some(Command::Tunnel(Protocol::Http, to)), length)))
 }
 
 /// The bytes that follow their count, once all have come.

@@ -7,7 +7,7 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     Door,
-    answer::{Denial, Dialect, SOCKS_WELCOME},
+    answer::{Denial, Protocol, SOCKS_WELCOME},
     opening::{self, Command, socks_request},
 };
 use crate::{Endpoint, Fault, Request, Stream, pump};
@@ -21,52 +21,52 @@ pub struct Session {
     pub peer: SocketAddr,
     /// Its generation.
     pub pod: u32,
-    pub turns: Arc<Semaphore>,
+    pub permits: Arc<Semaphore>,
 }
 
 impl Session {
     pub async fn serve(self) {
-        match timeout(REQUEST_TIME, Box::pin(self.hear())).await {
-            Ok(Ok(Command::Tunnel(dialect, Ok(to)))) => self.tunnel(dialect, to).await,
-            Ok(Ok(Command::Tunnel(dialect, Err(denial)))) => {
-                self.refuse(dialect, denial, None).await
+        match timeout(REQUEST_TIME, Box::pin(self.handshake())).await {
+            Ok(Ok(Command::Tunnel(protocol, Ok(to)))) => self.tunnel(protocol, to).await,
+            Ok(Ok(Command::Tunnel(protocol, Err(denial)))) => {
+                self.refuse(protocol, denial, None).await
             }
             Ok(Ok(Command::Forward(request))) => Box::pin(self.forward(*request)).await,
             Ok(Err(_)) => {}
-            Err(_) => self.door.note(Denial::TooSlow, self.peer, None),
+            Err(_) => self.door.report_refusal(Denial::TooSlow, self.peer, None),
         }
     }
 
-    async fn hear(&self) -> Result<Command, Fault> {
-        // A connection that is opened ahead of its use takes no turn.
+    async fn handshake(&self) -> Result<Command, Fault> {
+        // A connection that is opened ahead of its use takes no permit.
         let _ = self.client.tcp().peek(&mut [0]).await;
-        let _turn = self.turns.acquire().await;
-        let (dialect, read) = match self.client.read(opening::parse).await {
+        let _permit = self.permits.acquire().await;
+        let (protocol, read) = match self.client.read(opening::parse).await {
             Ok(Some(command)) => return Ok(command),
             Ok(None) => {
                 self.client.write_all(&SOCKS_WELCOME).await?;
-                (Dialect::Socks, self.client.read(socks_request).await)
+                (Protocol::Socks, self.client.read(socks_request).await)
             }
-            Err(fault) => (Dialect::Http, Err(fault)),
+            Err(fault) => (Protocol::Http, Err(fault)),
         };
         match read {
-            Err(Fault::Garbled(..)) => Ok(Command::Tunnel(dialect, Err(Denial::Malformed))),
-            to => Ok(Command::Tunnel(dialect, to?)),
+            Err(Fault::Malformed(..)) => Ok(Command::Tunnel(protocol, Err(Denial::Malformed))),
+            to => Ok(Command::Tunnel(protocol, to?)),
         }
     }
 
-    async fn tunnel(&self, dialect: Dialect, to: Endpoint) {
-        let (pass, upstream) = match Box::pin(self.reach(&to, Self::stream)).await {
+    async fn tunnel(&self, protocol: Protocol, to: Endpoint) {
+        let (admission, upstream) = match Box::pin(self.reach(&to, Self::stream)).await {
             Ok(reached) => reached,
-            Err(denial) => return self.refuse(dialect, denial, Some(&to)).await,
+            Err(denial) => return self.refuse(protocol, denial, Some(&to)).await,
         };
-        if self.client.write_all(&dialect.success()).await.is_err() {
+        if self.client.write_all(&protocol.success()).await.is_err() {
             return;
         }
         tokio::select! {
-            () = self.revoked(&pass) => {}
+            () = self.revoked(&admission) => {}
             ended = pump(&self.client, &upstream) => if let Err(failure) = ended {
-                self.blame(&pass.way, failure);
+                self.record_failure(&admission.way, failure);
             },
         }
     }
@@ -76,38 +76,40 @@ impl Session {
         loop {
             let to = match destination_of(&request) {
                 Ok(to) => to,
-                Err(denial) => return self.refuse(Dialect::Http, denial, None).await,
+                Err(denial) => return self.refuse(Protocol::Http, denial, None).await,
             };
-            let (pass, hop) = match self.reach(&to, Self::hop).await {
+            let (admission, hop) = match self.reach(&to, Self::hop).await {
                 Ok(reached) => reached,
-                Err(denial) => return self.refuse(Dialect::Http, denial, Some(&to)).await,
+                Err(denial) => return self.refuse(Protocol::Http, denial, Some(&to)).await,
             };
             let is_ours = |next: &Request| destination_of(next).as_ref() == Ok(&to);
             let next = tokio::select! {
-                () = self.revoked(&pass) => return,
+                () = self.revoked(&admission) => return,
                 next = hop.serve(&self.client, request, self.door.relay.stopping(), is_ours) => next,
             };
             match next {
                 Ok(Some(next)) => request = next,
                 Ok(None) => return,
-                Err(failure) if hop.has_answered() => return self.blame(&pass.way, failure),
+                Err(failure) if hop.has_answered() => {
+                    return self.record_failure(&admission.way, failure);
+                }
                 Err(failure) if failure.cause == Cause::BadRequest => {
-                    return self.refuse(Dialect::Http, Denial::Malformed, None).await;
+                    return self.refuse(Protocol::Http, Denial::Malformed, None).await;
                 }
                 Err(failure) => {
-                    self.blame(&pass.way, failure);
+                    self.record_failure(&admission.way, failure);
                     return self
-                        .refuse(Dialect::Http, Denial::Unreachable, Some(&to))
+                        .refuse(Protocol::Http, Denial::Unreachable, Some(&to))
                         .await;
                 }
             }
         }
     }
 
-    async fn refuse(&self, dialect: Dialect, denial: Denial, to: Option<&Endpoint>) {
-        self.door.note(denial, self.peer, to);
+    async fn refuse(&self, protocol: Protocol, denial: Denial, to: Option<&Endpoint>) {
+        self.door.report_refusal(denial, self.peer, to);
         let say = async {
-            let sent = self.client.write_all(&dialect.refusal(denial)).await;
+            let sent = self.client.write_all(&protocol.refusal(denial)).await;
             if sent.is_ok() {
                 self.client.close().await;
             }

@@ -1,33 +1,33 @@
-//! Passing on one body, and not a byte beyond it.
+//! Copying one body, and not a byte beyond it.
 
 use httparse::{EMPTY_HEADER, Status};
 
-use super::fields::{self, Framing, MOST_FIELDS};
-use crate::{Fault, Parsed, Stream, pump::carry};
+use super::fields::{self, Framing, MAX_FIELDS};
+use crate::{Fault, Parsed, Stream, pump::copy};
 
 const BAD_CHUNK: &str = "a malformed chunk";
 
 /// An unstated body is an empty one here.
-pub async fn pass(from: &Stream, to: &Stream, framing: Framing) -> Result<(), Fault> {
+pub async fn forward(from: &Stream, to: &Stream, framing: Framing) -> Result<(), Fault> {
     match framing {
         Framing::Unstated => Ok(()),
-        Framing::Length(length) => pass_exactly(from, to, length).await,
-        Framing::Chunked => pass_chunks(from, to).await,
+        Framing::Length(length) => copy_exactly(from, to, length).await,
+        Framing::Chunked => copy_chunks(from, to).await,
     }
 }
 
-async fn pass_exactly(from: &Stream, to: &Stream, length: u64) -> Result<(), Fault> {
-    if carry(from, to, length).await? < length {
+async fn copy_exactly(from: &Stream, to: &Stream, length: u64) -> Result<(), Fault> {
+    if copy(from, to, length).await? < length {
         return Err(Fault::Ended(from.end));
     }
     Ok(())
 }
 
 /// Sizes are written anew, with no extensions, so the next reader frames them as we did.
-async fn pass_chunks(from: &Stream, to: &Stream) -> Result<(), Fault> {
+async fn copy_chunks(from: &Stream, to: &Stream) -> Result<(), Fault> {
     while let size @ 1.. = from.read(parse_size).await? {
         to.write_all(format!("{size:x}\r\n").as_bytes()).await?;
-        pass_exactly(from, to, size).await?;
+        copy_exactly(from, to, size).await?;
         from.read(parse_line_end).await?;
         to.write_all(b"\r\n").await?;
     }
@@ -59,7 +59,7 @@ fn parse_line_end(bytes: &[u8]) -> Parsed<()> {
 }
 
 pub fn parse_trailers(bytes: &[u8]) -> Parsed<Vec<u8>> {
-    let mut room = [EMPTY_HEADER; MOST_FIELDS];
+    let mut room = [EMPTY_HEADER; MAX_FIELDS];
     match httparse::parse_headers(bytes, &mut room).map_err(|_| BAD_CHUNK)? {
         Status::Complete((length, trailers)) => Ok(Some((fields::write_theirs(trailers), length))),
         Status::Partial => Ok(None),

@@ -2,7 +2,7 @@
 
 use httparse::Header;
 
-pub const MOST_FIELDS: usize = 256;
+pub const MAX_FIELDS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {

@@ -2,7 +2,7 @@
 
 use httparse::{EMPTY_HEADER, Status};
 
-use super::fields::{self, Framing, MOST_FIELDS, OURS};
+use super::fields::{self, Framing, MAX_FIELDS, OURS};
 use crate::{Endpoint, Parsed, credentials::Credentials};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -36,7 +36,7 @@ impl Request {
     }
 
     pub fn parse(bytes: &[u8]) -> Parsed<Self> {
-        let mut room = [EMPTY_HEADER; MOST_FIELDS];
+        let mut room = [EMPTY_HEADER; MAX_FIELDS];
         let mut head = httparse::Request::new(&mut room);
         let Status::Complete(length) = head.parse(bytes).map_err(|_| "a malformed request")? else {
             return Ok(None);

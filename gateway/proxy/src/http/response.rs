@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use byway_api::relay::{Cause, Failure};
 use httparse::{Header, ParserConfig, Status};
 
-use super::fields::{self, Framing, MOST_FIELDS};
+use super::fields::{self, Framing, MAX_FIELDS};
 use crate::Parsed;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub struct Response {
 
 impl Response {
     pub fn parse(bytes: &[u8]) -> Parsed<Self> {
-        let mut room = [MaybeUninit::uninit(); MOST_FIELDS];
+        let mut room = [MaybeUninit::uninit(); MAX_FIELDS];
         let mut head = httparse::Response::new(&mut []);
         let parsed = ParserConfig::default()
             .allow_multiple_spaces_in_response_status_delimiters(true)

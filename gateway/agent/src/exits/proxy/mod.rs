@@ -44,12 +44,12 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
     let (verdict, warnings) = (watch::Sender::new(None), watch::Sender::new(Vec::new()));
     let report = async {
         let (mut verdict, mut warnings) = (verdict.subscribe(), warnings.subscribe());
-        let (mut complaint, mut said) = (upstream.complaint.subscribe(), None);
+        let (mut warning, mut said) = (upstream.warning.subscribe(), None);
         let mut input = relay.input();
         let _ = verdict.wait_for(Option::is_some).await;
         loop {
             let trouble: Option<Failure> = verdict.borrow().clone().and_then(Result::err);
-            let standing = (complaint.borrow().clone()).filter(|it| {
+            let standing = (warning.borrow().clone()).filter(|it| {
                 trouble.is_none() && it.lapses_at.is_none_or(|at| Instant::now() < at)
             });
             let lapses_at = standing.as_ref().and_then(|it| it.lapses_at);
@@ -69,7 +69,7 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
             tokio::select! {
                 _ = verdict.changed() => {}
                 _ = warnings.changed() => {}
-                _ = complaint.changed() => {}
+                _ = warning.changed() => {}
                 _ = input.changed() => {}
                 () = sleep_until(lapses_at.unwrap_or_else(Instant::now).into()), if lapses_at.is_some() => {}
             }
@@ -89,12 +89,12 @@ async fn judge(
     probe: Option<&Endpoint>,
     verdict: &watch::Sender<Option<Result<(), Failure>>>,
 ) {
-    let (mut access, mut surroundings) = (upstream.access.subscribe(), relay.surroundings());
+    let (mut access, mut environment) = (upstream.access.subscribe(), relay.environment());
     let mut retry = RETRY;
     let _ = access.wait_for(Option::is_some).await;
     loop {
         access.mark_unchanged();
-        let is_urgent = surroundings.borrow().has_fallback(name);
+        let is_urgent = environment.borrow().has_fallback(name);
         let began = Instant::now();
         let found = match check_twice(upstream, probe, is_urgent).await {
             // That says nothing of the proxy.
@@ -136,13 +136,13 @@ async fn judge(
         };
         let is_in_doubt = async {
             sleep_until((began + RETRY).into()).await;
-            upstream.doubt.notified().await;
+            upstream.recheck.notified().await;
         };
         tokio::select! {
             () = is_due => {}
             () = is_in_doubt, if is_up => {}
             _ = access.changed() => retry = RETRY,
-            _ = surroundings.wait_for(|it| it.has_fallback(name) != is_urgent) => {}
+            _ = environment.wait_for(|it| it.has_fallback(name) != is_urgent) => {}
         }
     }
 }
@@ -175,7 +175,7 @@ async fn check_twice(
         Err(if has_connected.load(Ordering::Relaxed) {
             Failure::stalled()
         } else {
-            upstream.silence()
+            upstream.no_answer()
         })
     })
 }
@@ -198,20 +198,22 @@ async fn check(
     stream.allow_orderly_close();
     if let Some(probe) = probe {
         let asked = upstream.ask_for(&stream, probe);
-        let answer = upstream.shun_if_slow(stream.tcp().peer_addr(), asked).await;
+        let answer = upstream
+            .demote_if_slow(stream.tcp().peer_addr(), asked)
+            .await;
         return answer.map_err(|it| Failure::new(it.cause, format!("probing {probe}, {it}")));
     }
     if !is_urgent {
         return Ok(());
     }
     // The kernel of a frozen proxy still takes connections.
-    let Err(fault) = upstream.question(&stream).await else {
-        upstream.takes_questions.store(true, Ordering::Relaxed);
+    let Err(fault) = upstream.health_check(&stream).await else {
+        upstream.answers_checks.store(true, Ordering::Relaxed);
         return Ok(());
     };
     // Some proxies hang up on every question. If this one has not, it is a load balancer that does.
     let failure = fault.in_handshake();
-    if failure.cause == Cause::ProxyTls || upstream.takes_questions.load(Ordering::Relaxed) {
+    if failure.cause == Cause::ProxyTls || upstream.answers_checks.load(Ordering::Relaxed) {
         return Err(failure);
     }
     Ok(())

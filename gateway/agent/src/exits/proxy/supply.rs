@@ -56,7 +56,7 @@ pub(super) async fn supply(
             }
         }
         if has_new_secret {
-            upstream.complaint.send_replace(None);
+            upstream.warning.send_replace(None);
         }
         let outdated = [
             outdated(&credentials, "credentials"),
@@ -124,10 +124,10 @@ async fn keep_locating(
             return future::pending().await;
         }
     };
-    let mut surroundings = relay.surroundings();
-    let _ = surroundings.wait_for(|it| !it.resolvers.is_empty()).await;
+    let mut environment = relay.environment();
+    let _ = environment.wait_for(|it| !it.resolvers.is_empty()).await;
     loop {
-        let resolvers = surroundings.borrow().resolvers.clone();
+        let resolvers = environment.borrow().resolvers.clone();
         let (found, life) = match locate(name, resolvers, &context.own_sockets).await {
             Ok((addresses, life)) => (Ok(addresses.into_iter().map(at_port).collect()), life),
             Err(why) => (Err(Failure::unreachable(why)), locate::RETRY),

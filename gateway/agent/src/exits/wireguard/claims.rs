@@ -191,7 +191,7 @@ impl Claimant<'_> {
         for key in doubted.into_iter().chain(others) {
             match self.leases.claim(key, exit, None).await? {
                 Claim::Won if demand.offered.contains(&key) => return Ok(Ok(key)),
-                Claim::Homeless => return Ok(Err(homeless)),
+                Claim::NoNode => return Ok(Err(homeless)),
                 Claim::Lost { to } if Some(key) == current => {
                     (self.shared).rule(exit, Err(format!("its key is now the node {to}'s")));
                 }
@@ -219,7 +219,7 @@ impl Claimant<'_> {
         for (key, vacated_by) in tries {
             match self.leases.claim(key, exit, vacated_by).await? {
                 Claim::Won => return Ok(Ok(key)),
-                Claim::Homeless => return Ok(Err(homeless)),
+                Claim::NoNode => return Ok(Err(homeless)),
                 Claim::Lost { .. } => {}
             }
         }

@@ -30,27 +30,32 @@ impl Retry {
 
 /// Lets each topic through once in [`REPEAT_AFTER`].
 #[derive(Default)]
-pub struct Repeats(BTreeMap<String, Told>);
+pub struct Throttle(BTreeMap<String, Reported>);
 
-struct Told {
+struct Reported {
     at: Duration,
     held_back: u32,
 }
 
-impl Repeats {
+impl Throttle {
     /// If it is to be told, how often it has been held back since it last was.
     pub fn admit(&mut self, topic: String, now: Duration) -> Option<u32> {
-        self.0.retain(|_, told| now < told.at + REPEAT_AFTER * 2);
-        if let Some(told) = self.0.get_mut(&topic)
-            && now < told.at + REPEAT_AFTER
+        self.0
+            .retain(|_, reported| now < reported.at + REPEAT_AFTER * 2);
+        if let Some(reported) = self.0.get_mut(&topic)
+            && now < reported.at + REPEAT_AFTER
         {
-            told.held_back = told.held_back.saturating_add(1);
+            reported.held_back = reported.held_back.saturating_add(1);
             return None;
         }
-        let told = Told {
+        let reported = Reported {
             at: now,
             held_back: 0,
         };
-        Some(self.0.insert(topic, told).map_or(0, |last| last.held_back))
+        Some(
+            self.0
+                .insert(topic, reported)
+                .map_or(0, |last| last.held_back),
+        )
     }
 }

@@ -58,7 +58,7 @@ fn each_route_has_its_own_proxy_for_names_and_addresses_in_both_families() {
     });
     let _socks = second.microsocks(Some((USER, PASSWORD)));
     scene.file("socks/username", USER);
-    let folder = scene.file("socks/password", PASSWORD).with_file_name("");
+    let directory = scene.file("socks/password", PASSWORD).with_file_name("");
     let all = "['*.example.net', 100.64.0.0/16, 'fd7a:115c:a1e0::/48']";
     scene.start(&format!(
         "exits:
@@ -70,7 +70,7 @@ routes:
   - {{match: alias.example.com, to: 'api.example.net:22', via: web}}",
         scene.site.address.at(Family::V6, HTTP_PORT),
         second.socks_url(),
-        folder.display()
+        directory.display()
     ));
 
     for (port, site) in [(22, "site1"), (25, "site2")] {
