@@ -4,30 +4,14 @@ use anyhow::Result;
 use aya::EbpfLoader;
 use bytemuck::Zeroable;
 use byway_ebpf::{flow::slots_for, settings::Settings};
-use serde::Serialize;
 
 use crate::{
     OBJECT, Pins, Programs,
     hooks::is_gone,
     net::{ClassicTc, HookPoint},
-    tcx,
+    tcx::{self, Occupant},
     typed::Plain,
 };
-
-/// Something that runs on a hook.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Occupant {
-    Ours,
-    /// Another tcx program. Its name can be read only with `CAP_SYS_ADMIN`.
-    Program {
-        id: u32,
-    },
-    /// Another classic filter.
-    Filter {
-        priority: u16,
-    },
-}
 
 /// Loads the hooks' programs with maps of their own, and neither pins nor attaches them.
 pub fn try_loading() -> Result<()> {

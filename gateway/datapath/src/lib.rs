@@ -49,7 +49,7 @@ use byway_ebpf::{
 
 pub use self::{
     cilium::Cilium,
-    examine::{Occupant, occupants, try_loading},
+    examine::{occupants, try_loading},
     flow_table::{Control, FlowTable, has_expired},
     hooks::{Hooks, remove_hooks},
     inspect::Inspector,
@@ -57,7 +57,7 @@ pub use self::{
     pins::{Pins, is_on_bpffs},
     programs::Programs,
     syn_records::SynRecords,
-    tcx::is_supported as has_tcx,
+    tcx::{Occupant, is_supported as has_tcx},
 };
 use self::{
     misses::LivenessSocket,

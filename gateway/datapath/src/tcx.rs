@@ -3,15 +3,30 @@
 use std::{collections::BTreeSet, fs, os::fd::AsFd, path::PathBuf};
 
 use anyhow::Result;
+use serde::Serialize;
 
 pub use crate::sys::Point;
 use crate::{
-    Occupant,
     net::{Direction, HookPoint},
     pins::{self, Pins},
     programs::Programs,
     sys::{self, Link},
 };
+
+/// Something that runs on a hook.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Occupant {
+    Ours,
+    /// Another tcx program. Its name can be read only with `CAP_SYS_ADMIN`.
+    Program {
+        id: u32,
+    },
+    /// Another classic filter.
+    Filter {
+        priority: u16,
+    },
+}
 
 pub fn is_supported() -> bool {
     const LOOPBACK: HookPoint = HookPoint {
