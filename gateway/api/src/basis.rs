@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use byway_config::{Config, Exit, Route};
 pub use byway_core::reconcile::Bounds;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// A stored format.
@@ -13,6 +14,7 @@ pub struct Definitions {
     /// Also those of other nodes.
     pub routes: Vec<Route>,
     pub exits: BTreeMap<String, Exit>,
+    pub cluster: Vec<IpNet>,
 }
 
 impl From<&Config> for Definitions {
@@ -20,6 +22,7 @@ impl From<&Config> for Definitions {
         Self {
             routes: config.routes.clone(),
             exits: config.exits.clone(),
+            cluster: config.cluster.clone(),
         }
     }
 }

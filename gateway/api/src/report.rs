@@ -1,7 +1,7 @@
 //! What the agent tells the CLI, through the state directory.
 
 use byway_config::{
-    Addressing, Config, LabelSelector, Mode, OnFailure, Route, Selector, Server, Standing, Via,
+    Addressing, LabelSelector, Mode, OnFailure, Route, Selector, Server, Standing, Via,
     problem::Place,
 };
 pub use byway_core::reconcile::{Interface, Report};
@@ -15,15 +15,6 @@ pub struct Setup {
     pub version: String,
     pub uplinks: Vec<String>,
     pub virtual_pools: Vec<IpNet>,
-}
-
-/// The words for the numbers in the kernel's maps.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Labels {
-    pub routes: Vec<RouteLabel>,
-    pub exits: Vec<ExitLabel>,
-    pub cluster: Vec<IpNet>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -47,33 +38,6 @@ pub struct RouteLabel {
     pub mode: Mode,
     pub nodes: LabelSelector,
     pub place: Place,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ExitLabel {
-    pub name: String,
-    pub interface: String,
-    pub proxy: Option<String>,
-    pub exclusive: bool,
-    pub place: Place,
-}
-
-impl From<&Config> for Labels {
-    fn from(config: &Config) -> Self {
-        let exits = config.exits.iter().map(|(name, exit)| ExitLabel {
-            name: name.clone(),
-            interface: exit.device().unwrap_or_default().to_owned(),
-            proxy: exit.proxy().map(ToString::to_string),
-            exclusive: exit.exclusive,
-            place: exit.place.clone(),
-        });
-        Self {
-            routes: config.routes.iter().map(RouteLabel::from).collect(),
-            exits: exits.collect(),
-            cluster: config.cluster.clone(),
-        }
-    }
 }
 
 impl From<&Route> for RouteLabel {

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     basis::{Bounds, Definitions},
     relay::Stats,
-    report::{Labels, Report, Setup},
+    report::{Report, Setup},
 };
 
 pub trait Stored: Default + Serialize + DeserializeOwned {
@@ -31,7 +31,8 @@ macro_rules! stored {
         $(impl Stored for $type {
             const FILE: &str = $file;
         })*
-        pub const FILES: &[&str] = &[$($file,)*];
+        /// For `cleanup`. Earlier releases also wrote routes.json.
+        pub const FILES: &[&str] = &["routes.json", $($file,)*];
     };
 }
 
@@ -45,7 +46,6 @@ stored! {
     NodeChanges: "node-changes.json",
     Report: "status.json",
     Setup: "setup.json",
-    Labels: "routes.json",
     Health: "exits.json",
     Definitions: "definitions.json",
     Bounds: "bounds.json",

@@ -63,10 +63,6 @@ impl StateDir {
         }
     }
 
-    pub fn has<T: Stored>(&self) -> bool {
-        self.path.join(T::FILE).exists()
-    }
-
     /// For the agent, which must start whatever it finds. A damaged file is kept beside the new one.
     pub fn read_or_set_aside<T: Stored>(&self) -> T {
         self.read().unwrap_or_else(|error| {

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
-use byway_api::report::{Labels, Report, Setup};
+use byway_api::{
+    basis::Definitions,
+    report::{Report, Setup},
+};
 use byway_config::problem::{Place, Problem};
 use byway_core::endpoints::{
     devices::{DeviceRoles, Role},
@@ -16,7 +19,7 @@ pub struct Facts {
     pub system: System,
     pub agent: Agent,
     /// The agent's, or those of the files that the doctor was given.
-    pub labels: Labels,
+    pub defined: Definitions,
     /// Those of such files.
     pub config_problems: Option<Vec<Problem>>,
     pub exits: Vec<Exit>,

@@ -3,10 +3,7 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Context, Result};
-use byway_api::{
-    report::{Labels, Report},
-    stored::NodeChanges,
-};
+use byway_api::{basis::Definitions, report::Report, stored::NodeChanges};
 use byway_config::{Config, ExitKind, problem::Problem};
 use byway_core::{
     cluster::ClusterView,
@@ -49,24 +46,24 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
     let system = system(&node.pins, &agent, &mut unread);
     let network = unread.or_default(async { Netlink::connect()?.network().await }.await);
     let view: ClusterView = unread.or_default(node.state.read());
-    let mut labels: Labels = unread.or_default(node.state.read());
-    let mut devices = assign_roles(&network, &labels, &agent);
+    let mut defined: Definitions = unread.or_default(node.state.read());
+    let mut devices = assign_roles(&network, &defined, &agent);
     let (mut hooks, mut exits, mut config_problems) = (Vec::new(), Vec::new(), None);
     if agent.is_in_force {
         hooks = unread.or_default(hooks_on(node, &network, &devices).await);
     }
     if let Some(path) = config {
         let (config, problems) = load(path);
-        labels = Labels::from(&config);
-        devices = assign_roles(&network, &labels, &agent);
+        defined = Definitions::from(&config);
+        devices = assign_roles(&network, &defined, &agent);
         (exits, config_problems) = (exits_by_device(config, &network), Some(problems));
     } else if agent.is_in_force {
-        exits = unread.or_default(exits_in_kernel(node, &labels).await);
+        exits = unread.or_default(exits_in_kernel(node, &defined).await);
     }
     Facts {
         system,
         agent,
-        labels,
+        defined,
         config_problems,
         exits,
         network,
@@ -116,8 +113,12 @@ fn capabilities() -> Result<u64> {
         .with_context(|| format!("cannot read {STATUS}; mount /proc"))
 }
 
-fn assign_roles(network: &Network, labels: &Labels, agent: &Agent) -> DeviceRoles {
-    let exits: BTreeSet<&str> = labels.exits.iter().map(|it| &*it.interface).collect();
+fn assign_roles(network: &Network, defined: &Definitions, agent: &Agent) -> DeviceRoles {
+    let exits: BTreeSet<&str> = defined
+        .exits
+        .values()
+        .filter_map(|it| it.device())
+        .collect();
     let Report { interfaces, .. } = &agent.report;
     // To the agent, an uplink stays one when it loses its routes.
     let known = (interfaces.iter().filter(|it| it.role == Role::Uplink))
@@ -159,10 +160,12 @@ fn load(path: &Path) -> (Config, Vec<Problem>) {
     (loaded.config, loaded.problems)
 }
 
-async fn exits_in_kernel(node: &Node, labels: &Labels) -> Result<Vec<Exit>> {
+async fn exits_in_kernel(node: &Node, defined: &Definitions) -> Result<Vec<Exit>> {
     let exit = |row: views::exits::Row| Exit {
-        place: (labels.exits.iter().find(|it| it.name == row.name))
-            .map(|label| label.place.clone())
+        place: defined
+            .exits
+            .get(&row.name)
+            .map(|it| it.place.clone())
             .unwrap_or_default(),
         state: (row.why_down).map_or(ExitState::Up(row.addresses), ExitState::Down),
         name: row.name,

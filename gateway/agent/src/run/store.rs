@@ -3,7 +3,7 @@
 use anyhow::Result;
 use byway_api::{
     basis::Definitions,
-    report::{Labels, Report, Setup},
+    report::{Report, Setup},
     stored::NodeChanges,
 };
 use byway_core::{
@@ -63,9 +63,9 @@ pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherit
 /// A file that fails does not keep the others from being written.
 pub fn write(state: &StateDir, document: Document) -> Result<()> {
     match document {
-        Document::Configuration(last_good, config) => (state.write(&last_good))
-            .and(state.write(&Labels::from(&*config)))
-            .and(state.write(&Definitions::from(&*config))),
+        Document::Configuration(last_good, config) => {
+            (state.write(&last_good)).and(state.write(&Definitions::from(&*config)))
+        }
         Document::Names(names, leases) => state.write(&leases).and(state.write(&names)),
         Document::Identities(identities) => state.write(&identities),
         Document::Cluster(view, announced) => state

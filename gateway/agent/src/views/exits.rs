@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use byway_api::report::Labels;
+use byway_api::basis::Definitions;
 use byway_config::ids::id_of;
 use byway_core::exits::{Facts, Health};
 use byway_datapath::{Inspector, net::Netlink};
@@ -58,29 +58,29 @@ pub async fn gather(node: &Node) -> Result<Vec<Row>> {
     let health: Health = node.state.read()?;
     let has_relay = node.state.is_agent_running();
     let mut rows = Vec::new();
-    for label in node.state.read::<Labels>()?.exits {
-        let id = id_of(&label.name);
+    for (name, exit) in node.state.read::<Definitions>()?.exits {
+        let id = id_of(&name);
         let families: Vec<_> = held.iter().filter(|(key, _)| key.exit == id).collect();
         let index = families.first().map(|(_, exit)| exit.ifindex);
         // With no agent, the map may name a device that has gone.
         let link = index.and_then(|index| network.links.get(&index));
-        let is_proxy = label.proxy.is_some();
+        let is_proxy = exit.proxy().is_some();
         let why_down = match link {
             _ if is_proxy && !has_relay => Some("no agent is running to relay its connections"),
             Some(link) if link.is_up => None,
             _ => health
-                .why_down(&label.name)
+                .why_down(&name)
                 .or(Some("its interface is down or gone")),
         };
         rows.push(Row {
             up: why_down.is_none(),
             why_down: why_down.map(str::to_owned),
             held_down: families.iter().any(|(_, exit)| exit.is_held_down != 0),
-            facts: health.facts(&label.name),
-            name: label.name,
-            interface: label.interface,
-            proxy: label.proxy,
-            exclusive: label.exclusive,
+            facts: health.facts(&name),
+            name,
+            interface: exit.device().unwrap_or_default().to_owned(),
+            proxy: exit.proxy().map(ToString::to_string),
+            exclusive: exit.exclusive,
             index,
             mtu: link.map(|link| link.mtu).filter(|_| !is_proxy),
             addresses: families

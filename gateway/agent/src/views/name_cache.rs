@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use byway_api::report::Labels;
+use byway_api::basis::Definitions;
 use byway_config::ids::id_of;
 use byway_core::endpoints::{identity::Identities, pods::Pod};
 use byway_ebpf::flow::generation;
@@ -38,11 +38,10 @@ impl NameCache {
                 names.push((row.name.clone(), row.route.clone()));
             }
         }
-        let Labels { routes, exits, .. } = node.state.read()?;
-        let proxies = exits.iter().filter(|exit| exit.proxy.is_some());
-        let proxies = proxies.map(|exit| id_of(&exit.name)).collect();
-        let labels = routes.into_iter().map(|route| route.id);
-        let labels = labels.chain(exits.into_iter().map(|exit| exit.name));
+        let Definitions { routes, exits, .. } = node.state.read()?;
+        let proxies = exits.iter().filter(|(_, exit)| exit.proxy().is_some());
+        let proxies = proxies.map(|(name, _)| id_of(name)).collect();
+        let labels = routes.into_iter().map(|it| it.id).chain(exits.into_keys());
         Ok(Self {
             pods: node.state.read()?,
             hosts,

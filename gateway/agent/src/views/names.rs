@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
-use byway_api::report::Labels;
+use byway_api::basis::Definitions;
 use byway_config::{Addressing, Server, ids::id_of, matching::key};
 use byway_core::names::{Names, addresses_in};
 use byway_datapath::Inspector;
@@ -33,54 +33,33 @@ pub struct Row {
 }
 
 pub fn gather(node: &Node) -> Result<Vec<Row>> {
-    let (labels, names): (Labels, Names) = (node.state.read()?, node.state.read()?);
-    let routes: BTreeMap<u64, _> = labels
-        .routes
-        .iter()
-        .map(|route| (id_of(&route.id), route))
-        .collect();
+    let (Definitions { routes, .. }, names): (_, Names) = (node.state.read()?, node.state.read()?);
+    let routes: BTreeMap<_, _> = routes.iter().map(|it| (id_of(&it.id), it)).collect();
     let mut rows = Vec::new();
     for (answered, answer) in Inspector::open(&node.pins)?.answers()? {
-        let (name, route) = (
-            answered.name.bytes().map(char::from).collect::<String>(),
-            routes.get(&answered.view),
-        );
+        let name: String = answered.name.bytes().map(char::from).collect();
+        let route = routes.get(&answered.view);
         let resolver = route.and_then(|route| route.resolver.as_deref());
         let entry = |name: &str| names.get(&key(name, resolver)).cloned().unwrap_or_default();
         let own = entry(&name);
-        let (targets, retired_targets) = match route.and_then(|route| {
-            Some((
-                route.to_server.as_ref()?,
-                names.get(&key("", Some(&route.id))),
-            ))
-        }) {
-            None => (own.current.clone(), None),
-            Some((Server::Address(address), history)) => ([*address].into(), history),
-            Some((Server::Name(target), history)) => (entry(target).current, history),
+        let to = route.and_then(|route| Some((&route.to.as_ref()?.server, &route.id)));
+        let targets = match to {
+            None => own.current.clone(),
+            Some((Server::Address(address), _)) => [*address].into(),
+            Some((Server::Name(target), _)) => entry(target).current,
         };
+        let history = to.and_then(|(_, route)| names.get(&key("", Some(route))));
+        let retired = [&own].into_iter().chain(history);
+        let origin = own.learned.map_or("config", |_| "query");
         rows.push(Row {
             route: route.map(|route| route.id.clone()).unwrap_or_default(),
             addresses: addresses_in(&answer),
             targets: targets.into_iter().collect(),
-            retired: own
-                .retired
-                .keys()
-                .chain(
-                    retired_targets
-                        .iter()
-                        .flat_map(|history| history.retired.keys()),
-                )
-                .copied()
-                .collect(),
+            retired: retired.flat_map(|it| it.retired.keys()).copied().collect(),
             expires_in_seconds: own
                 .learned
                 .map(|learned| learned.until.saturating_sub(clock::now().as_secs())),
-            origin: if own.learned.is_some() {
-                "query"
-            } else {
-                "config"
-            }
-            .to_owned(),
+            origin: origin.to_owned(),
             resolver: resolver.map(str::to_owned),
             is_virtual: route.is_some_and(|route| route.address == Addressing::Virtual),
             name,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use byway_api::report::{Labels, RouteLabel};
+use byway_api::{basis::Definitions, report::RouteLabel};
 use byway_config::ids::id_of;
 use byway_datapath::Inspector;
 use ipnet::IpNet;
@@ -27,18 +27,16 @@ pub struct Row {
 
 pub fn gather(node: &Node) -> Result<Vec<Row>> {
     let mut destinations = Inspector::open(&node.pins)?.destinations()?;
-    let mut labels: BTreeMap<u64, RouteLabel> = node
-        .state
-        .read::<Labels>()?
-        .routes
-        .into_iter()
-        .map(|label| (id_of(&label.id), label))
-        .collect();
+    let Definitions { routes, .. } = node.state.read()?;
+    let routes: BTreeMap<_, _> = routes.iter().map(|it| (id_of(&it.id), it)).collect();
     let row = |(route, tally): (&u64, &Tally)| Row {
-        label: labels.remove(route).unwrap_or_else(|| RouteLabel {
-            id: format!("{route:016x}"),
-            ..RouteLabel::default()
-        }),
+        label: match routes.get(route) {
+            Some(&known) => known.into(),
+            None => RouteLabel {
+                id: format!("{route:016x}"),
+                ..RouteLabel::default()
+            },
+        },
         destinations: destinations.remove(route).into_iter().flatten().collect(),
         flows: tally.counters.flows,
         refused: tally.counters.refused,

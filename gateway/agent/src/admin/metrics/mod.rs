@@ -6,7 +6,7 @@ mod sheet;
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use byway_api::report::Labels;
+use byway_api::basis::Definitions;
 use byway_config::{Standing, ids::id_of, problem::Severity};
 use byway_core::{endpoints::devices::Role, exits::Facts};
 use hyper::body::Bytes;
@@ -118,13 +118,13 @@ fn of_relay(sheet: &mut Sheet, status: &Status) {
 }
 
 fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<()> {
-    let (labels, flow_stats): (Labels, _) = (node.state.read()?, node.flow_stats()?);
+    let (defined, flow_stats): (Definitions, _) = (node.state.read()?, node.flow_stats()?);
     for (standing, word) in [
         (Standing::Current, "current"),
         (Standing::LastGood, "last_good"),
         (Standing::Broken, "broken"),
     ] {
-        let routes = labels.routes.iter().filter(|it| it.standing == standing);
+        let routes = defined.routes.iter().filter(|it| it.standing == standing);
         sheet
             .gauge(
                 "routes",
@@ -132,7 +132,7 @@ fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<
             )
             .set(&[("standing", word)], routes.count() as u64);
     }
-    let tallies: BTreeMap<_, _> = (labels.routes.iter())
+    let tallies: BTreeMap<_, _> = (defined.routes.iter())
         .filter_map(|route| Some((&*route.id, flow_stats.routes.get(&id_of(&route.id))?)))
         .collect();
     for line in counters.update(&tallies) {

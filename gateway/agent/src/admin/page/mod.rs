@@ -10,7 +10,7 @@ mod words;
 use std::sync::Arc;
 
 use anyhow::Result;
-use byway_api::{report::Labels, text::plain};
+use byway_api::{basis::Definitions, report::RouteLabel, text::plain};
 use byway_config::problem::{Place, Severity};
 use hyper::http::request::Parts;
 use maud::{DOCTYPE, Markup, html};
@@ -102,10 +102,11 @@ impl Page {
         if !status.in_force {
             return Ok(live);
         }
-        let (Labels { routes, .. }, exits) = (node.state.read()?, exits::gather(node).await?);
+        let Definitions { routes, .. } = node.state.read()?;
+        let routes: Vec<_> = routes.iter().map(RouteLabel::from).collect();
+        let exits = exits::gather(node).await?;
         let traffic = self.meter.lock().await.read(node)?;
-        // The datapath of an older agent keeps none.
-        let refusals = events::recent_refusals(node).unwrap_or_default();
+        let refusals = events::recent_refusals(node)?;
         let interfaces = &status.report.interfaces;
         let graph = Graph::of(interfaces, &routes, &exits, &traffic, &refusals);
         live.overview = html! {

@@ -14,7 +14,7 @@ pub fn configuration(facts: &Facts, notes: &mut Notes) {
     for problem in problems {
         notes.adopt(problem, "correct it, and run `byway check`");
     }
-    let (routes, exits) = (facts.labels.routes.len(), facts.labels.exits.len());
+    let (routes, exits) = (facts.defined.routes.len(), facts.defined.exits.len());
     notes.otherwise_ok(format!("valid; routes: {routes}, exits: {exits}"));
 }
 

@@ -43,7 +43,7 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
             matches!(exit.map(|exit| &exit.state), Some(ExitState::Up(own))
                 if !own.is_empty() && own.iter().all(|it| it.is_ipv4() != is_v4))
         };
-        let is_stranded = !route.via.is_empty() && route.via.iter().all(lacks_family);
+        let is_stranded = !route.exits().is_empty() && route.exits().iter().all(lacks_family);
         if is_stranded && route.to.is_none() && told.insert((&route.id, is_v4)) {
             let family = if is_v4 { "IPv4" } else { "IPv6" };
             notes.problem(

@@ -9,9 +9,7 @@ mod ranges;
 mod system;
 mod tunnels;
 
-use std::net::IpAddr;
-
-use byway_api::report::RouteLabel;
+use byway_config::{Destination, Route, Via};
 use ipnet::IpNet;
 
 use super::{
@@ -51,17 +49,17 @@ pub fn diagnose(facts: &Facts) -> Diagnosis {
 }
 
 /// The CIDRs that routes send to an exit.
-fn routed(facts: &Facts) -> impl Iterator<Item = (&RouteLabel, IpNet)> {
-    let routes = facts.labels.routes.iter();
+fn routed(facts: &Facts) -> impl Iterator<Item = (&Route, IpNet)> {
+    let routes = facts.defined.routes.iter();
     routes
-        .filter(|route| route.via != ["direct"])
+        .filter(|route| route.via != Via::Direct)
         .flat_map(|route| cidrs(&route.matches).map(move |cidr| (route, cidr)))
 }
 
 /// Leaves out the names.
-fn cidrs(destinations: &[String]) -> impl Iterator<Item = IpNet> {
-    destinations.iter().filter_map(|text| {
-        let address = || text.parse::<IpAddr>().ok().map(IpNet::from);
-        text.parse().ok().or_else(address)
+fn cidrs(destinations: &[Destination]) -> impl Iterator<Item = IpNet> {
+    destinations.iter().filter_map(|it| match it {
+        Destination::Cidr(cidr) => Some(*cidr),
+        _ => None,
     })
 }

@@ -88,7 +88,7 @@ fn has_address(link: &Link) -> bool {
 
 /// Where other nodes' pods are reached by the tunnel, its MTU is the right one.
 pub fn carries_cluster(facts: &Facts, tunnel: &Link) -> bool {
-    let mut ranges = facts.labels.cluster.iter().chain(&facts.cluster_ranges);
+    let mut ranges = facts.defined.cluster.iter().chain(&facts.cluster_ranges);
     let routes = facts.network.routes.iter();
     let routes = routes.filter(|route| route.ifindex == tunnel.index);
     ranges.any(|range| routes.clone().any(|route| range.contains(&route.prefix)))

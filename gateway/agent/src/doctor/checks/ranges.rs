@@ -18,7 +18,7 @@ use crate::doctor::{
 const RENUMBER: &str = "renumber one side, or reach the far side by name with `address: virtual`";
 
 pub fn check(facts: &Facts, notes: &mut Notes) {
-    if facts.labels.routes.is_empty() && facts.labels.exits.is_empty() {
+    if facts.defined.routes.is_empty() && facts.defined.exits.is_empty() {
         return notes.skip("there is no route yet; give --config to try some");
     }
     let pods: BTreeSet<IpNet> = (facts.devices.pod_ranges.values().flatten().copied()).collect();
@@ -33,11 +33,11 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
 }
 
 fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Notes) {
-    let known = || facts.labels.cluster.iter().chain(&facts.cluster_ranges);
+    let known = || facts.defined.cluster.iter().chain(&facts.cluster_ranges);
     for (route, cidr) in routed(facts) {
         let id = &route.id;
         // The configuration's own check tells of what lies in `cluster`.
-        if facts.labels.cluster.iter().any(|it| it.contains(&cidr)) {
+        if facts.defined.cluster.iter().any(|it| it.contains(&cidr)) {
             continue;
         }
         let mut protected = facts.cluster_ranges.iter().chain(&facts.devices.protected);
@@ -93,12 +93,12 @@ fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Not
 }
 
 fn virtual_ips_against_real_addresses(facts: &Facts, notes: &mut Notes) {
-    let mut routes = facts.labels.routes.iter();
+    let mut routes = facts.defined.routes.iter();
     if !routes.any(|route| route.address == Addressing::Virtual) {
         return;
     }
     let real = || {
-        let cluster = facts.labels.cluster.iter().chain(&facts.cluster_ranges);
+        let cluster = facts.defined.cluster.iter().chain(&facts.cluster_ranges);
         (cluster.copied()).chain(specific_routes(facts).map(|route| route.prefix))
     };
     for pool in &facts.agent.setup.virtual_pools {

@@ -1,6 +1,6 @@
 //! An explanation from the kernel's maps, which decide. The state directory gives the words for them.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use byway_api::basis::{Bounds, Definitions};
 use byway_config::Server;
 use byway_core::{
@@ -40,11 +40,6 @@ pub async fn gather(
         netlink,
         node,
     };
-    ensure!(
-        node.state.has::<Definitions>(),
-        "the agent has not described its routes in {}; upgrade it, or use --config",
-        node.state.path().display()
-    );
     live.explain(source, destination).await
 }
 
