@@ -68,20 +68,10 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         cluster: config.cluster.iter().map(ToString::to_string).collect(),
         problems: &problems,
     };
-    match format {
-        Format::Json => output::print_json(&verdict)?,
-        Format::Text => {
-            for problem in &problems {
-                output::print(&output::problem_line(problem))?;
-            }
-            output::print(&summary(&verdict))?;
-        }
-    }
-    Ok(if ok {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    let mut lines: Vec<_> = problems.iter().map(output::problem_line).collect();
+    lines.push(summary(&verdict));
+    output::show(format, &verdict, &lines.join("\n"))?;
+    Ok(output::exit_code(ok))
 }
 
 fn several_namespaces<'a>(configmaps: impl Iterator<Item = &'a String>) -> Option<Problem> {
@@ -124,29 +114,17 @@ fn open_shell_pipe(path: &Path) -> Option<File> {
 }
 
 fn summary(verdict: &Verdict) -> String {
-    let problems = |severity| {
-        verdict
-            .problems
-            .iter()
-            .filter(|problem| problem.severity == severity)
-            .count()
-    };
-    let routes = verdict
-        .routes
-        .iter()
-        .filter(|route| route.standing == Standing::Current);
+    let routes = (verdict.routes.iter()).filter(|it| it.standing == Standing::Current);
     let mut parts = vec![
         counted(routes.count(), "valid route"),
         counted(verdict.exits.len(), "exit"),
     ];
     for (severity, noun) in [(Severity::Error, "error"), (Severity::Warning, "warning")] {
-        if problems(severity) > 0 {
-            parts.push(counted(problems(severity), noun));
+        let problems = verdict.problems.iter().filter(|it| it.severity == severity);
+        if let count @ 1.. = problems.count() {
+            parts.push(counted(count, noun));
         }
     }
-    format!(
-        "{}: {}",
-        if verdict.ok { "ok" } else { "failed" },
-        parts.join(", ")
-    )
+    let outcome = if verdict.ok { "ok" } else { "failed" };
+    format!("{outcome}: {}", parts.join(", "))
 }

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, process::ExitCode};
 use anyhow::{Result, ensure};
 use byway_agent::views::{
     Node, explain,
-    explain::{Assumptions, Destination, Explanation, Source},
+    explain::{Assumptions, Destination, Source},
 };
+use byway_api::explain::Explanation;
 use byway_config::problem::Severity;
 
 use super::{
@@ -67,7 +68,8 @@ pub fn run(args: Args, node: &Node, format: Format) -> Result<ExitCode> {
     } else {
         from_files(args)?
     };
-    print(&explanation, format)
+    output::show(format, &explanation, &explanation.to_string())?;
+    Ok(output::exit_code(explanation.passes()))
 }
 
 fn from_files(args: Args) -> Result<Explanation> {
@@ -107,13 +109,4 @@ fn parse_labels(text: &str) -> Result<Labels, &'static str> {
     };
     let labels: Option<Labels> = text.split_terminator(',').map(pair).collect();
     labels.ok_or("give the labels themselves, as in app=web,tier=prod")
-}
-
-/// Fails if the connection would.
-pub fn print(explanation: &Explanation, format: Format) -> Result<ExitCode> {
-    match format {
-        Format::Json => output::print_json(explanation)?,
-        Format::Text => output::print(&explanation.to_string())?,
-    }
-    Ok(ExitCode::from(u8::from(!explanation.passes())))
 }

@@ -6,25 +6,22 @@ mod check;
 mod completion;
 mod doctor;
 mod examples;
-mod exits;
 mod explain;
 mod flows;
-mod follow;
 mod keys;
 mod manual;
-mod names;
 mod output;
 mod plugin;
 mod programs;
-mod routes;
 mod serving;
 mod status;
+mod tables;
 mod uninstall;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use byway_agent::views::Node;
+use byway_agent::views::{self, Node};
 use byway_datapath::Pins;
 use byway_io::{runtime, state::StateDir};
 use clap::{CommandFactory, Parser};
@@ -74,7 +71,7 @@ enum Command {
     /// Show the names that the kernel answers
     Names,
     /// Show the open flows, or follow them as they open, close and are refused
-    Flows(follow::Args),
+    Flows(flows::Args),
     /// Show which route and exit a connection would get, and why
     Explain(Box<explain::Args>),
     /// Examine this node, with or without an agent, and give the fix for each problem
@@ -116,20 +113,21 @@ pub fn run() -> ExitCode {
 
 fn run_byway(cli: Cli) -> Result<ExitCode> {
     let node = Node::new(StateDir::new(&cli.state_dir), Pins::new(&cli.pin_dir));
+    let format = cli.output;
     match cli.command {
         Command::Agent(args) => agent::run(*args, node),
-        Command::Check(args) => check::run(&args, cli.output),
-        Command::Status => status::run(&node, cli.output),
-        Command::Routes => routes::run(&node, cli.output),
-        Command::Exits => exits::run(&node, cli.output),
-        Command::Names => names::run(&node, cli.output),
-        Command::Flows(args) => flows::run(&node, &args, cli.output),
-        Command::Explain(args) => explain::run(*args, &node, cli.output),
-        Command::Doctor(args) => doctor::run(&args, &node, cli.output),
-        Command::Bugreport(args) => bugreport::run(args, &node, cli.output),
-        Command::Cleanup => cleanup(&node, cli.output),
+        Command::Check(args) => check::run(&args, format),
+        Command::Status => status::run(&node, format),
+        Command::Routes => tables::print(&views::routes(&node)?, format),
+        Command::Exits => tables::print(&block_on(views::exits(&node))?, format),
+        Command::Names => tables::print(&views::names(&node)?, format),
+        Command::Flows(args) => flows::run(&node, &args, format),
+        Command::Explain(args) => explain::run(*args, &node, format),
+        Command::Doctor(args) => doctor::run(&args, &node, format),
+        Command::Bugreport(args) => bugreport::run(args, &node, format),
+        Command::Cleanup => cleanup(&node, format),
         Command::Keys(args) => keys::run(*args),
-        Command::Uninstall(args) => uninstall::run(args, cli.output),
+        Command::Uninstall(args) => uninstall::run(args, format),
         Command::Completion { shell } => completion::print(shell, Cli::command()),
         Command::Man { directory } => manual::write(&directory, programs::all()),
         Command::Idle => uninstall::idle(),
@@ -139,10 +137,8 @@ fn run_byway(cli: Cli) -> Result<ExitCode> {
 
 fn cleanup(node: &Node, format: Format) -> Result<ExitCode> {
     block_on(byway_agent::run::cleanup(&node.state, &node.pins))?;
-    match format {
-        Format::Json => output::print_json(&serde_json::json!({"clean": true}))?,
-        Format::Text => output::print("nothing of byway is left on this node")?,
-    }
+    let clean = serde_json::json!({"clean": true});
+    output::show(format, &clean, "nothing of byway is left on this node")?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -30,6 +30,18 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&plain_json(&serde_json::to_string_pretty(value)?))
 }
 
+/// Prints `value` as JSON, or else its text.
+pub fn show(format: Format, value: &impl Serialize, text: &str) -> Result<()> {
+    match format {
+        Format::Json => print_json(value),
+        Format::Text => print(text),
+    }
+}
+
+pub fn exit_code(is_ok: bool) -> ExitCode {
+    ExitCode::from(u8::from(!is_ok))
+}
+
 /// A diagnostic.
 pub fn warn(text: &str) {
     warn_after("", text);
@@ -40,27 +52,11 @@ pub fn warn_after(prefix: &str, text: &str) {
     let _ = writeln!(io::stderr(), "{}warning: {}", plain(prefix), plain(text));
 }
 
-/// Prints `rows` as JSON, or as a table with one line for each.
-pub fn print_rows<T: Serialize, const COLUMNS: usize>(
-    format: Format,
-    rows: &[T],
-    header: [&str; COLUMNS],
-    cells: impl Fn(&T) -> [String; COLUMNS],
-) -> Result<ExitCode> {
-    match format {
-        Format::Json => print_json(&rows)?,
-        Format::Text => print_table(header, rows.iter().map(cells))?,
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-pub fn print_table<'a>(
-    header: impl IntoIterator<Item = &'a str>,
-    rows: impl Iterator<Item = impl IntoIterator<Item = String>>,
-) -> Result<()> {
+pub fn print_table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
     let mut table = Table::new();
-    let header: Vec<_> = header.into_iter().collect();
-    table.load_style(presets::NOTHING).set_header(header);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header.to_vec());
     for row in rows {
         table.add_row(row.into_iter().map(|cell| plain(&cell)).collect::<Vec<_>>());
     }

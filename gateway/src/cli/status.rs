@@ -3,11 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use byway_agent::views::{
-    Node,
-    status::{Status, gather},
-};
-use byway_api::relay::Tally;
+use byway_agent::views::{self, Node};
+use byway_api::{relay::FailureCount, views::Status};
 use byway_core::endpoints::devices::{Attach, Role};
 use byway_ebpf::reason::Reason;
 use byway_io::clock;
@@ -15,25 +12,15 @@ use byway_io::clock;
 use super::output::{self, Format, plain};
 
 pub fn run(node: &Node, format: Format) -> Result<ExitCode> {
-    let status = gather(node)?;
-    match format {
-        Format::Json => output::print_json(&status)?,
-        Format::Text => output::print(&lines(&status).join("\n"))?,
-    }
-    Ok(if status.ready {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    let status = views::status(node)?;
+    output::show(format, &status, &text(&status))?;
+    Ok(output::exit_code(status.ready))
 }
 
-pub fn lines(status: &Status) -> Vec<String> {
+pub fn text(status: &Status) -> String {
     let report = &status.report;
-    let mut lines: Vec<String> = report
-        .blockers
-        .iter()
-        .map(|blocker| format!("not ready: {}", plain(blocker)))
-        .collect();
+    let blockers = report.blockers.iter();
+    let mut lines = Vec::from_iter(blockers.map(|it| format!("not ready: {}", plain(it))));
     lines.extend(report.problems.iter().map(output::problem_line));
     if status.ready {
         lines.push("ready".to_owned());
@@ -42,43 +29,26 @@ pub fn lines(status: &Status) -> Vec<String> {
         lines.push(format!("synced   {age} s ago"));
     }
     if !status.in_force {
-        return lines;
+        return lines.join("\n");
     }
-    let names = |role: Role| {
-        report
-            .interfaces
-            .iter()
-            .filter(|interface| interface.role == role)
-            .map(|interface| plain(&interface.name))
-            .collect::<Vec<_>>()
+    let names = |role| plain(&output::some_of(&status.interfaces(role)));
+    let hooks = match report.attach {
+        Some(Attach::Tc) => "classic tc",
+        _ => "tcx",
     };
-    lines.push(format!("pods     {}", names(Role::Pod).len()));
-    lines.push(format!(
-        "uplinks  {}",
-        output::some_of(&names(Role::Uplink))
-    ));
-    lines.push(format!("exits    {}", output::some_of(&names(Role::Exit))));
-    lines.push(format!(
-        "hooks    {}",
-        if report.attach == Some(Attach::Tc) {
-            "classic tc"
-        } else {
-            "tcx"
-        }
-    ));
+    lines.push(format!("pods     {}", status.interfaces(Role::Pod).len()));
+    lines.push(format!("uplinks  {}", names(Role::Uplink)));
+    lines.push(format!("exits    {}", names(Role::Exit)));
+    lines.push(format!("hooks    {hooks}"));
     lines.push(format!("flows    {} of {}", status.flows, status.max_flows));
     if status.relayed > 0 || !status.relay_failures.is_empty() {
-        lines.push(format!(
-            "relayed  {} of {}",
-            status.relayed, status.max_relayed
-        ));
+        let (open, limit) = (status.relayed, status.max_relayed);
+        lines.push(format!("relayed  {open} of {limit}"));
     }
-    for (exit, tallies) in &status.relay_failures {
-        for Tally { count, last, .. } in tallies.values() {
-            let (target, age) = (
-                &last.attempt.target,
-                clock::unix_seconds().saturating_sub(last.at),
-            );
+    for (exit, by_cause) in &status.relay_failures {
+        for FailureCount { count, last, .. } in by_cause.values() {
+            let target = &last.attempt.target;
+            let age = clock::unix_seconds().saturating_sub(last.at);
             lines.push(plain(&format!(
                 "failed   {count} via {exit}, last to {target} {age} s ago: {}",
                 last.failure
@@ -90,12 +60,9 @@ pub fn lines(status: &Status) -> Vec<String> {
     }
     for reason in Reason::ALL {
         if let Some(count @ 1..) = status.drops.get(reason.name()) {
-            lines.push(format!(
-                "dropped  {count} {}: {}",
-                reason.name(),
-                reason.meaning()
-            ));
+            let (name, meaning) = (reason.name(), reason.meaning());
+            lines.push(format!("dropped  {count} {name}: {meaning}"));
         }
     }
-    lines
+    lines.join("\n")
 }

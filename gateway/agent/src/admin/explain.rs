@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use byway_api::explain::Explanation;
 use hyper::{StatusCode, Uri};
 
 use super::Shared;
-use crate::views::explain::{self, Destination, Explanation, NotHere, Source};
+use crate::views::explain::{self, Destination, NotHere, Source};
 
 /// As it was typed.
 #[derive(Default)]

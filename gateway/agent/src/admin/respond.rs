@@ -20,7 +20,7 @@ use super::{
     metrics, page,
     reply::{self, HTML, JSON, Reply, TEXT},
 };
-use crate::views::{Node, events, exits, flows, names, routes, status};
+use crate::views::{self, Node, events};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Port {
@@ -118,12 +118,12 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
     }
     let body = match (directory.ends_with("/v1"), file) {
         (false, "") => return Ok(reply::ok(HTML, page::render(request, shared).await?)),
-        (true, "status") => json(shared, status::gather).await?,
-        (true, "routes") => json(shared, routes::gather).await?,
-        (true, "names") => json(shared, names::gather).await?,
+        (true, "status") => json(shared, views::status).await?,
+        (true, "routes") => json(shared, views::routes).await?,
+        (true, "names") => json(shared, views::names).await?,
         (true, "exits") => {
             let node = Arc::clone(&shared.node);
-            let job = async move { Ok(serde_json::to_vec(&exits::gather(&node).await?)?) };
+            let job = async move { Ok(serde_json::to_vec(&views::exits(&node).await?)?) };
             shared.worker.run(job).await?
         }
         (true, "events") => {
@@ -138,7 +138,7 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
             Ok(explanation) => serde_json::to_vec(&explanation)?,
             Err(unanswered) => return Ok(reply::error(unanswered.status, &unanswered.why)),
         },
-        (true, "flows") => return listing(shared, flows::gather).await,
+        (true, "flows") => return listing(shared, views::flows).await,
         _ => {
             let why = "no such page; try /, /metrics, or /v1/ and status, routes, exits, names, flows, events or explain";
             return Ok(reply::error(StatusCode::NOT_FOUND, why));

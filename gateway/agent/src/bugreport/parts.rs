@@ -24,14 +24,14 @@ const SYSCTLS: [&str; 6] = [
 
 pub async fn gather(node: &Node, facts: &Facts) -> Vec<Part> {
     let state = &node.state;
-    let exits = views::exits::gather(node).await;
+    let exits = views::exits(node).await;
     #[rustfmt::skip]
     let parts = [
-        ("status.json", "readiness, problems and drops", json(views::status::gather(node))),
-        ("routes.json", "the routes, with their counters", json(views::routes::gather(node))),
+        ("status.json", "readiness, problems and drops", json(views::status(node))),
+        ("routes.json", "the routes, with their counters", json(views::routes(node))),
         ("exits.json", "the exits", json(exits)),
-        ("names.json", "the names that the kernel answers", json(views::names::gather(node))),
-        ("flows.json", "the open flows", json(views::flows::gather(node))),
+        ("names.json", "the names that the kernel answers", json(views::names(node))),
+        ("flows.json", "the open flows", json(views::flows(node))),
         ("refusals.json", "the last connections that were refused", json(views::events::recent_refusals(node))),
         ("config.json", "the last good configuration, as parsed", json(state.read::<LastGood>())),
         ("health.json", "what probes and tunnels say of the exits", json(state.read::<Health>())),

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Context, Result};
-use byway_api::{basis::Definitions, report::Report, stored::NodeChanges};
+use byway_api::{basis::Definitions, report::Report, stored::NodeChanges, views::ExitRow};
 use byway_config::{Config, ExitKind, problem::Problem};
 use byway_core::{
     cluster::ClusterView,
@@ -161,7 +161,7 @@ fn load(path: &Path) -> (Config, Vec<Problem>) {
 }
 
 async fn exits_in_kernel(node: &Node, defined: &Definitions) -> Result<Vec<Exit>> {
-    let exit = |row: views::exits::Row| Exit {
+    let exit = |row: ExitRow| Exit {
         place: defined
             .exits
             .get(&row.name)
@@ -170,7 +170,7 @@ async fn exits_in_kernel(node: &Node, defined: &Definitions) -> Result<Vec<Exit>
         state: (row.why_down).map_or(ExitState::Up(row.addresses), ExitState::Down),
         name: row.name,
     };
-    let rows = views::exits::gather(node).await?;
+    let rows = views::exits(node).await?;
     Ok(rows.into_iter().map(exit).collect())
 }
 

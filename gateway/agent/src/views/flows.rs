@@ -1,70 +1,33 @@
-//! The open flows.
+//! The three walks of the flow table: the open flows, their sums, and who sends how much by which path.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+    ops::AddAssign,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use bytemuck::Zeroable;
-use byway_api::relay::{Failed, Failure, Stats};
+use byway_api::{
+    relay::{Failed, Stats},
+    views::{FlowRow, Volume},
+};
 use byway_config::Protocol;
 use byway_datapath::{Inspector, has_expired};
-use byway_ebpf::flow::{Flow, Phase, Traffic, generation, side};
+use byway_ebpf::{
+    flow::{Flow, Phase, generation, side},
+    routing::RouteCounters,
+};
 use byway_io::clock;
-use serde::{Deserialize, Serialize};
 
 use super::{Node, name_cache::NameCache};
 
 /// How long a failed connection stays in the list.
 const FAILURE_SECONDS: u64 = 300;
 
-/// Bytes count from the IP header on.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Volume {
-    pub packets_out: u64,
-    pub bytes_out: u64,
-    pub packets_in: u64,
-    pub bytes_in: u64,
-}
-
-impl Volume {
-    pub fn add(&mut self, out: Traffic, back: Traffic) {
-        self.packets_out += out.packets;
-        self.bytes_out += out.bytes;
-        self.packets_in += back.packets;
-        self.bytes_in += back.bytes;
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Row {
-    pub protocol: Protocol,
-    pub source: SocketAddr,
-    pub destination: SocketAddr,
-    /// `namespace/name`, or `node`.
-    #[serde(default)]
-    pub pod: Option<String>,
-    /// A routed name that leads to the destination.
-    #[serde(default)]
-    pub host: Option<String>,
-    pub translated_source: SocketAddr,
-    pub translated_destination: SocketAddr,
-    /// Empty for a connection of the node's own that only had to change its port.
-    pub route: String,
-    pub exit: String,
-    pub state: String,
-    pub path: String,
-    pub age_seconds: u64,
-    pub expires_in_seconds: u64,
-    #[serde(flatten)]
-    pub volume: Volume,
-    /// Why the relay reset it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub failure: Option<Failure>,
-    /// With a failure: what the proxy was asked for.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub target: Option<String>,
-}
-
-pub fn gather(node: &Node) -> Result<Vec<Row>> {
+pub fn flows(node: &Node) -> Result<Vec<FlowRow>> {
     let (now, mut rows) = (clock::now(), Vec::new());
     let kernel = Inspector::open(&node.pins)?;
     let name_cache = node.name_cache()?;
@@ -84,7 +47,7 @@ pub fn gather(node: &Node) -> Result<Vec<Row>> {
             ..Flow::zeroed()
         };
         if !has_expired(&flow, now) && !name_cache.label(seen.route).is_empty() {
-            rows.push(Row {
+            rows.push(FlowRow {
                 state: "observed".to_owned(),
                 path: "unchanged".to_owned(),
                 ..row_of(&flow, &name_cache, now)
@@ -99,7 +62,7 @@ pub fn gather(node: &Node) -> Result<Vec<Row>> {
 }
 
 /// A failure outlasts its flow in the kernel, and then gets a row of its own.
-fn add_failures(rows: &mut Vec<Row>, stats: Stats, name_cache: &NameCache) {
+fn add_failures(rows: &mut Vec<FlowRow>, stats: Stats, name_cache: &NameCache) {
     let now = clock::unix_seconds();
     let recent = stats
         .recent
@@ -108,7 +71,7 @@ fn add_failures(rows: &mut Vec<Row>, stats: Stats, name_cache: &NameCache) {
     let mut by_ends: BTreeMap<_, _> = recent
         .map(|it| ((it.attempt.source, it.attempt.destination), it))
         .collect();
-    let mark = |row: &mut Row, failed: Failed| {
+    let mark = |row: &mut FlowRow, failed: Failed| {
         row.state = "failed".to_owned();
         (row.failure, row.target) = (Some(failed.failure), Some(failed.attempt.target));
     };
@@ -119,7 +82,7 @@ fn add_failures(rows: &mut Vec<Row>, stats: Stats, name_cache: &NameCache) {
     }
     for ((source, destination), failed) in by_ends {
         let age_seconds = now.saturating_sub(failed.at);
-        let mut row = Row {
+        let mut row = FlowRow {
             protocol: Protocol::Tcp,
             source,
             destination,
@@ -142,12 +105,14 @@ fn add_failures(rows: &mut Vec<Row>, stats: Stats, name_cache: &NameCache) {
     }
 }
 
-fn row_of(flow: &Flow, name_cache: &NameCache, now: Duration) -> Row {
+fn row_of(flow: &Flow, name_cache: &NameCache, now: Duration) -> FlowRow {
     let mut volume = Volume::default();
     volume.add(flow.out, flow.back);
     let (source, destination) = (flow.original.sender(), flow.original.receiver());
     let route = name_cache.label(flow.route);
-    Row {
+    let is_fast = flow.original.side == side::POD;
+    let [opened, expires] = [flow.opened, flow.expires].map(Duration::from_nanos);
+    FlowRow {
         protocol: Protocol::from_number(flow.original.protocol),
         source,
         destination,
@@ -164,20 +129,132 @@ fn row_of(flow: &Flow, name_cache: &NameCache, now: Duration) -> Row {
             Phase::Closed => "closed",
         }
         .to_owned(),
-        path: if flow.original.side == side::POD {
-            "fast"
-        } else {
-            "stack"
-        }
-        .to_owned(),
-        age_seconds: now
-            .saturating_sub(Duration::from_nanos(flow.opened))
-            .as_secs(),
-        expires_in_seconds: Duration::from_nanos(flow.expires)
-            .saturating_sub(now)
-            .as_secs(),
+        path: if is_fast { "fast" } else { "stack" }.to_owned(),
+        age_seconds: now.saturating_sub(opened).as_secs(),
+        expires_in_seconds: expires.saturating_sub(now).as_secs(),
         volume,
         failure: None,
         target: None,
+    }
+}
+
+/// Routes and exits are known by the hashes of their names.
+#[derive(Default)]
+pub struct FlowStats {
+    pub open: u64,
+    pub max_flows: u32,
+    pub routes: BTreeMap<u64, RouteStats>,
+    pub open_by_exit: BTreeMap<u64, u64>,
+}
+
+#[derive(Default)]
+pub struct RouteStats {
+    /// The kernel's own, which lack the traffic of flows that are still in the table.
+    pub counters: RouteCounters,
+    pub open: u64,
+    /// All of it. A flow that ends during the walk is missed until the next, and never counted twice.
+    pub volume: Volume,
+}
+
+impl FlowStats {
+    pub(super) fn take(kernel: &Inspector) -> Result<Self> {
+        let (flows, now) = (kernel.flows()?, clock::now());
+        let mut flow_stats = Self {
+            max_flows: flows.header()?.max_flows,
+            ..Self::default()
+        };
+        for (route, counters) in kernel.route_counters()? {
+            let stats = flow_stats.routes.entry(route).or_default();
+            stats.counters = counters;
+            stats.volume.add(counters.out, counters.back);
+        }
+        flows.for_each(|_, flow| {
+            let open = u64::from(!has_expired(flow, now));
+            flow_stats.open += open;
+            *flow_stats.open_by_exit.entry(flow.exit).or_default() += open;
+            if let Some(stats) = flow_stats.routes.get_mut(&flow.route) {
+                stats.open += open;
+                stats.volume.add(flow.out, flow.back);
+            }
+        })?;
+        Ok(flow_stats)
+    }
+}
+
+/// Over less, a rate is mostly noise.
+const SHORTEST_SPAN: Duration = Duration::from_secs(1);
+/// Over more, flows have come and gone unseen.
+const LONGEST_SPAN: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Path {
+    pub source: IpAddr,
+    pub route: u64,
+    pub exit: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub open: u64,
+    /// In the span.
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    pub paths: BTreeMap<Path, Load>,
+    /// `None` at a first look, which has no rates.
+    pub span: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Meter {
+    looked_at: Option<Duration>,
+    /// Bytes out and in, by a flow's slot and the time at which it was opened.
+    volumes: HashMap<(u32, u64), (u64, u64)>,
+    traffic: Arc<Traffic>,
+}
+
+impl Meter {
+    pub fn read(&mut self, node: &Node) -> Result<Arc<Traffic>> {
+        let now = clock::now();
+        let span = self.looked_at.map(|then| now.saturating_sub(then));
+        if span.is_some_and(|span| span < SHORTEST_SPAN) {
+            return Ok(Arc::clone(&self.traffic));
+        }
+        let mut traffic = Traffic {
+            paths: BTreeMap::new(),
+            span: span.filter(|span| *span <= LONGEST_SPAN),
+        };
+        let mut volumes = HashMap::with_capacity(self.volumes.len());
+        Inspector::open(&node.pins)?
+            .flows()?
+            .for_each(|slot, flow| {
+                let key = (slot, flow.opened);
+                let (out, back) = self.volumes.get(&key).copied().unwrap_or_default();
+                volumes.insert(key, (flow.out.bytes, flow.back.bytes));
+                let path = Path {
+                    source: flow.original.sender().ip(),
+                    route: flow.route,
+                    exit: flow.exit,
+                };
+                let has_span = u64::from(traffic.span.is_some());
+                *traffic.paths.entry(path).or_default() += Load {
+                    open: u64::from(!has_expired(flow, now)),
+                    bytes_out: flow.out.bytes.saturating_sub(out) * has_span,
+                    bytes_in: flow.back.bytes.saturating_sub(back) * has_span,
+                };
+            })?;
+        (self.looked_at, self.volumes, self.traffic) = (Some(now), volumes, Arc::new(traffic));
+        Ok(Arc::clone(&self.traffic))
+    }
+}
+
+impl AddAssign for Load {
+    fn add_assign(&mut self, other: Self) {
+        self.open += other.open;
+        self.bytes_out += other.bytes_out;
+        self.bytes_in += other.bytes_in;
     }
 }

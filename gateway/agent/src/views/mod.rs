@@ -1,19 +1,11 @@
 //! What the node holds now, gathered once for the CLI, HTTP and the metrics.
-//!
-//! The rows are the JSON that users see, and the plugin reads them from agents of other versions:
-//! add fields with defaults, and rename or remove none.
 
 mod cached;
 pub mod events;
-pub mod exits;
 pub mod explain;
-pub mod flow_stats;
-pub mod flows;
+pub(crate) mod flows;
 mod name_cache;
-pub mod names;
-pub mod routes;
-pub mod status;
-pub mod traffic;
+mod tables;
 
 use std::sync::Arc;
 
@@ -21,8 +13,12 @@ use anyhow::Result;
 use byway_datapath::{Inspector, Pins};
 use byway_io::state::StateDir;
 
-pub use self::cached::Cached;
-use self::{flow_stats::FlowStats, name_cache::NameCache};
+pub(crate) use self::cached::Cached;
+use self::{flows::FlowStats, name_cache::NameCache};
+pub use self::{
+    flows::flows,
+    tables::{exits, names, routes, status},
+};
 
 /// The two directories that tie a command to one agent.
 pub struct Node {
@@ -47,7 +43,7 @@ impl Node {
     }
 
     /// Views that are gathered together share one walk of the flow table.
-    pub fn flow_stats(&self) -> Result<Arc<FlowStats>> {
+    pub(crate) fn flow_stats(&self) -> Result<Arc<FlowStats>> {
         self.flow_stats
             .get_or_make(|| FlowStats::take(&Inspector::open(&self.pins)?))
     }

@@ -28,7 +28,7 @@ pub struct NameCache {
 impl NameCache {
     pub(super) fn gather(node: &Node) -> Result<Self> {
         let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        let rows = names::gather(node)?;
+        let rows = names(node)?;
         let told = (rows.iter()).flat_map(|row| [(row, &row.addresses), (row, &row.retired)]);
         // Where a virtual IP goes direct, the firewall's events have the true address.
         let virtuals = rows.iter().filter(|row| row.is_virtual);

@@ -3,12 +3,12 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use byway_kube::agents_client::{AgentsClient, PAUSED};
+use byway_kube::agents_client::PAUSED;
 use clap::value_parser;
 
+use super::replies::Cluster;
 use crate::cli::{
-    output,
-    output::{Format, plain},
+    output::{self, plain},
     uninstall,
 };
 
@@ -25,15 +25,11 @@ pub struct Args {
     timeout: u32,
 }
 
-pub async fn run(
-    agents_client: &AgentsClient,
-    only: &[String],
-    args: Args,
-    format: Format,
-) -> Result<ExitCode> {
+pub async fn run(cluster: &Cluster, args: Args) -> Result<ExitCode> {
+    let only = &cluster.only;
     let patience = Duration::from_secs(args.timeout.into());
-    let outcome = agents_client.pause(only, args.image, patience).await?;
-    uninstall::print(&outcome, format)?;
+    let outcome = cluster.client.pause(only, args.image, patience).await?;
+    uninstall::print(&outcome, cluster.format)?;
     let nodes = if args.all_nodes {
         "--all".to_owned()
     } else {

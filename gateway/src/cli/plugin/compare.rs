@@ -9,7 +9,7 @@ use std::{
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::poll::grouped;
+use super::replies::grouped;
 use crate::cli::output::some_of;
 
 pub trait Comparable {
@@ -18,7 +18,7 @@ pub trait Comparable {
     /// An object of the fields that should be the same on every node.
     fn common(&self) -> Value;
     /// Adds another node's row, whose `common` is the same.
-    fn absorb(&mut self, other: Self);
+    fn merge(&mut self, other: Self);
     fn is_expected_everywhere(&self) -> bool {
         true
     }
@@ -78,7 +78,7 @@ pub fn fold<'a, T: Comparable>(by_node: Vec<(&'a str, Vec<T>)>) -> Folded<'a, T>
         for (_, held) in versions {
             let (nodes, alike): (Vec<_>, Vec<_>) = held.into_iter().unzip();
             let sum = alike.into_iter().reduce(|mut sum, row| {
-                sum.absorb(row);
+                sum.merge(row);
                 sum
             });
             rows.extend(sum.map(|sum| (sum, nodes)));

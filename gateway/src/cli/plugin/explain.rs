@@ -3,14 +3,11 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use byway_agent::views::explain::{Destination, Explanation, Source};
-use byway_kube::agents_client::AgentsClient;
+use byway_agent::views::explain::{Destination, Source};
+use byway_api::explain::Explanation;
 
-use super::poll::{Poll, grouped};
-use crate::cli::{
-    output,
-    output::{Format, plain},
-};
+use super::replies::{Cluster, Replies, grouped};
+use crate::cli::output::{self, Format, plain};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,21 +22,17 @@ fn check_destination(text: &str) -> Result<String, String> {
     text.parse::<Destination>().map(|_| text.to_owned())
 }
 
-pub async fn run(
-    agents_client: &AgentsClient,
-    only: &[String],
-    args: Args,
-    format: Format,
-) -> Result<ExitCode> {
-    let mut nodes = only.to_vec();
+pub async fn run(mut cluster: Cluster, args: Args) -> Result<ExitCode> {
     let source = match &args.source {
         Source::Host => "host".to_owned(),
         Source::Address(address) => address.to_string(),
-        // The agent knows its own pods, so this needs no right to read them.
-        Source::Pod { namespace, name } if !only.is_empty() => format!("{namespace}/{name}"),
+        // The agent knows its own pods, so this needs no RBAC permission to read them.
+        Source::Pod { namespace, name } if !cluster.only.is_empty() => {
+            format!("{namespace}/{name}")
+        }
         Source::Pod { namespace, name } => {
-            let placed = agents_client.place_of(namespace, name).await?;
-            nodes.push(placed.node);
+            let placed = cluster.client.place_of(namespace, name).await?;
+            cluster.only.push(placed.node);
             if placed.is_on_host_network {
                 "host".to_owned()
             } else {
@@ -52,25 +45,25 @@ pub async fn run(
         .append_pair("destination", &args.destination)
         .finish();
     let path = format!("/v1/explain?{query}");
-    let mut poll = Poll::<Explanation>::take(agents_client, &nodes, &path).await?;
+    let mut replies = cluster.ask_all::<Explanation>(&path).await?;
     // A pod or an address is on one node, and the others have said so.
-    if args.source != Source::Host && !poll.nodes.is_empty() {
-        poll.unanswered.clear();
+    if args.source != Source::Host && !replies.nodes.is_empty() {
+        replies.unanswered.clear();
     }
-    if format == Format::Json {
-        output::print_json(&poll)?;
+    if cluster.format == Format::Json {
+        output::print_json(&replies)?;
     } else {
-        print(&poll)?;
+        print(&replies)?;
     }
-    let outcome = poll.conclude();
-    ensure!(!poll.nodes.is_empty(), "no node could explain it");
-    let passes = poll.nodes.iter().all(|it| it.answer.passes());
+    let outcome = replies.conclude();
+    ensure!(!replies.nodes.is_empty(), "no node could explain it");
+    let passes = replies.nodes.iter().all(|it| it.answer.passes());
     Ok(if passes { outcome } else { ExitCode::FAILURE })
 }
 
 /// Once for each different outcome, in the words of the first node that has it.
-fn print(poll: &Poll<Explanation>) -> Result<()> {
-    let outcomes = poll.nodes.iter().map(|node| {
+fn print(replies: &Replies<Explanation>) -> Result<()> {
+    let outcomes = replies.nodes.iter().map(|node| {
         let it = &node.answer;
         ((&it.summary, it.route.as_ref().map(|it| &it.id)), node)
     });

@@ -3,19 +3,16 @@
 use std::{collections::BTreeMap, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
-use byway_agent::views::{events::Batch, flows::Row};
-use byway_kube::agents_client::{AT_ONCE, AgentsClient, Member, NodeList};
+use byway_api::{events::Batch, views::FlowRow};
+use byway_kube::agents_client::{AT_ONCE, Member};
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Semaphore, time::sleep};
 
-use super::poll::{Poll, ask};
-use crate::{
-    cli,
-    cli::{
-        follow::{Args, show},
-        output,
-        output::{Format, plain},
-    },
+use super::replies::Cluster;
+use crate::cli::{
+    flows::{Args, show},
+    output::{self, Format, plain},
+    tables::Row,
 };
 
 const BETWEEN_READS: Duration = Duration::from_millis(500);
@@ -23,33 +20,24 @@ const AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// New nodes and replaced pods are found this often.
 const BETWEEN_NODE_LISTS: Duration = Duration::from_secs(5);
 
-pub async fn run(
-    agents_client: &AgentsClient,
-    only: &[String],
-    args: &Args,
-    format: Format,
-) -> Result<ExitCode> {
+pub async fn run(cluster: &Cluster, args: &Args) -> Result<ExitCode> {
     if args.follow {
-        return follow(agents_client, only, args, format).await;
+        return follow(cluster, args).await;
     }
-    let mut poll = Poll::<Vec<Row>>::take(agents_client, only, "/v1/flows").await?;
-    for node in &mut poll.nodes {
+    let mut replies = cluster.ask_all::<Vec<FlowRow>>("/v1/flows").await?;
+    for node in &mut replies.nodes {
         node.answer.retain(|row| args.shows_flow(row));
     }
-    if format == Format::Json {
-        output::print_json(&poll)?;
-    } else if !poll.nodes.is_empty() {
-        let rows = poll.nodes.iter().flat_map(|node| {
-            let cells = |row| {
-                [node.node.clone()]
-                    .into_iter()
-                    .chain(cli::flows::cells(row))
-            };
+    if cluster.format == Format::Json {
+        output::print_json(&replies)?;
+    } else if !replies.nodes.is_empty() {
+        let rows = replies.nodes.iter().flat_map(|node| {
+            let cells = |row: &FlowRow| [vec![node.node.clone()], row.cells()].concat();
             node.answer.iter().map(cells)
         });
-        output::print_table(["NODE"].into_iter().chain(cli::flows::HEADER), rows)?;
+        output::print_table(&[&["NODE"], FlowRow::HEADER].concat(), rows)?;
     }
-    Ok(poll.conclude())
+    Ok(replies.conclude())
 }
 
 /// Where the reading of one node stands.
@@ -60,12 +48,7 @@ struct Watch {
     is_silent: bool,
 }
 
-async fn follow(
-    agents_client: &AgentsClient,
-    only: &[String],
-    args: &Args,
-    format: Format,
-) -> Result<ExitCode> {
+async fn follow(cluster: &Cluster, args: &Args) -> Result<ExitCode> {
     // Silent nodes take turns among themselves, so that they hold up no other.
     let turns = &[Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE)];
     let read = |watch: Watch| async move {
@@ -78,26 +61,22 @@ async fn follow(
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(watch.cursor.iter().map(|cursor| ("after", cursor)))
             .finish();
-        let reply =
-            ask::<Batch>(agents_client, &watch.member, &format!("/v1/events?{query}")).await;
+        let path = format!("/v1/events?{query}");
+        let reply = cluster.ask::<Batch>(&watch.member, &path).await;
         (watch, reply)
     };
     let next_node_list = || {
         Box::pin(async {
             sleep(BETWEEN_NODE_LISTS).await;
-            agents_client.node_list(only).await
+            cluster.client.node_list(&cluster.only).await
         })
     };
-    let first = agents_client.node_list(only).await?;
-    if let Some(gap) = &first.gap {
-        output::warn(gap);
-    }
-    let (mut node_list, mut renewal) = (Some(first), next_node_list());
+    let (mut node_list, mut renewal) = (Some(cluster.members().await?), next_node_list());
     // `None` for a node that has gone, until its last read ends.
     let mut members: BTreeMap<String, Option<Member>> = BTreeMap::new();
     let mut reads = FuturesUnordered::new();
     loop {
-        if let Some(NodeList { members: now, .. }) = node_list.take() {
+        if let Some(now) = node_list.take() {
             members.values_mut().for_each(|member| *member = None);
             for member in now {
                 if (members.insert(member.node.clone(), Some(member.clone()))).is_none() {
@@ -113,7 +92,7 @@ async fn follow(
             Some(done) = reads.next() => done,
             renewed = &mut renewal => {
                 // If the API server is in trouble, the reads say so.
-                (node_list, renewal) = (renewed.ok(), next_node_list());
+                (node_list, renewal) = (renewed.ok().map(|it| it.members), next_node_list());
                 continue;
             }
         };
@@ -123,7 +102,7 @@ async fn follow(
                 if watch.cursor.is_none() || watch.is_silent {
                     eprintln!("following {}", plain(&node));
                 }
-                if !show(&batch, args, Some(&node), format)? {
+                if !show(&batch, args, Some(&node), cluster.format)? {
                     return Ok(ExitCode::SUCCESS);
                 }
                 (watch.cursor, watch.is_silent) = (Some(batch.next), false);

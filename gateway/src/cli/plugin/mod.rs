@@ -4,7 +4,7 @@ mod cleanup;
 mod compare;
 mod explain;
 mod flows;
-mod poll;
+mod replies;
 mod status;
 mod tables;
 mod ui;
@@ -12,11 +12,13 @@ mod ui;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
+use byway_api::views::{ExitRow, NameRow, RouteRow};
 use byway_kube::agents_client::{AgentsClient, Choice};
 use clap::{CommandFactory, error::ErrorKind};
 use clap_complete::Shell;
 
-use super::{block_on, completion, follow, output::Format};
+use self::replies::Cluster;
+use super::{block_on, completion, output::Format};
 
 /// The name under which kubectl looks for it.
 pub const NAME: &str = "kubectl-byway";
@@ -63,7 +65,7 @@ enum Command {
     /// Show the names that the nodes answer, and where they disagree
     Names,
     /// Show the open flows, or follow them as they open, close and are refused
-    Flows(follow::Args),
+    Flows(super::flows::Args),
     /// Show which route and exit a connection would get on its pod's node, and why
     Explain(explain::Args),
     /// Open a node's status page, through a port on this machine's loopback
@@ -78,13 +80,13 @@ enum Command {
 }
 
 pub fn run(cli: Cli) -> Result<ExitCode> {
-    let (nodes, format) = (&cli.nodes[..], cli.output);
+    let (only, format) = (cli.nodes, cli.output);
     // clap cannot tie a global flag to those of a subcommand.
     let mistake = match &cli.command {
-        Command::Cleanup(args) if args.all_nodes != nodes.is_empty() => {
+        Command::Cleanup(args) if args.all_nodes != only.is_empty() => {
             Some("give either --node NAME or --all-nodes")
         }
-        Command::Ui(_) if nodes.len() > 1 => Some("a page shows one node; give one --node"),
+        Command::Ui(_) if only.len() > 1 => Some("a page shows one node; give one --node"),
         _ => None,
     };
     if let Some(mistake) = mistake {
@@ -96,21 +98,25 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         kubeconfig: cli.kubeconfig,
         context: cli.context,
     };
-    let agents_client = AgentsClient::connect(&choice, cli.namespace, cli.request_timeout);
+    let connect = AgentsClient::connect(&choice, cli.namespace, cli.request_timeout);
+    let cluster = async {
+        let client = connect.await?;
+        anyhow::Ok(Cluster {
+            client,
+            only,
+            format,
+        })
+    };
     block_on(async {
         match cli.command {
-            Command::Status => status::run(&agents_client.await?, nodes, format).await,
-            Command::Routes => tables::routes(&agents_client.await?, nodes, format).await,
-            Command::Exits => tables::exits(&agents_client.await?, nodes, format).await,
-            Command::Names => tables::names(&agents_client.await?, nodes, format).await,
-            Command::Flows(args) => flows::run(&agents_client.await?, nodes, &args, format).await,
-            Command::Explain(args) => {
-                explain::run(&agents_client.await?, nodes, args, format).await
-            }
-            Command::Ui(args) => ui::run(&agents_client.await?, nodes, &args, format).await,
-            Command::Cleanup(args) => {
-                cleanup::run(&agents_client.await?, nodes, args, format).await
-            }
+            Command::Status => status::run(&cluster.await?).await,
+            Command::Routes => tables::run::<RouteRow>(&cluster.await?, "/v1/routes").await,
+            Command::Exits => tables::run::<ExitRow>(&cluster.await?, "/v1/exits").await,
+            Command::Names => tables::run::<NameRow>(&cluster.await?, "/v1/names").await,
+            Command::Flows(args) => flows::run(&cluster.await?, &args).await,
+            Command::Explain(args) => explain::run(cluster.await?, args).await,
+            Command::Ui(args) => ui::run(&cluster.await?, &args).await,
+            Command::Cleanup(args) => cleanup::run(&cluster.await?, args).await,
             Command::Completion { shell } => completion::print(shell, Cli::command()),
         }
     })

@@ -3,80 +3,48 @@
 use std::{collections::BTreeSet, mem, process::ExitCode};
 
 use anyhow::Result;
-use byway_agent::views::{exits, names, routes};
-use byway_kube::agents_client::AgentsClient;
-use serde::{Serialize, de::DeserializeOwned};
+use byway_api::views::{ExitRow, NameRow, RouteRow};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
     compare::{Comparable, fold},
-    poll::Poll,
+    replies::Cluster,
 };
-use crate::{
-    cli,
-    cli::{
-        output,
-        output::{Format, plain},
-    },
+use crate::cli::{
+    output::{self, Format, plain},
+    tables::Row,
 };
 
-pub async fn routes(
-    agents_client: &AgentsClient,
-    only: &[String],
-    format: Format,
+pub async fn run<T: Comparable + Row + DeserializeOwned>(
+    cluster: &Cluster,
+    path: &str,
 ) -> Result<ExitCode> {
-    let poll = Poll::take(agents_client, only, "/v1/routes").await?;
-    print(poll, format, cli::routes::HEADER, cli::routes::cells)
-}
-
-pub async fn exits(
-    agents_client: &AgentsClient,
-    only: &[String],
-    format: Format,
-) -> Result<ExitCode> {
-    let poll = Poll::take(agents_client, only, "/v1/exits").await?;
-    print(poll, format, cli::exits::HEADER, cli::exits::cells)
-}
-
-pub async fn names(
-    agents_client: &AgentsClient,
-    only: &[String],
-    format: Format,
-) -> Result<ExitCode> {
-    let poll = Poll::take(agents_client, only, "/v1/names").await?;
-    print(poll, format, cli::names::HEADER, cli::names::cells)
-}
-
-fn print<T: Comparable + Serialize + DeserializeOwned, const COLUMNS: usize>(
-    mut poll: Poll<Vec<T>>,
-    format: Format,
-    header: [&str; COLUMNS],
-    cells: fn(&T) -> [String; COLUMNS],
-) -> Result<ExitCode> {
-    let json = (format == Format::Json).then(|| json!(poll));
-    let answers = poll.nodes.iter_mut().map(|it| mem::take(&mut it.answer));
+    let mut replies = cluster.ask_all::<Vec<T>>(path).await?;
+    let json = (cluster.format == Format::Json).then(|| json!(replies));
+    let answers = replies.nodes.iter_mut().map(|it| mem::take(&mut it.answer));
     let answers: Vec<_> = answers.collect();
-    let folded = fold((poll.nodes.iter().map(|it| &*it.node).zip(answers)).collect());
+    let folded = fold((replies.nodes.iter().map(|it| &*it.node).zip(answers)).collect());
     if let Some(mut json) = json {
         json["disagreements"] = json!(folded.disagreements);
         output::print_json(&json)?;
-    } else if !poll.nodes.is_empty() {
+    } else if !replies.nodes.is_empty() {
         let rows = folded.rows.iter().map(|(row, nodes)| {
-            let mut cells = Vec::from(cells(row));
-            cells.insert(1, poll.describe(nodes));
+            let mut cells = row.cells();
+            cells.insert(1, replies.describe(nodes));
             cells
         });
-        let mut header = Vec::from(header);
+        let mut header = T::HEADER.to_vec();
         header.insert(1, "NODES");
-        output::print_table(header, rows)?;
+        output::print_table(&header, rows)?;
         for disagreement in &folded.disagreements {
             output::print(&plain(&format!("nodes disagree on {disagreement}")))?;
         }
     }
-    Ok(poll.conclude())
+    Ok(replies.conclude())
 }
 
-impl Comparable for routes::Row {
+impl Comparable for RouteRow {
     fn subject(&self) -> String {
         format!("route {}", self.label.id)
     }
@@ -89,7 +57,7 @@ impl Comparable for routes::Row {
         label
     }
 
-    fn absorb(&mut self, other: Self) {
+    fn merge(&mut self, other: Self) {
         unite(&mut self.destinations, other.destinations);
         for (sum, more) in [
             (&mut self.flows, other.flows),
@@ -106,7 +74,7 @@ impl Comparable for routes::Row {
     }
 }
 
-impl Comparable for exits::Row {
+impl Comparable for ExitRow {
     fn subject(&self) -> String {
         format!("exit {}", self.name)
     }
@@ -124,7 +92,7 @@ impl Comparable for exits::Row {
     }
 
     /// Of the times, the earliest is kept: that is the one to worry about.
-    fn absorb(&mut self, other: Self) {
+    fn merge(&mut self, other: Self) {
         unite(&mut self.addresses, other.addresses);
         self.flows = self.flows.saturating_add(other.flows);
         let (own, other) = (&mut self.facts, other.facts);
@@ -136,7 +104,7 @@ impl Comparable for exits::Row {
     }
 }
 
-impl Comparable for names::Row {
+impl Comparable for NameRow {
     fn subject(&self) -> String {
         match self.route.as_str() {
             "" => format!("name {}", self.name),
@@ -155,7 +123,7 @@ impl Comparable for names::Row {
         json!({"addresses": addresses, "virtual": self.is_virtual, "resolver": self.resolver})
     }
 
-    fn absorb(&mut self, other: Self) {
+    fn merge(&mut self, other: Self) {
         unite(&mut self.addresses, other.addresses);
         unite(&mut self.retired, other.retired);
         self.expires_in_seconds = self.expires_in_seconds.max(other.expires_in_seconds);
@@ -188,7 +156,7 @@ mod tests {
     #[test]
     fn learned_names_virtual_ips_and_order_are_no_disagreement() {
         let virtual_ip = |address| json!({"name": "v", "virtual": true, "addresses": [address], "targets": ["10.0.0.1"]});
-        let (rows, lines) = folded::<names::Row>([
+        let (rows, lines) = folded::<NameRow>([
             json!([
                 {"name": "learned", "expires_in_seconds": 5},
                 {"name": "two", "addresses": ["10.0.0.1", "10.0.0.2"]},
@@ -211,7 +179,7 @@ mod tests {
     #[test]
     fn an_exit_keeps_its_earliest_expiry_and_no_count_overflows() {
         let exit = |expiry, file| json!([{"name": "t", "flows": u64::MAX, "key_expires_at": expiry, "key_file": file}]);
-        let (rows, lines) = folded::<exits::Row>([exit(9, "a.conf"), exit(4, "b.conf")]);
+        let (rows, lines) = folded::<ExitRow>([exit(9, "a.conf"), exit(4, "b.conf")]);
         assert_eq!((rows.len(), lines.len()), (1, 0));
         let (facts, flows) = (&rows[0].facts, rows[0].flows);
         assert_eq!(

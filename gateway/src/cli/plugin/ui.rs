@@ -14,11 +14,8 @@ use futures::{TryStreamExt, stream};
 use serde::de::IgnoredAny;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::poll::ask;
-use crate::cli::{
-    output,
-    output::{Format, plain},
-};
+use super::replies::Cluster;
+use crate::cli::output::{self, plain};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,13 +27,8 @@ pub struct Args {
     no_browser: bool,
 }
 
-pub async fn run(
-    agents_client: &AgentsClient,
-    only: &[String],
-    args: &Args,
-    format: Format,
-) -> Result<ExitCode> {
-    let members = agents_client.node_list(only).await?.members;
+pub async fn run(cluster: &Cluster, args: &Args) -> Result<ExitCode> {
+    let members = cluster.client.node_list(&cluster.only).await?.members;
     let chosen = members
         .into_iter()
         .min_by_key(|member| match &member.agent {
@@ -45,7 +37,7 @@ pub async fn run(
         });
     let chosen = chosen.context("the cluster has no node")?;
     // A browser would show a failure as a blank page.
-    let trial = ask::<IgnoredAny>(agents_client, &chosen, "/v1/status").await;
+    let trial = cluster.ask::<IgnoredAny>(&chosen, "/v1/status").await;
     let node = chosen.node;
     trial.map_err(|why| anyhow!("no answer from {node}: {why}"))?;
     let agent = RefCell::new(chosen.agent.map_err(anyhow::Error::msg)?);
@@ -55,25 +47,23 @@ pub async fn run(
     let listener =
         listener.with_context(|| format!("cannot listen on port {port}; give another --port"))?;
     let url = format!("http://{}/", listener.local_addr()?);
-    match format {
-        Format::Json => output::print_json(&serde_json::json!({"node": node, "url": url}))?,
-        Format::Text => output::print(&url)?,
-    }
+    let shown = serde_json::json!({"node": node, "url": url});
+    output::show(cluster.format, &shown, &url)?;
     eprintln!("this is the page of {}; stop with Ctrl-C", plain(&node));
     if !args.no_browser {
         open_browser(&url);
     }
     let (node, agent) = (&node, &agent);
-    let visits = stream::try_unfold(&listener, |listener| async move {
-        (listener.accept().await).map(|(visitor, _)| Some((visitor, listener)))
+    let connections = stream::try_unfold(&listener, |listener| async move {
+        (listener.accept().await).map(|(browser, _)| Some((browser, listener)))
     });
-    let serve = |visitor| async move {
-        if let Err(why) = relay(agents_client, node, agent, visitor).await {
+    let serve = |browser| async move {
+        if let Err(why) = relay(&cluster.client, node, agent, browser).await {
             output::warn(&format!("no answer from {node}: {why:#}"));
         }
         Ok(())
     };
-    visits.try_for_each_concurrent(AT_ONCE, serve).await?;
+    connections.try_for_each_concurrent(AT_ONCE, serve).await?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -81,21 +71,18 @@ async fn relay(
     agents_client: &AgentsClient,
     node: &String,
     agent: &RefCell<Agent>,
-    mut visitor: TcpStream,
+    mut browser: TcpStream,
 ) -> Result<()> {
     let known = agent.borrow().clone();
-    if agents_client.relay(&known, &mut visitor).await.is_ok() {
+    if agents_client.relay(&known, &mut browser).await.is_ok() {
         return Ok(());
     }
     // The page stays open through a rollout.
-    let member = agents_client
-        .node_list(slice::from_ref(node))
-        .await?
-        .members
-        .pop();
+    let mut node_list = agents_client.node_list(slice::from_ref(node)).await?;
+    let member = node_list.members.pop();
     let successor = (member.context("it has gone")?.agent).map_err(anyhow::Error::msg)?;
     agent.replace(successor.clone());
-    let relayed = agents_client.relay(&successor, &mut visitor).await;
+    let relayed = agents_client.relay(&successor, &mut browser).await;
     relayed.map_err(anyhow::Error::msg)
 }
 

@@ -2,7 +2,7 @@
 
 use std::{array, collections::BTreeMap};
 
-use crate::views::flow_stats::Tally;
+use crate::views::flows::RouteStats;
 
 /// Routes beyond these share one series. Each has seven.
 pub const MAX_ROUTES: usize = 1000;
@@ -35,7 +35,7 @@ pub struct Line<'a> {
 }
 
 impl Counters {
-    pub fn update<'a>(&mut self, routes: &BTreeMap<&'a str, &Tally>) -> Vec<Line<'a>> {
+    pub fn update<'a>(&mut self, routes: &BTreeMap<&'a str, &RouteStats>) -> Vec<Line<'a>> {
         self.accounts.retain(|id, _| routes.contains_key(&**id));
         let mut own_series = self
             .accounts
@@ -43,13 +43,13 @@ impl Counters {
             .filter(|it| it.total.is_some())
             .count();
         let (mut lines, mut others_open) = (Vec::new(), 0);
-        for (&route, tally) in routes {
+        for (&route, stats) in routes {
             let account = self.accounts.entry(route.to_owned()).or_default();
             if account.total.is_none() && own_series < MAX_ROUTES {
                 account.total = Some(account.highest);
                 own_series += 1;
             }
-            let growth = account.growth(tally);
+            let growth = account.growth(stats);
             let total = match &mut account.total {
                 Some(total) => total,
                 None => self.others.get_or_insert_default(),
@@ -59,9 +59,9 @@ impl Counters {
                 Some(counts) => lines.push(Line {
                     route,
                     counts,
-                    open: tally.open,
+                    open: stats.open,
                 }),
-                None => others_open += tally.open,
+                None => others_open += stats.open,
             }
         }
         lines.extend(self.others.map(|counts| Line {
@@ -74,12 +74,12 @@ impl Counters {
 }
 
 impl Account {
-    fn growth(&mut self, tally: &Tally) -> Counts {
-        let Tally {
+    fn growth(&mut self, stats: &RouteStats) -> Counts {
+        let RouteStats {
             counters: it,
             volume,
             ..
-        } = tally;
+        } = stats;
         let exact = [
             it.flows,
             it.refused,
@@ -110,17 +110,17 @@ impl Account {
 mod tests {
     use super::*;
 
-    fn tally(flows: u64, bytes_out: u64) -> Tally {
-        let mut tally = Tally::default();
-        (tally.counters.flows, tally.volume.bytes_out) = (flows, bytes_out);
-        tally
+    fn stats(flows: u64, bytes_out: u64) -> RouteStats {
+        let mut stats = RouteStats::default();
+        (stats.counters.flows, stats.volume.bytes_out) = (flows, bytes_out);
+        stats
     }
 
     #[test]
     fn a_dip_is_hidden_and_a_route_that_is_made_again_counts_on() {
         let mut counters = Counters::default();
         let seen = [(2, 500), (2, 100), (2, 600), (1, 50), (1, 70)].map(|(flows, bytes)| {
-            let counts = counters.update(&[("a/b", &tally(flows, bytes))].into())[0].counts;
+            let counts = counters.update(&[("a/b", &stats(flows, bytes))].into())[0].counts;
             (counts[0], counts[3])
         });
         assert_eq!(seen, [(2, 500), (2, 500), (2, 600), (3, 650), (3, 670)]);
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn routes_beyond_the_limit_share_a_series_that_never_falls() {
         let ids: Vec<String> = (0..MAX_ROUTES + 5).map(|n| format!("a/{n:05}")).collect();
-        let (mut counters, one) = (Counters::default(), tally(1, 10));
+        let (mut counters, one) = (Counters::default(), stats(1, 10));
         let mut scrape = |ids: &[String]| {
             let lines = counters.update(&ids.iter().map(|id| (&**id, &one)).collect());
             let last = lines.last().unwrap();

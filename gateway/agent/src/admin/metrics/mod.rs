@@ -6,7 +6,10 @@ mod sheet;
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use byway_api::basis::Definitions;
+use byway_api::{
+    basis::Definitions,
+    views::{ExitRow, Status},
+};
 use byway_config::{Standing, ids::id_of, problem::Severity};
 use byway_core::{endpoints::devices::Role, exits::Facts};
 use hyper::body::Bytes;
@@ -14,7 +17,7 @@ use tokio::sync::Mutex;
 
 pub use self::sheet::CONTENT_TYPE;
 use self::{counters::Counters, sheet::Sheet};
-use crate::views::{Cached, Node, exits, status, status::Status};
+use crate::views::{self, Cached, Node};
 
 #[derive(Default)]
 pub struct Metrics {
@@ -25,13 +28,13 @@ pub struct Metrics {
 impl Metrics {
     pub async fn scrape(&self, node: &Node) -> Result<Bytes> {
         let text = self.text.get_or_await(async {
-            let (mut sheet, status) = (Sheet::default(), status::gather(node)?);
+            let (mut sheet, status) = (Sheet::default(), views::status(node)?);
             of_agent(&mut sheet, &status);
             if status.in_force {
                 of_datapath(&mut sheet, &status);
                 of_relay(&mut sheet, &status);
                 of_routes(&mut sheet, node, &mut *self.counters.lock().await)?;
-                of_exits(&mut sheet, &exits::gather(node).await?);
+                of_exits(&mut sheet, &views::exits(node).await?);
             }
             Ok(sheet.into_text()?.into())
         });
@@ -105,14 +108,14 @@ fn of_relay(sheet: &mut Sheet, status: &Status) {
             )
             .set(&[("reason", reason)], *count);
     }
-    for (exit, tallies) in &status.relay_failures {
-        for (cause, tally) in tallies {
+    for (exit, counts) in &status.relay_failures {
+        for (cause, stats) in counts {
             sheet
                 .counter(
                     "relay_failures",
                     "Proxied connections that failed, by `exit` and `cause`.",
                 )
-                .set(&[("exit", exit), ("cause", cause.name())], tally.count);
+                .set(&[("exit", exit), ("cause", cause.name())], stats.count);
         }
     }
 }
@@ -132,10 +135,10 @@ fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<
             )
             .set(&[("standing", word)], routes.count() as u64);
     }
-    let tallies: BTreeMap<_, _> = (defined.routes.iter())
+    let counts: BTreeMap<_, _> = (defined.routes.iter())
         .filter_map(|route| Some((&*route.id, flow_stats.routes.get(&id_of(&route.id))?)))
         .collect();
-    for line in counters.update(&tallies) {
+    for line in counters.update(&counts) {
         let [flows, refused, packets_out, bytes_out, packets_in, bytes_in] = line.counts;
         let route = ("route", line.route);
         let (out, back) = ([route, ("direction", "out")], [route, ("direction", "in")]);
@@ -166,7 +169,7 @@ fn of_routes(sheet: &mut Sheet, node: &Node, counters: &mut Counters) -> Result<
     Ok(())
 }
 
-fn of_exits(sheet: &mut Sheet, rows: &[exits::Row]) {
+fn of_exits(sheet: &mut Sheet, rows: &[ExitRow]) {
     for row in rows {
         let exit = [("exit", &*row.name)];
         sheet

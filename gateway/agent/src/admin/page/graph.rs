@@ -6,16 +6,17 @@ use std::{
     net::IpAddr,
 };
 
-use byway_api::report::{Interface, RouteLabel};
+use byway_api::{
+    events::EventRow,
+    report::{Interface, RouteLabel},
+    views::ExitRow,
+};
 use byway_config::{Mode, OnFailure, Standing, ids::id_of};
 use byway_core::endpoints::devices::Role;
 use jiff::{SignedDuration, Timestamp};
 
 use super::words;
-use crate::views::{
-    events, exits,
-    traffic::{Load, Traffic},
-};
+use crate::views::flows::{Load, Traffic};
 
 /// In each column. The rest share one box.
 const MAX_BOXES: usize = 10;
@@ -54,9 +55,9 @@ impl Graph {
     pub fn of(
         interfaces: &[Interface],
         routes: &[RouteLabel],
-        exits: &[exits::Row],
+        exits: &[ExitRow],
         traffic: &Traffic,
-        refusals: &[events::Row],
+        refusals: &[EventRow],
     ) -> Self {
         let pods = interfaces.iter().filter(|it| it.role == Role::Pod);
         let pod_at: BTreeMap<IpAddr, u64> = (pods.clone())
@@ -81,19 +82,19 @@ impl Graph {
                 }
             }
         }
-        for (way, load) in &traffic.ways {
-            if !items[1].contains_key(&way.route) {
+        for (path, load) in &traffic.paths {
+            if !items[1].contains_key(&path.route) {
                 continue;
             }
-            let pod = pod_at.get(&way.source).copied().unwrap_or(0);
+            let pod = pod_at.get(&path.source).copied().unwrap_or(0);
             items[0].entry(pod).or_insert_with(the_node).load += *load;
             // A virtual IP that goes direct has a flow, but no exit.
-            let exit = Some(way.exit).filter(|it| items[2].contains_key(it));
+            let exit = Some(path.exit).filter(|it| items[2].contains_key(it));
             let exit = exit.unwrap_or_else(|| id_of(DIRECT));
             items[2].entry(exit).or_insert_with(direct).load += *load;
-            items[1].entry(way.route).and_modify(|it| it.load += *load);
-            *edges[0].entry((pod, way.route)).or_default() += *load;
-            *edges[1].entry((way.route, exit)).or_default() += *load;
+            items[1].entry(path.route).and_modify(|it| it.load += *load);
+            *edges[0].entry((pod, path.route)).or_default() += *load;
+            *edges[1].entry((path.route, exit)).or_default() += *load;
         }
         let (mut refused, since) = (BTreeSet::new(), Timestamp::now() - REFUSAL_SHOWN_FOR);
         for refusal in refusals.iter().filter(|it| it.time > since) {
@@ -173,7 +174,7 @@ fn of_pod(interface: &Interface) -> Item {
     }
 }
 
-fn of_route(route: &RouteLabel, exits: &[exits::Row]) -> Item {
+fn of_route(route: &RouteLabel, exits: &[ExitRow]) -> Item {
     let is_up =
         |name: &&String| *name == DIRECT || exits.iter().any(|it| it.name == **name && it.up);
     let (tone, remark) = match (route.standing, route.via.iter().filter(is_up).count()) {
@@ -193,7 +194,7 @@ fn of_route(route: &RouteLabel, exits: &[exits::Row]) -> Item {
     }
 }
 
-fn of_exit(exit: &exits::Row) -> Item {
+fn of_exit(exit: &ExitRow) -> Item {
     let tone = match (exit.up, exit.held_down) {
         (false, _) => Tone::Bad,
         (true, true) => Tone::Doubtful,
@@ -228,7 +229,7 @@ fn direct() -> Item {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::views::traffic::Way;
+    use crate::views::flows::Path;
 
     #[test]
     fn of_many_routes_the_broken_and_the_busy_are_shown_and_no_flow_is_lost() {
@@ -243,14 +244,14 @@ mod tests {
             ..RouteLabel::default()
         };
         let routes: Vec<_> = (0..40).map(route).collect();
-        let ways = routes.iter().zip(0..20).map(|(route, open)| {
-            let way = Way {
+        let paths = routes.iter().zip(0..20).map(|(route, open)| {
+            let path = Path {
                 source: [10, 0, 0, 1].into(),
                 route: id_of(&route.id),
                 exit: 0,
             };
             (
-                way,
+                path,
                 Load {
                     open,
                     ..Load::default()
@@ -258,7 +259,7 @@ mod tests {
             )
         });
         let traffic = Traffic {
-            ways: ways.collect(),
+            paths: paths.collect(),
             span: None,
         };
         let graph = Graph::of(&[], &routes, &[], &traffic, &[]);

@@ -10,7 +10,7 @@ mod words;
 use std::sync::Arc;
 
 use anyhow::Result;
-use byway_api::{basis::Definitions, report::RouteLabel, text::plain};
+use byway_api::{basis::Definitions, report::RouteLabel, text::plain, views::Status};
 use byway_config::problem::{Place, Severity};
 use hyper::http::request::Parts;
 use maud::{DOCTYPE, Markup, html};
@@ -21,7 +21,7 @@ use self::{
     nodes::{Nodes, Proxied},
 };
 use super::Shared;
-use crate::views::{Cached, Node, events, exits, status, status::Status, traffic::Meter};
+use crate::views::{self, Cached, Node, events, flows::Meter};
 
 /// The type and the content.
 pub fn asset(file: &str) -> Option<(&'static str, &'static str)> {
@@ -93,7 +93,7 @@ pub async fn render(request: &Parts, shared: &Arc<Shared>) -> Result<String> {
 
 impl Page {
     async fn gather(&self, node: &Node) -> Result<Live> {
-        let status = status::gather(node)?;
+        let status = views::status(node)?;
         let mut live = Live {
             summary: summary(&status),
             overview: problems(&status),
@@ -104,7 +104,7 @@ impl Page {
         }
         let Definitions { routes, .. } = node.state.read()?;
         let routes: Vec<_> = routes.iter().map(RouteLabel::from).collect();
-        let exits = exits::gather(node).await?;
+        let exits = views::exits(node).await?;
         let traffic = self.meter.lock().await.read(node)?;
         let refusals = events::recent_refusals(node)?;
         let interfaces = &status.report.interfaces;

@@ -6,7 +6,7 @@ use byway_api::text::{plain, size};
 use maud::{Markup, html};
 
 use super::graph::{Graph, Item, Tone};
-use crate::views::traffic::Load;
+use crate::views::flows::Load;
 
 const TITLES: [&str; 3] = ["Pods", "Routes", "Exits"];
 const LEFT: [usize; 3] = [1, 400, 819];

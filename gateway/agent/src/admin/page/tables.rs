@@ -1,8 +1,10 @@
 //! The tables below the picture.
 
 use byway_api::{
+    events::EventRow,
     report::RouteLabel,
     text::{plain, size},
+    views::Status,
 };
 use byway_config::ids::id_of;
 use byway_ebpf::reason::Reason;
@@ -10,12 +12,12 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 
 use super::words;
-use crate::views::{events, flow_stats::FlowStats, status::Status};
+use crate::views::flows::FlowStats;
 
 const MAX_ROUTES: usize = 100;
 const MAX_REFUSALS: usize = 12;
 
-pub fn refusals(status: &Status, recent: &[events::Row]) -> Markup {
+pub fn refusals(status: &Status, recent: &[EventRow]) -> Markup {
     let now = Timestamp::now();
     let drops: Vec<_> = (Reason::ALL.iter())
         .filter_map(|reason| Some((reason, *status.drops.get(reason.name())?)))
@@ -67,16 +69,16 @@ pub fn routes(routes: &[RouteLabel], flow_stats: &FlowStats) -> Markup {
                     @for title in ["Route", "Match", "Ports", "Via"] { th { (title) } }
                     @for title in ["Flows", "Refused", "Out", "In"] { th .number { (title) } }
                 }
-                @for (route, tally) in counted.take(MAX_ROUTES) {
+                @for (route, stats) in counted.take(MAX_ROUTES) {
                     tr {
                         td title=(plain(&route.place.to_string())) { (plain(&route.id)) }
                         td { (words::list(&route.matches)) }
                         td { @if route.ports.is_empty() { "all" } @else { (words::list(&route.ports)) } }
                         td { (words::list(&route.via)) }
-                        td .number { (tally.counters.flows) }
-                        td .number { (tally.counters.refused) }
-                        td .number { (size(tally.volume.bytes_out)) }
-                        td .number { (size(tally.volume.bytes_in)) }
+                        td .number { (stats.counters.flows) }
+                        td .number { (stats.counters.refused) }
+                        td .number { (size(stats.volume.bytes_out)) }
+                        td .number { (size(stats.volume.bytes_in)) }
                     }
                 }
             }

@@ -1,30 +1,60 @@
-//! An explanation from the kernel's maps, which decide. The state directory gives the words for them.
+//! An explanation from the kernel's maps, which decide. The state directory gives the names for them.
+
+use std::{
+    error::Error,
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::{Context, Result, bail};
-use byway_api::basis::{Bounds, Definitions};
-use byway_config::Server;
-use byway_core::{
-    endpoints::network::Network,
-    names::{Leases, Names},
-    policy::evaluate::{Attempt, Cause, Dialled, Outcome, Verdict, World, names_at},
+use byway_api::{
+    basis::{Bounds, Definitions},
+    events::{self, EventRow},
+    explain::{Dns, ExitState, Explanation, LastFailure, Origin},
+    report::Report,
 };
-use byway_datapath::{Inspector, net::Netlink};
-use byway_ebpf::{address::family, flow::holder};
+use byway_config::{
+    Protocol, Route, Server,
+    ids::id_of,
+    matching::{Sender, split_key},
+};
+use byway_core::{
+    endpoints::{
+        identity::Identities,
+        network::{FALLBACK, Network},
+    },
+    exits::Health,
+    names::{Leases, NameIndex, Names, addresses_in},
+    policy::evaluate::{Attempt, Cause, Dialled, Outcome, Verdict, World, best_exit, names_at},
+};
+use byway_datapath::{Inspector, has_expired, net::Netlink};
+use byway_ebpf::{
+    address::family,
+    dns::rcode,
+    flow::{delivery, holder},
+    routing::{Exit, Rule, class},
+};
+use byway_io::clock;
+use byway_proxy::Input;
+use jiff::Timestamp;
 
-use super::{Destination, Explanation, Origin, Source, seat::SourceAddress, way::describe_way};
-use crate::views::Node;
+use super::{Destination, Source, about, conclude, question::host_and_port, rank};
+use crate::{
+    resolver::Resolver,
+    views::{Node, events::recent_refusals},
+};
 
-pub(super) struct Live<'a> {
-    pub kernel: Inspector<'a>,
-    pub definitions: Definitions,
-    pub bounds: Bounds,
-    pub is_agent_running: bool,
-    pub netlink: Netlink,
-    pub network: Network,
-    pub node: &'a Node,
+struct Live<'a> {
+    kernel: Inspector<'a>,
+    definitions: Definitions,
+    bounds: Bounds,
+    is_agent_running: bool,
+    netlink: Netlink,
+    network: Network,
+    node: &'a Node,
 }
 
-/// Fails with [`NotHere`](super::NotHere) if the source is on another node.
+/// Fails with [`NotHere`] if the source is on another node.
 pub async fn gather(
     node: &Node,
     source: &Source,
@@ -43,10 +73,37 @@ pub async fn gather(
     live.explain(source, destination).await
 }
 
+/// One address of the source, or the node.
+struct SourceAddress {
+    address: Option<IpAddr>,
+    sender: Sender,
+    class: u32,
+    /// Zero for the node.
+    ifindex: u32,
+}
+
+/// The source is none of this node's pods.
+#[derive(Debug)]
+pub struct NotHere(String);
+
+impl Error for NotHere {}
+
+impl fmt::Display for NotHere {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+struct Lookup {
+    dns: Dns,
+    /// No pod has asked for the name yet, so the kernel has no route for its addresses.
+    is_forecast: bool,
+}
+
 impl Live<'_> {
     async fn explain(&self, source: &Source, destination: &Destination) -> Result<Explanation> {
-        let (pod, seats) = self.seats(source)?;
-        let first_seat = seats
+        let (pod, senders) = self.addresses_of(source)?;
+        let first = senders
             .first()
             .context("the pod has no verified address yet")?;
         let destination = &mut destination.clone();
@@ -54,35 +111,33 @@ impl Live<'_> {
             Server::Address(address) => (None, vec![*address]),
             Server::Name(name) => {
                 let lookup;
-                (*name, lookup) = self.search(name, &first_seat.sender).await?;
+                (*name, lookup) = self.search(name, &first.sender).await?;
                 let addresses = lookup.dns.addresses.clone();
                 (Some(lookup), addresses)
             }
         };
-        let seated = addresses.iter().find_map(|address| {
+        let pair = addresses.iter().find_map(|address| {
             let fits = |it: &&SourceAddress| {
                 it.address
                     .is_none_or(|own| own.is_ipv4() == address.is_ipv4())
             };
-            Some((*address, seats.iter().find(fits)?))
+            Some((*address, senders.iter().find(fits)?))
         });
-        if seated.is_none() && !addresses.is_empty() {
+        if pair.is_none() && !addresses.is_empty() {
             bail!(
                 "the source has no address of the destination's family; name the pod, or give its other address"
             );
         }
-        let (address, seat) = (seated.map(|it| it.0), seated.map_or(first_seat, |it| it.1));
+        let (address, from) = (pair.map(|it| it.0), pair.map_or(first, |it| it.1));
         let is_forecast = lookup.as_ref().is_some_and(|it| it.is_forecast);
         let held = match address.filter(|_| !is_forecast) {
-            Some(address) => Some((address, self.kernel.rules(address, seat.class)?)),
+            Some(address) => Some((address, self.kernel.rules(address, from.class)?)),
             None => None,
         };
 
         let leases: Leases = self.node.state.read()?;
-        let behind = leases
-            .iter()
-            .find(|(it, _)| Some(*it) == address)
-            .map(|it| it.1);
+        let lease = leases.iter().find(|(it, _)| Some(*it) == address);
+        let behind = lease.map(|it| it.1);
         let dialled = match (&held, behind, &destination.server) {
             (Some((address, rules)), Some(name), _) => {
                 let real = Some(rules(destination.protocol, 0)?.true_address);
@@ -95,10 +150,8 @@ impl Live<'_> {
             (None, _, Server::Name(name)) => Dialled::Name(name, address),
         };
         let routed = self.node.state.read::<Names>()?.routed();
-        let names = dialled
-            .address()
-            .map(|it| names_at(it, &routed))
-            .unwrap_or_default();
+        let names = dialled.address().map(|it| names_at(it, &routed));
+        let names = names.unwrap_or_default();
         let world = World {
             routes: &self.definitions.routes,
             node_labels: Some(&self.bounds.node_labels),
@@ -106,11 +159,11 @@ impl Live<'_> {
             never_captured: &self.bounds.never_captured,
         };
         let attempt = Attempt {
-            sender: &seat.sender,
+            sender: &from.sender,
             dialled,
             names: &names,
             protocol: destination.protocol,
-            port: destination.port_for(&world, &seat.sender, dialled, &names),
+            port: destination.port_for(&world, &from.sender, dialled, &names),
         };
         let mut evaluation = world.evaluate(&attempt);
         let rule = match &held {
@@ -121,27 +174,23 @@ impl Live<'_> {
         if let (Dialled::Address(address), Some(name)) = (dialled, destination.name()) {
             let dialled = Dialled::Name(name, Some(address));
             let mut more = world.evaluate(&Attempt { dialled, ..attempt }).entries;
-            more.retain(|it| {
-                evaluation
-                    .entries
-                    .iter()
-                    .all(|known| known.route.id != it.route.id)
-            });
+            let known = &evaluation.entries;
+            more.retain(|it| known.iter().all(|known| known.route.id != it.route.id));
             evaluation.entries.extend(more);
         }
 
         let origin = Origin {
             pod,
-            address: seat.address,
-            host: seat.address.is_none(),
+            address: from.address,
+            host: from.address.is_none(),
         };
-        let mut it = Explanation::about(origin, destination, attempt.port);
+        let mut it = about(origin, destination, attempt.port);
         (it.live, it.address, it.dns) = (true, address, lookup.map(|it| it.dns));
-        let winner = it.rank(&rule, &evaluation.entries, &attempt);
+        let winner = rank(&mut it, &rule, &evaluation.entries, &attempt);
         let exit = self.choose_exit(&mut it, &rule, winner)?;
         if let Some(exit) = exit {
             let name = behind.or(destination.name());
-            describe_way(&mut it, &exit, &rule, winner, name);
+            describe_path(&mut it, &exit, &rule, winner, name);
         }
         let mut outcome = Outcome::of(&rule, exit.is_some(), &evaluation.entries);
         let is_unresolved = it.dns.as_ref().is_some_and(|dns| dns.error.is_some());
@@ -160,7 +209,7 @@ impl Live<'_> {
         }
         let needs_flow = outcome.verdict == Verdict::Carried
             || (outcome.verdict == Verdict::Direct && rule.is_virtual_ip != 0);
-        if needs_flow && let Some(cause) = self.want_of_room(holder(seat.ifindex))? {
+        if needs_flow && let Some(cause) = self.capacity_refusal(holder(from.ifindex))? {
             outcome = Outcome::refused(cause);
         }
         if outcome.verdict == Verdict::Carried && !it.source.host && self.kernel.is_bypassed()? {
@@ -169,7 +218,7 @@ impl Live<'_> {
                 outcome.verdict = Verdict::Direct;
             }
         }
-        it.conclude(outcome);
+        conclude(&mut it, outcome);
         if let Some(obstacle) = obstacle {
             it.summary += &format!(", and {obstacle}");
         }
@@ -189,4 +238,296 @@ impl Live<'_> {
         }
         Ok(it)
     }
+
+    /// The pod's name, if it is known, and its addresses, IPv4 first.
+    fn addresses_of(&self, source: &Source) -> Result<(Option<String>, Vec<SourceAddress>)> {
+        let report: Report = self.node.state.read()?;
+        let mut interfaces = report.interfaces.iter();
+        let (pod, addresses) = match source {
+            Source::Address(address)
+                if !self.network.own_addresses().any(|own| own == *address) =>
+            {
+                let holder = interfaces.find(|it| it.addresses.contains(address));
+                let holder = holder.ok_or_else(|| {
+                    NotHere(format!(
+                        "no pod on this node has the address {address}; ask on the pod's own node"
+                    ))
+                })?;
+                (holder.pod.clone(), vec![*address])
+            }
+            Source::Address(_) | Source::Host => {
+                let host = SourceAddress {
+                    address: None,
+                    sender: Sender::Host,
+                    class: class::HOST,
+                    ifindex: 0,
+                };
+                return Ok((None, vec![host]));
+            }
+            Source::Pod { namespace, name } => {
+                let wanted = format!("{namespace}/{name}");
+                let is_meant = |pod: &str| {
+                    (pod.strip_prefix(&wanted))
+                        .is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+                };
+                // The exact name sorts before those that begin with it.
+                let found = interfaces.filter(|it| it.pod.as_deref().is_some_and(is_meant));
+                let holder = found.min_by_key(|it| &it.pod).ok_or_else(|| {
+                    NotHere(format!("no pod {wanted} is known on this node; ask on the pod's own node, or give its address, or `host` for a hostNetwork pod"))
+                })?;
+                (holder.pod.clone(), holder.addresses.clone())
+            }
+        };
+        let identities: Identities = self.node.state.read()?;
+        let mut sources = self.kernel.sources()?;
+        sources.retain(|(key, _)| addresses.contains(&key.ip()));
+        sources.sort_by_key(|(key, _)| key.ip());
+        let senders = sources.into_iter().map(|(key, source)| SourceAddress {
+            address: Some(key.ip()),
+            sender: identities.sender(key.ip()),
+            class: source.class,
+            ifindex: key.ifindex(),
+        });
+        Ok((pod, senders.collect()))
+    }
+
+    /// The Service that a pod would mean by `name`, if there is one, or else `name` itself.
+    async fn search(&self, name: &str, sender: &Sender) -> Result<(String, Lookup)> {
+        let domain = &self.bounds.scope.cluster_domain;
+        let suffix = match (sender, name.matches('.').count()) {
+            (Sender::KnownPod { namespace, .. }, 0) => Some(format!("{namespace}.svc.{domain}")),
+            (Sender::KnownPod { .. }, 1 | 2) if name.ends_with(".svc") => Some(domain.clone()),
+            (Sender::KnownPod { .. }, 1) => Some(format!("svc.{domain}")),
+            _ => None,
+        };
+        if let Some(full) = suffix.map(|suffix| format!("{name}.{suffix}")) {
+            let lookup = self.look_up(&full, sender).await?;
+            if lookup.dns.error.is_none() {
+                return Ok((full, lookup));
+            }
+        }
+        Ok((name.to_owned(), self.look_up(name, sender).await?))
+    }
+
+    async fn look_up(&self, name: &str, sender: &Sender) -> Result<Lookup> {
+        let mut here = self.definitions.routes.clone();
+        here.retain(|route| route.nodes.matches(&self.bounds.node_labels));
+        let index = NameIndex::new(&here, &[], &self.bounds.scope);
+        let view = index.view_for(name, sender);
+        let viewer = view.and_then(|view| index.viewer(name, view)).flatten();
+        let mut is_forecast = false;
+        let found = match view.zip(viewer) {
+            None => self.resolve(name, &self.bounds.cluster_dns).await,
+            Some((view, route)) => match self.kernel.answer(view, name)? {
+                Some(answer) if answer.rcode == u64::from(rcode::NO_SUCH_NAME) => {
+                    Err(no_such_name())
+                }
+                Some(answer) => some(addresses_in(&answer)),
+                None if !self.is_agent_running => {
+                    Err("the kernel holds no answer, and the agent is not running".to_owned())
+                }
+                None => {
+                    is_forecast = true;
+                    self.forecast(name, route).await
+                }
+            },
+        };
+        let dns = Dns {
+            by_byway: viewer.is_some(),
+            virtual_ip: viewer.is_some_and(Route::is_virtual),
+            error: found.as_ref().err().cloned(),
+            addresses: found.unwrap_or_default(),
+        };
+        Ok(Lookup { dns, is_forecast })
+    }
+
+    async fn forecast(&self, name: &str, route: &Route) -> Result<Vec<IpAddr>, String> {
+        let resolve = async |name| {
+            self.resolve(&route.key_of(name), &self.bounds.resolvers)
+                .await
+        };
+        match route.to.as_ref().map(|to| &to.server) {
+            Some(Server::Address(address)) => Ok(vec![*address]),
+            _ if route.lets_proxy_resolve() => Ok(Vec::new()),
+            Some(Server::Name(to)) => {
+                (resolve(to).await).map_err(|why| format!("`to`, {to}: {why}"))
+            }
+            None => resolve(name).await,
+        }
+    }
+
+    /// `servers` are asked unless the key names an exit.
+    async fn resolve(&self, key: &str, servers: &[SocketAddr]) -> Result<Vec<IpAddr>, String> {
+        let (name, own) = (split_key(key).0, || servers.to_vec());
+        let resolver = Resolver {
+            upstream: (self.bounds.failed_over).upstream(key, &self.definitions.exits, own),
+            own_sockets: self.kernel.own_sockets().map_err(|it| format!("{it:#}"))?,
+        };
+        let resolution = resolver.resolve(name).await;
+        let records = || resolution.iter().flatten();
+        let addresses: Vec<IpAddr> = records().flat_map(|it| it.addresses.clone()).collect();
+        match resolution.iter().find_map(|it| it.as_ref().err()) {
+            Some(failure) if addresses.is_empty() => Err(failure.clone()),
+            _ if records().all(|it| !it.exists) => Err(no_such_name()),
+            _ => some(addresses),
+        }
+    }
+
+    /// Lists the route's exits with their health, and returns the one that the kernel would take.
+    fn choose_exit(
+        &self,
+        it: &mut Explanation,
+        rule: &Rule,
+        winner: Option<&Route>,
+    ) -> Result<Option<Exit>> {
+        let (held, health) = (self.kernel.exits()?, self.node.state.read::<Health>()?);
+        let address = it.address.or(it.source.address);
+        let wanted = address.map_or(family::V4, family::of);
+        let is_up = |index| self.network.links.get(&index).is_some_and(|it| it.is_up);
+        let known = self.definitions.exits.keys();
+        let of_rule =
+            (rule.exits.iter()).filter_map(|id| known.clone().find(|name| id_of(name) == *id));
+        let names: Vec<&String> =
+            winner.map_or_else(|| of_rule.collect(), |route| route.exits().iter().collect());
+        let mut usable = Vec::new();
+        for name in names {
+            let mut families = held.iter().filter(|(key, _)| key.exit == id_of(name));
+            let is_held = families.clone().next().is_some();
+            let exit = families
+                .find(|(key, _)| key.family == u64::from(wanted))
+                .map(|it| it.1);
+            let why_down = match exit {
+                None if is_held => (health.results(name).flat_map(|it| &it.warnings))
+                    .map(String::as_str)
+                    .find(|warning| warning.starts_with(Input::BLOCKAGE))
+                    .or(Some("it has no address of this family")),
+                None => health
+                    .why_down(name)
+                    .or(Some("the kernel does not hold it")),
+                Some(exit) if !is_up(exit.ifindex) => Some("its device is down, or has gone"),
+                Some(exit) if exit.delivery == delivery::RELAY => (!self.is_agent_running)
+                    .then_some("a proxy needs the agent, which is not running"),
+                Some(_) => (rule.needs_proxy != 0)
+                    .then_some("the name has no address, so only a proxy can take it"),
+            };
+            usable.extend(exit.filter(|_| why_down.is_none()).map(|exit| (name, exit)));
+            it.exits.push(ExitState {
+                up: Some(why_down.is_none()),
+                why_down: why_down.map(str::to_owned),
+                ..ExitState::of(name, self.definitions.exits.get(name))
+            });
+        }
+        let best = best_exit(usable);
+        it.exit = best.map(|(name, _)| name.clone());
+        Ok(best.map(|(_, exit)| exit))
+    }
+
+    /// What stops a connection that byway leaves to the node's own routing.
+    async fn dead_end(&self, it: &Explanation, rule: &Rule) -> Result<Option<String>> {
+        let Some(mut address) = it.address else {
+            return Ok(None);
+        };
+        if rule.is_virtual_ip != 0 {
+            address = rule.true_address.to_ip(family::of(address));
+        }
+        let index = self.netlink.way_out(address).await?;
+        let link = index.and_then(|index| self.network.links.get(&index));
+        let Some(link) = link.filter(|link| link.name != FALLBACK) else {
+            return Ok(Some(format!(
+                "the node has no route of its own to {address}"
+            )));
+        };
+        let mut exits = self.definitions.exits.iter();
+        let barred = exits
+            .find(|(_, exit)| exit.exclusive && exit.device().is_some_and(|it| link.is_named(it)));
+        Ok(barred.filter(|_| !it.source.host).map(|(name, _)| {
+            format!("the node's own routing leads into exit {name}, which is exclusive")
+        }))
+    }
+
+    /// What the maps cannot foretell: the firewall's verdict, and a proxy's.
+    fn last_failure(&self, it: &Explanation) -> Result<Option<LastFailure>> {
+        if it.verdict != Verdict::Carried && it.policy_address.is_none() {
+            return Ok(None);
+        }
+        let is_alike = |row: &EventRow| {
+            let is_same_port = row.protocol == Protocol::Ping || row.destination.port() == it.port;
+            let is_same_connection = Some(row.source.ip()) == it.source.address
+                && Some(row.destination.ip()) == it.policy_address.or(it.address)
+                && is_same_port;
+            // A proxy cannot tell the pods apart.
+            let is_same_request = row.verdict == events::Verdict::Failed
+                && Some(&row.exit) == it.exit.as_ref()
+                && Some(row.receiver()) == it.server;
+            Some(row.protocol) == it.protocol && (is_same_connection || is_same_request)
+        };
+        let last = recent_refusals(self.node)?.into_iter().find(is_alike);
+        Ok(last.map(|row| LastFailure {
+            age_seconds: Timestamp::now().duration_since(row.time).as_secs().max(0),
+            reason: row.reason,
+            message: row.message,
+        }))
+    }
+
+    /// Why the flow table would refuse the sender. A new flow frees the expired ones that it meets,
+    /// so those do not count.
+    fn capacity_refusal(&self, holder: u32) -> Result<Option<Cause>> {
+        let flows = self.kernel.flows()?;
+        let (mut header, mut held) = (flows.header()?, self.kernel.flow_count(holder)?);
+        if !header.has_share_for(held) {
+            let now = clock::now();
+            flows.for_each(|_, flow| {
+                if has_expired(flow, now) {
+                    header.taken = header.taken.saturating_sub(1);
+                    held = held.saturating_sub((flow.holder == holder).into());
+                }
+            })?;
+        }
+        Ok(if header.taken >= header.max_flows.into() {
+            Some(Cause::TableFull)
+        } else {
+            (!header.has_share_for(held)).then_some(Cause::ShareUsed)
+        })
+    }
+}
+
+fn no_such_name() -> String {
+    "DNS has no such name; check its spelling, or give the route a `to`".to_owned()
+}
+
+fn some(addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>, String> {
+    if addresses.is_empty() {
+        return Err("it has no address of a family that the exit carries".to_owned());
+    }
+    Ok(addresses)
+}
+
+fn describe_path(
+    it: &mut Explanation,
+    exit: &Exit,
+    rule: &Rule,
+    winner: Option<&Route>,
+    name: Option<&str>,
+) {
+    let is_proxied = exit.delivery == delivery::RELAY;
+    let family = it.address.map(family::of);
+    let to = family
+        .filter(|_| !rule.to.is_unset())
+        .map(|family| rule.to.to_ip(family));
+    let by_route = winner.and_then(|route| {
+        let name = name.filter(|name| route.matches.iter().any(|it| it.covers(name)));
+        let server = match &route.to {
+            Some(to) => to.server.clone(),
+            None => Server::Name(name?.to_owned()),
+        };
+        (is_proxied && route.lets_proxy_resolve()).then_some(server)
+    });
+    let server = by_route.or(to.or(it.address).map(Server::Address));
+    let port = Some(rule.to_port)
+        .filter(|port| *port != 0 && it.port != 0)
+        .unwrap_or(it.port);
+    it.server = server.map(|server| host_and_port(server, Some(port)));
+    it.source_address = family
+        .filter(|_| !is_proxied)
+        .map(|family| exit.address.to_ip(family));
 }

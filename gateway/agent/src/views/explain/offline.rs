@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
+use byway_api::explain::{Dns, ExitState, Explanation, Origin};
 use byway_config::{
     Config, Server,
     matching::{Answers, Sender},
@@ -14,7 +15,7 @@ use byway_core::{
     policy::evaluate::{Attempt, Dialled, Loss, Outcome, World},
 };
 
-use super::{Destination, Dns, ExitState, Explanation, Origin, Source, question::host_and_port};
+use super::{Destination, Source, about, conclude, question::host_and_port, rank};
 
 /// What an agent would know, and files do not say.
 #[derive(Debug, Default)]
@@ -62,8 +63,8 @@ pub fn suppose(
     };
     let evaluation = world.evaluate(&attempt);
     let rule = evaluation.rule();
-    let mut it = Explanation::about(origin, destination, port);
-    let winner = it.rank(&rule, &evaluation.entries, &attempt);
+    let mut it = about(origin, destination, port);
+    let winner = rank(&mut it, &rule, &evaluation.entries, &attempt);
     it.address = dialled.address();
     if let Some(route) = winner {
         let state = |name: &String| ExitState::of(name, config.exits.get(name));
@@ -76,7 +77,7 @@ pub fn suppose(
             to.and_then(|to| to.port).or(Some(port)),
         ));
     }
-    it.conclude(Outcome::of(&rule, true, &evaluation.entries));
+    conclude(&mut it, Outcome::of(&rule, true, &evaluation.entries));
 
     if let Some(name) = destination.name() {
         let named = evaluation

@@ -3,13 +3,15 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use anyhow::{Context as _, Result};
-use byway_api::basis::{Bounds, Definitions};
+use byway_api::{
+    basis::{Bounds, Definitions},
+    explain::{Explanation, Probe},
+};
 use byway_config::{Config, Exit, Protocol, Server, Target};
 use byway_datapath::{Inspector, OwnSockets};
 use byway_proxy::{Endpoint, Node as _, Relay};
 use tokio::sync::watch;
 
-use super::{Explanation, Probe};
 use crate::{
     exits::{Context, proxy::Sockets},
     sources::secrets::Secrets,

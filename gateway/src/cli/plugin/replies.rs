@@ -1,4 +1,4 @@
-//! One question, put to many nodes.
+//! Asking the agents of many nodes one question.
 
 use std::process::ExitCode;
 
@@ -7,13 +7,21 @@ use byway_kube::agents_client::{AT_ONCE, AgentsClient, Failure, Member};
 use futures::{StreamExt, stream};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::cli::{output, output::some_of};
+use crate::cli::output::{self, Format, some_of};
+
+/// What the global flags give every command.
+pub struct Cluster {
+    pub client: AgentsClient,
+    /// The nodes of `--node`. Empty: all.
+    pub only: Vec<String>,
+    pub format: Format,
+}
 
 /// This is the JSON that users see.
 #[derive(Serialize)]
-pub struct Poll<T> {
+pub struct Replies<T> {
     pub nodes: Vec<Answer<T>>,
-    pub unanswered: Vec<Silence>,
+    pub unanswered: Vec<Unanswered>,
 }
 
 #[derive(Serialize)]
@@ -25,63 +33,64 @@ pub struct Answer<T> {
 }
 
 #[derive(Serialize)]
-pub struct Silence {
+pub struct Unanswered {
     pub node: String,
     /// Its pod, if it has one.
     pub agent: Option<String>,
     pub reason: String,
 }
 
-pub async fn ask<T: DeserializeOwned>(
-    agents_client: &AgentsClient,
-    member: &Member,
-    path: &str,
-) -> Result<T, Failure> {
-    let agent = member.agent.as_ref().map_err(Failure::other)?;
-    agents_client.ask(agent, path).await
-}
+impl Cluster {
+    pub async fn members(&self) -> Result<Vec<Member>> {
+        let node_list = self.client.node_list(&self.only).await?;
+        node_list.gap.iter().for_each(|gap| output::warn(gap));
+        Ok(node_list.members)
+    }
 
-impl<T: DeserializeOwned> Poll<T> {
-    /// Of the nodes in `only`, or else of all.
-    pub async fn take(agents_client: &AgentsClient, only: &[String], path: &str) -> Result<Self> {
-        let node_list = agents_client.node_list(only).await?;
-        if let Some(gap) = &node_list.gap {
-            output::warn(gap);
-        }
-        let mut poll = Self {
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        member: &Member,
+        path: &str,
+    ) -> Result<T, Failure> {
+        let agent = member.agent.as_ref().map_err(Failure::other)?;
+        self.client.ask(agent, path).await
+    }
+
+    pub async fn ask_all<T: DeserializeOwned>(&self, path: &str) -> Result<Replies<T>> {
+        let mut replies = Replies {
             nodes: Vec::new(),
             unanswered: Vec::new(),
         };
         // Unordered, so that a slow node holds only its own place.
-        let mut replies = stream::iter(node_list.members)
-            .map(|member| async { (ask(agents_client, &member, path).await, member) })
+        let mut pending = stream::iter(self.members().await?)
+            .map(|member| async { (self.ask(&member, path).await, member) })
             .buffer_unordered(AT_ONCE);
-        while let Some((reply, Member { node, agent })) = replies.next().await {
+        while let Some((reply, Member { node, agent })) = pending.next().await {
             let (agent, image) = agent.map(|it| (it.pod, it.image)).ok().unzip();
             match reply {
-                Ok(answer) => poll.nodes.push(Answer {
+                Ok(answer) => replies.nodes.push(Answer {
                     node,
                     agent: agent.unwrap_or_default(),
                     image: image.unwrap_or_default(),
                     answer,
                 }),
                 Err(failure) if failure.is_forbidden() => bail!("{failure}"),
-                Err(failure) => poll.unanswered.push(Silence {
+                Err(failure) => replies.unanswered.push(Unanswered {
                     node,
                     agent,
                     reason: failure.message,
                 }),
             }
         }
-        poll.nodes.sort_by(|a, b| a.node.cmp(&b.node));
-        poll.unanswered.sort_by(|a, b| a.node.cmp(&b.node));
-        Ok(poll)
+        replies.nodes.sort_by(|a, b| a.node.cmp(&b.node));
+        replies.unanswered.sort_by(|a, b| a.node.cmp(&b.node));
+        Ok(replies)
     }
 }
 
-impl<T> Poll<T> {
+impl<T> Replies<T> {
     /// A line for each reason.
-    pub fn silences(&self) -> Vec<String> {
+    pub fn unanswered_lines(&self) -> Vec<String> {
         let reasons = self.unanswered.iter().map(|it| (&it.reason, &*it.node));
         let line =
             |(reason, nodes): (_, Vec<_>)| format!("no answer from {}: {reason}", nodes.join(","));
@@ -90,13 +99,11 @@ impl<T> Poll<T> {
 
     /// Names the silent nodes. Fails if an agent's part is missing, or if there is no part at all.
     pub fn conclude(&self) -> ExitCode {
-        for line in self.silences() {
+        for line in self.unanswered_lines() {
             output::warn(&line);
         }
-        if self.nodes.is_empty() || self.unanswered.iter().any(|it| it.agent.is_some()) {
-            return ExitCode::FAILURE;
-        }
-        ExitCode::SUCCESS
+        let is_partial = self.unanswered.iter().any(|it| it.agent.is_some());
+        output::exit_code(!self.nodes.is_empty() && !is_partial)
     }
 
     /// For a table's cell.

@@ -1,15 +1,12 @@
 //! What the relay has to tell: counts and recent failures, for the state directory and the log.
 
-mod failure;
-
 use std::{
     collections::{BTreeMap, VecDeque},
+    fmt,
     net::SocketAddr,
 };
 
 use serde::{Deserialize, Serialize};
-
-pub use self::failure::{Cause, Failure};
 
 const MOST_RECENT: usize = 256;
 /// So that a flood of one cause does not hide the others.
@@ -22,7 +19,7 @@ pub struct Stats {
     pub open: u64,
     pub slots: u64,
     /// By exit. They outlast the agent.
-    pub failures: BTreeMap<String, BTreeMap<Cause, Tally>>,
+    pub failures: BTreeMap<String, BTreeMap<Cause, FailureCount>>,
     /// Of all failures so far.
     pub count: u64,
     /// The oldest first.
@@ -32,7 +29,7 @@ pub struct Stats {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct FailureCount {
     pub count: u64,
     pub last: Failed,
     #[serde(skip)]
@@ -83,17 +80,17 @@ impl Stats {
             number: self.count,
         };
         let (exit, cause) = (&failed.attempt.exit, failed.failure.cause);
-        let tallies = self.failures.entry(exit.clone()).or_default();
-        let tally = tallies.entry(cause).or_insert_with(|| Tally {
+        let by_cause = self.failures.entry(exit.clone()).or_default();
+        let counted = by_cause.entry(cause).or_insert_with(|| FailureCount {
             count: 0,
             last: failed.clone(),
             logged_at: None,
         });
-        (tally.count, tally.last) = (tally.count + 1, failed.clone());
-        if (tally.logged_at).is_none_or(|at| at.abs_diff(failed.at) >= SECONDS_BETWEEN_LINES) {
-            tally.logged_at = Some(failed.at);
+        (counted.count, counted.last) = (counted.count + 1, failed.clone());
+        if (counted.logged_at).is_none_or(|at| at.abs_diff(failed.at) >= SECONDS_BETWEEN_LINES) {
+            counted.logged_at = Some(failed.at);
             let Attempt { source, target, .. } = &failed.attempt;
-            let (failure, count) = (&failed.failure, tally.count);
+            let (failure, count) = (&failed.failure, counted.count);
             line = Some(format!(
                 "exit `{exit}`: {source} to {target}: {failure} ({count} so far)"
             ));
@@ -108,5 +105,87 @@ impl Stats {
         }
         self.recent.push_back(failed);
         line
+    }
+}
+
+/// Few and fixed, since each is a label in the metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    #[serde(rename = "proxy_407")]
+    Proxy407,
+    #[serde(rename = "proxy_403")]
+    Proxy403,
+    ProxyUnreachable,
+    ProxyStalled,
+    ProxyTls,
+    ServerUnreachable,
+    ServerReset,
+    BadRequest,
+    NoSlot,
+    NoSecret,
+    /// Also any cause that only a later version knows.
+    #[serde(other)]
+    ProxyError,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Proxy407 => "proxy_407",
+            Self::Proxy403 => "proxy_403",
+            Self::ProxyUnreachable => "proxy_unreachable",
+            Self::ProxyStalled => "proxy_stalled",
+            Self::ProxyTls => "proxy_tls",
+            Self::ProxyError => "proxy_error",
+            Self::ServerUnreachable => "server_unreachable",
+            Self::ServerReset => "server_reset",
+            Self::BadRequest => "bad_request",
+            Self::NoSlot => "no_slot",
+            Self::NoSecret => "no_secret",
+        }
+    }
+}
+
+/// It is stored and shown, so it quotes nothing that the proxy sent: that could be our credentials.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: Cause,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self {
+            cause,
+            message: message.into(),
+        }
+    }
+
+    /// The message without its details and advice.
+    pub fn headline(&self) -> &str {
+        let mut parts = self.message.split([':', ';']);
+        parts.next().unwrap_or_default()
+    }
+
+    pub fn unreachable(why: impl fmt::Display) -> Self {
+        let message = format!("the proxy is unreachable: {why}");
+        Self::new(Cause::ProxyUnreachable, message)
+    }
+
+    pub fn stalled() -> Self {
+        let message = "the proxy took the connection, and does not answer";
+        Self::new(Cause::ProxyStalled, message)
+    }
+
+    pub fn silent_server() -> Self {
+        let message = "the server does not answer the proxy, which itself is alive";
+        Self::new(Cause::ServerUnreachable, message)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
