@@ -1,6 +1,7 @@
 //! What byway stores, and what it shows to users and programs.
 
 pub mod basis;
+pub mod doctor;
 pub mod events;
 pub mod explain;
 pub mod relay;

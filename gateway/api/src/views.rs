@@ -7,7 +7,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_config::Protocol;
+use byway_config::{Protocol, problem::Problem};
 use byway_core::{endpoints::devices::Role, exits::Facts};
 use byway_ebpf::flow::Traffic;
 use ipnet::IpNet;
@@ -74,6 +74,8 @@ pub struct ExitRow {
     #[serde(rename = "on_probation")]
     pub held_down: bool,
     pub why_down: Option<String>,
+    /// The same, with its code and its fix.
+    pub problem: Option<Problem>,
     #[serde(flatten)]
     pub facts: Facts,
     pub index: Option<u32>,

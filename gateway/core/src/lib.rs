@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod cluster;
+pub mod codes;
 pub mod endpoints;
 pub mod exits;
 pub mod flow_events;

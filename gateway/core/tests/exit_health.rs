@@ -1,11 +1,12 @@
 //! When an exit counts as dead, and when it is trusted again.
 
+use byway_core::codes::{self, warning};
 use std::{collections::BTreeMap, time::Duration};
 
 use byway_config::{Config, Exit, ExitKind};
 use byway_core::{
     endpoints::network::{Link, LinkAddress, Network},
-    exits::{CheckResult, Exits, Health, HealthCheck, ProbeSchedule, Surroundings},
+    exits::{CheckResult, Environment, Exits, Health, HealthCheck, ProbeSchedule},
 };
 
 struct Node {
@@ -35,7 +36,7 @@ impl Node {
 
     fn hear(&mut self, check: HealthCheck, trouble: Option<&str>) -> bool {
         let result = CheckResult {
-            trouble: trouble.map(Into::into),
+            trouble: trouble.map(|it| warning(codes::PROBE_FAILED, it).with_fix("wait")),
             ..CheckResult::default()
         };
         self.health
@@ -58,15 +59,15 @@ impl Node {
             links: BTreeMap::from([(7, link)]),
             ..Network::default()
         };
-        let around = Surroundings {
+        let env = Environment {
             network: &network,
             is_hooked: &|_| true,
             relay_port: None,
             now: self.now,
         };
-        assert_eq!(Exits::of(&self.config, &network, |_| true).up.len(), 1);
+
         self.health.lapse(self.now);
-        match Exits::judge(&self.config, &mut self.health, &around)
+        match Exits::judge(&self.config, &mut self.health, &env)
             .up
             .values()
             .next()
@@ -75,6 +76,11 @@ impl Node {
             Some(exit) if exit.is_held_down != 0 => "returning",
             Some(_) => "up",
         }
+    }
+
+    fn why_down(&mut self) -> String {
+        assert_eq!(self.state(), "down");
+        self.health.why_down("a").unwrap().text()
     }
 
     /// Fails, comes back, and returns the seconds until it is trusted.
@@ -106,30 +112,24 @@ fn an_exit_that_comes_up_for_the_first_time_is_trusted_at_once() {
 }
 
 #[test]
-fn every_witness_must_agree_and_the_tunnels_reason_is_given() {
+fn every_check_must_agree_and_the_tunnels_reason_is_given() {
     let mut node = Node::new();
     node.hear(HealthCheck::Probe, Some("silent"));
     node.hear(HealthCheck::Tailscale, Some("logged out"));
-    assert_eq!(
-        (node.state(), node.health.why_down("a")),
-        ("down", Some("logged out"))
-    );
+    assert_eq!(node.why_down(), "logged out; wait");
     node.hear(HealthCheck::Tailscale, None);
-    assert_eq!(
-        (node.state(), node.health.why_down("a")),
-        ("down", Some("silent"))
-    );
+    assert_eq!(node.why_down(), "silent; wait");
 }
 
 #[test]
-fn what_is_said_of_an_earlier_definition_is_ignored() {
+fn a_result_for_an_earlier_definition_is_ignored() {
     let mut node = Node::new();
     let earlier = Exit {
         kind: ExitKind::Interface("wg1".into()),
         ..Exit::default()
     };
     let late = CheckResult {
-        trouble: Some("silent".into()),
+        trouble: Some(warning(codes::PROBE_FAILED, "silent")),
         ..CheckResult::default()
     };
     assert!(!node.health.hear("a", &earlier, HealthCheck::Probe, late));
@@ -137,7 +137,7 @@ fn what_is_said_of_an_earlier_definition_is_ignored() {
 }
 
 #[test]
-fn the_last_agents_word_stands_until_it_is_renewed_or_lapses() {
+fn the_last_agents_result_stands_until_it_is_renewed_or_lapses() {
     for is_renewed in [true, false] {
         let mut node = Node::new();
         node.hear(HealthCheck::Tailscale, Some("logged out"));
@@ -172,6 +172,22 @@ fn a_first_failure_after_a_reboot_is_no_relapse() {
     node.now = Duration::from_secs(30);
     node.health = std::mem::take(&mut node.health).resume(node.now);
     fail_and_recover(&mut node);
+}
+
+#[test]
+fn a_code_and_a_fix_are_stored_beside_the_text_that_earlier_releases_read() {
+    let mut node = Node::new();
+    node.hear(HealthCheck::Probe, Some("silent"));
+    let text = node.why_down();
+    let stored = serde_json::to_value(&node.health).unwrap();
+    assert_eq!(stored["exits"]["a"]["why_down"], text);
+    assert_eq!(
+        stored["exits"]["a"]["testimonies"]["probe"]["trouble"],
+        text
+    );
+    let read: Health = serde_json::from_value(stored).unwrap();
+    assert_eq!(read, node.health);
+    assert_eq!(read.why_down("a").unwrap().fix.as_deref(), Some("wait"));
 }
 
 /// Probes as the agent does, and returns when the exit is first found dead, in milliseconds.

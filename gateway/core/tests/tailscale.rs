@@ -1,5 +1,6 @@
 //! What a tailscaled's status means, which device it is about, and what is led round its firewall.
 
+use byway_core::codes;
 use std::collections::BTreeSet;
 
 use byway_core::{
@@ -60,7 +61,7 @@ fn only_a_state_that_needs_someone_is_trouble() {
     ] {
         let said = status(state, &[]).result(NOW);
         assert_eq!(said.facts.login.as_deref(), Some(state));
-        match (said.trouble, fix) {
+        match (said.trouble.map(|it| it.fix.unwrap()), fix) {
             (Some(trouble), Some(fix)) => assert!(trouble.contains(fix), "{trouble}"),
             (trouble, fix) => assert_eq!(trouble.as_deref(), fix, "{state}"),
         }
@@ -81,16 +82,18 @@ fn expiry_is_a_warning_for_two_weeks_and_then_trouble() {
         status.key_expires_at = Some(NOW + seconds);
         let said = status.result(NOW);
         assert_eq!(said.facts.key_expires_at, status.key_expires_at);
-        let headline = |text: &String| text.split(';').next().unwrap().replace("this node's ", "");
-        let trouble = said.trouble.as_ref().map(headline);
-        (trouble, said.warnings.first().map(headline))
+        let message = said
+            .warnings
+            .first()
+            .map(|it| it.message.replace("this node's ", ""));
+        (said.trouble.map(|it| it.code), message)
     };
     let warning = |within| (None, Some(format!("Tailscale key expires within {within}")));
     assert_eq!(with_left(14 * DAY + 1), (None, None));
     assert_eq!(with_left(14 * DAY), warning("14 days"));
     assert_eq!(with_left(DAY + 1), warning("2 days"));
     assert_eq!(with_left(1), warning("a day"));
-    let expired = Some("Tailscale key has expired".to_owned());
+    let expired = Some(codes::TAILSCALE_KEY_EXPIRED);
     assert_eq!(with_left(0), (expired, None));
 }
 

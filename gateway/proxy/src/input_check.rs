@@ -10,7 +10,11 @@ use std::{
     os::fd::AsRawFd,
 };
 
-use byway_core::endpoints::network::RELAY;
+use byway_config::problem::Problem;
+use byway_core::{
+    codes::{self, warning},
+    endpoints::network::RELAY,
+};
 use byway_ebpf::{
     address::family,
     relay::{self, host},
@@ -31,20 +35,17 @@ pub struct Input {
 }
 
 impl Input {
-    /// How both of its messages begin.
-    pub const BLOCKAGE: &str = "the node's firewall drops the";
-
-    /// Why no proxy exit can be used, and the fix.
-    pub fn trouble(&self) -> Option<String> {
+    /// Why no proxy exit can be used.
+    pub fn trouble(&self) -> Option<Problem> {
         self.blockage().filter(|_| !self.has_open_family)
     }
 
     /// The same, where the other family still works.
-    pub fn warning(&self) -> Option<String> {
+    pub fn warning(&self) -> Option<Problem> {
         self.blockage().filter(|_| self.has_open_family)
     }
 
-    fn blockage(&self) -> Option<String> {
+    fn blockage(&self) -> Option<Problem> {
         let describe = |family: &u8| {
             let (name, length) = match *family {
                 family::V4 => ("IPv4", 24),
@@ -54,16 +55,14 @@ impl Input {
             (name, format!("{network}/{length}"))
         };
         let (names, ranges): (Vec<_>, Vec<_>) = self.blocked.iter().map(describe).unzip();
-        (!names.is_empty()).then(|| {
-            format!(
-                "{} {} connections that byway hands to its relay; \
-                 accept TCP from {} on the interface {}, in the INPUT chain or the CNI's host policy",
-                Self::BLOCKAGE,
-                names.join(" and "),
-                ranges.join(" and "),
-                RELAY.far
-            )
-        })
+        let (names, ranges, device) = (names.join(" and "), ranges.join(" and "), RELAY.far);
+        let message = format!(
+            "the node's firewall drops the {names} connections that byway hands to its relay"
+        );
+        let fix = format!(
+            "accept TCP from {ranges} on the interface {device}, in the INPUT chain or the CNI's host policy"
+        );
+        (!names.is_empty()).then(|| warning(codes::RELAY_BLOCKED, message).with_fix(fix))
     }
 }
 

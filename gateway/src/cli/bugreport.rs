@@ -59,7 +59,7 @@ pub fn run(args: Args, node: &Node, format: Format) -> Result<ExitCode> {
 
 async fn gather(node: &Node) -> Vec<Part> {
     let facts = doctor::gather(node, None).await;
-    let findings = super::doctor::text(&doctor::diagnose(&facts)) + "\n";
+    let findings = format!("{}\n", doctor::diagnose(&facts));
     let holds = "what `byway doctor` finds";
     let mut parts = vec![Part::new("doctor.txt", holds, Ok(findings.into()))];
     parts.extend(bugreport::gather(node, &facts).await);

@@ -14,8 +14,9 @@ use byway_agent::sources::{files, files::Files};
 use byway_api::text::counted;
 use byway_config::{
     self, Exit, Loaded, Route, Standing,
-    problem::{Place, Problem, Severity},
+    problem::{Problem, Severity},
 };
+use byway_core::codes::{self, warning};
 use serde::Serialize;
 
 use super::output::{self, Format};
@@ -53,13 +54,9 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         .iter()
         .all(|problem| problem.severity != Severity::Error);
     if ok && config.routes.is_empty() {
-        let message = "found no routes; they go under `routes`, in a file or in a labelled \
-                       ConfigMap (of a directory, only *.yaml, *.yml and *.json are read)";
-        problems.push(Problem::warning(
-            Default::default(),
-            Place::default(),
-            message,
-        ));
+        let fix = "they go under `routes`, in a file or in a labelled ConfigMap (of a directory, \
+                   only *.yaml, *.yml and *.json are read)";
+        problems.push(warning(codes::NO_ROUTES, "found no routes").with_fix(fix));
     }
     let verdict = Verdict {
         ok,
@@ -78,14 +75,12 @@ fn several_namespaces<'a>(configmaps: impl Iterator<Item = &'a String>) -> Optio
     let namespaces: BTreeSet<&str> = configmaps
         .filter_map(|configmap| Some(configmap.split_once('/')?.0))
         .collect();
-    (namespaces.len() > 1).then(|| {
-        let message = format!(
-            "the ConfigMaps are in {} namespaces, and all were checked as the administrator's; name \
-             byway's own with `--namespace` to check the others as teams'",
-            namespaces.len()
-        );
-        Problem::warning(Default::default(), Place::default(), message)
-    })
+    let count = namespaces.len();
+    let message = format!(
+        "the ConfigMaps are in {count} namespaces, and all were checked as the administrator's"
+    );
+    let fix = "name byway's own with `--namespace` to check the others as teams'";
+    (count > 1).then(|| warning(codes::SEVERAL_NAMESPACES, message).with_fix(fix))
 }
 
 pub(super) fn gather(paths: &[PathBuf]) -> Files {

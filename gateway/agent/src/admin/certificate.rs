@@ -6,6 +6,7 @@ use byway_config::{
     SecretSource,
     problem::{Place, Problem},
 };
+use byway_core::codes;
 use byway_io::{secret_data::SecretData, tls};
 use rustls::{
     ServerConfig,
@@ -47,7 +48,7 @@ impl Certificate {
     }
 }
 
-/// Trouble here is a problem, and never a blocker: the routes work without a certificate.
+/// A failure here is a problem, and never a blocker: the routes work without a certificate.
 pub async fn follow(source: SecretSource, secrets: Secrets, shared: Arc<Shared>) {
     let mut known = LastGood::follow(&secrets, &source, Certificate::of);
     loop {
@@ -59,11 +60,8 @@ pub async fn follow(source: SecretSource, secrets: Secrets, shared: Arc<Shared>)
             }
         };
         let problem = |why| {
-            Problem::error(
-                Default::default(),
-                Place::default(),
-                format!("{effect}: {why}"),
-            )
+            let message = format!("{effect}: {why}");
+            Problem::error(codes::CERTIFICATE_UNUSABLE, Place::default(), message)
         };
         shared.certificate.send_replace(known.value());
         shared.report("--tls", known.error().map(problem));

@@ -20,11 +20,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use byway_api::DEFAULT_PORT;
-use byway_config::{
-    SecretSource,
-    problem::{Place, Problem},
+use byway_config::{SecretSource, problem::Problem};
+use byway_core::{
+    access::Policy,
+    codes::{self, warning},
 };
-use byway_core::access::Policy;
 use byway_io::runtime::Thread;
 use futures::future::join;
 use ipnet::IpNet;
@@ -219,16 +219,11 @@ async fn serve(
         }
         // An agent that waits for the old one's lock has no report yet, and needs no port.
         if since.elapsed() > HANDOVER && shared.node.state.is_own() {
-            let message = format!(
-                "nothing is served at {listen}: {why}; free the port, or give another with {flag}"
-            );
+            let message = format!("nothing is served at {listen}: {why}");
+            let fix = format!("free the port, or give another with {flag}");
             shared.report(
                 flag,
-                Some(Problem::warning(
-                    Default::default(),
-                    Place::default(),
-                    message,
-                )),
+                Some(warning(codes::PORT_UNAVAILABLE, message).with_fix(fix)),
             );
         }
         sleep(RETRY).await;

@@ -6,7 +6,7 @@ use byway_api::{
     basis::Definitions,
     report::{Report, Setup},
 };
-use byway_config::problem::{Place, Problem};
+use byway_config::problem::Problem;
 use byway_core::endpoints::{
     devices::{DeviceRoles, Role},
     network::{Link, Network},
@@ -22,7 +22,9 @@ pub struct Facts {
     pub defined: Definitions,
     /// Those of such files.
     pub config_problems: Option<Vec<Problem>>,
-    pub exits: Vec<Exit>,
+    /// Each one's addresses, or why it is down. A proxy has none, and takes both families.
+    /// Those that only an agent can try are left out.
+    pub exits: BTreeMap<String, Result<Vec<IpAddr>, Problem>>,
     /// Empty if it could not be read.
     pub network: Network,
     pub devices: DeviceRoles,
@@ -32,8 +34,8 @@ pub struct Facts {
     pub node_ranges: Vec<IpNet>,
     /// Those on which byway belongs. None while nothing is installed.
     pub hooks: Vec<Hook>,
-    /// Each with the cause.
-    pub unread: Vec<String>,
+    /// Why parts of the node could not be read.
+    pub unread: Vec<anyhow::Error>,
 }
 
 #[derive(Serialize)]
@@ -72,20 +74,6 @@ pub struct Agent {
     pub report: Report,
     pub setup: Setup,
     pub used_pin_dir: Option<PathBuf>,
-}
-
-pub struct Exit {
-    pub name: String,
-    pub place: Place,
-    pub state: ExitState,
-}
-
-pub enum ExitState {
-    /// With its addresses. A proxy has none, and carries both families.
-    Up(Vec<IpAddr>),
-    Down(String),
-    /// Only an agent can make it or dial it.
-    Untried,
 }
 
 #[derive(Serialize)]

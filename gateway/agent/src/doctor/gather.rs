@@ -1,9 +1,14 @@
 //! Reading the node. Nothing here changes it, and what cannot be read is noted.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    net::IpAddr,
+    path::Path,
+};
 
 use anyhow::{Context, Result};
-use byway_api::{basis::Definitions, report::Report, stored::NodeChanges, views::ExitRow};
+use byway_api::{basis::Definitions, report::Report, stored::NodeChanges};
 use byway_config::{Config, ExitKind, problem::Problem};
 use byway_core::{
     cluster::ClusterView,
@@ -11,7 +16,7 @@ use byway_core::{
         devices::{DeviceRoles, Role},
         network::{Link, Network},
     },
-    exits::{Exits, Health, Surroundings},
+    exits::{Environment, Exits, Health},
 };
 use byway_datapath::{
     self, Pins,
@@ -20,15 +25,15 @@ use byway_datapath::{
 use byway_io::clock;
 use rustix::{fs::Access, io::Errno};
 
-use super::facts::{Agent, Bpffs, Exit, ExitState, Facts, Hook, Programs, System};
+use super::facts::{Agent, Bpffs, Facts, Hook, Programs, System};
 use crate::{sources::files, views, views::Node};
 
 #[derive(Default)]
-struct Unread(Vec<String>);
+struct Unread(Vec<anyhow::Error>);
 
 impl Unread {
     fn or_default<T: Default>(&mut self, outcome: Result<T>) -> T {
-        let noted = outcome.inspect_err(|error| self.0.push(format!("{error:#}")));
+        let noted = outcome.map_err(|error| self.0.push(error));
         noted.unwrap_or_default()
     }
 }
@@ -48,17 +53,20 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
     let view: ClusterView = unread.or_default(node.state.read());
     let mut defined: Definitions = unread.or_default(node.state.read());
     let mut devices = assign_roles(&network, &defined, &agent);
-    let (mut hooks, mut exits, mut config_problems) = (Vec::new(), Vec::new(), None);
+    let (mut hooks, mut exits, mut config_problems) = (Vec::new(), BTreeMap::new(), None);
     if agent.is_in_force {
         hooks = unread.or_default(hooks_on(node, &network, &devices).await);
     }
     if let Some(path) = config {
-        let (config, problems) = load(path);
-        defined = Definitions::from(&config);
+        let loaded = files::read(path).load_afresh(None);
+        defined = Definitions::from(&loaded.config);
         devices = assign_roles(&network, &defined, &agent);
-        (exits, config_problems) = (exits_by_device(config, &network), Some(problems));
+        exits = exits_by_device(&loaded.config, &network);
+        config_problems = Some(loaded.problems);
     } else if agent.is_in_force {
-        exits = unread.or_default(exits_in_kernel(node, &defined).await);
+        for row in unread.or_default(views::exits(node).await) {
+            exits.insert(row.name, row.problem.map_or(Ok(row.addresses), Err));
+        }
     }
     Facts {
         system,
@@ -139,7 +147,7 @@ async fn hooks_on(node: &Node, network: &Network, devices: &DeviceRoles) -> Resu
         let mut hook = Hook {
             interface: link.name.clone(),
             role,
-            occupants: Default::default(),
+            occupants: BTreeMap::new(),
         };
         for direction in [Direction::Ingress, Direction::Egress] {
             let ifindex = link.index;
@@ -155,49 +163,29 @@ async fn hooks_on(node: &Node, network: &Network, devices: &DeviceRoles) -> Resu
     Ok(hooks)
 }
 
-fn load(path: &Path) -> (Config, Vec<Problem>) {
-    let loaded = files::read(path).load_afresh(None);
-    (loaded.config, loaded.problems)
-}
-
-async fn exits_in_kernel(node: &Node, defined: &Definitions) -> Result<Vec<Exit>> {
-    let exit = |row: ExitRow| Exit {
-        place: defined
-            .exits
-            .get(&row.name)
-            .map(|it| it.place.clone())
-            .unwrap_or_default(),
-        state: (row.why_down).map_or(ExitState::Up(row.addresses), ExitState::Down),
-        name: row.name,
-    };
-    let rows = views::exits(node).await?;
-    Ok(rows.into_iter().map(exit).collect())
-}
-
 /// As a new agent would find them, before any probe.
-fn exits_by_device(config: Config, network: &Network) -> Vec<Exit> {
-    let around = Surroundings {
+fn exits_by_device(
+    config: &Config,
+    network: &Network,
+) -> BTreeMap<String, Result<Vec<IpAddr>, Problem>> {
+    let env = Environment {
         network,
         is_hooked: &|_| true,
         relay_port: None,
         now: clock::now(),
     };
     let mut health = Health::default();
-    Exits::judge(&config, &mut health, &around);
-    let exit = |(name, exit): (String, byway_config::Exit)| {
-        let link = exit
-            .device()
-            .and_then(|it| network.link_named(it))
-            .into_iter();
-        Exit {
-            state: match health.why_down(&name) {
-                _ if !matches!(exit.kind, ExitKind::Interface(_)) => ExitState::Untried,
-                Some(why) => ExitState::Down(why.to_owned()),
-                None => ExitState::Up(link.flat_map(Link::source_addresses).collect()),
-            },
-            name,
-            place: exit.place,
+    Exits::judge(config, &mut health, &env);
+    let mut exits = BTreeMap::new();
+    for (name, exit) in &config.exits {
+        if let ExitKind::Interface(device) = &exit.kind {
+            let link = network.link_named(device).into_iter();
+            let addresses = link.flat_map(Link::source_addresses).collect();
+            exits.insert(
+                name.clone(),
+                health.why_down(name).map_or(Ok(addresses), Err),
+            );
         }
-    };
-    config.exits.into_iter().map(exit).collect()
+    }
+    exits
 }

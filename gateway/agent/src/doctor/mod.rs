@@ -2,12 +2,6 @@
 
 mod checks;
 mod facts;
-mod finding;
 mod gather;
 
-pub use self::{
-    checks::diagnose,
-    facts::Facts,
-    finding::{Diagnosis, Finding, Grade},
-    gather::gather,
-};
+pub use self::{checks::diagnose, facts::Facts, gather::gather};

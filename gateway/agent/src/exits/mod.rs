@@ -2,6 +2,8 @@
 //!
 //! None of it runs on the loop's thread, so that a busy loop cannot make an exit look dead.
 
+#![allow(clippy::result_large_err, reason = "an exit seldom fails")]
+
 mod interface;
 mod probe;
 pub mod proxy;
@@ -46,7 +48,7 @@ pub fn spawn(context: Context, tunnels: wireguard::Settings, earlier: Health) ->
 }
 
 impl Context {
-    /// Takes the place of all that this health check has said of the exit. Say it at the start, and at each change.
+    /// Replaces this health check's last result for the exit. Call it at the start, and at each change.
     pub fn report(&self, name: &str, exit: &Exit, check: HealthCheck, result: CheckResult) {
         (self.deliver)(CheckReport {
             exit: name.to_owned(),

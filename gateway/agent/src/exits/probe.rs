@@ -8,7 +8,10 @@ use std::{
 };
 
 use byway_config::{Exit, Server};
-use byway_core::exits::{CheckResult, HealthCheck, PATIENCE, ProbeSchedule};
+use byway_core::{
+    codes::{self, warning},
+    exits::{CheckResult, HealthCheck, PATIENCE, ProbeSchedule},
+};
 use byway_datapath::net;
 use byway_io::clock;
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -42,9 +45,9 @@ pub async fn watch(context: &Context, name: &str, exit: &Exit, device: &str) {
     };
     let silence = || Failure::Unanswered("no answer".to_owned());
     let (mut schedule, mut pending) = (ProbeSchedule::default(), FuturesUnordered::new());
-    // Nothing is said before the first verdict, so that the last agent's stands until then.
-    let (mut said, mut cause) = (None::<CheckResult>, silence());
-    let mut said_at = clock::now();
+    // Nothing is reported before the first verdict, so that the last agent's stands until then.
+    let (mut reported, mut cause) = (None::<CheckResult>, silence());
+    let mut reported_at = clock::now();
     loop {
         let mut result = None;
         tokio::select! {
@@ -61,34 +64,34 @@ pub async fn watch(context: &Context, name: &str, exit: &Exit, device: &str) {
                 schedule.asked(clock::now());
                 pending.push(timeout(PATIENCE + Duration::from_millis(300), attempt()));
                 if schedule.is_dead(clock::now()) {
-                    result = Some(blame(&probe.to_string(), &cause, said.as_ref()));
+                    result = Some(failed(&probe.to_string(), &cause, reported.as_ref()));
                 }
             }
         }
-        let is_due = clock::now() > said_at + REMINDER;
-        if let Some(result) = result.filter(|it| is_due || said.as_ref() != Some(it)) {
+        let is_due = clock::now() > reported_at + REMINDER;
+        if let Some(result) = result.filter(|it| is_due || reported.as_ref() != Some(it)) {
             context.report(name, exit, HealthCheck::Probe, result.clone());
-            (said, said_at) = (Some(result), clock::now());
+            (reported, reported_at) = (Some(result), clock::now());
         }
     }
 }
 
-fn blame(probe: &str, cause: &Failure, last: Option<&CheckResult>) -> CheckResult {
+fn failed(probe: &str, cause: &Failure, last: Option<&CheckResult>) -> CheckResult {
+    let mut result = CheckResult::default();
     match cause {
-        Failure::Unanswered(cause) => CheckResult {
-            trouble: Some(format!(
-                "its probe of {probe} fails ({cause}); check the tunnel and that host, or correct `probe`"
-            )),
-            ..CheckResult::default()
-        },
-        Failure::NoSocket(error) => CheckResult {
-            trouble: last.and_then(|it| it.trouble.clone()),
-            warnings: vec![format!(
-                "cannot send its probe: {error}; a ping needs CAP_NET_RAW, and a probe with a port does not"
-            )],
-            ..CheckResult::default()
-        },
+        Failure::Unanswered(cause) => {
+            let message = format!("its probe of {probe} fails ({cause})");
+            let fix = "check the tunnel and that host, or correct `probe`";
+            result.trouble = Some(warning(codes::PROBE_FAILED, message).with_fix(fix));
+        }
+        Failure::NoSocket(error) => {
+            let message = format!("cannot send its probe: {error}");
+            let fix = "a ping needs CAP_NET_RAW, and a probe with a port does not";
+            result.warnings = vec![warning(codes::PROBE_NOT_SENT, message).with_fix(fix)];
+            result.trouble = last.and_then(|it| it.trouble.clone());
+        }
     }
+    result
 }
 
 fn unanswered(error: io::Error) -> Failure {

@@ -9,8 +9,9 @@ use byway_api::{
     report::{Report, RouteLabel},
     views::{ExitRow, NameRow, RouteRow, Status},
 };
-use byway_config::{Addressing, Server, ids::id_of, matching::key};
+use byway_config::{Addressing, Server, ids::id_of, matching::key, problem::Problem};
 use byway_core::{
+    codes::{self, warning},
     exits::Health,
     names::{Names, addresses_in},
 };
@@ -103,16 +104,21 @@ pub async fn exits(node: &Node) -> Result<Vec<ExitRow>> {
         // With no agent, the map may name a device that has gone.
         let link = index.and_then(|index| network.links.get(&index));
         let is_proxy = exit.proxy().is_some();
-        let why_down = match link {
-            _ if is_proxy && !has_relay => Some("no agent is running to relay its connections"),
+        let problem = match link {
+            _ if is_proxy && !has_relay => {
+                let message = "no agent is running to relay its connections";
+                Some(warning(codes::AGENT_NEEDED, message))
+            }
             Some(link) if link.is_up => None,
-            _ => health
-                .why_down(&name)
-                .or(Some("its interface is down or gone")),
+            _ => {
+                let gone = warning(codes::INTERFACE_UNUSABLE, "its interface is down or gone");
+                health.why_down(&name).or(Some(gone))
+            }
         };
         rows.push(ExitRow {
-            up: why_down.is_none(),
-            why_down: why_down.map(str::to_owned),
+            up: problem.is_none(),
+            why_down: problem.as_ref().map(Problem::text),
+            problem,
             held_down: families.iter().any(|(_, exit)| exit.is_held_down != 0),
             facts: health.facts(&name),
             name,

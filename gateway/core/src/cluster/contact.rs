@@ -1,8 +1,11 @@
-//! How well the agent is in touch with the API server.
+//! Which of the agent's watches and writes to the API server work, and when they last did.
 
 use std::{collections::BTreeMap, fmt};
 
+use byway_config::problem::Problem;
 use serde::{Deserialize, Serialize};
+
+use crate::codes::{self, warning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -86,15 +89,21 @@ impl Contact {
             .min()
     }
 
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
         self.conditions.iter().filter_map(|(subject, condition)| {
-            let (cause, fix) = match condition {
+            let (code, cause, fix) = match condition {
                 Condition::InSync => return None,
-                Condition::Failing(cause) => (cause, ""),
-                Condition::Forbidden(cause) => (cause, "; allow it in the agent's role"),
+                Condition::Failing(cause) => (
+                    codes::API_FAILING,
+                    cause,
+                    "check the API server, and the node's way to it",
+                ),
+                Condition::Forbidden(cause) => {
+                    (codes::API_FORBIDDEN, cause, "allow it in the agent's role")
+                }
             };
             let effect = match subject {
-                Subject::NodeName => return Some(cause.clone()),
+                Subject::NodeName => return Some(warning(codes::NODE_NOT_FOUND, cause)),
                 Subject::ConfigMaps => "follow the ConfigMaps, so the last routes stay in force",
                 Subject::Services => {
                     "follow the ExternalName Services, so changes to them are not seen"
@@ -119,7 +128,7 @@ impl Contact {
                 Subject::Events => "put Events on the ConfigMaps",
                 // The exits that need them report these.
             };
-            Some(format!("cannot {effect}: {cause}{fix}"))
+            Some(warning(code, format!("cannot {effect}: {cause}")).with_fix(fix))
         })
     }
 }
@@ -158,6 +167,6 @@ mod tests {
         let refusal = Condition::Forbidden("services is forbidden".to_owned());
         contact.note(Subject::Services, refusal, 2);
         assert_eq!(contact.awaited().count(), 0);
-        assert!(contact.warnings().any(|it| it.contains("the agent's role")));
+        assert!(contact.problems().any(|it| it.code == codes::API_FORBIDDEN));
     }
 }

@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use byway_config::problem::{Place, Problem};
+use byway_config::problem::Problem;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ use super::{
     network::{FALLBACK_PAIR, Framing, KernelRoute, Link, LinkKind, Network, RELAY, is_link_local},
     overlay,
 };
+use crate::codes::{self, warning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -97,11 +98,11 @@ impl DeviceRoles {
             .iter()
             .filter(|name| network.link_named(name).is_none())
         {
-            devices.problems.push(Problem::warning(
-                Default::default(),
-                Place::default(),
-                format!("--uplink names {name}, and there is no such interface"),
-            ));
+            let message = format!("--uplink names {name}, and there is no such interface");
+            let problem = warning(codes::UPLINK_MISSING, message);
+            devices
+                .problems
+                .push(problem.with_fix("correct or remove that flag"));
         }
         // One line for a kind of layout, however many pods have it.
         devices.problems.sort();
@@ -129,26 +130,17 @@ impl DeviceRoles {
         network: &Network,
         captured: impl Iterator<Item = IpNet>,
     ) -> Vec<Problem> {
-        let is_uplink = |route: &&KernelRoute| {
+        let is_on_link = |route: &&KernelRoute| {
+            let link = network.links.get(&route.ifindex);
             route.is_main
                 && route.gateway.is_none()
                 && self.roles.get(&route.ifindex) == Some(&Role::Uplink)
+                && link.is_some_and(|link| link.framing == Framing::Ethernet)
         };
-        let is_ethernet = |route: &&KernelRoute| {
-            network
-                .links
-                .get(&route.ifindex)
-                .is_some_and(|link| link.framing == Framing::Ethernet)
-        };
-        let mut subnets: Vec<IpNet> = network
-            .routes
-            .iter()
-            .filter(is_uplink)
-            .filter(is_ethernet)
-            .map(|route| route.prefix)
-            .collect();
+        let on_link = network.routes.iter().filter(is_on_link);
+        let mut subnets: Vec<IpNet> = on_link.map(|route| route.prefix).collect();
         let mut dead_ends = network.dead_ends.clone();
-        let mut messages = Vec::new();
+        let mut problems = Vec::new();
         for prefix in captured {
             let has_way_past = |end: &IpNet| {
                 network.routes.iter().any(|route| {
@@ -156,17 +148,22 @@ impl DeviceRoles {
                         && (!route.is_main || end.contains(&route.prefix))
                 })
             };
-            messages.extend(dead_ends.extract_if(.., |end| end.contains(&prefix) && !has_way_past(end)).map(|end| {
-                format!("the node's blackhole, unreachable or prohibit route for {end} stops connections to {prefix} before byway sees them; remove it, since a route refuses by itself when its exit is down")
-            }));
-            messages.extend(subnets.extract_if(.., |subnet| subnet.contains(&prefix)).map(|subnet| {
-                format!("{prefix} lies in the node's own subnet {subnet}, so connections to it work only if a neighbour answers for the address; route it by way of a gateway")
-            }));
+            for end in dead_ends.extract_if(.., |end| end.contains(&prefix) && !has_way_past(end)) {
+                let message = format!(
+                    "the node's blackhole, unreachable or prohibit route for {end} stops connections to {prefix} before byway sees them"
+                );
+                let fix = "remove it, since a route refuses by itself when its exit is down";
+                problems.push(warning(codes::BLACKHOLE_ROUTE, message).with_fix(fix));
+            }
+            for subnet in subnets.extract_if(.., |subnet| subnet.contains(&prefix)) {
+                let message = format!(
+                    "{prefix} lies in the node's own subnet {subnet}, so connections to it work only if a neighbour answers for the address"
+                );
+                let fix = "route it by way of a gateway";
+                problems.push(warning(codes::ON_LINK_DESTINATION, message).with_fix(fix));
+            }
         }
-        messages
-            .into_iter()
-            .map(|message| Problem::warning(Default::default(), Place::default(), message))
-            .collect()
+        problems
     }
 }
 
@@ -292,24 +289,25 @@ impl Classifier<'_> {
         let controller = self
             .controller(link)
             .filter(|_| link.peer.is_some() && !is_named_like_uplink(&link.name));
-        let message = match controller {
-            Some(bridge) if bridge.kind == LinkKind::Bridge && self.leads_out(bridge) => format!(
-                "pods on {} share that bridge with an uplink, so byway takes them for the node's neighbours and does not capture their traffic",
-                bridge.name
+        let (code, message) = match controller {
+            Some(bridge) if bridge.kind == LinkKind::Bridge && self.leads_out(bridge) => (
+                codes::BRIDGE_SHARED,
+                format!(
+                    "pods on {} share that bridge with an uplink, so byway takes them for the node's neighbours and does not capture their traffic",
+                    bridge.name
+                ),
             ),
-            _ if link.framing == Framing::Unknown && self.routes(link.index).next().is_some() => {
+            _ if link.framing == Framing::Unknown && self.routes(link.index).next().is_some() => (
+                codes::LINK_TYPE_UNSUPPORTED,
                 format!(
                     "{} has a link type that byway cannot read, so what leaves by it is not captured",
                     link.name
-                )
-            }
+                ),
+            ),
             _ => return None,
         };
-        Some(Problem::warning(
-            Default::default(),
-            Place::default(),
-            message,
-        ))
+        let fix = "use routed veth pairs for pods, and Ethernet or IP devices for uplinks";
+        Some(warning(code, message).with_fix(fix))
     }
 }
 

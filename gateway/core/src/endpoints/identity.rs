@@ -7,10 +7,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use byway_config::{
-    matching::Sender,
-    problem::{Place, Problem},
-};
+use byway_config::{matching::Sender, problem::Problem};
 use byway_ebpf::routing::Prefix;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +16,7 @@ use super::{
     pods::Pod,
     source_verification::{Claims, Owners},
 };
+use crate::codes::{self, warning};
 
 /// How long a pod and its interface may take to find each other before that is reported.
 const PATIENCE_SECONDS: i64 = 10;
@@ -236,16 +234,14 @@ impl Identities {
                 && holder.is_some_and(|it| it.pod.is_none() && is_overdue(it.held_at))
         });
         let unseen = some_of(unseen).map(|pods| {
-            format!("pod {pods} has an address that is on no veth or netkit device of this node, as with macvlan or ipvlan: routes may not apply to it")
+            let message = format!("pod {pods} has an address that is on no veth or netkit device of this node, as with macvlan or ipvlan: routes may not apply to it");
+warning(codes::POD_INTERFACE_MISSING, message).with_fix("give the pod a veth or netkit interface")
         });
         let unnamed = some_of(unnamed.map(|(address, _)| address.to_string())).map(|addresses| {
-            format!("no pod of this node has the address {addresses}, so what it sends to a route with `namespaces` or `labels` is dropped; if its interface is not a pod's, give --uplink")
+            let message = format!("no pod of this node has the address {addresses}, so what it sends to a route with `namespaces` or `labels` is dropped");
+warning(codes::POD_UNIDENTIFIED, message).with_fix("if its interface is not a pod's, give --uplink")
         });
-        unseen
-            .into_iter()
-            .chain(unnamed)
-            .map(|message| Problem::warning(Default::default(), Place::default(), message))
-            .collect()
+        unseen.into_iter().chain(unnamed).collect()
     }
 }
 

@@ -5,15 +5,17 @@ use std::{
     time::Duration,
 };
 
-use byway_config::{Exit, Server};
+use byway_config::{Exit, Server, problem::Problem};
 use serde::{Deserialize, Serialize};
+
+use crate::codes::{self, warning};
 
 const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(60);
 /// An exit that fails again within this time of being trusted waits twice as long.
-const RELAPSE: Duration = Duration::from_secs(60);
-/// How long a new agent goes by what the last one was told.
-const HEARSAY: Duration = Duration::from_secs(10);
+const FLAP_WINDOW: Duration = Duration::from_secs(60);
+/// How long a new agent goes by the last one's results.
+const INHERITED_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,24 +26,64 @@ pub enum HealthCheck {
     Probe,
 }
 
-/// All that one health check has to say of one exit. It is stored and shown, so it holds no secret.
+/// The result of one health check of one exit. It is stored and shown, so it holds no secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(from = "StoredResult", into = "StoredResult")]
 pub struct CheckResult {
-    /// Why the exit cannot be used, and the fix. It completes "exit `name` is down: ".
-    pub trouble: Option<String>,
+    /// Why the exit cannot be used. It completes "exit `name` is down: ".
+    pub trouble: Option<Problem>,
     /// Each completes "exit `name`: ".
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Problem>,
     /// The names that the tunnel itself dials, which a bare `*` must leave alone.
     pub hosts: Vec<String>,
     pub facts: Facts,
+}
+
+/// Earlier releases write only the texts, and need them after a rollback.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct StoredResult {
+    trouble: Option<String>,
+    warnings: Vec<String>,
+    problems: Vec<Problem>,
+    hosts: Vec<String>,
+    facts: Facts,
+}
+
+impl From<CheckResult> for StoredResult {
+    fn from(result: CheckResult) -> Self {
+        Self {
+            trouble: result.trouble.as_ref().map(Problem::text),
+            warnings: result.warnings.iter().map(Problem::text).collect(),
+            problems: result.trouble.into_iter().chain(result.warnings).collect(),
+            hosts: result.hosts,
+            facts: result.facts,
+        }
+    }
+}
+
+impl From<StoredResult> for CheckResult {
+    fn from(stored: StoredResult) -> Self {
+        let typed = |text| problem_of(text, &stored.problems);
+        Self {
+            trouble: stored.trouble.as_ref().map(typed),
+            warnings: stored.warnings.iter().map(typed).collect(),
+            hosts: stored.hosts,
+            facts: stored.facts,
+        }
+    }
+}
+
+fn problem_of(text: &String, typed: &[Problem]) -> Problem {
+    let found = typed.iter().find(|it| it.text() == *text).cloned();
+    found.unwrap_or_else(|| warning(codes::EXIT_UNHEALTHY, text))
 }
 
 /// For `byway exits` and the metrics. Times are Unix seconds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Facts {
-    /// Tailscale's own word, such as `Running` or `NeedsLogin`.
+    /// Tailscale's own state, such as `Running` or `NeedsLogin`.
     pub login: Option<String>,
     pub key_expires_at: Option<i64>,
     pub last_handshake_at: Option<i64>,
@@ -63,16 +105,18 @@ struct Record {
     results: BTreeMap<HealthCheck, CheckResult>,
     /// Those of the last agent, with the time at which each lapses.
     #[serde(skip)]
-    hearsay: BTreeMap<HealthCheck, Duration>,
-    standing: Standing,
+    inherited: BTreeMap<HealthCheck, Duration>,
+    standing: State,
     why_down: Option<String>,
+    /// The same, with its code and its fix.
+    problem: Option<Problem>,
     #[serde(rename = "probation")]
     hold_down: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Standing {
+enum State {
     #[default]
     NeverUp,
     Down,
@@ -88,11 +132,11 @@ impl Health {
     pub fn resume(mut self, now: Duration) -> Self {
         for record in self.exits.values_mut() {
             let checks = record.results.keys();
-            record.hearsay = checks.map(|it| (*it, now + HEARSAY)).collect();
+            record.inherited = checks.map(|it| (*it, now + INHERITED_FOR)).collect();
             match &mut record.standing {
-                Standing::HeldDown(until) => *until = (now + record.hold_down).min(*until),
-                Standing::Trusted(since) => *since = since.filter(|at| *at <= now),
-                Standing::NeverUp | Standing::Down => {}
+                State::HeldDown(until) => *until = (now + record.hold_down).min(*until),
+                State::Trusted(since) => *since = since.filter(|at| *at <= now),
+                State::NeverUp | State::Down => {}
             }
         }
         self
@@ -108,46 +152,49 @@ impl Health {
         }
     }
 
-    /// Returns whether more than facts changed. What is said of an earlier definition is ignored.
+    /// Returns whether more than facts changed. A result for an earlier definition is ignored.
     pub fn hear(
         &mut self,
         name: &str,
         about: &Exit,
         check: HealthCheck,
-        said: CheckResult,
+        result: CheckResult,
     ) -> bool {
         let record = self.exits.get_mut(name);
         let Some(record) = record.filter(|record| record.definition.is_same_way(about)) else {
             return false;
         };
-        record.hearsay.remove(&check);
-        let before = record.results.insert(check, said.clone());
-        let facts = said.facts.clone();
-        said != CheckResult {
-            facts,
-            ..before.unwrap_or_default()
-        }
+        record.inherited.remove(&check);
+        let before = record.results.insert(check, result.clone());
+        let facts = result.facts.clone();
+        result
+            != CheckResult {
+                facts,
+                ..before.unwrap_or_default()
+            }
     }
 
-    /// Notes whether the exit can carry traffic, and returns whether it is held down: used only
+    /// Notes whether the exit is usable, and returns whether it is held down: used only
     /// by routes that have no trusted exit.
-    pub(super) fn judge(&mut self, name: &str, trouble: Option<&String>, now: Duration) -> bool {
+    pub(super) fn judge(&mut self, name: &str, trouble: Option<&Problem>, now: Duration) -> bool {
         let record = self.exits.entry(name.to_owned()).or_default();
-        record.why_down = trouble.cloned();
+        (record.why_down, record.problem) = (trouble.map(Problem::text), trouble.cloned());
         record.standing = match (record.standing, trouble.is_none()) {
-            (Standing::NeverUp, true) => Standing::Trusted(None),
-            (Standing::Down, true) => Standing::HeldDown(now + record.hold_down),
-            (Standing::HeldDown(_), false) => Standing::Down,
-            (Standing::Trusted(since), false) => {
+            (State::NeverUp, true) => State::Trusted(None),
+            (State::Down, true) => State::HeldDown(now + record.hold_down),
+            (State::HeldDown(_), false) => State::Down,
+            (State::Trusted(since), false) => {
                 record.hold_down = match since {
-                    Some(at) if now < at + RELAPSE => LONGEST_HOLD_DOWN.min(record.hold_down * 2),
+                    Some(at) if now < at + FLAP_WINDOW => {
+                        LONGEST_HOLD_DOWN.min(record.hold_down * 2)
+                    }
                     _ => FIRST_HOLD_DOWN,
                 };
-                Standing::Down
+                State::Down
             }
             (standing, _) => standing,
         };
-        matches!(record.standing, Standing::HeldDown(_))
+        matches!(record.standing, State::HeldDown(_))
     }
 
     /// Ends hold-downs, and drops the last agent's results that no health check has renewed. Returns
@@ -155,10 +202,10 @@ impl Health {
     pub fn lapse(&mut self, now: Duration) -> bool {
         let mut has_changed = false;
         for record in self.exits.values_mut() {
-            if matches!(record.standing, Standing::HeldDown(until) if until <= now) {
-                (record.standing, has_changed) = (Standing::Trusted(Some(now)), true);
+            if matches!(record.standing, State::HeldDown(until) if until <= now) {
+                (record.standing, has_changed) = (State::Trusted(Some(now)), true);
             }
-            for (check, _) in record.hearsay.extract_if(.., |_, until| *until <= now) {
+            for (check, _) in record.inherited.extract_if(.., |_, until| *until <= now) {
                 has_changed |= record.results.remove(&check).is_some();
             }
         }
@@ -182,24 +229,29 @@ impl Health {
             .collect()
     }
 
-    /// The tunnel's own word comes before a probe's.
+    /// The tunnel's own result comes before a probe's.
     pub fn results(&self, name: &str) -> impl Iterator<Item = &CheckResult> {
         let record = self.exits.get(name).into_iter();
         record.flat_map(|record| record.results.values())
     }
 
-    pub(super) fn trouble(&self, name: &str) -> Option<&str> {
-        self.results(name).find_map(|it| it.trouble.as_deref())
-    }
-
-    pub(super) fn tunnel_trouble(&self, name: &str) -> Option<&str> {
-        let mut tunnels = self.exits.get(name)?.results.range(..HealthCheck::Probe);
-        tunnels.find_map(|(_, it)| it.trouble.as_deref())
+    /// A tunnel knows best why its device is unfit, and an unfit device fails any probe.
+    pub(super) fn combine<T>(&self, name: &str, device: Result<T, Problem>) -> Result<T, Problem> {
+        let mut results = self.exits.get(name).into_iter().flat_map(|it| &it.results);
+        match results.find_map(|(check, it)| Some((check, it.trouble.clone()?))) {
+            Some((HealthCheck::Probe, trouble)) => device.and(Err(trouble)),
+            Some((_, trouble)) => Err(trouble),
+            None => device,
+        }
     }
 
     /// As last judged, whether by its device or by a health check.
-    pub fn why_down(&self, name: &str) -> Option<&str> {
-        self.exits.get(name)?.why_down.as_deref()
+    pub fn why_down(&self, name: &str) -> Option<Problem> {
+        let record = self.exits.get(name)?;
+        Some(problem_of(
+            record.why_down.as_ref()?,
+            record.problem.as_slice(),
+        ))
     }
 
     pub fn facts(&self, name: &str) -> Facts {

@@ -1,4 +1,6 @@
-//! Which exits can carry traffic now, from which address, and by which next hop.
+//! Which exits are usable now, from which address, and by which next hop.
+
+#![allow(clippy::result_large_err, reason = "an exit seldom fails")]
 
 mod health;
 mod schedule;
@@ -21,7 +23,10 @@ pub use self::{
     schedule::{PATIENCE, ProbeSchedule},
     tailscale::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus},
 };
-use crate::endpoints::network::{Framing, Link, LinkKind, Network, RELAY, is_link_local};
+use crate::{
+    codes::{self, warning},
+    endpoints::network::{Framing, Link, LinkKind, Network, RELAY, is_link_local},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exits {
@@ -32,7 +37,7 @@ pub struct Exits {
 }
 
 /// What decides whether an exit is up, beside its [`Health`].
-pub struct Surroundings<'a> {
+pub struct Environment<'a> {
     pub network: &'a Network,
     /// An exit counts only once it is hooked, since nothing would hand its replies back.
     pub is_hooked: &'a dyn Fn(u32) -> bool,
@@ -41,108 +46,87 @@ pub struct Surroundings<'a> {
     pub now: Duration,
 }
 
-impl Surroundings<'_> {
-    fn device_of(&self, exit: &byway_config::Exit) -> Result<&Link, String> {
+impl Environment<'_> {
+    fn device_of(&self, exit: &byway_config::Exit) -> Result<&Link, Problem> {
         match &exit.kind {
-            ExitKind::Interface(name) => self.tunnel(
-                name,
-                "does not exist; start the tunnel, or correct `interface`",
-            ),
-            ExitKind::WireGuard { device, .. } => self.tunnel(device, "is not made yet"),
+            ExitKind::Interface(name) => self.tunnel(name).unwrap_or_else(|| {
+                let message = format!("interface {name} does not exist");
+                let fix = "start the tunnel, or correct `interface`";
+                Err(warning(codes::INTERFACE_MISSING, message).with_fix(fix))
+            }),
+            ExitKind::WireGuard { device, .. } => self.tunnel(device).unwrap_or_else(|| {
+                let message = format!("interface {device} is not made yet");
+                Err(warning(codes::EXIT_NOT_READY, message))
+            }),
             ExitKind::Proxy(_) => self.relay(),
         }
     }
 
-    fn relay(&self) -> Result<&Link, String> {
-        let pair = self
-            .network
-            .own_pair(RELAY)
-            .filter(|_| self.relay_port.is_some());
-        let device = pair
-            .map(|[near, _]| near)
-            .filter(|near| near.is_up && (self.is_hooked)(near.index));
-        device.ok_or_else(|| format!("the relay's device, {}, is not ready", RELAY.near))
+    fn relay(&self) -> Result<&Link, Problem> {
+        match self.network.own_pair(RELAY).zip(self.relay_port) {
+            Some(([near, _], _)) if near.is_up && (self.is_hooked)(near.index) => Ok(near),
+            _ => {
+                let message = format!("the relay's device, {}, is not ready", RELAY.near);
+                Err(warning(codes::EXIT_NOT_READY, message))
+            }
+        }
     }
 
-    fn tunnel(&self, name: &str, if_missing: &str) -> Result<&Link, String> {
-        let trouble = match self.network.link_named(name) {
-            None => if_missing,
-            Some(link) if link.kind == LinkKind::Loopback || link.framing == Framing::Unknown => {
-                "is not a tun, WireGuard or Ethernet-like device"
+    /// `None` if there is no such device.
+    fn tunnel(&self, name: &str) -> Option<Result<&Link, Problem>> {
+        let unusable = codes::INTERFACE_UNUSABLE;
+        let (code, why) = match self.network.link_named(name)? {
+            link if link.kind == LinkKind::Loopback || link.framing == Framing::Unknown => {
+                (unusable, "is not a tun, WireGuard or Ethernet-like device")
             }
-            Some(link) if !link.is_up => "is down",
-            Some(link) if link.source_addresses().next().is_none() => "has no address",
-            Some(link) if !(self.is_hooked)(link.index) => "has no hooks",
-            Some(link) => return Ok(link),
+            link if !link.is_up => (unusable, "is down"),
+            link if link.source_addresses().next().is_none() => (unusable, "has no address"),
+            link if !(self.is_hooked)(link.index) => (codes::EXIT_NOT_READY, "has no hooks"),
+            link => return Some(Ok(link)),
         };
-        Err(format!("interface {name} {trouble}"))
+        Some(Err(warning(code, format!("interface {name} {why}"))))
     }
 }
 
 impl Exits {
-    /// By their devices alone.
-    pub fn of(config: &Config, network: &Network, is_hooked: impl Fn(u32) -> bool) -> Self {
-        let around = Surroundings {
-            network,
-            is_hooked: &is_hooked,
-            relay_port: None,
-            now: Duration::ZERO,
-        };
-        Self::judge(config, &mut Health::default(), &around)
-    }
-
     /// Also notes in `health` which exits have gone down or come back.
-    pub fn judge(config: &Config, health: &mut Health, around: &Surroundings<'_>) -> Self {
+    pub fn judge(config: &Config, health: &mut Health, env: &Environment<'_>) -> Self {
         let mut exits = Self::default();
         for (name, exit) in &config.exits {
-            let mut warn = |message| {
-                let problem = Problem::warning(Default::default(), exit.place.clone(), message);
-                exits.problems.push(problem)
+            let mut warn = |prefix: &str, cause: &Problem| {
+                exits.problems.push(Problem {
+                    message: format!("exit `{name}`{prefix}: {}", cause.message),
+                    place: exit.place.clone(),
+                    ..cause.clone()
+                })
             };
-            for warning in health.results(name).flat_map(|it| &it.warnings) {
-                warn(format!("exit `{name}`: {warning}"));
+            for cause in health.results(name).flat_map(|it| &it.warnings) {
+                warn("", cause);
             }
-            // A tunnel knows best why its device is unfit, and an unfit device fails any probe.
-            let device = match health.tunnel_trouble(name) {
-                Some(trouble) => Err(trouble.to_owned()),
-                None => around.device_of(exit),
-            };
-            let device = device.and_then(|link| match health.trouble(name) {
-                Some(trouble) => Err(trouble.to_owned()),
-                None => Ok(link),
-            });
-            let is_held_down = health.judge(name, device.as_ref().err(), around.now);
+            let device = health.combine(name, env.device_of(exit));
+            let is_held_down = health.judge(name, device.as_ref().err(), env.now);
             match (device, &exit.kind) {
                 (Ok(link), ExitKind::Interface(_) | ExitKind::WireGuard { .. }) => {
-                    exits.add(name, link, around.network, is_held_down)
+                    exits.add(name, link, env.network, is_held_down)
                 }
-                (Ok(link), ExitKind::Proxy(_)) => exits.add_proxy(name, link, around, is_held_down),
-                (Err(trouble), _) => warn(format!("exit `{name}` is down: {trouble}")),
+                (Ok(link), ExitKind::Proxy(_)) => exits.add_proxy(name, link, env, is_held_down),
+                (Err(cause), _) => warn(" is down", &cause),
             }
         }
         exits
     }
 
-    fn add_proxy(
-        &mut self,
-        name: &str,
-        link: &Link,
-        around: &Surroundings<'_>,
-        is_held_down: bool,
-    ) {
+    fn add_proxy(&mut self, name: &str, link: &Link, env: &Environment<'_>, is_held_down: bool) {
         for family in [family::V4, family::V6] {
             let listener = relay::address(family, relay::host::RELAY);
-            if around
-                .network
-                .own_addresses()
-                .any(|own| own == listener.to_ip(family))
-            {
+            let mut addresses = env.network.own_addresses();
+            if addresses.any(|own| own == listener.to_ip(family)) {
                 let exit = Exit {
                     address: listener,
                     ifindex: link.index,
                     delivery: delivery::RELAY,
                     is_held_down: is_held_down.into(),
-                    relay_port: around.relay_port.unwrap_or_default(),
+                    relay_port: env.relay_port.unwrap_or_default(),
                 };
                 self.up.insert(exit_key(name, family), exit);
             }
@@ -171,11 +155,8 @@ impl Exits {
         if !is_ethernet {
             return;
         }
-        let mut routes: Vec<_> = network
-            .routes
-            .iter()
-            .filter(|route| route.ifindex == link.index)
-            .collect();
+        let mut routes =
+            Vec::from_iter(network.routes.iter().filter(|it| it.ifindex == link.index));
         routes.sort_by_key(|route| (Reverse(route.is_main), route.metric));
         for route in routes {
             let key = Prefix::new(link.index, route.prefix.addr(), route.prefix.prefix_len());

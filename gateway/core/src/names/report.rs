@@ -3,6 +3,7 @@
 use byway_config::{Host, Proxies, Route, Server, matching::split_key, problem::Problem};
 
 use super::Names;
+use crate::codes;
 
 impl Names {
     /// A name of the administrator's of which nothing is known yet, not even a failure. Teams' names
@@ -22,11 +23,13 @@ impl Names {
 
     /// Whether a resolver has failed for a name of the administrator's that has no address.
     pub fn has_unresolved_name(&self) -> bool {
-        let mut administrators = self
-            .entries
-            .values()
-            .filter(|entry| entry.learned.is_none() && !entry.is_only_teams);
-        administrators.any(|entry| entry.failure.is_some() && entry.current.is_empty())
+        let mut entries = self.entries.values();
+        entries.any(|it| {
+            it.learned.is_none()
+                && !it.is_only_teams
+                && it.failure.is_some()
+                && it.current.is_empty()
+        })
     }
 
     pub fn problems(&self, routes: &[Route]) -> Vec<Problem> {
@@ -44,28 +47,36 @@ impl Names {
             let entry = self
                 .get(&key)
                 .filter(|entry| entry.has_been_tried && is_needed && !is_for_proxies)?;
-            let fix = match exit {
+            let resolver = match exit {
                 Some(exit) => format!("the resolver of exit `{exit}`"),
                 None if route.from.host == Host::No => "--resolver".to_owned(),
                 None => "--resolver: with `from.host`, one that forwards by way of this node is \
                          given its own query back, so name the server that it forwards to"
                     .to_owned(),
             };
-            let message = match (&entry.failure, entry.current.is_empty()) {
-                (Some(failure), true) => format!("cannot resolve {name}: {failure}; check {fix}"),
-                (Some(failure), false) => {
-                    format!("cannot refresh {name}, so its last addresses stay in use: {failure}")
+            let check = format!("check {resolver}");
+            let (code, message, fix) = match (&entry.failure, entry.current.is_empty()) {
+                (Some(why), true) => {
+                    let message = format!("cannot resolve {name}: {why}");
+                    (codes::NAME_UNRESOLVED, message, &*check)
+                }
+                (Some(why), false) => {
+                    let message =
+                        format!("cannot refresh {name}, so its last addresses stay in use: {why}");
+                    (codes::NAME_STALE, message, &*check)
                 }
                 (None, true) => {
-                    format!("{name} has no address in DNS; check its spelling, or give `to`")
+                    let fix = "check its spelling, or give `to`";
+                    (
+                        codes::NAME_NOT_FOUND,
+                        format!("{name} has no address in DNS"),
+                        fix,
+                    )
                 }
                 (None, false) => return None,
             };
-            Some(Problem::warning(
-                Default::default(),
-                route.place.clone(),
-                format!("route `{}`: {message}", route.name),
-            ))
+            let message = format!("route `{}`: {message}", route.name);
+            Some(Problem::warning(code, route.place.clone(), message).with_fix(fix))
         };
         mentions.filter_map(problem).collect()
     }

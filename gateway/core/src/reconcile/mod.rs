@@ -50,7 +50,7 @@ use crate::{
         identity::Identities,
         source_verification::Owners,
     },
-    exits::{Exits, Health, Surroundings},
+    exits::{Environment, Exits, Health},
     names::{Leases, Names},
     policy::{
         door::{Policy, Rules},
@@ -602,7 +602,7 @@ impl Reconciler {
                 .as_ref()
                 .is_none_or(|it| it.complete.contains(&ifindex))
         };
-        let around = Surroundings {
+        let around = Environment {
             network: &endpoints.network,
             is_hooked: &is_hooked,
             relay_port: self.routing.relay_port,

@@ -260,13 +260,7 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
         .flatten()
         .cloned()
         .collect();
-    problems.extend(
-        state
-            .cluster
-            .contact
-            .warnings()
-            .map(|it| warning(Default::default(), it)),
-    );
+    problems.extend(state.cluster.contact.problems());
     problems.extend(selector_problems(state, now));
     for team in &kernel.plan.over_budget {
         let message = format!(

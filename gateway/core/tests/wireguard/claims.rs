@@ -1,3 +1,4 @@
+use byway_core::codes;
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -57,7 +58,13 @@ fn one_key_in_two_files_is_offered_once_however_it_is_spelt() {
     let respelt = file(1).replace(&key(1), &BASE64_STANDARD.encode(same));
     let pool = pool(&[("a", &file(1)), ("b", &respelt), ("c", &file(2))]);
     assert_eq!(pool.demand(None), offering([1, 2]));
-    assert!(pool.warnings(None)[0].starts_with("b in Secret pool has the same key as a"));
+    let warning = &pool.warnings(None)[0];
+    assert_eq!(warning.code, codes::WIREGUARD_DUPLICATE_KEY);
+    assert!(
+        warning
+            .message
+            .starts_with("b in Secret pool has the same key as a")
+    );
 }
 
 #[test]
@@ -71,7 +78,8 @@ fn a_broken_file_keeps_its_key_in_use_and_a_removed_one_does_not() {
         );
         let warnings = pool.warnings(Some(&held));
         assert_eq!(warnings.len(), 1);
-        assert!(warnings[0].contains("stays in use: a in Secret pool, line 2:"));
+        assert_eq!(warnings[0].code, codes::SECRET_OUTDATED);
+        assert!(warnings[0].message.contains("a in Secret pool, line 2:"));
     }
     assert_eq!(
         pool.demand(Some(&held(1, Some("gone")))).offered,
@@ -81,16 +89,18 @@ fn a_broken_file_keeps_its_key_in_use_and_a_removed_one_does_not() {
 
 #[test]
 fn a_pool_with_no_key_says_why_and_many_flaws_are_counted() {
-    assert!(pool(&[]).emptiness(&source()).unwrap().contains("is empty"));
+    let empty = pool(&[]).emptiness(&source()).unwrap();
+    assert_eq!(empty.code, codes::WIREGUARD_POOL_EXHAUSTED);
     let broken = pool(&["a", "b", "c", "d", "e"].map(|name| (name, "")));
     assert!(
         broken
             .emptiness(&source())
             .unwrap()
+            .message
             .contains("a in Secret pool, line 1")
     );
     assert_eq!(
-        broken.warnings(None)[3],
+        broken.warnings(None)[3].message,
         "2 more of its files cannot be used"
     );
     assert_eq!(pool(&[("a", &file(1))]).emptiness(&source()), None);
@@ -102,15 +112,19 @@ fn a_directory_is_no_pool_since_nothing_shares_it_out() {
     let one = read(&directory, &[("a.conf", &file(1))]).unwrap();
     assert_eq!(one.entry(KeyId(1)).unwrap().place, "/etc/wg/a.conf");
     let two = read(&directory, &[("a.conf", &file(1)), ("b.conf", &file(2))]);
-    assert!(two.unwrap_err().contains("this node's file"));
+    assert!(two.unwrap_err().text().contains("this node's file"));
 }
 
 #[test]
 fn dns_is_pointed_at_resolver_until_the_exit_has_one() {
     let pool = pool(&[("a", &file(1).replace("[Peer]", "DNS = 10.0.0.1\n[Peer]"))]);
     let entry = pool.entry(KeyId(1)).unwrap();
-    assert!(entry.warnings(false)[0].ends_with("`resolver: 10.0.0.1`"));
-    assert_eq!(entry.warnings(true), [""; 0]);
+    assert!(
+        entry.warnings(false)[0]
+            .message
+            .ends_with("`resolver: 10.0.0.1`")
+    );
+    assert_eq!(entry.warnings(true), []);
 }
 
 #[test]

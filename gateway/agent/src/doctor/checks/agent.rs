@@ -1,53 +1,59 @@
-//! Whether an agent is at work, and what it or the given files have to tell.
+//! Whether an agent is running, and its problems or those of the given files.
 
 use byway_api::report::Report;
-use byway_config::problem::{Place, Problem};
+use byway_core::codes;
 
-use crate::doctor::{facts::Facts, finding::Notes};
+use crate::doctor::{checks::Findings, facts::Facts};
 
 const SEE_LOG: &str = "see the agent's log, with `kubectl logs` in a cluster";
 
-pub fn configuration(facts: &Facts, notes: &mut Notes) {
+pub fn configuration(facts: &Facts, found: &mut Findings) {
     let Some(problems) = &facts.config_problems else {
         return;
     };
     for problem in problems {
-        notes.adopt(problem, "correct it, and run `byway check`");
+        found.add(problem.clone(), "correct it, and run `byway check`");
     }
     let (routes, exits) = (facts.defined.routes.len(), facts.defined.exits.len());
-    notes.otherwise_ok(format!("valid; routes: {routes}, exits: {exits}"));
+    found.otherwise_ok(format!("valid; routes: {routes}, exits: {exits}"));
 }
 
-pub fn check(Facts { agent, unread, .. }: &Facts, notes: &mut Notes) {
-    for cause in unread {
-        let problem = Problem::error(Default::default(), Place::default(), cause);
-        notes.adopt(&problem, "run this as root, in the node's network");
+pub fn check(Facts { agent, unread, .. }: &Facts, found: &mut Findings) {
+    for error in unread {
+        let (code, fix) = match error.is::<serde_json::Error>() {
+            true => (codes::STATE_DAMAGED, "move it away"),
+            false => (
+                codes::NODE_UNREADABLE,
+                "run this as root, in the node's network",
+            ),
+        };
+        found.error(code, format!("{error:#}"), fix);
     }
-    let start = format!("start it; if it keeps stopping, {SEE_LOG}");
+    let start = &format!("start it; if it keeps stopping, {SEE_LOG}");
     if agent.is_running {
         for blocker in &agent.report.blockers {
-            let problem = Problem::error(
-                Default::default(),
-                Place::default(),
-                format!("not ready: {blocker}"),
-            );
-            notes.adopt(&problem, SEE_LOG);
+            let message = format!("not ready: {blocker}");
+            found.error(codes::AGENT_NOT_READY, message, SEE_LOG);
         }
         for problem in &agent.report.problems {
-            notes.adopt(problem, "check the configuration with `byway check`");
+            found.add(problem.clone(), SEE_LOG);
         }
         let revision = agent.report.revision;
-        notes.otherwise_ok(format!(
+        found.otherwise_ok(format!(
             "ready, at revision {revision} of the configuration"
         ));
     } else if agent.is_in_force {
-        notes.error(
+        found.error(codes::AGENT_STOPPED,
             "no agent is running: the kernel carries on with its last routes, and follows no change",
             start,
         );
     } else if agent.report != Report::default() {
-        notes.error("an agent has stopped, and nothing is captured", start);
+        found.error(
+            codes::AGENT_STOPPED,
+            "an agent has stopped, and nothing is captured",
+            start,
+        );
     } else if unread.is_empty() {
-        notes.skip("none has run on this node");
+        found.skip("none has run on this node");
     }
 }

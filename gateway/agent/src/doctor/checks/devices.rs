@@ -3,23 +3,23 @@
 use std::collections::BTreeSet;
 
 use byway_api::text::some_of;
-use byway_core::endpoints::devices::Role;
+use byway_core::{codes, endpoints::devices::Role};
 
-use crate::doctor::{facts::Facts, finding::Notes};
+use crate::doctor::{checks::Findings, facts::Facts};
 
-pub fn check(facts: &Facts, notes: &mut Notes) {
+pub fn check(facts: &Facts, found: &mut Findings) {
     if facts.network.links.is_empty() {
-        return notes.skip("the node's network could not be read");
+        return found.skip("the node's network could not be read");
     }
     for problem in &facts.devices.problems {
-        notes.adopt(
-            problem,
-            "use a pod network of veth pairs that the node routes, and name only real interfaces \
-             with --uplink",
+        found.add(
+            problem.clone(),
+            "use a pod network of veth pairs that the node routes",
         );
     }
     if facts.devices.roles.values().all(|role| *role == Role::Pod) {
-        notes.error(
+        found.error(
+            codes::NO_UPLINK,
             "found no interface by which traffic leaves the node",
             "run in the node's own network (`hostNetwork: true`), or name the interface with the \
              agent's --uplink",
@@ -34,5 +34,5 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
         (count, _) => format!("pods on {}: {count}", some_of(&bridges)),
     };
     let uplinks: Vec<_> = facts.links(Role::Uplink).map(|it| &it.name).collect();
-    notes.otherwise_ok(format!("{pods}; uplinks: {}", some_of(&uplinks)));
+    found.otherwise_ok(format!("{pods}; uplinks: {}", some_of(&uplinks)));
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use byway_api::text::some_of;
-use byway_config::problem::Place;
-use byway_core::endpoints::devices::{Attach, Role};
+use byway_config::problem::Severity;
+use byway_core::{
+    codes,
+    endpoints::devices::{Attach, Role},
+};
 use byway_datapath::Occupant;
 
-use crate::doctor::{
-    facts::Facts,
-    finding::{Grade, Notes},
-};
+use crate::doctor::{checks::Findings, facts::Facts};
 
 /// A device of each CNI that deletes other programs' classic filters.
 const CONFLICTS: [(&str, &str); 2] = [
@@ -25,12 +25,13 @@ enum Flaw {
     BehindFilter,
 }
 
-pub fn check(facts: &Facts, notes: &mut Notes) {
+pub fn check(facts: &Facts, found: &mut Findings) {
     let attach = facts.agent.report.attach;
     let is_classic = attach.map_or(!facts.system.has_tcx, |it| it == Attach::Tc);
     for (device, cni) in CONFLICTS {
         if is_classic && facts.network.link_named(device).is_some() {
-            notes.warning(
+            found.warning(
+                codes::TC_CONFLICT,
                 format!(
                     "{cni} replaces classic tc filters, so pods' new routed connections wait, and \
                      the node's own go direct, until the agent has put its own back"
@@ -40,16 +41,16 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
         }
     }
     if facts.hooks.is_empty() {
-        return notes.skip("found no installed programs to examine");
+        return found.skip("found no installed programs to examine");
     }
 
     // One finding for each flaw, however many pods have it.
-    let mut flawed: BTreeMap<(Grade, Flaw), Vec<String>> = BTreeMap::new();
+    let mut flawed: BTreeMap<(Severity, Flaw), Vec<String>> = BTreeMap::new();
     for hook in &facts.hooks {
         // What passes a pod's hook is still caught at the uplink.
-        let grade = match hook.role {
-            Role::Pod => Grade::Warning,
-            _ => Grade::Error,
+        let severity = match hook.role {
+            Role::Pod => Severity::Warning,
+            _ => Severity::Error,
         };
         for (direction, occupants) in &hook.occupants {
             let (flaw, detail) = match occupants.first() {
@@ -63,10 +64,10 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
                 _ => (Flaw::Missing, String::new()),
             };
             let place = format!("{} {direction}{detail}", hook.interface);
-            flawed.entry((grade, flaw)).or_default().push(place);
+            flawed.entry((severity, flaw)).or_default().push(place);
         }
     }
-    for ((grade, flaw), places) in flawed {
+    for ((severity, flaw), places) in flawed {
         let what = match flaw {
             Flaw::Missing => "byway's program is missing",
             Flaw::BehindProgram => "another tcx program runs first and can keep packets from byway",
@@ -86,9 +87,16 @@ pub fn check(facts: &Facts, notes: &mut Notes) {
             }
         };
         let message = format!("{what} on {}", some_of(&places));
-        notes.problem(grade, &Place::default(), message, fix);
+        let code = match flaw {
+            Flaw::Missing => codes::HOOK_MISSING,
+            _ => codes::HOOK_NOT_FIRST,
+        };
+        match severity {
+            Severity::Error => found.error(code, message, fix),
+            Severity::Warning => found.warning(code, message, fix),
+        }
     }
-    notes.otherwise_ok(format!(
+    found.otherwise_ok(format!(
         "byway runs first on all {} interfaces, by {}",
         facts.hooks.len(),
         if is_classic { "classic tc" } else { "tcx" }

@@ -9,15 +9,16 @@ mod ranges;
 mod system;
 mod tunnels;
 
-use byway_config::{Destination, Route, Via};
+use byway_api::doctor::{Diagnosis, Finding, Grade};
+use byway_config::{
+    Destination, Route, Via,
+    problem::{Code, Place, Problem, Severity},
+};
 use ipnet::IpNet;
 
-use super::{
-    facts::Facts,
-    finding::{Diagnosis, Notes},
-};
+use super::facts::Facts;
 
-type Check = fn(&Facts, &mut Notes);
+type Check = fn(&Facts, &mut Findings);
 
 /// The agent's own problems come last, so that those which a check tells better are left out.
 const CHECKS: [(&str, Check); 11] = [
@@ -34,13 +35,70 @@ const CHECKS: [(&str, Check); 11] = [
     ("agent", agent::check),
 ];
 
-pub fn diagnose(facts: &Facts) -> Diagnosis {
-    let mut notes = Notes::default();
-    for (name, check) in CHECKS {
-        notes.check = name;
-        check(facts, &mut notes);
+/// The findings so far, and the check that is adding to them.
+#[derive(Default)]
+struct Findings {
+    check: &'static str,
+    all: Vec<Finding>,
+}
+
+impl Findings {
+    fn error(&mut self, code: Code, message: impl Into<String>, fix: &str) {
+        self.add(Problem::error(code, Place::default(), message), fix);
     }
-    let mut findings = notes.findings;
+
+    fn warning(&mut self, code: Code, message: impl Into<String>, fix: &str) {
+        self.add(Problem::warning(code, Place::default(), message), fix);
+    }
+
+    /// `fix` is for a problem that has none of its own. What an earlier check has found is left out.
+    fn add(&mut self, problem: Problem, fix: &str) {
+        let is_same = |it: &Finding| it.message == problem.message && it.place == problem.place;
+        if !self.all.iter().any(is_same) {
+            self.all.push(Finding {
+                check: self.check,
+                grade: match problem.severity {
+                    Severity::Error => Grade::Error,
+                    Severity::Warning => Grade::Warning,
+                },
+                code: Some(problem.code),
+                place: problem.place,
+                message: problem.message,
+                fix: problem.fix.or(Some(fix.to_owned())),
+            });
+        }
+    }
+
+    /// Says what was seen, unless this check has found a problem.
+    fn otherwise_ok(&mut self, message: impl Into<String>) {
+        if self.all.iter().all(|it| it.check != self.check) {
+            self.note(Grade::Ok, message.into());
+        }
+    }
+
+    fn skip(&mut self, why: &str) {
+        self.note(Grade::Skipped, why.to_owned());
+    }
+
+    fn note(&mut self, grade: Grade, message: String) {
+        self.all.push(Finding {
+            check: self.check,
+            grade,
+            code: None,
+            place: Place::default(),
+            message,
+            fix: None,
+        });
+    }
+}
+
+pub fn diagnose(facts: &Facts) -> Diagnosis {
+    let mut found = Findings::default();
+    for (name, check) in CHECKS {
+        found.check = name;
+        check(facts, &mut found);
+    }
+    let mut findings = found.all;
     findings.sort_by_key(|finding| finding.grade);
     Diagnosis {
         ok: !findings.iter().any(|finding| finding.grade.is_problem()),

@@ -2,41 +2,41 @@
 
 use std::collections::BTreeSet;
 
-use byway_config::Addressing;
-use byway_core::endpoints::{
-    devices::Role,
-    network::{KernelRoute, is_link_local},
+use byway_config::{Addressing, problem::Problem};
+use byway_core::{
+    codes,
+    endpoints::{
+        devices::Role,
+        network::{KernelRoute, is_link_local},
+    },
 };
 use ipnet::IpNet;
 
 use super::{cidrs, routed};
-use crate::doctor::{
-    facts::Facts,
-    finding::{Grade, Notes},
-};
+use crate::doctor::{checks::Findings, facts::Facts};
 
 const RENUMBER: &str = "renumber one side, or reach the far side by name with `address: virtual`";
 
-pub fn check(facts: &Facts, notes: &mut Notes) {
+pub fn check(facts: &Facts, found: &mut Findings) {
     if facts.defined.routes.is_empty() && facts.defined.exits.is_empty() {
-        return notes.skip("there is no route yet; give --config to try some");
+        return found.skip("there is no route yet; give --config to try some");
     }
     let pods: BTreeSet<IpNet> = (facts.devices.pod_ranges.values().flatten().copied()).collect();
-    routes_against_the_cluster(facts, &pods, notes);
-    exits_against_the_node(facts, &pods, notes);
-    virtual_ips_against_real_addresses(facts, notes);
+    routes_against_the_cluster(facts, &pods, found);
+    exits_against_the_node(facts, &pods, found);
+    virtual_ips_against_real_addresses(facts, found);
     let captured = routed(facts).map(|(_, cidr)| cidr);
     for problem in facts.devices.obstacles(&facts.network, captured) {
-        notes.adopt(&problem, "see `ip route`");
+        found.add(problem, "see `ip route`");
     }
-    notes.otherwise_ok("routes and exits keep clear of the node's and the cluster's addresses");
+    found.otherwise_ok("routes and exits keep clear of the node's and the cluster's addresses");
 }
 
-fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Notes) {
+fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut Findings) {
     let known = || facts.defined.cluster.iter().chain(&facts.cluster_ranges);
     for (route, cidr) in routed(facts) {
-        let id = &route.id;
-        // The configuration's own check tells of what lies in `cluster`.
+        let (id, place) = (&route.id, route.place.clone());
+        // The configuration's own check reports what lies in `cluster`.
         if facts.defined.cluster.iter().any(|it| it.contains(&cidr)) {
             continue;
         }
@@ -51,19 +51,25 @@ fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut
                  never captured"
             );
             let fix = format!("correct `match`; if both sides use those addresses, {RENUMBER}");
-            notes.problem(Grade::Error, &route.place, message, fix);
+            found.add(
+                Problem::error(codes::MATCH_NEVER_CAPTURED, place, message),
+                &fix,
+            );
         } else if let Some(range) = pods.iter().find(is_exposed) {
             let message = format!(
                 "route `{id}`: {cidr} takes in this node's pods at {range}, so it may capture \
                  traffic to other nodes' pods"
             );
             let fix = "list the pod, Service and node ranges under `cluster`";
-            notes.problem(Grade::Warning, &route.place, message, fix);
+            found.add(
+                Problem::warning(codes::MATCH_COVERS_PODS, place, message),
+                fix,
+            );
         }
     }
 }
 
-fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Notes) {
+fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut Findings) {
     let subnets = facts.links(Role::Uplink).flat_map(|link| &link.addresses);
     let subnets = subnets.filter(|it| it.is_usable).map(|it| it.net.trunc());
     let local: BTreeSet<IpNet> = subnets.chain(pods.iter().copied()).collect();
@@ -77,13 +83,14 @@ fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Not
         };
         let mut routes = specific_routes(facts).filter(|route| route.ifindex == exit.index);
         if let Some((prefix, range)) = routes.find_map(clash) {
-            notes.warning(
+            found.warning(
+                codes::TUNNEL_ROUTE_OVERLAP,
                 format!(
                     "the node routes {prefix} into {}, which overlaps {range} of its own network \
                      or pods, so that traffic can vanish in the tunnel",
                     exit.name
                 ),
-                format!(
+                &format!(
                     "stop the tunnel from adding that route (Tailscale: do not accept or advertise \
                      it; wg-quick: `Table = off`), or else {RENUMBER}"
                 ),
@@ -92,7 +99,7 @@ fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, notes: &mut Not
     }
 }
 
-fn virtual_ips_against_real_addresses(facts: &Facts, notes: &mut Notes) {
+fn virtual_ips_against_real_addresses(facts: &Facts, found: &mut Findings) {
     let mut routes = facts.defined.routes.iter();
     if !routes.any(|route| route.address == Addressing::Virtual) {
         return;
@@ -103,7 +110,8 @@ fn virtual_ips_against_real_addresses(facts: &Facts, notes: &mut Notes) {
     };
     for pool in &facts.agent.setup.virtual_pools {
         if let Some(range) = real().find(|it| it.contains(pool) || pool.contains(it)) {
-            notes.warning(
+            found.warning(
+                codes::VIRTUAL_POOL_OVERLAP,
                 format!(
                     "virtual IPs come from {pool}, which overlaps {range} of the node's \
                      routes or the cluster, so one can hide a real host"

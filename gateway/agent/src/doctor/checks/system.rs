@@ -1,8 +1,10 @@
 //! Whether the agent can run here at all.
 
+use byway_core::codes;
+
 use crate::doctor::{
+    checks::Findings,
     facts::{Bpffs, Facts, Programs, System},
-    finding::Notes,
 };
 
 const OLDEST_TESTED: (u32, u32) = (6, 1);
@@ -15,19 +17,20 @@ const NEEDED: [(&str, u32, bool); 3] = [
 const SYS_ADMIN: u32 = 21;
 const VERDICT_LINES: usize = 4;
 
-pub fn kernel(Facts { system, .. }: &Facts, notes: &mut Notes) {
+pub fn kernel(Facts { system, .. }: &Facts, found: &mut Findings) {
     let release = &system.kernel_release;
     let mut numbers = release.split(|it: char| !it.is_ascii_digit());
     let mut number = || numbers.next()?.parse().ok();
     if (number().zip(number())).is_some_and(|version| version < OLDEST_TESTED) {
-        notes.warning(
+        found.warning(
+            codes::KERNEL_TOO_OLD,
             format!("Linux {release} is older than 6.1, the oldest that byway is tested on"),
             "use a node image with Linux 6.1 or later",
         );
     }
     match &system.programs {
         Programs::Refused(_) if system.is_in_user_namespace || !lacking(system).is_empty() => {
-            notes.skip("the programs cannot be tried without the capabilities");
+            found.skip("the programs cannot be tried without the capabilities");
         }
         Programs::Refused(cause) => {
             // The verifier's log follows the error, and ends in its verdict and its statistics.
@@ -36,34 +39,35 @@ pub fn kernel(Facts { system, .. }: &Facts, notes: &mut Notes) {
                 lines.drain(1..lines.len() - VERDICT_LINES);
             }
             let cause = lines.join(" / ");
-            notes.error(
+            found.error(codes::PROGRAMS_REFUSED,
                 format!("Linux {release} refuses byway's programs: {cause}"),
                 "let the container's seccomp and SELinux profiles allow bpf(), and use Linux 6.1 or \
                  later with CONFIG_BPF_SYSCALL and CONFIG_BPF_JIT; if all that holds, report it \
                  with `byway bugreport`",
             );
         }
-        Programs::InUse | Programs::Accepted => notes.otherwise_ok(format!(
+        Programs::InUse | Programs::Accepted => found.otherwise_ok(format!(
             "Linux {release} accepts the programs, and has {}",
             if system.has_tcx { "tcx" } else { "no tcx" }
         )),
     }
 }
 
-pub fn capabilities(Facts { system, .. }: &Facts, notes: &mut Notes) {
+pub fn capabilities(Facts { system, .. }: &Facts, found: &mut Findings) {
     let lacking = lacking(system);
     if !lacking.is_empty() {
-        notes.error(
+        found.error(codes::CAPABILITIES_MISSING,
             format!("this process lacks {}", lacking.join(", ")),
             "run it as root on the node, or add that to the container's securityContext.capabilities",
         );
     } else if system.is_in_user_namespace && matches!(system.programs, Programs::Refused(_)) {
-        notes.error(
+        found.error(
+            codes::USER_NAMESPACE,
             "this process is in a user namespace, whose capabilities do not count for eBPF",
             "use a node that is not rootless, and do not give the pod `hostUsers: false`",
         );
     }
-    notes.otherwise_ok("this process may load programs and change the network");
+    found.otherwise_ok("this process may load programs and change the network");
 }
 
 fn lacking(system: &System) -> Vec<&'static str> {
@@ -73,26 +77,29 @@ fn lacking(system: &System) -> Vec<&'static str> {
     lacking.map(|(name, ..)| name).collect()
 }
 
-pub fn bpffs(Facts { system, agent, .. }: &Facts, notes: &mut Notes) {
+pub fn bpffs(Facts { system, agent, .. }: &Facts, found: &mut Findings) {
     let pins = system.pin_dir.display();
     let other = (agent.used_pin_dir.as_ref()).filter(|used| **used != system.pin_dir);
     match (&system.bpffs, other) {
-        (Bpffs::Absent, _) => notes.error(
+        (Bpffs::Absent, _) => found.error(
+            codes::BPFFS_MISSING,
             format!("{pins} is not on a BPF filesystem"),
             "run `mount -t bpf bpf /sys/fs/bpf` on the node, set the chart's mountBpffs=true, or \
              point --pin-dir into one",
         ),
-        (Bpffs::ReadOnly, _) => notes.error(
+        (Bpffs::ReadOnly, _) => found.error(
+            codes::BPFFS_READ_ONLY,
             format!("{pins} is on a BPF filesystem that is mounted read-only"),
             "mount it for writing; in a pod, take `readOnly` off its volumeMount",
         ),
-        (Bpffs::Writable, Some(used)) if !agent.is_in_force => notes.error(
+        (Bpffs::Writable, Some(used)) if !agent.is_in_force => found.error(
+            codes::PIN_DIR_MISMATCH,
             format!(
                 "nothing is pinned in {pins}, and the agent uses {}",
                 used.display()
             ),
             "give the --pin-dir at which the agent's directory is seen from here",
         ),
-        (Bpffs::Writable, _) => notes.otherwise_ok(format!("{pins} is on a BPF filesystem")),
+        (Bpffs::Writable, _) => found.otherwise_ok(format!("{pins} is on a BPF filesystem")),
     }
 }

@@ -1,13 +1,16 @@
 //! Tunnels that the user made, and that the CNI may take for the node's own network card.
 
-use byway_core::endpoints::{
-    devices::Role,
-    network::{Framing, Link, is_link_local},
+use byway_core::{
+    codes,
+    endpoints::{
+        devices::Role,
+        network::{Framing, Link, is_link_local},
+    },
 };
 use ipnet::IpNet;
 
-use super::mtu::{carries_cluster, wire};
-use crate::doctor::{facts::Facts, finding::Notes};
+use super::mtu::{is_cluster_path, wire};
+use crate::doctor::{checks::Findings, facts::Facts};
 
 /// `DEFAULT_INTERFACES_TO_EXCLUDE` in Calico's source.
 const CALICO_SKIPS: &str = "docker cbr dummy podman virbr lxcbr veth lo br- cali tunl flannel \
@@ -18,19 +21,19 @@ const CALICO_FIX: &str = "set `nodeAddressAutodetectionV4: {kubernetes: NodeInte
     `calicoNetwork` in Calico's Installation, or IP_AUTODETECTION_METHOD=kubernetes-internal-ip for \
     calico-node, and likewise for IPv6";
 
-pub fn check(facts: &Facts, notes: &mut Notes) {
-    calico(facts, notes);
-    cilium(facts, notes);
-    notes.otherwise_ok("no sign that the CNI takes its address or its MTU from a tunnel");
+pub fn check(facts: &Facts, found: &mut Findings) {
+    calico(facts, found);
+    cilium(facts, found);
+    found.otherwise_ok("no sign that the CNI takes its address or its MTU from a tunnel");
 }
 
-/// Whether this check tells of the pods' MTU, and better than a guess from its size could.
+/// Whether this check reports the pods' MTU, and better than a guess from its size could.
 pub fn has_lowered_ciliums_mtu(facts: &Facts, tunnel: &Link) -> bool {
     let host = facts.network.link_named("cilium_host");
     host.is_some_and(|host| host.mtu == tunnel.mtu) && !is_skipped(tunnel, CILIUM_SKIPS)
 }
 
-fn calico(facts: &Facts, notes: &mut Notes) {
+fn calico(facts: &Facts, found: &mut Findings) {
     let links = || facts.network.links.values();
     let is_calicos = |link: &&Link| link.name.starts_with("cali") || link.name.contains(".cali");
     if !links().any(|link| is_calicos(&link)) {
@@ -46,7 +49,8 @@ fn calico(facts: &Facts, notes: &mut Notes) {
     for tunnel in tunnels(facts, CALICO_SKIPS) {
         let name = &tunnel.name;
         if chosen.contains(&tunnel) {
-            notes.warning(
+            found.warning(
+                codes::CNI_TUNNEL_ADDRESS,
                 format!(
                     "Calico has taken the address of {name} for the node's, so traffic between \
                      nodes' pods enters that tunnel or is lost"
@@ -55,7 +59,7 @@ fn calico(facts: &Facts, notes: &mut Notes) {
             );
         // By default it takes the newest interface, so an older one was its setting's choice.
         } else if chosen.is_empty() || chosen.iter().any(|link| link.index > tunnel.index) {
-            notes.skip(&format!(
+            found.skip(&format!(
                 "cannot tell whether Calico will take the address of {name} for the node's; unless \
                  it is told which to use, {CALICO_FIX}"
             ));
@@ -63,7 +67,7 @@ fn calico(facts: &Facts, notes: &mut Notes) {
     }
 }
 
-fn cilium(facts: &Facts, notes: &mut Notes) {
+fn cilium(facts: &Facts, found: &mut Findings) {
     let (Some(host), Some(wire)) = (facts.network.link_named("cilium_host"), wire(facts)) else {
         return;
     };
@@ -74,16 +78,16 @@ fn cilium(facts: &Facts, notes: &mut Notes) {
     for tunnel in tunnels(facts, CILIUM_SKIPS).filter(|tunnel| tunnel.mtu < wire.mtu) {
         let Link { name, mtu, .. } = tunnel;
         if has_lowered_ciliums_mtu(facts, tunnel) {
-            notes.warning(
+            found.warning(codes::POD_MTU_LOWERED,
                 format!(
                     "Cilium has taken the MTU of {name}, {mtu}, for the pods though {} has {}: all \
                      their traffic is slower, and larger packets from other nodes' pods can be lost",
                     wire.name, wire.mtu
                 ),
-                format!("{fix}, then restart the pods; byway fits routed connections to the exit by itself"),
+                &format!("{fix}, then restart the pods; byway fits routed connections to the exit by itself"),
             );
         } else if host.mtu > *mtu {
-            notes.skip(&format!(
+            found.skip(&format!(
                 "cannot tell whether Cilium will lower the pods' MTU to that of {name}, {mtu}; unless \
                  it has one of them already, {fix}"
             ));
@@ -108,6 +112,6 @@ fn tunnels<'a>(facts: &'a Facts, skipped: &'a str) -> impl Iterator<Item = &'a L
         !addresses.is_empty()
             && !addresses.iter().any(is_the_nodes)
             && !is_skipped(link, skipped)
-            && !carries_cluster(facts, link)
+            && !is_cluster_path(facts, link)
     })
 }

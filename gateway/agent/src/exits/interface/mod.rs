@@ -22,7 +22,7 @@ const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 const INTERVAL: Duration = Duration::from_secs(2);
 /// Most nodes have no tailscaled, and should not be woken for one.
 const INTERVAL_WITH_NONE: Duration = Duration::from_secs(15);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// A device's addresses lag behind the status, so a change is followed by a few looks at the network.
 const LOOKS_PER_CHANGE: u8 = 4;
 
@@ -49,16 +49,16 @@ pub async fn watch(context: &Context) {
     loop {
         let mut exits = watched.borrow_and_update().clone().unwrap_or_default();
         exits.retain(|_, exit| matches!(exit.kind, ExitKind::Interface(_)));
-        let mut said = BTreeMap::new();
+        let mut reported = BTreeMap::new();
         loop {
             if !exits.is_empty() {
                 join_all(daemons.iter_mut().map(Daemon::refresh)).await;
             }
             for (name, exit) in &exits {
                 let result = result_for(exit.device().unwrap_or_default(), &daemons);
-                if said.get(name) != Some(&result) {
+                if reported.get(name) != Some(&result) {
                     context.report(name, exit, HealthCheck::Tailscale, result.clone());
-                    said.insert(name, result);
+                    reported.insert(name, result);
                 }
             }
             is_expected |= daemons.iter().any(|daemon| daemon.socket.exists());
@@ -89,7 +89,7 @@ fn result_for(device: &str, daemons: &[Daemon]) -> CheckResult {
 
 impl Daemon {
     async fn refresh(&mut self) {
-        let answer = timeout(PATIENCE, tailscale::status(&self.socket)).await;
+        let answer = timeout(TIMEOUT, tailscale::status(&self.socket)).await;
         let status = answer.context("it does not answer").flatten();
         if let (Err(error), Some(_)) = (&status, &self.status) {
             let socket = self.socket.display();

@@ -11,8 +11,11 @@ use std::{
 };
 
 use byway_api::relay::{Cause, Failure};
-use byway_config::{Exit, Proxy, Server};
-use byway_core::exits::{CheckResult, HealthCheck};
+use byway_config::{Exit, Proxy, Server, problem::Problem};
+use byway_core::{
+    codes::{self, warning},
+    exits::{CheckResult, HealthCheck},
+};
 use byway_proxy::{Endpoint, Relay, upstream::Upstream};
 use tokio::{
     sync::watch,
@@ -44,32 +47,33 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
     let (verdict, warnings) = (watch::Sender::new(None), watch::Sender::new(Vec::new()));
     let report = async {
         let (mut verdict, mut warnings) = (verdict.subscribe(), warnings.subscribe());
-        let (mut warning, mut said) = (upstream.warning.subscribe(), None);
+        let (mut recent_failure, mut reported) = (upstream.warning.subscribe(), None);
         let mut input = relay.input();
         let _ = verdict.wait_for(Option::is_some).await;
         loop {
             let trouble: Option<Failure> = verdict.borrow().clone().and_then(Result::err);
-            let standing = (warning.borrow().clone()).filter(|it| {
+            let standing = (recent_failure.borrow().clone()).filter(|it| {
                 trouble.is_none() && it.lapses_at.is_none_or(|at| Instant::now() < at)
             });
             let lapses_at = standing.as_ref().and_then(|it| it.lapses_at);
             let mut result = CheckResult {
-                trouble: trouble.map(|it| it.message).or(input.borrow().trouble()),
+                trouble: trouble.map(problem_of).or(input.borrow().trouble()),
                 warnings: warnings.borrow().clone(),
                 ..CheckResult::default()
             };
-            result.warnings.extend(standing.map(|it| it.message));
+            let standing = standing.map(|it| warning(codes::PROXY_HANDSHAKE_FAILED, it.message));
+            result.warnings.extend(standing);
             result.warnings.extend(input.borrow().warning());
             if let Server::Name(host) = &proxy.server {
                 result.hosts.push(host.clone());
             }
-            if said.replace(result.clone()).as_ref() != Some(&result) {
+            if reported.replace(result.clone()).as_ref() != Some(&result) {
                 context.report(name, exit, HealthCheck::Proxy, result);
             }
             tokio::select! {
                 _ = verdict.changed() => {}
                 _ = warnings.changed() => {}
-                _ = warning.changed() => {}
+                _ = recent_failure.changed() => {}
                 _ = input.changed() => {}
                 () = sleep_until(lapses_at.unwrap_or_else(Instant::now).into()), if lapses_at.is_some() => {}
             }
@@ -80,6 +84,15 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
         judge(relay, name, upstream, probe.as_ref(), &verdict),
         report
     );
+}
+
+fn problem_of(failure: Failure) -> Problem {
+    let code = match failure.cause {
+        Cause::NoSecret => codes::SECRET_UNUSABLE,
+        Cause::ProxyUnreachable => codes::PROXY_UNREACHABLE,
+        _ => codes::PROXY_CHECK_FAILED,
+    };
+    warning(code, failure.message)
 }
 
 async fn judge(

@@ -3,7 +3,8 @@
 use std::{future, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use byway_api::relay::{Cause, Failure};
-use byway_config::{Scheme, Server};
+use byway_config::{Scheme, Server, problem::Problem};
+use byway_core::codes::{self, warning};
 use byway_io::tls;
 use byway_proxy::{
     Credentials, Relay,
@@ -24,7 +25,7 @@ pub(super) async fn supply(
     relay: &Relay,
     context: &Context,
     upstream: &Upstream,
-    warnings: &watch::Sender<Vec<String>>,
+    warnings: &watch::Sender<Vec<Problem>>,
 ) {
     let (proxy, scheme) = (&upstream.proxy, upstream.proxy.scheme);
     let mut credentials = proxy.credentials.as_ref().map(|source| {
@@ -104,9 +105,10 @@ fn value<T>(kept: &Option<LastGood<T>>, field: &str) -> Result<Option<Arc<T>>, F
     value.transpose()
 }
 
-fn outdated<T>(kept: &Option<LastGood<T>>, what: &str) -> Option<String> {
+fn outdated<T>(kept: &Option<LastGood<T>>, what: &str) -> Option<Problem> {
     let error = kept.as_ref().filter(|it| it.value().is_some())?.error()?;
-    Some(format!("the last good {what} stay in use: {error}"))
+    let message = format!("the last good {what} stay in use: {error}");
+    Some(warning(codes::SECRET_OUTDATED, message))
 }
 
 /// Never returns. When a lookup fails, the last addresses stay.

@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use byway_core::exits::wireguard::{Demand, Demands, Holders, KeyId};
+use byway_config::problem::Problem;
+use byway_core::{
+    codes::{self, warning},
+    exits::wireguard::{Demand, Demands, Holders, KeyId},
+};
 use byway_kube::{
     leases,
     leases::{Claim, Home, KeyLeases},
@@ -37,9 +41,9 @@ pub struct SharedState {
     /// By exit: the keys that its device has, or may have. Noted before the kernel is told.
     pub in_kernel: RefCell<BTreeMap<String, BTreeSet<KeyId>>>,
     /// An exit with no verdict keeps the key that it has. An error says why it may have none.
-    pub verdicts: RefCell<BTreeMap<String, Result<KeyId, String>>>,
+    pub verdicts: RefCell<BTreeMap<String, Result<KeyId, Problem>>>,
     /// Why verdicts are late.
-    pub hitch: RefCell<Option<String>>,
+    pub api_error: RefCell<Option<String>>,
     pub has_answered: Notify,
     pub has_freed_key: Notify,
 }
@@ -52,7 +56,7 @@ impl SharedState {
         granted.collect()
     }
 
-    fn rule(&self, exit: &str, verdict: Result<KeyId, String>) {
+    fn decide(&self, exit: &str, verdict: Result<KeyId, Problem>) {
         self.verdicts.borrow_mut().insert(exit.to_owned(), verdict);
         self.has_answered.notify_one();
     }
@@ -77,7 +81,7 @@ pub async fn serve(shared: &SharedState, home: Option<&Home>) {
         let own = Sender::new(None);
         let publish = |listed| match listed {
             Ok(holders) => drop(own.send_replace(Some(holders))),
-            Err(why) if own.borrow().is_none() => drop(shared.hitch.replace(Some(why))),
+            Err(why) if own.borrow().is_none() => drop(shared.api_error.replace(Some(why))),
             Err(_) => {}
         };
         let mut claimant = Claimant {
@@ -105,18 +109,18 @@ impl Claimant<'_> {
     async fn run(&mut self, own: &Sender<Option<Holders>>) {
         let (mut own, mut demands) = (own.subscribe(), self.shared.demands.subscribe());
         let _ = own.wait_for(Option::is_some).await;
-        self.shared.hitch.take();
+        self.shared.api_error.take();
         loop {
-            let flow_count = own.borrow_and_update().clone().unwrap_or_default();
+            let held = own.borrow_and_update().clone().unwrap_or_default();
             let wanted = demands.borrow_and_update().clone();
-            let outcome = self.settle(&wanted, &flow_count).await;
-            self.shared.hitch.replace(outcome.clone().err());
+            let outcome = self.settle(&wanted, &held).await;
+            self.shared.api_error.replace(outcome.clone().err());
             if outcome.is_err() {
                 self.leases.back_off().await;
                 continue;
             }
             self.leases.forget_failures();
-            if wanted.0.is_empty() && flow_count.is_empty() {
+            if wanted.0.is_empty() && held.is_empty() {
                 return;
             }
             let wait = self.next_wait(&wanted);
@@ -156,7 +160,7 @@ impl Claimant<'_> {
             let granted = self.shared.granted().remove(exit);
             if !granted.is_some_and(|key| demand.offered.contains(&key) && own.contains_key(&key)) {
                 let verdict = self.find(exit, demand, wanted, own).await?;
-                self.shared.rule(exit, verdict);
+                self.shared.decide(exit, verdict);
             }
         }
         for (key, holder) in own {
@@ -177,11 +181,11 @@ impl Claimant<'_> {
         demand: &Demand,
         wanted: &Demands,
         own: &Holders,
-    ) -> Result<Result<KeyId, String>, String> {
+    ) -> Result<Result<KeyId, Problem>, String> {
         let node = &self.home.node_name;
-        let homeless = format!(
-            "the cluster has no Node named {node} to hold a key; give its name with --node-name"
-        );
+        let message = format!("the cluster has no Node named {node} to hold a key");
+        let no_node =
+            warning(codes::NODE_NOT_FOUND, message).with_fix("give its name with --node-name");
         let granted = self.shared.granted();
         let current = granted.get(exit).copied().or(demand.in_use);
         // First, and whether or not it is still offered: a key that is another's must go at once.
@@ -191,9 +195,11 @@ impl Claimant<'_> {
         for key in doubted.into_iter().chain(others) {
             match self.leases.claim(key, exit, None).await? {
                 Claim::Won if demand.offered.contains(&key) => return Ok(Ok(key)),
-                Claim::NoNode => return Ok(Err(homeless)),
+                Claim::NoNode => return Ok(Err(no_node)),
                 Claim::Lost { to } if Some(key) == current => {
-                    (self.shared).rule(exit, Err(format!("its key is now the node {to}'s")));
+                    let message = format!("its key is now the node {to}'s");
+                    (self.shared)
+                        .decide(exit, Err(warning(codes::WIREGUARD_LEASE_FAILED, message)));
                 }
                 Claim::Won | Claim::Lost { .. } => {}
             }
@@ -219,13 +225,14 @@ impl Claimant<'_> {
         for (key, vacated_by) in tries {
             match self.leases.claim(key, exit, vacated_by).await? {
                 Claim::Won => return Ok(Ok(key)),
-                Claim::NoNode => return Ok(Err(homeless)),
+                Claim::NoNode => return Ok(Err(no_node)),
                 Claim::Lost { .. } => {}
             }
         }
-        Ok(Err(format!(
-            "every key of its pool is taken ({} in all); add a wg-quick file with a new key to the Secret",
-            demand.offered.len()
-        )))
+        let count = demand.offered.len();
+        let message = format!("every key of its pool is taken ({count} in all)");
+        let problem = warning(codes::WIREGUARD_POOL_EXHAUSTED, message);
+        let fix = "add a wg-quick file with a new key to the Secret";
+        Ok(Err(problem.with_fix(fix)))
     }
 }

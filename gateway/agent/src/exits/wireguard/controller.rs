@@ -3,10 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use byway_config::{Exit, SecretSource};
-use byway_core::exits::{
-    CheckResult,
-    wireguard::{Changes, Demand, Device, Entry, Held, Key, KeyId, Pool, Tunnel, default_mtu},
+use byway_config::{Exit, SecretSource, problem::Problem};
+use byway_core::{
+    codes::{self, warning},
+    exits::{
+        CheckResult,
+        wireguard::{
+            Changes, Demand, Device, Entry, Held, Key, KeyId, Pool, Tunnel, default_mtu, outdated,
+        },
+    },
 };
 use byway_datapath::net::WireGuardLink;
 use ring::digest::{SHA256, digest};
@@ -22,17 +27,21 @@ fn id_of(key: &Key) -> KeyId {
     KeyId(u128::from_be_bytes(first_half))
 }
 
+fn device_failure(error: anyhow::Error) -> Problem {
+    warning(codes::WIREGUARD_DEVICE_FAILED, format!("{error:#}"))
+}
+
 pub struct Controller {
     name: String,
     pub exit: Exit,
     source: SecretSource,
     readings: watch::Receiver<Reading>,
     /// `None` until the source has been read.
-    pool: Option<Result<Pool, String>>,
+    pool: Option<Result<Pool, Problem>>,
     held: Option<Held>,
     /// The last good version of the held key's file. An adopted device may have none.
     entry: Option<Arc<Entry>>,
-    /// What the last agent said of the exit.
+    /// The last agent's result for the exit.
     earlier: CheckResult,
     ifindex: Option<u32>,
     default_mtu: Option<u32>,
@@ -96,7 +105,10 @@ impl Controller {
     pub async fn look(&mut self, tools: &Tools) -> Result<Option<(WireGuardLink, Device)>> {
         if self.readings.has_changed().unwrap_or_default() {
             let reading = self.readings.borrow_and_update().clone();
-            self.pool = reading.map(|data| Pool::read(&self.source, data?.iter(), id_of));
+            self.pool = reading.map(|data| match data {
+                Ok(data) => Pool::read(&self.source, data.iter(), id_of),
+                Err(why) => Err(warning(codes::SECRET_UNUSABLE, why)),
+            });
         }
         let found = match tools.links.find(self.device()).await? {
             Some(link) => Some((link, tools.kernel.read(self.device()).await?)),
@@ -121,15 +133,16 @@ impl Controller {
         tools: &Tools,
     ) -> CheckResult {
         let mut result = CheckResult::default();
-        let kept = async { self.converge(found?, tools, &mut result).await };
-        if let Err(error) = kept.await {
-            result.trouble = Some(format!("{error:#}"));
+        let kept = async {
+            let found = found.map_err(device_failure)?;
+            self.converge(found, tools, &mut result).await
+        };
+        if let Err(problem) = kept.await {
+            result.trouble = Some(problem);
         }
         let mut warnings = match &self.pool {
             Some(Ok(pool)) => pool.warnings(self.held.as_ref()),
-            Some(Err(why)) if self.held.is_some() => {
-                vec![format!("the last good version stays in use: {why}")]
-            }
+            Some(Err(why)) if self.held.is_some() => vec![outdated(why)],
             _ => Vec::new(),
         };
         if let Some(entry) = &self.entry {
@@ -150,47 +163,54 @@ impl Controller {
         found: Option<(WireGuardLink, Device)>,
         tools: &Tools,
         result: &mut CheckResult,
-    ) -> Result<()> {
+    ) -> Result<(), Problem> {
         let chosen = self.choose(tools, result);
         self.hold(chosen.as_ref().ok().copied(), tools);
         let (link, device) = match (chosen, found) {
             (Ok(_), Some(found)) => found,
             (Ok(_), None) if self.entry.is_some() => {
-                (tools.links.add(self.device()).await?, Device::default())
+                let link = tools.links.add(self.device()).await;
+                (link.map_err(device_failure)?, Device::default())
             }
             (Ok(_), None) => {
-                anyhow::bail!("its device is gone, and its file cannot be read to make another")
+                let message = "its device is gone, and its file cannot be read to make another";
+                return Err(warning(codes::SECRET_UNUSABLE, message));
             }
             (Err(why), found) => {
                 if let Some((link, _)) = found {
-                    tools.links.remove(&link).await?;
+                    tools.links.remove(&link).await.map_err(device_failure)?;
                 }
-                anyhow::bail!(why);
+                return Err(why);
             }
         };
         self.peers.observe(&device, link.unsendable);
         self.peers.report(&device, result);
         if let Some(entry) = self.entry.clone() {
-            self.apply(&entry.tunnel, &link, &device, tools, result)
-                .await?;
+            let applied = self.apply(&entry.tunnel, &link, &device, tools, result);
+            applied.await.map_err(device_failure)?;
         }
         Ok(())
     }
 
     /// The key to use, or why the exit may have none.
-    fn choose(&self, tools: &Tools, result: &mut CheckResult) -> Result<KeyId, String> {
+    fn choose(&self, tools: &Tools, result: &mut CheckResult) -> Result<KeyId, Problem> {
         let choices = self.choices();
+        let (source, pending) = (&self.source, |it| warning(codes::EXIT_NOT_READY, it));
         if choices.offered.is_empty() {
             let why = match &self.pool {
                 Some(Ok(pool)) => pool.emptiness(&self.source),
                 Some(Err(why)) => Some(why.clone()),
                 None => None,
             };
-            return Err(why.unwrap_or_else(|| format!("{} has not been read yet", self.source)));
+            return Err(why.unwrap_or_else(|| pending(format!("{source} has not been read yet"))));
         }
-        let hitch = (tools.shared.hitch.borrow().clone()).filter(|_| self.demand().is_some());
-        let hitch = hitch.map(|why| format!("cannot claim a key of {}: {why}", self.source));
-        result.warnings.extend(hitch.clone());
+        let api_error =
+            (tools.shared.api_error.borrow().clone()).filter(|_| self.demand().is_some());
+        let api_error = api_error.map(|why| {
+            let message = format!("cannot claim a key of {source}: {why}");
+            warning(codes::WIREGUARD_LEASE_FAILED, message)
+        });
+        result.warnings.extend(api_error.clone());
         let key = if matches!(self.source, SecretSource::File(_)) {
             choices.offered.first().copied()
         } else {
@@ -201,18 +221,19 @@ impl Controller {
             granted.or(choices.in_use)
         };
         let Some(key) = key else {
-            return Err(hitch.unwrap_or_else(|| format!("it is claiming a key of {}", self.source)));
+            return Err(
+                api_error.unwrap_or_else(|| pending(format!("it is claiming a key of {source}")))
+            );
         };
         let in_kernel = tools.shared.in_kernel.borrow();
-        match in_kernel
-            .iter()
-            .find(|(exit, keys)| **exit != self.name && keys.contains(&key))
-        {
-            Some((other, _)) => Err(format!(
-                "the exit `{other}` has the same key; give each its own"
-            )),
-            None => Ok(key),
+        let mut others = in_kernel.iter().filter(|(exit, _)| **exit != self.name);
+        if let Some((other, _)) = others.find(|(_, keys)| keys.contains(&key)) {
+            let message = format!("the exit `{other}` has the same key");
+            return Err(
+                warning(codes::WIREGUARD_DUPLICATE_KEY, message).with_fix("give each its own")
+            );
         }
+        Ok(key)
     }
 
     fn hold(&mut self, key: Option<KeyId>, tools: &Tools) {
@@ -252,9 +273,10 @@ impl Controller {
             tools.kernel.change(self.device(), changes).await?;
         }
         let refused = tools.links.fit(link, &tunnel.addresses, mtu).await?;
-        let warning =
-            |address| format!("ignored the `Address` {address}: this node has IPv6 turned off");
-        result.warnings.extend(refused.iter().map(warning));
+        for address in refused {
+            let message = format!("ignored the `Address` {address}: this node has IPv6 turned off");
+            (result.warnings).push(warning(codes::WIREGUARD_SETTING_IGNORED, message));
+        }
         Ok(())
     }
 }

@@ -6,8 +6,12 @@ use std::{
     time::Duration,
 };
 
-use byway_config::Server;
-use byway_core::{exits::wireguard::Endpoint, names::Upstream};
+use byway_config::{Server, problem::Problem};
+use byway_core::{
+    codes::{self, warning},
+    exits::wireguard::Endpoint,
+    names::Upstream,
+};
 use byway_datapath::OwnSockets;
 use tokio::{sync::watch, time::sleep};
 
@@ -59,10 +63,11 @@ impl Endpoints {
         addresses.into_iter().map(with_port).collect()
     }
 
-    pub fn failures(&self) -> impl Iterator<Item = String> {
+    pub fn failures(&self) -> impl Iterator<Item = Problem> {
         self.0.iter().filter_map(|(name, answer)| {
             let failure = answer.borrow().failure.clone()?;
-            Some(format!("cannot resolve the `Endpoint` {name}: {failure}"))
+            let message = format!("cannot resolve the `Endpoint` {name}: {failure}");
+            Some(warning(codes::WIREGUARD_ENDPOINT_UNRESOLVED, message))
         })
     }
 }

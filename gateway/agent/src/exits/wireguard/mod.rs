@@ -90,13 +90,13 @@ async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
         return;
     }
     let mut controllers = BTreeMap::new();
-    let mut said: BTreeMap<String, CheckResult> = BTreeMap::new();
+    let mut reported: BTreeMap<String, CheckResult> = BTreeMap::new();
     let (mut is_edited, mut swept_for, mut changed_at) = (true, None, Instant::now());
     loop {
         if std::mem::take(&mut is_edited) {
             let wanted = exits.borrow_and_update().clone().unwrap_or_default();
             follow(&mut controllers, &wanted, earlier, tools);
-            said.clear();
+            reported.clear();
         }
         let interfaces = controllers.values().map(|it| it.device().to_owned());
         let interfaces: BTreeSet<String> = interfaces.collect();
@@ -111,7 +111,7 @@ async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
         }
         for ((name, controller), found) in controllers.iter_mut().zip(looks) {
             let result = controller.keep(found, tools).await;
-            if said.insert(name.clone(), result.clone()).as_ref() != Some(&result) {
+            if reported.insert(name.clone(), result.clone()).as_ref() != Some(&result) {
                 context.report(name, &controller.exit, HealthCheck::WireGuard, result);
                 changed_at = Instant::now();
             }

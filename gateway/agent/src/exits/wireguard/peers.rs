@@ -2,9 +2,13 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
-use byway_core::exits::{
-    CheckResult,
-    wireguard::{Device, Dialler, Key, Liveness, Peer, PeerState},
+use byway_config::problem::Problem;
+use byway_core::{
+    codes::{self, warning},
+    exits::{
+        CheckResult,
+        wireguard::{Device, Dialler, Key, Liveness, Peer, PeerState},
+    },
 };
 use byway_io::clock;
 
@@ -69,32 +73,35 @@ impl Peers {
     pub fn report(&self, device: &Device, result: &mut CheckResult) {
         let handshakes = device.peers.iter().map(|peer| peer.last_handshake_at);
         result.facts.last_handshake_at = handshakes.max().flatten();
-        let silent = device
-            .peers
-            .iter()
-            .filter(|it| self.is_silent(&it.public_key));
-        let mut complaints: Vec<String> = silent.map(complaint_about).collect();
-        if complaints.len() == device.peers.len() {
+        let silent = (device.peers.iter()).filter(|it| self.is_silent(&it.public_key));
+        let mut problems: Vec<_> = silent.map(problem_of).collect();
+        if problems.len() == device.peers.len() {
             // The kernel leaves out a peer that has the device's own key.
             let no_peer = match device.private_key {
-                Some(_) => "its `PublicKey` is its own; give the server's",
-                None => "its device is being set up",
+                Some(_) => warning(codes::WIREGUARD_FILE_INVALID, "its `PublicKey` is its own")
+                    .with_fix("give the server's"),
+                None => warning(codes::EXIT_NOT_READY, "its device is being set up"),
             };
-            result.trouble = Some(complaints.pop().unwrap_or_else(|| no_peer.to_owned()));
+            result.trouble = Some(problems.pop().unwrap_or(no_peer));
         }
-        result.warnings.extend(complaints);
+        result.warnings.extend(problems);
         if (self.last_unsendable_at).is_some_and(|at| clock::now() < at + MEMORY) {
-            result.warnings.push(
-                "WireGuard has lately dropped packets for addresses that no `AllowedIPs` covers; add them there, or narrow the routes".to_owned(),
-            );
+            let message =
+                "WireGuard has lately dropped packets for addresses that no `AllowedIPs` covers";
+            let fix = "add them there, or narrow the routes";
+            (result.warnings).push(warning(codes::WIREGUARD_ALLOWED_IPS, message).with_fix(fix));
         }
     }
 }
 
-fn complaint_about(peer: &PeerState) -> String {
-    match (peer.endpoint, peer.last_handshake_at) {
-        (None, _) => "its peer's address is not known yet".to_owned(),
-        (Some(at), None) => format!("its peer at {at} has not answered a handshake yet; {CHECK}"),
-        (Some(at), Some(_)) => format!("its peer at {at} has stopped answering; {CHECK}"),
-    }
+fn problem_of(peer: &PeerState) -> Problem {
+    let Some(at) = peer.endpoint else {
+        let message = "its peer's address is not known yet";
+        return warning(codes::WIREGUARD_ENDPOINT_UNRESOLVED, message);
+    };
+    let message = match peer.last_handshake_at {
+        None => format!("its peer at {at} has not answered a handshake yet"),
+        Some(_) => format!("its peer at {at} has stopped answering"),
+    };
+    warning(codes::WIREGUARD_NO_HANDSHAKE, message).with_fix(CHECK)
 }

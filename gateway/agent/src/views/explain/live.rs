@@ -19,6 +19,7 @@ use byway_config::{
     matching::{Sender, split_key},
 };
 use byway_core::{
+    codes,
     endpoints::{
         identity::Identities,
         network::{FALLBACK, Network},
@@ -35,7 +36,6 @@ use byway_ebpf::{
     routing::{Exit, Rule, class},
 };
 use byway_io::clock;
-use byway_proxy::Input;
 use jiff::Timestamp;
 
 use super::{Destination, Source, about, conclude, question::host_and_port, rank};
@@ -396,14 +396,15 @@ impl Live<'_> {
             let exit = families
                 .find(|(key, _)| key.family == u64::from(wanted))
                 .map(|it| it.1);
+            let mut warnings = health.results(name).flat_map(|it| &it.warnings);
+            let blocked = warnings.find(|it| it.code == codes::RELAY_BLOCKED);
+            let [blocked, down] =
+                [blocked.cloned(), health.why_down(name)].map(|it| Some(it?.text()));
             let why_down = match exit {
-                None if is_held => (health.results(name).flat_map(|it| &it.warnings))
-                    .map(String::as_str)
-                    .find(|warning| warning.starts_with(Input::BLOCKAGE))
-                    .or(Some("it has no address of this family")),
-                None => health
-                    .why_down(name)
-                    .or(Some("the kernel does not hold it")),
+                None if is_held => {
+                    (blocked.as_deref()).or(Some("it has no address of this family"))
+                }
+                None => down.as_deref().or(Some("the kernel does not hold it")),
                 Some(exit) if !is_up(exit.ifindex) => Some("its device is down, or has gone"),
                 Some(exit) if exit.delivery == delivery::RELAY => (!self.is_agent_running)
                     .then_some("a proxy needs the agent, which is not running"),

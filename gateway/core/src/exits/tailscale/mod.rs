@@ -5,7 +5,10 @@ pub mod cgnat;
 use std::net::IpAddr;
 
 use super::{CheckResult, Facts};
-use crate::endpoints::network::{Link, Network, is_link_local};
+use crate::{
+    codes::{self, warning},
+    endpoints::network::{Link, Network, is_link_local},
+};
 
 pub const TAILSCALE_DEVICE: &str = "tailscale0";
 /// Calico and Cilium pass over a device whose name starts with `cni`. The agent gives it the usual
@@ -25,6 +28,8 @@ const STATES: [&str; 7] = [
 ];
 const HOW_TO_LOG_IN: &str =
     "run `tailscale up` on the node, or with the chart see the log of the node's tailscale pod";
+const HOW_TO_RENEW: &str = "disable key expiry for its device in the tailnet's admin console, or \
+    renew the key with `tailscale up --force-reauth`";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TailscaleStatus {
@@ -56,36 +61,46 @@ impl TailscaleStatus {
         })
     }
 
-    /// A tailscaled that is starting, or cannot reach its coordination server, is no trouble: its
+    /// A tailscaled that is starting, or cannot reach its coordination server, is no failure: its
     /// device tells whether the tunnel is there.
     pub fn result(&self, unix_now: i64) -> CheckResult {
         let left = (self.key_expires_at).map(|at| at.saturating_sub(unix_now));
+        let problem = |code, message: &str, fix| Some(warning(code, message).with_fix(fix));
         let trouble = match self.state.as_str() {
-            _ if left.is_some_and(|left| left <= 0) => Some(format!(
-                "this node's Tailscale key has expired; {HOW_TO_LOG_IN}"
-            )),
-            "NeedsLogin" => Some(format!("Tailscale is not logged in; {HOW_TO_LOG_IN}")),
-            "NeedsMachineAuth" => Some(
-                "this node awaits approval; approve its device in the tailnet's admin console"
-                    .to_owned(),
-            ),
-            "Stopped" => Some("Tailscale is stopped; run `tailscale up` on the node".to_owned()),
+            _ if left.is_some_and(|left| left <= 0) => {
+                let message = "this node's Tailscale key has expired";
+                problem(codes::TAILSCALE_KEY_EXPIRED, message, HOW_TO_LOG_IN)
+            }
+            "NeedsLogin" => {
+                let message = "Tailscale is not logged in";
+                problem(codes::TAILSCALE_LOGGED_OUT, message, HOW_TO_LOG_IN)
+            }
+            "NeedsMachineAuth" => {
+                let fix = "approve its device in the tailnet's admin console";
+                problem(
+                    codes::TAILSCALE_UNAPPROVED,
+                    "this node awaits approval",
+                    fix,
+                )
+            }
+            "Stopped" => {
+                let fix = "run `tailscale up` on the node";
+                problem(codes::TAILSCALE_LOGGED_OUT, "Tailscale is stopped", fix)
+            }
             _ => None,
         };
-        let warning = left.filter(|left| (1..=NOTICE).contains(left)).map(|left| {
+        let expiry = left.filter(|left| (1..=NOTICE).contains(left)).map(|left| {
             let within = match (left + DAY - 1) / DAY {
                 1 => "a day".to_owned(),
                 days => format!("{days} days"),
             };
-            format!(
-                "this node's Tailscale key expires within {within}; disable key expiry for its device \
-                 in the tailnet's admin console, or renew the key with `tailscale up --force-reauth`"
-            )
+            let message = format!("this node's Tailscale key expires within {within}");
+            warning(codes::TAILSCALE_KEY_EXPIRING, message).with_fix(HOW_TO_RENEW)
         });
         let login = STATES.into_iter().find(|known| *known == self.state);
         CheckResult {
             trouble,
-            warnings: Vec::from_iter(warning),
+            warnings: Vec::from_iter(expiry),
             facts: Facts {
                 login: Some(login.unwrap_or("Unknown").to_owned()),
                 key_expires_at: self.key_expires_at,

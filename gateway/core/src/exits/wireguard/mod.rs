@@ -16,6 +16,6 @@ pub use self::{
     dialling::Dialler,
     key::{Key, KeyId},
     liveness::Liveness,
-    pool::{Entry, Held, Pool},
+    pool::{Entry, Held, Pool, outdated},
     quick::{Endpoint, Flaw, Peer, Tunnel},
 };

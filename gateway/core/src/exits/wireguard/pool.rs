@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use byway_config::SecretSource;
+use byway_config::{SecretSource, problem::Problem};
 
 use super::{Demand, Key, KeyId, Tunnel};
+use crate::codes::{self, warning};
 
 /// So that a pool of thousands cannot fill `status`.
 const MAX_FLAWS_SHOWN: usize = 3;
@@ -30,8 +31,8 @@ pub struct Held {
 pub struct Pool {
     entries: BTreeMap<KeyId, Arc<Entry>>,
     /// By file.
-    broken: BTreeMap<String, String>,
-    copies: Vec<String>,
+    broken: BTreeMap<String, Problem>,
+    duplicates: Vec<Problem>,
 }
 
 impl Pool {
@@ -39,12 +40,14 @@ impl Pool {
         source: &SecretSource,
         files: impl ExactSizeIterator<Item = (&'a str, &'a [u8])>,
         id_of: fn(&Key) -> KeyId,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Problem> {
         if matches!(source, SecretSource::File(_)) && files.len() > 1 {
-            return Err(format!(
-                "{source} holds {} files, and only a Secret is shared out among nodes; give the path of this node's file",
-                files.len()
-            ));
+            let count = files.len();
+            let message = format!(
+                "{source} holds {count} files, and only a Secret is shared out among nodes"
+            );
+            let fix = "give the path of this node's file";
+            return Err(warning(codes::SECRET_UNUSABLE, message).with_fix(fix));
         }
         let mut pool = Self::default();
         for (file, bytes) in files {
@@ -53,16 +56,17 @@ impl Pool {
                 Ok(tunnel) => tunnel,
                 Err(flaw) => {
                     let message = format!("{place}, line {}: {}", flaw.line, flaw.message);
-                    pool.broken.insert(file, message);
+                    let problem = warning(codes::WIREGUARD_FILE_INVALID, message);
+                    pool.broken.insert(file, problem);
                     continue;
                 }
             };
             let key = id_of(&tunnel.private_key);
             if let Some(first) = pool.entries.get(&key) {
-                pool.copies.push(format!(
-                    "{place} has the same key as {}, and is not used; give each file its own",
-                    first.file
-                ));
+                let first = &first.file;
+                let message = format!("{place} has the same key as {first}, and is not used");
+                let problem = warning(codes::WIREGUARD_DUPLICATE_KEY, message);
+                (pool.duplicates).push(problem.with_fix("give each file its own"));
                 continue;
             }
             let entry = Entry {
@@ -82,7 +86,7 @@ impl Pool {
 
     /// A key whose file is broken stays in use. One whose file was removed or has a new key does not.
     pub fn demand(&self, held: Option<&Held>) -> Demand {
-        if self.spoilt(held).is_some() {
+        if self.held_flaw(held).is_some() {
             return Demand::of_unread_pool(held);
         }
         let file = held.and_then(|held| held.file.as_ref());
@@ -96,7 +100,7 @@ impl Pool {
     }
 
     /// The flaw of the file that had the held key.
-    fn spoilt(&self, held: Option<&Held>) -> Option<&String> {
+    fn held_flaw(&self, held: Option<&Held>) -> Option<&Problem> {
         let held = held.filter(|held| !self.entries.contains_key(&held.key))?;
         match &held.file {
             Some(file) => self.broken.get(file),
@@ -105,25 +109,36 @@ impl Pool {
     }
 
     /// Why it has no key at all.
-    pub fn emptiness(&self, source: &SecretSource) -> Option<String> {
-        let empty = || format!("{source} is empty; add a wg-quick file for each node");
+    pub fn emptiness(&self, source: &SecretSource) -> Option<Problem> {
+        let empty = warning(
+            codes::WIREGUARD_POOL_EXHAUSTED,
+            format!("{source} is empty"),
+        );
+        let empty = empty.with_fix("add a wg-quick file for each node");
         let first_flaw = self.broken.values().next().cloned();
-        self.entries
-            .is_empty()
-            .then(|| first_flaw.unwrap_or_else(empty))
+        (self.entries.is_empty()).then(|| first_flaw.unwrap_or(empty))
     }
 
-    pub fn warnings(&self, held: Option<&Held>) -> Vec<String> {
-        let spoilt = self.spoilt(held);
-        let others = self.broken.values().filter(|flaw| Some(*flaw) != spoilt);
-        let mut others = others.chain(&self.copies).cloned();
-        let own = spoilt.map(|flaw| format!("the last good version stays in use: {flaw}"));
-        let mut warnings: Vec<_> = own.into_iter().collect();
+    pub fn warnings(&self, held: Option<&Held>) -> Vec<Problem> {
+        let held_flaw = self.held_flaw(held);
+        let others = self.broken.values().filter(|flaw| Some(*flaw) != held_flaw);
+        let mut others = others.chain(&self.duplicates).cloned();
+        let mut warnings = Vec::from_iter(held_flaw.map(outdated));
         warnings.extend(others.by_ref().take(MAX_FLAWS_SHOWN));
-        let unshown = others.count();
+        if let unshown @ 1.. = others.count() {
+            let message = format!("{unshown} more of its files cannot be used");
+            warnings.push(warning(codes::WIREGUARD_FILE_INVALID, message));
+        }
         warnings
-            .extend((unshown > 0).then(|| format!("{unshown} more of its files cannot be used")));
-        warnings
+    }
+}
+
+/// For a flaw that the device outlasts, since it has its configuration already.
+pub fn outdated(flaw: &Problem) -> Problem {
+    Problem {
+        code: codes::SECRET_OUTDATED,
+        message: format!("the last good version stays in use: {}", flaw.message),
+        ..flaw.clone()
     }
 }
 
@@ -137,11 +152,14 @@ fn place_of(source: &SecretSource, file: &str) -> String {
 
 impl Entry {
     /// `has_resolver`: whether the exit has taken up what `DNS` means.
-    pub fn warnings(&self, has_resolver: bool) -> Vec<String> {
+    pub fn warnings(&self, has_resolver: bool) -> Vec<Problem> {
         let dns = self.tunnel.dns.filter(|_| !has_resolver).map(|server| {
             format!("ignored `DNS`: to resolve the names of this exit's routes there, give the exit `resolver: {server}`")
         });
         let notes = self.tunnel.ignored.iter().chain(&dns);
-        notes.map(|it| format!("{}: {it}", self.place)).collect()
+        let messages = notes.map(|it| format!("{}: {it}", self.place));
+        messages
+            .map(|it| warning(codes::WIREGUARD_SETTING_IGNORED, it))
+            .collect()
     }
 }
