@@ -7,7 +7,10 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_config::{Protocol, problem::Problem};
+use byway_config::{
+    Addressing, LabelSelector, Mode, OnFailure, Protocol, Route, Selector, Server, Standing, Via,
+    problem::{Place, Problem},
+};
 use byway_core::{endpoints::devices::Role, exits::Facts};
 use byway_ebpf::flow::Traffic;
 use ipnet::IpNet;
@@ -15,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     relay::{Cause, Failure, FailureCount},
-    report::{Report, RouteLabel},
+    report::Report,
 };
 
 #[derive(Default, Serialize, Deserialize)]
@@ -59,6 +62,55 @@ pub struct RouteRow {
     pub refused: u64,
     #[serde(flatten)]
     pub volume: Volume,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteLabel {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "match")]
+    pub matches: Vec<String>,
+    pub except: Vec<String>,
+    pub ports: Vec<String>,
+    pub from: Selector,
+    pub to: Option<String>,
+    pub to_server: Option<Server>,
+    pub address: Addressing,
+    /// The exit whose resolver is asked for its names.
+    pub resolver: Option<String>,
+    pub via: Vec<String>,
+    pub on_failure: OnFailure,
+    pub standing: Standing,
+    pub mode: Mode,
+    pub nodes: LabelSelector,
+    pub place: Place,
+}
+
+impl From<&Route> for RouteLabel {
+    fn from(route: &Route) -> Self {
+        Self {
+            id: route.id.clone(),
+            name: route.name.clone(),
+            matches: route.matches.iter().map(ToString::to_string).collect(),
+            except: route.except.iter().map(ToString::to_string).collect(),
+            ports: route.ports.iter().map(ToString::to_string).collect(),
+            from: route.from.clone(),
+            to: route.to.as_ref().map(ToString::to_string),
+            via: match &route.via {
+                Via::Direct => vec!["direct".to_owned()],
+                Via::Exits(exits) => exits.clone(),
+            },
+            to_server: route.to.as_ref().map(|to| to.server.clone()),
+            address: route.address,
+            resolver: route.resolver.clone(),
+            on_failure: route.on_failure,
+            standing: route.standing,
+            mode: route.mode,
+            nodes: route.nodes.clone(),
+            place: route.place.clone(),
+        }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]

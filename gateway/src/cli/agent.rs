@@ -13,6 +13,7 @@ use byway_agent::{
     resolver, run,
     run::{Input, Options},
 };
+use byway_api::text::plain;
 use byway_config::ServiceSettings;
 use byway_core::endpoints::devices::Attach;
 use clap::{
@@ -119,11 +120,8 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         })
         .with(ours)
         .init();
-    let on_node = args
-        .node_name
-        .as_ref()
-        .map(|name| format!(" on {}", byway_api::text::plain(name)))
-        .unwrap_or_default();
+    let on_node = (args.node_name.iter()).map(|name| format!(" on {}", plain(name)));
+    let on_node = String::from_iter(on_node);
     tracing::info!("byway {} is starting{on_node}", env!("CARGO_PKG_VERSION"));
     let node_name = (args.node_name.filter(|name| !name.is_empty())).unwrap_or_else(host_name);
     let cluster = || {
@@ -138,16 +136,9 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
             }),
         })
     };
-    let is_chosen = |pool: &IpNet| {
-        args.virtual_pool
-            .iter()
-            .any(|chosen| chosen.addr().is_ipv4() == pool.addr().is_ipv4())
-    };
-    let default_pools: Vec<IpNet> = DEFAULT_POOLS
-        .into_iter()
-        .flat_map(str::parse)
-        .filter(|pool| !is_chosen(pool))
-        .collect();
+    let is_v4 = |pool: &IpNet| pool.addr().is_ipv4();
+    let mut default_pools: Vec<IpNet> = DEFAULT_POOLS.into_iter().flat_map(str::parse).collect();
+    default_pools.retain(|pool| args.virtual_pool.iter().all(|it| is_v4(it) != is_v4(pool)));
     let options = Options {
         input: args.config.map_or_else(cluster, Input::Files),
         admin: args.serving.into_settings(node_name),

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use byway_agent::{bugreport, bugreport::Part, doctor, views::Node};
+use byway_agent::{bugreport, bugreport::Part, views::Node};
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -36,7 +36,7 @@ pub fn run(args: Args, node: &Node, format: Format) -> Result<ExitCode> {
         );
         return Ok(ExitCode::from(2));
     }
-    let parts = block_on(async { Ok(gather(node).await) })?;
+    let parts = block_on(async { Ok(bugreport::gather(node).await) })?;
     let summary = match format {
         Format::Json => {
             serde_json::to_string_pretty(&json!({"path": path.to_string_lossy(), "parts": parts}))?
@@ -55,15 +55,6 @@ pub fn run(args: Args, node: &Node, format: Format) -> Result<ExitCode> {
         output::print(&summary)?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-async fn gather(node: &Node) -> Vec<Part> {
-    let facts = doctor::gather(node, None).await;
-    let findings = format!("{}\n", doctor::diagnose(&facts));
-    let holds = "what `byway doctor` finds";
-    let mut parts = vec![Part::new("doctor.txt", holds, Ok(findings.into()))];
-    parts.extend(bugreport::gather(node, &facts).await);
-    parts
 }
 
 fn save(parts: &[Part], path: &Path) -> Result<()> {

@@ -16,11 +16,6 @@ pub struct Question {
     has_probe: bool,
 }
 
-pub struct Unanswered {
-    pub status: StatusCode,
-    pub why: String,
-}
-
 impl Question {
     pub fn of(uri: &Uri) -> Self {
         let mut question = Self::default();
@@ -39,41 +34,31 @@ impl Question {
         self.source.is_empty() && self.destination.is_empty()
     }
 
-    pub async fn answer(&self, shared: &Shared) -> Result<Explanation, Unanswered> {
-        let (source, destination) = self.parse().map_err(|why| Unanswered {
-            status: StatusCode::BAD_REQUEST,
-            why,
-        })?;
+    pub async fn answer(&self, shared: &Shared) -> Result<Explanation, (StatusCode, String)> {
+        let parsed = self.parse().map_err(|why| (StatusCode::BAD_REQUEST, why));
+        let (source, destination) = parsed?;
         let node = Arc::clone(&shared.node);
         let job = async move { explain::gather(&node, &source, &destination).await };
-        shared.explainer.run(job).await.map_err(|error| Unanswered {
-            status: if error.is::<NotHere>() {
-                StatusCode::NOT_FOUND
-            } else {
-                StatusCode::SERVICE_UNAVAILABLE
-            },
-            why: format!("{error:#}"),
+        shared.explainer.run(job).await.map_err(|error| {
+            let status = match error.is::<NotHere>() {
+                true => StatusCode::NOT_FOUND,
+                false => StatusCode::SERVICE_UNAVAILABLE,
+            };
+            (status, format!("{error:#}"))
         })
     }
 
     fn parse(&self) -> Result<(Source, Destination), String> {
         if self.has_probe {
-            return Err(
-                "no probe is made over HTTP; run `byway explain --probe` as root on the node"
-                    .into(),
-            );
+            let why = "no probe is made over HTTP; run `byway explain --probe` as root on the node";
+            return Err(why.into());
         }
-        let source = self
-            .source
-            .parse()
-            .map_err(|why| format!("`source`: {why}"))?;
+        let source = (self.source.parse()).map_err(|why| format!("`source`: {why}"))?;
         if self.destination.is_empty() {
             return Err("`destination`: give a name or an address, with an optional :PORT".into());
         }
-        let destination = self.destination.parse();
-        Ok((
-            source,
-            destination.map_err(|why| format!("`destination`: {why}"))?,
-        ))
+        let destination =
+            (self.destination.parse()).map_err(|why| format!("`destination`: {why}"))?;
+        Ok((source, destination))
     }
 }

@@ -9,7 +9,6 @@ mod page;
 mod reply;
 mod respond;
 mod server;
-mod worker;
 
 use std::{
     collections::BTreeMap,
@@ -34,7 +33,7 @@ use tokio::{
     time::sleep,
 };
 
-use self::{certificate::Certificate, metrics::Metrics, page::Page, respond::Port, worker::Worker};
+use self::{certificate::Certificate, metrics::Metrics, page::Page, respond::Port};
 pub use self::{health::Health, listen::Listen};
 use crate::{sources::secrets::Secrets, views::Node};
 
@@ -90,12 +89,8 @@ impl Admin {
     /// Fails if an address is not the node's. A port that is held, as by the old agent, is waited for.
     pub fn spawn(settings: &Settings, node: Node, health: Health) -> Result<Self> {
         let bind = |listen: Option<Listen>, port: Port| {
-            let advice = || {
-                format!(
-                    "cannot listen at {}; give one of this node's addresses",
-                    port.flag()
-                )
-            };
+            let flag = port.flag();
+            let advice = || format!("cannot listen at {flag}; give one of this node's addresses");
             listen.map_or(Ok(None), |it| it.bind().with_context(advice))
         };
         let for_health = bind(settings.health_listen, Port::Health)?;
@@ -111,8 +106,8 @@ impl Admin {
             problems: watch::Sender::default(),
             certificate: watch::Sender::default(),
             node: Arc::new(node),
-            worker: Worker::spawn()?,
-            explainer: Worker::spawn()?,
+            worker: Worker::new()?,
+            explainer: Worker::new()?,
             metrics: Metrics::default(),
             page: Page::default(),
             node_name: settings.node_name.clone(),
@@ -158,8 +153,7 @@ impl Admin {
     /// The API server may read the page, for its pod proxy.
     pub fn set_api_servers(&self, addresses: &[IpAddr]) {
         if self.shared.policy.borrow().api_servers != addresses {
-            let policy = &self.shared.policy;
-            policy.send_modify(|policy| policy.api_servers = addresses.to_vec());
+            (self.shared.policy).send_modify(|policy| policy.api_servers = addresses.to_vec());
         }
     }
 
@@ -167,11 +161,8 @@ impl Admin {
     pub async fn problems(&mut self) -> Vec<Problem> {
         // `shared` holds the sender, so this cannot fail.
         let _ = self.problems.changed().await;
-        self.problems
-            .borrow_and_update()
-            .values()
-            .cloned()
-            .collect()
+        let problems = self.problems.borrow_and_update();
+        problems.values().cloned().collect()
     }
 }
 
@@ -203,7 +194,7 @@ async fn serve(
     shared: &Arc<Shared>,
 ) {
     let Some(listen) = listen else { return };
-    let (flag, since, mut has_said_so) = (port.flag(), Instant::now(), false);
+    let (flag, since, mut has_logged) = (port.flag(), Instant::now(), false);
     let mut bound = bound.map_or_else(|| listen.bind(), |it| Ok(Some(it)));
     loop {
         let why = match bound.and_then(|it| it.map(tokio::net::TcpListener::from_std).transpose()) {
@@ -214,7 +205,7 @@ async fn serve(
             Ok(None) => "another process holds it".to_owned(),
             Err(error) => error.to_string(),
         };
-        if !std::mem::replace(&mut has_said_so, true) {
+        if !std::mem::replace(&mut has_logged, true) {
             tracing::info!("waiting for the port of {flag}: {why}");
         }
         // An agent that waits for the old one's lock has no report yet, and needs no port.
@@ -228,5 +219,33 @@ async fn serve(
         }
         sleep(RETRY).await;
         bound = listen.bind();
+    }
+}
+
+/// Gathers views one at a time on their own thread, so that a walk of the flow table never holds up a probe.
+struct Worker {
+    runtime: Handle,
+    /// Jobs wait in their connections, and so go when those do.
+    turn: Arc<Semaphore>,
+}
+
+impl Worker {
+    fn new() -> Result<Self> {
+        Ok(Self {
+            runtime: Thread::Views.handle()?,
+            turn: Arc::new(Semaphore::new(1)),
+        })
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        job: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let turn = Arc::clone(&self.turn).acquire_owned().await?;
+        let job = self.runtime.spawn(async move {
+            let _turn = turn;
+            job.await
+        });
+        job.await?
     }
 }

@@ -71,20 +71,13 @@ pub async fn respond(request: &Parts, caller: &Caller, shared: &Arc<Shared>) -> 
             let (status, text) = shared.health.answer(path, Instant::now());
             // A blocker can have a routed name in it.
             let may_know = status.is_success() || shared.policy.borrow().is_reader(&visit);
-            Ok(reply::new(
-                status,
-                TEXT,
-                if may_know {
-                    text
-                } else {
-                    "not ready\n".to_owned()
-                },
-            ))
+            let text = if may_know { &text } else { "not ready\n" };
+            Ok(reply::new(status, TEXT, text.to_owned()))
         }
-        Content::Private if is_embedded_elsewhere(request) => Ok(reply::error(
-            StatusCode::FORBIDDEN,
-            "another site may not ask for this",
-        )),
+        Content::Private if is_embedded_elsewhere(request) => {
+            let why = "another site may not ask for this";
+            Ok(reply::error(StatusCode::FORBIDDEN, why))
+        }
         Content::Metrics => scrape(shared).await,
         Content::Private => private(request, shared).await,
     };
@@ -118,14 +111,10 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
     }
     let body = match (directory.ends_with("/v1"), file) {
         (false, "") => return Ok(reply::ok(HTML, page::render(request, shared).await?)),
-        (true, "status") => json(shared, views::status).await?,
-        (true, "routes") => json(shared, views::routes).await?,
-        (true, "names") => json(shared, views::names).await?,
-        (true, "exits") => {
-            let node = Arc::clone(&shared.node);
-            let job = async move { Ok(serde_json::to_vec(&views::exits(&node).await?)?) };
-            shared.worker.run(job).await?
-        }
+        (true, "status") => json(shared, |node| async move { views::status(&node) }).await?,
+        (true, "routes") => json(shared, |node| async move { views::routes(&node) }).await?,
+        (true, "names") => json(shared, |node| async move { views::names(&node) }).await?,
+        (true, "exits") => json(shared, |node| async move { views::exits(&node).await }).await?,
         (true, "events") => {
             let mut query = form_urlencoded::parse(request.uri.query().unwrap_or("").as_bytes());
             let after = query.find(|(key, _)| key == "after");
@@ -136,7 +125,7 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
         }
         (true, "explain") => match Question::of(&request.uri).answer(shared).await {
             Ok(explanation) => serde_json::to_vec(&explanation)?,
-            Err(unanswered) => return Ok(reply::error(unanswered.status, &unanswered.why)),
+            Err((status, why)) => return Ok(reply::error(status, &why)),
         },
         (true, "flows") => return listing(shared, views::flows).await,
         _ => {
@@ -147,12 +136,12 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
     Ok(reply::ok(JSON, body))
 }
 
-async fn json<T: Serialize>(
+async fn json<T: Serialize, Job: Future<Output = Result<T>> + Send + 'static>(
     shared: &Shared,
-    gather: impl FnOnce(&Node) -> Result<T> + Send + 'static,
+    gather: impl FnOnce(Arc<Node>) -> Job,
 ) -> Result<Vec<u8>> {
-    let node = Arc::clone(&shared.node);
-    let job = async move { Ok(serde_json::to_vec(&gather(&node)?)?) };
+    let view = gather(Arc::clone(&shared.node));
+    let job = async move { Ok(serde_json::to_vec(&view.await?)?) };
     shared.worker.run(job).await
 }
 
@@ -161,11 +150,9 @@ async fn listing<T: Serialize>(
     gather: impl FnOnce(&Node) -> Result<T> + Send + 'static,
 ) -> Result<Reply> {
     let turn = Arc::clone(&shared.flow_listings).acquire_owned().await?;
-    let json = json(shared, gather).await?;
-    Ok(reply::ok(
-        JSON,
-        Bytes::from_owner(Listing { json, _turn: turn }),
-    ))
+    let json = json(shared, |node| async move { gather(&node) }).await?;
+    let body = Bytes::from_owner(Listing { json, _turn: turn });
+    Ok(reply::ok(JSON, body))
 }
 
 /// A full table is tens of megabytes, so it holds its turn until the client has read it.

@@ -1,58 +1,76 @@
-//! All that the checks know of a node, as plain values.
+//! All that the checks know of a node, and reading it. Nothing here changes the node.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 
+use anyhow::{Context, Result};
 use byway_api::{
     basis::Definitions,
     report::{Report, Setup},
+    stored::NodeChanges,
 };
-use byway_config::problem::Problem;
-use byway_core::endpoints::{
-    devices::{DeviceRoles, Role},
-    network::{Link, Network},
+use byway_config::{Config, ExitKind, problem::Problem};
+use byway_core::{
+    cluster::ClusterView,
+    endpoints::{
+        devices::{DeviceRoles, Role},
+        network::{Link, Network},
+    },
+    exits::{Environment, Exits, Health},
 };
-use byway_datapath::Occupant;
+use byway_datapath::{
+    self, Occupant, Pins,
+    net::{ClassicTc, Direction, HookPoint, Netlink},
+};
+use byway_io::clock;
 use ipnet::IpNet;
+use rustix::{fs::Access, io::Errno};
 use serde::Serialize;
 
+use crate::{sources::files, views, views::Node};
+
 pub struct Facts {
-    pub system: System,
-    pub agent: Agent,
+    pub(crate) system: System,
+    pub(crate) agent: Agent,
     /// The agent's, or those of the files that the doctor was given.
-    pub defined: Definitions,
+    pub(crate) defined: Definitions,
     /// Those of such files.
-    pub config_problems: Option<Vec<Problem>>,
+    pub(crate) config_problems: Option<Vec<Problem>>,
     /// Each one's addresses, or why it is down. A proxy has none, and takes both families.
     /// Those that only an agent can try are left out.
-    pub exits: BTreeMap<String, Result<Vec<IpAddr>, Problem>>,
+    pub(crate) exits: BTreeMap<String, Result<Vec<IpAddr>, Problem>>,
     /// Empty if it could not be read.
-    pub network: Network,
-    pub devices: DeviceRoles,
+    pub(crate) network: Network,
+    pub(crate) devices: DeviceRoles,
     /// The pod and Service ranges that the API server told the agent.
-    pub cluster_ranges: Vec<IpNet>,
+    pub(crate) cluster_ranges: Vec<IpNet>,
     /// The addresses and pod ranges of its Node.
-    pub node_ranges: Vec<IpNet>,
+    pub(crate) node_ranges: Vec<IpNet>,
     /// Those on which byway belongs. None while nothing is installed.
-    pub hooks: Vec<Hook>,
+    pub(crate) hooks: Vec<Hook>,
     /// Why parts of the node could not be read.
-    pub unread: Vec<anyhow::Error>,
+    pub(crate) unread: Vec<anyhow::Error>,
 }
 
 #[derive(Serialize)]
-pub struct System {
-    pub kernel_release: String,
+pub(crate) struct System {
+    pub(crate) kernel_release: String,
     /// The doctor's effective ones, as bits. In the agent's pod they are the agent's too.
-    pub capabilities: u64,
-    pub is_in_user_namespace: bool,
-    pub has_tcx: bool,
-    pub programs: Programs,
-    pub pin_dir: PathBuf,
-    pub bpffs: Bpffs,
+    pub(crate) capabilities: u64,
+    pub(crate) is_in_user_namespace: bool,
+    pub(crate) has_tcx: bool,
+    pub(crate) programs: Programs,
+    pub(crate) pin_dir: PathBuf,
+    pub(crate) bpffs: Bpffs,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Programs {
+pub(crate) enum Programs {
     /// The running agent has loaded them.
     InUse,
     Accepted,
@@ -61,32 +79,194 @@ pub enum Programs {
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Bpffs {
+pub(crate) enum Bpffs {
     Writable,
     ReadOnly,
     Absent,
 }
 
-pub struct Agent {
-    pub is_running: bool,
-    pub is_in_force: bool,
+pub(crate) struct Agent {
+    pub(crate) is_running: bool,
+    pub(crate) is_in_force: bool,
     /// The last one's, if none is running.
-    pub report: Report,
-    pub setup: Setup,
-    pub used_pin_dir: Option<PathBuf>,
+    pub(crate) report: Report,
+    pub(crate) setup: Setup,
+    pub(crate) used_pin_dir: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
-pub struct Hook {
-    pub interface: String,
-    pub role: Role,
+pub(crate) struct Hook {
+    pub(crate) interface: String,
+    pub(crate) role: Role,
     /// For each direction, in the order in which they run.
-    pub occupants: BTreeMap<String, Vec<Occupant>>,
+    pub(crate) occupants: BTreeMap<String, Vec<Occupant>>,
 }
 
 impl Facts {
-    pub fn links(&self, role: Role) -> impl Iterator<Item = &Link> {
+    pub(super) fn links(&self, role: Role) -> impl Iterator<Item = &Link> {
         let roles = self.devices.roles.iter().filter(move |it| *it.1 == role);
         roles.filter_map(|(index, _)| self.network.links.get(index))
     }
+}
+
+#[derive(Default)]
+struct Unread(Vec<anyhow::Error>);
+
+impl Unread {
+    fn or_default<T: Default>(&mut self, outcome: Result<T>) -> T {
+        let noted = outcome.map_err(|error| self.0.push(error));
+        noted.unwrap_or_default()
+    }
+}
+
+/// With `config`, its routes and exits take the place of the agent's.
+pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
+    let mut unread = Unread::default();
+    let agent = Agent {
+        is_running: node.state.is_agent_running(),
+        is_in_force: unread.or_default(node.pins.are_in_use()),
+        report: unread.or_default(node.state.read()),
+        setup: unread.or_default(node.state.read()),
+        used_pin_dir: unread.or_default(node.state.read::<NodeChanges>()).pin_dir,
+    };
+    let system = system(&node.pins, &agent, &mut unread);
+    let network = unread.or_default(async { Netlink::connect()?.network().await }.await);
+    let view: ClusterView = unread.or_default(node.state.read());
+    let mut defined: Definitions = unread.or_default(node.state.read());
+    let mut devices = assign_roles(&network, &defined, &agent);
+    let (mut hooks, mut exits, mut config_problems) = (Vec::new(), BTreeMap::new(), None);
+    if agent.is_in_force {
+        hooks = unread.or_default(hooks_on(node, &network, &devices).await);
+    }
+    if let Some(path) = config {
+        let loaded = files::read(path).load_afresh(None);
+        defined = Definitions::from(&loaded.config);
+        devices = assign_roles(&network, &defined, &agent);
+        exits = exits_by_device(&loaded.config, &network);
+        config_problems = Some(loaded.problems);
+    } else if agent.is_in_force {
+        for row in unread.or_default(views::exits(node).await) {
+            exits.insert(row.name, row.problem.map_or(Ok(row.addresses), Err));
+        }
+    }
+    Facts {
+        system,
+        agent,
+        defined,
+        config_problems,
+        exits,
+        network,
+        devices,
+        cluster_ranges: view.ranges().collect(),
+        node_ranges: view.node.map(|node| node.ranges).unwrap_or_default(),
+        hooks,
+        unread: unread.0,
+    }
+}
+
+fn system(pins: &Pins, agent: &Agent, unread: &mut Unread) -> System {
+    let has_loaded = agent.is_running && agent.is_in_force && agent.report.attach.is_some();
+    let programs = if has_loaded {
+        Programs::InUse
+    } else {
+        byway_datapath::try_loading().map_or_else(
+            |error| Programs::Refused(error.root_cause().to_string()),
+            |()| Programs::Accepted,
+        )
+    };
+    let writing = (pins.root().ancestors().find(|directory| directory.exists()))
+        .map(|directory| rustix::fs::access(directory, Access::WRITE_OK));
+    // A kernel built without user namespaces has no such file.
+    let user_ids = fs::read_to_string("/proc/self/uid_map").ok();
+    System {
+        kernel_release: rustix::system::uname().release().to_string_lossy().into(),
+        capabilities: unread.or_default(capabilities()),
+        is_in_user_namespace: user_ids
+            .is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"])),
+        has_tcx: byway_datapath::has_tcx(),
+        programs,
+        pin_dir: pins.root().to_owned(),
+        bpffs: match (pins.check_filesystem(), writing) {
+            (Err(_), _) => Bpffs::Absent,
+            (_, Some(Err(Errno::ROFS))) => Bpffs::ReadOnly,
+            _ => Bpffs::Writable,
+        },
+    }
+}
+
+fn capabilities() -> Result<u64> {
+    const STATUS: &str = "/proc/self/status";
+    let status = fs::read_to_string(STATUS).unwrap_or_default();
+    let bits = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    (bits.and_then(|bits| u64::from_str_radix(bits.trim(), 16).ok()))
+        .with_context(|| format!("cannot read {STATUS}; mount /proc"))
+}
+
+fn assign_roles(network: &Network, defined: &Definitions, agent: &Agent) -> DeviceRoles {
+    let exits: BTreeSet<&str> = defined
+        .exits
+        .values()
+        .filter_map(|it| it.device())
+        .collect();
+    let Report { interfaces, .. } = &agent.report;
+    // To the agent, an uplink stays one when it loses its routes.
+    let known = (interfaces.iter().filter(|it| it.role == Role::Uplink))
+        .filter_map(|it| network.links.get(&it.index))
+        .map(|link| &link.name);
+    let uplinks: Vec<String> = known.chain(&agent.setup.uplinks).cloned().collect();
+    DeviceRoles::of(network, &exits, &uplinks)
+}
+
+async fn hooks_on(node: &Node, network: &Network, devices: &DeviceRoles) -> Result<Vec<Hook>> {
+    let netlink = Netlink::connect()?;
+    let classic = ClassicTc::read(&netlink, &node.state).await?;
+    let mut hooks = Vec::new();
+    'links: for link in network.links.values() {
+        let Some(&role) = devices.roles.get(&link.index) else {
+            continue;
+        };
+        let mut hook = Hook {
+            interface: link.name.clone(),
+            role,
+            occupants: BTreeMap::new(),
+        };
+        for direction in [Direction::Ingress, Direction::Egress] {
+            let ifindex = link.index;
+            let point = HookPoint { ifindex, direction };
+            let found = byway_datapath::occupants(&node.pins, &classic, point).await;
+            match found.with_context(|| format!("cannot list the programs on {}", link.name))? {
+                Some(occupants) => hook.occupants.insert(direction.to_string(), occupants),
+                None => continue 'links,
+            };
+        }
+        hooks.push(hook);
+    }
+    Ok(hooks)
+}
+
+/// As a new agent would find them, before any probe.
+fn exits_by_device(
+    config: &Config,
+    network: &Network,
+) -> BTreeMap<String, Result<Vec<IpAddr>, Problem>> {
+    let env = Environment {
+        network,
+        is_hooked: &|_| true,
+        relay_port: None,
+        now: clock::now(),
+    };
+    let mut health = Health::default();
+    Exits::judge(config, &mut health, &env);
+    let mut exits = BTreeMap::new();
+    for (name, exit) in &config.exits {
+        if let ExitKind::Interface(device) = &exit.kind {
+            let link = network.link_named(device).into_iter();
+            let addresses = link.flat_map(Link::source_addresses).collect();
+            exits.insert(
+                name.clone(),
+                health.why_down(name).map_or(Ok(addresses), Err),
+            );
+        }
+    }
+    exits
 }

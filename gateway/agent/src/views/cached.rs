@@ -43,10 +43,8 @@ impl<T> Cached<T> {
     }
 
     fn keep(&self, value: T, started: Duration) -> Arc<T> {
-        let (value, work) = (
-            Arc::new(value),
-            clock::thread_time().saturating_sub(started),
-        );
+        let value = Arc::new(value);
+        let work = clock::thread_time().saturating_sub(started);
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
             Some((Arc::clone(&value), clock::now() + work * REST_PER_WORK));
         value

@@ -6,8 +6,8 @@ use anyhow::Result;
 use byway_api::{
     basis::Definitions,
     relay::Stats,
-    report::{Report, RouteLabel},
-    views::{ExitRow, NameRow, RouteRow, Status},
+    report::Report,
+    views::{ExitRow, NameRow, RouteLabel, RouteRow, Status},
 };
 use byway_config::{Addressing, Server, ids::id_of, matching::key, problem::Problem};
 use byway_core::{

@@ -1,9 +1,11 @@
-use byway_core::codes;
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use byway_config::SecretSource;
-use byway_core::exits::wireguard::{Demand, Demands, Held, Holder, Holders, Key, KeyId, Pool};
+use byway_config::{SecretSource, problem::Problem};
+use byway_core::{
+    codes,
+    exits::wireguard::{Demand, Demands, Held, Holder, Holders, Key, KeyId, Pool},
+};
 
 use crate::{file, key};
 
@@ -17,7 +19,7 @@ fn id_of(key: &Key) -> KeyId {
     KeyId(u128::from(bytes[1]) + u128::from(bytes[0] & 7) * 1000)
 }
 
-fn read(source: &SecretSource, files: &[(&str, &str)]) -> Result<Pool, String> {
+fn read(source: &SecretSource, files: &[(&str, &str)]) -> Result<Pool, Problem> {
     let files = files.iter().map(|(name, text)| (*name, text.as_bytes()));
     Pool::read(source, files, id_of)
 }

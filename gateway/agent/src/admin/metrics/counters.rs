@@ -2,6 +2,8 @@
 
 use std::{array, collections::BTreeMap};
 
+use byway_api::views::Volume;
+
 use crate::views::flows::RouteStats;
 
 /// Routes beyond these share one series. Each has seven.
@@ -14,12 +16,12 @@ pub type Counts = [u64; 6];
 
 #[derive(Default)]
 pub struct Counters {
-    accounts: BTreeMap<String, Account>,
+    series: BTreeMap<String, Series>,
     others: Option<Counts>,
 }
 
 #[derive(Default)]
-struct Account {
+struct Series {
     /// The kernel's own counters, which fall only if the route was removed and made again.
     exact: Counts,
     /// With the open flows, whose sum dips if one ends while they are read.
@@ -36,26 +38,22 @@ pub struct Line<'a> {
 
 impl Counters {
     pub fn update<'a>(&mut self, routes: &BTreeMap<&'a str, &RouteStats>) -> Vec<Line<'a>> {
-        self.accounts.retain(|id, _| routes.contains_key(&**id));
-        let mut own_series = self
-            .accounts
-            .values()
-            .filter(|it| it.total.is_some())
-            .count();
+        self.series.retain(|id, _| routes.contains_key(&**id));
+        let mut own_series = self.series.values().flat_map(|it| it.total).count();
         let (mut lines, mut others_open) = (Vec::new(), 0);
         for (&route, stats) in routes {
-            let account = self.accounts.entry(route.to_owned()).or_default();
-            if account.total.is_none() && own_series < MAX_ROUTES {
-                account.total = Some(account.highest);
+            let series = self.series.entry(route.to_owned()).or_default();
+            if series.total.is_none() && own_series < MAX_ROUTES {
+                series.total = Some(series.highest);
                 own_series += 1;
             }
-            let growth = account.growth(stats);
-            let total = match &mut account.total {
+            let growth = series.growth(stats);
+            let total = match &mut series.total {
                 Some(total) => total,
                 None => self.others.get_or_insert_default(),
             };
             *total = array::from_fn(|at| total[at] + growth[at]);
-            match account.total {
+            match series.total {
                 Some(counts) => lines.push(Line {
                     route,
                     counts,
@@ -73,29 +71,14 @@ impl Counters {
     }
 }
 
-impl Account {
+impl Series {
     fn growth(&mut self, stats: &RouteStats) -> Counts {
-        let RouteStats {
-            counters: it,
-            volume,
-            ..
-        } = stats;
-        let exact = [
-            it.flows,
-            it.refused,
-            it.out.packets,
-            it.out.bytes,
-            it.back.packets,
-            it.back.bytes,
-        ];
-        let now = [
-            it.flows,
-            it.refused,
-            volume.packets_out,
-            volume.bytes_out,
-            volume.packets_in,
-            volume.bytes_in,
-        ];
+        let (kernel, mut settled) = (stats.counters, Volume::default());
+        settled.add(kernel.out, kernel.back);
+        let [exact, now] = [settled, stats.volume].map(|it| {
+            let (out, back) = ((it.packets_out, it.bytes_out), (it.packets_in, it.bytes_in));
+            [kernel.flows, kernel.refused, out.0, out.1, back.0, back.1]
+        });
         if exact.iter().zip(&self.exact).any(|(now, then)| now < then) {
             self.highest = Counts::default();
         }

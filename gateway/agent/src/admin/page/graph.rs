@@ -8,14 +8,14 @@ use std::{
 
 use byway_api::{
     events::EventRow,
-    report::{Interface, RouteLabel},
-    views::ExitRow,
+    report::Interface,
+    views::{ExitRow, RouteLabel},
 };
 use byway_config::{Mode, OnFailure, Standing, ids::id_of};
 use byway_core::endpoints::devices::Role;
 use jiff::{SignedDuration, Timestamp};
 
-use super::words;
+use super::format;
 use crate::views::flows::{Load, Traffic};
 
 /// In each column. The rest share one box.
@@ -25,9 +25,9 @@ const DIRECT: &str = "direct";
 const REFUSAL_SHOWN_FOR: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tone {
+pub enum Grade {
     Bad,
-    Doubtful,
+    Degraded,
     #[default]
     Good,
 }
@@ -38,7 +38,7 @@ pub struct Item {
     key: u64,
     pub title: String,
     pub detail: String,
-    pub tone: Tone,
+    pub grade: Grade,
     pub load: Load,
 }
 
@@ -60,13 +60,10 @@ impl Graph {
         refusals: &[EventRow],
     ) -> Self {
         let pods = interfaces.iter().filter(|it| it.role == Role::Pod);
-        let pod_at: BTreeMap<IpAddr, u64> = (pods.clone())
-            .flat_map(|pod| {
-                pod.addresses
-                    .iter()
-                    .map(|address| (*address, pod.index.into()))
-            })
-            .collect();
+        let addresses =
+            (pods.clone()).flat_map(|pod| pod.addresses.iter().map(|it| (*it, pod.index)));
+        let addresses: BTreeMap<IpAddr, u32> = addresses.collect();
+        let pod_at = |address| addresses.get(&address).map_or(0, |it| u64::from(*it));
         let mut items: [BTreeMap<u64, Item>; 3] = [
             by_key(pods.map(of_pod)),
             by_key(routes.iter().map(|route| of_route(route, exits))),
@@ -86,7 +83,7 @@ impl Graph {
             if !items[1].contains_key(&path.route) {
                 continue;
             }
-            let pod = pod_at.get(&path.source).copied().unwrap_or(0);
+            let pod = pod_at(path.source);
             items[0].entry(pod).or_insert_with(the_node).load += *load;
             // A virtual IP that goes direct has a flow, but no exit.
             let exit = Some(path.exit).filter(|it| items[2].contains_key(it));
@@ -100,7 +97,7 @@ impl Graph {
         for refusal in refusals.iter().filter(|it| it.time > since) {
             let route = id_of(&refusal.route);
             if items[1].contains_key(&route) {
-                let pod = pod_at.get(&refusal.source.ip()).copied().unwrap_or(0);
+                let pod = pod_at(refusal.source.ip());
                 items[0].entry(pod).or_insert_with(the_node).mark_refused();
                 edges[0].entry((pod, route)).or_default();
                 refused.insert((pod, route));
@@ -134,7 +131,7 @@ impl Graph {
 
 impl Item {
     fn mark_refused(&mut self) {
-        if std::mem::replace(&mut self.tone, Tone::Doubtful) == Tone::Good {
+        if std::mem::replace(&mut self.grade, Grade::Degraded) == Grade::Good {
             self.detail.insert_str(0, "refused · ");
         }
     }
@@ -144,19 +141,19 @@ fn by_key(items: impl Iterator<Item = Item>) -> BTreeMap<u64, Item> {
     items.map(|item| (item.key, item)).collect()
 }
 
-/// Chosen by trouble and traffic, but ordered by name, so that they keep their places.
+/// Chosen by health and traffic, but ordered by name, so that they keep their places.
 fn shown(mut items: Vec<Item>) -> Vec<Item> {
     items.sort_by(|a, b| a.title.cmp(&b.title));
     if items.len() <= MAX_BOXES + 1 {
         return items;
     }
-    items.sort_by_key(|item| (item.tone, Reverse(item.load.open)));
+    items.sort_by_key(|item| (item.grade, Reverse(item.load.open)));
     let hidden = items.split_off(MAX_BOXES);
     items.sort_by(|a, b| a.title.cmp(&b.title));
     let mut rest = Item {
         key: u64::MAX,
         title: format!("{} more", hidden.len()),
-        tone: hidden[0].tone,
+        grade: hidden[0].grade,
         ..Item::default()
     };
     hidden.iter().for_each(|item| rest.load += item.load);
@@ -177,34 +174,34 @@ fn of_pod(interface: &Interface) -> Item {
 fn of_route(route: &RouteLabel, exits: &[ExitRow]) -> Item {
     let is_up =
         |name: &&String| *name == DIRECT || exits.iter().any(|it| it.name == **name && it.up);
-    let (tone, remark) = match (route.standing, route.via.iter().filter(is_up).count()) {
-        (Standing::Broken, _) => (Tone::Bad, "broken · "),
-        _ if route.mode == Mode::Observe => (Tone::Good, "observes "),
-        (_, 0) if route.on_failure == OnFailure::Direct => (Tone::Doubtful, "goes direct · "),
-        (_, 0) => (Tone::Bad, "no exit is up · "),
-        (Standing::LastGood, _) => (Tone::Doubtful, "last good · "),
-        _ => (Tone::Good, ""),
+    let (grade, remark) = match (route.standing, route.via.iter().filter(is_up).count()) {
+        (Standing::Broken, _) => (Grade::Bad, "broken · "),
+        _ if route.mode == Mode::Observe => (Grade::Good, "observes "),
+        (_, 0) if route.on_failure == OnFailure::Direct => (Grade::Degraded, "goes direct · "),
+        (_, 0) => (Grade::Bad, "no exit is up · "),
+        (Standing::LastGood, _) => (Grade::Degraded, "last good · "),
+        _ => (Grade::Good, ""),
     };
     Item {
         key: id_of(&route.id),
         title: route.id.clone(),
-        detail: format!("{remark}{}", words::list(&route.matches)),
-        tone,
+        detail: format!("{remark}{}", format::list(&route.matches)),
+        grade,
         load: Load::default(),
     }
 }
 
 fn of_exit(exit: &ExitRow) -> Item {
-    let tone = match (exit.up, exit.held_down) {
-        (false, _) => Tone::Bad,
-        (true, true) => Tone::Doubtful,
-        (true, false) => Tone::Good,
+    let grade = match (exit.up, exit.held_down) {
+        (false, _) => Grade::Bad,
+        (true, true) => Grade::Degraded,
+        (true, false) => Grade::Good,
     };
     Item {
         key: id_of(&exit.name),
         title: exit.name.clone(),
         detail: format!("{} · {}", exit.state(), exit.way()),
-        tone,
+        grade,
         load: Load::default(),
     }
 }

@@ -1,16 +1,19 @@
 //! The status page. Every link in it is relative, so it works under any prefix.
 
-mod explain;
+mod format;
 mod graph;
 mod nodes;
 mod picture;
-mod tables;
-mod words;
+mod sections;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use byway_api::{basis::Definitions, report::RouteLabel, text::plain, views::Status};
+use byway_api::{
+    basis::Definitions,
+    text::plain,
+    views::{RouteLabel, Status},
+};
 use byway_config::problem::{Place, Severity};
 use hyper::http::request::Parts;
 use maud::{DOCTYPE, Markup, html};
@@ -57,7 +60,7 @@ pub async fn render(request: &Parts, shared: &Arc<Shared>) -> Result<String> {
         Some((here, namespace)) => shared.page.nodes.menu(namespace, &here).await,
         None => Markup::default(),
     };
-    let explain_box = explain::render(&request.uri, shared).await;
+    let explain_box = sections::explain_box(&request.uri, shared).await;
     let name = plain(&shared.node_name);
     let page = html! {
         (DOCTYPE)
@@ -114,8 +117,8 @@ impl Page {
             section { (picture::draw(&graph, traffic.span)) }
         };
         live.details = html! {
-            (tables::refusals(&status, &refusals))
-            (tables::routes(&routes, &*node.flow_stats()?))
+            (sections::refusals(&status, &refusals))
+            (sections::routes(&routes, &*node.flow_stats()?))
         };
         Ok(live)
     }
@@ -137,13 +140,13 @@ fn problems(status: &Status) -> Markup {
     let report = &status.report;
     html! {
         @for blocker in &report.blockers {
-            p .problem.bad { b { "Not ready: " } (words::message(blocker)) }
+            p .problem.bad { b { "Not ready: " } (format::message(blocker)) }
         }
         @for problem in report.problems.iter().take(SHOWN) {
             @let is_error = problem.severity == Severity::Error;
             p .problem.bad[is_error].doubtful[!is_error] {
                 b { @if is_error { "Error: " } @else { "Warning: " } }
-                (words::message(&problem.text()))
+                (format::message(&problem.text()))
                 @if problem.place != Place::default() {
                     " " span .quiet { "(" (plain(&problem.place.to_string())) ")" }
                 }

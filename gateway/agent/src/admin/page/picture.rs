@@ -5,7 +5,7 @@ use std::time::Duration;
 use byway_api::text::{plain, size};
 use maud::{Markup, html};
 
-use super::graph::{Graph, Item, Tone};
+use super::graph::{Grade, Graph, Item};
 use crate::views::flows::Load;
 
 const TITLES: [&str; 3] = ["Pods", "Routes", "Exits"];
@@ -32,7 +32,7 @@ pub fn draw(graph: &Graph, span: Option<Duration>) -> Markup {
                     @let (x2, y2) = (LEFT[column + 1], top(column + 1, to) + HEIGHT / 2);
                     @let middle = x1.midpoint(x2);
                     @let is_refused = column == 0 && load.open == 0 && graph.refused.contains(&(from, to));
-                    path .edge.idle[load.open == 0].bad[is_refused || graph.columns[column + 1][to].tone == Tone::Bad]
+                    path .edge.idle[load.open == 0].bad[is_refused || graph.columns[column + 1][to].grade == Grade::Bad]
                         stroke-width=(thickness(load, span))
                         d=(format!("M{x1} {y1}C{middle} {y1} {middle} {y2} {x2} {y2}")) {}
                 }
@@ -50,7 +50,7 @@ pub fn draw(graph: &Graph, span: Option<Duration>) -> Markup {
 fn draw_item(item: &Item, x: usize, y: usize, width: usize, span: Option<Duration>) -> Markup {
     let letters = (width - 2 * PADDING) / LETTER;
     html! {
-        g .item.bad[item.tone == Tone::Bad].doubtful[item.tone == Tone::Doubtful].busy[item.load.open > 0]
+        g .item.bad[item.grade == Grade::Bad].doubtful[item.grade == Grade::Degraded].busy[item.load.open > 0]
             transform=(format!("translate({x} {y})")) {
             title { (plain(&item.title)) "\n" (plain(&item.detail)) }
             rect width=(width) height=(HEIGHT) rx="8" {}

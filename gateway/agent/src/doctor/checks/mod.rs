@@ -1,38 +1,30 @@
 //! From facts to findings. Nothing here reads a file, a clock or the kernel.
 
-mod agent;
 mod devices;
-mod exits;
-mod hooks;
-mod mtu;
-mod ranges;
+mod routes;
 mod system;
 mod tunnels;
 
 use byway_api::doctor::{Diagnosis, Finding, Grade};
-use byway_config::{
-    Destination, Route, Via,
-    problem::{Code, Place, Problem, Severity},
-};
-use ipnet::IpNet;
+use byway_config::problem::{Code, Place, Problem, Severity};
 
 use super::facts::Facts;
 
 type Check = fn(&Facts, &mut Findings);
 
-/// The agent's own problems come last, so that those which a check tells better are left out.
+/// The agent's own problems come last, so that those which a check words better are left out.
 const CHECKS: [(&str, Check); 11] = [
     ("kernel", system::kernel),
     ("capabilities", system::capabilities),
     ("bpffs", system::bpffs),
-    ("cni", devices::check),
-    ("hooks", hooks::check),
-    ("mtu", mtu::check),
+    ("cni", devices::cni),
+    ("hooks", devices::hooks),
+    ("mtu", tunnels::sizes),
     ("tunnels", tunnels::check),
-    ("ranges", ranges::check),
-    ("exits", exits::check),
-    ("config", agent::configuration),
-    ("agent", agent::check),
+    ("ranges", routes::ranges),
+    ("exits", routes::exits),
+    ("config", system::configuration),
+    ("agent", system::agent),
 ];
 
 /// The findings so far, and the check that is adding to them.
@@ -104,20 +96,4 @@ pub fn diagnose(facts: &Facts) -> Diagnosis {
         ok: !findings.iter().any(|finding| finding.grade.is_problem()),
         findings,
     }
-}
-
-/// The CIDRs that routes send to an exit.
-fn routed(facts: &Facts) -> impl Iterator<Item = (&Route, IpNet)> {
-    let routes = facts.defined.routes.iter();
-    routes
-        .filter(|route| route.via != Via::Direct)
-        .flat_map(|route| cidrs(&route.matches).map(move |cidr| (route, cidr)))
-}
-
-/// Leaves out the names.
-fn cidrs(destinations: &[Destination]) -> impl Iterator<Item = IpNet> {
-    destinations.iter().filter_map(|it| match it {
-        Destination::Cidr(cidr) => Some(*cidr),
-        _ => None,
-    })
 }

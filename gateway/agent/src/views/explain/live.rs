@@ -38,7 +38,7 @@ use byway_ebpf::{
 use byway_io::clock;
 use jiff::Timestamp;
 
-use super::{Destination, Source, about, conclude, question::host_and_port, rank};
+use super::{Destination, Source, about, conclude, host_and_port, rank};
 use crate::{
     resolver::Resolver,
     views::{Node, events::recent_refusals},

@@ -15,7 +15,7 @@ use byway_core::{
     policy::evaluate::{Attempt, Dialled, Loss, Outcome, World},
 };
 
-use super::{Destination, Source, about, conclude, question::host_and_port, rank};
+use super::{Destination, Source, about, conclude, host_and_port, rank};
 
 /// What an agent would know, and files do not say.
 #[derive(Debug, Default)]
@@ -72,31 +72,25 @@ pub fn suppose(
         it.exit = route.exits().first().cloned();
         let to = route.to.as_ref();
         let server = to.map_or(&destination.server, |to| &to.server).clone();
-        it.server = Some(host_and_port(
-            server,
-            to.and_then(|to| to.port).or(Some(port)),
-        ));
+        let port = to.and_then(|to| to.port).or(Some(port));
+        it.server = Some(host_and_port(server, port));
     }
     conclude(&mut it, Outcome::of(&rule, true, &evaluation.entries));
 
     if let Some(name) = destination.name() {
-        let named = evaluation
-            .entries
-            .iter()
-            .filter(|it| it.matched.covers(name));
-        let mut selecting = named
-            .filter(|it| matches!(it.loss, None | Some(Loss::PortNotListed | Loss::Outranked)));
-        let viewer = selecting.find(|it| !it.route.exits().is_empty());
+        let viewer = evaluation.entries.iter().find(|it| {
+            it.matched.covers(name)
+                && matches!(it.loss, None | Some(Loss::PortNotListed | Loss::Outranked))
+                && !it.route.exits().is_empty()
+        });
         it.dns = Some(Dns {
             by_byway: viewer.is_some(),
             virtual_ip: viewer.is_some_and(|it| it.route.is_virtual()),
             addresses: given.resolves_to.into_iter().collect(),
             error: None,
         });
-        let mut matches = config
-            .routes
-            .iter()
-            .flat_map(|route| route.matches.iter().chain(&route.except));
+        let routes = config.routes.iter();
+        let mut matches = routes.flat_map(|route| route.matches.iter().chain(&route.except));
         if given.resolves_to.is_none() && matches.any(|it| !it.is_name()) {
             it.notes.push(format!(
                 "{name} is not resolved here, so CIDRs play no part; give --resolves-to"

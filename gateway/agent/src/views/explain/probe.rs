@@ -18,7 +18,7 @@ use crate::{
     views::Node,
 };
 
-/// `None` if no exit would carry the connection, or it is not TCP.
+/// `None` if no exit would take the connection, or it is not TCP.
 pub async fn probe(node: &Node, it: &Explanation) -> Result<Option<Probe>> {
     let (Some(name), Some(server), Some(Protocol::Tcp)) = (&it.exit, &it.server, it.protocol)
     else {
@@ -28,10 +28,8 @@ pub async fn probe(node: &Node, it: &Explanation) -> Result<Option<Probe>> {
     let exit = exits.get(name).context("the exit has just been removed")?;
     let Target { server: host, port } =
         byway_config::parse_target(server).map_err(anyhow::Error::msg)?;
-    let (port, own_sockets) = (
-        port.unwrap_or(it.port),
-        Inspector::open(&node.pins)?.own_sockets()?,
-    );
+    let port = port.unwrap_or(it.port);
+    let own_sockets = Inspector::open(&node.pins)?.own_sockets()?;
     let began = Instant::now();
     let outcome = match host {
         Server::Address(address) if exit.device().is_some() => {
@@ -41,11 +39,9 @@ pub async fn probe(node: &Node, it: &Explanation) -> Result<Option<Probe>> {
         }
         host => by_proxy(node.state.read()?, name, exit, host, port, own_sockets).await?,
     };
+    let milliseconds = began.elapsed().as_millis();
     let result = match &outcome {
-        Ok(()) => format!(
-            "connected to {server} in {} ms",
-            began.elapsed().as_millis()
-        ),
+        Ok(()) => format!("connected to {server} in {milliseconds} ms"),
         Err(why) => format!("cannot connect to {server} through exit {name}: {why}"),
     };
     let ok = outcome.is_ok();

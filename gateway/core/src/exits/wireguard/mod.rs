@@ -3,7 +3,6 @@
 
 mod claims;
 mod device;
-mod dialling;
 mod key;
 mod liveness;
 mod pool;
@@ -13,9 +12,8 @@ mod values;
 pub use self::{
     claims::{Demand, Demands, Holder, Holders},
     device::{Changes, Device, PeerChange, PeerState, default_mtu, is_device_name},
-    dialling::Dialler,
     key::{Key, KeyId},
-    liveness::Liveness,
+    liveness::{Dialler, Liveness},
     pool::{Entry, Held, Pool, outdated},
     quick::{Endpoint, Flaw, Peer, Tunnel},
 };

@@ -1,16 +1,70 @@
-//! What goes into the archive. Each part is a value of a type that holds no secret: no file is copied.
+//! One archive of what a node can tell about byway.
+//!
+//! Each part is a value of a type that holds no secret: no file is copied.
 
-use std::{collections::BTreeMap, fmt::Write, fs};
+use std::{collections::BTreeMap, fmt::Write as _, fs, io::Write};
 
 use anyhow::{Result, ensure};
 use byway_api::{report::Setup, stored::NodeChanges, text::plain};
 use byway_config::LastGood;
 use byway_core::{cluster::ClusterView, exits::Health};
+use byway_io::clock;
+use flate2::{Compression, write::GzEncoder};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Part;
-use crate::{doctor::Facts, views, views::Node};
+use crate::{
+    doctor::{self, Facts},
+    views,
+    views::Node,
+};
+
+const DIRECTORY: &str = "byway-bugreport";
+const ADVICE: &str = "\
+It holds no Secret, key, password or token, and no text of a ConfigMap or a configuration file.
+It does name this node's pods with their labels, the hosts and addresses that they reach by a route,
+and the node's interfaces. Read it before you share it.
+
+It lacks the agent's log (`kubectl -n byway logs POD`) and the node's firewall (`nft list ruleset`).";
+
+#[derive(Serialize)]
+pub struct Part {
+    name: &'static str,
+    holds: &'static str,
+    /// Why it could not be gathered.
+    missing: Option<String>,
+    #[serde(skip)]
+    content: Vec<u8>,
+}
+
+/// What the archive holds and lacks. It is also the archive's README.
+pub fn contents(parts: &[Part]) -> String {
+    let line = |part: &Part| match &part.missing {
+        None => format!("{:<18}{}\n", part.name, part.holds),
+        Some(why) => format!("{:<18}MISSING: {}\n", part.name, plain(why)),
+    };
+    let list: String = parts.iter().map(line).collect();
+    let version = env!("CARGO_PKG_VERSION");
+    format!("A bug report of byway {version}\n\n{list}\n{ADVICE}")
+}
+
+/// As a tar archive, compressed with gzip.
+pub fn write(parts: &[Part], sink: impl Write) -> Result<()> {
+    let mut archive = tar::Builder::new(GzEncoder::new(sink, Compression::fast()));
+    let readme = contents(parts) + "\n";
+    let gathered = parts.iter().filter(|part| part.missing.is_none());
+    let files = gathered.map(|part| (part.name, &part.content[..]));
+    for (name, content) in [("README.txt", readme.as_bytes())].into_iter().chain(files) {
+        let mut header = tar::Header::new_ustar();
+        header.set_size(content.len() as u64);
+        header.set_mode(0o600);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(clock::unix_seconds());
+        archive.append_data(&mut header, format!("{DIRECTORY}/{name}"), content)?;
+    }
+    Ok(archive.into_inner()?.finish()?.flush()?)
+}
 
 /// Below `/proc/sys/net`.
 const SYSCTLS: [&str; 6] = [
@@ -22,11 +76,14 @@ const SYSCTLS: [&str; 6] = [
     "netfilter/nf_conntrack_max",
 ];
 
-pub async fn gather(node: &Node, facts: &Facts) -> Vec<Part> {
+pub async fn gather(node: &Node) -> Vec<Part> {
+    let facts = &doctor::gather(node, None).await;
+    let findings = format!("{}\n", doctor::diagnose(facts));
     let state = &node.state;
     let exits = views::exits(node).await;
     #[rustfmt::skip]
     let parts = [
+        ("doctor.txt", "what `byway doctor` finds", Ok(findings.into())),
         ("status.json", "readiness, problems and drops", json(views::status(node))),
         ("routes.json", "the routes, with their counters", json(views::routes(node))),
         ("exits.json", "the exits", json(exits)),
@@ -42,7 +99,12 @@ pub async fn gather(node: &Node, facts: &Facts) -> Vec<Part> {
         ("hooks.json", "the programs on each hook, in order", json(Ok(&facts.hooks))),
         ("network.txt", "interfaces, addresses and routes", network(facts)),
     ];
-    let part = |(name, holds, content)| Part::new(name, holds, content);
+    let part = |(name, holds, content): (_, _, Result<Vec<u8>>)| Part {
+        name,
+        holds,
+        missing: content.as_ref().err().map(|error| format!("{error:#}")),
+        content: content.unwrap_or_default(),
+    };
     parts.map(part).into()
 }
 
