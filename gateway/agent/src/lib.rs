@@ -3,7 +3,7 @@
 pub mod admin;
 pub mod bugreport;
 pub mod doctor;
-pub mod exits;
+mod exits;
 pub mod resolver;
 pub mod run;
 pub mod sources;

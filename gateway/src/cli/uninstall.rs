@@ -1,4 +1,4 @@
-//! `byway uninstall`, and the two hidden commands that stand in for a shell in the chart's pods.
+//! `byway uninstall`, and the two hidden commands that replace a shell in the chart's pods.
 
 use std::{path::Path, process::ExitCode, time::Duration};
 
@@ -36,9 +36,9 @@ pub fn run(args: Args, format: Format) -> Result<ExitCode> {
     } else {
         Nodes::All
     };
-    let patience = Duration::from_secs(args.timeout.into());
+    let timeout = Duration::from_secs(args.timeout.into());
     let namespace = args.namespace.as_deref();
-    let outcome = block_on(clean_nodes(namespace, &args.daemonset, nodes, patience))?;
+    let outcome = block_on(clean_nodes(namespace, &args.daemonset, nodes, timeout))?;
     print(&outcome, format)?;
     if outcome.finished {
         return Ok(ExitCode::SUCCESS);

@@ -9,21 +9,21 @@ use byway_api::text::plain;
 use hyper::StatusCode;
 use tokio::sync::watch::Sender;
 
-/// The loop turns every second. Loading the programs on a starved node is its longest step.
-const LONGEST_TURN: Duration = Duration::from_secs(60);
+/// The loop iterates every second. Loading the programs on a starved node is its longest step.
+const LONGEST_ITERATION: Duration = Duration::from_secs(60);
 
 /// Written by the agent's loop, and read by the server's thread.
 #[derive(Clone)]
-pub struct Health(Arc<Sender<Turn>>);
+pub struct Health(Arc<Sender<Heartbeat>>);
 
-struct Turn {
+struct Heartbeat {
     at: Instant,
     blockers: Vec<String>,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        Self(Arc::new(Sender::new(Turn {
+        Self(Arc::new(Sender::new(Heartbeat {
             at: Instant::now(),
             blockers: vec!["the agent is starting".to_owned()],
         })))
@@ -31,9 +31,9 @@ impl Default for Health {
 }
 
 impl Health {
-    /// Notes that the loop has turned, and what keeps the agent from being ready.
+    /// Notes that the loop has run an iteration, and what keeps the agent from being ready.
     pub fn beat(&self, blockers: &[String]) {
-        self.0.send_replace(Turn {
+        self.0.send_replace(Heartbeat {
             at: Instant::now(),
             blockers: blockers.to_vec(),
         });
@@ -41,16 +41,16 @@ impl Health {
 
     /// `path` is `/healthz` or `/readyz`.
     pub(super) fn answer(&self, path: &str, now: Instant) -> (StatusCode, String) {
-        let turn = self.0.borrow();
-        let idle = now.saturating_duration_since(turn.at);
+        let last = self.0.borrow();
+        let idle = now.saturating_duration_since(last.at);
         let failing = |text| (StatusCode::SERVICE_UNAVAILABLE, text);
         match path {
-            _ if idle > LONGEST_TURN => failing(format!(
+            _ if idle > LONGEST_ITERATION => failing(format!(
                 "the agent's loop has not turned for {} s\n",
                 idle.as_secs()
             )),
-            "/readyz" if !turn.blockers.is_empty() => {
-                failing(turn.blockers.iter().map(|it| plain(it) + "\n").collect())
+            "/readyz" if !last.blockers.is_empty() => {
+                failing(last.blockers.iter().map(|it| plain(it) + "\n").collect())
             }
             _ => (StatusCode::OK, "ok\n".to_owned()),
         }
@@ -68,7 +68,7 @@ mod tests {
         let now = Instant::now();
         for path in ["/healthz", "/readyz"] {
             assert_eq!(health.answer(path, now).0, 200);
-            assert_eq!(health.answer(path, now + LONGEST_TURN * 2).0, 503);
+            assert_eq!(health.answer(path, now + LONGEST_ITERATION * 2).0, 503);
         }
     }
 }

@@ -58,7 +58,7 @@ pub struct Settings {
 }
 
 /// The agent's end of the server. When it is dropped, the ports are free for the next agent.
-pub struct Admin {
+pub(crate) struct Admin {
     shared: Arc<Shared>,
     problems: watch::Receiver<Problems>,
     tls: Option<SecretSource>,

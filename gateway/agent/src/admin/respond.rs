@@ -55,7 +55,7 @@ pub async fn respond(request: &Parts, caller: &Caller, shared: &Arc<Shared>) -> 
     };
     let authority = authority_of(request);
     let host = (authority.as_ref()).map(|it| it.host().trim_matches(['[', ']']));
-    let visit = Visit {
+    let client = Visit {
         from: caller.from,
         to: caller.to,
         host,
@@ -63,14 +63,14 @@ pub async fn respond(request: &Parts, caller: &Caller, shared: &Arc<Shared>) -> 
         is_certified_host: (caller.shown.as_ref().zip(host))
             .is_some_and(|(it, host)| it.is_for(host)),
     };
-    if let Err(denial) = shared.policy.borrow().admit(content, &visit) {
+    if let Err(denial) = shared.policy.borrow().admit(content, &client) {
         return reply::error(StatusCode::FORBIDDEN, &denial.to_string());
     }
     let answer = match content {
         Content::Probe => {
             let (status, text) = shared.health.answer(path, Instant::now());
             // A blocker can have a routed name in it.
-            let may_know = status.is_success() || shared.policy.borrow().is_reader(&visit);
+            let may_know = status.is_success() || shared.policy.borrow().is_reader(&client);
             let text = if may_know { &text } else { "not ready\n" };
             Ok(reply::new(status, TEXT, text.to_owned()))
         }

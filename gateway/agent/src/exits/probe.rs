@@ -10,7 +10,7 @@ use std::{
 use byway_config::{Exit, Server};
 use byway_core::{
     codes::{self, warning},
-    exits::{CheckResult, HealthCheck, PATIENCE, ProbeSchedule},
+    exits::{CheckResult, HealthCheck, PROBE_TIMEOUT, ProbeSchedule},
 };
 use byway_datapath::net;
 use byway_io::clock;
@@ -62,7 +62,7 @@ pub async fn watch(context: &Context, name: &str, exit: &Exit, device: &str) {
             },
             () = sleep(schedule.next_probe().saturating_sub(clock::now())) => {
                 schedule.asked(clock::now());
-                pending.push(timeout(PATIENCE + Duration::from_millis(300), attempt()));
+                pending.push(timeout(PROBE_TIMEOUT + Duration::from_millis(300), attempt()));
                 if schedule.is_dead(clock::now()) {
                     result = Some(failed(&probe.to_string(), &cause, reported.as_ref()));
                 }

@@ -69,7 +69,7 @@ pub fn follow(node: &Node, after: Option<Cursor>) -> Result<Batch> {
 }
 
 /// The last refusal of each kind between a sender and a destination, the newest first.
-pub fn recent_refusals(node: &Node) -> Result<Vec<EventRow>> {
+pub(crate) fn recent_refusals(node: &Node) -> Result<Vec<EventRow>> {
     let flow_events = Inspector::open(&node.pins)?.flow_events()?;
     let events = flow_events
         .read(REFUSALS, 0, flow_events.end(REFUSALS)?)?

@@ -106,7 +106,8 @@ struct Record {
     /// Those of the last agent, with the time at which each lapses.
     #[serde(skip)]
     inherited: BTreeMap<HealthCheck, Duration>,
-    standing: State,
+    #[serde(rename = "standing")]
+    state: State,
     why_down: Option<String>,
     /// The same, with its code and its fix.
     problem: Option<Problem>,
@@ -133,7 +134,7 @@ impl Health {
         for record in self.exits.values_mut() {
             let checks = record.results.keys();
             record.inherited = checks.map(|it| (*it, now + INHERITED_FOR)).collect();
-            match &mut record.standing {
+            match &mut record.state {
                 State::HeldDown(until) => *until = (now + record.hold_down).min(*until),
                 State::Trusted(since) => *since = since.filter(|at| *at <= now),
                 State::NeverUp | State::Down => {}
@@ -179,7 +180,7 @@ impl Health {
     pub(super) fn judge(&mut self, name: &str, trouble: Option<&Problem>, now: Duration) -> bool {
         let record = self.exits.entry(name.to_owned()).or_default();
         (record.why_down, record.problem) = (trouble.map(Problem::text), trouble.cloned());
-        record.standing = match (record.standing, trouble.is_none()) {
+        record.state = match (record.state, trouble.is_none()) {
             (State::NeverUp, true) => State::Trusted(None),
             (State::Down, true) => State::HeldDown(now + record.hold_down),
             (State::HeldDown(_), false) => State::Down,
@@ -192,9 +193,9 @@ impl Health {
                 };
                 State::Down
             }
-            (standing, _) => standing,
+            (state, _) => state,
         };
-        matches!(record.standing, State::HeldDown(_))
+        matches!(record.state, State::HeldDown(_))
     }
 
     /// Ends hold-downs, and drops the last agent's results that no health check has renewed. Returns
@@ -202,8 +203,8 @@ impl Health {
     pub fn lapse(&mut self, now: Duration) -> bool {
         let mut has_changed = false;
         for record in self.exits.values_mut() {
-            if matches!(record.standing, State::HeldDown(until) if until <= now) {
-                (record.standing, has_changed) = (State::Trusted(Some(now)), true);
+            if matches!(record.state, State::HeldDown(until) if until <= now) {
+                (record.state, has_changed) = (State::Trusted(Some(now)), true);
             }
             for (check, _) in record.inherited.extract_if(.., |_, until| *until <= now) {
                 has_changed |= record.results.remove(&check).is_some();

@@ -20,7 +20,7 @@ use ipnet::IpNet;
 
 pub use self::{
     health::{CheckReport, CheckResult, Facts, Health, HealthCheck},
-    schedule::{PATIENCE, ProbeSchedule},
+    schedule::{PROBE_TIMEOUT, ProbeSchedule},
     tailscale::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE, TailscaleStatus},
 };
 use crate::{

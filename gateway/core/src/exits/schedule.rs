@@ -1,12 +1,12 @@
-//! When to probe, and when silence means death.
+//! When to probe an exit, and when unanswered probes mean that it is down.
 
 use std::time::Duration;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// After a probe that is not answered yet, so that a few lost packets decide nothing.
-const HURRY: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// With [`INTERVAL`] before it, this stays under three seconds.
-pub const PATIENCE: Duration = Duration::from_millis(1700);
+pub const PROBE_TIMEOUT: Duration = Duration::from_millis(1700);
 /// A starved agent must have asked this often before it blames the exit.
 const FEWEST_UNANSWERED: u32 = 3;
 
@@ -23,7 +23,11 @@ impl ProbeSchedule {
             return Duration::ZERO;
         };
         let is_in_doubt = self.unanswered.is_some() && !self.is_dead(last);
-        last + if is_in_doubt { HURRY } else { INTERVAL }
+        last + if is_in_doubt {
+            RETRY_INTERVAL
+        } else {
+            INTERVAL
+        }
     }
 
     pub fn asked(&mut self, now: Duration) {
@@ -37,6 +41,6 @@ impl ProbeSchedule {
 
     pub fn is_dead(&self, now: Duration) -> bool {
         self.unanswered
-            .is_some_and(|(since, count)| count > FEWEST_UNANSWERED && now >= since + PATIENCE)
+            .is_some_and(|(since, count)| count > FEWEST_UNANSWERED && now >= since + PROBE_TIMEOUT)
     }
 }

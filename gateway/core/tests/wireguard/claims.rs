@@ -132,23 +132,23 @@ fn dns_is_pointed_at_resolver_until_the_exit_has_one() {
 #[test]
 fn a_node_asks_first_for_what_it_has_had() {
     let pool = pool(&[("a", &file(1)), ("b", &file(2)), ("c", &file(3))]);
-    let familiar = |held: Option<Held>, own: &[(u128, &str)]| -> Vec<u128> {
+    let preferred = |held: Option<Held>, own: &[(u128, &str)]| -> Vec<u128> {
         let all = demands([("x", pool.demand(held.as_ref())), ("y", offering([]))]);
-        let keys = all.familiar("x", &holders(own), &BTreeMap::new());
+        let keys = all.preferred("x", &holders(own), &BTreeMap::new());
         keys.iter().map(|key| key.0).collect()
     };
     assert_eq!(
-        familiar(Some(held(3, None)), &[(1, "x")]),
+        preferred(Some(held(3, None)), &[(1, "x")]),
         [3, 1],
         "a restart"
     );
-    assert_eq!(familiar(None, &[(1, "y"), (2, "x")]), [2], "a reboot");
+    assert_eq!(preferred(None, &[(1, "y"), (2, "x")]), [2], "a reboot");
     assert_eq!(
-        familiar(Some(held(9, Some("b"))), &[(9, "x")]),
+        preferred(Some(held(9, Some("b"))), &[(9, "x")]),
         [2],
         "a rotation"
     );
-    assert_eq!(familiar(None, &[(3, "old-name")]), [3], "a renamed exit");
+    assert_eq!(preferred(None, &[(3, "old-name")]), [3], "a renamed exit");
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn two_exits_of_one_node_never_get_one_key() {
         [KeyId(4)]
     );
     assert_eq!(
-        all.familiar("x", &holders(&[(1, "x"), (2, "x")]), &granted),
+        all.preferred("x", &holders(&[(1, "x"), (2, "x")]), &granted),
         []
     );
 }

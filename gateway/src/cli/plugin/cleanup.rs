@@ -27,8 +27,8 @@ pub struct Args {
 
 pub async fn run(cluster: &Cluster, args: Args) -> Result<ExitCode> {
     let only = &cluster.only;
-    let patience = Duration::from_secs(args.timeout.into());
-    let outcome = cluster.client.pause(only, args.image, patience).await?;
+    let timeout = Duration::from_secs(args.timeout.into());
+    let outcome = cluster.client.pause(only, args.image, timeout).await?;
     uninstall::print(&outcome, cluster.format)?;
     let nodes = if args.all_nodes {
         "--all".to_owned()

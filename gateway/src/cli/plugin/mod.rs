@@ -48,7 +48,7 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "PATH")]
     kubeconfig: Option<PathBuf>,
     /// How long to wait for the API server, and for each node
-    #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = parse_patience)]
+    #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = parse_timeout)]
     request_timeout: Duration,
     #[command(subcommand)]
     command: Command,
@@ -122,7 +122,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
     })
 }
 
-fn parse_patience(text: &str) -> Result<Duration, &'static str> {
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
     let (number, unit) = match text.strip_suffix('m') {
         Some(minutes) => (minutes, 60),
         None => (text.strip_suffix('s').unwrap_or(text), 1),

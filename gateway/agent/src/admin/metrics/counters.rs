@@ -7,9 +7,9 @@ use byway_api::views::Volume;
 use crate::views::flows::RouteStats;
 
 /// Routes beyond these share one series. Each has seven.
-pub const MAX_ROUTES: usize = 1000;
+const MAX_ROUTES: usize = 1000;
 /// No route's id is this, since each has a slash.
-pub const OTHER_ROUTES: &str = "other";
+const OTHER_ROUTES: &str = "other";
 
 /// Flows, refusals, then packets and bytes out, then packets and bytes in.
 pub type Counts = [u64; 6];

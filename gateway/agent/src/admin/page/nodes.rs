@@ -10,7 +10,7 @@ use tokio::{sync::Mutex, time::timeout};
 const MAX_LINKS: u32 = 200;
 const KEPT_FOR: Duration = Duration::from_secs(30);
 /// The page is wanted most when the API server is in trouble.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The `[scheme:]pod[:port]` of `/api/v1/namespaces/NS/pods/…/proxy/`.
 #[derive(Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl Nodes {
         let (_, listing) = match &mut *kept {
             Some(kept) => kept,
             none => {
-                let listing = timeout(PATIENCE, agents::list(namespace, MAX_LINKS)).await;
+                let listing = timeout(LIST_TIMEOUT, agents::list(namespace, MAX_LINKS)).await;
                 let listing = listing.unwrap_or_else(|_| Err("no answer".to_owned()));
                 none.insert((Instant::now(), listing))
             }

@@ -52,17 +52,17 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
         let _ = verdict.wait_for(Option::is_some).await;
         loop {
             let trouble: Option<Failure> = verdict.borrow().clone().and_then(Result::err);
-            let standing = (recent_failure.borrow().clone()).filter(|it| {
+            let recent = (recent_failure.borrow().clone()).filter(|it| {
                 trouble.is_none() && it.lapses_at.is_none_or(|at| Instant::now() < at)
             });
-            let lapses_at = standing.as_ref().and_then(|it| it.lapses_at);
+            let lapses_at = recent.as_ref().and_then(|it| it.lapses_at);
             let mut result = CheckResult {
                 trouble: trouble.map(problem_of).or(input.borrow().trouble()),
                 warnings: warnings.borrow().clone(),
                 ..CheckResult::default()
             };
-            let standing = standing.map(|it| warning(codes::PROXY_HANDSHAKE_FAILED, it.message));
-            result.warnings.extend(standing);
+            let recent = recent.map(|it| warning(codes::PROXY_HANDSHAKE_FAILED, it.message));
+            result.warnings.extend(recent);
             result.warnings.extend(input.borrow().warning());
             if let Server::Name(host) = &proxy.server {
                 result.hosts.push(host.clone());
@@ -81,7 +81,7 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
     };
     tokio::join!(
         supply(relay, context, upstream, &warnings),
-        judge(relay, name, upstream, probe.as_ref(), &verdict),
+        keep_checking(relay, name, upstream, probe.as_ref(), &verdict),
         report
     );
 }
@@ -95,7 +95,7 @@ fn problem_of(failure: Failure) -> Problem {
     warning(code, failure.message)
 }
 
-async fn judge(
+async fn keep_checking(
     relay: &Relay,
     name: &str,
     upstream: &Upstream,

@@ -41,7 +41,7 @@ pub(super) async fn supply(
     });
     let (located, mut addresses) = watch::channel(None);
     let mut locating = pin!(keep_locating(relay, context, upstream, &located));
-    let (mut patience, mut is_late) = (pin!(sleep(FIRST_READING)), false);
+    let (mut deadline, mut is_late) = (pin!(sleep(FIRST_READING)), false);
     loop {
         let mut has_new_secret = false;
         tokio::select! {
@@ -49,7 +49,7 @@ pub(super) async fn supply(
             _ = addresses.changed() => {}
             () = changed(&mut credentials) => has_new_secret = true,
             () = changed(&mut own_tls) => has_new_secret = true,
-            () = &mut patience, if !is_late => {
+            () = &mut deadline, if !is_late => {
                 is_late = true;
                 if upstream.access.borrow().is_some() {
                     continue;

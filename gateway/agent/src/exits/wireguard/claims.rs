@@ -34,7 +34,7 @@ const TRIES: usize = 4;
 /// The most holders whose Node is looked up after one list.
 const SUSPECTS: usize = 3;
 
-/// What the controllers and the claimant share. They run on one thread.
+/// What the controllers and the Lease manager share. They run on one thread.
 #[derive(Default)]
 pub struct SharedState {
     pub demands: Sender<Demands>,
@@ -84,7 +84,7 @@ pub async fn serve(shared: &SharedState, home: Option<&Home>) {
             Err(why) if own.borrow().is_none() => drop(shared.api_error.replace(Some(why))),
             Err(_) => {}
         };
-        let mut claimant = Claimant {
+        let mut manager = LeaseManager {
             shared,
             home,
             leases: KeyLeases::new(home),
@@ -92,19 +92,19 @@ pub async fn serve(shared: &SharedState, home: Option<&Home>) {
         };
         tokio::select! {
             () = leases::follow_own(home, publish) => {}
-            () = claimant.run(&own) => {}
+            () = manager.run(&own) => {}
         }
     }
 }
 
-struct Claimant<'a> {
+struct LeaseManager<'a> {
     shared: &'a SharedState,
     home: &'a Home,
     leases: KeyLeases<'a>,
     wait: Duration,
 }
 
-impl Claimant<'_> {
+impl LeaseManager<'_> {
     /// Returns once this node neither wants a Lease nor has one.
     async fn run(&mut self, own: &Sender<Option<Holders>>) {
         let (mut own, mut demands) = (own.subscribe(), self.shared.demands.subscribe());
@@ -190,8 +190,8 @@ impl Claimant<'_> {
         let current = granted.get(exit).copied().or(demand.in_use);
         // First, and whether or not it is still offered: a key that is another's must go at once.
         let doubted = current.filter(|key| demand.offered.contains(key) || !own.contains_key(key));
-        let familiar = wanted.familiar(exit, own, &granted);
-        let others = familiar.into_iter().filter(|key| Some(*key) != doubted);
+        let preferred = wanted.preferred(exit, own, &granted);
+        let others = preferred.into_iter().filter(|key| Some(*key) != doubted);
         for key in doubted.into_iter().chain(others) {
             match self.leases.claim(key, exit, None).await? {
                 Claim::Won if demand.offered.contains(&key) => return Ok(Ok(key)),

@@ -125,7 +125,7 @@ async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
             let new = Demands(demands.collect());
             (tools.shared.demands).send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
-        // Only now, when the claimant can see which keys the remaining devices have.
+        // Only now, when the Lease manager can see which keys the remaining devices have.
         if swept == Some(true) {
             tools.shared.has_freed_key.notify_one();
         }

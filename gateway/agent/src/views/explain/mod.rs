@@ -16,8 +16,9 @@ use byway_config::{
 use byway_core::policy::evaluate::{Attempt, Cause, Dialled, Entry, Loss, Outcome, Verdict, World};
 use byway_ebpf::routing::{OVERLAY_PORTS, Rule};
 
+pub(crate) use self::live::NotHere;
 pub use self::{
-    live::{NotHere, gather},
+    live::gather,
     offline::{Assumptions, suppose},
     probe::probe,
 };

@@ -46,7 +46,7 @@ pub struct Demands(pub BTreeMap<String, Demand>);
 impl Demands {
     /// The keys to try first, in order, with no need to know what other nodes hold. `own` is this
     /// node's Leases, and `granted` what its exits have been given.
-    pub fn familiar(
+    pub fn preferred(
         &self,
         exit: &str,
         own: &Holders,
