@@ -277,7 +277,7 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
     let agent = node.byway.spawn_agent();
     wait_until("the agent says that it is cut off", || {
         let status = node.byway.status();
-        status.running && status.has_problem("cannot follow")
+        status.running && status.has_code("api_failing")
     });
     node.assert_routed(PRIVATE);
     assert_eq!(node.lab.leaked(), 0);

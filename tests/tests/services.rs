@@ -241,9 +241,7 @@ fn are_stored_for_an_outage_unless_switched_off(scene: &mut Scene) {
     scene.byway.stop();
     scene.cluster.kill_api_server();
     let agent = scene.byway.spawn_agent();
-    scene
-        .byway
-        .wait_for_problem("cannot follow the ExternalName Services");
+    scene.byway.wait_for_code_with("api_failing", "Services");
     assert_eq!(scene.routes(), [db_route("last_good")]);
     drop(agent);
     scene
@@ -273,7 +271,7 @@ fn services_are_routes_where_the_api_server_cannot_select_them_by_type() {
     );
     assert!(scene.reaches(&scene.stranger, SHARED));
     assert!(scene.byway.log().contains("from the whole list"));
-    assert!(!scene.byway.has_problem("cannot"));
+    assert!(!scene.byway.has_code("api_failing"));
 
     let retype =
         json!({"spec": {"type": "ClusterIP", "externalName": null, "ports": [{"port": 80}]}});

@@ -98,7 +98,7 @@ impl Node {
         self.look(now);
         let problems =
             self.with_evidence(now, |known, evidence| known.problems(evidence, are_needed));
-        problems.into_iter().map(|it| it.message).collect()
+        problems.into_iter().map(|it| it.text()).collect()
     }
 }
 

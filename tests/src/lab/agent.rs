@@ -182,6 +182,25 @@ impl Byway {
         })
     }
 
+    #[track_caller]
+    pub fn wait_for_code(&self, code: &str) -> report::Problem {
+        self.wait_for_code_with(code, "")
+    }
+
+    /// For where the words are the point, or tell two problems of one code apart.
+    #[track_caller]
+    pub fn wait_for_code_with(&self, code: &str, words: &str) -> report::Problem {
+        wait_for(&format!("status has {code} {words}"), || {
+            let mut problems = self.status().problems.into_iter();
+            problems.find(|it| it.code == code && it.message.contains(words))
+        })
+    }
+
+    #[track_caller]
+    pub fn has_code(&self, code: &str) -> bool {
+        self.status().has_code(code)
+    }
+
     /// The first problem in `status` that has these words.
     #[track_caller]
     pub fn wait_for_problem(&self, words: &str) -> report::Problem {

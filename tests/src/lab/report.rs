@@ -24,6 +24,10 @@ pub struct Status {
 }
 
 impl Status {
+    pub fn has_code(&self, code: &str) -> bool {
+        self.problems.iter().any(|it| it.code == code)
+    }
+
     pub fn has_problem(&self, words: &str) -> bool {
         self.problems.iter().any(|it| it.message.contains(words))
     }
@@ -74,6 +78,7 @@ pub struct Exit {
     pub up: bool,
     pub on_probation: bool,
     pub why_down: Option<String>,
+    pub problem: Option<Problem>,
     pub login: Option<String>,
     pub key_expires_at: Option<i64>,
     pub key_file: Option<String>,

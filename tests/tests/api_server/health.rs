@@ -68,7 +68,9 @@ pub fn the_taint_stays_until_the_agent_is_ready(scene: &mut Scene) {
         .flags
         .push(format!("--health-listen=:{HEALTH_PORT}"));
     let agent = scene.byway.spawn_agent();
-    scene.byway.wait_for_problem("cannot follow the ConfigMaps");
+    scene
+        .byway
+        .wait_for_code_with("api_forbidden", "ConfigMaps");
     wait_for_blocker(
         scene,
         HEALTH_PORT,
@@ -100,10 +102,12 @@ pub fn a_taint_that_comes_later_is_removed_once_that_is_allowed(scene: &mut Scen
     rules.retain(|rule| rule["verbs"][0] != "patch");
     in_cluster::allow_only(&scene.cluster, &rules);
     taint(scene, "byway/not-ready:NoSchedule");
-    scene.byway.wait_for_problem("cannot remove the taint");
+    scene.byway.wait_for_code_with("api_forbidden", "taint");
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules());
-    wait_until("the warning clears", || !scene.byway.has_problem("taint"));
+    wait_until("the warning clears", || {
+        !scene.byway.has_code("api_forbidden")
+    });
     assert!(!taints(scene).contains("byway"));
 }
 

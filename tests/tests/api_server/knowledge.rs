@@ -126,7 +126,7 @@ pub fn a_missing_node_or_permission_is_only_a_warning(scene: &mut Scene) {
     scene.ensure_no_agent();
     scene.cluster.kubectl(&format!("delete node {NODE_NAME}"));
     scene.byway.start();
-    assert!(scene.byway.has_problem("no Node named node1"));
+    assert!(scene.byway.has_code("node_not_found"));
     scene.byway.stop();
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules()[..1]);
@@ -134,14 +134,14 @@ pub fn a_missing_node_or_permission_is_only_a_warning(scene: &mut Scene) {
     scene.byway.start();
     assert_eq!(scene.routed_hosts(), [1]);
     for words in ["this node's pods", "this Node", "put Events"] {
-        scene.byway.wait_for_problem(words);
+        scene.byway.wait_for_code_with("api_forbidden", words);
     }
     let status = scene.byway.status();
     assert!(status.ready && status.last_sync_age_seconds.is_some());
-    assert!(status.has_problem("forbidden"), "{status:?}");
+    assert!(status.has_code("api_forbidden"), "{status:?}");
 
     in_cluster::allow_only(&scene.cluster, &in_cluster::rules());
     wait_until("the warnings clear", || {
-        !scene.byway.has_problem("forbidden")
+        !scene.byway.has_code("api_forbidden")
     });
 }

@@ -10,8 +10,6 @@ use serde_json::json;
 
 use crate::scene::Scene;
 
-const CUT_OFF: &str = "cannot follow";
-
 /// Hosts 1 and 2 are routed.
 fn scene_with_two_routes() -> Scene {
     let scene = Scene::new();
@@ -77,7 +75,7 @@ fn a_watch_that_is_dropped_in_silence_is_noticed() {
     assert!(oldest >= 35, "{oldest}");
     assert!(scene.byway.log().contains("the watch has gone silent"));
     wait_until("the agent is in sync again", || {
-        !scene.byway.has_problem(CUT_OFF) && sync_age(&scene.byway) < oldest
+        !scene.byway.has_code("api_failing") && sync_age(&scene.byway) < oldest
     });
 }
 
@@ -167,23 +165,23 @@ fn an_outage_that_rotates_the_authority_and_the_token_is_outlived(scene: &mut Sc
         ));
     }
     scene.cluster.kill_api_server();
-    scene.byway.wait_for_problem("cannot follow the ConfigMaps");
+    scene.byway.wait_for_code_with("api_failing", "ConfigMaps");
     assert!(scene.byway.is_ready());
     assert_eq!(scene.routed_hosts(), [3]);
 
     fs::remove_file(&certificate).unwrap();
     fs::remove_file(certificate.with_extension("key")).unwrap();
     scene.cluster.start_api_server();
-    scene.byway.wait_for_problem("certificate");
+    scene.byway.wait_for_code_with("api_failing", "certificate");
     in_cluster::renew_authority(&scene.lab, &scene.cluster);
     for byway in [&scene.byway, &outside] {
-        byway.wait_for_problem("Unauthorized");
+        byway.wait_for_code_with("api_failing", "Unauthorized");
     }
     let age = sync_age(&scene.byway);
     write_kubeconfig(&in_cluster::renew_token(&scene.lab, &scene.cluster));
     for byway in [&scene.byway, &outside] {
         wait_until("the warnings clear with nothing changed", || {
-            !byway.has_problem(CUT_OFF)
+            !byway.has_code("api_failing")
         });
     }
     assert!(sync_age(&scene.byway) < age);

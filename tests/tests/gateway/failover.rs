@@ -98,11 +98,8 @@ fn move_and_return(kind: ExitKind, probe: &str) {
     udp4.echo(100).unwrap();
     assert_eq!(scene.flow_of(&udp4).exit, "spare");
     let on_spare = two.connect_by_spare();
-    wait_until("status names the probe", || {
-        let cause = format!("exit `tunnel` is down: its probe of {probe} fails");
-        let problems = scene.byway.status().problems;
-        problems.iter().any(|it| it.message.starts_with(&cause))
-    });
+    let byway = &scene.byway;
+    byway.wait_for_code_with("probe_failed", probe);
 
     two.revive();
     two.wait_for("the exit is trusted", |exit| exit.up && !exit.on_probation);
@@ -202,7 +199,7 @@ fn a_ping_needs_cap_net_raw_and_an_agent_that_cannot_probe_keeps_the_last_verdic
     two.silence();
 
     let ping_sockets = |groups| two.scene.lab.node.sysctl("ipv4/ping_group_range", groups);
-    let warns = || two.scene.byway.has_problem("CAP_NET_RAW");
+    let warns = || two.scene.byway.has_code("probe_not_sent");
     ping_sockets("1 0");
     wait_until("status names the capability", warns);
     two.connect_by_spare();

@@ -151,12 +151,14 @@ fn a_busy_default_port_is_reported_and_taken_once_it_is_free() {
     scene.connect(Transport::Tcp);
     let problem = scene
         .byway
-        .wait_for_problem("nothing is served at 127.0.0.1:9943")
+        .wait_for_code_with("port_unavailable", "127.0.0.1:9943")
         .message;
     assert!(problem.contains("--listen"), "{problem}");
 
     drop(squatter);
-    wait_until("the warning goes", || !scene.byway.has_problem("9943"));
+    wait_until("the warning goes", || {
+        !scene.byway.has_code("port_unavailable")
+    });
     assert_eq!(scene.get("/readyz"), "ok\n");
 
     // An address that was asked for must be the node's.

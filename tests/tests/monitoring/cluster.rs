@@ -278,7 +278,9 @@ fn a_secret_is_followed(scene: &mut Scene) {
         }));
     };
     let serves = |pair: &Pair| pair.serves(&lab.internet, 9942, "/metrics");
-    let problem = byway.wait_for_problem("there is no certificate").message;
+    let problem = byway
+        .wait_for_code_with("certificate_unusable", "there is no certificate")
+        .message;
     assert!(problem.contains("byway-tls"), "{problem}");
     assert_probes_work(&lab.node);
 
@@ -304,14 +306,17 @@ fn a_secret_is_followed(scene: &mut Scene) {
     wait_until("the Secret is served", || serves(&first));
 
     put(&second.certificate, &first.key);
-    byway.wait_for_problem("Secret byway-tls: tls.key does not match tls.crt");
+    byway.wait_for_code_with(
+        "certificate_unusable",
+        "Secret byway-tls: tls.key does not match tls.crt",
+    );
     assert!(serves(&first));
     put(&second.certificate, &second.key);
     wait_until("the new pair is served", || serves(&second));
-    wait_until("the error goes", || !byway.has_problem("certificate"));
+    wait_until("the error goes", || !byway.has_code("certificate_unusable"));
 
     cluster.kubectl("delete secret byway-tls --namespace byway");
-    byway.wait_for_problem("keep their last good certificate");
+    byway.wait_for_code_with("certificate_unusable", "last good");
     assert!(serves(&second));
     assert_probes_work(&lab.node);
 }

@@ -73,15 +73,15 @@ fn a_certificate_is_followed_through_good_and_bad_rotations() {
     let put = |name: &str, text: &str| fs::write(folder.join(name), text).unwrap();
     let plain_metrics = format!("http://{}:9942/metrics", NODE.v4);
 
-    byway.wait_for_problem("there is no certificate");
+    byway.wait_for_code("certificate_unusable");
     assert_probes_work(node);
     assert_eq!(status_of(neighbour, &[&plain_metrics]), 403);
 
     fs::create_dir(&folder).unwrap();
     put("tls.crt", &first.certificate);
-    byway.wait_for_problem("tls.key is missing");
+    byway.wait_for_code_with("certificate_unusable", "tls.key is missing");
     put("tls.key", &first.key);
-    wait_until("the error goes", || !byway.has_problem("tls"));
+    wait_until("the error goes", || !byway.has_code("certificate_unusable"));
     assert!(first.serves(neighbour, 9942, "/metrics") && first.serves(node, 9943, "/"));
     assert!(!first.serves(neighbour, 9943, "/"));
     assert_eq!(status_of(neighbour, &[&plain_metrics]), 403);
@@ -94,7 +94,7 @@ fn a_certificate_is_followed_through_good_and_bad_rotations() {
 
     put("tls.crt", &second.certificate);
     let problem = byway
-        .wait_for_problem("tls.key does not match tls.crt")
+        .wait_for_code_with("certificate_unusable", "tls.key does not match tls.crt")
         .message;
     assert!(
         problem.contains("last good") && problem.contains(folder.to_str().unwrap()),
@@ -108,6 +108,6 @@ fn a_certificate_is_followed_through_good_and_bad_rotations() {
         second.serves(neighbour, 9942, "/metrics")
     });
     assert!(!first.serves(neighbour, 9942, "/metrics"));
-    wait_until("the error goes", || !byway.has_problem("tls"));
+    wait_until("the error goes", || !byway.has_code("certificate_unusable"));
     assert!(!byway.log().contains(second.key.lines().nth(1).unwrap()));
 }

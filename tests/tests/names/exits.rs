@@ -35,7 +35,13 @@ fn the_backups_resolver_is_asked_while_the_backup_serves() {
     scene.assert_routed("before.corp.example.com", PRIVATE, &scene.exit);
 
     scene.exit.delete();
-    wait_until("the exit is down", || scene.warns_of("`tunnel` is down"));
+    wait_until("the exit is down", || {
+        scene
+            .byway
+            .exits()
+            .iter()
+            .any(|it| it.name == "tunnel" && it.problem.is_some())
+    });
     scene.assert_routed("after.corp.example.com", OTHER, &spare);
     assert_eq!(
         insist(&scene.pod, "a.only.corp.example.com", A)

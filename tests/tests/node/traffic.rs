@@ -154,7 +154,7 @@ pub fn a_wide_route_spares_the_cluster(scene: &Scene) {
 
 pub fn a_macvlan_pod_is_reported(scene: &Scene) {
     let node = &scene.node;
-    let mentions_it = || scene.status().has_problem("macvlan");
+    let mentions_it = || scene.status().has_code("pod_interface_missing");
     assert!(!mentions_it());
     node.set_cni(
         json!({"type": "macvlan", "master": "eth0"}),

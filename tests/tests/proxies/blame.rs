@@ -65,9 +65,9 @@ fn squids_refusals_are_told_apart_and_no_credential_shows() {
         "the proxy answered 407",
         "api.example.net:443",
     );
-    scene.wait_for_status(
-        "exit `corp`: the proxy answered 407: it refused the user name and password",
-    );
+    scene
+        .byway
+        .wait_for_code_with("proxy_handshake_failed", "refused the user name");
     scene.credentials("operator:right-s3cret");
     scene.wait_for_no_problem();
     scene.connect(API, 443).unwrap();
@@ -89,7 +89,7 @@ fn squids_refusals_are_told_apart_and_no_credential_shows() {
     assert!(scene.byway.status().problems.is_empty() && scene.byway.exits()[0].up);
 
     scene.credentials("no colon in this s3cret");
-    scene.wait_for_status("the last good credentials stay in use");
+    scene.byway.wait_for_code("secret_outdated");
     scene.connect(API, 443).unwrap();
 
     drop(squid);
@@ -103,7 +103,7 @@ fn squids_refusals_are_told_apart_and_no_credential_shows() {
         "the proxy is unreachable",
         "api.example.net:443",
     );
-    scene.wait_for_status("exit `corp` is down: the proxy is unreachable");
+    scene.byway.wait_for_code("proxy_unreachable");
     let all = scene.all_output();
     assert!(
         !all.contains("s3cret") && !all.contains(LOGIN_IN_BASE64),
@@ -137,7 +137,9 @@ fn a_servers_reset_and_a_wrong_protocol_are_told_apart_and_a_warning_lapses() {
     // A warning goes by itself once a connection has succeeded, however soon after.
     let _client = scene.dial(API, 22);
     send(&puppet.next_request().0, "HTTP/1.1 407 Who\r\n\r\n");
-    scene.wait_for_status("exit `corp`: the proxy answered 407: give the exit `credentials`");
+    scene
+        .byway
+        .wait_for_code_with("proxy_handshake_failed", "give the exit `credentials`");
     scene.tunnel(&puppet);
     scene.wait_for_no_problem();
 }

@@ -33,13 +33,15 @@ fn certificates_rotate_with_no_restart_and_the_last_good_pair_stays() {
     scene.file("tls/tls.crt", &foreign.certificate);
     let tls = format!("tls: {{file: {}}}", directory.display());
     scene.start_with(&format!("https://{PROXY}:3129"), &tls);
-    scene.wait_for_status("tls.key is missing");
+    scene
+        .byway
+        .wait_for_code_with("secret_unusable", "tls.key is missing");
     assert!(!scene.byway.exits()[0].up);
 
     install(&scene, &foreign);
-    scene.wait_for_status(
-        "is down: TLS with the proxy failed: invalid peer certificate: UnknownIssuer",
-    );
+    scene
+        .byway
+        .wait_for_code_with("proxy_check_failed", "UnknownIssuer");
     scene.file("tls/ca.crt", &ca.certificate);
     wait_until("the proxy refuses the client's certificate", || {
         assert!(scene.connect(API, 443).is_err());

@@ -50,7 +50,9 @@ fn a_dead_proxy_gives_way_to_the_next_then_to_a_tunnel_and_comes_back() {
 
     // No connection is needed to find it dead.
     scene.site.go_silent();
-    scene.wait_for_status("exit `corp` is down: the proxy is unreachable");
+    scene
+        .byway
+        .wait_for_code_with("proxy_unreachable", "`corp`");
     wait_for_way(&scene, "site2");
     drop(socks);
     wait_for_way(&scene, "behind-tunnel");
@@ -73,7 +75,8 @@ fn a_frozen_proxy_is_down_if_there_is_another_way() {
     );
     scene.start(&config(&exits, "corp, spare"));
     scene
-        .wait_for_status("exit `corp` is down: the proxy took the connection, and does not answer");
+        .byway
+        .wait_for_code_with("proxy_check_failed", "does not answer");
     scene.wait_for_connection(443);
 }
 
@@ -179,7 +182,10 @@ routes: [{{match: {API}, via: corp}}, {{match: b.example.net, via: watched, onFa
         )
     };
     scene.byway.apply(&probing("denied.example.net"));
-    scene.wait_for_status("is down: probing denied.example.net:443, the proxy answered 403");
+    scene.byway.wait_for_code_with(
+        "proxy_check_failed",
+        "denied.example.net:443, the proxy answered 403",
+    );
     scene.byway.apply(&probing("health.example.net"));
     squid.wait_for_request("CONNECT health.example.net:443 200");
     scene.wait_for_connection(443);

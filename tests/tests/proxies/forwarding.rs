@@ -108,7 +108,9 @@ fn the_proxys_name_is_cached_and_falls_back_to_the_nodes_resolver() {
         .node
         .set_resolv_conf(&format!("nameserver {}\n", PUBLIC.v4));
     scene.start_with("socks5://proxy.corp.test:1080", "");
-    scene.wait_for_status("the proxy is unreachable: cannot resolve proxy.corp.test");
+    scene
+        .byway
+        .wait_for_code_with("proxy_unreachable", "cannot resolve proxy.corp.test");
 
     nodes.set_ttl(60);
     // Nothing listens at the first address.

@@ -78,7 +78,7 @@ fn explain(scene: &Scene, family: Family) -> String {
 fn the_proxy_is_down_with_the_fix_until_the_firewall_admits_the_relay() {
     with_backup(|scene| {
         drop_unknown_input(scene);
-        scene.wait_for_status("exit `corp` is down: the node's firewall drops");
+        scene.byway.wait_for_code_with("relay_blocked", "is down");
         for text in [
             scene.text("status"),
             scene.text("doctor"),
@@ -102,7 +102,10 @@ fn a_firewall_that_drops_one_family_leaves_the_proxy_the_other() {
     with_backup(|scene| {
         drop_unknown_input(scene);
         admit(scene, Family::V4);
-        scene.wait_for_status("exit `corp`: the node's firewall drops the IPv6 connections");
+        scene.byway.wait_for_code_with(
+            "relay_blocked",
+            "`corp`: the node's firewall drops the IPv6",
+        );
         assert_eq!(arrives_at(scene, Family::V6), "behind-tunnel");
         wait_until("the proxy is used", || {
             arrives_at(scene, Family::V4) == "site1"

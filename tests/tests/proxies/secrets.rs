@@ -60,7 +60,9 @@ fn secrets_are_followed_and_outlast_the_api_server() {
     scene.byway = in_cluster::byway(&scene.lab);
     scene.byway.start();
     scene.byway.wait_for_pod(&scene.pod);
-    scene.wait_for_status("is down: `tls`: Secret corp-tls");
+    scene
+        .byway
+        .wait_for_code_with("secret_unusable", "Secret corp-tls");
 
     let good = ca.issue("node");
     set_pair(&good);
@@ -74,7 +76,9 @@ fn secrets_are_followed_and_outlast_the_api_server() {
         key: ca.issue("node").key,
         ..good
     });
-    scene.wait_for_status("stay in use: Secret corp-tls: tls.key does not match tls.crt");
+    scene
+        .byway
+        .wait_for_code_with("secret_outdated", "tls.key does not match");
     cluster.kill_api_server();
     scene.connect(API, 443).unwrap().echo(10).unwrap();
 }

@@ -372,7 +372,9 @@ fn the_pod_waits_for_a_key_and_names_one_that_fails(it: &mut WithOauth) {
     wait_until("the pod asks for another key", || {
         release.state("reissue_authkey") == KEY
     });
-    byway.wait_for_problem("exit `tailnet` is down");
+    wait_until("the exit is down", || {
+        tailnet_exit(byway)["problem"].is_object()
+    });
 }
 
 fn the_pod_takes_the_next_key(it: &mut WithOauth) {
@@ -469,7 +471,7 @@ fn the_pod_lets_the_hosts_tailscaled_restart(it: &mut BesideHost) {
     let scene = &release.scene;
     let own = scene.wait_for_tunnel(byway);
     daemon.stop();
-    byway.wait_for_problem("interface tailscale0 does not exist");
+    byway.wait_for_code("interface_missing");
     daemon.resume();
     assert_eq!(scene.wait_for_tunnel(byway), own);
     assert_eq!(pod.commands(), "");
@@ -494,7 +496,7 @@ fn with_no_key_the_login_url_is_in_the_pods_log_and_not_in_byways(it: &mut Besid
         let url = log.lines().map(str::trim).find(|it| it.starts_with("http"));
         url.map(str::to_owned)
     });
-    byway.wait_for_problem("Tailscale is not logged in");
+    byway.wait_for_code("tailscale_logged_out");
     assert_eq!(tailnet_exit(byway)["login"], "NeedsLogin");
     let (_, token) = url.rsplit_once('/').expect("a path");
     assert!(!all_that_shows(byway, node).contains(token));
@@ -509,7 +511,7 @@ fn the_device_is_approved_once(it: &mut BesideHost) {
         ..
     } = it;
     let scene = &release.scene;
-    byway.wait_for_problem("this node awaits approval");
+    byway.wait_for_code("tailscale_unapproved");
     scene.tailnet.approve(NODE_NAME);
     let own = scene.wait_for_tunnel(byway);
     pod.stop();

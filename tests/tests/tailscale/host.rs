@@ -99,7 +99,7 @@ fn a_restart_refuses_connections_and_then_carries_them(it: &mut Joined) {
         scene,
     } = it;
     daemon.stop();
-    byway.wait_for_problem("interface tailscale0 does not exist");
+    byway.wait_for_code("interface_missing");
     let refusal = scene
         .selected
         .connect(Transport::Tcp, scene.peer(Family::V4));
@@ -353,7 +353,7 @@ impl WithBackup {
 fn a_node_that_never_logged_in_is_reported(it: &WithBackup) {
     it.wait_for_exit(false, "NeedsLogin");
     it.byway
-        .wait_for_problem("Tailscale is not logged in; run `tailscale up`");
+        .wait_for_code_with("tailscale_logged_out", "run `tailscale up`");
 }
 
 fn a_login_with_a_lasting_key_brings_the_exit_up(it: &WithBackup) {
@@ -367,7 +367,7 @@ fn a_key_that_expires_in_three_days_is_reported(it: &WithBackup) {
     let expiry = unix_now() + 3 * DAY;
     it.tailnet.set_key_expiry("node", expiry);
     it.byway
-        .wait_for_problem("Tailscale key expires within 3 days");
+        .wait_for_code_with("tailscale_key_expiring", "3 days");
     let exit = tailnet_exit(&it.byway);
     assert_eq!(exit["key_expires_at"], expiry, "{exit}");
     assert_eq!(exit["up"], true);
@@ -388,8 +388,7 @@ fn an_expired_key_fails_over(it: &WithBackup) {
     it.daemon.up("");
     it.wait_for_exit(true, "Running");
     it.tailnet.set_key_expiry("node", unix_now() - 60);
-    it.byway
-        .wait_for_problem("this node's Tailscale key has expired");
+    it.byway.wait_for_code("tailscale_key_expired");
     it.wait_for_exit(false, "NeedsLogin");
     assert_eq!(it.exit_taken(), "backup");
 }

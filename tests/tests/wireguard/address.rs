@@ -33,7 +33,10 @@ pub fn it_may_be_a_pods_or_a_neighbours_too(scene: &Scene) {
         let closed = PRIVATE.at(family, PORT + 1);
         scene.configure(&scene.config(&format!("wireguard: {{secret: pool}}, probe: '{closed}'")));
         // Only an answer that reached the agent's socket, and not the other holder, says this.
-        scene.wait_until_down(&format!("{closed} fails (Connection refused"));
+        scene.wait_until_down(
+            "probe_failed",
+            &format!("{closed} fails (Connection refused"),
+        );
     }
     scene.configure(&scene.config("wireguard: {secret: pool}"));
     scene.carries();

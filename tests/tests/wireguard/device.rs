@@ -51,8 +51,11 @@ pub fn a_file_carries_both_families_and_leaves_routing_alone(scene: &mut Scene) 
     assert_eq!(first.mtu, Some(1420));
     assert_eq!(routing(scene), before);
 
-    scene.wait_for_warning("office.conf: ignored `PostUp`");
-    scene.wait_for_warning(&format!("`resolver: {}`", PRIVATE.v4));
+    scene.wait_for_warning("wireguard_setting_ignored", "office.conf: ignored `PostUp`");
+    scene.wait_for_warning(
+        "wireguard_setting_ignored",
+        &format!("`resolver: {}`", PRIVATE.v4),
+    );
     assert!(!scene.trace_of_post_up().exists());
 
     scene.key = KEYS[1];
@@ -61,7 +64,7 @@ pub fn a_file_carries_both_families_and_leaves_routing_alone(scene: &mut Scene) 
 
     let outside_allowed_ips = Ping::new(&scene.pod, PUBLIC.v4.into());
     outside_allowed_ips.send(8).expect("a ping");
-    scene.wait_for_warning("no `AllowedIPs` covers");
+    scene.wait_for_warning("wireguard_allowed_ips", "");
 }
 
 pub fn the_agents_own_lookups_and_probes_go_through_it(scene: &Scene) {
@@ -88,7 +91,7 @@ pub fn the_agents_own_lookups_and_probes_go_through_it(scene: &Scene) {
     wait_until("probes arrive in IPv4", || probes.packets() > 2);
     scene.carries();
     scene.configure(&scene.config(FROM_SECRET));
-    scene.wait_for_warning("ignored `DNS`");
+    scene.wait_for_warning("wireguard_setting_ignored", "`DNS`");
     scene.carries();
 }
 
@@ -143,7 +146,10 @@ pub fn a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost(scene: &mut Scen
     scene.byway.flags.push("--kube".to_owned());
     scene.byway.start();
     // Only the new agent can say this, and only once it has been through the file.
-    scene.wait_for_warning("node.conf in Secret pool: ignored `PreUp`");
+    scene.wait_for_warning(
+        "wireguard_setting_ignored",
+        "node.conf in Secret pool: ignored `PreUp`",
+    );
     let lease = wait_for("the key is claimed", || scene.leases().pop());
     assert_eq!(lease["spec"]["holderIdentity"], "node1");
     drop(traffic);
@@ -180,8 +186,7 @@ pub fn a_rotation_applies_and_a_broken_one_does_not(scene: &mut Scene) {
     scene.carries();
 
     scene.store(&scene.file().replace("PrivateKey = ", "PrivateKey = \r\n"));
-    let warning = "the last good version stays in use: node.conf in Secret pool, line 2";
-    scene.wait_for_warning(warning);
+    scene.wait_for_warning("secret_outdated", "node.conf in Secret pool, line 2");
     scene.carries();
     scene.store(&scene.file());
 }
@@ -189,7 +194,7 @@ pub fn a_rotation_applies_and_a_broken_one_does_not(scene: &mut Scene) {
 pub fn the_endpoint_follows_its_name(scene: &Scene) {
     let (dns, moved) = (&scene.lab.dns, FIRST_ENDPOINT.sibling(3).v4);
     dns.set_failing(true);
-    scene.wait_for_warning("cannot resolve the `Endpoint`");
+    scene.wait_for_warning("wireguard_endpoint_unresolved", "cannot resolve");
     assert!(
         scene
             .show("endpoints")
@@ -220,7 +225,7 @@ pub fn a_dead_peer_takes_it_down_until_it_is_back(scene: &Scene) {
         let _ = ping.send(56);
         scene.exit().is_some_and(|exit| !exit.up)
     });
-    scene.wait_until_down("has stopped answering");
+    scene.wait_until_down("wireguard_no_handshake", "has stopped answering");
     let refused = scene
         .pod
         .connect(Transport::Tcp, PRIVATE.at(Family::V4, PORT));
@@ -253,7 +258,7 @@ pub fn the_device_goes_when_its_lease_is_anothers(scene: &Scene) {
         "spec": {"holderIdentity": "node2"},
     });
     scene.ask("PATCH", &path, &taken);
-    scene.wait_until_down("every key of its pool is taken");
+    scene.wait_until_down("wireguard_pool_exhausted", "");
     assert_eq!(scene.device(), None);
     scene.ask("DELETE", &path, &Value::Null);
     scene.carries();

@@ -24,8 +24,8 @@ pub fn one_is_dialled_in_ipv6_and_another_dials_in(scene: &Scene) {
         public_key(CALLERS_KEY),
         CALLER.v4
     ));
-    let absence = "its peer's address is not known yet";
-    scene.wait_for_warning(absence);
+    let absence = "wireguard_endpoint_unresolved";
+    scene.wait_for_warning(absence, "");
     scene.carries();
     assert!(scene.show("endpoints").contains(&in_ipv6));
 

@@ -14,7 +14,7 @@ use crate::{
     files::{assert_no_key, key, secret},
 };
 
-const EXHAUSTED: &str = "every key of its pool is taken";
+const EXHAUSTED: &str = "wireguard_pool_exhausted";
 const ONE_EXIT: &str = "exits: {office: {wireguard: {secret: pool}}}";
 
 struct Node {
@@ -99,7 +99,7 @@ fn settled(nodes: &[Node]) -> usize {
         let files: Vec<_> = nodes.iter().map(file_of).collect();
         let waiting = files.iter().position(Option::is_none)?;
         let are_distinct = files.iter().collect::<BTreeSet<_>>().len() == nodes.len();
-        (are_distinct && nodes[waiting].byway.has_problem(EXHAUSTED)).then_some(waiting)
+        (are_distinct && nodes[waiting].byway.has_code(EXHAUSTED)).then_some(waiting)
     })
 }
 
@@ -129,8 +129,8 @@ fn configure(cluster: &Cluster, text: &str) {
 }
 
 #[track_caller]
-fn says(node: &Node, text: &str) {
-    node.byway.wait_for_problem(text);
+fn says(node: &Node, code: &str, words: &str) {
+    node.byway.wait_for_code_with(code, words);
 }
 
 scenarios! {
@@ -157,11 +157,15 @@ scenarios! {
 }
 
 fn a_forbidden_missing_or_empty_secret_is_reported(Pool { nodes, cluster, .. }: &mut Pool) {
-    says(&nodes[0], "add it to the chart's `secrets`");
+    says(
+        &nodes[0],
+        "secret_unusable",
+        "add it to the chart's `secrets`",
+    );
     configure(cluster, ONE_EXIT);
-    says(&nodes[0], "Secret pool does not exist");
+    says(&nodes[0], "secret_unusable", "does not exist");
     cluster.apply(&secret(&[]));
-    says(&nodes[0], "Secret pool is empty");
+    says(&nodes[0], EXHAUSTED, "is empty");
 }
 
 fn two_keys_in_three_files_serve_two_nodes(Pool { nodes, cluster, .. }: &mut Pool) {
@@ -171,7 +175,7 @@ fn two_keys_in_three_files_serve_two_nodes(Pool { nodes, cluster, .. }: &mut Poo
     let waiting = settled(nodes);
     nodes.swap(waiting, 2);
     let first = &nodes[0];
-    says(first, "copy in Secret pool has the same key as a");
+    says(first, "wireguard_duplicate_key", "copy in Secret pool");
     let before = leases(cluster);
     assert_eq!(before.len(), 2, "{before:?}");
     let firsts = lease_of(cluster, first).expect("a Lease");
@@ -190,7 +194,7 @@ fn a_dead_agent_keeps_its_key_and_has_it_again_after_a_reboot(
     third.byway.stop();
     third.byway.cleanup();
     third.byway.start();
-    says(third, EXHAUSTED);
+    says(third, EXHAUSTED, "");
     first.byway.start();
     wait_until("the key is back", || file_of(first) == firsts_file);
     assert_eq!(leases(cluster), before, "a Lease was written");
@@ -227,10 +231,10 @@ fn an_outage_of_the_api_server_takes_no_key_away(Pool { nodes, cluster, .. }: &m
     let seconds_file = file_of(second);
     cluster.apply(&api::node(&first.name));
     first.byway.start();
-    says(first, EXHAUSTED);
+    says(first, EXHAUSTED, "");
     cluster.kill_api_server();
-    says(second, "cannot follow the ConfigMaps");
-    says(first, "cannot claim a key of Secret pool");
+    says(second, "api_failing", "ConfigMaps");
+    says(first, "wireguard_lease_failed", "");
     assert_eq!(file_of(second), seconds_file);
     cluster.start_api_server();
 }
@@ -243,7 +247,7 @@ fn a_new_key_is_picked_up_and_a_removed_one_given_back(Pool { nodes, cluster, ..
     });
     cluster.apply(&secret(&[("a", &a), ("b", &b)]));
     wait_until("its Lease is gone", || lease_of(cluster, first).is_none());
-    says(first, EXHAUSTED);
+    says(first, EXHAUSTED, "");
 }
 
 fn a_second_exit_on_the_pool_gets_none_of_the_keys_in_use(Pool { nodes, cluster, .. }: &mut Pool) {
@@ -253,7 +257,7 @@ fn a_second_exit_on_the_pool_gets_none_of_the_keys_in_use(Pool { nodes, cluster,
         cluster,
         "exits: {office: {wireguard: {secret: pool}}, a: {wireguard: {secret: pool}}}",
     );
-    says(second, &format!("`a` is down: {EXHAUSTED}"));
+    says(second, EXHAUSTED, "`a` is down");
     assert_eq!(leases(cluster), before);
 }
 
@@ -297,19 +301,22 @@ fn an_exit_that_cannot_come_up_says_why() {
         "exits: {{office: {{wireguard: {{file: {}}}}}, far: {{wireguard: {{secret: pool}}}}}}",
         path.display()
     ));
-    byway.wait_for_problem("office.conf, line 3: unknown setting");
-    byway.wait_for_problem("run the agent with --kube");
+    byway.wait_for_code_with(
+        "wireguard_file_invalid",
+        "office.conf, line 3: unknown setting",
+    );
+    byway.wait_for_code_with("secret_unusable", "--kube");
 
     let mut trial = lab.internet.command("ip");
     let trial = trial
         .args(["link", "add", "trial", "type", "wireguard"])
         .output();
-    let wanted = if trial.expect("running ip").status.success() {
-        "has not answered a handshake yet"
+    let (code, words) = if trial.expect("running ip").status.success() {
+        ("wireguard_no_handshake", "")
     } else {
-        "run wireguard-go on the node and name its device with `interface:`"
+        ("wireguard_device_failed", "run wireguard-go")
     };
     std::fs::write(&path, file(1)).expect("the file");
-    byway.wait_for_problem(wanted);
+    byway.wait_for_code_with(code, words);
     assert!(byway.exits().iter().all(|exit| !exit.up));
 }

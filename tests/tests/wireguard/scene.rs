@@ -136,13 +136,18 @@ impl Scene {
         self.view("names")
     }
 
-    pub fn warns(&self, text: &str) -> bool {
-        self.status().has_problem(text)
+    pub fn warns(&self, code: &str) -> bool {
+        self.status().has_code(code)
     }
 
     #[track_caller]
-    pub fn wait_for_warning(&self, text: &str) {
-        wait_until(text, || self.warns(text));
+    pub fn wait_for_warning(&self, code: &str, words: &str) {
+        wait_until(code, || {
+            let problems = self.status().problems;
+            problems
+                .iter()
+                .any(|it| it.code == code && it.message.contains(words))
+        });
     }
 
     pub fn leases(&self) -> Vec<Value> {
@@ -210,10 +215,10 @@ impl Scene {
     }
 
     #[track_caller]
-    pub fn wait_until_down(&self, why: &str) {
-        wait_until(why, || {
-            let why_down = self.exit().filter(|it| !it.up).and_then(|it| it.why_down);
-            why_down.is_some_and(|it| it.contains(why))
+    pub fn wait_until_down(&self, code: &str, words: &str) {
+        wait_until(code, || {
+            let problem = self.exit().filter(|it| !it.up).and_then(|it| it.problem);
+            problem.is_some_and(|it| it.code == code && it.message.contains(words))
         });
     }
 

@@ -19,6 +19,7 @@ fn id_of(key: &Key) -> KeyId {
     KeyId(u128::from(bytes[1]) + u128::from(bytes[0] & 7) * 1000)
 }
 
+#[allow(clippy::result_large_err)]
 fn read(source: &SecretSource, files: &[(&str, &str)]) -> Result<Pool, Problem> {
     let files = files.iter().map(|(name, text)| (*name, text.as_bytes()));
     Pool::read(source, files, id_of)

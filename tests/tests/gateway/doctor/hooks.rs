@@ -16,14 +16,10 @@ fn tcx_hooks_are_read_from_the_kernel_and_not_from_the_agents_word() {
     let _other = uplink.attach_first(Verdict::Pass);
     pod.detach_links();
     let id = uplink.programs().unwrap()[0].program;
-    let behind = format!("runs first and can keep packets from byway on eth0 egress (id {id})");
+    let behind = format!("eth0 egress (id {id})");
     Diagnosis::of(&scene.byway).assert_is(&[
-        ("error hooks", &behind, "bpftool net show"),
-        (
-            "warning hooks",
-            "missing on pod2 ingress",
-            "the agent fixes",
-        ),
+        ("error hooks", "hook_not_first", &behind),
+        ("warning hooks", "hook_missing", "missing on pod2 ingress"),
     ]);
     scene.byway.process().thaw();
     wait_for_diagnosis(&scene.byway, &[]);
@@ -44,14 +40,10 @@ fn what_outranks_classic_filters_is_named() {
     wait_for_diagnosis(
         &scene.byway,
         &[
-            ("error hooks", "eth0 egress (priority 1)", "later priority"),
-            (
-                "error hooks",
-                "exit0 ingress (id ",
-                "leave out `--attach tc`",
-            ),
-            ("warning hooks", "Cilium replaces classic tc", "Linux 6.6"),
-            ("warning agent", "on eth0 has priority 1", "later priority"),
+            ("error hooks", "hook_not_first", "eth0 egress (priority 1)"),
+            ("error hooks", "hook_not_first", "leave out `--attach tc`"),
+            ("warning hooks", "tc_conflict", ""),
+            ("warning agent", "hook_outranked", "on eth0 has priority 1"),
         ],
     );
 }

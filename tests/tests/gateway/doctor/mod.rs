@@ -21,12 +21,14 @@ struct Diagnosis {
 struct Finding {
     check: String,
     grade: String,
+    code: Option<String>,
     message: String,
     fix: Option<String>,
     line: Option<u32>,
 }
 
-/// A grade and a check, words of the message, and words of the fix.
+/// A grade and a check, a code, and words of the message or the fix where they are the point.
+/// An empty code stands for any.
 type Expected<'a> = (&'a str, &'a str, &'a str);
 
 impl Diagnosis {
@@ -63,11 +65,17 @@ impl Diagnosis {
     /// These problems, and no other.
     fn is(&self, expected: &[Expected]) -> bool {
         let problems = self.problems();
-        let is_found = |(kind, message, fix): &Expected| {
+        let is_found = |(kind, code, words): &Expected| {
             problems.iter().any(|it| {
                 format!("{} {}", it.grade, it.check) == *kind
-                    && it.message.contains(message)
-                    && it.fix.as_ref().is_some_and(|it| it.contains(fix))
+                    && it
+                        .code
+                        .as_ref()
+                        .is_some_and(|it| it == code || code.is_empty())
+                    && it
+                        .fix
+                        .as_ref()
+                        .is_some_and(|fix| fix.contains(words) || it.message.contains(words))
             })
         };
         problems.len() == expected.len() && expected.iter().all(is_found)

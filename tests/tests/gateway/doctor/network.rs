@@ -7,14 +7,10 @@ fn layouts_that_byway_cannot_follow_are_named() {
     let lab = Lab::new(Bridged);
     let _pod = lab.pod();
     lab.node.ip("link set eth0 master cni0");
-    let shared = (
-        "warning cni",
-        "share that bridge with an uplink",
-        "veth pairs",
-    );
+    let shared = ("warning cni", "bridge_shared", "");
     Diagnosis::of(&lab.byway(&[])).assert_is(&[shared]);
 
-    let nowhere = ("error cni", "found no interface", "hostNetwork");
+    let nowhere = ("error cni", "no_uplink", "");
     Diagnosis::of(&Byway::on(&lab.host("bare"), &lab, &[])).assert_is(&[nowhere]);
 }
 
@@ -23,7 +19,7 @@ fn an_mtu_that_the_cni_took_from_the_tunnel_is_told_from_an_overlays() {
     let mut scene = Scene::new(Routed, WireGuard);
     let node = scene.lab.node.clone();
     node.ip("link set pod2 mtu 1280");
-    let taken = |words| ("warning mtu", words, "limit its devices to eth0");
+    let taken = |words| ("warning mtu", "pod_mtu_lowered", words);
     // Before any route names the tunnel.
     Diagnosis::of(&scene.byway).assert_is(&[taken("taken it from exit0, which has 1280")]);
 
@@ -39,7 +35,7 @@ fn an_mtu_that_the_cni_took_from_the_tunnel_is_told_from_an_overlays() {
     diagnosis(1450, 1280).assert_is(&[]);
     diagnosis(1420, 1420).assert_is(&[]);
     diagnosis(1500, 1440).assert_is(&[]);
-    diagnosis(1500, 1441).assert_is(&[("warning mtu", "leaves no room", "1420 or less")]);
+    diagnosis(1500, 1441).assert_is(&[("warning mtu", "tunnel_mtu_too_high", "1420 or less")]);
     // The cluster itself runs over the tunnel.
     node.ip("route add 10.244.2.0/24 dev exit0");
     diagnosis(1280, 1280).assert_is(&[]);
@@ -58,7 +54,7 @@ fn the_setting_is_named_for_a_cni_that_takes_after_a_tunnel() {
         .assert_says("skipped tunnels", "`MTU: 1500`");
     diagnosis("link set cilium_host mtu 1280\nlink set pod2 mtu 1280").assert_is(&[(
         "warning tunnels",
-        "Cilium has taken the MTU of exit0, 1280",
+        "pod_mtu_lowered",
         "`devices: eth0`",
     )]);
 
@@ -77,7 +73,7 @@ fn the_setting_is_named_for_a_cni_that_takes_after_a_tunnel() {
     node.ip("link delete vxlan.calico");
     diagnosis(&vxlan(scene.exit.address.v4)).assert_is(&[(
         "warning tunnels",
-        "Calico has taken the address of exit0",
+        "cni_tunnel_address",
         setting,
     )]);
     diagnosis("link set exit0 down\nlink set exit0 name cni-exit0")
@@ -98,15 +94,11 @@ fn overlapping_ranges_are_named_with_their_route() {
     found.assert_is(&[
         (
             "error ranges",
+            "match_never_captured",
             "10.244.1.128/25 lies in 10.244.1.0/24",
-            "correct `match`",
         ),
-        (
-            "warning ranges",
-            "takes in this node's pods",
-            "under `cluster`",
-        ),
-        ("warning ranges", "blackhole", "remove it"),
+        ("warning ranges", "match_covers_pods", ""),
+        ("warning ranges", "blackhole_route", ""),
     ]);
     assert_eq!(found.problems()[0].line, Some(4));
 
@@ -124,13 +116,13 @@ fn overlapping_ranges_are_named_with_their_route() {
         &[
             (
                 "warning ranges",
+                "tunnel_route_overlap",
                 "10.0.0.0/8 into exit0, which overlaps 10.244.1.0/24",
-                "Table",
             ),
             (
                 "warning ranges",
+                "virtual_pool_overlap",
                 "172.20.0.0/24, which overlaps 172.20.0.0/16",
-                "--virtual-pool",
             ),
         ],
     );
@@ -148,13 +140,9 @@ routes:
   - {match: 100.64.0.8, via: absent, prots: 22}\n";
     Diagnosis::of_config(&scene.byway, before)
         .assert_is(&[
-            (
-                "error exits",
-                "tailscale0 does not exist",
-                "start the tunnel",
-            ),
-            ("warning config", "has no working version", "byway check"),
-            ("error config", "did you mean `ports`", "byway check"),
+            ("error exits", "interface_missing", "start the tunnel"),
+            ("warning config", "", "has no working version"),
+            ("error config", "", "did you mean `ports`"),
         ])
         .assert_says("skipped exits", "only an agent can try corp");
 
@@ -167,15 +155,12 @@ routes:
     ));
     let one_family = (
         "warning exits",
+        "exit_lacks_family",
         "none of its exits has an IPv6 address",
-        "MTU of 1280",
     );
     wait_for_diagnosis(&scene.byway, &[one_family]);
     scene
         .byway
         .apply(&one_exit("probe: '100.64.0.7:81'", routes));
-    wait_for_diagnosis(
-        &scene.byway,
-        &[("error exits", "exit `tunnel` is down: ", "probe")],
-    );
+    wait_for_diagnosis(&scene.byway, &[("error exits", "probe_failed", "")]);
 }

@@ -34,16 +34,16 @@ fn a_sound_node_passes_before_and_after_installation_and_is_left_as_it_was() {
     assert_eq!(Snapshot::of_node(&scene).changes_since(&before), [""; 0]);
 
     scene.byway.kill();
-    let stopped = ("error agent", "the kernel carries on", "start it");
+    let stopped = ("error agent", "agent_stopped", "the kernel carries on");
     Diagnosis::of(&scene.byway).assert_is(&[stopped]);
     scene.assert_carries(&scene.pod);
 
     fs::write(scene.byway.state_dir.join("cluster.json"), "{").unwrap();
     scene.byway.pin_dir.set_file_name("elsewhere");
     Diagnosis::of(&scene.byway).assert_is(&[
-        ("error bpffs", "nothing is pinned in", "--pin-dir"),
-        ("error agent", "cluster.json is damaged", "move it away"),
-        ("error agent", "nothing is captured", "start it"),
+        ("error bpffs", "pin_dir_mismatch", ""),
+        ("error agent", "state_damaged", "cluster.json is damaged"),
+        ("error agent", "agent_stopped", "nothing is captured"),
     ]);
 }
 
@@ -57,21 +57,25 @@ fn what_keeps_the_agent_from_starting_is_named() {
     );
     let lacking = "lacks CAP_BPF, CAP_PERFMON";
     Diagnosis::of(&byway)
-        .assert_is(&[("error capabilities", lacking, "securityContext")])
+        .assert_is(&[("error capabilities", "capabilities_missing", lacking)])
         .assert_says("skipped kernel", "without the capabilities");
 
     launch_by(&mut byway, "unshare --user --map-root-user");
-    Diagnosis::of(&byway).assert_is(&[("error capabilities", "user namespace", "rootless")]);
+    Diagnosis::of(&byway).assert_is(&[("error capabilities", "user_namespace", "")]);
 
     // From here on the kernel also calls itself 2.6.
     launch_by(&mut byway, "setarch --uname-2.6");
     let kernel = [
-        ("warning kernel", "older than 6.1", "node image"),
-        ("error kernel", "Function not implemented", "seccomp"),
+        ("warning kernel", "kernel_too_old", ""),
+        (
+            "error kernel",
+            "programs_refused",
+            "Function not implemented",
+        ),
     ];
     let bpffs = lab.bpffs().display();
     lab.node.run(&format!("mount -o remount,bind,ro {bpffs}"));
-    let read_only = ("error bpffs", "mounted read-only", "readOnly");
+    let read_only = ("error bpffs", "bpffs_read_only", "");
     Diagnosis::by(without_bpf(byway.command("doctor")))
         .assert_is(&[kernel[0], kernel[1], read_only]);
 

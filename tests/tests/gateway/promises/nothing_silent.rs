@@ -107,7 +107,7 @@ fn an_agent_that_captures_nothing_is_not_ready() {
     wait_until("a problem names the name that does not resolve", || {
         let status = scene.byway.status();
         assert!(!status.ready, "{status:?}");
-        status.has_problem("git.example.com")
+        status.has_code("name_unresolved")
     });
 
     scene.lab.dns.set("git.example.com", &PRIVATE.both());

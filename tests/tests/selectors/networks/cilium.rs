@@ -146,10 +146,8 @@ fn its_health_endpoint_causes_no_warning() {
     health.plug();
     scene.byway.wait_for_pod(&health);
     let stranger = scene.lab.pod();
-    let problem = scene.byway.wait_for_problem("no pod of this node has");
+    let problem = scene.byway.wait_for_code("pod_unidentified");
     let only_the_strangers = format!("{} (and 1 more)", stranger.address.v4);
-    wait_until("both of the stranger's addresses are reported", || {
-        scene.byway.has_problem(&only_the_strangers)
-    });
+    (scene.byway).wait_for_code_with("pod_unidentified", &only_the_strangers);
     assert!(!problem.message.contains(&health.address.v4.to_string()));
 }
