@@ -40,20 +40,9 @@ fn build() -> Result<(), String> {
     ];
     let target_dir = target_dir(&out_dir);
     let output = Command::new(variable("CARGO")?)
-        .args([
-            "build",
-            "--package=byway-ebpf",
-            "--features=programs",
-            "--bin",
-            PROGRAMS,
-        ])
-        .args([
-            "--profile=ebpf",
-            "-Zbuild-std=core",
-            "--target",
-            target,
-            "--target-dir",
-        ])
+        .args(["build", "--package=byway-ebpf", "--features=programs"])
+        .args(["--bin", PROGRAMS, "--profile=ebpf", "-Zbuild-std=core"])
+        .args(["--target", target, "--target-dir"])
         .arg(&target_dir)
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))

@@ -122,11 +122,11 @@ fn cluster(node: &Node) -> Result<impl Serialize> {
         "pods": view.pods,
         "node": view.node,
         "node_ranges": view.node_ranges,
-        "pod_ranges": view.pod_ranges,
-        "service_ranges": view.service_ranges,
+        "pod_ranges": view.discovery.pod_ranges,
+        "service_ranges": view.discovery.service_ranges,
         "api_server": view.api_server,
-        "api_endpoints": view.api_endpoints,
-        "cluster_dns": view.cluster_dns,
+        "api_endpoints": view.discovery.api_endpoints,
+        "cluster_dns": view.discovery.cluster_dns,
     }))
 }
 

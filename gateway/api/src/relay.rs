@@ -6,6 +6,7 @@ use std::{
     net::SocketAddr,
 };
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 const MOST_RECENT: usize = 256;
@@ -109,12 +110,15 @@ impl Stats {
 }
 
 /// Few and fixed, since each is a label in the metrics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
 pub enum Cause {
     #[serde(rename = "proxy_407")]
+    #[display("proxy_407")]
     Proxy407,
     #[serde(rename = "proxy_403")]
+    #[display("proxy_403")]
     Proxy403,
     ProxyUnreachable,
     ProxyStalled,
@@ -129,26 +133,9 @@ pub enum Cause {
     ProxyError,
 }
 
-impl Cause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Proxy407 => "proxy_407",
-            Self::Proxy403 => "proxy_403",
-            Self::ProxyUnreachable => "proxy_unreachable",
-            Self::ProxyStalled => "proxy_stalled",
-            Self::ProxyTls => "proxy_tls",
-            Self::ProxyError => "proxy_error",
-            Self::ServerUnreachable => "server_unreachable",
-            Self::ServerReset => "server_reset",
-            Self::BadRequest => "bad_request",
-            Self::NoSlot => "no_slot",
-            Self::NoSecret => "no_secret",
-        }
-    }
-}
-
 /// It is stored and shown, so it quotes nothing that the proxy sent: that could be our credentials.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[display("{message}")]
 pub struct Failure {
     pub cause: Cause,
     pub message: String,
@@ -181,11 +168,5 @@ impl Failure {
     pub fn silent_server() -> Self {
         let message = "the server does not answer the proxy, which itself is alive";
         Self::new(Cause::ServerUnreachable, message)
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
     }
 }

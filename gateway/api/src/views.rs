@@ -101,7 +101,7 @@ impl From<&Route> for RouteLabel {
                 Via::Direct => vec!["direct".to_owned()],
                 Via::Exits(exits) => exits.clone(),
             },
-            to_server: route.to.as_ref().map(|to| to.server.clone()),
+            to_server: route.to_server().cloned(),
             address: route.address,
             resolver: route.resolver.clone(),
             on_failure: route.on_failure,

@@ -17,11 +17,8 @@ pub fn count(written: &Written, config: &Config) -> BTreeMap<String, Accepted> {
     let configmaps = written.configmaps.iter().cloned();
     let mut accepted: BTreeMap<_, _> = configmaps.map(|name| (name, Accepted::default())).collect();
     let mut add = |place: &Place, routes, exits| {
-        if let Some(counts) = place
-            .configmap
-            .as_ref()
-            .and_then(|name| accepted.get_mut(name))
-        {
+        let name = place.configmap.as_ref();
+        if let Some(counts) = name.and_then(|name| accepted.get_mut(name)) {
             counts.routes += routes;
             counts.exits += exits;
         }

@@ -2,6 +2,7 @@
 
 use std::{fmt, net::SocketAddr};
 
+use derive_more::Display;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -85,10 +86,11 @@ impl Default for ExitKind {
 }
 
 /// Where something confidential is kept. The configuration never holds the thing itself.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
 pub enum SecretSource {
     /// In the agent's namespace.
+    #[display("Secret {_0}")]
     Secret(String),
     /// A file, or a directory with a file for each key.
     File(String),
@@ -103,8 +105,9 @@ pub struct Proxy {
     pub tls: Option<SecretSource>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[display(rename_all = "lowercase")]
 pub enum Scheme {
     Http,
     Https,
@@ -140,26 +143,12 @@ impl Exit {
     }
 }
 
-impl fmt::Display for SecretSource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Secret(name) => write!(f, "Secret {name}"),
-            Self::File(path) => f.write_str(path),
-        }
-    }
-}
-
 impl fmt::Display for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = match self.scheme {
-            Scheme::Http => "http",
-            Scheme::Https => "https",
-            Scheme::Socks5 => "socks5",
-        };
         let target = Target {
             server: self.server.clone(),
             port: Some(self.port),
         };
-        write!(f, "{scheme}://{target}")
+        write!(f, "{}://{target}", self.scheme)
     }
 }

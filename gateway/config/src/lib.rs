@@ -49,7 +49,7 @@ use report::Report;
 pub use services::{Service, ServiceSettings, Services};
 pub use source::{Origin, Source};
 
-use crate::problem::{Problem, Severity};
+use crate::problem::Problem;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Loaded {
@@ -122,13 +122,9 @@ impl Loader {
         let mut load_after = |previous: &LastGood| {
             let mut report = Report::default();
             let mut written = self.cache.read(in_order(sources), &mut report);
-            let places = sources
-                .iter()
-                .chain(team_sources)
-                .map(|it| it.origin.place());
-            written
-                .configmaps
-                .extend(places.filter_map(|place| place.configmap));
+            let places = sources.iter().chain(team_sources);
+            let configmaps = places.filter_map(|it| it.origin.place().configmap);
+            written.configmaps.extend(configmaps);
             for service in services.asking(&services.own) {
                 let entry = read::service(service, &services.settings, &mut report);
                 written.routes.push(entry);
@@ -142,10 +138,7 @@ impl Loader {
         };
         let (mut loaded, report) = load_after(last_good);
         // History differs from node to node, and matters only where there is an error.
-        let has_error = loaded
-            .problems
-            .iter()
-            .any(|it| it.severity == Severity::Error);
+        let has_error = loaded.problems.iter().any(Problem::is_error);
         if has_error && !loaded.accepted.is_empty() && *last_good != LastGood::default() {
             loaded.accepted = load_after(&LastGood::default()).0.accepted;
         }

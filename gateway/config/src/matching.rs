@@ -9,9 +9,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::{
-    Addressing, Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing,
-};
+use crate::{Destination, Host, PortRange, Protocol, Route, Selector, Server, Standing};
 
 /// The addresses that each name stands for, by [`Route::key_of`].
 pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
@@ -61,6 +59,11 @@ impl Rank {
             is_sound: route.standing != Standing::Broken,
         }
     }
+
+    /// An excepted name does not take its address from a matched name that shares it.
+    pub fn yields_to_exception(self, by_name: bool) -> bool {
+        !(by_name && self.by_name)
+    }
 }
 
 impl Selector {
@@ -107,6 +110,27 @@ impl Destination {
         !matches!(self, Self::Cidr(_))
     }
 
+    pub fn cidr(&self) -> Option<IpNet> {
+        match self {
+            Self::Cidr(net) => Some(*net),
+            _ => None,
+        }
+    }
+
+    pub fn exact_name(&self) -> Option<&str> {
+        match self {
+            Self::Name(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    pub fn wildcard_base(&self) -> Option<&str> {
+        match self {
+            Self::Wildcard(base) => Some(base),
+            _ => None,
+        }
+    }
+
     pub fn covers(&self, name: &str) -> bool {
         match self {
             Self::Cidr(_) => false,
@@ -127,11 +151,8 @@ impl Destination {
         };
         let covered =
             candidates.filter(|(key, _)| self.covers(split_key(key).0) && takes(split_key(key).0));
-        covered
-            .flat_map(|(_, addresses)| addresses)
-            .copied()
-            .map(IpNet::from)
-            .collect()
+        let addresses = covered.flat_map(|(_, addresses)| addresses);
+        addresses.copied().map(IpNet::from).collect()
     }
 }
 
@@ -162,64 +183,43 @@ impl Route {
 
     /// The keys of the names that it spells out. Pods resolve an excepted name as usual.
     pub fn keys(&self) -> impl Iterator<Item = String> {
-        let exact = |destination: &Destination| match destination {
-            Destination::Name(name) => Some(name.clone()),
-            _ => None,
-        };
-        let target = self.to.iter().filter_map(|to| match &to.server {
-            Server::Name(name) => Some(name.clone()),
-            Server::Address(_) => None,
-        });
-        let resolved = self
-            .matches
-            .iter()
-            .filter_map(exact)
-            .chain(target)
-            .map(|name| self.key_of(&name));
-        resolved.chain(self.except.iter().filter_map(exact))
+        let matched = self.matches.iter().filter_map(Destination::exact_name);
+        let resolved = matched.chain(self.to_server().and_then(Server::name));
+        let excepted = self.except.iter().filter_map(Destination::exact_name);
+        let keys = resolved.map(|name| self.key_of(name));
+        keys.chain(excepted.map(str::to_owned))
     }
 
     pub fn names_exactly(&self, name: &str) -> bool {
-        self.matches
-            .iter()
-            .any(|destination| matches!(destination, Destination::Name(exact) if exact == name))
+        self.matches.iter().any(|it| it.exact_name() == Some(name))
     }
 
     pub fn wildcard_bases(&self) -> impl Iterator<Item = &str> {
-        self.matches
-            .iter()
-            .filter_map(|destination| match destination {
-                Destination::Wildcard(base) => Some(base.as_str()),
-                _ => None,
-            })
+        self.matches.iter().filter_map(Destination::wildcard_base)
     }
 
     pub fn excepts(&self, name: &str) -> bool {
-        self.except
-            .iter()
-            .any(|destination| destination.covers(name))
+        self.except.iter().any(|it| it.covers(name))
+    }
+
+    pub fn matches_names(&self) -> bool {
+        self.matches.iter().any(Destination::is_name)
     }
 
     /// An observing route tells pods nothing, so they go on using a name's true addresses.
     pub fn tells_real_addresses(&self) -> bool {
-        (self.address == Addressing::Real || self.mode == Mode::Observe)
-            && self.matches.iter().any(Destination::is_name)
+        !self.is_virtual() && self.matches_names()
     }
 
     /// A rough test, for warnings.
     pub fn may_share_traffic_with(&self, other: &Self) -> bool {
         let overlap = |a: &PortRange, b: &PortRange| a.first <= b.last && b.first <= a.last;
-        let share_ports = self.ports.is_empty()
-            || other.ports.is_empty()
-            || self
-                .ports
-                .iter()
-                .any(|a| other.ports.iter().any(|b| overlap(a, b)));
+        let (ours, theirs) = (&self.ports, &other.ports);
+        let is_shared = |a| theirs.iter().any(|b| overlap(a, b));
+        let share_ports = ours.is_empty() || theirs.is_empty() || ours.iter().any(is_shared);
         let (ours, theirs) = (&self.from.namespaces, &other.from.namespaces);
-        share_ports
-            && (ours.is_empty()
-                || theirs.is_empty()
-                || ours.iter().any(|namespace| theirs.contains(namespace)))
+        let is_shared = |namespace| theirs.contains(namespace);
+        share_ports && (ours.is_empty() || theirs.is_empty() || ours.iter().any(is_shared))
     }
 
     /// Whether it may lead to all of `prefix`. A team's may lead only to what its exits allow.
@@ -233,7 +233,7 @@ impl Route {
 
     /// The addresses of `to`.
     pub fn targets(&self, answers: &Answers) -> Vec<IpAddr> {
-        match self.to.as_ref().map(|to| &to.server) {
+        match self.to_server() {
             None => Vec::new(),
             Some(Server::Address(address)) => vec![*address],
             Some(Server::Name(name)) => addresses_of(&self.key_of(name), answers).collect(),
@@ -271,13 +271,6 @@ impl Route {
     }
 }
 
-impl Rank {
-    /// An excepted name does not take its address from a matched name that shares it.
-    pub fn yields_to_exception(self, by_name: bool) -> bool {
-        !(by_name && self.by_name)
-    }
-}
-
 /// Loopback, link-local, multicast, clouds' metadata servers and the like, which are never captured on any node.
 pub fn reserved() -> impl Iterator<Item = IpNet> {
     static PARSED: LazyLock<Vec<IpNet>> =
@@ -306,15 +299,28 @@ const RESERVED: [&str; 15] = [
 
 /// Whether one of `prefixes` holds `address`. A large cluster has thousands, so it does not try each.
 pub fn any_holds(prefixes: &BTreeSet<IpNet>, address: IpAddr) -> bool {
-    let mut bound = Some(IpNet::from(address));
-    while let Some(prefix) = bound.and_then(|bound| prefixes.range(..=bound).next_back()) {
+    longest_prefix(address, |bound| prefixes.range(..=bound).next_back()).is_some()
+}
+
+/// Of sorted prefixes, the longest that holds `address`. `last_up_to` gives the last that is not above a bound.
+pub fn longest_prefix<'a>(
+    address: IpAddr,
+    last_up_to: impl Fn(IpNet) -> Option<&'a IpNet>,
+) -> Option<&'a IpNet> {
+    let mut bound = IpNet::from(address);
+    loop {
+        let prefix = last_up_to(bound)?;
         if prefix.contains(&address) {
-            return true;
+            return Some(prefix);
         }
         // An earlier prefix that holds the address holds this one too.
-        bound = successors(bound, IpNet::supernet).find(|it| it.contains(prefix));
+        bound = enclosing(bound).find(|it| it.contains(prefix))?;
     }
-    false
+}
+
+/// `prefix` and every shorter one that holds it, the longest first.
+pub fn enclosing(prefix: IpNet) -> impl Iterator<Item = IpNet> {
+    successors(Some(prefix), IpNet::supernet)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
+use derive_more::Display;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -99,8 +100,8 @@ pub struct Team {
     pub allow: Vec<IpNet>,
 }
 
-/// How the route in force relates to its text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// How the route in force relates to its text. The best comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     #[default]
@@ -122,8 +123,11 @@ pub enum Destination {
     Wildcard(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
 #[serde(rename_all = "lowercase")]
+#[display(rename_all = "lowercase")]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -199,7 +203,31 @@ impl Default for Via {
     }
 }
 
+impl Server {
+    pub fn address(&self) -> Option<IpAddr> {
+        match self {
+            Self::Address(address) => Some(*address),
+            Self::Name(_) => None,
+        }
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Name(name) => Some(name),
+            Self::Address(_) => None,
+        }
+    }
+}
+
 impl Route {
+    pub fn to_server(&self) -> Option<&Server> {
+        self.to.as_ref().map(|to| &to.server)
+    }
+
+    pub fn to_port(&self) -> Option<u16> {
+        self.to.as_ref()?.port
+    }
+
     pub fn exits(&self) -> &[String] {
         match &self.via {
             Via::Direct => &[],
@@ -271,16 +299,6 @@ impl fmt::Display for Destination {
             Self::Wildcard(base) if base.is_empty() => f.write_str("*"),
             Self::Wildcard(base) => write!(f, "*.{base}"),
         }
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Ping => "ping",
-        })
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::{borrow::Cow, fmt};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[display(rename_all = "lowercase")]
 pub enum Severity {
     Error,
     Warning,
@@ -33,7 +35,9 @@ pub struct Place {
 /// What kind of problem it is. Programs match on it, so a code keeps its name and its meaning.
 ///
 /// It is no enum, since the plugin shows the codes of agents that are newer than itself.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display,
+)]
 pub struct Code(pub Cow<'static, str>);
 
 /// Declares codes, and `ALL`, which lists each with its meaning for the manual.
@@ -89,6 +93,10 @@ impl Problem {
         }
     }
 
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
     pub fn with_fix(self, fix: impl Into<String>) -> Self {
         Self {
             fix: Some(fix.into()),
@@ -131,26 +139,15 @@ impl From<Shown> for Problem {
     }
 }
 
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let key_word = if self.service.is_some() {
-            "annotation"
-        } else {
-            "key"
-        };
+        let key_word = self.service.as_ref().map_or("key", |_| "annotation");
+        let named = |word, name: &Option<String>| Some(format!("{word} {}", name.as_ref()?));
         let parts = [
             self.file.clone(),
-            self.configmap
-                .as_ref()
-                .map(|name| format!("ConfigMap {name}")),
-            self.service.as_ref().map(|name| format!("Service {name}")),
-            self.key.as_ref().map(|key| format!("{key_word} {key}")),
+            named("ConfigMap", &self.configmap),
+            named("Service", &self.service),
+            named(key_word, &self.key),
             self.line.map(|line| format!("line {line}")),
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
@@ -159,10 +156,7 @@ impl fmt::Display for Place {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.severity {
-            Severity::Error => "error: ",
-            Severity::Warning => "warning: ",
-        })?;
+        write!(f, "{}: ", self.severity)?;
         if self.place != Place::default() {
             write!(f, "{}: ", self.place)?;
         }

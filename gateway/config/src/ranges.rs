@@ -4,8 +4,6 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::Destination;
-
 /// Sorted spans that neither overlap nor touch.
 pub struct Ranges(Vec<(IpAddr, IpAddr)>);
 
@@ -44,13 +42,6 @@ impl Ranges {
         self.0
             .get(self.0.partition_point(|(_, last)| *last < start))
             .copied()
-    }
-}
-
-pub fn cidr(destination: &Destination) -> Option<IpNet> {
-    match destination {
-        Destination::Cidr(net) => Some(*net),
-        Destination::Name(_) | Destination::Wildcard(_) => None,
     }
 }
 

@@ -69,10 +69,7 @@ impl Service {
     pub(super) fn tailnet_targets(&self) -> impl Iterator<Item = &'static str> {
         let is_set = |key: &&str| self.annotations.get(*key).is_some_and(|it| !it.is_empty());
         let by_address = TAILNET_IP.into_iter().find(is_set);
-        Some(TAILNET_FQDN)
-            .filter(is_set)
-            .into_iter()
-            .chain(by_address)
+        [TAILNET_FQDN].into_iter().filter(is_set).chain(by_address)
     }
 
     pub(super) fn place(&self) -> Place {
@@ -86,10 +83,8 @@ impl Service {
 impl Services {
     /// Those of `services` that ask for a route, by name.
     pub(super) fn asking<'a>(&self, services: &'a [Service]) -> Vec<&'a Service> {
-        let mut asking: Vec<_> = services
-            .iter()
-            .filter(|service| service.asks_for_route(&self.settings))
-            .collect();
+        let mut asking = Vec::from_iter(services);
+        asking.retain(|service| service.asks_for_route(&self.settings));
         asking.sort_by_key(|service| (&service.namespace, &service.name));
         asking
     }

@@ -87,10 +87,7 @@ impl SourceSet {
     }
 
     pub fn covers(&self, place: &Place) -> bool {
-        let mut paths = place
-            .file
-            .iter()
-            .flat_map(|file| Path::new(file).ancestors());
+        let mut paths = place.file.iter().flat_map(|it| Path::new(it).ancestors());
         paths.any(|path| self.paths.contains(path)) || self.keys.contains(&source_of(place))
     }
 }

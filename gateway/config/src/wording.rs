@@ -32,19 +32,11 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 
     let word = word.to_lowercase();
     let tolerance = if word.len() > 4 { 2 } else { 1 };
-    candidates
-        .into_iter()
-        .take(MAX_CANDIDATES)
-        .filter(|candidate| candidate.len().abs_diff(word.len()) <= tolerance)
-        .map(|candidate| {
-            (
-                strsim::osa_distance(&word, &candidate.to_lowercase()),
-                candidate,
-            )
-        })
-        .filter(|(distance, _)| *distance <= tolerance)
-        .min()
-        .map(|(_, candidate)| candidate)
+    let candidates = candidates.into_iter().take(MAX_CANDIDATES);
+    let alike = candidates.filter(|it| it.len().abs_diff(word.len()) <= tolerance);
+    let distances = alike.map(|it| (strsim::osa_distance(&word, &it.to_lowercase()), it));
+    let (distance, candidate) = distances.min()?;
+    (distance <= tolerance).then_some(candidate)
 }
 
 /// Refuses a value that is empty or has a [`lookalike`].

@@ -1,7 +1,8 @@
 //! Who may read what over HTTP. The agent shares the node's network, so every pod can dial it.
 
-use std::{fmt, net::IpAddr};
+use std::net::IpAddr;
 
+use derive_more::Display;
 use ipnet::IpNet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,10 +34,19 @@ pub struct Visit<'a> {
     pub is_certified_host: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum Denial {
+    #[display(
+        "{_0} may not read this: use `kubectl byway`, or start the agent with --listen on the node's address and --allow-reader {_0} (page.expose and page.readers in the chart)"
+    )]
     Stranger(IpAddr),
-    UnknownHost(Option<String>),
+    #[display(
+        "the Host header names another server: use localhost or an address, or start the agent with --allow-host {_0} (page.hosts in the chart)"
+    )]
+    UnknownHost(String),
+    #[display("the request has no valid Host header")]
+    NoHost,
+    #[display("this is served only over TLS: use https")]
     NotTls,
 }
 
@@ -59,7 +69,8 @@ impl Policy {
         }
         let is_public = content == Content::Metrics && !to.is_loopback();
         if !is_public && !self.knows_host(visit) {
-            return Err(Denial::UnknownHost(visit.host.map(str::to_owned)));
+            let host = visit.host.ok_or(Denial::NoHost)?;
+            return Err(Denial::UnknownHost(host.to_owned()));
         }
         Ok(())
     }
@@ -82,23 +93,6 @@ impl Policy {
                 || name.parse::<IpAddr>().is_ok()
                 || self.hosts.contains(&name)
         })
-    }
-}
-
-impl fmt::Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Stranger(address) => write!(
-                f,
-                "{address} may not read this: use `kubectl byway`, or start the agent with --listen on the node's address and --allow-reader {address} (page.expose and page.readers in the chart)"
-            ),
-            Self::UnknownHost(Some(host)) => write!(
-                f,
-                "the Host header names another server: use localhost or an address, or start the agent with --allow-host {host} (page.hosts in the chart)"
-            ),
-            Self::UnknownHost(None) => f.write_str("the request has no valid Host header"),
-            Self::NotTls => f.write_str("this is served only over TLS: use https"),
-        }
     }
 }
 

@@ -72,8 +72,14 @@ byway_config::codes! {
     EXIT_LACKS_FAMILY = "exit_lacks_family": "No exit of a route has an address of a family that it matches",
     STATE_DAMAGED = "state_damaged": "A file of the state directory is damaged",
     NODE_UNREADABLE = "node_unreadable": "Part of the node's state cannot be read",
+
     AGENT_NOT_READY = "agent_not_ready": "The agent is running, and is not ready",
     AGENT_STOPPED = "agent_stopped": "An agent ran on this node, and none is running now",
+}
+
+/// For a problem that is in no file.
+pub fn error(code: Code, message: impl Into<String>) -> Problem {
+    Problem::error(code, Place::default(), message)
 }
 
 /// For a problem that is in no file.

@@ -1,8 +1,9 @@
 //! Following the kernel's flow events, with nothing remembered but a cursor.
 
-use std::{collections::BTreeSet, fmt, net::SocketAddr, str::FromStr, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, str::FromStr, time::Duration};
 
 use byway_ebpf::flow_events::{Event, Ring, kind};
+use derive_more::Display;
 
 /// How long the kernel goes on writing for a watcher that has not come back.
 pub const WATCH: Duration = Duration::from_secs(10);
@@ -10,7 +11,8 @@ pub const WATCH: Duration = Duration::from_secs(10);
 const ADMISSION_TIME: Duration = Duration::from_secs(1);
 
 /// Where a watcher stopped: the next number in each ring, and in the relay's failures.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
+#[display("{flows}.{admissions}.{refusals}.{failures}.{at}")]
 pub struct Cursor {
     pub flows: u64,
     pub admissions: u64,
@@ -21,31 +23,18 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// Whether the flow events is the one that `self` was made from, and was written all the time since.
+    /// Whether the rings are those that `self` was made from, and were written all the time since.
     pub fn leads_to(&self, end: &Self) -> bool {
         (self.at..self.at.saturating_add(WATCH.as_secs() - 1)).contains(&end.at)
             && self.is_within(end)
     }
 
-    /// False if the flow events has begun anew, as after a cleanup.
+    /// False if the rings have begun anew, as after a cleanup.
     pub fn is_within(&self, end: &Self) -> bool {
         self.flows <= end.flows
             && self.admissions <= end.admissions
             && self.refusals <= end.refusals
             && self.failures <= end.failures
-    }
-}
-
-impl fmt::Display for Cursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            flows,
-            admissions,
-            refusals,
-            failures,
-            at,
-        } = self;
-        write!(f, "{flows}.{admissions}.{refusals}.{failures}.{at}")
     }
 }
 
@@ -77,7 +66,7 @@ pub struct Stretch {
 }
 
 impl Stretch {
-    /// The events from number `from` up to `end`. `fetch` copies a place of the flow events.
+    /// The events from number `from` up to `end`. `fetch` copies a place of the map.
     pub fn read<E>(
         ring: Ring,
         from: u64,

@@ -7,7 +7,7 @@ use std::{
 
 use byway_core::endpoints::{
     devices::{DeviceRoles, Role},
-    network::{KernelRoute, Link, LinkAddress, LinkKind, Network, Peer},
+    network::{FALLBACK_PAIR, KernelRoute, Link, LinkAddress, LinkKind, Network, Peer},
     source_verification::{Claims, Owners},
 };
 
@@ -300,7 +300,7 @@ fn a_users_tunnel_may_have_the_name_of_byways_own_device() {
         node.devices().roles,
         BTreeMap::from([(tunnel, Role::Uplink)])
     );
-    assert_eq!(node.0.fallback_end("byway0"), None);
+    assert_eq!(node.0.own_pair(FALLBACK_PAIR), None);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use byway_config::{
     matching::{Answers, Sender, ports_cover},
 };
 use byway_core::{
+    exits::Exits,
     names::{Holder, Leases, Scope},
     policy::{
         door::{Halt, Refusal, Request, Rules, Way, server_named},
@@ -127,10 +128,13 @@ fn rules(config: &Config, up: &[&str]) -> Rules {
     Rules {
         routes: config.routes.clone(),
         exits: config.exits.clone(),
-        up: all
-            .filter(|(_, name)| up.contains(name))
-            .map(entry)
-            .collect(),
+        usable: Exits {
+            up: all
+                .filter(|(_, name)| up.contains(name))
+                .map(entry)
+                .collect(),
+            ..Exits::default()
+        },
         scope: scope(),
         never_captured: config.cluster.clone(),
     }

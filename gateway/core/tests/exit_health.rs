@@ -1,10 +1,10 @@
 //! When an exit counts as dead, and when it is trusted again.
 
-use byway_core::codes::{self, warning};
 use std::{collections::BTreeMap, time::Duration};
 
 use byway_config::{Config, Exit, ExitKind};
 use byway_core::{
+    codes::{self, warning},
     endpoints::network::{Link, LinkAddress, Network},
     exits::{CheckResult, Environment, Exits, Health, HealthCheck, ProbeSchedule},
 };

@@ -183,7 +183,7 @@ impl Node {
                 return failure;
             }
             Effect::AddFallback => return Ok(self.add_pair(FALLBACK_PAIR, 6, None)),
-            Effect::RouteFallback { unroutable, .. } => self.fallback_routes = unroutable,
+            Effect::RouteFallback(_, prefixes) => self.fallback_routes = prefixes.unroutable,
             Effect::RemoveFallback(_) => self.remove_pair(FALLBACK_PAIR),
             Effect::ReadAddresses(_) => return Ok(Output::Addresses(BTreeMap::new())),
             Effect::ReadCilium(_) => return Ok(Output::SecurityIdentities(BTreeMap::new())),

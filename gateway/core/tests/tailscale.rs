@@ -1,9 +1,9 @@
 //! What a tailscaled's status means, which device it is about, and what is led round its firewall.
 
-use byway_core::codes;
 use std::collections::BTreeSet;
 
 use byway_core::{
+    codes,
     endpoints::network::{Link, LinkAddress, Network, RouteTarget},
     exits::{TailscaleStatus, tailscale::cgnat},
 };

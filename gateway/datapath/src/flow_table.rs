@@ -51,15 +51,12 @@ impl FlowTable {
     /// Marks maps that the loader has just made as in use.
     pub fn initialise(pins: &Pins, max_flows: u32) -> Result<()> {
         let mut header: Array<_, Plain<flow::FlowTable>> = pins.open("FLOW_TABLE")?.try_into()?;
-        Ok(header.set(
-            0,
-            Plain(flow::FlowTable {
-                format: flow::FORMAT,
-                max_flows,
-                taken: 0,
-            }),
-            0,
-        )?)
+        let value = flow::FlowTable {
+            format: flow::FORMAT,
+            max_flows,
+            taken: 0,
+        };
+        Ok(header.set(0, Plain(value), 0)?)
     }
 
     pub fn open(pins: &Pins) -> Result<Self> {
@@ -99,11 +96,8 @@ impl FlowTable {
             side: side::REPLY,
             reserved: 0,
         };
-        let flow = self
-            .flows
-            .get(&self.slots.get(&Plain(reply), 0).ok()?, 0)
-            .ok()?
-            .0;
+        let slot = self.slots.get(&Plain(reply), 0).ok()?;
+        let Plain(flow) = self.flows.get(&slot, 0).ok()?;
         // The slot may have changed hands between the two reads.
         let sender = flow.translated.sender();
         (flow.state == slot::LIVE && sender == SocketAddr::new(destination, peer.port()))
@@ -151,17 +145,12 @@ impl FlowTable {
         if taken == 0 || !is_due {
             return Ok(());
         }
-        (0..self.flows.len())
-            .step_by(SLOTS_PER_SWEEP)
-            .try_for_each(|slot| {
-                let command = Command {
-                    operation: operation::SWEEP,
-                    slot,
-                    count: SLOTS_PER_SWEEP as u64,
-                    ..Command::default()
-                };
-                control.run(command, family::V4)
-            })
+        for slot in (0..self.flows.len()).step_by(SLOTS_PER_SWEEP) {
+            let mut command = command(operation::SWEEP, slot);
+            command.count = SLOTS_PER_SWEEP as u64;
+            control.run(command, family::V4)?;
+        }
+        Ok(())
     }
 }
 
@@ -186,6 +175,14 @@ fn stored_format(pins: &Pins) -> Result<u32> {
     Ok(header.get(&0, 0)?.0.format)
 }
 
+fn command(operation: u32, slot: u32) -> Command {
+    Command {
+        operation,
+        slot,
+        ..Command::default()
+    }
+}
+
 /// The program that changes the flow table.
 pub struct Control(pub(super) SchedClassifier);
 
@@ -197,43 +194,23 @@ impl Control {
     }
 
     pub fn end(&self, slot: u32, flow: &Flow) -> Result<()> {
-        self.run(
-            Command {
-                operation: operation::END,
-                slot,
-                opened: flow.opened,
-                ..Command::default()
-            },
-            flow.original.family,
-        )
+        let mut command = command(operation::END, slot);
+        command.opened = flow.opened;
+        self.run(command, flow.original.family)
     }
 
     pub fn repoint(&self, slot: u32, flow: &Flow, next_hop: Address) -> Result<()> {
-        let command = Command {
-            operation: operation::REPOINT,
-            slot,
-            opened: flow.opened,
-            next_hop,
-            count: 0,
-        };
+        let mut command = command(operation::REPOINT, slot);
+        (command.opened, command.next_hop) = (flow.opened, next_hop);
         self.run(command, flow.original.family)
     }
 
     /// Hands an Ethernet frame to the pod behind an interface, or makes it arrive there.
     pub fn deliver(&self, frame: &[u8], ifindex: u32, is_inbound: bool) -> Result<()> {
-        let operation = if is_inbound {
-            operation::RECEIVE
-        } else {
-            operation::SEND
-        };
-        self.run_on(
-            frame,
-            Command {
-                operation,
-                slot: ifindex,
-                ..Command::default()
-            },
-        )
+        match is_inbound {
+            true => self.run_on(frame, command(operation::RECEIVE, ifindex)),
+            false => self.run_on(frame, command(operation::SEND, ifindex)),
+        }
     }
 
     /// On an empty packet, which the program may make into a reset.

@@ -108,9 +108,10 @@ impl Hooks {
         let (wanted, mut gone) = (wanted_hooks(roles, is_netkit), Vec::new());
         for &(point, name) in &wanted {
             let outcome = match (&mut classic, point) {
-                (Some(classic), Point::Tc(point)) => {
-                    ensure_classic(classic, programs, point, name).await
-                }
+                (Some(classic), Point::Tc(point)) => match programs.other_than(name, &[]) {
+                    Ok(it) => classic.ensure(point, it.fd.as_fd(), it.id, name).await,
+                    Err(error) => Err(error),
+                },
                 _ => tcx::ensure(&self.pins, programs, point, name).map(|()| Position::First),
             };
             match outcome {
@@ -122,11 +123,10 @@ impl Hooks {
             }
         }
         self.has_failures = !found.failures.is_empty();
-        found.complete = roles
-            .keys()
-            .filter(|ifindex| !found.failures.contains_key(ifindex) && !gone.contains(*ifindex))
-            .copied()
-            .collect();
+        found.complete = roles.keys().copied().collect();
+        found
+            .complete
+            .retain(|it| !found.failures.contains_key(it) && !gone.contains(it));
         if classic.is_none() {
             self.by_tcx = wanted;
         }
@@ -142,17 +142,10 @@ impl Hooks {
                 classic.is_some() && before.contains(ifindex) && !hooked.contains(ifindex)
             }
         };
-        let stale: Vec<u32> = network
-            .links
-            .keys()
-            .copied()
-            .filter(may_have_filters)
-            .collect();
+        let stale = Vec::from_iter(network.links.keys().copied().filter(may_have_filters));
         if !stale.is_empty() {
-            ClassicTc::read(netlink, state)
-                .await?
-                .remove(&stale)
-                .await?;
+            let classic = ClassicTc::read(netlink, state).await?;
+            classic.remove(&stale).await?;
         }
         self.hooked = Some(hooked);
         Ok(found)
@@ -161,11 +154,8 @@ impl Hooks {
 
 /// A short-lived pod's interface may go between listing it and hooking it.
 pub(super) fn is_gone(error: &anyhow::Error) -> bool {
-    error
-        .root_cause()
-        .downcast_ref::<std::io::Error>()
-        .and_then(std::io::Error::raw_os_error)
-        == Some(libc::ENODEV)
+    let cause = error.root_cause().downcast_ref::<std::io::Error>();
+    cause.is_some_and(|it| it.raw_os_error() == Some(libc::ENODEV))
 }
 
 /// Replies must have a way back before anything is forwarded, and tickets a reader before any is issued.
@@ -195,18 +185,6 @@ fn wanted_hooks(
     hooks
 }
 
-async fn ensure_classic(
-    classic: &mut ClassicTc<'_>,
-    programs: &mut Programs,
-    point: HookPoint,
-    name: &'static str,
-) -> Result<Position> {
-    let program = programs.other_than(name, &[])?;
-    classic
-        .ensure(point, program.fd.as_fd(), program.id, name)
-        .await
-}
-
 pub async fn remove_hooks(
     pins: &Pins,
     network: &Network,
@@ -215,8 +193,6 @@ pub async fn remove_hooks(
 ) -> Result<()> {
     tcx::remove_except(pins, std::iter::empty())?;
     let everywhere: Vec<u32> = network.links.keys().copied().collect();
-    ClassicTc::read(netlink, state)
-        .await?
-        .remove(&everywhere)
-        .await
+    let classic = ClassicTc::read(netlink, state).await?;
+    classic.remove(&everywhere).await
 }

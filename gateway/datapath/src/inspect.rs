@@ -75,24 +75,15 @@ impl<'a> Inspector<'a> {
     pub fn destinations(&self) -> Result<BTreeMap<u64, BTreeSet<IpNet>>> {
         let mut routes_by_group: BTreeMap<u32, BTreeSet<u64>> = BTreeMap::new();
         for (key, rule) in Trie::<RuleKey, 12, Rule>::new(self.0.open("RULES")?)?.entries()? {
-            routes_by_group
-                .entry(key.group)
-                .or_default()
-                .extend([rule.route, rule.observer]);
+            let routes = routes_by_group.entry(key.group).or_default();
+            routes.extend([rule.route, rule.observer]);
         }
         let mut destinations: BTreeMap<u64, BTreeSet<IpNet>> = BTreeMap::new();
-        for (prefix, destination) in
-            Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?.entries()?
-        {
-            for route in routes_by_group
-                .get(&destination.group)
-                .into_iter()
-                .flatten()
-            {
-                destinations
-                    .entry(*route)
-                    .or_default()
-                    .insert(IpNet::new(prefix.ip(), prefix.prefix_len())?);
+        let trie = Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?;
+        for (prefix, Destination { group, .. }) in trie.entries()? {
+            let prefix = IpNet::new(prefix.ip(), prefix.prefix_len())?;
+            for route in routes_by_group.get(&group).into_iter().flatten() {
+                destinations.entry(*route).or_default().insert(prefix);
             }
         }
         Ok(destinations)

@@ -23,7 +23,7 @@ use std::{
     fs,
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
@@ -165,37 +165,32 @@ impl Datapath {
         if options.debug {
             debug_log::forward(&mut ebpf)?;
         }
+        let map = |name| duplicate(&ebpf, name);
         let tables = Tables {
-            prefilter: PrefilterBitmap::new(duplicate(&ebpf, ".data.prefilter")?)?,
-            destinations: Trie::new(duplicate(&ebpf, "DESTINATIONS")?)?,
-            rules: Trie::new(duplicate(&ebpf, "RULES")?)?,
-            next_hops: Trie::new(duplicate(&ebpf, "NEXT_HOPS")?)?,
-            patterns: Trie::new(duplicate(&ebpf, "PATTERNS")?)?,
-            answers: Hash::new(duplicate(&ebpf, "ANSWERS")?)?,
-            sources: Hash::new(duplicate(&ebpf, "SOURCES")?)?,
-            exits: Hash::new(duplicate(&ebpf, "EXITS")?)?,
-            uplinks: Hash::new(duplicate(&ebpf, "UPLINKS")?)?,
-            node: Hash::new(duplicate(&ebpf, "NODE")?)?,
-            masquerade_addresses: Hash::new(duplicate(&ebpf, "MASQUERADE_ADDRESSES")?)?,
+            prefilter: PrefilterBitmap::new(map(".data.prefilter")?)?,
+            destinations: Trie::new(map("DESTINATIONS")?)?,
+            rules: Trie::new(map("RULES")?)?,
+            next_hops: Trie::new(map("NEXT_HOPS")?)?,
+            patterns: Trie::new(map("PATTERNS")?)?,
+            answers: Hash::new(map("ANSWERS")?)?,
+            sources: Hash::new(map("SOURCES")?)?,
+            exits: Hash::new(map("EXITS")?)?,
+            uplinks: Hash::new(map("UPLINKS")?)?,
+            node: Hash::new(map("NODE")?)?,
+            masquerade_addresses: Hash::new(map("MASQUERADE_ADDRESSES")?)?,
         };
-        let misses = Misses::new(duplicate(&ebpf, "MISSES")?)?;
-        let syn_records = SynRecords::new(duplicate(&ebpf, "SYN_RECORDS")?)?;
-        let tcp_invitations = Hash::new(duplicate(&ebpf, "TCP_INVITATIONS")?)?;
-        let heartbeat = duplicate(&ebpf, "HEARTBEAT")?.try_into()?;
-        let cilium = Cilium::new(
-            pins,
-            [
-                duplicate(&ebpf, "CILIUM_CT4")?,
-                duplicate(&ebpf, "CILIUM_CT6")?,
-            ],
-        )?;
+        let misses = Misses::new(map("MISSES")?)?;
+        let syn_records = SynRecords::new(map("SYN_RECORDS")?)?;
+        let tcp_invitations = Hash::new(map("TCP_INVITATIONS")?)?;
+        let heartbeat = map("HEARTBEAT")?.try_into()?;
+        let cilium = Cilium::new(pins, [map("CILIUM_CT4")?, map("CILIUM_CT6")?])?;
         let mut programs = Programs::load(ebpf)?;
         Ok(Self {
             control: programs.control(&pins.path("staged-control"))?,
             programs,
             cilium,
             flows: FlowTable::open(pins)?,
-            own_sockets: OwnSockets(Arc::new(Mutex::new(Hash::new(pins.open("OWN_SOCKETS")?)?))),
+            own_sockets: Inspector(pins).own_sockets()?,
             misses,
             syn_records,
             agent_port: liveness_socket.port()?,
@@ -214,29 +209,28 @@ impl Datapath {
     /// Pods keep their generations, or their flows would be taken for those of pods that are gone.
     pub fn inherited_owners(&self) -> Result<Owners> {
         let mut owners = BTreeMap::new();
+        let mut note = |address, ifindex, generation| {
+            owners.insert(
+                address,
+                Owner {
+                    ifindex,
+                    generation,
+                },
+            );
+        };
         self.flows.for_each(|_, flow| {
             if flow.original.side == side::POD {
-                owners.insert(
+                note(
                     flow.original.sender().ip(),
-                    Owner {
-                        ifindex: flow.origin.ifindex,
-                        generation: flow.origin.generation,
-                    },
+                    flow.origin.ifindex,
+                    flow.origin.generation,
                 );
             }
         })?;
         // Another release may have laid this table out differently; the flows then have to do.
-        for (key, source) in Inspector::open(&self.pins)
-            .and_then(|kernel| kernel.sources())
-            .unwrap_or_default()
-        {
-            owners.insert(
-                key.ip(),
-                Owner {
-                    ifindex: key.ifindex(),
-                    generation: source.generation,
-                },
-            );
+        let sources = Inspector::open(&self.pins).and_then(|kernel| kernel.sources());
+        for (key, source) in sources.unwrap_or_default() {
+            note(key.ip(), key.ifindex(), source.generation);
         }
         Ok(Owners::resume(owners, rand::random()))
     }
@@ -283,12 +277,7 @@ impl Datapath {
         // Taken, so that after a failed write the kernel is asked again.
         let counted = match self.counted.take() {
             Some(counted) => counted,
-            None => self
-                .counters
-                .entries()?
-                .into_iter()
-                .map(|it| it.0)
-                .collect(),
+            None => self.counters.entries()?.iter().map(|it| it.0).collect(),
         };
         for route in counted.difference(routes) {
             self.counters.write(*route, None)?;
@@ -370,9 +359,7 @@ impl OwnSockets {
 
     fn note(&self, socket: BorrowedFd<'_>, socket_use: u8) -> Result<()> {
         let cookie = rustix::net::sockopt::socket_cookie(socket)?;
-        self.0
-            .lock()
-            .unwrap_or_else(std::sync::PoisonError::into_inner)
-            .write(cookie, Some(socket_use))
+        let mut map = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        map.write(cookie, Some(socket_use))
     }
 }

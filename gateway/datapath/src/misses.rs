@@ -19,11 +19,8 @@ impl LivenessSocket {
         let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
         // It then works with the loopback device down too.
         sockopt::set_ip_freebind(&socket, true)?;
-        bind(
-            &socket,
-            &SocketAddrV4::new(Ipv4Addr::from(LIVENESS_SOCKET), 0),
-        )
-        .context("cannot bind a loopback socket")?;
+        let address = SocketAddrV4::new(Ipv4Addr::from(LIVENESS_SOCKET), 0);
+        bind(&socket, &address).context("cannot bind a loopback socket")?;
         Ok(Self(socket.into()))
     }
 
@@ -48,10 +45,8 @@ impl Misses {
         let mut ready = self.0.readable_mut().await?;
         let mut misses = Vec::new();
         while misses.len() < AT_ONCE {
-            let Some(record) = ready
-                .get_inner_mut()
-                .next()
-                .map(|record| bytemuck::try_pod_read_unaligned::<Miss>(&record))
+            let record = ready.get_inner_mut().next();
+            let Some(record) = record.map(|it| bytemuck::try_pod_read_unaligned::<Miss>(&it))
             else {
                 ready.clear_ready();
                 break;

@@ -104,15 +104,14 @@ impl Pins {
             .with_context(|| format!("cannot look into {}; run this as root", self.root.display()))
     }
 
+    /// The directory itself, or else the one in which it would be made.
+    pub fn nearest_existing(&self) -> &Path {
+        let existing = self.root.ancestors().find(|it| it.exists());
+        existing.unwrap_or(Path::new("."))
+    }
+
     pub fn check_filesystem(&self) -> Result<()> {
-        let existing = self
-            .root
-            .ancestors()
-            .find(|directory| directory.exists())
-            .unwrap_or(Path::new("."));
-        let filesystem = rustix::fs::statfs(existing)
-            .with_context(|| format!("cannot examine {}", existing.display()))?;
-        if filesystem.f_type as u32 != BPF_FS_MAGIC {
+        if !is_on_bpffs(self.nearest_existing()) {
             bail!(
                 "{} is not on a BPF filesystem: run `mount -t bpf bpf /sys/fs/bpf` on the node, set the chart's mountBpffs=true, or point --pin-dir into one",
                 self.root.display()
@@ -187,11 +186,8 @@ pub fn entries(directory: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if error.kind() == io::ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }

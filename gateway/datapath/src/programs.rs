@@ -72,26 +72,19 @@ impl Programs {
     /// tcx refuses a program that is already on the hook, so moving one to the front with no gap
     /// takes a second copy of it.
     pub(super) fn other_than(&mut self, name: &'static str, attached: &[u32]) -> Result<&Loaded> {
-        let is_free = |copy: &&Loaded| !attached.contains(&copy.id);
-        if self
-            .copies
-            .get(name)
-            .is_none_or(|copies| copies.iter().find(is_free).is_none())
-        {
-            let program = self.load_copy(name)?;
-            let copy = Loaded {
-                fd: program.fd()?.as_fd().try_clone_to_owned()?,
-                id: program.info()?.id(),
-            };
-            program.unload()?;
-            self.copies.entry(name).or_default().push(copy);
+        let mut copies = self.copies.get(name).into_iter().flatten();
+        if let Some(free) = copies.position(|copy| !attached.contains(&copy.id)) {
+            return Ok(&self.copies[name][free]);
         }
-        self.copies
-            .get(name)
-            .into_iter()
-            .flatten()
-            .find(is_free)
-            .with_context(|| format!("{name} is not loaded"))
+        let program = self.load_copy(name)?;
+        let copy = Loaded {
+            fd: program.fd()?.as_fd().try_clone_to_owned()?,
+            id: program.info()?.id(),
+        };
+        program.unload()?;
+        let copies = self.copies.entry(name).or_default();
+        copies.push(copy);
+        Ok(&copies[copies.len() - 1])
     }
 
     fn load_copy(&mut self, name: &str) -> Result<&mut SchedClassifier> {

@@ -31,11 +31,7 @@ impl<K: Pod, V: Pod> Hash<K, V> {
     }
 
     pub fn entries(&self) -> Result<Vec<(K, V)>> {
-        collect(
-            self.0
-                .iter()
-                .map(|entry| entry.map(|(key, value)| (key.0, value.0))),
-        )
+        collect(self.0.iter(), |key| key.0)
     }
 }
 
@@ -75,23 +71,21 @@ impl<K: Pod, const DATA: usize, V: Pod> Trie<K, DATA, V> {
 
     pub fn entries(&self) -> Result<Vec<(K, V)>> {
         let joined = |key: Key<Plain<[u8; DATA]>>| {
-            bytemuck::pod_read_unaligned(
-                &[&key.prefix_len().to_ne_bytes()[..], &key.data().0].concat(),
-            )
+            let bytes = [&key.prefix_len().to_ne_bytes()[..], &key.data().0].concat();
+            bytemuck::pod_read_unaligned(&bytes)
         };
-        collect(
-            self.0
-                .iter()
-                .map(|entry| entry.map(|(key, value)| (joined(key), value.0))),
-        )
+        collect(self.0.iter(), joined)
     }
 }
 
 /// An entry may be deleted between reading its key and reading its value.
-fn collect<T>(entries: impl Iterator<Item = Result<T, MapError>>) -> Result<Vec<T>> {
-    Ok(entries
-        .filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)))
-        .collect::<Result<_, _>>()?)
+fn collect<Raw, K, V>(
+    entries: impl Iterator<Item = Result<(Raw, Plain<V>), MapError>>,
+    key_of: impl Fn(Raw) -> K,
+) -> Result<Vec<(K, V)>> {
+    let present = entries.filter(|entry| !matches!(entry, Err(MapError::KeyNotFound)));
+    let entries = present.map(|entry| entry.map(|(key, value)| (key_of(key), value.0)));
+    Ok(entries.collect::<Result<_, _>>()?)
 }
 
 fn found<V>(outcome: Result<Plain<V>, MapError>) -> Result<Option<V>> {

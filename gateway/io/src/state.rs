@@ -157,17 +157,10 @@ impl StateDir {
     /// Leaves what is not byway's, and the directory itself if it holds any of that.
     pub fn remove_all(&self) -> Result<()> {
         let files = FILES.iter().map(|file| self.path.join(file));
-        let variants = files.flat_map(|path| {
-            [
-                path.with_extension("new"),
-                path.with_extension("damaged"),
-                path,
-            ]
-        });
-        for path in variants
-            .chain([RUNNING_LOCK, OWNER_LOCK].map(|lock| self.path.join(lock)))
-            .filter(|path| path.exists())
-        {
+        let variants =
+            files.flat_map(|it| ["new", "damaged", "json"].map(|end| it.with_extension(end)));
+        let locks = [RUNNING_LOCK, OWNER_LOCK].map(|lock| self.path.join(lock));
+        for path in variants.chain(locks).filter(|path| path.exists()) {
             fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
         }
         let _ = fs::remove_dir(&self.path);
@@ -179,12 +172,8 @@ fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let staged = path.with_extension("new");
     let mut file = File::create(&staged)?;
     // Not every filesystem can reserve room.
-    let _ = fallocate(
-        &file,
-        FallocateFlags::KEEP_SIZE,
-        0,
-        bytes.len() as u64 + SPARE_BYTES,
-    );
+    let room = bytes.len() as u64 + SPARE_BYTES;
+    let _ = fallocate(&file, FallocateFlags::KEEP_SIZE, 0, room);
     let written = file
         .write_all(bytes)
         .and_then(|()| fs::rename(&staged, path));

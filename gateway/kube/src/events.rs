@@ -169,7 +169,11 @@ mod tests {
                 line: Some(1),
                 ..Place::default()
             };
-            let problem = Problem::error(Default::default(), place, "é".repeat(length));
+            let problem = Problem::error(
+                byway_config::codes::INVALID_VALUE,
+                place,
+                "é".repeat(length),
+            );
             let message = message_of(&Verdict {
                 kind: Kind::ConfigMap,
                 object: "a/b".to_owned(),

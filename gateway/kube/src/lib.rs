@@ -86,7 +86,7 @@ impl Cluster {
             let (is_discovered, taints) = (Sender::new(false), Sender::new(Vec::new()));
             let node_name = &settings.node_name;
             tokio::join!(
-                discovery::repeat(known.discovery(), &is_discovered, &deliver),
+                discovery::repeat(known.discovery.clone(), &is_discovered, &deliver),
                 discovery::follow_dialled(&deliver),
                 node_ranges::follow(&home, &known.node_ranges, &knows_nodes, &deliver),
                 configmaps(

@@ -50,9 +50,7 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     if args.namespace.is_none() {
         problems.extend(several_namespaces(accepted.keys()));
     }
-    let ok = problems
-        .iter()
-        .all(|problem| problem.severity != Severity::Error);
+    let ok = !problems.iter().any(Problem::is_error);
     if ok && config.routes.is_empty() {
         let fix = "they go under `routes`, in a file or in a labelled ConfigMap (of a directory, \
                    only *.yaml, *.yml and *.json are read)";

@@ -8,7 +8,6 @@ use byway_agent::views::{
     explain::{Assumptions, Destination, Source},
 };
 use byway_api::explain::Explanation;
-use byway_config::problem::Severity;
 
 use super::{
     block_on, check,
@@ -74,10 +73,7 @@ pub fn run(args: Args, node: &Node, format: Format) -> Result<ExitCode> {
 
 fn from_files(args: Args) -> Result<Explanation> {
     let loaded = check::gather(&args.config).load_afresh(args.namespace.as_deref());
-    let errors = loaded
-        .problems
-        .iter()
-        .filter(|it| it.severity == Severity::Error);
+    let errors = loaded.problems.iter().filter(|it| it.is_error());
     for error in errors.clone() {
         eprintln!("{}", output::problem_line(error));
     }

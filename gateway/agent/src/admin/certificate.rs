@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use byway_config::{
-    SecretSource,
-    problem::{Place, Problem},
-};
+use byway_config::SecretSource;
 use byway_core::codes;
 use byway_io::{secret_data::SecretData, tls};
 use rustls::{
@@ -41,8 +38,7 @@ impl Certificate {
         let leaf = self
             .leaf
             .iter()
-            .flat_map(ParsedCertificate::try_from)
-            .next();
+            .find_map(|it| ParsedCertificate::try_from(it).ok());
         leaf.zip(ServerName::try_from(host).ok())
             .is_some_and(|(leaf, name)| verify_server_name(&leaf, &name).is_ok())
     }
@@ -61,7 +57,7 @@ pub async fn follow(source: SecretSource, secrets: Secrets, shared: Arc<Shared>)
         };
         let problem = |why| {
             let message = format!("{effect}: {why}");
-            Problem::error(codes::CERTIFICATE_UNUSABLE, Place::default(), message)
+            codes::error(codes::CERTIFICATE_UNUSABLE, message)
         };
         shared.certificate.send_replace(known.value());
         shared.report("--tls", known.error().map(problem));

@@ -1,15 +1,20 @@
 //! The addresses of `--health-listen` and `--listen`.
 
 use std::{
-    fmt, io,
+    io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     str::FromStr,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use derive_more::Display;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
 pub enum Listen {
     At(SocketAddr),
-    Everywhere { port: u16 },
+    #[display(":{port}")]
+    Everywhere {
+        port: u16,
+    },
 }
 
 impl FromStr for Listen {
@@ -21,15 +26,6 @@ impl FromStr for Listen {
             None => text.parse().ok().map(Self::At),
         };
         listen.ok_or("give an address such as 127.0.0.1:9000 or [::1]:9000, or :9000 for all")
-    }
-}
-
-impl fmt::Display for Listen {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::At(address) => address.fmt(f),
-            Self::Everywhere { port } => write!(f, ":{port}"),
-        }
     }
 }
 

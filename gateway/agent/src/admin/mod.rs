@@ -212,10 +212,8 @@ async fn serve(
         if since.elapsed() > HANDOVER && shared.node.state.is_own() {
             let message = format!("nothing is served at {listen}: {why}");
             let fix = format!("free the port, or give another with {flag}");
-            shared.report(
-                flag,
-                Some(warning(codes::PORT_UNAVAILABLE, message).with_fix(fix)),
-            );
+            let problem = warning(codes::PORT_UNAVAILABLE, message).with_fix(fix);
+            shared.report(flag, Some(problem));
         }
         sleep(RETRY).await;
         bound = listen.bind();

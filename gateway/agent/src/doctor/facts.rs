@@ -13,7 +13,7 @@ use byway_api::{
     report::{Report, Setup},
     stored::NodeChanges,
 };
-use byway_config::{Config, ExitKind, problem::Problem};
+use byway_config::{Config, Exit, ExitKind, problem::Problem};
 use byway_core::{
     cluster::ClusterView,
     endpoints::{
@@ -104,8 +104,8 @@ pub(crate) struct Hook {
 
 impl Facts {
     pub(super) fn links(&self, role: Role) -> impl Iterator<Item = &Link> {
-        let roles = self.devices.roles.iter().filter(move |it| *it.1 == role);
-        roles.filter_map(|(index, _)| self.network.links.get(index))
+        let indexes = self.devices.with_role(role);
+        indexes.filter_map(|index| self.network.links.get(&index))
     }
 }
 
@@ -174,8 +174,7 @@ fn system(pins: &Pins, agent: &Agent, unread: &mut Unread) -> System {
             |()| Programs::Accepted,
         )
     };
-    let writing = (pins.root().ancestors().find(|directory| directory.exists()))
-        .map(|directory| rustix::fs::access(directory, Access::WRITE_OK));
+    let writing = rustix::fs::access(pins.nearest_existing(), Access::WRITE_OK);
     // A kernel built without user namespaces has no such file.
     let user_ids = fs::read_to_string("/proc/self/uid_map").ok();
     System {
@@ -188,7 +187,7 @@ fn system(pins: &Pins, agent: &Agent, unread: &mut Unread) -> System {
         pin_dir: pins.root().to_owned(),
         bpffs: match (pins.check_filesystem(), writing) {
             (Err(_), _) => Bpffs::Absent,
-            (_, Some(Err(Errno::ROFS))) => Bpffs::ReadOnly,
+            (_, Err(Errno::ROFS)) => Bpffs::ReadOnly,
             _ => Bpffs::Writable,
         },
     }
@@ -203,11 +202,7 @@ fn capabilities() -> Result<u64> {
 }
 
 fn assign_roles(network: &Network, defined: &Definitions, agent: &Agent) -> DeviceRoles {
-    let exits: BTreeSet<&str> = defined
-        .exits
-        .values()
-        .filter_map(|it| it.device())
-        .collect();
+    let exits: BTreeSet<&str> = defined.exits.values().filter_map(Exit::device).collect();
     let Report { interfaces, .. } = &agent.report;
     // To the agent, an uplink stays one when it loses its routes.
     let known = (interfaces.iter().filter(|it| it.role == Role::Uplink))
@@ -262,10 +257,8 @@ fn exits_by_device(
         if let ExitKind::Interface(device) = &exit.kind {
             let link = network.link_named(device).into_iter();
             let addresses = link.flat_map(Link::source_addresses).collect();
-            exits.insert(
-                name.clone(),
-                health.why_down(name).map_or(Ok(addresses), Err),
-            );
+            let state = health.why_down(name).map_or(Ok(addresses), Err);
+            exits.insert(name.clone(), state);
         }
     }
     exits

@@ -52,6 +52,13 @@ pub fn search_domains_of_resolv_conf() -> Vec<String> {
 }
 
 impl Resolver {
+    pub fn new(upstream: Upstream, own_sockets: &OwnSockets) -> Self {
+        Self {
+            upstream,
+            own_sockets: own_sockets.clone(),
+        }
+    }
+
     pub async fn resolve(&self, name: &str) -> Resolution {
         let (ipv4, ipv6) = tokio::join!(
             self.records(name, RecordType::A),
@@ -67,10 +74,8 @@ impl Resolver {
     async fn records(&self, name: &str, kind: RecordType) -> Result<Records, String> {
         let name = Name::from_labels(name.split('.').map(str::as_bytes))
             .map_err(|error| error.to_string())?;
-        Ok(records_of(
-            &self.ask(&Query::query(name, kind)).await?,
-            kind,
-        ))
+        let response = self.ask(&Query::query(name, kind)).await?;
+        Ok(records_of(&response, kind))
     }
 
     async fn ask(&self, query: &Query) -> Result<Message, String> {
@@ -80,10 +85,8 @@ impl Resolver {
             match timeout(TIMEOUT, self.ask_one(*server, query)).await {
                 Ok(Ok(Some(response))) => return Ok(response),
                 Ok(Ok(None)) => {
-                    let other = Self {
-                        upstream: Upstream::plain(self.upstream.for_other_names.clone()),
-                        own_sockets: self.own_sockets.clone(),
-                    };
+                    let servers = self.upstream.for_other_names.clone();
+                    let other = Self::new(Upstream::plain(servers), &self.own_sockets);
                     return Box::pin(other.ask(query)).await;
                 }
                 Ok(Err(error)) => failure = format!("{server}: {error:#}"),
@@ -163,22 +166,16 @@ fn response_to(query: &Message, bytes: &[u8]) -> Result<Message> {
 
 /// Takes every address of the kind, as a pod's own resolver library would at the end of a CNAME chain.
 fn records_of(response: &Message, kind: RecordType) -> Records {
-    let addresses = response
-        .answers
-        .iter()
-        .filter_map(|record| match (&record.data, kind) {
-            (RData::A(address), RecordType::A) => Some(IpAddr::V4(address.0)),
-            (RData::AAAA(address), RecordType::AAAA) => Some(IpAddr::V6(address.0)),
-            _ => None,
-        });
-    let ttl = response
-        .answers
-        .iter()
-        .map(|record| Duration::from_secs(record.ttl.into()))
-        .min();
+    let answers = || response.answers.iter();
+    let addresses = answers().filter_map(|record| match (&record.data, kind) {
+        (RData::A(address), RecordType::A) => Some(IpAddr::V4(address.0)),
+        (RData::AAAA(address), RecordType::AAAA) => Some(IpAddr::V6(address.0)),
+        _ => None,
+    });
+    let ttl = answers().map(|record| record.ttl).min();
     Records {
         exists: response.metadata.response_code == ResponseCode::NoError,
         addresses: addresses.collect(),
-        ttl,
+        ttl: ttl.map(|seconds| Duration::from_secs(seconds.into())),
     }
 }

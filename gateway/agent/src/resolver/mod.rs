@@ -10,6 +10,6 @@ pub use byway_ebpf::dns::PORT;
 pub use self::{
     client::{Resolver, search_domains_of_resolv_conf, servers_of_resolv_conf},
     frame::reply_frame,
-    question::{Kind, Question, Response},
-    tcp::TcpFallback,
+    question::{Question, Response},
+    tcp::{TcpFallback, socket_for},
 };

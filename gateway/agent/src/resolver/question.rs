@@ -9,13 +9,6 @@ use hickory_proto::{
     rr::{RData, Record, RecordType},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// Addresses, or records whose hints could stand in for them.
-    Address,
-    Other,
-}
-
 #[derive(Clone, Debug)]
 pub struct Question {
     /// In lower case, with no trailing dot.
@@ -52,17 +45,9 @@ impl Question {
     pub fn from_stream(bytes: &[u8]) -> Option<Self> {
         let message = Message::from_vec(bytes).ok()?;
         let [query] = <[Query; 1]>::try_from(message.queries).ok()?;
-        let labels: Vec<String> = query
-            .name()
-            .iter()
-            .map(|label| {
-                label
-                    .to_ascii_lowercase()
-                    .escape_ascii()
-                    .to_string()
-                    .replace(['.', '@'], "\\")
-            })
-            .collect();
+        let plain = |label: &[u8]| label.to_ascii_lowercase().escape_ascii().to_string();
+        let labels = query.name().iter().map(plain);
+        let labels = Vec::from_iter(labels.map(|label| label.replace(['.', '@'], "\\")));
         Some(Self {
             name: labels.join("."),
             query,
@@ -80,13 +65,10 @@ impl Question {
             .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     }
 
-    pub fn kind(&self) -> Kind {
+    /// Or records whose hints could stand in for them.
+    pub fn wants_addresses(&self) -> bool {
         use RecordType::{A, AAAA, ANY, HTTPS, SVCB};
-        if matches!(self.query.query_type(), A | AAAA | HTTPS | SVCB | ANY) {
-            Kind::Address
-        } else {
-            Kind::Other
-        }
+        matches!(self.query.query_type(), A | AAAA | HTTPS | SVCB | ANY)
     }
 
     pub fn response(&self, reply: &Reply) -> Response {
@@ -154,9 +136,7 @@ impl Question {
 impl Response {
     /// No pod of a headless Service is an alias, so such an answer is `autopath`'s.
     pub fn is_alias(&self) -> bool {
-        self.0
-            .answers
-            .first()
-            .is_some_and(|record| record.record_type() == RecordType::CNAME)
+        let first = self.0.answers.first();
+        first.is_some_and(|record| record.record_type() == RecordType::CNAME)
     }
 }

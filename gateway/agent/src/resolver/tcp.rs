@@ -54,20 +54,13 @@ impl TcpFallback {
             let socket = socket_for(local)?;
             socket.set_reuseaddr(true)?;
             socket.bind(SocketAddr::new(local, self.port))?;
-            self.listeners.insert(
-                local,
-                tokio::spawn(accept(
-                    socket.listen(128)?,
-                    self.guests.subscribe(),
-                    self.ask.clone(),
-                )),
-            );
+            let (guests, ask) = (self.guests.subscribe(), self.ask.clone());
+            let task = tokio::spawn(accept(socket.listen(128)?, guests, ask));
+            self.listeners.insert(local, task);
         }
         self.guests.send_modify(|guests| {
-            guests
-                .entry(pod)
-                .or_insert_with(|| (until, Arc::new(Semaphore::new(CONNECTIONS_PER_POD))))
-                .0 = until
+            let permits = Arc::new(Semaphore::new(CONNECTIONS_PER_POD));
+            guests.entry(pod).or_insert((until, permits)).0 = until
         });
         Ok(())
     }
@@ -109,13 +102,12 @@ async fn serve(mut stream: TcpStream, pod: IpAddr, ask: Ask) -> Option<()> {
         let question = Question::from_stream(&read_message(&mut stream).await.ok()?)?;
         let (respond, response) = oneshot::channel();
         ask(pod, question, respond);
-        write_message(&mut stream, &response.await.ok()?)
-            .await
-            .ok()?;
+        let response = response.await.ok()?;
+        write_message(&mut stream, &response).await.ok()?;
     }
 }
 
-pub(super) fn socket_for(address: IpAddr) -> io::Result<TcpSocket> {
+pub fn socket_for(address: IpAddr) -> io::Result<TcpSocket> {
     match address {
         IpAddr::V4(_) => TcpSocket::new_v4(),
         IpAddr::V6(_) => TcpSocket::new_v6(),

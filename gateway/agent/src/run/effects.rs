@@ -8,17 +8,18 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use byway_api::text::plain;
-use byway_config::Exit;
+use byway_config::{Exit, problem::Problem};
 use byway_core::{
     endpoints::network::FALLBACK_PAIR,
     exits::Health,
     policy::revalidate::{Decision, Revalidation},
-    reconcile::{Effect, Event, Lookup, Output, Reconciler, Report},
+    reconcile::{Effect, Event, Lookup, Output, Reconciler, Report, update},
 };
 use byway_datapath::{
     Datapath, Hooks,
     net::{self, Fallback, Netlink, Watcher},
 };
+use byway_ebpf::flow::Flow;
 use byway_io::{clock, state::StateDir};
 use tokio::sync::watch;
 
@@ -58,10 +59,8 @@ impl Effects {
         events: Events,
     ) -> Result<Self> {
         let home = cluster.as_ref().map(|it| it.home.clone());
-        let (proxies, watched_exits) = (
-            Proxies::start(options.proxy_listen, &datapath)?,
-            watch::Sender::new(None),
-        );
+        let proxies = Proxies::start(options.proxy_listen, &datapath)?;
+        let watched_exits = watch::Sender::new(None);
         let lookups = Lookups::new(datapath.own_sockets.clone(), events.clone());
         let context = Context {
             exits: watched_exits.subscribe(),
@@ -72,11 +71,8 @@ impl Effects {
             deliver: Arc::new(move |report| drop(events.send(Event::Checked(Box::new(report))))),
         };
         let resolver = options.resolver;
-        exits::spawn(
-            context,
-            wireguard::Settings { home, resolver },
-            earlier.clone(),
-        )?;
+        let tunnels = wireguard::Settings { home, resolver };
+        exits::spawn(context, tunnels, earlier.clone())?;
         Ok(Self {
             hooks: Hooks::new(&datapath.pins, options.attach)?,
             netlink: Netlink::connect()?,
@@ -102,13 +98,8 @@ impl Effects {
     }
 
     pub async fn perform(&mut self, effect: Effect, reconciler: &Reconciler) -> Result<Output> {
-        let Self {
-            datapath,
-            netlink,
-            state,
-            proxies,
-            ..
-        } = self;
+        let (datapath, proxies) = (&mut self.datapath, &mut self.proxies);
+        let (netlink, state) = (&self.netlink, &self.state);
         match effect {
             Effect::ReadResolvers => {
                 return Ok(Output::Resolvers(resolver::servers_of_resolv_conf()));
@@ -116,11 +107,8 @@ impl Effects {
             Effect::ReadNetwork => return self.network.read(netlink).await.map(Output::Network),
             Effect::ProvideRelay(network) => return proxies.provide(netlink, &network).await,
             Effect::CheckRelayInput(network, families) => {
-                return Ok(Output::BlockedFamilies(proxies.check_input(
-                    &network,
-                    &families,
-                    &datapath.control,
-                )));
+                let blocked = proxies.check_input(&network, &families, &datapath.control);
+                return Ok(Output::BlockedFamilies(blocked));
             }
             Effect::ReadAddresses(pods) => {
                 let mut shown = BTreeMap::new();
@@ -131,10 +119,8 @@ impl Effects {
             }
             Effect::ReadCilium(pods) => {
                 let identities = datapath.cilium.security_identities(&pods)?;
-                return datapath
-                    .cilium
-                    .share_conntrack()
-                    .map(|()| Output::SecurityIdentities(identities));
+                datapath.cilium.share_conntrack()?;
+                return Ok(Output::SecurityIdentities(identities));
             }
             Effect::CheckHooks => return Ok(Output::Answer(self.hooks.tick(&datapath.programs))),
             Effect::Hook {
@@ -142,37 +128,30 @@ impl Effects {
                 recorded,
                 network,
             } => {
-                let roles = self.hooks.without_unfinished_pods(&roles, &recorded);
-                let ensured =
-                    self.hooks
-                        .ensure(&mut datapath.programs, &roles, &network, netlink, state);
+                let (hooks, programs) = (&mut self.hooks, &mut datapath.programs);
+                let roles = hooks.without_unfinished_pods(&roles, &recorded);
+                let ensured = hooks.ensure(programs, &roles, &network, netlink, state);
                 return ensured.await.map(Output::Hooks);
             }
             Effect::AddAltName(link, name) => {
-                return netlink
-                    .set_alt_name(&link, name, true)
-                    .await
-                    .map(|()| Output::NetworkChanged);
+                netlink.set_alt_name(&link, name, true).await?;
+                return Ok(Output::NetworkChanged);
             }
             Effect::AddFallback => {
-                return netlink
-                    .add_pair(FALLBACK_PAIR)
-                    .await
-                    .map(|()| Output::NetworkChanged);
+                netlink.add_pair(FALLBACK_PAIR).await?;
+                return Ok(Output::NetworkChanged);
             }
             Effect::ReadFirewall(chain) => return net::has_filter_chain(chain).map(Output::Answer),
             Effect::ListDialled => {
                 let mut dialled = BTreeSet::new();
-                datapath
-                    .flows
-                    .for_each(|_, flow| dialled.extend([flow.original.receiver().ip()]))?;
+                let note = |_, flow: &Flow| dialled.extend([flow.original.receiver().ip()]);
+                datapath.flows.for_each(note)?;
                 return Ok(Output::Dialled(dialled));
             }
 
             Effect::WatchExits(exits) => {
-                let new = Some(exits);
                 self.watched_exits
-                    .send_if_modified(|old| std::mem::replace(old, new) != *old);
+                    .send_if_modified(|old| update(old, Some(exits)));
             }
             Effect::RetireRelay(network) => proxies.retire(netlink, &network).await?,
             Effect::InformRelay {
@@ -190,14 +169,15 @@ impl Effects {
             Effect::DeleteConntrack(sources, plan) => {
                 conntrack::delete_unreplied(&sources, &plan, &datapath.flows).await?
             }
-            Effect::LookUp(lookups) => {
-                for lookup in lookups {
+            Effect::LookUp(wanted) => {
+                let lookups = &mut self.lookups;
+                for lookup in wanted {
                     match lookup {
                         Lookup::Resolve(key, lane, upstream) => {
-                            self.lookups.resolve(key, lane, upstream)
+                            lookups.resolve(key, lane, upstream)
                         }
                         Lookup::Forward(id, upstream) => {
-                            self.queries.forward(id, upstream, &mut self.lookups)
+                            self.queries.forward(id, upstream, lookups)
                         }
                     }
                 }
@@ -219,14 +199,8 @@ impl Effects {
             Effect::LoosenRpFilter(devices, network) => {
                 net::loosen_only(&devices, &network, netlink, state).await?
             }
-            Effect::RouteFallback {
-                network,
-                unroutable,
-                diverted,
-            } => {
-                Fallback(netlink)
-                    .route(&network, &unroutable, &diverted)
-                    .await?
+            Effect::RouteFallback(network, prefixes) => {
+                Fallback(netlink).route(&network, &prefixes).await?
             }
             Effect::RemoveFallback(network) => Fallback(netlink).remove(&network).await?,
             Effect::Sweep => {
@@ -274,11 +248,8 @@ fn revalidate(datapath: &Datapath, revalidation: &Revalidation) -> Result<()> {
 }
 
 fn log_changes(before: &Report, after: &Report) {
-    let new = after
-        .problems
-        .iter()
-        .filter(|it| before.problems.binary_search(it).is_err());
-    for problem in new {
+    let is_new = |it: &&Problem| before.problems.binary_search(it).is_err();
+    for problem in after.problems.iter().filter(is_new) {
         tracing::warn!(code = %problem.code, "{}", plain(&problem.to_string()));
     }
     if after.revision != before.revision {

@@ -47,19 +47,13 @@ impl Lookups {
     }
 
     pub fn resolver(&self, upstream: Upstream) -> Resolver {
-        Resolver {
-            upstream,
-            own_sockets: self.own_sockets.clone(),
-        }
+        Resolver::new(upstream, &self.own_sockets)
     }
 
     pub fn spawn(&mut self, lane: Lane, lookup: impl Future<Output = ()> + Send + 'static) {
         let shared = matches!(lane, Lane::Asker(_)).then(|| self.all_pods.clone());
-        let own = self
-            .lanes
-            .entry(lane)
-            .or_insert_with(|| Arc::new(Semaphore::new(AT_ONCE_PER_LANE)))
-            .clone();
+        let new = || Arc::new(Semaphore::new(AT_ONCE_PER_LANE));
+        let own = self.lanes.entry(lane).or_insert_with(new).clone();
         tokio::spawn(async move {
             let _turn = own.acquire().await;
             let _shared_turn = match &shared {

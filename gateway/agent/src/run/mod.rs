@@ -63,10 +63,8 @@ type Events = mpsc::UnboundedSender<Event>;
 
 /// Returns on SIGTERM or SIGINT, once proxied connections have drained, and leaves the datapath running.
 pub async fn run(options: Options, state: StateDir, pins: Pins) -> Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let (relay, drain) = (OnceCell::new(), options.drain);
     tokio::select! {
         outcome = serve(options, state, pins, &relay) => return outcome,
@@ -104,11 +102,8 @@ async fn serve(
     let cluster = match &options.input {
         Input::Files(_) => None,
         Input::Cluster(settings) => {
-            let (known, announced, events) = (
-                inherited.view.clone(),
-                state.read_or_set_aside(),
-                events.clone(),
-            );
+            let (known, announced) = (inherited.view.clone(), state.read_or_set_aside());
+            let events = events.clone();
             let deliver = move |update| drop(events.send(Event::Cluster(update)));
             Some(byway_kube::Cluster::follow(settings.clone(), known, announced, deliver).await?)
         }
@@ -118,15 +113,8 @@ async fn serve(
     let datapath = Datapath::load(&pins, &options.datapath)?;
     inherited.owners = datapath.inherited_owners()?;
     let max_flows = [options.datapath.max_flows, datapath.max_flows];
-    let mut effects = Effects::start(
-        &options,
-        &state,
-        datapath,
-        network,
-        cluster,
-        &inherited.health,
-        events,
-    )?;
+    let known = &inherited.health;
+    let mut effects = Effects::start(&options, &state, datapath, network, cluster, known, events)?;
     let relay = relay.get_or_init(|| effects.proxies.relay.clone());
     let mut stats = pin!(relay::store_stats(relay.clone(), state.clone()));
     let settings = Settings {
@@ -151,10 +139,8 @@ async fn serve(
             () = &mut stats => Vec::new(),
             () = sleep(timeout) => Vec::new(),
         };
-        for event in arrived
-            .into_iter()
-            .chain(iter::from_fn(|| inbox.try_recv().ok()))
-        {
+        let queued = iter::from_fn(|| inbox.try_recv().ok());
+        for event in arrived.into_iter().chain(queued) {
             reconciler.handle(event, now());
         }
         ensure!(

@@ -17,7 +17,7 @@ use byway_io::clock;
 use tokio::sync::{mpsc, oneshot};
 
 use super::lookups::Lookups;
-use crate::resolver::{self, Kind, Question, Response, TcpFallback};
+use crate::resolver::{self, Question, Response, TcpFallback};
 
 /// More from one sender get SERVFAIL.
 const MAX_OPEN_PER_ASKER: usize = 4096;
@@ -106,28 +106,19 @@ impl Queries {
                 } else {
                     View::ClusterDns
                 };
-                (
-                    reconciler
-                        .generation_of(*pod)
-                        .unwrap_or(generation::UNIDENTIFIED),
-                    view,
-                )
+                let asker = reconciler.generation_of(*pod);
+                (asker.unwrap_or(generation::UNIDENTIFIED), view)
             }
         };
         self.last_id += 1;
-        let (id, name, wants_addresses) = (
-            self.last_id,
-            question.name.clone(),
-            question.kind() == Kind::Address,
-        );
-        self.pending.insert(
-            id,
-            Pending {
-                question,
-                asker,
-                channel,
-            },
-        );
+        let (id, name) = (self.last_id, question.name.clone());
+        let wants_addresses = question.wants_addresses();
+        let pending = Pending {
+            question,
+            asker,
+            channel,
+        };
+        self.pending.insert(id, pending);
         let open = self.open.entry(asker).or_default();
         *open += 1;
         if *open > MAX_OPEN_PER_ASKER {
@@ -144,18 +135,12 @@ impl Queries {
     }
 
     pub fn forward(&mut self, id: u64, upstream: Upstream, lookups: &mut Lookups) {
-        let Some(Pending {
-            question, asker, ..
-        }) = self.pending.get(&id)
-        else {
+        let Some(pending) = self.pending.get(&id) else {
             return;
         };
-        let (question, resolver, outbox) = (
-            question.clone(),
-            lookups.resolver(upstream),
-            self.outbox.clone(),
-        );
-        lookups.spawn(Lane::Asker(*asker), async move {
+        let (question, outbox) = (pending.question.clone(), self.outbox.clone());
+        let resolver = lookups.resolver(upstream);
+        lookups.spawn(Lane::Asker(pending.asker), async move {
             let _ = outbox.send(Message::Forwarded(id, resolver.forward(&question).await));
         });
     }
@@ -185,12 +170,7 @@ impl Queries {
         datapath: &mut Datapath,
         reconciler: &Reconciler,
     ) {
-        self.send(
-            id,
-            |question| question.response(reply),
-            datapath,
-            reconciler,
-        );
+        self.send(id, |it| it.response(reply), datapath, reconciler);
     }
 
     /// A failure is of no interest: a sender that gets nothing asks again, or has gone.
@@ -201,14 +181,11 @@ impl Queries {
         datapath: &mut Datapath,
         reconciler: &Reconciler,
     ) -> Option<()> {
-        let Pending {
-            question,
-            asker,
-            channel,
-        } = self.pending.remove(&id)?;
+        let pending = self.pending.remove(&id)?;
+        let (question, asker) = (pending.question, pending.asker);
         self.open.entry(asker).and_modify(|open| *open -= 1);
         let response = response(&question);
-        let miss = match channel {
+        let miss = match pending.channel {
             Channel::Tcp(_, respond) => {
                 return respond.send(question.encode(response, || false)?).ok();
             }

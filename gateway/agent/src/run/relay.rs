@@ -16,7 +16,7 @@ use byway_core::{
         door::{KnownNames, Policy},
         relay::{Directory, Relayed},
     },
-    reconcile::Output,
+    reconcile::{Output, update},
 };
 use byway_datapath::{Control, Datapath, FlowTable, net::Netlink};
 use byway_ebpf::{
@@ -125,17 +125,14 @@ impl Proxies {
 
     pub fn inform_door(&self, policy: Policy) {
         if let Some(door) = &self.door {
-            door.policy
-                .send_if_modified(|old| std::mem::replace(old, policy) != *old);
+            door.policy.send_if_modified(|old| update(old, policy));
         }
     }
 
     pub async fn provide(&mut self, netlink: &Netlink, network: &Network) -> Result<Output> {
         let Some(ends @ [_, far]) = network.own_pair(RELAY) else {
-            return netlink
-                .add_pair(RELAY)
-                .await
-                .map(|()| Output::NetworkChanged);
+            netlink.add_pair(RELAY).await?;
+            return Ok(Output::NetworkChanged);
         };
         netlink.bring_up(network, RELAY).await?;
         if netlink.address_relay(ends).await? || ends.iter().any(|end| !end.is_up) {
@@ -176,8 +173,8 @@ impl Proxies {
         let mut input = Input::default();
         for family in [family::V4, family::V6] {
             let address = relay::address(family, host::RELAY).to_ip(family);
-            let is_used = far.addresses.iter().any(|it| it.net.addr() == address)
-                && (of_pods.is_empty() || of_pods.contains(&family));
+            let is_used =
+                far.has_address(address) && (of_pods.is_empty() || of_pods.contains(&family));
             if !is_used {
                 listener.checks.remove(&family);
                 continue;

@@ -29,10 +29,8 @@ pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherit
     let noted =
         state.update(|changes: &mut NodeChanges| changes.pin_dir = Some(pins.root().to_owned()));
     // The loop reports a full directory, and routes without it.
-    if let Err(error) = noted
-        .and(state.write(&report.starting()))
-        .and(state.write(&setup))
-    {
+    let noted = noted.and(state.write(&report.starting()));
+    if let Err(error) = noted.and(state.write(&setup)) {
         tracing::error!("{error:#}");
     }
     let (mut view, mut contact) = (ClusterView::default(), Contact::default());

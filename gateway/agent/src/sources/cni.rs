@@ -85,22 +85,14 @@ fn read(directory: &Path) -> Vec<Attachment> {
 
 fn attachment_in(path: &Path) -> Option<Attachment> {
     let bytes = files::read_file(path, MAX_RECORD_BYTES).ok()?;
-    let Record {
-        cni_args,
-        if_name,
-        result,
-    } = serde_json::from_slice(&bytes).ok()?;
-    let on_node = result
-        .interfaces
-        .into_iter()
-        .filter(|interface| interface.sandbox.is_empty() && interface.name != if_name);
-    let addresses = result.ips.iter().map(|ip| ip.address.addr());
+    let record: Record = serde_json::from_slice(&bytes).ok()?;
+    let mut on_node = record.result.interfaces;
+    on_node.retain(|interface| interface.sandbox.is_empty() && interface.name != record.if_name);
+    let addresses = record.result.ips.iter().map(|ip| ip.address.addr());
+    let mut arguments = record.cni_args.into_iter();
     Some(Attachment {
-        uid: cni_args
-            .into_iter()
-            .find(|(key, _)| key == "K8S_POD_UID")?
-            .1,
-        interfaces: on_node.map(|interface| interface.name).collect(),
+        uid: arguments.find(|(key, _)| key == "K8S_POD_UID")?.1,
+        interfaces: on_node.into_iter().map(|it| it.name).collect(),
         addresses: addresses.filter(|address| !address.is_loopback()).collect(),
         written_at: fs::metadata(path).ok()?.mtime(),
     })

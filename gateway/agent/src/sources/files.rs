@@ -104,11 +104,8 @@ fn decode(bytes: &[u8]) -> Result<String, Diagnostic> {
     if !is_malformed {
         return Ok(text.into_owned());
     }
-    let line = text
-        .lines()
-        .take_while(|it| !it.contains('\u{fffd}'))
-        .count()
-        + 1;
+    let is_sound = |line: &&str| !line.contains('\u{fffd}');
+    let line = text.lines().take_while(is_sound).count() + 1;
     Err(diagnostic!(
         UNREADABLE_FILE: "line {line} is not {} text", encoding.name(); "save the file as UTF-8"
     ))

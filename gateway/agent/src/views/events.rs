@@ -152,7 +152,7 @@ fn row_of_failure(failed: Failed, name_cache: &NameCache) -> EventRow {
         host: attempt.name().map(str::to_owned),
         route: attempt.route,
         exit: attempt.exit,
-        reason: failed.failure.cause.name().to_owned(),
+        reason: failed.failure.cause.to_string(),
         message: failed.failure.message,
         totals: None,
     }

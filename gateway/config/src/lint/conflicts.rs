@@ -4,7 +4,6 @@ use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use ipnet::IpNet;
 
 use super::{
-    cidr,
     listings::Listings,
     names::{NameSet, differing_answer},
     scope::Scope,
@@ -44,16 +43,18 @@ struct Relation {
 impl Candidate<'_> {
     fn excepts(&self, destination: &Destination) -> bool {
         self.excepted_names.covers(destination)
-            || cidr(destination).is_some_and(|net| self.excepted_ranges.cover(net))
+            || destination
+                .cidr()
+                .is_some_and(|net| self.excepted_ranges.cover(net))
     }
 
     /// A name may stand for any address.
     fn may_except(&self, destination: &Destination) -> bool {
-        match cidr(destination) {
+        match destination.cidr() {
             Some(net) => self.excepted_ranges.overlap(net) || !self.excepted_names.is_empty(),
             None => {
                 self.excepted_names.overlaps(destination)
-                    || self.route.except.iter().any(|each| cidr(each).is_some())
+                    || self.route.except.iter().any(|each| each.cidr().is_some())
             }
         }
     }
@@ -65,7 +66,7 @@ impl<'a> Conflicts<'a> {
         let candidates = routes.iter().map(|route| Candidate {
             route,
             scope: Scope::of(route),
-            excepted_ranges: route.except.iter().filter_map(cidr).collect(),
+            excepted_ranges: route.except.iter().filter_map(Destination::cidr).collect(),
             excepted_names: NameSet::of(&route.except),
         });
         Self {
@@ -97,7 +98,9 @@ impl<'a> Conflicts<'a> {
             return None;
         }
         if ours.route.from.host == Host::No
-            && cidr(destination).is_some_and(|net| self.shadowed.contains(&net))
+            && destination
+                .cidr()
+                .is_some_and(|net| self.shadowed.contains(&net))
         {
             return Some("is wholly taken by longer prefixes".to_owned());
         }
@@ -180,7 +183,7 @@ fn shadowed_prefixes(routes: &[&Route]) -> HashSet<IpNet> {
     });
     for mut net in unconditional
         .flat_map(|route| &route.matches)
-        .filter_map(cidr)
+        .filter_map(Destination::cidr)
     {
         while let Some(parent) = net.supernet() {
             let taken = halves.entry(parent).or_default();

@@ -12,11 +12,7 @@ use ipnet::IpNet;
 use names::NameSet;
 pub use tiers::UpperTier;
 
-use crate::{
-    Config, Destination, Route, Standing, Via, matching,
-    ranges::{Ranges, cidr},
-    report::Report,
-};
+use crate::{Config, Destination, Route, Standing, Via, matching, ranges::Ranges, report::Report};
 
 /// The blocks that clusters take their addresses from, each with the longest prefix that counts as
 /// wide in it.
@@ -93,7 +89,7 @@ fn lost_matches(
 ) {
     let mut lost = Vec::new();
     for destination in &route.matches {
-        let why = if cidr(destination).is_some_and(|net| protected.cover(net)) {
+        let why = if destination.cidr().is_some_and(|net| protected.cover(net)) {
             Some("is inside `cluster` or a reserved range, which byway never captures".to_owned())
         } else {
             why_lost(destination, report)
@@ -123,9 +119,9 @@ fn stray_exceptions(route: &Route, report: &mut Report) {
     if route.except.is_empty() {
         return;
     }
-    let ranges: Ranges = route.matches.iter().filter_map(cidr).collect();
+    let ranges: Ranges = route.matches.iter().filter_map(Destination::cidr).collect();
     let names = NameSet::of(&route.matches);
-    let has_range = route.matches.iter().any(|each| cidr(each).is_some());
+    let has_range = route.matches.iter().any(|each| each.cidr().is_some());
     for exception in &route.except {
         let is_stray = match exception {
             Destination::Cidr(net) => names.is_empty() && !ranges.overlap(*net),
@@ -151,7 +147,11 @@ fn wide_match(route: &Route, private: &[(IpNet, u8)], report: &mut Report) {
         })
     };
     if route.via != Via::Direct
-        && let Some(net) = route.matches.iter().filter_map(cidr).find(is_wide)
+        && let Some(net) = route
+            .matches
+            .iter()
+            .filter_map(Destination::cidr)
+            .find(is_wide)
     {
         let message = diagnostic!(
             WIDE_MATCH: "route `{}`: `{net}` is wide enough to take in the cluster's own traffic",

@@ -59,8 +59,7 @@ pub fn enclosing(destination: &Destination) -> impl Iterator<Item = &str> {
 
 /// What a route asks of DNS that byway cannot always give.
 pub fn check(route: &Route, report: &mut Report) {
-    let is_wildcard = |each: &&Destination| matches!(each, Destination::Wildcard(_));
-    let wildcard = route.matches.iter().find(is_wildcard);
+    let wildcard = route.matches.iter().find(|it| it.wildcard_base().is_some());
     let id = &route.id;
     if route.mode == Mode::Observe {
         if let Some(wildcard) = wildcard {
@@ -73,8 +72,8 @@ pub fn check(route: &Route, report: &mut Report) {
         }
         return;
     }
-    let has_name = route.matches.iter().any(Destination::is_name);
-    if route.from.host == Host::No || route.via == Via::Direct || !has_name {
+
+    if route.from.host == Host::No || route.via == Via::Direct || !route.matches_names() {
         return;
     }
     let feature = if wildcard.is_some() {
@@ -102,7 +101,7 @@ pub fn check(route: &Route, report: &mut Report) {
 
 /// The field by which two routes would give a pod different answers for one name, if any.
 pub fn differing_answer(a: &Route, b: &Route) -> Option<&'static str> {
-    let [ours, theirs] = [a, b].map(|route| route.to.as_ref().map(|to| &to.server));
+    let [ours, theirs] = [a, b].map(Route::to_server);
     if a.address == Addressing::Virtual || b.address == Addressing::Virtual {
         None
     } else if ours != theirs {

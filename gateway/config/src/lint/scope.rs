@@ -1,6 +1,6 @@
 //! The senders and ports that a route applies to, in a form that is quick to compare.
 
-use crate::{Host, Protocol, Route, ranges::Ranges};
+use crate::{Host, PortRange, Protocol, Route, ranges::Ranges};
 
 pub struct Scope<'a> {
     route: &'a Route,
@@ -15,10 +15,8 @@ impl<'a> Scope<'a> {
     pub fn of(route: &'a Route) -> Self {
         let mut ports = Vec::new();
         for protocol in [Protocol::Tcp, Protocol::Udp] {
-            let ranges = route
-                .ports
-                .iter()
-                .filter(|range| range.protocol.is_none_or(|only| only == protocol));
+            let has_it = |range: &&PortRange| range.protocol.is_none_or(|only| only == protocol);
+            let ranges = route.ports.iter().filter(has_it);
             ports.extend(ranges.map(|range| ((protocol, range.first), (protocol, range.last))));
         }
         ports.sort_unstable();
@@ -58,10 +56,7 @@ impl<'a> Scope<'a> {
         let share_identity = ours.labels.overlaps(&theirs.labels)
             && (ours.namespaces.is_empty()
                 || theirs.namespaces.is_empty()
-                || theirs
-                    .namespaces
-                    .iter()
-                    .any(|name| self.names_namespace(name)));
+                || theirs.namespaces.iter().any(|it| self.names(it)));
         (share_host || (share_pods && share_identity))
             && self.route.nodes.overlaps(&other.route.nodes)
     }
@@ -72,11 +67,8 @@ impl<'a> Scope<'a> {
         let has_host = ours.host != Host::No || theirs.host == Host::No;
         let has_ranges =
             !theirs.cidrs.is_empty() && theirs.cidrs.iter().all(|net| self.pods.cover(*net));
-        let has_namespaces = !theirs.namespaces.is_empty()
-            && theirs
-                .namespaces
-                .iter()
-                .all(|name| self.names_namespace(name));
+        let has_namespaces =
+            !theirs.namespaces.is_empty() && theirs.namespaces.iter().all(|it| self.names(it));
         let has_pods = theirs.host == Host::Only
             || (ours.host != Host::Only
                 && (ours.cidrs.is_empty() || has_ranges)
@@ -96,8 +88,8 @@ impl<'a> Scope<'a> {
         self.ports.is_empty() || (!other.ports.is_empty() && other.ports.iter().all(has_span))
     }
 
-    fn names_namespace(&self, name: &String) -> bool {
-        self.route.from.namespaces.binary_search(name).is_ok()
+    fn names(&self, namespace: &String) -> bool {
+        self.route.from.namespaces.binary_search(namespace).is_ok()
     }
 
     fn span_reaching(&self, port: Port) -> Option<(Port, Port)> {

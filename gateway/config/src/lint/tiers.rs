@@ -2,7 +2,7 @@
 
 use std::iter::successors;
 
-use super::{cidr, conflicts::Conflicts, lint_route, names::enclosing, protected, working};
+use super::{conflicts::Conflicts, lint_route, names::enclosing, protected, working};
 use crate::{Config, Destination, Route, ranges::Ranges, report::Report};
 
 pub struct UpperTier<'a> {
@@ -31,7 +31,7 @@ impl<'a> UpperTier<'a> {
     }
 
     fn why_lost(&self, route: &Route, destination: &Destination) -> Option<String> {
-        let wider = successors(cidr(destination), |net| net.supernet()).skip(1);
+        let wider = successors(destination.cidr(), |net| net.supernet()).skip(1);
         // The bare `*` leaves the cluster's own names alone.
         let wildcards = enclosing(destination)
             .filter(|base| !base.is_empty() || route.place.service.is_none())

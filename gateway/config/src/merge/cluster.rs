@@ -42,10 +42,6 @@ pub fn merge(written: &Written, previous: &LastGood, report: &mut Report) -> Vec
 }
 
 pub fn all_ranges(by_source: &[ClusterRanges]) -> Vec<IpNet> {
-    let ranges: BTreeSet<IpNet> = by_source
-        .iter()
-        .flat_map(|source| &source.ranges)
-        .copied()
-        .collect();
-    ranges.into_iter().collect()
+    let ranges = by_source.iter().flat_map(|source| &source.ranges);
+    Vec::from_iter(BTreeSet::from_iter(ranges.copied()))
 }

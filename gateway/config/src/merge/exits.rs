@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Exit, LastGood, Route, Via,
+    Exit, LastGood, Route,
     read::{ExitEntry, Written},
     report::Report,
     source::SourceSet,
@@ -50,23 +50,18 @@ pub fn keep_for(
     previous: &LastGood,
     report: &mut Report,
 ) {
-    for route in routes {
-        let Via::Exits(names) = &route.via else {
-            continue;
-        };
-        for name in names {
-            if !exits.contains_key(name)
-                && let Some(exit) = previous.exits.get(name)
-                && present.covers(&exit.place)
-            {
-                let undelegated = Exit {
-                    delegate_to: Vec::new(),
-                    allow: Vec::new(),
-                    delegate_door: false,
-                    ..exit.clone()
-                };
-                keep(name, &undelegated, exits, report);
-            }
+    for name in routes.iter().flat_map(Route::exits) {
+        if !exits.contains_key(name)
+            && let Some(exit) = previous.exits.get(name)
+            && present.covers(&exit.place)
+        {
+            let undelegated = Exit {
+                delegate_to: Vec::new(),
+                allow: Vec::new(),
+                delegate_door: false,
+                ..exit.clone()
+            };
+            keep(name, &undelegated, exits, report);
         }
     }
 }

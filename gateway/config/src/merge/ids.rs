@@ -13,36 +13,24 @@ const MAX_LISTED: usize = 3;
 /// `taken` holds the ids that a `name` claims, whether or not its route is in force.
 pub fn assign(routes: &mut [Route], mut taken: HashSet<String>) {
     taken.extend(routes.iter().map(|route| route.id.clone()));
+    let is_broken = |route: &Route| route.standing == Standing::Broken;
     let mut sharers: HashMap<String, usize> = HashMap::new();
-    for route in routes
-        .iter()
-        .filter(|route| route.standing != Standing::Broken)
-    {
+    for route in routes.iter().filter(|route| !is_broken(route)) {
         let first = first_match(route);
         if route.name.is_empty() || route.name.starts_with(&first) {
             *sharers.entry(id_of(route, &first)).or_default() += 1;
         }
     }
 
-    let mut unnamed: Vec<&mut Route> = routes
-        .iter_mut()
-        .filter(|route| route.id.is_empty())
-        .collect();
+    let mut unnamed = Vec::from_iter(routes.iter_mut().filter(|it| it.id.is_empty()));
     // Broken routes choose last, so that they rename no other.
-    unnamed.sort_by(|a, b| {
-        let is_broken = |route: &Route| route.standing == Standing::Broken;
-        (is_broken(a), &a.matches).cmp(&(is_broken(b), &b.matches))
-    });
+    unnamed.sort_by(|a, b| (is_broken(a), &a.matches).cmp(&(is_broken(b), &b.matches)));
     let mut repeats: HashMap<String, usize> = HashMap::new();
     for route in unnamed {
         let mut stem = first_match(route);
         let plain_id = id_of(route, &stem);
-        let own_share = usize::from(route.standing != Standing::Broken);
-        if taken.contains(&plain_id)
-            || sharers
-                .get(&plain_id)
-                .is_some_and(|count| *count > own_share)
-        {
+        let own_share = usize::from(!is_broken(route));
+        if taken.contains(&plain_id) || sharers.get(&plain_id) > Some(&own_share) {
             stem.push_str(&qualifier(route));
         }
         route.name.clone_from(&stem);
@@ -61,11 +49,8 @@ fn id_of(route: &Route, name: &str) -> String {
 }
 
 fn first_match(route: &Route) -> String {
-    route
-        .matches
-        .first()
-        .map(ToString::to_string)
-        .unwrap_or_default()
+    let first = route.matches.first();
+    first.map(ToString::to_string).unwrap_or_default()
 }
 
 /// As in `:22,443/tcp@argocd[app=web]@10.244.1.0/24+host+nodes[pool=ci]+observe`.
@@ -104,10 +89,7 @@ fn listed<T: Ord + ToString>(prefix: char, items: &[T]) -> String {
     }
     let mut items: Vec<&T> = items.iter().collect();
     items.sort();
-    let words: Vec<String> = items
-        .into_iter()
-        .take(MAX_LISTED)
-        .map(T::to_string)
-        .collect();
+    items.truncate(MAX_LISTED);
+    let words: Vec<String> = items.into_iter().map(T::to_string).collect();
     format!("{prefix}{}", words.join(","))
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ipnet::IpNet;
 
 use crate::{
-    Diagnostic, Exit, Route, Server, Standing, Via, matching,
+    Diagnostic, Exit, Route, Server, Standing, matching,
     ranges::Ranges,
     read::{ExitEntry, RouteEntry},
     report::Report,
@@ -15,18 +15,11 @@ use crate::{
 /// Of the routes that share a name, the one that had it keeps it, or else the first.
 pub fn check_names(entries: &mut [RouteEntry], previous: &[Route], report: &mut Report) {
     let mut by_id: BTreeMap<String, Vec<usize>> = BTreeMap::new();
-    for (index, entry) in entries
-        .iter()
-        .enumerate()
-        .filter(|(_, entry)| entry.is_named())
-    {
+    for (index, entry) in entries.iter().enumerate().filter(|it| it.1.is_named()) {
         by_id.entry(entry.route.id.clone()).or_default().push(index);
     }
-    let previous: HashMap<&str, &Route> = previous
-        .iter()
-        .filter(|route| route.standing != Standing::Broken)
-        .map(|route| (route.id.as_str(), route))
-        .collect();
+    let working = previous.iter().filter(|it| it.standing != Standing::Broken);
+    let previous: HashMap<&str, &Route> = working.map(|it| (it.id.as_str(), it)).collect();
     for (id, indexes) in by_id.iter().filter(|(_, indexes)| indexes.len() > 1) {
         let likeness = |index: &usize| {
             let RouteEntry {
@@ -68,20 +61,11 @@ pub fn check_exits(
     in_force: &BTreeMap<String, Exit>,
     report: &mut Report,
 ) {
-    let places: HashMap<_, _> = written
-        .iter()
-        .map(|entry| (&entry.name, &entry.place))
-        .collect();
-    let defined: BTreeSet<&str> = places
-        .keys()
-        .copied()
-        .chain(in_force.keys())
-        .map(String::as_str)
-        .collect();
+    let places: HashMap<_, _> = written.iter().map(|it| (&it.name, &it.place)).collect();
+    let names = places.keys().copied().chain(in_force.keys());
+    let defined: BTreeSet<&str> = names.map(String::as_str).collect();
     for entry in entries {
-        let Via::Exits(names) = &entry.route.via else {
-            continue;
-        };
+        let names = entry.route.exits().to_vec();
         let has_working_exit = names.iter().any(|name| in_force.contains_key(name));
         for name in names.iter().filter(|name| !in_force.contains_key(*name)) {
             let place = entry.via_place.clone();

@@ -11,6 +11,7 @@ use crate::{Destination, Diagnostic, Server, Target, wording::quote};
 const MAX_NAME_LEN: usize = 253;
 const MAX_LABEL_LEN: usize = 63;
 const DNS_PORT: u16 = 53;
+const NO_SPACE: &str = "remove it, or write several values as a list: `[a, b]`";
 
 pub fn destination(text: &str) -> Result<Destination, Diagnostic> {
     refuse_url(text)?;
@@ -21,8 +22,7 @@ pub fn destination(text: &str) -> Result<Destination, Diagnostic> {
         ));
     }
     if let Some((host, port)) = split_port(text)
-        && port.bytes().all(|byte| byte.is_ascii_digit())
-        && !port.is_empty()
+        && port::is_decimal(port)
     {
         let (whole, host) = (quote(text), quote(host));
         return Err(invalid!(
@@ -107,10 +107,8 @@ pub fn target(text: &str) -> Result<Target, Diagnostic> {
 
 /// A range, or a bare address as a range of one.
 pub fn cidr(text: &str) -> Result<IpNet, Diagnostic> {
-    let (host, length) = match text.split_once('/') {
-        Some((host, length)) => (host, Some(length)),
-        None => (text, None),
-    };
+    let (host, length) = text.split_once('/').unzip();
+    let host = host.unwrap_or(text);
     let address: IpAddr = host.parse().map_err(|_| not_an_address(text, host))?;
     let net = match length {
         None => IpNet::from(address),
@@ -142,8 +140,11 @@ pub fn cidr(text: &str) -> Result<IpNet, Diagnostic> {
 }
 
 fn with_length(address: IpAddr, length: &str) -> Option<IpNet> {
-    let is_decimal = length.bytes().all(|byte| byte.is_ascii_digit());
-    IpNet::new(address, length.parse().ok().filter(|_| is_decimal)?).ok()
+    IpNet::new(
+        address,
+        length.parse().ok().filter(|_| port::is_decimal(length))?,
+    )
+    .ok()
 }
 
 fn not_an_address(text: &str, host: &str) -> Diagnostic {
@@ -155,33 +156,21 @@ fn not_an_address(text: &str, host: &str) -> Diagnostic {
     {
         return invalid!("{} has a zone id", quote(address); "remove the `%` and what follows it");
     }
-    let (why, fix) = if is_address(unbracket(host)) && host.starts_with('[') {
-        ("is in brackets", "remove them")
+    let refuse = |why: &str, fix: &str| invalid!("{} {why}", quote(text); "{fix}");
+    if is_address(unbracket(host)) && host.starts_with('[') {
+        refuse("is in brackets", "remove them")
     } else if host.split('.').count() == 4 && host.split('.').any(is_padded) {
-        (
-            "has a leading zero, which some programs read as octal",
-            "write the numbers without it",
-        )
-    } else if host
-        .split_once('-')
-        .is_some_and(|(first, _)| is_address(first))
-    {
-        (
-            "is a span of addresses",
-            "write it as one or more CIDRs, such as `10.0.0.0/24`",
-        )
+        let why = "has a leading zero, which some programs read as octal";
+        refuse(why, "write the numbers without it")
+    } else if host.split_once('-').is_some_and(|it| is_address(it.0)) {
+        let fix = "write it as one or more CIDRs, such as `10.0.0.0/24`";
+        refuse("is a span of addresses", fix)
     } else if text.contains([' ', '\t']) {
-        (
-            "has a space in it",
-            "remove it, or write several values as a list: `[a, b]`",
-        )
+        refuse("has a space in it", NO_SPACE)
     } else {
-        (
-            "is not an address or a CIDR",
-            "write one in full, such as `10.0.0.7`, `10.0.0.0/8` or `fd00::/8`",
-        )
-    };
-    invalid!("{} {why}", quote(text); "{fix}")
+        let fix = "write one in full, such as `10.0.0.7`, `10.0.0.0/8` or `fd00::/8`";
+        refuse("is not an address or a CIDR", fix)
+    }
 }
 
 pub fn name(text: &str) -> Result<String, Diagnostic> {
@@ -198,20 +187,13 @@ pub fn name(text: &str) -> Result<String, Diagnostic> {
 fn dns_name(text: &str, written: &str) -> Result<String, Diagnostic> {
     let refuse = |why: &str, fix: &str| Err(invalid!("{} {why}", quote(written); "{fix}"));
     if text.contains([' ', '\t']) {
-        return refuse(
-            "has a space in it",
-            "remove it, or write several values as a list: `[a, b]`",
-        );
+        return refuse("has a space in it", NO_SPACE);
     }
     if text.contains('/') {
         return Err(invalid!("found a name with a path, as in a URL"; "write the host name alone"));
     }
-    let too_long = || {
-        refuse(
-            "is too long",
-            "a name has at most 253 characters, and 63 between two dots",
-        )
-    };
+    let limit = "a name has at most 253 characters, and 63 between two dots";
+    let too_long = || refuse("is too long", limit);
     // Punycode takes quadratic time, so refuse first what cannot possibly fit.
     if text.len() > 4 * MAX_NAME_LEN {
         return too_long();
@@ -241,15 +223,9 @@ fn dns_name(text: &str, written: &str) -> Result<String, Diagnostic> {
             );
         }
     }
-    if name
-        .rsplit('.')
-        .next()
-        .is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()))
-    {
-        return refuse(
-            "ends in a number, so it is neither a name nor an address",
-            "check it for a typo",
-        );
+    if name.rsplit('.').next().is_some_and(port::is_decimal) {
+        let why = "ends in a number, so it is neither a name nor an address";
+        return refuse(why, "check it for a typo");
     }
     Ok(name.to_owned())
 }
@@ -261,13 +237,8 @@ fn refuse_url(text: &str) -> Result<(), Diagnostic> {
     let Some((_, rest)) = text.split_once("://") else {
         return Ok(());
     };
-    let host = rest
-        .split(['/', ':', '?', '#'])
-        .next()
-        .and_then(|host| name(host).ok());
-    let example = host
-        .map(|host| format!(", as in `{host}`"))
-        .unwrap_or_default();
+    let host = rest.split(['/', ':', '?', '#']).next().unwrap_or_default();
+    let example = name(host).map_or(String::new(), |host| format!(", as in `{host}`"));
     Err(invalid!("found a URL"; "write the host name alone{example}"))
 }
 
@@ -284,10 +255,7 @@ fn split_port(text: &str) -> Option<(&str, &str)> {
 }
 
 fn unbracket(text: &str) -> &str {
-    let inner = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
-    inner
-        .filter(|inner| inner.parse::<Ipv6Addr>().is_ok())
-        .unwrap_or(text)
+    let inner = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let is_address = |inner: &&str| inner.parse::<Ipv6Addr>().is_ok();
+    inner.filter(is_address).unwrap_or(text)
 }

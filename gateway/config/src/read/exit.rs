@@ -54,10 +54,8 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
     } else {
         reader.fields(node, &EXIT)
     };
-    let kinds: Vec<&str> = EXIT_KINDS
-        .into_iter()
-        .filter(|kind| fields.get(kind).is_some())
-        .collect();
+    let mut kinds = EXIT_KINDS.to_vec();
+    kinds.retain(|kind| fields.get(kind).is_some());
     if let [first, second, ..] = kinds[..] {
         let why = diagnostic!(
             CONFLICTING_FIELDS: "this exit has both `{first}` and `{second}`";
@@ -203,11 +201,7 @@ fn probe_by_proxy(text: &str) -> Result<Target, Diagnostic> {
 }
 
 fn delegation(reader: &mut Reader, fields: &Fields) -> (Vec<String>, Vec<IpNet>) {
-    let filled = |field| {
-        fields
-            .meant(field)
-            .filter(|node| node.items().next().is_some())
-    };
+    let filled = |field| fields.meant(field).filter(|node| node.has_items());
     let (mut namespaces, mut allow) = (Vec::new(), Vec::new());
     if let Some(node) = filled("allow") {
         allow = reader.list("allow", node, address::cidr);

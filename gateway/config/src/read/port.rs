@@ -9,13 +9,14 @@ pub fn range(text: &str) -> Result<PortRange, Diagnostic> {
             "{} has a `:`", quote(text); "write a range as `8000-8100`, and change a port with `to`"
         ));
     }
-    let (numbers, protocol) = match text.split_once('/') {
-        None => (text, None),
-        Some((numbers, name)) => (
-            numbers,
-            Some(protocol(name.trim()).ok_or_else(|| malformed(text))?),
-        ),
+    let (numbers, name) = text.split_once('/').unzip();
+    let protocol = match name.map(|it| it.trim().to_ascii_lowercase()).as_deref() {
+        None => None,
+        Some("tcp") => Some(Protocol::Tcp),
+        Some("udp") => Some(Protocol::Udp),
+        Some(_) => return Err(malformed(text)),
     };
+    let numbers = numbers.unwrap_or(text);
     let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
     let (first, last) = (first.trim(), last.trim());
     if !is_decimal(first) || !is_decimal(last) {
@@ -43,15 +44,7 @@ pub fn number(text: &str) -> Result<u16, Diagnostic> {
     }
 }
 
-fn protocol(name: &str) -> Option<Protocol> {
-    match name.to_ascii_lowercase().as_str() {
-        "tcp" => Some(Protocol::Tcp),
-        "udp" => Some(Protocol::Udp),
-        _ => None,
-    }
-}
-
-fn is_decimal(text: &str) -> bool {
+pub fn is_decimal(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 

@@ -83,10 +83,7 @@ impl<'a> Reader<'a> {
 
     /// Passes over `node`. A mapping in it may be an entry that is indented too far.
     pub fn skip(&mut self, node: &Node) {
-        if node
-            .items()
-            .any(|item| !matches!(item.value, Value::Text(..)))
-        {
+        if node.items().any(|it| !matches!(it.value, Value::Text(..))) {
             self.mark_incomplete();
         }
     }

@@ -47,9 +47,8 @@ pub fn read(reader: &mut Reader, node: &Node) {
     if name.is_empty() && (is_name_lost || !has_first_match) {
         reader.mark_incomplete();
     }
-    let except = fields
-        .meant("except")
-        .map(|it| destinations(reader, "except", it));
+    let except = fields.meant("except");
+    let except = except.map(|it| destinations(reader, "except", it));
     let ports = fields.meant("ports").map(|it| ports(reader, it));
     let from = fields.meant("from").map(|it| selector::from(reader, it));
     let nodes = fields.meant("nodes").map(|it| selector::nodes(reader, it));
@@ -83,14 +82,13 @@ pub fn read(reader: &mut Reader, node: &Node) {
         reader.error(to, why);
     }
     if let (Addressing::Virtual, Some(address)) = (route.address, fields.get("address")) {
-        let is_cidr = |each| matches!(each, &Destination::Cidr(_));
         if route.via == Via::Direct {
             let why = diagnostic!(
                 CONFLICTING_FIELDS: "`address: virtual` does not go with `via: direct`";
                 "remove it, or name an exit in `via`"
             );
             reader.error(address, why);
-        } else if reader.errors == errors_before && route.matches.iter().all(is_cidr) {
+        } else if reader.errors == errors_before && !route.matches_names() {
             let why = diagnostic!(
                 CONFLICTING_FIELDS: "`address: virtual` gives names virtual IPs, and `match` has \
                  no name";
@@ -100,10 +98,8 @@ pub fn read(reader: &mut Reader, node: &Node) {
         }
     }
     let mode = fields.meant("mode").and_then(Node::text);
-    let is_real = |node: &&Node| {
-        node.text()
-            .is_some_and(|text| addressing(text) == Ok(Addressing::Real))
-    };
+    let is_real = |node: &&Node| node.text().map(addressing) == Some(Ok(Addressing::Real));
+    let real = fields.get("address").filter(is_real);
     let place_of = |field| reader.place(fields.get(field).unwrap_or(node));
     let entry = RouteEntry {
         is_broken: reader.errors > errors_before,
@@ -111,10 +107,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
             || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
         via_place: place_of("via"),
         to_place: place_of("to"),
-        real_place: fields
-            .get("address")
-            .filter(is_real)
-            .map(|node| reader.place(node)),
+        real_place: real.map(|node| reader.place(node)),
         route,
     };
     reader.written.routes.push(entry);
@@ -146,10 +139,8 @@ fn matches(reader: &mut Reader, route: &Node, fields: &Fields) -> (Vec<Destinati
     };
     let errors_before = reader.errors;
     let matches = destinations(reader, "match", node);
-    let has_first = reader.errors == errors_before
-        || first
-            .text()
-            .is_some_and(|text| address::destination(text.trim_ascii()).is_ok());
+    let is_valid = |text: &str| address::destination(text.trim_ascii()).is_ok();
+    let has_first = reader.errors == errors_before || first.text().is_some_and(is_valid);
     (matches, has_first)
 }
 
@@ -173,7 +164,7 @@ fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {
             "list some, or remove it"
         );
         reader.warning(node, why);
-    } else if node.items().next().is_none() {
+    } else if !node.has_items() {
         let why = diagnostic!(
             EMPTY_FIELD: "`ports` is an empty list, which could mean none or all";
             "list some, or remove it for all"
@@ -204,7 +195,7 @@ fn addressing(text: &str) -> Result<Addressing, Diagnostic> {
 
 fn via(reader: &mut Reader, route: &Node, fields: &Fields) -> Via {
     let node = fields.meant("via");
-    let Some(node) = node.filter(|node| node.items().next().is_some()) else {
+    let Some(node) = node.filter(|node| node.has_items()) else {
         let why = diagnostic!(
             MISSING_FIELD: "this route has no exit"; "name one in `via`, or write `via: direct`"
         );

@@ -71,7 +71,7 @@ pub fn from(reader: &mut Reader, node: &Node) -> Selector {
 }
 
 pub fn nodes(reader: &mut Reader, node: &Node) -> LabelSelector {
-    if is_blank(node) || node.items().next().is_none() {
+    if is_blank(node) || !node.has_items() {
         let why = diagnostic!(
             EMPTY_FIELD: "`nodes` is empty, which could mean no node or every node";
             "fill it in, or remove it for every node"
@@ -90,7 +90,7 @@ fn of_pods<'n>(
     host: Host,
 ) -> Option<&'n Node> {
     let node = fields.meant(field)?;
-    if is_blank(node) || node.items().next().is_none() {
+    if is_blank(node) || !node.has_items() {
         let why = diagnostic!(
             EMPTY_FIELD: "`{field}` is empty, which could mean no pod or every pod";
             "list some, or remove it for every pod"

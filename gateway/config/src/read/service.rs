@@ -158,19 +158,13 @@ impl Annotations<'_> {
     }
 
     fn cluster_name(&mut self, settings: &ServiceSettings) -> Option<Destination> {
-        let Service {
-            name, namespace, ..
-        } = self.service;
-        let name = address::name(&format!(
-            "{name}.{namespace}.svc.{}",
-            settings.cluster_domain
-        ));
+        let (service, domain) = (self.service, &settings.cluster_domain);
+        let name = format!("{}.{}.svc.{domain}", service.name, service.namespace);
+        let name = address::name(&name);
         if let Err(why) = &name {
             self.is_broken = true;
-            self.report.error(
-                self.service.place(),
-                why.clone().about("its name in the cluster"),
-            );
+            let why = why.clone().about("its name in the cluster");
+            self.report.error(service.place(), why);
         }
         name.ok().map(Destination::Name)
     }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use crate::{
     Config, Destination, Diagnostic, Exit, Host, Mode, Route, Server, Standing, Team, Via,
     merge::{check_real_addresses, rejecting},
-    ranges::{Ranges, cidr},
+    ranges::Ranges,
     read::RouteEntry,
     report::Report,
     wording::{closest, one_of},
@@ -25,12 +25,9 @@ pub struct Delegation<'a> {
 
 impl<'a> Delegation<'a> {
     pub fn to(namespace: &'a str, administrator: &'a Config) -> Self {
-        let exits: BTreeMap<_, _> = administrator
-            .exits
-            .iter()
-            .filter(|(_, exit)| exit.delegate_to.iter().any(|each| each == namespace))
-            .map(|(name, exit)| (name.as_str(), exit))
-            .collect();
+        let all = administrator.exits.iter().map(|(name, it)| (&**name, it));
+        let mut exits: BTreeMap<_, _> = all.collect();
+        exits.retain(|_, exit| exit.delegate_to.iter().any(|each| each == namespace));
         let ranges = exits.values().flat_map(|exit| &exit.allow).copied();
         Self {
             namespace,
@@ -41,11 +38,13 @@ impl<'a> Delegation<'a> {
 
     /// Breaks the entries that ask for more than is delegated.
     pub fn check(&self, entries: &mut [RouteEntry], report: &mut Report) {
-        check_real_addresses(entries, |name| self.exits.get(name).copied(), report);
+        check_real_addresses(entries, |name| self.exit(name), report);
         for entry in entries {
             let mut errors = Vec::new();
-            for name in self.foreign_exits(&entry.route) {
-                errors.push((&entry.via_place, self.not_delegated(name)));
+            for name in entry.route.exits() {
+                if self.exit(name).is_none() {
+                    errors.push((&entry.via_place, self.not_delegated(name)));
+                }
             }
             if errors.is_empty() {
                 let allow = self.allow(&entry.route);
@@ -94,9 +93,7 @@ impl<'a> Delegation<'a> {
     /// The route as it is in force: for this namespace's pods alone, and rejecting no range that is
     /// not delegated. `None` if nothing is left of it.
     pub fn confine(&self, route: &Route) -> Option<Route> {
-        let mut route = route
-            .clone()
-            .with_exits(|name| self.exits.get(name).copied());
+        let mut route = route.clone().with_exits(|name| self.exit(name));
         route.from.namespaces = vec![self.namespace.to_owned()];
         route.from.host = Host::No;
         route.door &= self.opens_door(&route);
@@ -119,30 +116,20 @@ impl<'a> Delegation<'a> {
     }
 
     fn opens_door(&self, route: &Route) -> bool {
-        let opens = |name: &String| {
-            self.exits
-                .get(name.as_str())
-                .is_some_and(|exit| exit.delegate_door)
-        };
+        let opens = |name: &String| self.exit(name).is_some_and(|exit| exit.delegate_door);
         !route.exits().is_empty() && route.exits().iter().all(opens)
     }
 
     /// What all the route's exits allow. One with no exit gets all that is delegated.
     fn allow(&self, route: &Route) -> Vec<IpNet> {
-        route
-            .exits()
-            .iter()
-            .fold(self.reach.clone(), |allow, name| {
-                let exit = self.exits.get(name.as_str());
-                exit.map_or_else(Vec::new, |exit| intersection(&allow, &exit.allow))
-            })
+        let exits = route.exits().iter().map(|name| self.exit(name));
+        exits.fold(self.reach.clone(), |allow, exit| {
+            exit.map_or_else(Vec::new, |exit| intersection(&allow, &exit.allow))
+        })
     }
 
-    fn foreign_exits<'r>(&self, route: &'r Route) -> Vec<&'r String> {
-        let names = route.exits().iter();
-        names
-            .filter(|name| !self.exits.contains_key(name.as_str()))
-            .collect()
+    fn exit(&self, name: &str) -> Option<&'a Exit> {
+        self.exits.get(name).copied()
     }
 
     /// The same words whether or not the exit exists.
@@ -158,11 +145,7 @@ impl<'a> Delegation<'a> {
     }
 
     fn not_allowed(&self, net: IpNet, route: &Route, allow: &[IpNet]) -> Diagnostic {
-        let mut listed: Vec<_> = allow
-            .iter()
-            .take(MAX_LISTED)
-            .map(IpNet::to_string)
-            .collect();
+        let mut listed = Vec::from_iter(allow.iter().take(MAX_LISTED).map(IpNet::to_string));
         if allow.len() > MAX_LISTED {
             listed.push(format!("and {} more", allow.len() - MAX_LISTED));
         } else if allow.is_empty() {
@@ -184,15 +167,10 @@ impl<'a> Delegation<'a> {
 /// The ranges in `match`, and the address in `to`, that `allow` does not hold in full.
 fn outside(route: &Route, allow: &[IpNet]) -> Vec<IpNet> {
     let allow: Ranges = allow.iter().copied().collect();
-    let matched = route.matches.iter().filter_map(cidr);
-    let target = route.to.iter().filter_map(|to| match to.server {
-        Server::Address(address) => Some(address.into()),
-        Server::Name(_) => None,
-    });
-    matched
-        .chain(target)
-        .filter(|net| !allow.cover(*net))
-        .collect()
+    let matched = route.matches.iter().filter_map(Destination::cidr);
+    let target = route.to_server().and_then(Server::address);
+    let all = matched.chain(target.map(IpNet::from));
+    all.filter(|net| !allow.cover(*net)).collect()
 }
 
 /// Two prefixes either nest or are apart, so what two sets share is the prefixes of each that the

@@ -12,7 +12,7 @@ use delegation::Delegation;
 use quota::{Quota, Usage};
 
 use crate::{
-    Config, Diagnostic, LastGood, Route, Service, ServiceSettings, Services, Standing,
+    Config, Diagnostic, LastGood, Route, Service, ServiceSettings, Services,
     last_good::RouteHistory,
     lint, merge,
     problem::Place,
@@ -49,18 +49,12 @@ pub fn load(
         by_namespace.entry(namespace).or_default();
     }
     for text in texts {
-        by_namespace
-            .entry(&text.namespace)
-            .or_default()
-            .texts
-            .push(text);
+        let submitted = by_namespace.entry(&text.namespace).or_default();
+        submitted.texts.push(text);
     }
     for service in services.asking(&services.teams) {
-        by_namespace
-            .entry(&service.namespace)
-            .or_default()
-            .services
-            .push(service);
+        let submitted = by_namespace.entry(&service.namespace).or_default();
+        submitted.services.push(service);
     }
     let mut teams = Teams::default();
     if by_namespace.is_empty() {
@@ -68,17 +62,11 @@ pub fn load(
     }
 
     let exits = administrator.exits.values();
-    let delegated: BTreeSet<&str> = exits
-        .flat_map(|exit| &exit.delegate_to)
-        .map(String::as_str)
-        .collect();
+    let delegated = exits.flat_map(|exit| &exit.delegate_to);
+    let delegated: BTreeSet<&str> = delegated.map(String::as_str).collect();
     let quota = Quota::shared_by(delegated.len());
     let upper_tier = lint::UpperTier::new(administrator);
-    let administrator_ids = administrator
-        .routes
-        .iter()
-        .map(|route| &*route.id)
-        .collect();
+    let administrator_ids = administrator.routes.iter().map(|it| &*it.id).collect();
     for (namespace, submitted) in by_namespace {
         if !delegated.contains(namespace) {
             let message = diagnostic!(
@@ -91,16 +79,12 @@ pub fn load(
         }
         let delegation = Delegation::to(namespace, administrator);
         let mut before = previous.teams.get(namespace).cloned().unwrap_or_default();
-        before
-            .routes
-            .retain_mut(|route| delegation.revalidate(route));
+        before.routes.retain_mut(|it| delegation.revalidate(it));
         let mut written = read_within(&quota, &submitted, &services.settings, report);
-        for route in before
-            .routes
-            .iter()
-            .filter(|route| incomplete.covers(&route.place))
-        {
-            written.incomplete.add(&route.place);
+        for route in &before.routes {
+            if incomplete.covers(&route.place) {
+                written.incomplete.add(&route.place);
+            }
         }
 
         delegation.check(&mut written.routes, report);
@@ -138,10 +122,11 @@ fn read_within(
     let unread = [Usage::of_texts(texts), Usage::of_services(services)];
     let read = quota.check(unread.into_iter().sum()).and_then(|()| {
         let mut written = read::team(texts, quota.text_bytes(), report)?;
-        let entries = services
-            .iter()
-            .map(|service| read::service(service, settings, report));
-        written.routes.extend(entries);
+        for service in services {
+            written
+                .routes
+                .push(read::service(service, settings, report));
+        }
         let usage = written.routes.iter().map(|entry| Usage::of(&entry.route));
         quota.check(usage.sum()).map(|()| written)
     });
@@ -181,12 +166,7 @@ fn in_force(
     quota: &Quota,
     report: &mut Report,
 ) -> Vec<Route> {
-    history.routes.sort_by_key(|route| {
-        (
-            route.standing == Standing::Broken,
-            route.standing == Standing::LastGood,
-        )
-    });
+    history.routes.sort_by_key(|route| route.standing);
     let (mut routes, mut used) = (Vec::new(), Usage::default());
     history.routes.retain(|route| {
         let Some(confined) = delegation.confine(route) else {

@@ -47,6 +47,10 @@ pub struct SyntaxError {
 }
 
 impl Node {
+    pub fn has_items(&self) -> bool {
+        self.items().next().is_some()
+    }
+
     pub fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)
     }

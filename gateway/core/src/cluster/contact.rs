@@ -126,7 +126,6 @@ impl Contact {
                     "write the Leases byway-nodes, so a route may capture a new node's addresses"
                 }
                 Subject::Events => "put Events on the ConfigMaps",
-                // The exits that need them report these.
             };
             Some(warning(code, format!("cannot {effect}: {cause}")).with_fix(fix))
         })

@@ -2,11 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use byway_config::{
-    Accepted,
-    ids::id_of,
-    problem::{Problem, Severity},
-};
+use byway_config::{Accepted, ids::id_of, problem::Problem};
 use serde::{Deserialize, Serialize};
 
 /// Leaves room for the suffix in an object name's 253 characters.
@@ -85,19 +81,18 @@ impl Verdict {
     }
 
     pub fn errors(&self) -> impl Iterator<Item = &Problem> {
-        let problems = self.problems.iter();
-        problems.filter(|problem| problem.severity == Severity::Error)
+        self.problems.iter().filter(|problem| problem.is_error())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use byway_config::problem::Place;
 
     use super::*;
 
     fn verdict(version: &str, errors: &[&str]) -> Verdict {
-        let error = |message: &&str| Problem::error(Default::default(), Place::default(), *message);
+        let error =
+            |message: &&str| crate::codes::error(byway_config::codes::INVALID_VALUE, *message);
         let mut problems: Vec<Problem> = errors.iter().map(error).collect();
         problems.iter_mut().for_each(|it| it.place.line = Some(1));
         Verdict {

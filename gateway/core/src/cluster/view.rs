@@ -25,15 +25,13 @@ pub struct ClusterView {
     pub node: Option<NodeFacts>,
     /// The addresses and pod ranges of all nodes, aggregated.
     pub node_ranges: Vec<IpNet>,
-    pub service_ranges: Vec<IpNet>,
-    pub pod_ranges: Vec<IpNet>,
+    #[serde(flatten)]
+    pub discovery: Discovery,
     /// What the agent dials to reach the API server, a proxy included.
     pub api_server: Vec<IpAddr>,
     /// The host names of those, in lower case with no trailing dot. An address has none.
     pub api_names: Vec<String>,
-    /// Where the `kubernetes` Service leads.
-    pub api_endpoints: Vec<IpAddr>,
-    pub cluster_dns: Option<IpAddr>,
+
     /// The cloud's metadata and DNS servers. Each agent finds them anew, also without a cluster.
     #[serde(skip)]
     pub cloud_services: Vec<IpAddr>,
@@ -63,16 +61,18 @@ pub struct NodeFacts {
 }
 
 /// The part of the view that is read now and then, and not watched.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Discovery {
     pub service_ranges: Vec<IpNet>,
     pub pod_ranges: Vec<IpNet>,
+    /// Where the `kubernetes` Service leads.
     pub api_endpoints: Vec<IpAddr>,
     pub cluster_dns: Option<IpAddr>,
 }
 
 impl ClusterView {
-    pub fn take_content(&mut self, content: Content, version: String) {
+    pub fn take_content(&mut self, content: Content, version: String) -> Subject {
         let subject = match content {
             Content::ConfigMaps { own, teams } => {
                 (self.configmaps, self.team_configmaps) = (Some(own), teams);
@@ -92,6 +92,7 @@ impl ClusterView {
             }
         };
         self.versions.insert(subject, version);
+        subject
     }
 
     /// This agent's flags count, and not those of the one that stored the view.
@@ -99,24 +100,6 @@ impl ClusterView {
         match settings {
             Some(settings) => self.services.settings = settings.clone(),
             None => self.services = Services::default(),
-        }
-    }
-
-    pub fn take_discovery(&mut self, discovery: Discovery) {
-        Discovery {
-            service_ranges: self.service_ranges,
-            pod_ranges: self.pod_ranges,
-            api_endpoints: self.api_endpoints,
-            cluster_dns: self.cluster_dns,
-        } = discovery;
-    }
-
-    pub fn discovery(&self) -> Discovery {
-        Discovery {
-            service_ranges: self.service_ranges.clone(),
-            pod_ranges: self.pod_ranges.clone(),
-            api_endpoints: self.api_endpoints.clone(),
-            cluster_dns: self.cluster_dns,
         }
     }
 
@@ -130,12 +113,17 @@ impl ClusterView {
 
     /// The cluster's Service and pod ranges.
     pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
-        self.service_ranges.iter().chain(&self.pod_ranges).copied()
+        let found = &self.discovery;
+        found
+            .service_ranges
+            .iter()
+            .chain(&found.pod_ranges)
+            .copied()
     }
 
     /// The nodes' ranges, and every address of the API server and of the cloud's own servers.
     pub fn protected(&self) -> impl Iterator<Item = IpNet> {
-        let api_server = self.api_server.iter().chain(&self.api_endpoints);
+        let api_server = self.api_server.iter().chain(&self.discovery.api_endpoints);
         let servers = api_server.chain(&self.cloud_services).copied();
         let node = self.node.iter().flat_map(|node| &node.ranges);
         let nodes = node.chain(&self.node_ranges).copied();

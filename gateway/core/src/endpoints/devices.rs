@@ -1,9 +1,6 @@
 //! Which of the node's interfaces lead to pods, and which lead out.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use byway_config::problem::Problem;
 use ipnet::IpNet;
@@ -47,28 +44,30 @@ struct Classifier<'a> {
 }
 
 impl DeviceRoles {
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = u32> + Clone {
+        let roles = self.roles.iter().filter(move |it| *it.1 == role);
+        roles.map(|(ifindex, _)| *ifindex)
+    }
+
+    pub fn has_way_out(&self) -> bool {
+        self.roles.values().any(|role| *role != Role::Pod)
+    }
+
     /// `exits` and `uplinks` name the interfaces that the user has said are such.
     pub fn of(network: &Network, exits: &BTreeSet<&str>, uplinks: &[String]) -> Self {
-        let mut classifier = Classifier {
+        let mut routes: BTreeMap<u32, Vec<_>> = BTreeMap::new();
+        for route in &network.routes {
+            routes.entry(route.ifindex).or_default().push(route);
+        }
+        let classifier = Classifier {
             network,
             exits,
             uplinks,
-            routes: BTreeMap::new(),
+            routes,
         };
-        for route in &network.routes {
-            classifier
-                .routes
-                .entry(route.ifindex)
-                .or_default()
-                .push(route);
-        }
         let mut devices = Self::default();
-        devices
-            .protected
-            .extend(network.own_addresses().map(IpNet::from));
-        devices
-            .protected
-            .extend(overlay::other_nodes(network, exits));
+        let own = network.own_addresses().map(IpNet::from);
+        devices.protected = own.chain(overlay::other_nodes(network, exits)).collect();
         for link in network.links.values() {
             devices.protected.extend(link.remote.map(IpNet::from));
             let role = classifier.role(link);
@@ -86,23 +85,16 @@ impl DeviceRoles {
                 devices.problems.extend(classifier.unsupported(link));
             }
         }
-        let switched = (network.links.values()).filter(|link| classifier.is_switched(link));
+        let mut switched = (network.links.values()).filter(|link| classifier.is_switched(link));
         let is_pod = |link: &Link| devices.roles.get(&link.index) == Some(&Role::Pod);
         if switched.clone().any(is_pod) {
-            devices.switched_uplink = switched
-                .into_iter()
-                .find(|it| is_wire(it))
-                .map(|it| it.index);
+            devices.switched_uplink = switched.find(|it| is_wire(it)).map(|it| it.index);
         }
-        for name in uplinks
-            .iter()
-            .filter(|name| network.link_named(name).is_none())
-        {
+        for name in uplinks.iter().filter(|it| network.link_named(it).is_none()) {
             let message = format!("--uplink names {name}, and there is no such interface");
-            let problem = warning(codes::UPLINK_MISSING, message);
-            devices
-                .problems
-                .push(problem.with_fix("correct or remove that flag"));
+            let problem =
+                warning(codes::UPLINK_MISSING, message).with_fix("correct or remove that flag");
+            devices.problems.push(problem);
         }
         // One line for a kind of layout, however many pods have it.
         devices.problems.sort();
@@ -113,12 +105,13 @@ impl DeviceRoles {
     /// The hooked devices by which the node's routes may send a pod's first packet.
     pub fn routed_uplinks(&self, network: &Network) -> BTreeSet<u32> {
         let leads_off_the_node = |route: &&KernelRoute| {
-            matches!(
+            let (role, link) = (
                 self.roles.get(&route.ifindex),
-                Some(Role::Uplink | Role::Exit)
-            ) && !is_link_local(route.prefix.addr())
-                && (network.links.get(&route.ifindex))
-                    .is_some_and(|link| !is_own_host_route(link, &route.prefix))
+                network.links.get(&route.ifindex),
+            );
+            matches!(role, Some(Role::Uplink | Role::Exit))
+                && !is_link_local(route.prefix.addr())
+                && link.is_some_and(|link| !is_own_host_route(link, &route.prefix))
         };
         let routes = network.routes.iter().filter(leads_off_the_node);
         routes.map(|route| route.ifindex).collect()
@@ -175,10 +168,7 @@ impl Classifier<'_> {
     fn on_link(&self, ifindex: u32) -> Vec<IpNet> {
         let is_direct =
             |route: &&&KernelRoute| route.gateway.is_none() && route.prefix.prefix_len() > 0;
-        let prefixes = self
-            .routes(ifindex)
-            .filter(is_direct)
-            .map(|route| route.prefix);
+        let prefixes = self.routes(ifindex).filter(is_direct).map(|it| it.prefix);
         // In EKS's IPv6 mode, a pod's IPv4 address is link-local.
         let may_be_a_pods = |prefix: &IpNet| {
             !is_link_local(prefix.addr()) || (prefix.addr().is_ipv4() && is_single(prefix))
@@ -191,7 +181,7 @@ impl Classifier<'_> {
         let is_inner = link.kind == LinkKind::Veth && link.peer.is_none() && !self.leads_out(link);
         let routes = self
             .routes(link.index)
-            .filter(|route| is_inner && route.gateway.is_some_and(|it| has_address(link, it)));
+            .filter(|route| is_inner && route.gateway.is_some_and(|it| link.has_address(it)));
         routes.map(|route| route.prefix).collect()
     }
 
@@ -201,10 +191,8 @@ impl Classifier<'_> {
     }
 
     fn controller(&self, link: &Link) -> Option<&Link> {
-        self.network
-            .links
-            .get(&link.controller?)
-            .filter(|controller| controller.kind != LinkKind::Vrf)
+        let controller = self.network.links.get(&link.controller?);
+        controller.filter(|controller| controller.kind != LinkKind::Vrf)
     }
 
     fn role(&self, link: &Link) -> Option<Role> {
@@ -245,21 +233,14 @@ impl Classifier<'_> {
 
     fn leads_out(&self, link: &Link) -> bool {
         let is_named = self.uplinks.iter().any(|name| link.is_named(name)) || self.is_exit(link);
-        if is_named
-            || self
-                .routes(link.index)
-                .any(|route| route.prefix.prefix_len() == 0)
-        {
+        let mut routes = self.routes(link.index);
+        if is_named || routes.any(|route| route.prefix.prefix_len() == 0) {
             return true;
         }
         match link.kind {
             LinkKind::Bridge => {
-                let mut ports = self
-                    .network
-                    .links
-                    .values()
-                    .filter(|port| port.controller == Some(link.index));
-                ports.any(is_wire)
+                let mut links = self.network.links.values();
+                links.any(|port| port.controller == Some(link.index) && is_wire(port))
             }
             // One sign is not enough: a node may route by way of a pod, or give its veth a subnet.
             LinkKind::Veth => {
@@ -282,7 +263,7 @@ impl Classifier<'_> {
     fn has_gateway(&self, link: &Link) -> bool {
         self.routes(link.index)
             .filter_map(|route| route.gateway)
-            .any(|gateway| !has_address(link, gateway))
+            .any(|gateway| !link.has_address(gateway))
     }
 
     fn unsupported(&self, link: &Link) -> Option<Problem> {
@@ -315,13 +296,9 @@ pub(crate) fn is_single(prefix: &IpNet) -> bool {
     prefix.prefix_len() == prefix.max_prefix_len()
 }
 
-fn has_address(link: &Link, address: IpAddr) -> bool {
-    link.addresses.iter().any(|own| own.net.addr() == address)
-}
-
 /// IPv6 has a route to the node's own /128 on the device that holds it.
 fn is_own_host_route(link: &Link, prefix: &IpNet) -> bool {
-    is_single(prefix) && has_address(link, prefix.addr())
+    is_single(prefix) && link.has_address(prefix.addr())
 }
 
 /// Whether a port of a bridge leads off the node.
@@ -331,9 +308,7 @@ fn is_wire(port: &Link) -> bool {
 
 /// No CNI gives a pod's veth a subnet on the node's side, but a hand-made network may.
 fn has_subnet(link: &Link) -> bool {
-    link.addresses
-        .iter()
-        .any(|address| address.is_usable && address.net.prefix_len() < address.net.max_prefix_len())
+    link.usable_addresses().any(|net| !is_single(&net))
 }
 
 /// Decides only where the routes cannot. `eni` is the prefix of pods' veths on EKS.

@@ -5,7 +5,10 @@
 //! lingers after the address has gone to another pod. So what each address was is remembered.
 //! All the addresses of one network namespace are one pod's, so the best evidence for any serves all.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    net::IpAddr,
+};
 
 use byway_config::{matching::Sender, problem::Problem};
 use byway_ebpf::routing::Prefix;
@@ -97,35 +100,25 @@ impl Identities {
     pub fn update(&mut self, evidence: &Evidence<'_>) {
         let mut before = std::mem::take(&mut self.current);
         for (address, owner) in evidence.owners.iter() {
-            let is_same = before
-                .get(&address)
-                .is_some_and(|holder| holder.generation == owner.generation);
-            let new = Holder {
-                generation: owner.generation,
-                pod: None,
-                held_at: evidence.now,
-                record: None,
+            let holder = match before.entry(address) {
+                Entry::Occupied(known) if known.get().generation == owner.generation => {
+                    known.remove()
+                }
+                _ => Holder {
+                    generation: owner.generation,
+                    held_at: evidence.now,
+                    ..Holder::default()
+                },
             };
-            self.current.insert(
-                address,
-                is_same
-                    .then(|| before.remove(&address))
-                    .flatten()
-                    .unwrap_or(new),
-            );
+            self.current.insert(address, holder);
         }
         for (address, mut gone) in before {
             gone.held_at = gone.held_at.max(evidence.confirmed_at.unwrap_or(0));
             self.former.insert(address, gone);
         }
         self.former.retain(|address, gone| {
-            let is_still_claimed = || {
-                evidence
-                    .pods
-                    .iter()
-                    .any(|pod| pod.addresses.contains(address))
-            };
-            gone.held_at + MEMORY_SECONDS > evidence.now || is_still_claimed()
+            let claims = |pod: &Pod| pod.addresses.contains(address);
+            gone.held_at + MEMORY_SECONDS > evidence.now || evidence.pods.iter().any(claims)
         });
 
         let mut namespaces: BTreeMap<i32, Vec<(Basis, IpAddr)>> = BTreeMap::new();
@@ -145,13 +138,9 @@ impl Identities {
                 .map(|it| it.uid.as_str())
                 .or_else(|| reported_uid(address, known.as_ref(), former, evidence))
                 .map(str::to_owned);
-            let listed = evidence
-                .pods
-                .iter()
-                .find(|pod| Some(&pod.uid) == uid.as_ref());
-            holder.pod = listed
-                .cloned()
-                .or(known.filter(|pod| Some(&pod.uid) == uid.as_ref()));
+            let is_it = |pod: &Pod| Some(&pod.uid) == uid.as_ref();
+            let listed = evidence.pods.iter().find(|pod| is_it(pod));
+            holder.pod = listed.cloned().or(known.filter(is_it));
             let basis = match &holder.pod {
                 _ if record.is_some() => Basis::Record,
                 Some(pod) if pod.addresses.contains(&address) => Basis::Status,
@@ -203,20 +192,13 @@ impl Identities {
     pub fn problems(&self, evidence: &Evidence<'_>, are_needed: bool) -> Vec<Problem> {
         let is_overdue = |since: i64| since + PATIENCE_SECONDS <= evidence.now;
         let is_unseen = |pod: &&Pod| {
-            let recorded = evidence
-                .attachments
-                .iter()
-                .filter(|attachment| attachment.uid == pod.uid);
-            let mut addresses = pod
-                .addresses
-                .iter()
-                .chain(recorded.flat_map(|attachment| &attachment.addresses));
+            let recorded = evidence.attachments.iter().filter(|it| it.uid == pod.uid);
+            let recorded = recorded.flat_map(|attachment| &attachment.addresses);
+            let mut addresses = pod.addresses.iter().chain(recorded);
             // A finished pod loses its interface a moment before the API server hears of it.
             let was_seen = |address: &IpAddr| {
-                self.former
-                    .get(address)
-                    .and_then(|gone| gone.pod.as_ref())
-                    .is_some_and(|gone| gone.uid == pod.uid)
+                let gone = self.former.get(address).and_then(|gone| gone.pod.as_ref());
+                gone.is_some_and(|gone| gone.uid == pod.uid)
             };
             !pod.is_terminating
                 && pod.network_ready_at.is_some_and(is_overdue)
@@ -225,10 +207,8 @@ impl Identities {
         };
         let unseen = evidence.pods.iter().filter(is_unseen).map(Pod::full_name);
         let unnamed = evidence.owners.iter().filter(|(address, owner)| {
-            let (link, holder) = (
-                evidence.network.links.get(&owner.ifindex),
-                self.current.get(address),
-            );
+            let link = evidence.network.links.get(&owner.ifindex);
+            let holder = self.current.get(address);
             are_needed
                 && link.is_none_or(|link| !CNI_ENDPOINTS.contains(&&*link.name))
                 && holder.is_some_and(|it| it.pod.is_none() && is_overdue(it.held_at))
@@ -272,11 +252,8 @@ fn record_of<'a>(
                 || interface.is_some_and(|name| attachment.interfaces.contains(name)))
             && former.is_none_or(|gone| !is_left_over(attachment, gone))
     };
-    evidence
-        .attachments
-        .iter()
-        .filter(fits)
-        .max_by_key(|attachment| attachment.written_at)
+    let records = evidence.attachments.iter().filter(fits);
+    records.max_by_key(|attachment| attachment.written_at)
 }
 
 fn reported_uid<'a>(
@@ -290,10 +267,7 @@ fn reported_uid<'a>(
             old.uid == pod.uid
                 && (old.network_ready_at.is_none() || old.network_ready_at == pod.network_ready_at)
         });
-        is_same_sandbox
-            || pod
-                .network_ready_at
-                .is_some_and(|ready_at| ready_at < gone.held_at)
+        is_same_sandbox || pod.network_ready_at.is_some_and(|at| at < gone.held_at)
     };
     let fits = |pod: &&Pod| {
         pod.addresses.contains(&address)
@@ -302,9 +276,7 @@ fn reported_uid<'a>(
     };
     // Of equals, the last wins: the pod that is known stays, unless a later one has its address.
     let candidates = evidence.pods.iter().filter(fits).chain(known);
-    candidates
-        .max_by_key(|pod| pod.network_ready_at)
-        .map(|pod| pod.uid.as_str())
+    Some(&candidates.max_by_key(|pod| pod.network_ready_at)?.uid)
 }
 
 /// A pod's verified address.

@@ -122,10 +122,23 @@ impl Link {
         self.name == name || self.alt_names.iter().any(|it| it == name)
     }
 
+    pub fn is_exclusive_to(&self, exit: &byway_config::Exit) -> bool {
+        exit.exclusive && exit.device().is_some_and(|it| self.is_named(it))
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|own| own.net.addr() == address)
+    }
+
+    pub fn usable_addresses(&self) -> impl Iterator<Item = IpNet> {
+        let usable = self.addresses.iter().filter(|it| it.is_usable);
+        usable.map(|it| it.net)
+    }
+
     /// What it may send from as an exit, best first.
     pub fn source_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        let usable = self.addresses.iter().filter(|address| address.is_usable);
-        (self.tunnel_addresses.iter().copied()).chain(usable.map(|address| address.net.addr()))
+        let usable = self.usable_addresses().map(|net| net.addr());
+        self.tunnel_addresses.iter().copied().chain(usable)
     }
 }
 
@@ -143,12 +156,6 @@ impl Network {
         Some([end(pair.near)?, end(pair.far)?])
     }
 
-    /// One end of that pair, and not a user's device of the same name.
-    pub fn fallback_end(&self, name: &str) -> Option<&Link> {
-        let mut ends = self.own_pair(FALLBACK_PAIR)?.into_iter();
-        ends.find(|link| link.name == name)
-    }
-
     /// Where tailscaled's routes lead, whatever its name.
     pub fn tailscale_device(&self) -> Option<&Link> {
         (self.tailscale_routes.values()).find_map(|target| match target {
@@ -158,10 +165,8 @@ impl Network {
     }
 
     pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.links
-            .values()
-            .flat_map(|link| &link.addresses)
-            .map(|address| address.net.addr())
+        let addresses = self.links.values().flat_map(|link| &link.addresses);
+        addresses.map(|address| address.net.addr())
     }
 
     /// Those of the main table.
@@ -181,4 +186,8 @@ pub fn is_link_local(address: IpAddr) -> bool {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
     }
+}
+
+pub(crate) fn has_family_of(address: &IpAddr, addresses: &[IpAddr]) -> bool {
+    addresses.iter().any(|it| it.is_ipv4() == address.is_ipv4())
 }

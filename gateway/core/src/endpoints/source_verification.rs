@@ -15,7 +15,7 @@ use ipnet::IpNet;
 
 use super::{
     devices::{DeviceRoles, is_single},
-    network::is_link_local,
+    network::{has_family_of, is_link_local},
 };
 
 /// Addresses, by the index of the node's end of each pod's interface.
@@ -53,9 +53,11 @@ impl Owners {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (IpAddr, Owner)> {
-        self.by_address
-            .iter()
-            .map(|(address, owner)| (*address, *owner))
+        self.by_address.iter().map(|(at, owner)| (*at, *owner))
+    }
+
+    pub fn of(&self, address: IpAddr) -> Option<Owner> {
+        self.by_address.get(&address).copied()
     }
 
     /// The interfaces that lack an address which only their namespace can show. With no route, nothing
@@ -97,22 +99,16 @@ impl Owners {
         for (address, authorities) in claimants {
             let highest = authorities.values().max();
             let mut best = authorities.iter().filter(|(_, it)| Some(*it) == highest);
-            if let (Some((&ifindex, _)), None, false) = (
-                best.next(),
-                best.next(),
-                self.by_address.contains_key(&address),
-            ) {
-                self.next_generation = self
-                    .next_generation
-                    .wrapping_add(1)
-                    .max(generation::FIRST_POD);
-                self.by_address.insert(
-                    address,
+            if let (Some((&ifindex, _)), None) = (best.next(), best.next()) {
+                self.by_address.entry(address).or_insert_with(|| {
+                    let generation =
+                        generation::FIRST_POD.max(self.next_generation.wrapping_add(1));
+                    self.next_generation = generation;
                     Owner {
                         ifindex,
-                        generation: self.next_generation,
-                    },
-                );
+                        generation,
+                    }
+                });
             }
         }
     }
@@ -151,8 +147,4 @@ impl Owners {
         }
         claimants
     }
-}
-
-fn has_family_of(address: &IpAddr, addresses: &[IpAddr]) -> bool {
-    addresses.iter().any(|it| it.is_ipv4() == address.is_ipv4())
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use byway_config::{Exit, Server, problem::Problem};
+use byway_config::{Exit, problem::Problem};
 use serde::{Deserialize, Serialize};
 
 use crate::codes::{self, warning};
@@ -167,12 +167,9 @@ impl Health {
         };
         record.inherited.remove(&check);
         let before = record.results.insert(check, result.clone());
-        let facts = result.facts.clone();
-        result
-            != CheckResult {
-                facts,
-                ..before.unwrap_or_default()
-            }
+        let mut before = before.unwrap_or_default();
+        before.facts = result.facts.clone();
+        result != before
     }
 
     /// Notes whether the exit is usable, and returns whether it is held down: used only
@@ -216,17 +213,11 @@ impl Health {
     /// The names that exits themselves dial.
     pub fn hosts(&self) -> BTreeSet<String> {
         let results = self.exits.values().flat_map(|it| it.results.values());
-        let proxies = self
-            .exits
-            .values()
-            .filter_map(|it| match &it.definition.proxy()?.server {
-                Server::Name(name) => Some(name),
-                Server::Address(_) => None,
-            });
+        let proxies = self.exits.values().filter_map(|it| it.definition.proxy());
+        let proxies = proxies.filter_map(|proxy| proxy.server.name().map(str::to_owned));
         results
-            .flat_map(|it| &it.hosts)
+            .flat_map(|it| it.hosts.clone())
             .chain(proxies)
-            .cloned()
             .collect()
     }
 
@@ -249,10 +240,8 @@ impl Health {
     /// As last judged, whether by its device or by a health check.
     pub fn why_down(&self, name: &str) -> Option<Problem> {
         let record = self.exits.get(name)?;
-        Some(problem_of(
-            record.why_down.as_ref()?,
-            record.problem.as_slice(),
-        ))
+        let text = record.why_down.as_ref()?;
+        Some(problem_of(text, record.problem.as_slice()))
     }
 
     pub fn facts(&self, name: &str) -> Facts {

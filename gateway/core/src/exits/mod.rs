@@ -9,7 +9,7 @@ pub mod wireguard;
 
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
 
-use byway_config::{Config, ExitKind, ids::id_of, problem::Problem};
+use byway_config::{Config, ExitKind, ids::id_of, matching::enclosing, problem::Problem};
 use byway_ebpf::{
     address::{Address, family},
     flow::delivery,
@@ -160,38 +160,35 @@ impl Exits {
         routes.sort_by_key(|route| (Reverse(route.is_main), route.metric));
         for route in routes {
             let key = Prefix::new(link.index, route.prefix.addr(), route.prefix.prefix_len());
-            let gateway = route
-                .gateway
-                .filter(|gateway| gateway.is_ipv4() == route.prefix.addr().is_ipv4());
-            self.next_hops
-                .entry(key)
-                .or_insert(gateway.map(Address::from).unwrap_or_default());
+            let is_ipv4 = route.prefix.addr().is_ipv4();
+            let gateway = route.gateway.filter(|it| it.is_ipv4() == is_ipv4);
+            let gateway = gateway.map(Address::from).unwrap_or_default();
+            self.next_hops.entry(key).or_insert(gateway);
         }
     }
 
     /// The one of `names` that the kernel gives new connections to, in either family.
     pub fn serving<'a>(&self, names: &'a [String]) -> Option<&'a String> {
-        let hold_down = |name: &String| {
-            let in_family = |family| self.up.get(&exit_key(name, family));
-            let exit = in_family(family::V4).or(in_family(family::V6));
-            exit.map(|exit| exit.is_held_down)
-        };
         let up = names
             .iter()
-            .filter_map(|name| Some((hold_down(name)?, name)));
-        up.min_by_key(|(hold_down, _)| *hold_down)
-            .map(|(_, name)| name)
+            .filter_map(|name| Some((name, self.get(name, None)?)));
+        Some(best_exit(up)?.0)
+    }
+
+    /// With no address, in either family.
+    pub fn get(&self, name: &str, address: Option<IpAddr>) -> Option<Exit> {
+        let in_family = |family| self.up.get(&exit_key(name, family)).copied();
+        match address {
+            Some(address) => in_family(family::of(address)),
+            None => in_family(family::V4).or(in_family(family::V6)),
+        }
     }
 
     pub fn next_hop(&self, ifindex: u32, destination: IpAddr) -> Address {
-        let found = enclosing(destination).find_map(|net| {
-            self.next_hops
-                .get(&Prefix::new(ifindex, net.addr(), net.prefix_len()))
-        });
-        found
-            .copied()
-            .filter(|gateway| !gateway.is_unset())
-            .unwrap_or(destination.into())
+        let key = |net: IpNet| Prefix::new(ifindex, net.addr(), net.prefix_len());
+        let found = enclosing(destination.into()).find_map(|net| self.next_hops.get(&key(net)));
+        let gateway = found.copied().filter(|gateway| !gateway.is_unset());
+        gateway.unwrap_or(destination.into())
     }
 }
 
@@ -202,7 +199,7 @@ pub(crate) fn exit_key(name: &str, family: u8) -> ExitKey {
     }
 }
 
-/// Every prefix that holds `address`, longest first.
-fn enclosing(address: IpAddr) -> impl Iterator<Item = IpNet> {
-    std::iter::successors(Some(IpNet::from(address)), IpNet::supernet)
+/// The first that is up and trusted, else the first that is up.
+pub fn best_exit<T>(exits: impl IntoIterator<Item = (T, Exit)>) -> Option<(T, Exit)> {
+    exits.into_iter().min_by_key(|(_, exit)| exit.is_held_down)
 }

@@ -14,7 +14,10 @@ use byway_ebpf::{
 };
 
 use super::{Leases, Name, NameIndex, Names};
-use crate::exits::{Exits, exit_key};
+use crate::{
+    endpoints::network::has_family_of,
+    exits::{Exits, exit_key},
+};
 
 /// For addresses that come from the configuration.
 const OWN_TTL: u32 = 30;
@@ -53,20 +56,15 @@ impl NameIndex<'_> {
         if view == PLAIN_VIEW {
             Some(None)
         } else {
-            self.viewers(name)
-                .into_iter()
-                .find(|route| id_of(&route.id) == view)
-                .map(Some)
+            let mut viewers = self.viewers(name).into_iter();
+            viewers.find(|route| id_of(&route.id) == view).map(Some)
         }
     }
 
     /// With `to`, a wildcard would answer for any name. A search list must not stop at such a one.
     pub fn must_exist(&self, route: &Route, name: &str) -> bool {
-        let is_under_search_domain = self
-            .scope
-            .search_domains
-            .iter()
-            .any(|domain| is_below(name, domain));
+        let mut domains = self.scope.search_domains.iter();
+        let is_under_search_domain = domains.any(|domain| is_below(name, domain));
         (route.to.is_none() && !route.lets_proxy_resolve())
             || (is_under_search_domain && !route.names_exactly(name))
             || self.looks_expanded(route, name)
@@ -75,22 +73,13 @@ impl NameIndex<'_> {
     /// Whether it seems to be a step in a search list, and not the name that is meant.
     fn looks_expanded(&self, route: &Route, name: &str) -> bool {
         let last_label_before = |domain: &str| {
-            Some(
-                name.strip_suffix(domain)?
-                    .strip_suffix('.')?
-                    .rsplit_once('.')?
-                    .1,
-            )
+            let labels = name.strip_suffix(domain)?.strip_suffix('.')?;
+            Some(labels.rsplit_once('.')?.1)
         };
-        let by_search_domain = self
-            .scope
-            .search_domains
-            .iter()
-            .any(|domain| last_label_before(domain).is_some());
-        let by_ending = route
-            .wildcard_bases()
-            .filter_map(last_label_before)
-            .any(|label| COMMON_ENDINGS.contains(&label));
+        let mut domains = self.scope.search_domains.iter();
+        let by_search_domain = domains.any(|domain| last_label_before(domain).is_some());
+        let mut endings = route.wildcard_bases().filter_map(last_label_before);
+        let by_ending = endings.any(|label| COMMON_ENDINGS.contains(&label));
         !route.names_exactly(name) && (by_search_domain || by_ending || name.ends_with(".svc"))
     }
 }
@@ -129,8 +118,7 @@ impl Directory<'_> {
     }
 
     fn entry(&self, viewer: Option<&Route>, name: &str) -> Option<&Name> {
-        let key = viewer.map_or(name.to_owned(), |route| route.key_of(name));
-        self.names.get(&key)
+        self.names.get(&key_of(viewer, name))
     }
 
     fn reply_as_resolved(&self, viewer: Option<&Route>, name: &str) -> Reply {
@@ -164,18 +152,8 @@ impl Directory<'_> {
             told.has_failed[usize::from(family)] &= self.may_forward(route, family);
         }
         if route.address == Addressing::Virtual {
-            let has_target = |virtual_ip: &&IpAddr| {
-                told.addresses
-                    .iter()
-                    .any(|target| target.is_ipv4() == virtual_ip.is_ipv4())
-            };
-            let virtual_ips: Vec<IpAddr> = self
-                .leases
-                .of(name)
-                .iter()
-                .filter(has_target)
-                .copied()
-                .collect();
+            let mut virtual_ips = self.leases.of(name).to_vec();
+            virtual_ips.retain(|it| has_family_of(it, &told.addresses));
             if virtual_ips.is_empty() && !told.addresses.is_empty() {
                 return Reply::Failure;
             }
@@ -186,11 +164,8 @@ impl Directory<'_> {
 
     /// With every exit down nothing is held back, since a refused connection says more than no address.
     fn may_forward(&self, route: &Route, wanted: u8) -> bool {
-        let Via::Exits(exits) = &route.via else {
-            return true;
-        };
         let carries = |family: u8| {
-            let mut keys = exits.iter().map(|exit| exit_key(exit, family));
+            let mut keys = route.exits().iter().map(|exit| exit_key(exit, family));
             keys.any(|key| self.exits.up.contains_key(&key))
         };
         carries(wanted) || !(carries(family::V4) || carries(family::V6))
@@ -203,20 +178,14 @@ impl Directory<'_> {
             .iter()
             .filter(|route| route.via != Via::Direct)
             .map(|route| (id_of(&route.id), Some(*route)));
-        let is_learned = self
-            .names
-            .get(name)
-            .is_some_and(|entry| entry.learned.is_some_and(|learned| learned.asker != 0));
+        let learned = self.names.get(name).and_then(|entry| entry.learned);
+        let is_learned = learned.is_some_and(|learned| learned.asker != 0);
         let plain = (is_learned && viewers.iter().all(|route| route.via == Via::Direct))
             .then_some((PLAIN_VIEW, None));
         let answer = |(view, viewer): (u64, Option<&Route>)| {
             let entry = self.entry(viewer, name)?;
             // The agent keeps the others fresh by itself.
-            let fresh_until = if entry.learned.is_some() {
-                entry.fresh_until
-            } else {
-                Duration::MAX
-            };
+            let fresh_until = entry.learned.map_or(Duration::MAX, |_| entry.fresh_until);
             let mut answer = Answer {
                 fresh_until: fresh_until.as_nanos().try_into().unwrap_or(u64::MAX),
                 ..Answer::zeroed()
@@ -236,17 +205,10 @@ impl Directory<'_> {
     /// For each address that names of differently routed routes share: two of them, with their routes.
     pub fn collisions(&self) -> Vec<(IpAddr, [(&str, &Route); 2])> {
         let mut holders: BTreeMap<IpAddr, Vec<(&str, &Route)>> = BTreeMap::new();
-        for (key, entry) in self
-            .names
-            .iter()
-            .filter(|(_, entry)| !entry.current.is_empty())
-        {
+        for (key, entry) in self.names.iter().filter(|it| !it.1.current.is_empty()) {
             let name = byway_config::matching::split_key(key).0;
-            let winner = self
-                .index
-                .viewers(name)
-                .into_iter()
-                .find(|route| route.key_of(name) == *key);
+            let mut viewers = self.index.viewers(name).into_iter();
+            let winner = viewers.find(|route| route.key_of(name) == *key);
             let Some(route) = winner.filter(|route| route.address == Addressing::Real) else {
                 continue;
             };
@@ -286,10 +248,7 @@ fn reply_from(entry: Option<&Name>) -> Reply {
                 has_failed: entry.has_failed,
             })
         }
-        Some(Name {
-            exists: Some(false),
-            ..
-        }) => Reply::NoSuchName,
+        Some(entry) if entry.exists == Some(false) => Reply::NoSuchName,
         _ => Reply::Failure,
     }
 }
@@ -298,11 +257,7 @@ fn record_set(told: &Told, is_ipv4: bool) -> RecordSet {
     const POINTER_TO_QUESTION: u16 = 0xc00c;
     const CLASS_INTERNET: u16 = 1;
     let (mut set, mut bytes) = (RecordSet::zeroed(), Vec::new());
-    for address in told
-        .addresses
-        .iter()
-        .filter(|address| address.is_ipv4() == is_ipv4)
-    {
+    for address in told.addresses.iter().filter(|it| it.is_ipv4() == is_ipv4) {
         let (kind, data) = match address {
             IpAddr::V4(address) => (record_type::A, address.octets().to_vec()),
             IpAddr::V6(address) => (record_type::AAAA, address.octets().to_vec()),
@@ -311,20 +266,14 @@ fn record_set(told: &Told, is_ipv4: bool) -> RecordSet {
             set.is_partial = 1;
             break;
         }
-        let fields = [
-            POINTER_TO_QUESTION,
-            kind,
-            CLASS_INTERNET,
-            (told.ttl >> 16) as u16,
-            told.ttl as u16,
-            data.len() as u16,
-        ];
         bytes.extend(
-            fields
-                .iter()
-                .flat_map(|field| field.to_be_bytes())
-                .chain(data),
+            [POINTER_TO_QUESTION, kind, CLASS_INTERNET]
+                .map(u16::to_be_bytes)
+                .concat(),
         );
+        bytes.extend(told.ttl.to_be_bytes());
+        bytes.extend((data.len() as u16).to_be_bytes());
+        bytes.extend(data);
         set.count += 1;
     }
     set.len = bytes.len() as u16;
@@ -345,4 +294,9 @@ pub fn addresses_in(answer: &Answer) -> Vec<IpAddr> {
         .map(IpAddr::from)
         .chain(data::<16>(&answer.aaaa).map(IpAddr::from))
         .collect()
+}
+
+/// With no route, it is the plain view's.
+pub(crate) fn key_of(viewer: Option<&Route>, name: &str) -> String {
+    viewer.map_or(name.to_owned(), |route| route.key_of(name))
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use byway_config::{
-    Exit, Route,
+    Destination, Exit, Route,
     matching::{Rank, split_key},
 };
 use serde::{Deserialize, Serialize};
@@ -30,15 +30,10 @@ impl FailedOver {
         own: impl FnOnce() -> Vec<SocketAddr>,
     ) -> Upstream {
         let (asked, exit) = split_key(key);
-        let sharing = self
-            .0
-            .iter()
-            .filter(|(it, _)| it.resolver.as_deref() == exit);
+        let sharing = self.0.iter().filter(|it| it.0.resolver.as_deref() == exit);
         let claims = sharing.filter_map(|(route, serving)| {
-            let covering = route
-                .matches
-                .iter()
-                .filter(|it| it.covers(asked) && !route.excepts(asked));
+            let covers = |it: &&Destination| it.covers(asked) && !route.excepts(asked);
+            let covering = route.matches.iter().filter(covers);
             let rank = covering.map(|it| Rank::of(route, it)).max();
             let is_spelt_out = route.keys().any(|it| it == key);
             (is_spelt_out || rank.is_some()).then_some((is_spelt_out, rank, serving.as_str()))

@@ -2,16 +2,12 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::{LATEST_REFRESH, Name, Names};
+use super::{LATEST_REFRESH, Names};
 
 impl Names {
     /// While no agent ran, the kernel went on telling pods every name that it knew.
     pub fn renew_after_absence(&mut self, now: Duration) {
-        for learned in self
-            .entries
-            .values_mut()
-            .filter_map(|entry| entry.learned.as_mut())
-        {
+        for learned in self.entries.values_mut().flat_map(|it| &mut it.learned) {
             learned.until = (now + self.grace).as_secs();
         }
     }
@@ -23,11 +19,8 @@ impl Names {
 
     pub fn has_overdue(&self, now: Duration) -> bool {
         let mut deadlines = self.entries.values().flat_map(|entry| {
-            entry
-                .retired
-                .values()
-                .copied()
-                .chain(entry.learned.map(|learned| learned.until))
+            let learned = entry.learned.map(|learned| learned.until);
+            entry.retired.values().copied().chain(learned)
         });
         deadlines.any(|until| self.is_overdue(until, now))
     }
@@ -42,28 +35,20 @@ impl Names {
             }
             !self.is_overdue(*until, now)
         };
-        entries.retain(
-            |key,
-             Name {
-                 current,
-                 retired,
-                 learned,
-                 is_being_resolved,
-                 ..
-             }| {
-                retired
-                    .retain(|address, until| outlasts(until, &|| is_in_use(key, Some(*address))));
-                let is_used = || {
-                    *is_being_resolved
-                        || !retired.is_empty()
-                        || is_in_use(key, None)
-                        || current.iter().any(|address| is_in_use(key, Some(*address)))
-                };
-                learned
-                    .as_mut()
-                    .is_none_or(|learned| outlasts(&mut learned.until, &is_used))
-            },
-        );
+        entries.retain(|key, entry| {
+            let is_held = |address: &IpAddr| is_in_use(key, Some(*address));
+            entry
+                .retired
+                .retain(|it, until| outlasts(until, &|| is_held(it)));
+            let is_used = || {
+                entry.is_being_resolved
+                    || !entry.retired.is_empty()
+                    || is_in_use(key, None)
+                    || entry.current.iter().any(is_held)
+            };
+            let learned = entry.learned.as_mut();
+            learned.is_none_or(|learned| outlasts(&mut learned.until, &is_used))
+        });
         self.entries = entries;
         self.count_learned();
     }

@@ -42,16 +42,8 @@ impl<'a> NameIndex<'a> {
             matching: BTreeMap::new(),
         };
         for (position, route) in index.routes.iter().enumerate() {
-            for destination in route
-                .matches
-                .iter()
-                .filter(|destination| destination.is_name())
-            {
-                index
-                    .matching
-                    .entry(destination)
-                    .or_default()
-                    .push(position);
+            for name in route.matches.iter().filter(|it| it.is_name()) {
+                index.matching.entry(name).or_default().push(position);
             }
         }
         index
@@ -60,12 +52,8 @@ impl<'a> NameIndex<'a> {
     /// Orders claims, the strongest first.
     pub fn strength(&self, route: usize, rank: Rank) -> impl Ord + use<'a> {
         let claimant: &'a Route = self.routes[route];
-        (
-            claimant.team.is_some(),
-            route >= self.current,
-            Reverse(rank),
-            &claimant.id,
-        )
+        let (is_teams, is_outgoing) = (claimant.team.is_some(), route >= self.current);
+        (is_teams, is_outgoing, Reverse(rank), &claimant.id)
     }
 
     /// Whether no wildcard takes `name`, however wide.
@@ -76,10 +64,8 @@ impl<'a> NameIndex<'a> {
     }
 
     pub fn is_in_namespace(&self, name: &str, namespace: &str) -> bool {
-        is_below(
-            name,
-            &format!("{namespace}.svc.{}", self.scope.cluster_domain),
-        )
+        let domain = &self.scope.cluster_domain;
+        is_below(name, &format!("{namespace}.svc.{domain}"))
     }
 
     /// Whether some route of the administrator's answers from `key`, as a wildcard may for a team's name.
@@ -106,12 +92,11 @@ impl<'a> NameIndex<'a> {
             .chain([Destination::Name(name.to_owned())]);
         let mut claims = Vec::new();
         for destination in candidates.filter(|destination| destination.covers(name)) {
-            let routes = self.matching.get(&destination).into_iter().flatten();
-            claims.extend(
-                routes
-                    .filter(|route| !self.routes[**route].excepts(name))
-                    .map(|route| (*route, Rank::of(self.routes[*route], &destination))),
-            );
+            for &route in self.matching.get(&destination).into_iter().flatten() {
+                if !self.routes[route].excepts(name) {
+                    claims.push((route, Rank::of(self.routes[route], &destination)));
+                }
+            }
         }
         claims.sort_by_key(|(route, rank)| self.strength(*route, *rank));
         let mut routes = Vec::new();
@@ -122,18 +107,12 @@ impl<'a> NameIndex<'a> {
         }
         routes
     }
-}
 
-impl NameIndex<'_> {
     /// The routes whose answer a sender may get for `name`. The first that selects it gives it.
     pub fn viewers(&self, name: &str) -> Vec<&Route> {
         let mut routes: Vec<&Route> = Vec::new();
-        for route in self
-            .routes_for(name)
-            .into_iter()
-            .map(|route| self.routes[route])
-            .filter(|route| route.mode == Mode::Enforce)
-        {
+        let matching = self.routes_for(name).into_iter().map(|it| self.routes[it]);
+        for route in matching.filter(|route| route.mode == Mode::Enforce) {
             // One answer serves all ports. A virtual IP can lead to any route, and a true address cannot.
             let yields = |earlier: &&Route| {
                 !earlier.ports.is_empty()
@@ -141,11 +120,8 @@ impl NameIndex<'_> {
                         || (route.address == Addressing::Virtual
                             && earlier.address == Addressing::Real))
             };
-            let place = routes
-                .iter()
-                .rposition(|earlier| !yields(earlier))
-                .map_or(0, |last| last + 1);
-            routes.insert(place, route);
+            let last = routes.iter().rposition(|earlier| !yields(earlier));
+            routes.insert(last.map_or(0, |last| last + 1), route);
         }
         routes
     }

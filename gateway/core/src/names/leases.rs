@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Records;
+use crate::endpoints::network::has_family_of;
 
 /// How long after its last use an address is kept from every other name.
 const TERM: Duration = Duration::from_secs(24 * 3600);
@@ -68,18 +69,12 @@ impl Leases {
         self.pools = pools.to_vec();
         self.by_name.clear();
         self.counts.clear();
-        for lease in self.by_address.values() {
+        for (address, lease) in &self.by_address {
             *self.counts.entry(lease.holder.clone()).or_default() += 1;
-        }
-        for (address, lease) in self
-            .by_address
-            .iter()
-            .filter(|(address, _)| pools.iter().any(|pool| pool.contains(*address)))
-        {
-            self.by_name
-                .entry(lease.name.clone())
-                .or_default()
-                .push(*address);
+            if pools.iter().any(|pool| pool.contains(address)) {
+                let addresses = self.by_name.entry(lease.name.clone()).or_default();
+                addresses.push(*address);
+            }
         }
         self
     }
@@ -90,34 +85,27 @@ impl Leases {
 
     /// A resolver that gives a virtual IP has heard it from byway, so its answer says nothing.
     pub fn refuse_echo(&self, records: Records) -> Result<Records, String> {
-        match records
-            .addresses
-            .iter()
-            .find(|address| self.by_address.contains_key(address))
-        {
-            Some(address) => Err(format!(
-                "it gave {address}, which is byway's own virtual IP"
-            )),
-            None => Ok(records),
+        let mut addresses = records.addresses.iter();
+        if let Some(it) = addresses.find(|it| self.by_address.contains_key(it)) {
+            return Err(format!("it gave {it}, which is byway's own virtual IP"));
         }
+        Ok(records)
     }
 
     pub fn has_every_family(&self, name: &str) -> bool {
-        self.pools
-            .iter()
-            .all(|pool| self.has_family_of(name, *pool))
+        self.pools.iter().all(|it| self.has_family_of(name, *it))
     }
 
     fn has_family_of(&self, name: &str, pool: IpNet) -> bool {
-        self.of(name)
-            .iter()
-            .any(|address| address.is_ipv4() == pool.addr().is_ipv4())
+        has_family_of(&pool.addr(), self.of(name))
+    }
+
+    pub fn to_map(&self) -> BTreeMap<IpAddr, String> {
+        self.iter().map(|(at, it)| (at, it.to_owned())).collect()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &str)> {
-        self.by_address
-            .iter()
-            .map(|(address, lease)| (*address, lease.name.as_str()))
+        self.by_address.iter().map(|(at, it)| (*at, &*it.name))
     }
 
     /// Gives `name` an address from each pool that has room, and returns whether it gained one.
@@ -140,18 +128,14 @@ impl Leases {
             if let Some(address) = choices
                 .find(|address| !self.by_address.contains_key(address) && !is_unfit(*address))
             {
-                self.by_address.insert(
-                    address,
-                    Lease {
-                        name: name.to_owned(),
-                        holder: holder.clone(),
-                        until: (now + TERM).as_secs(),
-                    },
-                );
-                self.by_name
-                    .entry(name.to_owned())
-                    .or_default()
-                    .push(address);
+                let lease = Lease {
+                    name: name.to_owned(),
+                    holder: holder.clone(),
+                    until: (now + TERM).as_secs(),
+                };
+                self.by_address.insert(address, lease);
+                let addresses = self.by_name.entry(name.to_owned()).or_default();
+                addresses.push(address);
                 *self.counts.entry(holder.clone()).or_default() += 1;
                 has_gained = true;
             }

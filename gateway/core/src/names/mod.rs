@@ -15,11 +15,12 @@ use std::{
 };
 
 use byway_config::{
-    Destination, Route, Server,
+    Route, Server,
     matching::{Answers, split_key},
 };
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::answers::key_of;
 use self::quota::MAX_RETIRED;
 pub use self::{
     answers::{Directory, Reply, Told, addresses_in},
@@ -143,11 +144,8 @@ impl Names {
             }
         }
         let spelt_out: BTreeSet<&str> = wanted.keys().map(|key| split_key(key).0).collect();
-        let wildcards: Vec<&Destination> = routes
-            .into_iter()
-            .flat_map(|route| &route.matches)
-            .filter(|destination| matches!(destination, Destination::Wildcard(_)))
-            .collect();
+        let mut wildcards = Vec::from_iter(routes.into_iter().flat_map(|route| &route.matches));
+        wildcards.retain(|it| it.wildcard_base().is_some());
         let leaving = Learned {
             until: (now + self.grace).as_secs(),
             asker: 0,
@@ -179,13 +177,15 @@ impl Names {
     pub fn follow_targets(&mut self, routes: &[Route], now: Duration) -> bool {
         let mut has_changed = false;
         for route in routes.iter().filter(|route| route.tells_real_addresses()) {
-            let targets: Vec<IpAddr> = match route.to.as_ref().map(|to| &to.server) {
+            let targets: Vec<IpAddr> = match route.to_server() {
                 Some(Server::Address(address)) => vec![*address],
-                Some(Server::Name(name)) => self
-                    .get(&route.key_of(name))
-                    .into_iter()
-                    .flat_map(|entry| entry.current.clone())
-                    .collect(),
+                Some(Server::Name(name)) => {
+                    let entry = self.get(&route.key_of(name));
+                    entry
+                        .into_iter()
+                        .flat_map(|it| it.current.clone())
+                        .collect()
+                }
                 None if self.entries.contains_key(&route.targets_key()) => Vec::new(),
                 None => continue,
             };
@@ -202,15 +202,14 @@ impl Names {
 
     /// The keys to look up now. Each is returned once, until its resolution is recorded.
     pub fn take_due(&mut self, now: Duration) -> Vec<String> {
-        let due = self
-            .entries
-            .iter_mut()
-            .filter(|(_, entry)| entry.due_at().is_some_and(|at| at <= now));
-        let start = |(key, entry): (&String, &mut Name)| {
-            entry.is_being_resolved = true;
-            key.clone()
-        };
-        due.map(start).collect()
+        let mut due = Vec::new();
+        for (key, entry) in &mut self.entries {
+            if entry.due_at().is_some_and(|at| at <= now) {
+                entry.is_being_resolved = true;
+                due.push(key.clone());
+            }
+        }
+        due
     }
 
     pub fn next_due(&self) -> Option<Duration> {
@@ -258,45 +257,30 @@ impl Names {
         let Some(entry) = self.entries.get_mut(key) else {
             return false;
         };
-        let before = (
-            entry.current.clone(),
-            entry.failure.take(),
-            entry.has_been_tried,
-        );
+        let failure = entry.failure.take();
+        let before = (entry.current.clone(), failure, entry.has_been_tried);
         let (mut refresh, mut exists) = (LATEST_REFRESH, None);
         for (family, outcome) in resolution.into_iter().enumerate() {
             let is_ipv4 = family == 0;
             entry.has_failed[family] =
                 outcome.is_err() && (entry.has_failed[family] || before.0.is_empty());
             match outcome {
-                Ok(Records {
-                    exists: found,
-                    mut addresses,
-                    ttl,
-                }) => {
-                    refresh = refresh.min(ttl.unwrap_or(LATEST_REFRESH));
-                    exists = exists.max(Some(found));
-                    addresses.truncate(max_current);
-                    entry.replace(
-                        |address| address.is_ipv4() == is_ipv4,
-                        &addresses,
-                        now + self.grace,
-                        max_retired,
-                    );
+                Ok(mut found) => {
+                    refresh = refresh.min(found.ttl.unwrap_or(LATEST_REFRESH));
+                    exists = exists.max(Some(found.exists));
+                    found.addresses.truncate(max_current);
+                    let in_family = |address: &IpAddr| address.is_ipv4() == is_ipv4;
+                    entry.replace(in_family, &found.addresses, now + self.grace, max_retired);
                 }
                 Err(failure) => entry.failure = Some(failure),
             }
         }
         entry.ttl = refresh.as_secs() as u32;
         if entry.current.is_empty() || entry.failure.is_some() {
-            let latest = if entry.failure.is_some() {
-                LATEST_RETRY_AFTER_FAILURE
-            } else {
-                LATEST_REFRESH
-            };
-            refresh = refresh
-                .min(latest)
-                .min(RETRY * (1 << entry.fruitless_lookups));
+            refresh = refresh.min(RETRY * (1 << entry.fruitless_lookups));
+            if entry.failure.is_some() {
+                refresh = refresh.min(LATEST_RETRY_AFTER_FAILURE);
+            }
             entry.fruitless_lookups = (entry.fruitless_lookups + 1).min(4);
         } else {
             entry.fruitless_lookups = 0;
@@ -316,16 +300,10 @@ impl Names {
 
     /// Every address that a client may hold for each name.
     pub fn routed(&self) -> Answers {
-        let all = |entry: &Name| {
-            entry
-                .current
-                .iter()
-                .chain(entry.retired.keys())
-                .copied()
-                .collect()
-        };
+        let all =
+            |it: &Name| BTreeSet::from_iter(it.current.iter().chain(it.retired.keys()).copied());
         self.iter()
-            .map(|(key, entry)| (key.clone(), all(entry)))
+            .map(|(key, it)| (key.clone(), all(it)))
             .collect()
     }
 
@@ -360,11 +338,7 @@ impl Name {
             self.current.insert(*address);
         }
         if let Some(excess) = self.retired.len().checked_sub(max_retired) {
-            let mut oldest: Vec<(u64, IpAddr)> = self
-                .retired
-                .iter()
-                .map(|(address, until)| (*until, *address))
-                .collect();
+            let mut oldest = Vec::from_iter(self.retired.iter().map(|(it, until)| (*until, *it)));
             oldest.sort_unstable();
             for (_, address) in &oldest[..excess] {
                 self.retired.remove(address);

@@ -54,45 +54,28 @@ impl Names {
         let is_empty = |entry: &&Name| {
             entry.current.is_empty() && entry.retired.is_empty() && !entry.is_being_resolved
         };
-        if let Some(learned) = self
-            .get(key)
-            .filter(is_empty)
-            .and_then(|entry| entry.learned)
-        {
+        if let Some(learned) = self.get(key).filter(is_empty).and_then(|it| it.learned) {
             self.entries.remove(key);
-            self.learned_by
-                .entry(learned.asker)
-                .and_modify(|count| *count = count.saturating_sub(1));
+            let count = self.learned_by.entry(learned.asker).or_default();
+            *count = count.saturating_sub(1);
         }
     }
 
     /// How many current and retired addresses `key` may have, in view of its owner's other names.
     pub(super) fn allowance(&self, key: &str, resolution: &Resolution) -> (usize, usize) {
-        let owner = |entry: &Name| {
-            (
-                entry.learned.map(|learned| learned.asker),
-                entry.is_only_teams,
-            )
-        };
-        let is_large = |entry: &&Name| {
-            entry.retired.len() > FEW
-                || resolution
-                    .iter()
-                    .flatten()
-                    .any(|records| records.addresses.len() > FEW)
-        };
-        let is_over = self
+        let owner = |entry: &Name| (entry.learned.map(|it| it.asker), entry.is_only_teams);
+        let has_many = resolution
+            .iter()
+            .flatten()
+            .any(|it| it.addresses.len() > FEW);
+        let large = self
             .get(key)
-            .filter(is_large)
-            .map(owner)
-            .is_some_and(|ours| {
-                let held = self
-                    .entries
-                    .values()
-                    .filter(|entry| owner(entry) == ours)
-                    .map(|entry| entry.current.len() + entry.retired.len());
-                ours != (None, false) && held.sum::<usize>() > MAX_ADDRESSES
-            });
+            .filter(|it| has_many || it.retired.len() > FEW);
+        let is_over = large.map(owner).is_some_and(|ours| {
+            let owned = self.entries.values().filter(|entry| owner(entry) == ours);
+            let held = owned.map(|entry| entry.current.len() + entry.retired.len());
+            ours != (None, false) && held.sum::<usize>() > MAX_ADDRESSES
+        });
         if is_over {
             (FEW, FEW)
         } else {

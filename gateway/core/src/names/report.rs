@@ -1,6 +1,6 @@
 //! What `status` and readiness need to know of names.
 
-use byway_config::{Host, Proxies, Route, Server, matching::split_key, problem::Problem};
+use byway_config::{Host, Proxies, Route, matching::split_key, problem::Problem};
 
 use super::Names;
 use crate::codes;
@@ -9,10 +9,8 @@ impl Names {
     /// A name of the administrator's of which nothing is known yet, not even a failure. Teams' names
     /// never count, or a team could hold up the administrator's edits.
     pub fn unsettled(&self, routes: &[Route]) -> Option<String> {
-        let mut keys = routes
-            .iter()
-            .filter(|route| route.team.is_none())
-            .flat_map(Route::keys);
+        let own = routes.iter().filter(|route| route.team.is_none());
+        let mut keys = own.flat_map(Route::keys);
         let key = keys.find(|key| {
             self.get(key).is_some_and(|entry| {
                 !entry.has_been_tried && entry.current.is_empty() && !entry.is_left_to_proxies
@@ -40,10 +38,7 @@ impl Names {
             let (name, exit) = split_key(&key);
             let is_for_proxies = route.lets_proxy_resolve() && route.proxies == Proxies::All;
             // With `to`, a matched name needs no record of its own.
-            let is_needed = route
-                .to
-                .as_ref()
-                .is_none_or(|to| to.server == Server::Name(name.to_owned()));
+            let is_needed = route.to_server().is_none_or(|to| to.name() == Some(name));
             let entry = self
                 .get(&key)
                 .filter(|entry| entry.has_been_tried && is_needed && !is_for_proxies)?;
@@ -66,11 +61,11 @@ impl Names {
                     (codes::NAME_STALE, message, &*check)
                 }
                 (None, true) => {
-                    let fix = "check its spelling, or give `to`";
+                    let message = format!("{name} has no address in DNS");
                     (
                         codes::NAME_NOT_FOUND,
-                        format!("{name} has no address in DNS"),
-                        fix,
+                        message,
+                        "check its spelling, or give `to`",
                     )
                 }
                 (None, false) => return None,

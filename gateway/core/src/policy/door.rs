@@ -9,15 +9,12 @@ use byway_config::{
     Destination, Exit, Mode, OnFailure, Protocol, Route, Server, Via,
     matching::{Answers, Sender, is_below, ports_cover},
 };
-use byway_ebpf::{
-    address::{Address, family},
-    routing::{self, ExitKey},
-};
+use byway_ebpf::address::Address;
 use ipnet::IpNet;
 
-use super::evaluate::{Attempt, Dialled, World, best_exit, names_at};
+use super::evaluate::{Attempt, Dialled, World, names_at};
 use crate::{
-    exits::exit_key,
+    exits::{Exits, best_exit},
     names::{FailedOver, Scope},
 };
 
@@ -30,7 +27,7 @@ pub struct Rules {
     /// This node's.
     pub routes: Vec<Route>,
     pub exits: BTreeMap<String, Exit>,
-    pub up: BTreeMap<ExitKey, routing::Exit>,
+    pub usable: Exits,
     pub scope: Scope,
     pub never_captured: Vec<IpNet>,
 }
@@ -175,6 +172,7 @@ impl Rules {
                 Err(halt) => return Err(halt),
             }
         }
+
         if ways.is_empty() {
             return Err(refusal.into());
         }
@@ -190,10 +188,8 @@ impl Rules {
         let Ok(Some(route)) = self.winner(sender, request, way.judged) else {
             return false;
         };
-        let (address, is_permitted) = match way.server {
-            Server::Address(address) => (Some(address), self.permits(route, address)),
-            Server::Name(_) => (None, route.team.is_none()),
-        };
+        let address = way.server.address();
+        let is_permitted = address.map_or(route.team.is_none(), |it| self.permits(route, it));
         let leads_there = match &way.exit {
             Some(exit) => route.exits().contains(exit) && self.device(exit, address) == way.device,
             None => goes_direct(route),
@@ -251,7 +247,7 @@ impl Rules {
     /// A proxy is given the name, unless it is a team's, whose addresses must be held against `allow`.
     fn way_by_name(&self, request: &Request, route: &Route, judged: Option<IpAddr>) -> Option<Way> {
         let exit = self.exit_for(route, None)?;
-        let server = route.to.as_ref().map_or(&request.server, |to| &to.server);
+        let server = route.to_server().unwrap_or(&request.server);
         let is_proxy = self.exits.get(exit)?.proxy().is_some();
         let is_unchecked = route.team.is_none() && matches!(server, Server::Name(_));
         (is_proxy && is_unchecked)
@@ -294,25 +290,23 @@ impl Rules {
         server: Server,
         judged: Option<IpAddr>,
     ) -> Way {
-        let to = route.to.as_ref().filter(|_| exit.is_some());
+        let port = route.to_port().filter(|_| exit.is_some());
         let device = exit.and_then(|it| self.exits.get(it)?.device());
-        let address = match server {
-            Server::Address(address) => Some(address),
-            Server::Name(_) => None,
-        };
+        let address = server.address();
         Way {
             route: route.id.clone(),
             exit: exit.cloned(),
             interface: device.map(str::to_owned),
             server,
-            port: to.and_then(|to| to.port).unwrap_or(request.port),
+            port: port.unwrap_or(request.port),
             judged,
             device: exit.and_then(|it| self.device(it, address)),
         }
     }
 
     fn device(&self, exit: &str, address: Option<IpAddr>) -> Option<(u32, Address)> {
-        self.up(exit, address).map(|it| (it.ifindex, it.address))
+        let exit = self.usable.get(exit, address)?;
+        Some((exit.ifindex, exit.address))
     }
 
     fn permits(&self, route: &Route, address: IpAddr) -> bool {
@@ -325,16 +319,8 @@ impl Rules {
 
     fn exit_for<'r>(&self, route: &'r Route, address: Option<IpAddr>) -> Option<&'r String> {
         let exits = route.exits().iter();
-        let up = exits.filter_map(|name| Some((name, self.up(name, address)?)));
+        let up = exits.filter_map(|name| Some((name, self.usable.get(name, address)?)));
         Some(best_exit(up)?.0)
-    }
-
-    /// With no address, in either family.
-    fn up(&self, exit: &str, address: Option<IpAddr>) -> Option<routing::Exit> {
-        [family::V4, family::V6]
-            .into_iter()
-            .filter(|family| address.is_none_or(|it| family::of(it) == *family))
-            .find_map(|family| self.up.get(&exit_key(exit, family)).copied())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which routes cover each prefix that the configuration mentions.
 
-use byway_config::{Route, Via, matching::Rank};
+use byway_config::{Route, matching::Rank};
 use ipnet::IpNet;
 
 use super::plan::{Coverage, Inputs, Member, never_captured};
@@ -69,14 +69,12 @@ pub fn flatten(
         let leaf = match *labels {
             [(_, Label::Claim(route, rank))] if is_innermost => {
                 let outer = outer.map(|it| it.prefix);
-                Some((
-                    route as usize,
-                    Leaf {
-                        rank,
-                        is_ipv4,
-                        outer,
-                    },
-                ))
+                let leaf = Leaf {
+                    rank,
+                    is_ipv4,
+                    outer,
+                };
+                Some((route as usize, leaf))
             }
             _ => None,
         };
@@ -113,10 +111,8 @@ pub fn flatten(
         });
         claims.extend_from_slice(&own);
         members.clear();
-        members.extend(
-            own.iter()
-                .filter_map(|&(route, _)| member(route, prefix, index, inputs)),
-        );
+        let routes = own.iter().map(|(route, _)| *route);
+        members.extend(routes.filter_map(|route| member(route, prefix, index, inputs)));
         let coverage = cover(is_ipv4, &members, is_cluster);
         flat.extend((coverage != inherited).then_some((prefix, coverage)));
         // What a `to` or a team's `allow` makes of a prefix depends on the prefix itself.
@@ -149,12 +145,7 @@ fn all_labels(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Label)> {
         );
     }
     labels.extend(never_captured(inputs).map(|prefix| (prefix.trunc(), Label::Protected)));
-    labels.extend(
-        inputs
-            .cluster
-            .iter()
-            .map(|prefix| (prefix.trunc(), Label::Cluster)),
-    );
+    labels.extend(inputs.cluster.iter().map(|it| (it.trunc(), Label::Cluster)));
     // Comparing numbers is much the faster, and they settle the order of IPv4.
     labels.sort_by_cached_key(|(prefix, _)| match prefix {
         IpNet::V4(net) => u64::from(net.addr().to_bits()) << 8 | u64::from(net.prefix_len()),
@@ -179,6 +170,6 @@ fn member(
         is_allowed: written.allows(prefix),
     };
     // Outside `allow`, a team's route can only refuse what it was meant to forward.
-    let is_meant_to_forward = matches!(&written.via, Via::Exits(exits) if !exits.is_empty());
-    (member.is_allowed || is_meant_to_forward).then_some(member)
+
+    (member.is_allowed || !written.exits().is_empty()).then_some(member)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use byway_config::{Destination, Host, Mode, Route, Via, ids::id_of, matching::Sender};
+use byway_config::{Destination, Host, Mode, Route, Team, Via, ids::id_of, matching::Sender};
 use byway_ebpf::{
     dns::{NameKey, PLAIN_VIEW, Pattern},
     routing::{Rule, action},
@@ -24,10 +24,7 @@ pub struct NameCoverage {
 pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
     // The namespace, `svc`, and the domain's own.
     let search_labels = 2 + index.scope.cluster_domain.split('.').count() as u16;
-    let enforced = index
-        .routes
-        .iter()
-        .filter(|route| route.mode == Mode::Enforce);
+    let enforced = index.routes.iter().filter(|it| it.mode == Mode::Enforce);
     let mentioned: BTreeSet<&Destination> = enforced
         .flat_map(|route| {
             // A team's pattern in another namespace's zone would hide that zone from the check for `autopath`.
@@ -39,11 +36,8 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
                 }
                 _ => false,
             };
-            route
-                .matches
-                .iter()
-                .chain(&route.except)
-                .filter(move |destination| destination.is_name() && !is_foreign(destination))
+            let all = route.matches.iter().chain(&route.except);
+            all.filter(move |it| it.is_name() && !is_foreign(it))
         })
         .collect();
     let has_bare = mentioned.contains(&Destination::Wildcard(String::new()));
@@ -65,13 +59,8 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
             is_bare: is_bare.into(),
             ..Pattern::default()
         };
-        patterns.insert(
-            key,
-            NameCoverage {
-                views: views(index, &learners, &sample),
-                pattern,
-            },
-        );
+        let views = views(index, &learners, &sample);
+        patterns.insert(key, NameCoverage { views, pattern });
     }
     if patterns.values().all(|coverage| coverage.views.is_empty()) {
         patterns.clear();
@@ -81,27 +70,15 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
             patterns.entry(NameKey::exact(zone)).or_default();
             patterns.entry(NameKey::below(zone)).or_default();
         }
-        patterns
-            .entry(NameKey::below(&format!("svc.{domain}")))
-            .or_default()
-            .pattern
-            .search_labels = search_labels;
+        let services = NameKey::below(&format!("svc.{domain}"));
+        patterns.entry(services).or_default().pattern.search_labels = search_labels;
     }
     if index.routes.iter().any(|route| route.from.host != Host::No) || !patterns.is_empty() {
-        let vital = NameCoverage {
-            views: Group::new(),
-            pattern: Pattern {
-                is_vital: 1,
-                ..Pattern::default()
-            },
-        };
-        patterns.extend(
-            index
-                .scope
-                .vital
-                .iter()
-                .map(|name| (NameKey::exact(name), vital.clone())),
-        );
+        let mut vital = NameCoverage::default();
+        vital.pattern.is_vital = 1;
+        for name in &index.scope.vital {
+            patterns.insert(NameKey::exact(name), vital.clone());
+        }
     }
     patterns
 }
@@ -109,14 +86,8 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
 /// A wildcard can take addresses out of a CIDR only if byway sees them go by.
 fn learns_exceptions(route: &Route) -> bool {
     route.mode == Mode::Enforce
-        && route
-            .matches
-            .iter()
-            .any(|destination| !destination.is_name())
-        && route
-            .except
-            .iter()
-            .any(|destination| matches!(destination, Destination::Wildcard(_)))
+        && route.matches.iter().any(|it| !it.is_name())
+        && route.except.iter().any(|it| it.wildcard_base().is_some())
 }
 
 impl NameIndex<'_> {
@@ -156,22 +127,16 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
     let excepting = learners
         .iter()
         .filter(|route| route.excepts(sample) && !index.is_the_clusters(sample));
-    let rules = index
-        .viewers(sample)
-        .into_iter()
-        .map(|route| (route, view(route)))
-        .chain(excepting.map(|route| (*route, plain)));
+    let viewers = index.viewers(sample).into_iter().map(|it| (it, view(it)));
+    let rules = viewers.chain(excepting.map(|route| (*route, plain)));
     let candidate = |(route, rule): (&Route, Rule)| {
         let mut from = route.from.clone();
         if !index.scope.answers_host {
             from.host = (from.host != Host::Only).then_some(Host::No)?;
         }
         // A team could name anything, and must not delay other pods' lookups of it.
-        let may_hold = rule.route != PLAIN_VIEW
-            && route
-                .team
-                .as_ref()
-                .is_none_or(|team| index.is_in_namespace(sample, &team.namespace));
+        let is_own = |team: &Team| index.is_in_namespace(sample, &team.namespace);
+        let may_hold = rule.route != PLAIN_VIEW && route.team.as_ref().is_none_or(is_own);
         Some(Candidate {
             from,
             ports: Vec::new(),
@@ -182,9 +147,6 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
         })
     };
     let views: Group = rules.filter_map(candidate).collect();
-    if views.iter().any(Candidate::captures) {
-        views
-    } else {
-        Group::new()
-    }
+    let captures = views.iter().any(Candidate::captures);
+    if captures { views } else { Group::new() }
 }

@@ -2,14 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    iter::successors,
     net::IpAddr,
 };
 
 use byway_config::{
     Mode, OnFailure, PortRange, Route, Selector, Server, Via,
     ids::id_of,
-    matching::{Answers, any_holds, reserved},
+    matching::{Answers, any_holds, longest_prefix, reserved},
 };
 use byway_ebpf::{
     address::Address,
@@ -162,17 +161,10 @@ impl Plan {
                 *costs.entry(team).or_default() += rules::most_rules_for(&candidate.ports);
             }
         }
-        self.over_budget = costs
-            .into_iter()
-            .filter(|(_, cost)| *cost > MAX_TEAM_RULES)
-            .map(|(team, _)| team.clone())
-            .collect();
-        let is_over = |candidate: &&mut Candidate| {
-            candidate
-                .team
-                .as_ref()
-                .is_some_and(|team| self.over_budget.contains(team))
-        };
+        costs.retain(|_, cost| *cost > MAX_TEAM_RULES);
+        self.over_budget = costs.into_keys().cloned().collect();
+        let is_over =
+            |it: &&mut Candidate| it.team.iter().any(|team| self.over_budget.contains(team));
         for candidate in self.groups.iter_mut().flatten().filter(is_over) {
             candidate.ports.clear();
             if candidate.rule.action == action::FORWARD {
@@ -186,30 +178,15 @@ impl Plan {
     }
 
     pub fn candidates(&self, destination: IpAddr) -> &[Candidate] {
-        let group = self.coverage(destination).and_then(|it| it.group);
-        group
-            .and_then(|group| self.groups.get(group))
-            .map_or(&[], Vec::as_slice)
-    }
-
-    /// That of the longest prefix, which is also the last in order of those that hold `destination`.
-    fn coverage(&self, destination: IpAddr) -> Option<Coverage> {
-        let mut bound = IpNet::from(destination);
-        loop {
-            let (prefix, coverage) = self.destinations.range(..=bound).next_back()?;
-            if prefix.contains(&destination) {
-                return Some(*coverage);
-            }
-            // An earlier prefix that holds the destination holds this one too.
-            bound = successors(Some(bound), IpNet::supernet).find(|it| it.contains(prefix))?;
-        }
+        let last_up_to = |bound| Some(self.destinations.range(..=bound).next_back()?.0);
+        let prefix = longest_prefix(destination, last_up_to);
+        let group = prefix.and_then(|prefix| self.groups.get(self.destinations[prefix].group?));
+        group.map_or(&[], Vec::as_slice)
     }
 
     /// Whether some query is answered by byway.
     pub fn answers_names(&self) -> bool {
-        self.patterns
-            .values()
-            .any(|coverage| !coverage.views.is_empty())
+        self.patterns.values().any(|it| !it.views.is_empty())
     }
 
     /// The prefixes for which some route does more than go direct.
@@ -245,7 +222,7 @@ pub(crate) fn candidate(
     };
     if let (Via::Exits(exits), false) = (&route.via, is_observer) {
         rule.direct_on_failure = (route.on_failure == OnFailure::Direct).into();
-        rule.to_port = route.to.as_ref().and_then(|to| to.port).unwrap_or(0);
+        rule.to_port = route.to_port().unwrap_or(0);
         (rule.action, rule.to) = match target(route, is_ipv4, member, inputs) {
             _ if exits.is_empty() => (action::REFUSE_BROKEN, Address::default()),
             Ok(to) => (action::FORWARD, to),
@@ -256,13 +233,10 @@ pub(crate) fn candidate(
             Err(refusal) => (refusal, Address::default()),
         };
         // A flow outlasts a `to` that cannot be resolved, but not a withdrawn permission.
-        for (slot, exit) in rule
-            .exits
-            .iter_mut()
-            .zip(exits)
-            .filter(|_| rule.action != action::REFUSE_NOT_ALLOWED)
-        {
-            *slot = id_of(exit);
+        if rule.action != action::REFUSE_NOT_ALLOWED {
+            for (slot, exit) in rule.exits.iter_mut().zip(exits) {
+                *slot = id_of(exit);
+            }
         }
     }
     Candidate {
@@ -278,9 +252,8 @@ pub(crate) fn candidate(
 
 /// Whether a proxy can reach the route's `to` with no address of the pod's family.
 fn is_left_to_proxy(route: &Route, inputs: &Inputs<'_>) -> bool {
-    let to = route.to.as_ref().map(|to| &to.server);
-    route.lets_proxy_resolve()
-        && !matches!(to, Some(Server::Address(address)) if is_never_captured(*address, inputs))
+    let to = route.to_server().and_then(Server::address);
+    route.lets_proxy_resolve() && !to.is_some_and(|it| is_never_captured(it, inputs))
 }
 
 /// Where the route leads, unset for "as dialled"; or the action that refuses it.
@@ -300,10 +273,7 @@ fn target(
     let mut addresses = route.targets(inputs.current);
     addresses
         .retain(|address| address.is_ipv4() == is_ipv4 && !is_never_captured(*address, inputs));
-    match addresses
-        .iter()
-        .find(|address| route.allows(IpNet::from(**address)))
-    {
+    match addresses.iter().find(|it| route.allows((**it).into())) {
         Some(address) => Ok((*address).into()),
         None if addresses.is_empty() => Err(action::REFUSE_NO_TARGET),
         None => Err(action::REFUSE_NOT_ALLOWED),

@@ -35,21 +35,17 @@ impl Directory {
     pub fn new<'a>(routes: impl IntoIterator<Item = &'a Route>, leases: &Leases) -> Self {
         let proxied = routes.into_iter().filter(|it| it.proxies != Proxies::None);
         let routes: BTreeMap<u64, Route> = proxied.map(|it| (id_of(&it.id), it.clone())).collect();
-        let virtual_ips = leases.iter().filter(|_| !routes.is_empty());
+        let virtual_ips = (!routes.is_empty()).then(|| leases.to_map());
         Self {
-            virtual_ips: virtual_ips
-                .map(|(address, name)| (address, name.to_owned()))
-                .collect(),
+            virtual_ips: virtual_ips.unwrap_or_default(),
             routes,
         }
     }
 
     /// `None` if the flow's route no longer leads to its proxy.
     pub fn connection(&self, flow: &Flow) -> Option<Relayed> {
-        let route = self
-            .routes
-            .get(&flow.route)
-            .filter(|_| flow.delivery == delivery::RELAY)?;
+        let is_relayed = flow.delivery == delivery::RELAY;
+        let route = self.routes.get(&flow.route).filter(|_| is_relayed)?;
         let exit = route.exits().iter().find(|it| id_of(it) == flow.exit)?;
         let dialled = flow.original.receiver();
         let is_matched = |name: &&String| route.matches.iter().any(|it| it.covers(name));
@@ -68,11 +64,7 @@ impl Directory {
             source: flow.original.sender(),
             dialled,
             server,
-            port: route
-                .to
-                .as_ref()
-                .and_then(|to| to.port)
-                .unwrap_or(dialled.port()),
+            port: route.to_port().unwrap_or(dialled.port()),
         })
     }
 }

@@ -6,7 +6,7 @@ use byway_config::{Protocol, matching::Sender};
 use byway_ebpf::{
     address::Address,
     flow::{Flow, delivery, generation},
-    routing::{ExitKey, Rule},
+    routing::{Exit, ExitKey, Rule},
 };
 
 use super::{
@@ -71,9 +71,8 @@ impl Revalidation {
         if !is_still_sent {
             return Decision::End;
         }
-        let next_hop = self
-            .exits
-            .next_hop(flow.exit_ifindex, flow.translated.receiver().ip());
+        let server = flow.translated.receiver().ip();
+        let next_hop = self.exits.next_hop(flow.exit_ifindex, server);
         if flow.delivery == delivery::ETHERNET && next_hop != flow.next_hop {
             Decision::Repoint(next_hop)
         } else {
@@ -84,19 +83,18 @@ impl Revalidation {
     /// By device and address, so that renaming an exit cuts nothing. Proxies share both.
     fn leads_to_exit(&self, rule: &Rule, flow: &Flow) -> bool {
         let family = flow.original.family.into();
-        if flow.delivery == delivery::RELAY {
-            let exit = self.exits.up.get(&ExitKey {
-                exit: flow.exit,
+        let up = |exit: &u64| {
+            self.exits.up.get(&ExitKey {
+                exit: *exit,
                 family,
-            });
+            })
+        };
+        let is_its_device = |exit: &&Exit| exit.ifindex == flow.exit_ifindex;
+        if flow.delivery == delivery::RELAY {
             return rule.exits.contains(&flow.exit)
-                && exit.is_some_and(|exit| exit.ifindex == flow.exit_ifindex);
+                && up(&flow.exit).filter(is_its_device).is_some();
         }
-        let mut exits = rule
-            .exits
-            .iter()
-            .filter_map(|&exit| self.exits.up.get(&ExitKey { exit, family }));
-        exits
-            .any(|exit| exit.ifindex == flow.exit_ifindex && exit.address == flow.translated.source)
+        let mut exits = rule.exits.iter().filter_map(up).filter(is_its_device);
+        exits.any(|exit| exit.address == flow.translated.source)
     }
 }

@@ -21,7 +21,7 @@ use ipnet::IpNet;
 use super::{
     evaluate::Audience,
     mirror::Mirror,
-    plan::{Group, Plan},
+    plan::{Candidate, Group, Plan},
     rules::rules_for,
 };
 use crate::{endpoints::identity::PodSource, exits::Exits};
@@ -85,50 +85,26 @@ pub struct Tables {
 impl Tables {
     pub fn advance(&mut self, wanted: &Wanted<'_>, now: Duration) -> Vec<Write> {
         let (known_groups, known_classes) = (self.groups.last, self.classes.last);
-        let views = wanted
-            .plan
-            .patterns
-            .values()
-            .map(|coverage| &coverage.views);
-        let group_ids = self
-            .groups
-            .keep_only(wanted.plan.groups.iter().chain(views), now);
-        let patterns = wanted
-            .plan
-            .patterns
-            .iter()
-            .zip(&group_ids[wanted.plan.groups.len()..])
-            .map(|((key, coverage), id)| {
-                (
-                    *key,
-                    Pattern {
-                        group: if coverage.views.is_empty() { 0 } else { *id },
-                        ..coverage.pattern
-                    },
-                )
-            });
-        let patterns = self
-            .patterns
-            .follow(patterns)
-            .in_prefix_order(|key| key.bits);
+        let plan = wanted.plan;
+        let views = plan.patterns.values().map(|coverage| &coverage.views);
+        let group_ids = self.groups.keep_only(plan.groups.iter().chain(views), now);
+        let patterns = plan.patterns.iter().zip(&group_ids[plan.groups.len()..]);
+        let patterns = patterns.map(|((key, coverage), id)| {
+            let mut pattern = coverage.pattern;
+            pattern.group = if coverage.views.is_empty() { 0 } else { *id };
+            (*key, pattern)
+        });
+        let patterns = self.patterns.follow(patterns).in_prefix_order(|it| it.bits);
         let pattern = |key, value| Write::Pattern(Box::new(key), value);
         let senders = wanted.sources.iter().map(|source| &source.sender);
         let class_ids = self.classes.keep_only(senders, now);
-        let captures_pods = |group: &Group| {
-            group
-                .iter()
-                .any(|candidate| candidate.captures() && candidate.from.host != Host::Only)
-        };
-
-        let captures_pods: Vec<bool> = wanted.plan.groups.iter().map(captures_pods).collect();
+        let captures = |it: &Candidate| it.captures() && it.from.host != Host::Only;
+        let captures_pods = Vec::from_iter(plan.groups.iter().map(|it| it.iter().any(captures)));
         let destinations = wanted.plan.destinations.iter().map(|(prefix, coverage)| {
             let destination = Destination {
                 group: coverage.group.map_or(0, |index| group_ids[index]),
                 identify: coverage.identify.into(),
-                captures_pods: coverage
-                    .group
-                    .is_some_and(|index| captures_pods[index])
-                    .into(),
+                captures_pods: coverage.group.is_some_and(|it| captures_pods[it]).into(),
             };
             (*prefix, destination)
         });
@@ -136,13 +112,8 @@ impl Tables {
             Write::Destination(Prefix::new(0, prefix.addr(), prefix.prefix_len()), value)
         };
         let sources = wanted.sources.iter().zip(class_ids).map(|(source, class)| {
-            (
-                source.key,
-                Source {
-                    class,
-                    generation: source.generation,
-                },
-            )
+            let generation = source.generation;
+            (source.key, Source { class, generation })
         });
         let destinations = (self.destinations.follow(destinations))
             .in_prefix_order(|prefix| prefix.prefix_len().into());
@@ -159,29 +130,17 @@ impl Tables {
         }
         writes.extend(masquerade.set(Write::MasqueradeAddress));
         writes.extend(masquerade.deleted(Write::MasqueradeAddress));
-        writes.extend(
-            uplinks
-                .set(Write::Uplink)
-                .chain(next_hops.set(Write::NextHop))
-                .chain(exits.set(Write::Exit)),
-        );
-        writes.extend(
-            destinations
-                .set(destination)
-                .chain(destinations.deleted(destination)),
-        );
+        writes.extend(uplinks.set(Write::Uplink));
+        writes.extend(next_hops.set(Write::NextHop));
+        writes.extend(exits.set(Write::Exit));
+        writes.extend(destinations.set(destination));
+        writes.extend(destinations.deleted(destination));
         writes.extend(patterns.set(pattern).chain(patterns.deleted(pattern)));
-        writes.extend(
-            sources
-                .deleted(Write::Source)
-                .chain(sources.set(Write::Source)),
-        );
-        writes.extend(
-            exits
-                .deleted(Write::Exit)
-                .chain(next_hops.deleted(Write::NextHop))
-                .chain(uplinks.deleted(Write::Uplink)),
-        );
+        writes.extend(sources.deleted(Write::Source));
+        writes.extend(sources.set(Write::Source));
+        writes.extend(exits.deleted(Write::Exit));
+        writes.extend(next_hops.deleted(Write::NextHop));
+        writes.extend(uplinks.deleted(Write::Uplink));
         writes
     }
 
@@ -197,30 +156,21 @@ impl Tables {
         let digest = |answer: &Answer| {
             BuildHasherDefault::<DefaultHasher>::new().hash_one(bytemuck::bytes_of(answer))
         };
-        let before = self.answers.remove(name).unwrap_or_default();
+        let mut before = self.answers.remove(name).unwrap_or_default();
         self.answer_count -= before.len();
+        let (mut digests, mut changed) = (BTreeMap::new(), Vec::new());
         // What does not fit the map is a miss each time, which the agent answers.
-        let answers: BTreeMap<&u64, &Answer> = answers
-            .iter()
-            .take(MAX_ANSWERS as usize - self.answer_count)
-            .collect();
-        self.answer_count += answers.len();
-        let digests: BTreeMap<u64, u64> = answers
-            .iter()
-            .map(|(view, answer)| (**view, digest(answer)))
-            .collect();
-        let gone = before
-            .keys()
-            .filter(|view| !answers.contains_key(view))
-            .map(|view| Write::Answer(key(*view), None));
-        let changed = answers
-            .iter()
-            .filter(|(view, _)| before.get(**view) != digests.get(**view));
-        let writes = gone
-            .chain(
-                changed.map(|(view, answer)| Write::Answer(key(**view), Some(Box::new(**answer)))),
-            )
-            .collect();
+        let room = MAX_ANSWERS as usize - self.answer_count;
+        for (&view, answer) in answers.iter().take(room) {
+            let digest = digest(answer);
+            if before.remove(&view) != Some(digest) {
+                changed.push(Write::Answer(key(view), Some(Box::new(*answer))));
+            }
+            digests.insert(view, digest);
+        }
+        self.answer_count += digests.len();
+        let gone = before.into_keys().map(|it| Write::Answer(key(it), None));
+        let writes = gone.chain(changed).collect();
         if !digests.is_empty() {
             self.answers.insert(name.to_owned(), digests);
         }
@@ -233,20 +183,16 @@ impl Tables {
 
     /// Deletes the rules that nothing has pointed to for a while.
     pub fn tidy(&mut self, now: Duration) -> Vec<Write> {
-        let (groups, classes) = (
-            self.groups.forget_unused(now),
-            self.classes.forget_unused(now),
-        );
+        let groups = self.groups.forget_unused(now);
+        let classes = self.classes.forget_unused(now);
         if groups.is_empty() && classes.is_empty() {
             return Vec::new();
         }
         let unused = self.rules.extract_if(.., |(group, class), _| {
             groups.contains(group) || classes.contains(class)
         });
-        unused
-            .flat_map(|(_, keys)| keys)
-            .map(|key| Write::Rule(key, None))
-            .collect()
+        let keys = unused.flat_map(|(_, keys)| keys);
+        keys.map(|key| Write::Rule(key, None)).collect()
     }
 
     /// Lingering groups and classes count too: midway, an old one meets a new one.
@@ -256,29 +202,20 @@ impl Tables {
             (class::HOST, Audience::Known(&Sender::Host)),
             (class::UNIDENTIFIED, Audience::Unidentified),
         ];
-        let pods: Vec<_> = self
-            .classes
-            .iter()
-            .map(|(id, sender)| (id, Audience::Known(sender)))
-            .collect();
+        let pods = Vec::from_iter(
+            self.classes
+                .iter()
+                .map(|(id, it)| (id, Audience::Known(it))),
+        );
         let mut writes = Vec::new();
         for (group_id, group) in self.groups.iter() {
             let is_new = group_id > known_groups;
-            let is_selective = group
-                .iter()
-                .any(|candidate| candidate.from.tells_pods_apart());
+            let is_selective = group.iter().any(|it| it.from.tells_pods_apart());
             let pods = if is_selective { &pods[..] } else { &[] };
-            for &(class, audience) in fixed
-                .iter()
-                .chain(pods)
-                .filter(|(class, _)| is_new || *class > known_classes)
-            {
-                for (key, rule) in rules_for(group, audience) {
-                    let key = RuleKey {
-                        group: group_id,
-                        class,
-                        ..key
-                    };
+            let classes = fixed.iter().chain(pods);
+            for &(class, audience) in classes.filter(|it| is_new || it.0 > known_classes) {
+                for (mut key, rule) in rules_for(group, audience) {
+                    (key.group, key.class) = (group_id, class);
                     self.rules.entry((group_id, class)).or_default().push(key);
                     writes.push(Write::Rule(key, Some(rule)));
                 }

@@ -4,32 +4,23 @@ use std::net::IpAddr;
 
 use byway_config::{Addressing, Host, Route, Selector, matching::addresses_of};
 use byway_ebpf::routing::{Rule, action};
-use ipnet::IpNet;
 
 use super::plan::{Candidate, Coverage, Group, Inputs, Member, Plan, candidate, is_never_captured};
 use crate::names::NameIndex;
 
 pub fn add(plan: &mut Plan, index: &NameIndex<'_>, inputs: &Inputs<'_>) {
-    let groups: Vec<(IpAddr, Group)> = inputs
-        .leases
-        .iter()
-        .map(|(address, name)| (address, group(plan, address, name, index, inputs)))
-        .collect();
-    for (address, group) in groups
-        .into_iter()
-        .filter(|(address, _)| !is_never_captured(*address, inputs))
-    {
-        let identify = group
-            .iter()
-            .any(|candidate| candidate.from.tells_pods_apart() || candidate.is_observer);
-        plan.destinations.insert(
-            address.into(),
-            Coverage {
-                group: Some(plan.groups.len()),
-                identify,
-            },
-        );
-        plan.groups.push(group);
+    let mut groups = Vec::new();
+    for (address, name) in inputs.leases.iter() {
+        if !is_never_captured(address, inputs) {
+            groups.push((address, group(plan, address, name, index, inputs)));
+        }
+    }
+    for (address, candidates) in groups {
+        let is_selective = |it: &Candidate| it.from.tells_pods_apart() || it.is_observer;
+        let (group, identify) = (Some(plan.groups.len()), candidates.iter().any(is_selective));
+        plan.destinations
+            .insert(address.into(), Coverage { group, identify });
+        plan.groups.push(candidates);
     }
 }
 
@@ -59,20 +50,14 @@ fn group(
         Some(_) => route.allows(address.into()),
         None => route.address == Addressing::Virtual || route.names_exactly(name),
     };
-    let true_address = true_address.filter(|address| {
-        routes
-            .iter()
-            .any(|route| vouches_for(index.routes[*route], *address))
-    });
+    let is_vouched_for = |to: &IpAddr| routes.iter().any(|it| vouches_for(index.routes[*it], *to));
+    let true_address = true_address.filter(is_vouched_for);
 
     let mut group = Group::new();
     for position in routes {
         let route = index.routes[position];
         let own = usable(&route.key_of(name));
-        let allowed = own
-            .iter()
-            .copied()
-            .find(|address| route.allows(IpNet::from(*address)));
+        let allowed = own.iter().copied().find(|it| route.allows((*it).into()));
         let member = Member {
             route: position,
             is_target: false,
@@ -85,11 +70,9 @@ fn group(
         group.push(leading_to(candidate, allowed));
     }
     let by_address = true_address.map_or(&[][..], |address| plan.candidates(address));
-    group.extend(
-        by_address
-            .iter()
-            .map(|candidate| leading_to(candidate.clone(), true_address)),
-    );
+    for candidate in by_address {
+        group.push(leading_to(candidate.clone(), true_address));
+    }
     let everyone = Selector {
         host: Host::Also,
         ..Selector::default()

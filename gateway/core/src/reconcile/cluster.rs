@@ -4,9 +4,14 @@ use std::mem::take;
 
 use byway_config::{Accepted, Service, Standing, ids::id_of, problem::Place};
 
-use super::{Document, configuration::Configuration};
+use super::{
+    Document,
+    configuration::Configuration,
+    effect::Now,
+    schedule::Step::{self, *},
+};
 use crate::{
-    cluster::{Announced, ClusterView, Contact, Content, Kind, Subject, Update, Verdict},
+    cluster::{Announced, ClusterView, Contact, Kind, Subject, Update, Verdict},
     endpoints::pods::Pod,
 };
 
@@ -16,20 +21,6 @@ pub struct Cluster {
     pub exists: bool,
     has_new_text: bool,
     announced: Option<Announced>,
-}
-
-/// What an update bears on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Change {
-    ConfigMaps,
-    Services,
-    Pods,
-    /// Its labels or its ranges.
-    Node,
-    /// What is never captured, or cluster DNS.
-    Addresses,
-    Announced,
-    Condition,
 }
 
 impl Cluster {
@@ -43,45 +34,40 @@ impl Cluster {
         }
     }
 
-    pub fn take(&mut self, update: Update, unix_seconds: u64) -> Change {
-        let change = match update {
+    /// Gives the steps that it makes due.
+    pub fn take(
+        &mut self,
+        update: Update,
+        configuration: &mut Configuration,
+        now: Now,
+    ) -> &'static [Step] {
+        match update {
             Update::Watched(content, version) => {
-                let change = match content {
-                    Content::ConfigMaps { .. } => Change::ConfigMaps,
-                    Content::Services { .. } => Change::Services,
-                    Content::Pods(_) => Change::Pods,
-                    Content::Node(_) => Change::Node,
+                let subject = self.view.take_content(content, version);
+                if let Subject::ConfigMaps | Subject::Services = subject {
+                    self.has_new_text = true;
+                    configuration.take_view(&self.view, subject == Subject::ConfigMaps);
+                }
+                return match subject {
+                    Subject::Pods => &[Judge, StoreCluster],
+                    Subject::Node => &[Load, Compile, StoreCluster],
+                    _ => &[Load, Announce, StoreCluster],
                 };
-                self.view.take_content(content, version);
-                change
-            }
-            Update::Discovery(discovery) => {
-                self.view.take_discovery(discovery);
-                Change::Addresses
-            }
-            Update::NodeRanges(ranges) => {
-                self.view.node_ranges = ranges;
-                Change::Addresses
-            }
-            Update::Dialled(addresses) => {
-                self.view.api_server = addresses;
-                Change::Addresses
-            }
-            Update::DialledNames(names) => {
-                self.view.api_names = names;
-                Change::Addresses
             }
             Update::Condition(subject, condition) => {
-                self.contact.note(subject, condition, unix_seconds);
-                Change::Condition
+                self.contact.note(subject, condition, now.unix_seconds);
+                return &[];
             }
             Update::Announced(announced) => {
                 self.announced = Some(announced);
-                Change::Announced
+                return &[StoreCluster];
             }
-        };
-        self.has_new_text |= matches!(change, Change::ConfigMaps | Change::Services);
-        change
+            Update::Discovery(discovery) => self.view.discovery = discovery,
+            Update::NodeRanges(ranges) => self.view.node_ranges = ranges,
+            Update::Dialled(addresses) => self.view.api_server = addresses,
+            Update::DialledNames(names) => self.view.api_names = names,
+        }
+        &[Compile, StoreCluster]
     }
 
     /// Once the ConfigMaps and Services that last came from the API server are loaded.
@@ -124,10 +110,9 @@ impl Cluster {
 
     /// The ConfigMaps are not named here, since the configuration has a blocker of its own.
     pub fn blockers(&self) -> impl Iterator<Item = String> {
-        self.contact
-            .awaited()
-            .filter(|subject| self.exists && *subject != Subject::ConfigMaps)
-            .map(|subject| format!("the API server has not listed {subject} yet"))
+        let awaited = self.contact.awaited();
+        let awaited = awaited.filter(|it| self.exists && *it != Subject::ConfigMaps);
+        awaited.map(|subject| format!("the API server has not listed {subject} yet"))
     }
 }
 
@@ -138,9 +123,7 @@ fn verdict_on(service: &Service, configuration: &Configuration) -> Verdict {
     let routes = routes.filter(|route| is_its(&route.place) && route.standing == Standing::Current);
     let problems = configuration.problems.iter().filter(|it| is_its(&it.place));
     let annotations = service.annotations.iter();
-    let text: Vec<_> = annotations
-        .map(|(key, value)| format!("{key}={value}"))
-        .collect();
+    let text = Vec::from_iter(annotations.map(|(key, value)| format!("{key}={value}")));
     Verdict {
         kind: Kind::Service,
         uid: service.uid.clone(),

@@ -8,7 +8,7 @@ use std::{
 
 use byway_config::{
     Accepted, Config, Diagnostic, LastGood, Loader, Origin, Route, Service, Services, Source,
-    problem::{Problem, Severity},
+    problem::{Place, Problem},
 };
 
 use super::Document;
@@ -76,29 +76,16 @@ impl Configuration {
         if self.config.routes.iter().any(|route| route.team.is_none()) {
             return false;
         }
-        let teams = self
-            .text
-            .iter()
-            .flat_map(|text| &text.teams)
-            .filter_map(|source| source.origin.place().configmap);
-        let teams: BTreeSet<String> = teams.collect();
+        let sources = self.text.iter().flat_map(|text| &text.teams);
+        let teams = BTreeSet::from_iter(sources.filter_map(|it| it.origin.place().configmap));
         let services = self.text.iter().flat_map(|text| &text.services.teams);
         let services: BTreeSet<String> = services.map(Service::id).collect();
-        let mut errors = self
-            .problems
-            .iter()
-            .filter(|problem| problem.severity == Severity::Error);
-        errors.any(|error| {
-            let place = &error.place;
-            place
-                .configmap
-                .as_ref()
-                .is_none_or(|it| !teams.contains(it))
-                && place
-                    .service
-                    .as_ref()
-                    .is_none_or(|it| !services.contains(it))
-        })
+        let is_a_teams = |place: &Place| {
+            place.configmap.iter().any(|it| teams.contains(it))
+                || place.service.iter().any(|it| services.contains(it))
+        };
+        let mut errors = self.problems.iter().filter(|it| it.is_error());
+        errors.any(|error| !is_a_teams(&error.place))
     }
 
     pub fn has_text(&self) -> bool {
@@ -107,10 +94,8 @@ impl Configuration {
 
     /// Returns whether there was changed text to load, or the node's labels changed the routes.
     pub fn load(&mut self, node: Option<&NodeFacts>) -> bool {
-        let text = self
-            .arrived
-            .take()
-            .filter(|text| self.text.as_ref() != Some(text));
+        let arrived = self.arrived.take();
+        let text = arrived.filter(|text| self.text.as_ref() != Some(text));
         let no_labels = BTreeMap::new();
         let labels = node.map_or(&no_labels, |node| &node.labels);
         if text.is_none() && *labels == self.node_labels {
@@ -133,20 +118,14 @@ impl Configuration {
             (self.accepted, self.problems) = (loaded.accepted, loaded.problems);
             self.text = Some(text);
         }
-        let here = self
-            .config
-            .routes
-            .iter()
-            .filter(|route| route.nodes.matches(labels));
+        let routes = self.config.routes.iter();
+        let here = routes.filter(|route| route.nodes.matches(labels));
         let before = replace(&mut self.routes, here.cloned().collect());
         let has_changed = has_new_text || before != self.routes;
         // Through several quick edits, the routes to fall back on are those from before the first.
         if has_changed && self.outgoing.is_empty() {
-            self.outgoing = before
-                .iter()
-                .filter(|route| route.team.is_none())
-                .cloned()
-                .collect();
+            let own = before.iter().filter(|route| route.team.is_none());
+            self.outgoing = own.cloned().collect();
         }
         has_changed
     }

@@ -144,11 +144,7 @@ pub enum Effect {
     LoosenRpFilter(BTreeSet<u32>, Arc<Network>),
     /// [`Output::NetworkChanged`].
     AddFallback,
-    RouteFallback {
-        network: Arc<Network>,
-        unroutable: BTreeSet<IpNet>,
-        diverted: BTreeSet<IpNet>,
-    },
+    RouteFallback(Arc<Network>, FallbackPrefixes),
     RemoveFallback(Arc<Network>),
     /// Frees expired flows.
     Sweep,
@@ -158,6 +154,14 @@ pub enum Effect {
     Store(Document),
     Announce(Vec<Verdict>),
     Report(Report),
+}
+
+/// Those that are routed to the fallback device.
+pub struct FallbackPrefixes {
+    /// The node has no route for these.
+    pub unroutable: BTreeSet<IpNet>,
+    /// Tailscale's firewall would drop these.
+    pub diverted: BTreeSet<IpNet>,
 }
 
 pub enum Document {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytemuck::Zeroable;
-use byway_config::{Config, problem::Problem};
+use byway_config::{Config, Exit, problem::Problem};
 use byway_ebpf::{
     address::{Address, family},
     routing::{Node, Prefix, Uplink},
@@ -17,7 +17,7 @@ use byway_ebpf::{
 use crate::endpoints::{
     devices::{DeviceRoles, Role},
     identity::{Attachment, Evidence, Identities, PodSource},
-    network::{Framing, LinkKind, Network, Peer, RELAY},
+    network::{Framing, Link, LinkKind, Network, Peer, RELAY},
     pods::Pod,
     source_verification::{Claims, Owners},
 };
@@ -60,25 +60,12 @@ impl Endpoints {
 
     /// Returns whether that changes what is never captured.
     pub fn assign_roles(&mut self, config: &Config, uplinks: &[String]) -> bool {
-        let exits = config
-            .exits
-            .values()
-            .filter_map(|exit| exit.device())
-            .collect();
+        let exits = config.exits.values().filter_map(Exit::device).collect();
         // An uplink stays one when it loses its routes.
-        let known = self
-            .devices
-            .roles
-            .iter()
-            .filter(|(_, role)| **role == Role::Uplink);
-        let known = known
-            .filter_map(|(ifindex, _)| self.network.links.get(ifindex))
-            .filter(|link| link.controller.is_none());
-        let uplinks: Vec<String> = known
-            .map(|link| &link.name)
-            .chain(uplinks)
-            .cloned()
-            .collect();
+        let known = self.devices.with_role(Role::Uplink);
+        let known = known.filter_map(|ifindex| self.network.links.get(&ifindex));
+        let known = known.filter(|link| link.controller.is_none());
+        let uplinks = Vec::from_iter(known.map(|link| &link.name).chain(uplinks).cloned());
         let devices = DeviceRoles::of(&self.network, &exits, &uplinks);
         if devices.pod_ranges != self.devices.pod_ranges {
             self.poll_now();
@@ -104,10 +91,9 @@ impl Endpoints {
         let before = self.owners.clone();
         let recorded = Attachment::addresses_by_interface(&self.attachments, &self.network);
         self.owners.update(&self.devices, &recorded, &self.shown);
-        let held: BTreeMap<_, _> = self.owners.iter().collect();
         let lost = before
             .iter()
-            .filter(|(address, owner)| held.get(address) != Some(owner));
+            .filter(|it| self.owners.of(it.0) != Some(it.1));
         self.released.extend(lost.map(|(address, _)| address));
         self.owners != before
     }
@@ -120,40 +106,28 @@ impl Endpoints {
             .collect();
         self.poll.filter(|(at, _)| *at <= now)?;
         let with_peer = |ifindex| Some((ifindex, self.network.links.get(&ifindex)?.peer?));
-        Some(
-            self.awaited(now)
-                .into_iter()
-                .filter_map(with_peer)
-                .collect(),
-        )
+        let awaited = self.awaited(now).into_iter();
+        Some(awaited.filter_map(with_peer).collect())
     }
 
     /// Returns whether an address changed hands.
     pub fn take_shown(&mut self, shown: Claims, now: Duration) -> bool {
         self.shown = shown;
         let has_changed = self.update_owners();
-        let wait = self
-            .poll
-            .map_or(FIRST_POLL, |(_, waited)| LAST_POLL.min(waited * 2));
+        let wait = self.poll.map_or(FIRST_POLL, |it| LAST_POLL.min(it.1 * 2));
         self.poll = (!self.awaited(now).is_empty()).then_some((now + wait, wait));
         has_changed
     }
 
     /// Each with whether another pod has it by now.
     pub fn released_addresses(&self) -> Option<BTreeMap<IpAddr, bool>> {
-        let is_held = |address| self.owners.iter().any(|(it, _)| it == address);
-        let released = self
-            .released
-            .iter()
-            .map(|address| (*address, is_held(*address)));
+        let with_holder = |address: &IpAddr| (*address, self.owners.of(*address).is_some());
+        let released = self.released.iter().map(with_holder);
         (!self.released.is_empty()).then(|| released.collect())
     }
 
     pub fn families(&self) -> BTreeSet<u8> {
-        self.owners
-            .iter()
-            .map(|(address, _)| family::of(address))
-            .collect()
+        self.owners.iter().map(|it| family::of(it.0)).collect()
     }
 
     pub fn tick(&mut self, unix_seconds: u64) {
@@ -201,16 +175,9 @@ impl Endpoints {
 
     /// Those whose CNI has finished.
     pub fn recorded_interfaces(&self) -> BTreeSet<u32> {
-        let recorded: BTreeSet<&IpAddr> = self
-            .attachments
-            .iter()
-            .flat_map(|it| &it.addresses)
-            .collect();
-        let owners = self
-            .owners
-            .iter()
-            .filter(|(address, _)| recorded.contains(address));
-        owners.map(|(_, owner)| owner.ifindex).collect()
+        let recorded = self.attachments.iter().flat_map(|it| &it.addresses);
+        let owners = recorded.filter_map(|address| self.owners.of(*address));
+        owners.map(|owner| owner.ifindex).collect()
     }
 
     fn awaited(&self, now: Duration) -> Vec<u32> {
@@ -219,35 +186,28 @@ impl Endpoints {
     }
 
     pub fn uplinks(&self, config: &Config, has_virtual_ips: bool) -> BTreeMap<u32, Uplink> {
-        let uplink = |(ifindex, role): (&u32, &Role)| {
+        let tailscale = self.network.tailscale_device().map_or(0, |it| it.index);
+        let uplink = |(ifindex, &role): (&u32, &Role)| {
             let link = self
                 .network
                 .links
                 .get(ifindex)
-                .filter(|_| *role != Role::Pod)?;
-            let link_header_len = if link.framing == Framing::Ethernet {
-                14
-            } else {
-                0
+                .filter(|_| role != Role::Pod)?;
+            let is_ethernet = link.framing == Framing::Ethernet;
+            let uplink = Uplink {
+                link_header_len: if is_ethernet { 14 } else { 0 },
+                has_flows: (role == Role::Exit || has_virtual_ips).into(),
+                is_fallback: (role == Role::Fallback).into(),
+                is_exclusive: config
+                    .exits
+                    .values()
+                    .any(|it| link.is_exclusive_to(it))
+                    .into(),
+                is_relay: (role == Role::Exit && link.name == RELAY.near).into(),
+                is_xfrm: (link.kind == LinkKind::Xfrm).into(),
+                replies_to: if role == Role::Fallback { tailscale } else { 0 },
             };
-            Some((
-                *ifindex,
-                Uplink {
-                    link_header_len,
-                    has_flows: (*role == Role::Exit || has_virtual_ips).into(),
-                    is_fallback: (*role == Role::Fallback).into(),
-                    is_exclusive: (config.exits.values())
-                        .any(|exit| {
-                            exit.exclusive && exit.device().is_some_and(|it| link.is_named(it))
-                        })
-                        .into(),
-                    is_relay: (*role == Role::Exit && link.name == RELAY.near).into(),
-                    is_xfrm: (link.kind == LinkKind::Xfrm).into(),
-                    replies_to: (self.network.tailscale_device())
-                        .filter(|_| *role == Role::Fallback)
-                        .map_or(0, |device| device.index),
-                },
-            ))
+            Some((*ifindex, uplink))
         };
         self.devices.roles.iter().filter_map(uplink).collect()
     }
@@ -289,8 +249,7 @@ impl Endpoints {
         }
         let uplinks = self.devices.routed_uplinks(&self.network).into_iter();
         for link in uplinks.filter_map(|ifindex| self.network.links.get(&ifindex)) {
-            for address in link.addresses.iter().filter(|it| it.is_usable) {
-                let address = address.net.addr();
+            for address in link.usable_addresses().map(|net| net.addr()) {
                 let key = Prefix::host(link.index, family::of(address), Address::default());
                 addresses.entry(key).or_insert(address.into());
             }
@@ -301,18 +260,11 @@ impl Endpoints {
     /// An address of the node that `pod` can be sent to.
     pub fn address_for(&self, pod: IpAddr) -> Option<IpAddr> {
         let links = self.network.links.values().filter(|link| link.is_up);
-        let usable = links
-            .flat_map(|link| &link.addresses)
-            .filter(|address| address.is_usable);
-        usable
-            .map(|address| address.net.addr())
-            .find(|address| address.is_ipv4() == pod.is_ipv4())
+        let mut usable = links.flat_map(Link::usable_addresses).map(|it| it.addr());
+        usable.find(|address| address.is_ipv4() == pod.is_ipv4())
     }
 
     pub fn name_of(&self, ifindex: u32) -> &str {
-        self.network
-            .links
-            .get(&ifindex)
-            .map_or("?", |link| &link.name)
+        self.network.links.get(&ifindex).map_or("?", |it| &it.name)
     }
 }

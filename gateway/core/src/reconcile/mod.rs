@@ -27,7 +27,7 @@ use byway_config::{LastGood, ids::id_of};
 use ipnet::IpNet;
 
 use self::{
-    cluster::{Change, Cluster},
+    cluster::Cluster,
     configuration::Configuration,
     endpoints::Endpoints,
     naming::Naming,
@@ -39,7 +39,7 @@ use self::{
     status::Status,
 };
 pub use self::{
-    effect::{Document, Effect, Event, Lane, Lookup, Now, Output, Query, View},
+    effect::{Document, Effect, Event, FallbackPrefixes, Lane, Lookup, Now, Output, Query, View},
     status::{Bounds, Interface, Report},
 };
 use crate::{
@@ -65,6 +65,7 @@ use crate::{
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_SWEEP: u64 = 5;
 const TICKS_PER_LEASE_REVIEW: u64 = 600;
+const AFTER_NEW_OWNERS: &[Step] = &[ReadCilium, DeleteConntrack, Judge];
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -102,7 +103,8 @@ pub struct Reconciler {
     schedule: Schedule,
     /// The step whose effect is being performed.
     running: Option<Step>,
-    clock: Clock,
+    next_tick: Duration,
+    ticks: u64,
     configuration: Configuration,
     cluster: Cluster,
     endpoints: Endpoints,
@@ -112,12 +114,6 @@ pub struct Reconciler {
     routing: Routing,
     kernel: Kernel,
     status: Status,
-}
-
-#[derive(Default)]
-struct Clock {
-    next_tick: Duration,
-    ticks: u64,
 }
 
 /// What the kernel holds, or is about to.
@@ -154,7 +150,8 @@ impl Reconciler {
         Self {
             schedule,
             running: None,
-            clock: Clock::default(),
+            next_tick: Duration::ZERO,
+            ticks: 0,
             configuration: Configuration::resume(inherited.last_good, &inherited.view),
             cluster: Cluster::resume(
                 inherited.view,
@@ -189,19 +186,7 @@ impl Reconciler {
                 schedule.mark(&[Load]);
             }
             Event::Cluster(update) => {
-                let change = self.cluster.take(update, now.unix_seconds);
-                schedule.mark_if(change != Change::Condition, &[StoreCluster]);
-                match change {
-                    Change::ConfigMaps | Change::Services => {
-                        self.configuration
-                            .take_view(&self.cluster.view, change == Change::ConfigMaps);
-                        schedule.mark(&[Load, Announce]);
-                    }
-                    Change::Node => schedule.mark(&[Load, Compile]),
-                    Change::Addresses => schedule.mark(&[Compile]),
-                    Change::Pods => schedule.mark(&[Judge]),
-                    Change::Announced | Change::Condition => {}
-                }
+                schedule.mark(self.cluster.take(update, &mut self.configuration, now))
             }
             Event::Attachments(attachments) => {
                 self.endpoints.take_attachments(attachments);
@@ -221,10 +206,8 @@ impl Reconciler {
                     self.health
                         .hear(&report.exit, &report.about, report.check, report.result);
                 schedule.mark_if(has_changed, &[Judge]);
-                schedule.mark_if(
-                    self.health.hosts() != self.naming.scope.exit_hosts,
-                    &[Compile],
-                );
+                let has_other_hosts = self.health.hosts() != self.naming.scope.exit_hosts;
+                schedule.mark_if(has_other_hosts, &[Compile]);
                 schedule.mark(&[StoreHealth]);
             }
             Event::Serving(problems) => self.status.serving_problems = problems,
@@ -236,7 +219,7 @@ impl Reconciler {
     pub fn poll_timeout(&self) -> Duration {
         let timers = self.timers().into_iter();
         let waiting = timers.filter_map(|(step, at)| at.filter(|_| !self.schedule.is_due(step)));
-        waiting.fold(self.clock.next_tick, Duration::min)
+        waiting.fold(self.next_tick, Duration::min)
     }
 
     fn timers(&self) -> [(Step, Option<Duration>); 2] {
@@ -253,11 +236,11 @@ impl Reconciler {
             self.schedule
                 .mark_if(is_overdue && !self.schedule.is_due(step), &[step]);
         }
-        if now.monotonic < self.clock.next_tick {
+        if now.monotonic < self.next_tick {
             return;
         }
-        let (schedule, clock) = (&mut self.schedule, &mut self.clock);
-        (clock.next_tick, clock.ticks) = (now.monotonic + TICK, clock.ticks + 1);
+        let schedule = &mut self.schedule;
+        (self.next_tick, self.ticks) = (now.monotonic + TICK, self.ticks + 1);
         self.endpoints.tick(now.unix_seconds);
         schedule.retry_failed();
         schedule.mark(&[
@@ -270,12 +253,10 @@ impl Reconciler {
             Heartbeat,
         ]);
         schedule.mark_if(self.health.lapse(now.monotonic), &[Judge]);
-        schedule.mark_if(
-            take(&mut self.kernel.needs_second_revalidation),
-            &[Revalidate],
-        );
+        let revalidates = take(&mut self.kernel.needs_second_revalidation);
+        schedule.mark_if(revalidates, &[Revalidate]);
         schedule.mark_if(take(&mut self.naming.has_new_deadlines), &[StoreNames]);
-        if clock.ticks.is_multiple_of(TICKS_PER_SWEEP) {
+        if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             // Some problems are such only once they have lasted, and nothing announces a firewall's changes.
             schedule.mark(&[Sweep, Report]);
             schedule.mark_if(self.routing.shares_range_with_tailscale, &[ReadFirewall]);
@@ -324,13 +305,8 @@ impl Reconciler {
             ..
         } = self;
         let (time, network) = (now.monotonic, Arc::clone(&endpoints.network));
-        let has_proxies = || {
-            configuration
-                .config
-                .exits
-                .values()
-                .any(|exit| exit.proxy().is_some())
-        };
+        let (config, routes) = (&configuration.config, &configuration.routes);
+        let has_proxies = config.exits.values().any(|it| it.proxy().is_some());
         Some(match step {
             Load => {
                 if configuration.load(cluster.view.node.as_ref()) {
@@ -356,25 +332,20 @@ impl Reconciler {
                 naming.track(configuration, time);
                 return None;
             }
-            WatchExits => Effect::WatchExits(configuration.config.exits.clone()),
+            WatchExits => Effect::WatchExits(config.exits.clone()),
             ReadResolvers => Effect::ReadResolvers,
             ReadNetwork => Effect::ReadNetwork,
-            ProvideRelay => has_proxies().then_some(Effect::ProvideRelay(network))?,
+            ProvideRelay => has_proxies.then_some(Effect::ProvideRelay(network))?,
             AssignRoles => {
                 schedule.mark_if(
-                    endpoints.assign_roles(&configuration.config, &settings.uplinks),
+                    endpoints.assign_roles(config, &settings.uplinks),
                     &[Compile],
                 );
-                naming
-                    .resolvers
-                    .follow_node(&network, &configuration.routes);
+                naming.resolvers.follow_node(&network, routes);
                 return None;
             }
             ReadAddresses => {
-                schedule.mark_if(
-                    endpoints.update_owners(),
-                    &[ReadCilium, DeleteConntrack, Judge],
-                );
+                schedule.mark_if(endpoints.update_owners(), AFTER_NEW_OWNERS);
                 Effect::ReadAddresses(endpoints.interfaces_to_ask(time)?)
             }
             CatchUp => return None,
@@ -387,18 +358,9 @@ impl Reconciler {
                 Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
             }
             Compile => self.compile(time),
-            CountRoutes => Effect::CountRoutes(
-                configuration
-                    .routes
-                    .iter()
-                    .map(|it| id_of(&it.id))
-                    .collect(),
-            ),
+            CountRoutes => Effect::CountRoutes(routes.iter().map(|it| id_of(&it.id)).collect()),
             ReadCilium => {
-                let is_needed = configuration
-                    .routes
-                    .iter()
-                    .any(|it| it.from.tells_pods_apart());
+                let is_needed = routes.iter().any(|it| it.from.tells_pods_apart());
                 let pods = endpoints.owners.iter().filter(|_| is_needed);
                 Effect::ReadCilium(pods.map(|(address, _)| address).collect())
             }
@@ -428,7 +390,7 @@ impl Reconciler {
                 self.exits.clone(),
                 endpoints.sources(),
             )),
-            RetireRelay if has_proxies() => return None,
+            RetireRelay if has_proxies => return None,
             RetireRelay => routing.retire_relay(network)?,
             NameTailscale => routing::name_tailscale(&network)?,
             ReadFirewall => {
@@ -445,7 +407,7 @@ impl Reconciler {
             Sweep => Effect::Sweep,
             ExpireNames => {
                 let reviews_leases =
-                    self.clock.ticks.is_multiple_of(TICKS_PER_LEASE_REVIEW) && naming.has_leases();
+                    self.ticks.is_multiple_of(TICKS_PER_LEASE_REVIEW) && naming.has_leases();
                 (reviews_leases || naming.names.has_overdue(time)).then_some(Effect::ListDialled)?
             }
             StoreNames => {
@@ -487,12 +449,8 @@ impl Reconciler {
         let Some(step) = self.running.take() else {
             return;
         };
-        let Self {
-            schedule,
-            endpoints,
-            routing,
-            ..
-        } = self;
+        let (schedule, endpoints) = (&mut self.schedule, &mut self.endpoints);
+        let routing = &mut self.routing;
         let output = match result {
             Ok(output) => output,
             Err(why) => {
@@ -505,37 +463,26 @@ impl Reconciler {
         };
         schedule.succeed(step);
         match (step, output) {
-            (_, Output::Resolvers(servers)) => {
-                let has_changed = replace(&mut self.naming.resolvers.of_node, servers)
-                    != self.naming.resolvers.of_node;
-                schedule.mark_if(has_changed, &[Compile]);
-            }
+            (_, Output::Resolvers(servers)) => schedule.mark_if(
+                update(&mut self.naming.resolvers.of_node, servers),
+                &[Compile],
+            ),
             (_, Output::Network(network)) => endpoints.network = Arc::new(network),
             (_, Output::NetworkChanged) => schedule.mark(&[ReadNetwork, step]),
             (_, Output::Relay(port)) => {
-                schedule.mark_if(routing.relay_port.replace(port) != Some(port), &[Judge])
+                schedule.mark_if(update(&mut routing.relay_port, Some(port)), &[Judge])
             }
             (_, Output::BlockedFamilies(families)) => {
-                schedule.mark_if(
-                    replace(&mut routing.blocked_families, families) != routing.blocked_families,
-                    &[Judge],
-                );
+                schedule.mark_if(update(&mut routing.blocked_families, families), &[Judge]);
             }
             (_, Output::Addresses(shown)) => {
-                schedule.mark_if(
-                    endpoints.take_shown(shown, now.monotonic),
-                    &[ReadCilium, DeleteConntrack, Judge],
-                );
+                schedule.mark_if(endpoints.take_shown(shown, now.monotonic), AFTER_NEW_OWNERS);
             }
             (_, Output::SecurityIdentities(found)) => {
-                schedule.mark_if(
-                    replace(&mut endpoints.security_identities, found)
-                        != endpoints.security_identities,
-                    &[Judge],
-                );
+                schedule.mark_if(update(&mut endpoints.security_identities, found), &[Judge]);
             }
             (_, Output::Hooks(hooks)) => {
-                let has_changed = self.kernel.hooks.replace(hooks) != self.kernel.hooks;
+                let has_changed = update(&mut self.kernel.hooks, Some(hooks));
                 schedule.mark_if(has_changed, &[Judge, RouteFallback]);
             }
             (_, Output::Dialled(dialled)) => {
@@ -551,13 +498,8 @@ impl Reconciler {
     }
 
     fn compile(&mut self, now: Duration) -> Effect {
-        let Self {
-            configuration,
-            naming,
-            kernel,
-            ..
-        } = self;
-        let view = &self.cluster.view;
+        let (configuration, view) = (&self.configuration, &self.cluster.view);
+        let (naming, kernel) = (&mut self.naming, &mut self.kernel);
         let mut protected = self.endpoints.devices.protected.clone();
         protected.extend(view.protected());
         let mut cluster = configuration.config.cluster.clone();
@@ -588,20 +530,11 @@ impl Reconciler {
 
     /// Gives what the explicit proxy must know, if there is one.
     fn judge(&mut self, now: Now) -> Option<Policy> {
-        let Self {
-            configuration,
-            naming,
-            endpoints,
-            kernel,
-            ..
-        } = self;
+        let (configuration, kernel) = (&self.configuration, &self.kernel);
+        let (naming, endpoints) = (&mut self.naming, &mut self.endpoints);
         // Before the first attach nothing reads these tables, and exits get their hooks first.
-        let is_hooked = |ifindex| {
-            kernel
-                .hooks
-                .as_ref()
-                .is_none_or(|it| it.complete.contains(&ifindex))
-        };
+        let hooks = kernel.hooks.as_ref();
+        let is_hooked = |ifindex| hooks.is_none_or(|it| it.complete.contains(&ifindex));
         let around = Environment {
             network: &endpoints.network,
             is_hooked: &is_hooked,
@@ -622,34 +555,24 @@ impl Reconciler {
         let bounds = Bounds {
             never_captured: kernel.never_captured.iter().copied().collect(),
             scope: naming.scope.clone(),
-            node_labels: view
-                .node
-                .as_ref()
-                .map(|it| it.labels.clone())
-                .unwrap_or_default(),
+            node_labels: view.node.clone().unwrap_or_default().labels,
             resolvers: naming.resolvers.own(view),
             cluster_dns: naming.resolvers.of_cluster(view).servers,
             failed_over: naming.resolvers.failed_over.clone(),
             namespace: self.settings.namespace.clone(),
         };
-        self.schedule.mark_if(
-            replace(&mut self.status.bounds, bounds) != self.status.bounds,
-            &[StoreBounds],
-        );
-        let bounds = &self.status.bounds;
+        let has_changed = update(&mut self.status.bounds, bounds);
+        self.schedule.mark_if(has_changed, &[StoreBounds]);
+        let (bounds, sources) = (&self.status.bounds, endpoints.sources().into_iter());
         self.settings.has_door.then(|| Policy {
             rules: Rules {
                 routes: configuration.routes.to_vec(),
                 exits: configuration.config.exits.clone(),
-                up: self.exits.up.clone(),
+                usable: self.exits.clone(),
                 scope: bounds.scope.clone(),
                 never_captured: bounds.never_captured.clone(),
             },
-            senders: endpoints
-                .sources()
-                .into_iter()
-                .map(|it| (it.generation, it.sender))
-                .collect(),
+            senders: sources.map(|it| (it.generation, it.sender)).collect(),
             resolvers: bounds.resolvers.clone(),
             failed_over: bounds.failed_over.clone(),
         })
@@ -657,25 +580,16 @@ impl Reconciler {
 
     fn write_tables(&mut self, now: Duration) -> Effect {
         let is_bypassed = self.bypass().is_some();
-        let Self {
-            configuration,
-            endpoints,
-            kernel,
-            ..
-        } = self;
+        let (configuration, endpoints) = (&self.configuration, &self.endpoints);
+        let kernel = &mut self.kernel;
         let mut sources = endpoints.sources();
-        sources.extend(cilium::proxy_sources(
-            &sources,
-            &endpoints.security_identities,
-            &configuration.routes,
-        ));
+        let (identities, routes) = (&endpoints.security_identities, &configuration.routes);
+        sources.extend(cilium::proxy_sources(&sources, identities, routes));
         // Until its first pass over the hooks, an agent cannot know what the last one left out.
-        let lacks_egress_hooks = kernel
-            .hooks
-            .as_ref()
-            .map_or(self.settings.attach == Attach::Tc, |it| {
-                !it.ingress_only.is_empty()
-            });
+        let lacks_egress_hooks = match &kernel.hooks {
+            Some(hooks) => !hooks.ingress_only.is_empty(),
+            None => self.settings.attach == Attach::Tc,
+        };
         let wanted = Wanted {
             plan: &kernel.plan,
             sources: &sources,
@@ -705,12 +619,11 @@ impl Reconciler {
     }
 
     pub fn api_servers(&self) -> &[IpAddr] {
-        &self.cluster.view.api_endpoints
+        &self.cluster.view.discovery.api_endpoints
     }
 
     pub fn generation_of(&self, pod: IpAddr) -> Option<u32> {
-        let mut owners = self.endpoints.owners.iter();
-        Some(owners.find(|(address, _)| *address == pod)?.1.generation)
+        Some(self.endpoints.owners.of(pod)?.generation)
     }
 
     /// Where the agent can serve DNS over TCP to a pod. Only the pod's egress hook can make those
@@ -719,4 +632,9 @@ impl Reconciler {
         let has_hook = !self.kernel.hooks.as_ref()?.ingress_only.contains(&ifindex);
         self.endpoints.address_for(pod).filter(|_| has_hook)
     }
+}
+
+/// Returns whether `new` differs from what it replaces.
+pub fn update<T: PartialEq>(old: &mut T, new: T) -> bool {
+    replace(old, new) != *old
 }

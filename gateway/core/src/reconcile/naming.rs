@@ -14,13 +14,15 @@ use byway_config::{
 use ipnet::IpNet;
 
 use super::{
-    Lane, Lookup, Query, Settings, View, configuration::Configuration, resolvers::Resolvers,
+    Lane, Lookup, Query, Settings, View, configuration::Configuration, resolvers::Resolvers, update,
 };
 use crate::{
     cluster::ClusterView,
     endpoints::{identity::Identities, network::Network},
     exits::Exits,
-    names::{Demand, Directory, Holder, Leases, NameIndex, Names, Reply, Resolution, Scope},
+    names::{
+        Demand, Directory, Holder, Leases, NameIndex, Names, Reply, Resolution, Scope, key_of,
+    },
     policy::{
         door::KnownNames,
         tables::{Tables, Write},
@@ -70,10 +72,8 @@ impl Naming {
     }
 
     pub fn track(&mut self, configuration: &Configuration, now: Duration) {
-        self.names.track(
-            configuration.routes.iter().chain(&configuration.outgoing),
-            now,
-        );
+        let routes = configuration.routes.iter().chain(&configuration.outgoing);
+        self.names.track(routes, now);
         self.outdate_all();
     }
 
@@ -107,12 +107,7 @@ impl Naming {
         let has_changed = self.names.record(key, resolution, now);
         self.outdate(split_key(key).0);
         // Any name's `to` may be this one.
-        if has_changed
-            && self
-                .names
-                .get(key)
-                .is_some_and(|entry| entry.learned.is_none())
-        {
+        if has_changed && self.names.get(key).is_some_and(|it| it.learned.is_none()) {
             self.outdate_all();
         }
         self.ready
@@ -130,10 +125,7 @@ impl Naming {
         if due.is_empty() {
             return Vec::new();
         }
-        let own = configuration
-            .routes
-            .iter()
-            .filter(|route| route.team.is_none());
+        let own = configuration.routes.iter().filter(|it| it.team.is_none());
         let own: BTreeSet<String> = own.flat_map(Route::keys).collect();
         let index = NameIndex::new(&configuration.routes, &[], &self.scope);
         let lookup = |key: String| {
@@ -173,10 +165,8 @@ impl Naming {
             let Some((view, viewer)) =
                 view.and_then(|view| Some((view, index.viewer(name, view)?)))
             else {
-                lookups.push(Lookup::Forward(
-                    query.id,
-                    self.resolvers.of_cluster(cluster),
-                ));
+                let upstream = self.resolvers.of_cluster(cluster);
+                lookups.push(Lookup::Forward(query.id, upstream));
                 continue;
             };
             let key = key_of(viewer, name);
@@ -188,19 +178,15 @@ impl Naming {
             let must_exist = viewer.is_none_or(|route| index.must_exist(route, name));
             let needs_address =
                 viewer.is_some_and(|route| route.is_virtual() && !route.leaves_names_to_proxy());
-            let demand = self
-                .names
-                .demand(&key, query.asker, must_exist || needs_address, now);
+            let needs_lookup = must_exist || needs_address;
+            let demand = self.names.demand(&key, query.asker, needs_lookup, now);
             // Where a proxy can do without the address, a silent resolver delays only the first query.
             let is_in_a_hurry = !must_exist
                 && viewer.is_some_and(Route::lets_proxy_resolve)
                 && !self.leases.of(name).is_empty();
             if matches!(demand, Demand::Lookup | Demand::Refresh) {
-                lookups.push(Lookup::Resolve(
-                    key.clone(),
-                    Lane::Asker(query.asker),
-                    upstream(),
-                ));
+                let lane = Lane::Asker(query.asker);
+                lookups.push(Lookup::Resolve(key.clone(), lane, upstream()));
             }
             self.has_new_deadlines = true;
             match demand {
@@ -226,16 +212,13 @@ impl Naming {
         let index = NameIndex::new(&configuration.routes, &configuration.outgoing, &self.scope);
         let mut has_granted = false;
         for (Query { name, asker, .. }, view) in &self.ready {
-            let Some(route) = index
-                .viewer(name, *view)
-                .flatten()
-                .filter(|route| route.is_virtual())
-            else {
+            let viewer = index.viewer(name, *view).flatten();
+            let Some(route) = viewer.filter(|route| route.is_virtual()) else {
                 continue;
             };
             let has_address =
                 |name: &str| Some(!self.names.get(&route.key_of(name))?.current.is_empty());
-            let has_target = match route.to.as_ref().map(|to| &to.server) {
+            let has_target = match route.to_server() {
                 Some(Server::Name(target)) if !route.lets_proxy_resolve() => {
                     has_address(target) == Some(true)
                 }
@@ -244,10 +227,8 @@ impl Naming {
             if has_target
                 && has_address(name).is_some_and(|has| has || !index.must_exist(route, name))
             {
-                let is_unfit = unfit_as_virtual_ip(never_captured);
-                has_granted |= self
-                    .leases
-                    .grant(name, holder_of(route, *asker), now, is_unfit);
+                let (holder, is_unfit) = (holder_of(route, *asker), unfit(never_captured));
+                has_granted |= self.leases.grant(name, holder, now, is_unfit);
             }
         }
         has_granted
@@ -262,18 +243,14 @@ impl Naming {
         let is_local = |address: IpAddr| {
             address.is_loopback() || network.own_addresses().any(|own| own == address)
         };
+        let servers = self.resolvers.own(cluster);
         let scope = Scope {
-            answers_host: !self
-                .resolvers
-                .own(cluster)
-                .iter()
-                .any(|server| is_local(server.ip())),
+            answers_host: !servers.iter().any(|server| is_local(server.ip())),
             vital: cluster.api_names.clone(),
             exit_hosts,
             ..self.scope.clone()
         };
-        if scope != self.scope {
-            self.scope = scope;
+        if update(&mut self.scope, scope) {
             self.outdate_all();
         }
     }
@@ -287,28 +264,21 @@ impl Naming {
     ) -> bool {
         let mut has_changed = self.names.follow_targets(routes, now);
         for route in routes.iter().filter(|route| route.is_virtual()) {
-            for destination in &route.matches {
-                if let Destination::Name(name) = destination {
-                    let is_unfit = unfit_as_virtual_ip(never_captured);
-                    has_changed |= self.leases.grant(name, holder_of(route, 0), now, is_unfit);
-                }
+            for name in route.matches.iter().filter_map(Destination::exact_name) {
+                let (holder, is_unfit) = (holder_of(route, 0), unfit(never_captured));
+                has_changed |= self.leases.grant(name, holder, now, is_unfit);
             }
         }
         has_changed
     }
 
     pub fn known_names(&self) -> KnownNames {
-        let kept_fresh = self.names.iter().filter(|(_, name)| name.learned.is_none());
+        let mut fresh = self.names.current();
+        fresh.retain(|key, _| self.names.get(key).is_some_and(|it| it.learned.is_none()));
         KnownNames {
             routed: self.names.routed(),
-            fresh: kept_fresh
-                .map(|(key, name)| (key.clone(), name.current.clone()))
-                .collect(),
-            virtual_ips: self
-                .leases
-                .iter()
-                .map(|(it, name)| (it, name.to_owned()))
-                .collect(),
+            fresh,
+            virtual_ips: self.leases.to_map(),
         }
     }
 
@@ -342,10 +312,7 @@ impl Naming {
         tables: &mut Tables,
     ) -> Vec<Write> {
         let stale = self.stale.replace(BTreeSet::new()).unwrap_or_else(|| {
-            let known = self
-                .names
-                .iter()
-                .map(|(key, _)| split_key(key).0.to_owned());
+            let known = self.names.iter().map(|it| split_key(it.0).0.to_owned());
             known.chain(tables.answered_names().cloned()).collect()
         });
         if stale.is_empty() {
@@ -364,12 +331,8 @@ impl Naming {
         self.names.expire(now, |key, address| match address {
             Some(address) => dialled.contains(&address),
             None => {
-                targets.contains(key)
-                    || self
-                        .leases
-                        .of(split_key(key).0)
-                        .iter()
-                        .any(|it| dialled.contains(it))
+                let virtual_ips = self.leases.of(split_key(key).0);
+                targets.contains(key) || virtual_ips.iter().any(|it| dialled.contains(it))
             }
         });
         let index = NameIndex::new(routes, &[], &self.scope);
@@ -384,10 +347,6 @@ impl Naming {
     }
 }
 
-fn key_of(viewer: Option<&Route>, name: &str) -> String {
-    viewer.map_or(name.to_owned(), |route| route.key_of(name))
-}
-
 fn holder_of(route: &Route, asker: u32) -> Holder {
     match &route.team {
         Some(team) => Holder::Team(team.namespace.clone()),
@@ -396,7 +355,8 @@ fn holder_of(route: &Route, asker: u32) -> Holder {
     }
 }
 
-fn unfit_as_virtual_ip(never_captured: &BTreeSet<IpNet>) -> impl Fn(IpAddr) -> bool {
+/// As a virtual IP.
+fn unfit(never_captured: &BTreeSet<IpNet>) -> impl Fn(IpAddr) -> bool {
     move |address| {
         reserved().any(|prefix| prefix.contains(&address)) || any_holds(never_captured, address)
     }

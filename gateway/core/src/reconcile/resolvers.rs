@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use byway_config::{Config, Destination, Host, Route};
+use byway_config::{Config, Host, Route};
 use byway_ebpf::dns::PORT;
 
 use super::configuration::Configuration;
@@ -31,9 +31,9 @@ impl Resolvers {
     /// Pods hear the node's cache, which may have stub domains of its own. But it forwards as the
     /// node, so while byway answers the node's lookups, the agent's would come back to it.
     pub fn follow_node(&mut self, network: &Network, routes: &[Route]) {
-        let answers_host = routes.iter().any(|route| {
-            route.from.host != Host::No && route.matches.iter().any(Destination::is_name)
-        });
+        let answers_host = routes
+            .iter()
+            .any(|it| it.from.host != Host::No && it.matches_names());
         let device = network
             .link_named(NODE_CACHE_DEVICE)
             .filter(|_| !answers_host);
@@ -53,15 +53,16 @@ impl Resolvers {
         // A route that stays keeps its names from a wider one that has moved.
         let has_moved = asked.clone().any(|(_, own, serving)| own != serving);
         let asked = asked.filter(|_| has_moved);
-        self.failed_over = FailedOver(
-            asked
-                .map(|(route, _, it)| (route.clone(), it.clone()))
-                .collect(),
-        );
+        self.failed_over.0 = asked
+            .map(|(route, _, it)| (route.clone(), it.clone()))
+            .collect();
     }
 
     fn cluster_dns(&self, view: &ClusterView) -> Option<Vec<SocketAddr>> {
-        let addresses = self.node_cache.into_iter().chain([view.cluster_dns?]);
+        let addresses = self
+            .node_cache
+            .into_iter()
+            .chain([view.discovery.cluster_dns?]);
         Some(addresses.map(|it| SocketAddr::new(it, PORT)).collect())
     }
 

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use byway_ebpf::{address::family, flow::delivery};
+use byway_ebpf::{address::family, flow::delivery, routing::ExitKey};
 use ipnet::IpNet;
 
-use super::Effect;
+use super::{Effect, FallbackPrefixes};
 use crate::{
     endpoints::{
         devices::{DeviceRoles, HookState, Role},
@@ -32,14 +32,9 @@ pub fn name_tailscale(network: &Network) -> Option<Effect> {
 
 impl Routing {
     pub fn withhold_blocked_families(&self, exits: &mut Exits) {
-        let is_blocked = |family: u64| {
-            self.blocked_families
-                .iter()
-                .any(|it| u64::from(*it) == family)
-        };
-        exits
-            .up
-            .retain(|key, exit| exit.delivery != delivery::RELAY || !is_blocked(key.family));
+        let is_blocked = |key: &ExitKey| self.blocked_families.contains(&(key.family as u8));
+        let up = &mut exits.up;
+        up.retain(|key, exit| exit.delivery != delivery::RELAY || !is_blocked(key));
     }
 
     pub fn retire_relay(&mut self, network: Arc<Network>) -> Option<Effect> {
@@ -63,20 +58,14 @@ impl Routing {
         devices: &DeviceRoles,
         plan: &Plan,
     ) -> Effect {
-        let exits = devices
-            .roles
-            .iter()
-            .filter(|(_, role)| **role == Role::Exit);
         let relay = network.own_pair(RELAY).map(|[_, far]| far);
         // The way back to the tailnet then seems to be the fallback device.
         let tailscale = network
             .tailscale_device()
             .filter(|_| !self.diverted(&network, plan).is_empty());
         let others = relay.into_iter().chain(tailscale).map(|link| link.index);
-        Effect::LoosenRpFilter(
-            exits.map(|(ifindex, _)| *ifindex).chain(others).collect(),
-            network,
-        )
+        let devices = devices.with_role(Role::Exit).chain(others).collect();
+        Effect::LoosenRpFilter(devices, network)
     }
 
     pub fn route_fallback(
@@ -85,16 +74,12 @@ impl Routing {
         plan: &Plan,
         hooks: &HookState,
     ) -> Option<Effect> {
-        let [unroutable, diverted] = self.fallback_prefixes(&network, plan)?;
-        let Some(device) = network.fallback_end(FALLBACK_PAIR.near) else {
+        let prefixes = self.fallback_prefixes(&network, plan)?;
+        let Some([device, _]) = network.own_pair(FALLBACK_PAIR) else {
             return Some(Effect::AddFallback);
         };
         let is_hooked = hooks.complete.contains(&device.index);
-        is_hooked.then_some(Effect::RouteFallback {
-            network,
-            unroutable,
-            diverted,
-        })
+        is_hooked.then_some(Effect::RouteFallback(network, prefixes))
     }
 
     pub fn remove_fallback(&self, network: Arc<Network>, plan: &Plan) -> Option<Effect> {
@@ -103,14 +88,15 @@ impl Routing {
         is_needless.then_some(Effect::RemoveFallback(network))
     }
 
-    /// Those that have no route, and those that Tailscale's firewall would drop. `None` if there are neither.
-    fn fallback_prefixes(&self, network: &Network, plan: &Plan) -> Option<[BTreeSet<IpNet>; 2]> {
+    /// `None` if there are none.
+    fn fallback_prefixes(&self, network: &Network, plan: &Plan) -> Option<FallbackPrefixes> {
         let has_default = [family::V4, family::V6].map(|family| network.has_default_route(family));
-        let unroutable = plan
-            .captured()
-            .filter(|prefix| !has_default[usize::from(family::of(prefix.addr()))]);
-        Some([unroutable.collect(), self.diverted(network, plan)])
-            .filter(|all| all.iter().any(|it| !it.is_empty()))
+        let lacks_route = |it: &IpNet| !has_default[usize::from(family::of(it.addr()))];
+        Some(FallbackPrefixes {
+            unroutable: plan.captured().filter(lacks_route).collect(),
+            diverted: self.diverted(network, plan),
+        })
+        .filter(|it| !it.unroutable.is_empty() || !it.diverted.is_empty())
     }
 
     fn diverted(&self, network: &Network, plan: &Plan) -> BTreeSet<IpNet> {

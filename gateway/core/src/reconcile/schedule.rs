@@ -124,10 +124,7 @@ impl Schedule {
     pub fn next(&mut self, is_ready: impl Fn(Step) -> bool) -> Option<Step> {
         let can_run = |step: &Step| {
             !self.resting.contains(step)
-                && self
-                    .runs
-                    .get(step)
-                    .is_none_or(|runs| *runs < MOST_RUNS_PER_PASS)
+                && self.runs.get(step) < Some(&MOST_RUNS_PER_PASS)
                 && !step.needs().iter().any(|need| self.is_due(*need))
                 && is_ready(*step)
         };

@@ -5,15 +5,13 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_config::{
-    Destination, Host, Mode, Route, Via,
-    problem::{Code, Place, Problem},
-};
+use byway_config::{Destination, Host, Mode, Route, Via, problem::Problem};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Now, Reconciler, codes::*, naming::Naming, schedule::Step};
+use super::{Now, Reconciler, codes::*, schedule::Step, update};
 use crate::{
+    codes::{error, warning},
     endpoints::devices::{Attach, Role},
     names::{FailedOver, MAX_LEARNED, MAX_LEARNED_PER_POD, Scope},
     policy::plan::MAX_TEAM_RULES,
@@ -100,21 +98,13 @@ impl Report {
         .blocked_by(vec![error(STARTING, "the agent is starting")])
     }
 
-    fn blocked_by(self, blocked_by: Vec<Problem>) -> Self {
+    pub fn blocked_by(self, blocked_by: Vec<Problem>) -> Self {
         Self {
             blockers: blocked_by.iter().map(Problem::text).collect(),
             blocked_by,
             ..self
         }
     }
-}
-
-fn error(code: Code, message: impl Into<String>) -> Problem {
-    Problem::error(code, Place::default(), message)
-}
-
-fn warning(code: Code, message: impl Into<String>) -> Problem {
-    Problem::warning(code, Place::default(), message)
 }
 
 /// Gives the report if it has changed.
@@ -143,8 +133,7 @@ pub fn renew(state: &mut Reconciler, now: Now) -> Option<Report> {
         ..Report::default()
     }
     .blocked_by(blockers);
-    (std::mem::replace(&mut state.status.report, report) != state.status.report)
-        .then(|| state.status.report.clone())
+    update(&mut state.status.report, report).then(|| state.status.report.clone())
 }
 
 /// And whether it keeps the agent from being ready.
@@ -169,38 +158,26 @@ fn failure(step: Step, why: &str) -> (Problem, bool) {
 }
 
 fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
-    let Reconciler {
-        configuration,
-        endpoints,
-        kernel,
-        naming,
-        ..
-    } = state;
+    let (configuration, kernel, naming) = (&state.configuration, &state.kernel, &state.naming);
     if !configuration.is_synced {
         blockers.push(error(STARTING, "the configuration has not been read yet"));
     }
     blockers.extend(state.cluster.blockers().map(|it| error(STARTING, it)));
     let unsettled = naming.names.unsettled(&configuration.routes);
     // Once ready, an edit that brings a new name is no reason to stop being so.
-    let awaited = unsettled
-        .iter()
-        .filter(|_| !state.status.report.blockers.is_empty());
-    blockers
-        .extend(awaited.map(|name| error(STARTING, format!("{name} has not been resolved yet"))));
+    if let Some(name) = &unsettled
+        && !state.status.report.blockers.is_empty()
+    {
+        blockers.push(error(STARTING, format!("{name} has not been resolved yet")));
+    }
     if state.schedule.is_due(Step::Publish) {
         return blockers.push(error(STARTING, "the programs are not attached yet"));
     }
     // A pod with no hook is still caught at the uplink; an uplink with none catches nothing.
-    let failures = hook_failures(state, false);
-    blockers.extend(
-        failures.map(|(name, why)| error(HOOK_FAILED, format!("cannot hook {name}: {why}"))),
-    );
-    if endpoints
-        .devices
-        .roles
-        .values()
-        .all(|role| *role == Role::Pod)
-    {
+    for (name, why) in hook_failures(state, false) {
+        blockers.push(error(HOOK_FAILED, format!("cannot hook {name}: {why}")));
+    }
+    if !state.endpoints.devices.has_way_out() {
         let message = "found no interface by which traffic leaves the node";
         blockers.push(error(UPLINK_UNKNOWN, message).with_fix("name it with --uplink"));
     }
@@ -241,25 +218,16 @@ fn hook_failures(state: &Reconciler, of_pods: bool) -> impl Iterator<Item = (&st
 }
 
 fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
-    let Reconciler {
-        configuration,
-        endpoints,
-        kernel,
-        status,
-        ..
-    } = state;
+    let (configuration, endpoints) = (&state.configuration, &state.endpoints);
+    let (kernel, status) = (&state.kernel, &state.status);
     let found = [
         &configuration.problems,
         &status.serving_problems,
         &state.exits.problems,
         &endpoints.devices.problems,
     ];
-    let mut problems: Vec<Problem> = found
-        .into_iter()
-        .chain(&status.destination_problems)
-        .flatten()
-        .cloned()
-        .collect();
+    let found = found.into_iter().chain(&status.destination_problems);
+    let mut problems: Vec<Problem> = found.flatten().cloned().collect();
     problems.extend(state.cluster.contact.problems());
     problems.extend(selector_problems(state, now));
     for team in &kernel.plan.over_budget {
@@ -267,16 +235,12 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
             "the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, \
              so what they match is refused"
         );
-        problems.push(
-            warning(TEAM_OVER_BUDGET, message)
-                .with_fix("use fewer port ranges, or fewer routes that overlap"),
-        );
+        let fix = "use fewer port ranges, or fewer routes that overlap";
+        problems.push(warning(TEAM_OVER_BUDGET, message).with_fix(fix));
     }
     for (name, why) in hook_failures(state, true) {
-        problems.push(warning(
-            HOOK_FAILED,
-            format!("cannot hook {name}, so its pod takes the slower path: {why}"),
-        ));
+        let message = format!("cannot hook {name}, so its pod takes the slower path: {why}");
+        problems.push(warning(HOOK_FAILED, message));
     }
     for ifindex in kernel.hooks.iter().flat_map(|hooks| &hooks.outranked) {
         let name = endpoints.name_of(*ifindex);
@@ -287,30 +251,18 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
     let [wanted, actual] = state.settings.max_flows;
     if wanted != actual {
         let fix = format!("--max-flows {wanted} applies after `byway cleanup` or a reboot");
-        problems.push(
-            warning(
-                FLOW_TABLE_SIZE_KEPT,
-                format!("the flow table keeps its size of {actual}"),
-            )
-            .with_fix(fix),
-        );
+        let message = format!("the flow table keeps its size of {actual}");
+        problems.push(warning(FLOW_TABLE_SIZE_KEPT, message).with_fix(fix));
     }
     if configuration.is_synced && configuration.config.routes.is_empty() {
-        problems.push(warning(
-            NOTHING_CAPTURED,
-            "there are no routes, so nothing is captured",
-        ));
+        let message = "there are no routes, so nothing is captured";
+        problems.push(warning(NOTHING_CAPTURED, message));
     }
     problems
 }
 
 fn name_problems(state: &Reconciler) -> Vec<Problem> {
-    let Naming {
-        names,
-        leases,
-        scope,
-        ..
-    } = &state.naming;
+    let (names, leases) = (&state.naming.names, &state.naming.leases);
     let routes = &state.configuration.routes;
     let mut problems = names.problems(routes);
     let directory = state.naming.directory(&state.configuration, &state.exits);
@@ -330,36 +282,23 @@ fn name_problems(state: &Reconciler) -> Vec<Problem> {
             let message = format!("route `{}`: {message}", route.name);
             problems.push(Problem::warning(code, route.place.clone(), message).with_fix(fix));
         };
-        let lacks_lease = |it: &&Destination| matches!(it, Destination::Name(name) if !leases.has_every_family(name));
+        let mut spelt_out = route.matches.iter().filter_map(Destination::exact_name);
         if route.is_virtual()
-            && let Some(name) = route.matches.iter().find(lacks_lease)
+            && let Some(name) = spelt_out.find(|name| !leases.has_every_family(name))
         {
+            let message = format!("no virtual IP is free for {name}");
             let fix = "give a larger --virtual-pool, outside the cluster's ranges";
-            warn(
-                VIRTUAL_POOL_FULL,
-                &format!("no virtual IP is free for {name}"),
-                fix,
-            );
+            warn(VIRTUAL_POOL_FULL, &message, fix);
         }
-        if !scope.answers_host
-            && route.from.host != Host::No
-            && route.matches.iter().any(Destination::is_name)
+        if !state.naming.scope.answers_host && route.from.host != Host::No && route.matches_names()
         {
             let message = "the node's own lookups are not answered, since the agent's resolver is on the node";
-            warn(
-                HOST_LOOKUPS_UNANSWERED,
-                message,
-                "give another with --resolver",
-            );
+            let fix = "give another with --resolver";
+            warn(HOST_LOOKUPS_UNANSWERED, message, fix);
         }
     }
-    let pod_of = |asker| {
-        state
-            .endpoints
-            .owners
-            .iter()
-            .find(|(_, owner)| owner.generation == asker)
-    };
+    let owners = &state.endpoints.owners;
+    let pod_of = |asker| owners.iter().find(|(_, owner)| owner.generation == asker);
     if let Some((address, _)) = names.over_quota().find_map(pod_of) {
         let message = format!(
             "the pod at {address} gets SERVFAIL for new names under wildcards: \
@@ -375,11 +314,8 @@ fn selector_problems(state: &Reconciler, now: Now) -> Vec<Problem> {
         let mut routes = state.configuration.routes.iter();
         let are_needed =
             routes.any(|route| route.mode == Mode::Enforce && route.from.needs_identity());
-        return state.endpoints.identity_problems(
-            state.cluster.pods(),
-            are_needed,
-            now.unix_seconds,
-        );
+        let (endpoints, pods) = (&state.endpoints, state.cluster.pods());
+        return endpoints.identity_problems(pods, are_needed, now.unix_seconds);
     }
     let problem = |route: &Route| {
         let lacks = |fields: &str, effect: &str| {
@@ -398,44 +334,30 @@ fn selector_problems(state: &Reconciler, now: Now) -> Vec<Problem> {
         (!route.nodes.is_empty())
             .then(|| lacks("`nodes` needs", "this node counts as having no labels"))
     };
-    state
-        .configuration
-        .config
-        .routes
-        .iter()
-        .filter_map(problem)
-        .collect()
+    let routes = state.configuration.config.routes.iter();
+    routes.filter_map(problem).collect()
 }
 
 fn interfaces(state: &Reconciler) -> Vec<Interface> {
     let endpoints = &state.endpoints;
-    let hooked = state.kernel.hooks.iter().flat_map(|hooks| &hooks.complete);
-    let interface = |&index: &u32| {
-        let (name, role) = (
-            endpoints.name_of(index).to_owned(),
-            *endpoints.devices.roles.get(&index)?,
-        );
-        Some((
-            index,
-            Interface {
-                name,
-                index,
-                role,
-                addresses: Vec::new(),
-                pod: None,
-            },
-        ))
-    };
-    let mut interfaces: BTreeMap<u32, Interface> = hooked.filter_map(interface).collect();
+    let mut addresses: BTreeMap<u32, Vec<IpAddr>> = BTreeMap::new();
     for (address, owner) in endpoints.owners.iter() {
-        if let Some(interface) = interfaces.get_mut(&owner.ifindex) {
-            interface.addresses.push(address);
-            let pod = endpoints
-                .identities
-                .pod_at(address)
-                .map(|pod| pod.full_name());
-            interface.pod = pod.or(interface.pod.take());
-        }
+        addresses.entry(owner.ifindex).or_default().push(address);
     }
-    interfaces.into_values().collect()
+    let interface = |&index: &u32| {
+        let addresses = addresses.remove(&index).unwrap_or_default();
+        let pod = addresses
+            .iter()
+            .rev()
+            .find_map(|it| endpoints.identities.pod_at(*it));
+        Some(Interface {
+            name: endpoints.name_of(index).to_owned(),
+            index,
+            role: *endpoints.devices.roles.get(&index)?,
+            pod: pod.map(|pod| pod.full_name()),
+            addresses,
+        })
+    };
+    let hooked = state.kernel.hooks.iter().flat_map(|hooks| &hooks.complete);
+    hooked.filter_map(interface).collect()
 }

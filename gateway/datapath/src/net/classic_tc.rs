@@ -20,7 +20,7 @@ use rtnetlink::{
 };
 
 use self::bandwidth::{Limits, MOVED_PRIORITY, OUR_PRIORITY, REDIRECT_PRIORITY};
-use super::{Direction, HookPoint, Netlink, unless};
+use super::{Direction, HookPoint, Netlink};
 
 const CLSACT: &str = "clsact";
 const INGRESS: &str = "ingress";
@@ -60,26 +60,20 @@ pub struct ClassicTc<'a> {
 impl<'a> ClassicTc<'a> {
     pub async fn read(netlink: &'a Netlink, state: &'a StateDir) -> Result<Self> {
         let mut qdiscs = BTreeMap::new();
-        for message in netlink
-            .dump(Message::GetQueueDiscipline(TcMessage::default()))
-            .await
-            .context("cannot list the qdiscs")?
-        {
+        let listed = netlink.dump(Message::GetQueueDiscipline(TcMessage::default()));
+        for message in listed.await.context("cannot list the qdiscs")? {
             if let Message::NewQueueDiscipline(qdisc) = message
                 && qdisc.header.parent == TcHandle::CLSACT
-                && let Some(TcAttribute::Kind(kind)) = qdisc
-                    .attributes
-                    .into_iter()
-                    .find(|attribute| matches!(attribute, TcAttribute::Kind(_)))
+                && let Some(kind) = kind_of(&qdisc)
             {
-                qdiscs.insert(qdisc.header.index as u32, kind);
+                qdiscs.insert(qdisc.header.index as u32, kind.to_owned());
             }
         }
         Ok(Self {
             netlink,
             state,
             qdiscs,
-            limits: Limits::read(netlink).await?,
+            limits: Limits::of(netlink.bare_links().await?),
         })
     }
 
@@ -118,12 +112,10 @@ impl<'a> ClassicTc<'a> {
                 TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
             ];
             let mut message = filter_message(point, priority, handle);
-            message
-                .attributes
-                .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-            self.netlink
-                .change(Message::NewTrafficFilter(message), NLM_F_CREATE | flags)
-                .await
+            let options = TcAttribute::Options(options.map(TcOption::Bpf).into());
+            message.attributes.push(options);
+            let message = Message::NewTrafficFilter(message);
+            self.netlink.change(message, NLM_F_CREATE | flags).await
         };
         let unused_handle = (FIRST_HANDLE..)
             .find(|handle| filters.iter().all(|filter| filter.handle != *handle))
@@ -137,10 +129,8 @@ impl<'a> ClassicTc<'a> {
 
         for priority in highest..highest.saturating_add(PRIORITIES_TO_TRY) {
             // Within a priority, the newest filter runs first.
-            let current = filters
-                .iter()
-                .find(|filter| filter.priority == priority)
-                .filter(|filter| filter.is_ours);
+            let current = filters.iter().find(|filter| filter.priority == priority);
+            let current = current.filter(|filter| filter.is_ours);
             let handle = current.map_or(unused_handle, |ours| ours.handle);
             let attached = match current {
                 Some(ours) if ours.program == Some(id) => Ok(()),
@@ -189,9 +179,8 @@ impl<'a> ClassicTc<'a> {
             changes.added_clsact.insert(ifindex);
         })?;
         let message = Message::NewQueueDiscipline(qdisc_message(ifindex, kind));
-        let added = self.netlink.change(message, NLM_F_CREATE | NLM_F_EXCL);
-        unless(&[libc::EEXIST], added.await)
-            .with_context(|| format!("cannot add the {kind} qdisc"))?;
+        let added = self.netlink.create(message).await;
+        added.with_context(|| format!("cannot add the {kind} qdisc"))?;
         self.qdiscs.insert(ifindex, kind.to_owned());
         Ok(())
     }
@@ -210,9 +199,8 @@ impl<'a> ClassicTc<'a> {
     async fn delete_qdisc(&self, ifindex: u32) -> Result<()> {
         let kind = &self.qdiscs[&ifindex];
         let message = Message::DelQueueDiscipline(qdisc_message(ifindex, kind));
-        let deleted = self.netlink.change(message, 0).await;
-        unless(&[libc::ENOENT, libc::ENODEV], deleted)
-            .with_context(|| format!("cannot remove the {kind} qdisc"))?;
+        let deleted = self.netlink.delete(message).await;
+        deleted.with_context(|| format!("cannot remove the {kind} qdisc"))?;
         self.state.update(|changes: &mut NodeChanges| {
             changes.added_clsact.remove(&ifindex);
         })
@@ -249,17 +237,14 @@ impl<'a> ClassicTc<'a> {
             _ => return Ok(false),
         }
         let message = Message::DelTrafficFilter(message_of_kind("u32", point, from, 0));
-        unless(&[libc::ENOENT], self.netlink.change(message, 0).await)
-            .context("cannot move the filter of its bandwidth limit")?;
+        let deleted = self.netlink.delete(message).await;
+        deleted.context("cannot move the filter of its bandwidth limit")?;
         Ok(true)
     }
 
     /// Removes our filters, and a qdisc that we added unless another program has come to use it.
     pub async fn remove(&self, interfaces: &[u32]) -> Result<()> {
-        for &ifindex in interfaces
-            .iter()
-            .filter(|ifindex| self.qdiscs.contains_key(ifindex))
-        {
+        for &ifindex in interfaces.iter().filter(|it| self.qdiscs.contains_key(it)) {
             for direction in [Direction::Ingress, Direction::Egress] {
                 let point = HookPoint { ifindex, direction };
                 let filters = self.filters(point).await?;
@@ -282,13 +267,9 @@ impl<'a> ClassicTc<'a> {
         filters: impl Iterator<Item = &Filter>,
     ) -> Result<()> {
         for filter in filters.filter(|filter| filter.is_ours) {
-            let message =
-                Message::DelTrafficFilter(filter_message(point, filter.priority, filter.handle));
-            unless(
-                &[libc::ENOENT, libc::ENODEV],
-                self.netlink.change(message, 0).await,
-            )
-            .context("cannot remove a tc filter")?;
+            let message = filter_message(point, filter.priority, filter.handle);
+            let deleted = self.netlink.delete(Message::DelTrafficFilter(message));
+            deleted.await.context("cannot remove a tc filter")?;
         }
         Ok(())
     }
@@ -297,23 +278,19 @@ impl<'a> ClassicTc<'a> {
     pub async fn filters(&self, point: HookPoint) -> io::Result<Vec<Filter>> {
         let mut request = TcMessage::with_index(point.ifindex as i32);
         request.header.parent = parent(point);
-        let messages = self
+        let mut filters = Vec::new();
+        for message in self
             .netlink
             .dump(Message::GetTrafficFilter(request))
-            .await?;
-        let filter = |message| {
+            .await?
+        {
             if let Message::NewTrafficFilter(message) = message {
-                Some(filter_of(message, &self.limits))
-            } else {
-                None
+                filters.push(filter_of(message, &self.limits));
             }
-        };
+        }
         // Each priority opens with an entry that has no handle, and is no filter.
-        Ok(messages
-            .into_iter()
-            .filter_map(filter)
-            .filter(|filter| filter.handle != 0)
-            .collect())
+        filters.retain(|filter| filter.handle != 0);
+        Ok(filters)
     }
 }
 
@@ -323,13 +300,11 @@ fn filter_of(message: TcMessage, limits: &Limits) -> Filter {
         handle: message.header.handle.into(),
         is_ours: false,
         program: None,
-        is_hash_table: false,
+        is_hash_table: kind_of(&message) == Some("u32")
+            && u32::from(message.header.handle) & U32_NODE == 0,
         redirect: None,
     };
     for attribute in message.attributes {
-        if matches!(&attribute, TcAttribute::Kind(kind) if kind == "u32") {
-            filter.is_hash_table = filter.handle & U32_NODE == 0;
-        }
         let TcAttribute::Options(options) = attribute else {
             continue;
         };
@@ -345,6 +320,13 @@ fn filter_of(message: TcMessage, limits: &Limits) -> Filter {
         }
     }
     filter
+}
+
+fn kind_of(message: &TcMessage) -> Option<&str> {
+    message.attributes.iter().find_map(|it| match it {
+        TcAttribute::Kind(kind) => Some(&**kind),
+        _ => None,
+    })
 }
 
 fn parent(point: HookPoint) -> TcHandle {

@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use byway_core::{
     endpoints::network::{FALLBACK_PAIR, Link, Network, RouteTarget},
     exits::tailscale::cgnat,
+    reconcile::FallbackPrefixes,
 };
 use ipnet::IpNet;
 use rtnetlink::{
@@ -45,16 +46,10 @@ const CGNAT_PRIORITY: u32 = 5261;
 pub struct Fallback<'a>(pub &'a Netlink);
 
 impl Fallback<'_> {
-    /// Leads to the device what has no route, and what Tailscale's firewall would drop.
-    pub async fn route(
-        &self,
-        network: &Network,
-        unroutable: &BTreeSet<IpNet>,
-        diverted: &BTreeSet<IpNet>,
-    ) -> Result<()> {
-        let device = network
-            .fallback_end(FALLBACK_PAIR.near)
-            .context("the fallback device has gone")?;
+    pub async fn route(&self, network: &Network, prefixes: &FallbackPrefixes) -> Result<()> {
+        let (unroutable, diverted) = (&prefixes.unroutable, &prefixes.diverted);
+        let pair = network.own_pair(FALLBACK_PAIR);
+        let [device, _] = pair.context("the fallback device has gone")?;
         self.0.bring_up(network, FALLBACK_PAIR).await?;
         let tailscale = network.tailscale_device().filter(|_| !diverted.is_empty());
         let present = self.0.routes(None).await?;
@@ -113,11 +108,9 @@ impl Fallback<'_> {
         }
         for (prefix, (target, _)) in stale {
             let route = route_message(table, prefix, target)?;
-            unless(
-                &[libc::ESRCH],
-                self.0.change(Message::DelRoute(route), 0).await,
-            )
-            .with_context(|| format!("cannot remove {prefix} from routing table {table}"))?;
+            let deleted = self.0.delete(Message::DelRoute(route)).await;
+            deleted
+                .with_context(|| format!("cannot remove {prefix} from routing table {table}"))?;
         }
         Ok(())
     }

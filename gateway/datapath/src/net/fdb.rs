@@ -18,11 +18,9 @@ impl Netlink {
     /// Changes to these are not followed, since a CNI adds a route along with each.
     pub(super) async fn vxlan_peers(&self, network: &Network) -> Result<Vec<IpAddr>> {
         let mut peers = Vec::new();
-        let links = network
-            .links
-            .values()
-            .filter(|link| link.framing == Framing::Ethernet);
-        for link in links.filter(|link| overlay::leads_to_other_nodes(link)) {
+        let links = network.links.values();
+        let overlays = links.filter(|link| overlay::leads_to_other_nodes(link));
+        for link in overlays.filter(|link| link.framing == Framing::Ethernet) {
             let mut request = NeighbourMessage::default();
             (request.header.family, request.header.ifindex) = (AddressFamily::Bridge, link.index);
             let entries = self.dump(Message::GetNeighbour(request)).await;

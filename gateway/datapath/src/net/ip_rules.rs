@@ -3,13 +3,10 @@
 use std::io;
 
 use ipnet::IpNet;
-use rtnetlink::{
-    packet_core::{NLM_F_CREATE, NLM_F_EXCL},
-    packet_route::{
-        AddressFamily, RouteNetlinkMessage as Message,
-        route::RouteProtocol,
-        rule::{RuleAction, RuleAttribute, RuleMessage},
-    },
+use rtnetlink::packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    route::RouteProtocol,
+    rule::{RuleAction, RuleAttribute, RuleMessage},
 };
 
 use super::{Netlink, unless};
@@ -127,12 +124,10 @@ impl Netlink {
             let mut message = rule.message();
             // systemd-networkd removes every rule that is neither its own nor the kernel's.
             (message.attributes).push(RuleAttribute::Protocol(RouteProtocol::Kernel));
-            let added = self.change(Message::NewRule(message), NLM_F_CREATE | NLM_F_EXCL);
-            unless(&[libc::EEXIST], added.await)?;
+            self.create(Message::NewRule(message)).await?;
         }
         for rule in present.iter().rev().filter(|rule| !wanted.contains(rule)) {
-            let removed = self.change(Message::DelRule(rule.message()), 0).await;
-            unless(&[libc::ENOENT], removed)?;
+            self.delete(Message::DelRule(rule.message())).await?;
         }
         Ok(())
     }

@@ -14,19 +14,20 @@ mod watcher;
 mod way_out;
 mod wireguard_links;
 
-use std::{fmt, io};
+use std::io;
 
 use anyhow::{Context, Result};
 use byway_core::endpoints::network::Link;
+use derive_more::Display;
 use futures::StreamExt;
 use rtnetlink::{
     Handle,
     packet_core::{
-        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage,
-        NetlinkPayload,
+        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REQUEST,
+        NetlinkMessage, NetlinkPayload,
     },
     packet_route::{
-        RouteNetlinkMessage,
+        RouteNetlinkMessage as Message,
         link::{LinkAttribute, LinkMessage, Prop},
     },
 };
@@ -45,7 +46,8 @@ const DUMP_ATTEMPTS: usize = 20;
 /// What a kernel says that has IPv6 turned off, or no rules for it.
 const NO_IPV6: [i32; 3] = [libc::EACCES, libc::EOPNOTSUPP, libc::EAFNOSUPPORT];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[display(rename_all = "lowercase")]
 pub enum Direction {
     Ingress,
     Egress,
@@ -55,16 +57,6 @@ pub enum Direction {
 pub struct HookPoint {
     pub ifindex: u32,
     pub direction: Direction,
-}
-
-impl fmt::Display for Direction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Ingress {
-            "ingress"
-        } else {
-            "egress"
-        })
-    }
 }
 
 pub struct Netlink(Handle);
@@ -81,7 +73,7 @@ impl Netlink {
     }
 
     /// A dump that a change has interrupted may lack entries that did not change, so it is made again.
-    async fn dump(&self, message: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+    async fn dump(&self, message: Message) -> io::Result<Vec<Message>> {
         for _ in 0..DUMP_ATTEMPTS {
             match self.request(message.clone(), NLM_F_DUMP).await {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -91,15 +83,27 @@ impl Netlink {
         Err(io::Error::other("the list keeps changing while it is read"))
     }
 
-    async fn change(&self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+    async fn change(&self, message: Message, flags: u16) -> io::Result<()> {
         self.request(message, NLM_F_ACK | flags).await.map(drop)
+    }
+
+    /// It is no error if the thing is there already.
+    async fn create(&self, message: Message) -> io::Result<()> {
+        let created = self.change(message, NLM_F_CREATE | NLM_F_EXCL).await;
+        unless(&[libc::EEXIST], created)
+    }
+
+    /// It is no error if the thing, or its device, has gone already.
+    async fn delete(&self, message: Message) -> io::Result<()> {
+        let gone = [libc::ENOENT, libc::ENODEV, libc::ESRCH, libc::EADDRNOTAVAIL];
+        unless(&gone, self.change(message, 0).await)
     }
 
     async fn remove_link(&self, index: u32, name: &str) -> Result<()> {
         let mut message = LinkMessage::default();
         message.header.index = index;
-        let removed = self.change(RouteNetlinkMessage::DelLink(message), 0).await;
-        unless(&[libc::ENODEV], removed).with_context(|| format!("cannot remove {name}"))
+        let removed = self.delete(Message::DelLink(message)).await;
+        removed.with_context(|| format!("cannot remove {name}"))
     }
 
     pub async fn set_alt_name(&self, link: &Link, name: &str, is_wanted: bool) -> Result<()> {
@@ -107,22 +111,15 @@ impl Netlink {
         message.header.index = link.index;
         let names = vec![Prop::AltIfName(name.to_owned())];
         message.attributes.push(LinkAttribute::PropList(names));
-        let changed = if is_wanted {
-            self.change(RouteNetlinkMessage::NewLinkProp(message), NLM_F_CREATE)
-                .await
-        } else {
-            self.change(RouteNetlinkMessage::DelLinkProp(message), 0)
-                .await
+        let changed = match is_wanted {
+            true => self.create(Message::NewLinkProp(message)).await,
+            false => self.delete(Message::DelLinkProp(message)).await,
         };
-        unless(&[libc::ENODEV, libc::EEXIST, libc::ENOENT], changed)
+        unless(&[libc::ENODEV], changed)
             .with_context(|| format!("cannot change the alternative name {name} of {}", link.name))
     }
 
-    async fn request(
-        &self,
-        message: RouteNetlinkMessage,
-        flags: u16,
-    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+    async fn request(&self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
         let mut request = NetlinkMessage::from(message);
         request.header.flags = NLM_F_REQUEST | flags;
         let mut replies = self.0.clone().request(request).map_err(io::Error::other)?;
@@ -147,14 +144,12 @@ impl Netlink {
 
 /// Treats the listed errors as success: the thing is already as it should be.
 fn unless(errors: &[i32], result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if error
-            .raw_os_error()
-            .is_some_and(|code| errors.contains(&code))
-        {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    match result {
+        Err(error) if is_among(errors, &error) => Ok(()),
+        result => result,
+    }
+}
+
+fn is_among(errors: &[i32], error: &io::Error) -> bool {
+    error.raw_os_error().is_some_and(|it| errors.contains(&it))
 }

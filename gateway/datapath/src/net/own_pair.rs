@@ -1,15 +1,14 @@
 //! The veth pairs that byway makes.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result};
 use byway_core::endpoints::network::{Link, Network, OwnPair, RELAY};
 use byway_ebpf::{
     address::family,
     relay::{self, host},
 };
+use ipnet::IpNet;
 use rtnetlink::{
-    AddressMessageBuilder, LinkUnspec, LinkVeth,
+    LinkUnspec, LinkVeth,
     packet_core::{NLM_F_CREATE, NLM_F_EXCL},
     packet_route::{
         RouteNetlinkMessage as Message,
@@ -18,7 +17,7 @@ use rtnetlink::{
     },
 };
 
-use super::{NO_IPV6, Netlink, unless};
+use super::{NO_IPV6, Netlink, unless, wireguard_links::address_message};
 
 /// The pod's MTU or the exit's is the one that counts, and the hooks check that.
 const MTU: u32 = 65535;
@@ -76,20 +75,12 @@ impl Netlink {
             (far, family::V4, host::RELAY, 24),
         ] {
             let address = relay::address(family, host).to_ip(family);
-            if link.addresses.iter().any(|it| it.net.addr() == address) {
+            if link.has_address(address) {
                 continue;
             }
-            let mut message = match address {
-                IpAddr::V4(it) => AddressMessageBuilder::<std::net::Ipv4Addr>::new()
-                    .address(it, prefix_len)
-                    .build(),
-                IpAddr::V6(it) => AddressMessageBuilder::<std::net::Ipv6Addr>::new()
-                    .address(it, prefix_len)
-                    .build(),
-            };
-            let header = &mut message.header;
-            (header.index, header.scope, header.flags) =
-                (link.index, AddressScope::Link, AddressHeaderFlags::Nodad);
+            let mut message = address_message(link.index, IpNet::new(address, prefix_len)?);
+            (message.header.scope, message.header.flags) =
+                (AddressScope::Link, AddressHeaderFlags::Nodad);
             let added = self
                 .change(Message::NewAddress(message), NLM_F_CREATE | NLM_F_EXCL)
                 .await;

@@ -71,11 +71,9 @@ impl Route {
                 RouteAttribute::Priority(it) => metric = *it,
                 RouteAttribute::Oif(it) => hops.push((*it, gateway_of(&message.attributes))),
                 RouteAttribute::MultiPath(paths) => {
-                    hops.extend(
-                        paths
-                            .iter()
-                            .map(|it| (it.interface_index, gateway_of(&it.attributes))),
-                    );
+                    for path in paths {
+                        hops.push((path.interface_index, gateway_of(&path.attributes)));
+                    }
                 }
                 RouteAttribute::Metrics(metrics) => {
                     mtu = metrics.iter().find_map(|metric| match metric {

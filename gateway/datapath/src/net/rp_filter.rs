@@ -31,33 +31,19 @@ pub async fn loosen_only(
     netlink: &Netlink,
     state: &StateDir,
 ) -> Result<()> {
-    let before = state.read::<NodeChanges>()?.rp_filter_before;
-    for (ifindex, value) in before
-        .into_iter()
-        .filter(|(ifindex, _)| !exits.contains(ifindex))
-    {
-        if network
-            .links
-            .get(&ifindex)
-            .is_some_and(|link| current(&link.name) == LOOSE)
-        {
+    let mut before = state.read::<NodeChanges>()?.rp_filter_before;
+    before.retain(|ifindex, _| !exits.contains(ifindex));
+    for (ifindex, value) in before {
+        let link = network.links.get(&ifindex);
+        if link.is_some_and(|link| current(&link.name) == LOOSE) {
             set(netlink, ifindex, value).await?;
         }
-        state.update(|changes: &mut NodeChanges| {
-            changes
-                .rp_filter_before
-                .retain(|changed, _| *changed != ifindex)
-        })?;
+        state.update(|it: &mut NodeChanges| it.rp_filter_before.retain(|at, _| *at != ifindex))?;
     }
-    for link in exits
-        .iter()
-        .filter_map(|ifindex| network.links.get(ifindex))
-    {
+    for link in exits.iter().filter_map(|it| network.links.get(it)) {
         let own = current(&link.name);
         if own.max(current("all")) == STRICT {
-            state.update(|changes: &mut NodeChanges| {
-                changes.rp_filter_before.extend([(link.index, own)])
-            })?;
+            state.update(|it: &mut NodeChanges| it.rp_filter_before.extend([(link.index, own)]))?;
             set(netlink, link.index, LOOSE).await?;
         }
     }
@@ -84,9 +70,6 @@ async fn set(netlink: &Netlink, ifindex: u32, value: u32) -> Result<()> {
     let message = LinkUnspec::new_with_index(ifindex)
         .append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![inet]))
         .build();
-    unless(
-        &[libc::ENODEV],
-        netlink.change(Message::SetLink(message), 0).await,
-    )
-    .context("cannot set an exit's rp_filter")
+    let changed = netlink.change(Message::SetLink(message), 0).await;
+    unless(&[libc::ENODEV], changed).context("cannot set an exit's rp_filter")
 }

@@ -1,6 +1,6 @@
 //! Reading links and addresses.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
 use byway_core::{
@@ -27,31 +27,29 @@ impl Netlink {
         Ok(network)
     }
 
-    /// With their addresses, and no routes.
-    pub(super) async fn links(&self) -> Result<Network> {
-        let mut network = Network::default();
-        let mut links = LinkMessage::default();
-        links
-            .attributes
-            .push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
-        for message in self
-            .dump(Message::GetLink(links))
-            .await
-            .context("cannot list the interfaces")?
-        {
+    /// Without their addresses.
+    pub(super) async fn bare_links(&self) -> Result<BTreeMap<u32, Link>> {
+        let mut request = LinkMessage::default();
+        request.attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
+        let (listed, mut links) = (self.dump(Message::GetLink(request)).await, BTreeMap::new());
+        for message in listed.context("cannot list the interfaces")? {
             if let Message::NewLink(message) = message {
-                network.links.insert(message.header.index, link_of(message));
+                links.insert(message.header.index, link_of(message));
             }
         }
-        for (ifindex, address) in self
-            .addresses(AddressMessage::default())
-            .await
-            .context("cannot list the addresses")?
-        {
-            network
-                .links
-                .entry(ifindex)
-                .and_modify(|link| link.addresses.push(address));
+        Ok(links)
+    }
+
+    /// With their addresses, and no routes.
+    pub(super) async fn links(&self) -> Result<Network> {
+        let mut network = Network {
+            links: self.bare_links().await?,
+            ..Network::default()
+        };
+        let listed = self.addresses(AddressMessage::default()).await;
+        for (ifindex, address) in listed.context("cannot list the addresses")? {
+            let link = network.links.entry(ifindex);
+            link.and_modify(|link| link.addresses.push(address));
         }
         if network.links.values().any(|it| is_device_name(&it.name)) {
             // After the links' own addresses, which a device loses only once it has these.
@@ -67,15 +65,10 @@ impl Netlink {
     /// The addresses of a veth's other end. A namespace that is going away has none.
     pub async fn addresses_of(&self, peer: Peer) -> Vec<IpAddr> {
         let mut request = AddressMessage::default();
-        request
-            .attributes
-            .push(AddressAttribute::TargetNetNsId(peer.netns));
-        let addresses = self.addresses(request).await.unwrap_or_default();
-        addresses
-            .into_iter()
-            .filter(|(ifindex, _)| *ifindex == peer.index)
-            .map(|(_, address)| address.net.addr())
-            .collect()
+        request.attributes = vec![AddressAttribute::TargetNetNsId(peer.netns)];
+        let mut addresses = self.addresses(request).await.unwrap_or_default();
+        addresses.retain(|(ifindex, _)| *ifindex == peer.index);
+        addresses.iter().map(|(_, it)| it.net.addr()).collect()
     }
 
     pub(super) async fn addresses(
@@ -188,17 +181,15 @@ fn add_detail(link: &mut Link, detail: LinkInfo) {
 
 fn address_of(message: &AddressMessage) -> Option<LinkAddress> {
     // On a point-to-point link, `Address` is the far end and `Local` is ours.
-    let find = |is_local: bool| {
-        message
-            .attributes
-            .iter()
-            .find_map(|attribute| match (attribute, is_local) {
-                (AddressAttribute::Local(address), true)
-                | (AddressAttribute::Address(address), false) => Some(*address),
-                _ => None,
-            })
-    };
-    let (header, address) = (&message.header, find(true).or(find(false))?);
+    let (header, mut address) = (&message.header, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(it) => address = Some(*it),
+            AddressAttribute::Address(it) => address = address.or(Some(*it)),
+            _ => {}
+        }
+    }
+    let address = address?;
     // For IPv6, the flag `Secondary` means a temporary address.
     let is_unfit = header
         .flags

@@ -6,7 +6,10 @@
 use std::{collections::BTreeSet, io, mem::take, net::IpAddr};
 
 use anyhow::Result;
-use byway_core::endpoints::{network::Network, overlay};
+use byway_core::{
+    endpoints::{network::Network, overlay},
+    reconcile::update,
+};
 use rtnetlink::{
     packet_core::{NLM_F_REPLACE, NetlinkMessage, NetlinkPayload},
     packet_route::{RouteNetlinkMessage as Message, address::AddressAttribute, link::LinkFlags},
@@ -63,11 +66,8 @@ impl Watcher {
     /// It is safe to cancel.
     pub async fn changed(&mut self) -> io::Result<()> {
         loop {
-            let mut ready = self
-                .socket
-                .ready(Interest::READABLE | Interest::ERROR)
-                .await?;
-            ready.clear_ready();
+            let interest = Interest::READABLE | Interest::ERROR;
+            self.socket.ready(interest).await?.clear_ready();
             if self.take_notifications()? {
                 return Ok(());
             }
@@ -93,14 +93,10 @@ impl Watcher {
             }
         };
         routes::add_to(&mut network, self.routes.insert(routes));
-        let overlays = network
-            .links
-            .values()
-            .filter(|link| overlay::leads_to_other_nodes(link));
+        let links = network.links.values();
+        let overlays = links.filter(|link| overlay::leads_to_other_nodes(link));
         let overlays = overlays.map(|link| link.index).collect();
-        if std::mem::replace(&mut self.overlays, overlays) != self.overlays
-            || self.vxlan_peers.is_none()
-        {
+        if update(&mut self.overlays, overlays) || self.vxlan_peers.is_none() {
             self.vxlan_peers = Some(netlink.vxlan_peers(&network).await?);
         }
         network.vxlan_peers = self.vxlan_peers.clone().unwrap_or_default();
@@ -167,20 +163,13 @@ impl Watcher {
                 self.stale_devices.insert(link.header.index);
             }
             Message::DelAddress(address) => {
-                let is_gone = |source| {
-                    address
-                        .attributes
-                        .contains(&AddressAttribute::Address(source))
-                        || address
-                            .attributes
-                            .contains(&AddressAttribute::Local(source))
-                };
-                let from_it = routes
-                    .iter()
-                    .filter(|route| route.source.is_some_and(is_gone));
+                let has = |attribute| address.attributes.contains(&attribute);
+                let is_gone =
+                    |it| has(AddressAttribute::Address(it)) || has(AddressAttribute::Local(it));
+                let from_it = routes.iter().filter(|it| it.source.is_some_and(is_gone));
+                let devices = from_it.flat_map(|route| &route.hops).map(|hop| hop.0);
                 self.stale_devices
-                    .extend(from_it.flat_map(|route| &route.hops).map(|hop| hop.0));
-                self.stale_devices.insert(address.header.index);
+                    .extend(devices.chain([address.header.index]));
             }
             Message::NewAddress(_) => {}
             _ => self.routes = None,

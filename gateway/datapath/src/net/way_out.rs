@@ -8,7 +8,7 @@ use rtnetlink::{
     packet_route::{RouteNetlinkMessage as Message, route::RouteAttribute},
 };
 
-use super::Netlink;
+use super::{Netlink, is_among};
 
 /// What the kernel answers for no route, and for an unreachable, prohibit or blackhole one.
 const DEAD_ENDS: [i32; 4] = [
@@ -31,13 +31,7 @@ impl Netlink {
         question.header.scope = 0.into();
         question.header.kind = 0.into();
         let replies = match self.request(Message::GetRoute(question), 0).await {
-            Err(error)
-                if error
-                    .raw_os_error()
-                    .is_some_and(|it| DEAD_ENDS.contains(&it)) =>
-            {
-                return Ok(None);
-            }
+            Err(error) if is_among(&DEAD_ENDS, &error) => return Ok(None),
             replies => {
                 replies.with_context(|| format!("cannot ask for the node's route to {address}"))?
             }

@@ -18,7 +18,6 @@ use byway_core::exits::wireguard::is_device_name;
 use ipnet::IpNet;
 use rtnetlink::{
     LinkUnspec, LinkWireguard, RouteMessageBuilder,
-    packet_core::{NLM_F_CREATE, NLM_F_EXCL},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
         address::{AddressAttribute, AddressMessage, AddressScope},
@@ -30,7 +29,7 @@ use rtnetlink::{
 use super::{
     NO_IPV6, Netlink, exit_socket,
     ip_rules::{Action, IpRule},
-    unless,
+    is_among,
 };
 
 pub(super) const TABLE: u32 = 0xb7b9;
@@ -74,7 +73,7 @@ impl WireGuardLinks {
         let mut message = LinkWireguard::new(name).build();
         // It comes up once it has its settings.
         message.header.flags.remove(LinkFlags::Up);
-        match self.create(Message::NewLink(message)).await {
+        match self.0.create(Message::NewLink(message)).await {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => bail!(
                 "this kernel has no WireGuard; load the `wireguard` module, or run wireguard-go on the node and name its device with `interface:`"
             ),
@@ -144,15 +143,14 @@ impl WireGuardLinks {
         if placeholder.is_empty() {
             let mut message = address_message(link.index, PLACEHOLDER.into());
             message.header.scope = AddressScope::Host;
-            self.create(Message::NewAddress(message)).await?;
+            self.0.create(Message::NewAddress(message)).await?;
         }
         let (mut taken, mut refused, mut rules) = (Vec::new(), Vec::new(), Vec::new());
         for &address in wanted {
-            let is_for_lack_of_ipv6 = |error: &io::Error| {
-                address.is_ipv6() && NO_IPV6.contains(&error.raw_os_error().unwrap_or_default())
-            };
             match self.add_routes(link.index, address).await {
-                Err(error) if is_for_lack_of_ipv6(&error) => refused.push(address),
+                Err(error) if address.is_ipv6() && is_among(&NO_IPV6, &error) => {
+                    refused.push(address)
+                }
                 added => {
                     added?;
                     taken.push(address);
@@ -166,7 +164,7 @@ impl WireGuardLinks {
         // Last, so that an exit is never without its address.
         for net in others {
             let removal = Message::DelAddress(address_message(link.index, net));
-            unless(&[libc::EADDRNOTAVAIL], self.0.change(removal, 0).await)?;
+            self.0.delete(removal).await?;
         }
         Ok(refused)
     }
@@ -181,7 +179,7 @@ impl WireGuardLinks {
             .scope(RouteScope::Host)
             .build();
         local.header.address_family = family_of(address);
-        self.create(Message::NewRoute(local)).await?;
+        self.0.create(Message::NewRoute(local)).await?;
         if address.is_ipv4() {
             return Ok(());
         }
@@ -189,12 +187,7 @@ impl WireGuardLinks {
             .output_interface(ifindex)
             .priority(ifindex)
             .table_id(TABLE);
-        self.create(Message::NewRoute(way_in.build())).await
-    }
-
-    async fn create(&self, message: Message) -> io::Result<()> {
-        let created = self.0.change(message, NLM_F_CREATE | NLM_F_EXCL).await;
-        unless(&[libc::EEXIST], created)
+        self.0.create(Message::NewRoute(way_in.build())).await
     }
 }
 
@@ -244,7 +237,7 @@ fn family_of(address: IpAddr) -> AddressFamily {
     }
 }
 
-fn address_message(ifindex: u32, net: IpNet) -> AddressMessage {
+pub(super) fn address_message(ifindex: u32, net: IpNet) -> AddressMessage {
     let mut message = AddressMessage::default();
     message.header.index = ifindex;
     message.header.prefix_len = net.prefix_len();

@@ -41,15 +41,9 @@ pub async fn run(cluster: &Cluster) -> Result<ExitCode> {
 
 /// Each once, with the nodes that have it.
 fn problems_of(replies: &Replies<Status>) -> Vec<String> {
-    let mut lines: Vec<_> = replies
-        .unanswered_lines()
-        .iter()
-        .map(|it| plain(it))
-        .collect();
-    let reports = replies
-        .nodes
-        .iter()
-        .map(|it| (&*it.node, &it.answer.report));
+    let mut lines = Vec::from_iter(replies.unanswered_lines().iter().map(|it| plain(it)));
+    let nodes = replies.nodes.iter();
+    let reports = nodes.map(|it| (&*it.node, &it.answer.report));
     let blockers = (reports.clone())
         .flat_map(|(node, report)| report.blockers.iter().map(move |it| (it, node)));
     for (blocker, nodes) in grouped(blockers) {

@@ -115,7 +115,10 @@ fn of_relay(sheet: &mut Sheet, status: &Status) {
                     "relay_failures",
                     "Proxied connections that failed, by `exit` and `cause`.",
                 )
-                .set(&[("exit", exit), ("cause", cause.name())], stats.count);
+                .set(
+                    &[("exit", exit), ("cause", &cause.to_string())],
+                    stats.count,
+                );
         }
     }
 }

@@ -16,13 +16,11 @@ pub fn cni(facts: &Facts, found: &mut Findings) {
     if facts.network.links.is_empty() {
         return found.skip("the node's network could not be read");
     }
+    let fix = "use a pod network of veth pairs that the node routes";
     for problem in &facts.devices.problems {
-        found.add(
-            problem.clone(),
-            "use a pod network of veth pairs that the node routes",
-        );
+        found.add(problem.clone(), fix);
     }
-    if facts.devices.roles.values().all(|role| *role == Role::Pod) {
+    if !facts.devices.has_way_out() {
         found.error(
             codes::NO_UPLINK,
             "found no interface by which traffic leaves the node",

@@ -7,6 +7,7 @@ mod tunnels;
 
 use byway_api::doctor::{Diagnosis, Finding, Grade};
 use byway_config::problem::{Code, Place, Problem, Severity};
+use byway_core::codes;
 
 use super::facts::Facts;
 
@@ -36,11 +37,11 @@ struct Findings {
 
 impl Findings {
     fn error(&mut self, code: Code, message: impl Into<String>, fix: &str) {
-        self.add(Problem::error(code, Place::default(), message), fix);
+        self.add(codes::error(code, message), fix);
     }
 
     fn warning(&mut self, code: Code, message: impl Into<String>, fix: &str) {
-        self.add(Problem::warning(code, Place::default(), message), fix);
+        self.add(codes::warning(code, message), fix);
     }
 
     /// `fix` is for a problem that has none of its own. What an earlier check has found is left out.

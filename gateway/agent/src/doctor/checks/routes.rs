@@ -8,7 +8,7 @@ use byway_core::{
     codes,
     endpoints::{
         devices::Role,
-        network::{KernelRoute, is_link_local},
+        network::{KernelRoute, Link, is_link_local},
     },
 };
 use ipnet::IpNet;
@@ -42,7 +42,9 @@ fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut
         }
         let mut protected = facts.cluster_ranges.iter().chain(&facts.devices.protected);
         let is_exposed = |range: &&IpNet| {
-            let mut spared = known().copied().chain(cidrs(&route.except));
+            let mut spared = known()
+                .copied()
+                .chain(route.except.iter().filter_map(Destination::cidr));
             cidr.contains(*range) && !spared.any(|it| it.contains(*range))
         };
         if let Some(range) = protected.find(|range| range.contains(&cidr)) {
@@ -51,27 +53,23 @@ fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut
                  never captured"
             );
             let fix = format!("correct `match`; if both sides use those addresses, {RENUMBER}");
-            found.add(
-                Problem::error(codes::MATCH_NEVER_CAPTURED, place, message),
-                &fix,
-            );
+            let problem = Problem::error(codes::MATCH_NEVER_CAPTURED, place, message);
+            found.add(problem, &fix);
         } else if let Some(range) = pods.iter().find(is_exposed) {
             let message = format!(
                 "route `{id}`: {cidr} takes in this node's pods at {range}, so it may capture \
                  traffic to other nodes' pods"
             );
             let fix = "list the pod, Service and node ranges under `cluster`";
-            found.add(
-                Problem::warning(codes::MATCH_COVERS_PODS, place, message),
-                fix,
-            );
+            let problem = Problem::warning(codes::MATCH_COVERS_PODS, place, message);
+            found.add(problem, fix);
         }
     }
 }
 
 fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut Findings) {
-    let subnets = facts.links(Role::Uplink).flat_map(|link| &link.addresses);
-    let subnets = subnets.filter(|it| it.is_usable).map(|it| it.net.trunc());
+    let subnets = facts.links(Role::Uplink).flat_map(Link::usable_addresses);
+    let subnets = subnets.map(|it| it.trunc());
     let local: BTreeSet<IpNet> = subnets.chain(pods.iter().copied()).collect();
     for exit in facts.links(Role::Exit) {
         // In the main table the longer prefix wins. A tunnel's own table is consulted before it.
@@ -186,15 +184,11 @@ pub fn exits(facts: &Facts, found: &mut Findings) {
 /// The CIDRs that routes send to an exit.
 fn routed(facts: &Facts) -> impl Iterator<Item = (&Route, IpNet)> {
     let routes = facts.defined.routes.iter();
-    routes
-        .filter(|route| route.via != Via::Direct)
-        .flat_map(|route| cidrs(&route.matches).map(move |cidr| (route, cidr)))
-}
-
-/// Leaves out the names.
-fn cidrs(destinations: &[Destination]) -> impl Iterator<Item = IpNet> {
-    destinations.iter().filter_map(|it| match it {
-        Destination::Cidr(cidr) => Some(*cidr),
-        _ => None,
+    let routes = routes.filter(|route| route.via != Via::Direct);
+    routes.flat_map(|route| {
+        route
+            .matches
+            .iter()
+            .filter_map(move |it| Some((route, it.cidr()?)))
     })
 }

@@ -42,12 +42,9 @@ fn calico(facts: &Facts, found: &mut Findings) {
         return;
     }
     // Only its VXLAN devices show which address it has chosen.
-    let chosen: Vec<&Link> = (links().filter(is_calicos))
-        .filter_map(|vxlan| {
-            links()
-                .find(|link| (link.addresses.iter()).any(|it| Some(it.net.addr()) == vxlan.local))
-        })
-        .collect();
+    let addresses = links().filter(is_calicos).filter_map(|vxlan| vxlan.local);
+    let chosen =
+        Vec::from_iter(addresses.filter_map(|it| links().find(|link| link.has_address(it))));
     for tunnel in tunnels(facts, CALICO_SKIPS) {
         let name = &tunnel.name;
         if chosen.contains(&tunnel) {
@@ -106,10 +103,8 @@ fn tunnels<'a>(facts: &'a Facts, skipped: &'a str) -> impl Iterator<Item = &'a L
     // Before the first route, a tunnel is no exit yet.
     let unnamed = (facts.links(Role::Uplink)).filter(|link| link.framing == Framing::Layer3);
     facts.links(Role::Exit).chain(unnamed).filter(|link| {
-        let usable = link.addresses.iter().filter(|address| address.is_usable);
-        let addresses: Vec<_> = (usable.map(|address| address.net.addr()))
-            .filter(|address| !is_link_local(*address))
-            .collect();
+        let mut addresses = Vec::from_iter(link.usable_addresses().map(|it| it.addr()));
+        addresses.retain(|address| !is_link_local(*address));
         let is_the_nodes = |it: &_| facts.node_ranges.contains(&IpNet::from(*it));
         !addresses.is_empty()
             && !addresses.iter().any(is_the_nodes)
@@ -138,11 +133,8 @@ pub fn sizes(facts: &Facts, found: &mut Findings) {
     for tunnel in tunnels {
         let is_named_exit = facts.devices.roles.get(&tunnel.index) == Some(&Role::Exit);
         let is_taken = |mtu: &&u32| could_give(tunnel, **mtu) && !could_give(wire, **mtu);
-        let taken = pods
-            .iter()
-            .find(is_taken)
-            .filter(|_| !has_lowered_ciliums_mtu(facts, tunnel));
-        if let Some(mtu) = taken.filter(|_| !is_cluster_path(facts, tunnel)) {
+        let is_explained = has_lowered_ciliums_mtu(facts, tunnel) || is_cluster_path(facts, tunnel);
+        if let Some(mtu) = pods.iter().find(is_taken).filter(|_| !is_explained) {
             found.warning(codes::POD_MTU_LOWERED,
                 format!(
                     "pods have the MTU {mtu} though {} has {}, so the CNI seems to have taken it from \

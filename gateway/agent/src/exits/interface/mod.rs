@@ -62,13 +62,9 @@ pub async fn watch(context: &Context) {
                 }
             }
             is_expected |= daemons.iter().any(|daemon| daemon.socket.exists());
-            let interval = if is_expected {
-                INTERVAL
-            } else {
-                INTERVAL_WITH_NONE
-            };
+
             tokio::select! {
-                () = sleep(interval), if !exits.is_empty() => {}
+                () = sleep(if is_expected { INTERVAL } else { INTERVAL_WITH_NONE }), if !exits.is_empty() => {}
                 changed = watched.changed() => if changed.is_ok() { break } else { return },
             }
         }

@@ -35,10 +35,7 @@ pub async fn locate(
     let names: Vec<String> = longer.chain(iter::once(name.to_owned())).collect();
     let mut why = "no resolver knows it".to_owned();
     for servers in all {
-        let resolver = Resolver {
-            upstream: Upstream::plain(servers),
-            own_sockets: own_sockets.clone(),
-        };
+        let resolver = Resolver::new(Upstream::plain(servers), own_sockets);
         for name in &names {
             let (mut addresses, mut life) = (Vec::new(), LONGEST_LIFE);
             for records in resolver.resolve(name).await {

@@ -11,10 +11,11 @@ use std::{
 };
 
 use byway_api::relay::{Cause, Failure};
-use byway_config::{Exit, Proxy, Server, problem::Problem};
+use byway_config::{Exit, Proxy, problem::Problem};
 use byway_core::{
     codes::{self, warning},
     exits::{CheckResult, HealthCheck},
+    reconcile::update,
 };
 use byway_proxy::{Endpoint, Relay, upstream::Upstream};
 use tokio::{
@@ -40,10 +41,8 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
     let relay = &context.relay;
     let registration = relay.register(name, proxy.clone());
     let upstream = &*registration.upstream;
-    let probe = exit
-        .probe
-        .as_ref()
-        .and_then(|it| Endpoint::new(it.server.clone(), it.port?).ok());
+    let probe = exit.probe.as_ref();
+    let probe = probe.and_then(|it| Endpoint::new(it.server.clone(), it.port?).ok());
     let (verdict, warnings) = (watch::Sender::new(None), watch::Sender::new(Vec::new()));
     let report = async {
         let (mut verdict, mut warnings) = (verdict.subscribe(), warnings.subscribe());
@@ -64,10 +63,8 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
             let recent = recent.map(|it| warning(codes::PROXY_HANDSHAKE_FAILED, it.message));
             result.warnings.extend(recent);
             result.warnings.extend(input.borrow().warning());
-            if let Server::Name(host) = &proxy.server {
-                result.hosts.push(host.clone());
-            }
-            if reported.replace(result.clone()).as_ref() != Some(&result) {
+            result.hosts.extend(proxy.server.name().map(str::to_owned));
+            if update(&mut reported, Some(result.clone())) {
                 context.report(name, exit, HealthCheck::Proxy, result);
             }
             tokio::select! {

@@ -11,12 +11,9 @@ use byway_core::names::Upstream;
 use byway_datapath::{OwnSockets, net::bind_to_exit};
 use byway_proxy::Node;
 use futures::future::BoxFuture;
-use tokio::{
-    net::{TcpSocket, TcpStream},
-    time::timeout,
-};
+use tokio::{net::TcpStream, time::timeout};
 
-use crate::resolver::Resolver;
+use crate::resolver::{Resolver, socket_for};
 
 /// For each address.
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -35,10 +32,7 @@ impl Node for Sockets {
         server: SocketAddr,
     ) -> BoxFuture<'a, io::Result<TcpStream>> {
         Box::pin(async move {
-            let socket = match server {
-                SocketAddr::V4(_) => TcpSocket::new_v4(),
-                SocketAddr::V6(_) => TcpSocket::new_v6(),
-            }?;
+            let socket = socket_for(server.ip())?;
             match interface {
                 Some(interface) => {
                     bind_to_exit(socket.as_fd(), interface, server.ip()).await?;
@@ -59,19 +53,10 @@ impl Node for Sockets {
     }
 
     fn resolve<'a>(&'a self, upstream: Upstream, name: &'a str) -> BoxFuture<'a, Vec<IpAddr>> {
-        let own_sockets = self.0.clone();
+        let resolver = Resolver::new(upstream, &self.0);
         Box::pin(async move {
-            let resolution = Resolver {
-                upstream,
-                own_sockets,
-            }
-            .resolve(name)
-            .await;
-            resolution
-                .into_iter()
-                .flatten()
-                .flat_map(|it| it.addresses)
-                .collect()
+            let found = resolver.resolve(name).await.into_iter().flatten();
+            found.flat_map(|it| it.addresses).collect()
         })
     }
 }

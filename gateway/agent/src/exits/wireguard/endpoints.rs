@@ -75,10 +75,7 @@ impl Endpoints {
 async fn refresh(name: String, node: NodeResolver, answers: watch::Sender<Answer>) {
     while !answers.is_closed() {
         let servers = (node.chosen).map_or_else(resolver::servers_of_resolv_conf, |it| vec![it]);
-        let resolver = Resolver {
-            upstream: Upstream::plain(servers),
-            own_sockets: node.own_sockets.clone(),
-        };
+        let resolver = Resolver::new(Upstream::plain(servers), &node.own_sockets);
         let resolution = resolver.resolve(&name).await;
         let found = resolution.iter().flatten();
         let found = found.filter(|records| !records.addresses.is_empty());

@@ -144,11 +144,8 @@ fn follow(
     earlier: &Health,
     tools: &Tools,
 ) {
-    controllers.retain(|name, _| {
-        exits
-            .get(name)
-            .is_some_and(|it| matches!(it.kind, ExitKind::WireGuard { .. }))
-    });
+    let is_wireguard = |exit: &Exit| matches!(exit.kind, ExitKind::WireGuard { .. });
+    controllers.retain(|name, _| exits.get(name).is_some_and(is_wireguard));
     for (name, exit) in exits {
         let ExitKind::WireGuard { source, .. } = &exit.kind else {
             continue;

@@ -2,7 +2,6 @@
 
 use std::{
     error::Error,
-    fmt,
     net::{IpAddr, SocketAddr},
 };
 
@@ -24,9 +23,9 @@ use byway_core::{
         identity::Identities,
         network::{FALLBACK, Network},
     },
-    exits::Health,
+    exits::{Health, best_exit},
     names::{Leases, NameIndex, Names, addresses_in},
-    policy::evaluate::{Attempt, Cause, Dialled, Outcome, Verdict, World, best_exit, names_at},
+    policy::evaluate::{Attempt, Cause, Dialled, Outcome, Verdict, World, names_at},
 };
 use byway_datapath::{Inspector, has_expired, net::Netlink};
 use byway_ebpf::{
@@ -36,6 +35,7 @@ use byway_ebpf::{
     routing::{Exit, Rule, class},
 };
 use byway_io::clock;
+use derive_more::Display;
 use jiff::Timestamp;
 
 use super::{Destination, Source, about, conclude, host_and_port, rank};
@@ -83,16 +83,10 @@ struct SourceAddress {
 }
 
 /// The source is none of this node's pods.
-#[derive(Debug)]
+#[derive(Debug, Display)]
 pub struct NotHere(String);
 
 impl Error for NotHere {}
-
-impl fmt::Display for NotHere {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 struct Lookup {
     dns: Dns,
@@ -171,7 +165,7 @@ impl Live<'_> {
             None => evaluation.rule(),
         };
         // Routes that give the name other addresses, for other pods or on other nodes.
-        if let (Dialled::Address(address), Some(name)) = (dialled, destination.name()) {
+        if let (Dialled::Address(address), Some(name)) = (dialled, destination.server.name()) {
             let dialled = Dialled::Name(name, Some(address));
             let mut more = world.evaluate(&Attempt { dialled, ..attempt }).entries;
             let known = &evaluation.entries;
@@ -189,7 +183,7 @@ impl Live<'_> {
         let winner = rank(&mut it, &rule, &evaluation.entries, &attempt);
         let exit = self.choose_exit(&mut it, &rule, winner)?;
         if let Some(exit) = exit {
-            let name = behind.or(destination.name());
+            let name = behind.or(destination.server.name());
             describe_path(&mut it, &exit, &rule, winner, name);
         }
         let mut outcome = Outcome::of(&rule, exit.is_some(), &evaluation.entries);
@@ -346,7 +340,7 @@ impl Live<'_> {
             self.resolve(&route.key_of(name), &self.bounds.resolvers)
                 .await
         };
-        match route.to.as_ref().map(|to| &to.server) {
+        match route.to_server() {
             Some(Server::Address(address)) => Ok(vec![*address]),
             _ if route.lets_proxy_resolve() => Ok(Vec::new()),
             Some(Server::Name(to)) => {
@@ -359,10 +353,12 @@ impl Live<'_> {
     /// `servers` are asked unless the key names an exit.
     async fn resolve(&self, key: &str, servers: &[SocketAddr]) -> Result<Vec<IpAddr>, String> {
         let (name, own) = (split_key(key).0, || servers.to_vec());
-        let resolver = Resolver {
-            upstream: (self.bounds.failed_over).upstream(key, &self.definitions.exits, own),
-            own_sockets: self.kernel.own_sockets().map_err(|it| format!("{it:#}"))?,
-        };
+        let upstream = self
+            .bounds
+            .failed_over
+            .upstream(key, &self.definitions.exits, own);
+        let own_sockets = self.kernel.own_sockets().map_err(|it| format!("{it:#}"))?;
+        let resolver = Resolver::new(upstream, &own_sockets);
         let resolution = resolver.resolve(name).await;
         let records = || resolution.iter().flatten();
         let addresses: Vec<IpAddr> = records().flat_map(|it| it.addresses.clone()).collect();
@@ -439,8 +435,7 @@ impl Live<'_> {
             )));
         };
         let mut exits = self.definitions.exits.iter();
-        let barred = exits
-            .find(|(_, exit)| exit.exclusive && exit.device().is_some_and(|it| link.is_named(it)));
+        let barred = exits.find(|(_, exit)| link.is_exclusive_to(exit));
         Ok(barred.filter(|_| !it.source.host).map(|(name, _)| {
             format!("the node's own routing leads into exit {name}, which is exclusive")
         }))

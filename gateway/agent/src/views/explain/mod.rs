@@ -69,7 +69,7 @@ fn rank<'a>(
     for entry in entries.iter().filter(|entry| !has_won(entry)) {
         let loss = entry.loss.unwrap_or(Loss::Outranked);
         it.losers.push(RouteMatch {
-            cause: Some(loss.name().to_owned()),
+            cause: Some(loss.to_string()),
             why: Some(entry.why_lost(loss, attempt, winner)),
             ..route_match(entry)
         });
@@ -164,13 +164,6 @@ impl FromStr for Destination {
 impl Destination {
     fn host(&self) -> String {
         host_and_port(self.server.clone(), None)
-    }
-
-    fn name(&self) -> Option<&str> {
-        match &self.server {
-            Server::Name(name) => Some(name),
-            Server::Address(_) => None,
-        }
     }
 
     /// With none given: a usual one, unless the nearest route takes only others.

@@ -70,14 +70,12 @@ pub fn suppose(
         let state = |name: &String| ExitState::of(name, config.exits.get(name));
         it.exits = route.exits().iter().map(state).collect();
         it.exit = route.exits().first().cloned();
-        let to = route.to.as_ref();
-        let server = to.map_or(&destination.server, |to| &to.server).clone();
-        let port = to.and_then(|to| to.port).or(Some(port));
-        it.server = Some(host_and_port(server, port));
+        let server = route.to_server().unwrap_or(&destination.server).clone();
+        it.server = Some(host_and_port(server, route.to_port().or(Some(port))));
     }
     conclude(&mut it, Outcome::of(&rule, true, &evaluation.entries));
 
-    if let Some(name) = destination.name() {
+    if let Some(name) = destination.server.name() {
         let viewer = evaluation.entries.iter().find(|it| {
             it.matched.covers(name)
                 && matches!(it.loss, None | Some(Loss::PortNotListed | Loss::Outranked))

@@ -6,10 +6,10 @@
 
 use std::{
     collections::BTreeSet,
-    iter::successors,
     net::{IpAddr, Ipv4Addr},
 };
 
+use byway_config::matching::enclosing;
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::endpoints::network::{Network, RouteTarget};
@@ -32,7 +32,7 @@ pub fn is_shared(network: &Network, cluster: &BTreeSet<IpNet>) -> bool {
 /// What is captured and would enter Tailscale's device. Its `throw` routes are holes in these.
 pub fn diverted(network: &Network, captured: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
     let routes = &network.tailscale_routes;
-    let enclosing = |prefix: IpNet| successors(Some(prefix), IpNet::supernet);
+
     let within_captured = (routes.keys())
         .filter(|prefix| enclosing(**prefix).any(|it| captured.contains(&it)))
         .chain(captured);

@@ -51,12 +51,9 @@ impl TailscaleStatus {
         }
         let is_own = |link: &&Link| addresses_of(link).any(|it| self.addresses.contains(&it));
         network.links.values().find(is_own).or_else(|| {
-            let usual = || {
-                [TAILSCALE_DEVICE, CHART_TAILSCALE_DEVICE]
-                    .into_iter()
-                    .find_map(|it| network.link_named(it))
-            };
-            let guess = last.map_or_else(usual, |name| network.link_named(name));
+            let usual = [TAILSCALE_DEVICE, CHART_TAILSCALE_DEVICE];
+            let names = last.as_ref().map_or(&usual[..], std::slice::from_ref);
+            let guess = names.iter().find_map(|name| network.link_named(name));
             guess.filter(|link| addresses_of(link).next().is_none())
         })
     }
@@ -65,28 +62,27 @@ impl TailscaleStatus {
     /// device tells whether the tunnel is there.
     pub fn result(&self, unix_now: i64) -> CheckResult {
         let left = (self.key_expires_at).map(|at| at.saturating_sub(unix_now));
-        let problem = |code, message: &str, fix| Some(warning(code, message).with_fix(fix));
         let trouble = match self.state.as_str() {
-            _ if left.is_some_and(|left| left <= 0) => {
-                let message = "this node's Tailscale key has expired";
-                problem(codes::TAILSCALE_KEY_EXPIRED, message, HOW_TO_LOG_IN)
-            }
-            "NeedsLogin" => {
-                let message = "Tailscale is not logged in";
-                problem(codes::TAILSCALE_LOGGED_OUT, message, HOW_TO_LOG_IN)
-            }
-            "NeedsMachineAuth" => {
-                let fix = "approve its device in the tailnet's admin console";
-                problem(
-                    codes::TAILSCALE_UNAPPROVED,
-                    "this node awaits approval",
-                    fix,
-                )
-            }
-            "Stopped" => {
-                let fix = "run `tailscale up` on the node";
-                problem(codes::TAILSCALE_LOGGED_OUT, "Tailscale is stopped", fix)
-            }
+            _ if left.is_some_and(|left| left <= 0) => Some((
+                codes::TAILSCALE_KEY_EXPIRED,
+                "this node's Tailscale key has expired",
+                HOW_TO_LOG_IN,
+            )),
+            "NeedsLogin" => Some((
+                codes::TAILSCALE_LOGGED_OUT,
+                "Tailscale is not logged in",
+                HOW_TO_LOG_IN,
+            )),
+            "NeedsMachineAuth" => Some((
+                codes::TAILSCALE_UNAPPROVED,
+                "this node awaits approval",
+                "approve its device in the tailnet's admin console",
+            )),
+            "Stopped" => Some((
+                codes::TAILSCALE_LOGGED_OUT,
+                "Tailscale is stopped",
+                "run `tailscale up` on the node",
+            )),
             _ => None,
         };
         let expiry = left.filter(|left| (1..=NOTICE).contains(left)).map(|left| {
@@ -99,7 +95,7 @@ impl TailscaleStatus {
         });
         let login = STATES.into_iter().find(|known| *known == self.state);
         CheckResult {
-            trouble,
+            trouble: trouble.map(|(code, message, fix)| warning(code, message).with_fix(fix)),
             warnings: Vec::from_iter(expiry),
             facts: Facts {
                 login: Some(login.unwrap_or("Unknown").to_owned()),

@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use derive_more::Display;
 
 /// A private, public or preshared key. It has no `Display`, and its `Debug` shows nothing.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,14 +38,9 @@ impl fmt::Debug for Key {
 }
 
 /// A one-way hash of a private key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("{_0:032x}")]
 pub struct KeyId(pub u128);
-
-impl fmt::Display for KeyId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
 
 impl FromStr for KeyId {
     type Err = std::num::ParseIntError;

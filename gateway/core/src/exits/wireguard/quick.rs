@@ -102,11 +102,7 @@ impl Tunnel {
     /// The names that it dials.
     pub fn hosts(&self) -> BTreeSet<&str> {
         let endpoints = self.peers.iter().flat_map(|peer| &peer.endpoint);
-        let names = endpoints.filter_map(|endpoint| match &endpoint.server {
-            Server::Name(name) => Some(name.as_str()),
-            Server::Address(_) => None,
-        });
-        names.collect()
+        endpoints.filter_map(|it| it.server.name()).collect()
     }
 }
 
@@ -119,10 +115,8 @@ impl Reader {
             return flaw(number, "a wg-quick file starts with `[Interface]`");
         }
         let Some((name, value)) = line.split_once('=') else {
-            return flaw(
-                number,
-                "this is not a setting; write `Name = value` on one line",
-            );
+            let message = "this is not a setting; write `Name = value` on one line";
+            return flaw(number, message);
         };
         let (name, value) = (name.trim(), value.trim());
         let (own, others, other_section): (&[_], &[_], _) = if self.is_in_peer {
@@ -194,33 +188,22 @@ impl Reader {
             return flaw(1, "there is no `[Interface]`; give a wg-quick file");
         };
         let tunnel = &mut self.tunnel;
-        if tunnel.private_key == Key::default() {
-            return flaw(
-                line,
-                "`[Interface]` has no `PrivateKey`; byway runs no command to fetch one",
-            );
-        }
-        if tunnel.addresses.is_empty() {
-            return flaw(
-                line,
-                "`[Interface]` has no `Address`; add the one that the peer allows for this key",
-            );
-        }
+        let require = |holds: bool, message| if holds { Ok(()) } else { flaw(line, message) };
+        let message = "`[Interface]` has no `PrivateKey`; byway runs no command to fetch one";
+        require(tunnel.private_key != Key::default(), message)?;
+        let message =
+            "`[Interface]` has no `Address`; add the one that the peer allows for this key";
+        require(!tunnel.addresses.is_empty(), message)?;
         check_peers(tunnel, line)?;
         choose_addresses(tunnel);
-        if tunnel.addresses.is_empty() {
-            return flaw(
-                line,
-                "no `Address` is in the IP family of any `AllowedIPs`; add one that is",
-            );
-        }
+        let message = "no `Address` is in the IP family of any `AllowedIPs`; add one that is";
+        require(!tunnel.addresses.is_empty(), message)?;
         let has_ipv6 = tunnel.addresses.iter().any(IpAddr::is_ipv6);
-        if has_ipv6 && tunnel.mtu.is_some_and(|mtu| mtu < IPV6_MIN_MTU) {
-            return flaw(
-                line,
-                "IPv6 needs an `MTU` of 1280; raise it, or remove the IPv6 `Address`",
-            );
-        }
+        let message = "IPv6 needs an `MTU` of 1280; raise it, or remove the IPv6 `Address`";
+        require(
+            !has_ipv6 || tunnel.mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU),
+            message,
+        )?;
         if !self.commands.is_empty() {
             let commands = self.commands.join("`, `");
             let warning = format!("ignored `{commands}`: byway never runs a file's commands");

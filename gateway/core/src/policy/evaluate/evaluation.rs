@@ -13,6 +13,7 @@ use byway_config::{
     matching::{Answers, Rank, Sender, reserved, split_key},
 };
 use byway_ebpf::routing::{Rule, action};
+use derive_more::Display;
 use ipnet::IpNet;
 
 use super::{Audience, Fate, Selection, Terms};
@@ -48,18 +49,24 @@ pub struct Attempt<'a> {
     pub port: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// It is shown as the `cause` of a route that lost.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display(rename_all = "snake_case")]
 pub enum Loss {
     NeverCaptured,
     /// The name is the cluster's, the API server's or an exit's own.
+    #[display("never_captured")]
     KeptName,
     OtherNode,
     Excepted,
+    #[display("pod_not_selected")]
     NotSelected,
     PortNotListed,
     /// A team's route that would only let through or reject, outside what is delegated.
+    #[display("not_allowed")]
     NotDelegated,
     /// It would have won.
+    #[display("observed")]
     Observes,
     Outranked,
 }
@@ -108,11 +115,8 @@ struct Claim<'a> {
 impl Claim<'_> {
     fn strength(&self) -> impl Ord {
         let Entry { route, matched, .. } = self.entry;
-        (
-            self.comes_first,
-            Rank::of(route, matched),
-            Reverse(&route.id),
-        )
+        let rank = Rank::of(route, matched);
+        (self.comes_first, rank, Reverse(&route.id))
     }
 }
 
@@ -134,19 +138,13 @@ impl<'a> World<'a> {
         claims.sort_by(|a, b| b.strength().cmp(&a.strength()));
 
         let address = attempt.dialled.address();
-        let mut selection = Selection::new(
-            Audience::Known(attempt.sender),
-            attempt.protocol,
-            attempt.port,
-        );
+        let audience = Audience::Known(attempt.sender);
+        let start = || Selection::new(audience, attempt.protocol, attempt.port);
+        let mut selection = start();
         let mut is_undecided = false;
         let mut entries = Vec::with_capacity(claims.len());
-        for Claim {
-            mut entry,
-            comes_first,
-        } in claims
-        {
-            let route = entry.route;
+        for claim in claims {
+            let (mut entry, route) = (claim.entry, claim.entry.route);
             let is_allowed = address.is_none_or(|it| route.allows(it.into()));
             let is_observer = route.mode == Mode::Observe;
             let terms = Terms {
@@ -160,15 +158,9 @@ impl<'a> World<'a> {
                 Some(Loss::OtherNode)
             } else if entry.loss.is_some() {
                 entry.loss
-            } else if !is_allowed && route.exits().is_empty() && !comes_first {
+            } else if !is_allowed && route.exits().is_empty() && !claim.comes_first {
                 // It takes no part, so it is judged by itself.
-                match Selection::new(
-                    Audience::Known(attempt.sender),
-                    attempt.protocol,
-                    attempt.port,
-                )
-                .judge(&terms)
-                {
+                match start().judge(&terms) {
                     Fate::Loses(loss @ (Loss::NotSelected | Loss::PortNotListed)) => Some(loss),
                     _ => Some(Loss::NotDelegated),
                 }
@@ -290,7 +282,7 @@ impl<'a> Evaluation<'a> {
         };
         if rule.action == action::FORWARD {
             rule.direct_on_failure = (route.on_failure == OnFailure::Direct).into();
-            rule.to_port = route.to.as_ref().and_then(|to| to.port).unwrap_or(0);
+            rule.to_port = route.to_port().unwrap_or(0);
             for (slot, exit) in rule.exits.iter_mut().zip(route.exits()) {
                 *slot = id_of(exit);
             }

@@ -7,6 +7,6 @@ mod select;
 
 pub use self::{
     evaluation::{Attempt, Dialled, Entry, Evaluation, Loss, World, names_at},
-    outcome::{Cause, Outcome, Verdict, best_exit},
+    outcome::{Cause, Outcome, Verdict},
     select::{Audience, Fate, Selection, Terms},
 };

@@ -1,6 +1,6 @@
 //! What the kernel makes of a rule.
 
-use byway_ebpf::routing::{Exit, Rule, action};
+use byway_ebpf::routing::{Rule, action};
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Loss};
@@ -49,11 +49,6 @@ pub enum Cause {
 pub struct Outcome {
     pub verdict: Verdict,
     pub cause: Cause,
-}
-
-/// The first that is up and trusted, else the first that is up.
-pub fn best_exit<T>(exits: impl IntoIterator<Item = (T, Exit)>) -> Option<(T, Exit)> {
-    exits.into_iter().min_by_key(|(_, exit)| exit.is_held_down)
 }
 
 impl Outcome {

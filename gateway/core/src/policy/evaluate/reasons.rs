@@ -35,21 +35,6 @@ impl Cause {
     }
 }
 
-impl Loss {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NeverCaptured | Self::KeptName => "never_captured",
-            Self::OtherNode => "other_node",
-            Self::Excepted => "excepted",
-            Self::NotSelected => "pod_not_selected",
-            Self::PortNotListed => "port_not_listed",
-            Self::NotDelegated => "not_allowed",
-            Self::Observes => "observed",
-            Self::Outranked => "outranked",
-        }
-    }
-}
-
 impl Entry<'_> {
     pub fn why_lost(&self, loss: Loss, attempt: &Attempt<'_>, winner: Option<&Self>) -> String {
         let route = self.route;
@@ -90,10 +75,8 @@ fn why_not_selected(from: &Selector, sender: &Sender) -> String {
             format!("its labels do not match `{}`", from.labels)
         }
         Sender::KnownPod { namespace, .. } => {
-            format!(
-                "namespace {namespace} is not in `namespaces: {}`",
-                listed(&from.namespaces)
-            )
+            let names = listed(&from.namespaces);
+            format!("namespace {namespace} is not in `namespaces: {names}`")
         }
         _ => "it is not identified".to_owned(),
     };

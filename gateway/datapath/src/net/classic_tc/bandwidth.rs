@@ -7,18 +7,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
+use byway_core::endpoints::network::Link;
 use ring::digest::{SHA512, digest};
-use rtnetlink::packet_route::{
-    RouteNetlinkMessage as Message,
-    link::{LinkAttribute, LinkExtentMask, LinkMessage},
-    tc::{
-        TcAction, TcActionAttribute, TcActionMirror, TcActionMirrorOption, TcActionOption,
-        TcFilterU32Option, TcMirror, TcMirrorActionType, TcOption,
-    },
+use rtnetlink::packet_route::tc::{
+    TcAction, TcActionAttribute, TcActionMirror, TcActionMirrorOption, TcActionOption,
+    TcFilterU32Option, TcMirror, TcMirrorActionType, TcOption,
 };
-
-use crate::net::Netlink;
 
 /// Where both put their redirect.
 pub const REDIRECT_PRIORITY: u16 = 1;
@@ -41,27 +35,14 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub async fn read(netlink: &Netlink) -> Result<Self> {
-        let mut request = LinkMessage::default();
-        request.attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
-        let links = netlink.dump(Message::GetLink(request)).await;
-        let mut names = BTreeMap::new();
-        for message in links.context("cannot list the interfaces")? {
-            let Message::NewLink(link) = message else {
-                continue;
-            };
-            for attribute in link.attributes {
-                if let LinkAttribute::IfName(name) = attribute {
-                    names.insert(link.header.index, name);
-                }
-            }
-        }
+    pub fn of(links: BTreeMap<u32, Link>) -> Self {
+        let names = BTreeMap::from_iter(links.into_values().map(|it| (it.index, it.name)));
         let felix_ifbs = names.values().filter(|name| name.starts_with(FELIX_IFB));
-        Ok(Self {
+        Self {
             felix_ifbs: felix_ifbs.cloned().collect(),
             needs_clsact: names.values().any(|it| NEED_CLSACT.contains(&it.as_str())),
             names,
-        })
+        }
     }
 
     /// Whether Felix may come to limit the pod, perhaps while no agent runs.
