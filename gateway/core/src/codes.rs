@@ -73,7 +73,6 @@ byway_config::codes! {
     STATE_DAMAGED = "state_damaged": "A file of the state directory is damaged",
     NODE_UNREADABLE = "node_unreadable": "Part of the node's state cannot be read",
 
-    AGENT_NOT_READY = "agent_not_ready": "The agent is running, and is not ready",
     AGENT_STOPPED = "agent_stopped": "An agent ran on this node, and none is running now",
 }
 

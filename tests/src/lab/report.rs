@@ -13,6 +13,7 @@ pub struct Status {
     pub running: bool,
     pub ready: bool,
     pub blockers: Vec<String>,
+    pub blocked_by: Vec<Problem>,
     pub problems: Vec<Problem>,
     pub attach: Option<String>,
     pub interfaces: Vec<Interface>,
@@ -28,8 +29,10 @@ impl Status {
         self.problems.iter().any(|it| it.code == code)
     }
 
-    pub fn has_problem(&self, words: &str) -> bool {
-        self.problems.iter().any(|it| it.message.contains(words))
+    pub fn is_blocked_by(&self, code: &str, words: &str) -> bool {
+        self.blocked_by
+            .iter()
+            .any(|it| it.code == code && it.message.contains(words))
     }
 }
 

@@ -29,15 +29,17 @@ pub fn status(node: &Node) -> Result<Status> {
         } else {
             "nothing is captured"
         };
-        report.blockers = vec![format!(
+        let message = format!(
             "no agent is running with {}; {effect}",
             node.state.path().display()
-        )];
+        );
+        report = report.blocked_by(vec![codes::error(codes::AGENT_STOPPED, message)]);
     } else if !in_force && report.blockers.is_empty() {
-        report.blockers = vec![format!(
-            "nothing is pinned in {}; give the --pin-dir that the agent uses",
-            node.pins.root().display()
-        )];
+        let message = format!("nothing is pinned in {}", node.pins.root().display());
+        let problem = codes::error(codes::PIN_DIR_MISMATCH, message);
+        report = report.blocked_by(vec![
+            problem.with_fix("give the --pin-dir that the agent uses"),
+        ]);
     }
     let ready = report.blockers.is_empty();
     let stats: Stats = node.state.read()?;

@@ -93,6 +93,8 @@ fn status_is_ready_only_while_an_agent_runs() {
     );
 
     scene.byway.kill();
+    let status = scene.byway.status();
+    assert!(status.is_blocked_by("agent_stopped", ""), "{status:?}");
     assert_not_ready(&scene);
 }
 
@@ -126,10 +128,7 @@ fn an_agent_that_cannot_attach_names_the_blocker_until_it_can() {
     wait_until("a blocker names the uplink", || {
         let status = scene.byway.status();
         assert!(!status.ready, "{status:?}");
-        status
-            .blockers
-            .iter()
-            .any(|blocker| blocker.contains("eth0"))
+        status.is_blocked_by("hook_failed", "eth0")
     });
 
     scene.lab.node.run("tc qdisc delete dev eth0 ingress");

@@ -17,8 +17,7 @@ pub fn traffic_that_never_leaves_the_switch_is_dropped_and_reported(nodes: &mut 
     scene.lab.node.wire("eth1", &scene.lab.internet, "node1");
     scene.lab.node.run("ovs-vsctl add-port br-int eth1");
     wait_until("the agent says why it is not ready", || {
-        let mut blockers = scene.byway.status().blockers.into_iter();
-        blockers.any(|it| it.contains("eth1") && it.contains("local gateway mode"))
+        scene.byway.status().is_blocked_by("node_bypassed", "eth1")
     });
     assert!(!scene.byway.is_ready());
     scene.assert_dropped("uplink_unhooked", 1, || {

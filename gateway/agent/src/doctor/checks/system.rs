@@ -1,6 +1,7 @@
 //! Whether the agent can run here, whether it does, and the problems that it reports.
 
 use byway_api::report::Report;
+use byway_config::problem::Problem;
 use byway_core::codes;
 
 use crate::doctor::{
@@ -131,9 +132,15 @@ pub fn agent(Facts { agent, unread, .. }: &Facts, found: &mut Findings) {
     }
     let start = &format!("start it; if it keeps stopping, {SEE_LOG}");
     if agent.is_running {
-        for blocker in &agent.report.blockers {
-            let message = format!("not ready: {blocker}");
-            found.error(codes::AGENT_NOT_READY, message, SEE_LOG);
+        for blocker in &agent.report.blocked_by {
+            let message = format!("not ready: {}", blocker.message);
+            found.add(
+                Problem {
+                    message,
+                    ..blocker.clone()
+                },
+                SEE_LOG,
+            );
         }
         for problem in &agent.report.problems {
             found.add(problem.clone(), SEE_LOG);
@@ -148,11 +155,8 @@ pub fn agent(Facts { agent, unread, .. }: &Facts, found: &mut Findings) {
             start,
         );
     } else if agent.report != Report::default() {
-        found.error(
-            codes::AGENT_STOPPED,
-            "an agent has stopped, and nothing is captured",
-            start,
-        );
+        let message = "an agent has stopped, and nothing is captured";
+        found.error(codes::AGENT_STOPPED, message, start);
     } else if unread.is_empty() {
         found.skip("none has run on this node");
     }
