@@ -234,7 +234,7 @@ fn a_broken_edit_keeps_the_last_good_route_across_a_restart() {
         &[("exits", EXITS), ("git.yaml", &broken)],
     );
     let assert_reported_and_routed = |node: &Node| {
-        let problem = node.byway.wait_for_problem("mtach");
+        let problem = node.byway.wait_for_code_with("unknown_field", "mtach");
         assert_eq!(problem.configmap.as_deref(), Some("byway/team"));
         assert_eq!(
             (problem.key.as_deref(), problem.line),

@@ -201,20 +201,6 @@ impl Byway {
         self.status().has_code(code)
     }
 
-    /// The first problem in `status` that has these words.
-    #[track_caller]
-    pub fn wait_for_problem(&self, words: &str) -> report::Problem {
-        wait_for(&format!("status says {words:?}"), || {
-            let mut problems = self.status().problems.into_iter();
-            problems.find(|it| it.message.contains(words))
-        })
-    }
-
-    #[track_caller]
-    pub fn has_problem(&self, words: &str) -> bool {
-        self.status().has_problem(words)
-    }
-
     /// Whether this has started or adopted an agent, and not yet ended it.
     pub fn is_started(&self) -> bool {
         self.agent.is_some()

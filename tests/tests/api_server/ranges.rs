@@ -209,7 +209,7 @@ pub fn in_a_large_cluster_one_agent_watches_the_nodes_for_all(scene: &mut Scene)
         knows(&follower, "172.19.2.2") && !knows(&follower, "172.18.0.2")
     });
     assert_eq!(leader(scene), "node2");
-    assert!(!follower.has_problem("byway-nodes"));
+    assert!(!follower.has_code("api_failing") && !follower.has_code("api_forbidden"));
 }
 
 pub fn an_uninstall_removes_the_leases(scene: &Scene) {

@@ -164,7 +164,7 @@ fn an_agent_that_cannot_read_its_configuration_leaves_the_old_routes_in_force() 
     let _agent = scene.lab.node.spawn("mistyped", command);
     wait_until("the missing file is reported", || {
         let status = scene.byway.status();
-        status.running && status.has_problem("no such file")
+        status.running && status.has_code("unreadable_file")
     });
     assert!(!scene.byway.is_ready());
     scene.assert_carries(&scene.pod);

@@ -82,8 +82,10 @@ fn another_size_of_the_flow_table_waits_for_a_cleanup_and_says_so() {
     traffic.goes_on(&scene);
     traffic.has_its_first_flows(&scene);
     let status = scene.byway.status();
-    let words = "keeps its size of 50000; --max-flows 100 applies after `byway cleanup`";
-    assert!(status.has_problem(words), "{status:?}");
+    let words = "50000; --max-flows 100 applies after `byway cleanup`";
+    scene
+        .byway
+        .wait_for_code_with("flow_table_size_kept", words);
     assert_eq!(status.max_flows, 50_000);
 
     drop(traffic);
@@ -92,7 +94,7 @@ fn another_size_of_the_flow_table_waits_for_a_cleanup_and_says_so() {
     scene.byway.start();
     let status = scene.byway.status();
     assert_eq!(
-        (status.max_flows, status.has_problem("keeps its size")),
+        (status.max_flows, status.has_code("flow_table_size_kept")),
         (100, false)
     );
 }

@@ -28,7 +28,6 @@ struct Finding {
 }
 
 /// A grade and a check, a code, and words of the message or the fix where they are the point.
-/// An empty code stands for any.
 type Expected<'a> = (&'a str, &'a str, &'a str);
 
 impl Diagnosis {
@@ -68,10 +67,7 @@ impl Diagnosis {
         let is_found = |(kind, code, words): &Expected| {
             problems.iter().any(|it| {
                 format!("{} {}", it.grade, it.check) == *kind
-                    && it
-                        .code
-                        .as_ref()
-                        .is_some_and(|it| it == code || code.is_empty())
+                    && it.code.as_deref() == Some(*code)
                     && it
                         .fix
                         .as_ref()

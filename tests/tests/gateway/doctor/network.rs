@@ -141,8 +141,8 @@ routes:
     Diagnosis::of_config(&scene.byway, before)
         .assert_is(&[
             ("error exits", "interface_missing", "start the tunnel"),
-            ("warning config", "", "has no working version"),
-            ("error config", "", "did you mean `ports`"),
+            ("warning config", "route_rejects", ""),
+            ("error config", "unknown_field", "did you mean `ports`"),
         ])
         .assert_says("skipped exits", "only an agent can try corp");
 
