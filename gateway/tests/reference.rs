@@ -1,4 +1,4 @@
-//! The manual's tables of flags, chart values, drop reasons and metrics come from the code.
+//! The manual's tables of flags, chart values, problem codes, drop reasons and metrics come from the code.
 //! Each test fails if its page is stale, or rewrites the page if `BYWAY_UPDATE_DOCS` is set.
 
 use std::{env, fs, os::unix::process::CommandExt, path::PathBuf, process::Command};
@@ -153,6 +153,27 @@ fn chart_values() {
     }
     let text = table(["Value", "Default", "Meaning"], &rows);
     assert_generated("docs/values.md", &text);
+}
+
+#[test]
+fn problem_codes() {
+    let rows = |codes: &[(&str, &str)]| {
+        let row = |(code, meaning): &(&str, &str)| [format!("`{code}`"), format!("{meaning}.")];
+        let mut rows: Vec<_> = codes.iter().map(row).collect();
+        rows.sort();
+        rows
+    };
+    let of_configuration = byway_config::codes::ALL;
+    let of_node = [byway_core::codes::ALL, byway_core::reconcile::codes::ALL].concat();
+    let all = [of_configuration, &of_node].concat();
+    let distinct: std::collections::BTreeSet<_> = all.iter().map(|(code, _)| code).collect();
+    assert_eq!(distinct.len(), all.len(), "a code has two meanings");
+    let text = format!(
+        "## Problems in the configuration\n\n{}## Problems on a node\n\n{}",
+        table(["Code", "Meaning"], &rows(of_configuration)),
+        table(["Code", "Meaning"], &rows(&of_node))
+    );
+    assert_generated("docs/problems.md", &text);
 }
 
 /// The eBPF programs decide this, in code that a host cannot run.
