@@ -17,8 +17,6 @@ use crate::common::{
 
 pub const HEADER_LEN: usize = 12;
 const TAIL_LEN: usize = 4;
-/// Room for a header, any name, its type and class, and an OPT record.
-
 const MAX_NAME_LEN: u32 = 255;
 const MAX_LABELS: u32 = 127;
 const MAX_LABEL_LEN: u8 = 63;
