@@ -6,6 +6,7 @@ use std::{
     net::SocketAddr,
 };
 
+use byway_config::problem::{Code, Place, Problem};
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
@@ -138,7 +139,10 @@ pub enum Cause {
 #[display("{message}")]
 pub struct Failure {
     pub cause: Cause,
+    /// It ends with the fix.
     pub message: String,
+    #[serde(skip)]
+    fix: Option<String>,
 }
 
 impl Failure {
@@ -146,7 +150,18 @@ impl Failure {
         Self {
             cause,
             message: message.into(),
+            fix: None,
         }
+    }
+
+    pub fn with_fix(mut self, fix: Option<&str>) -> Self {
+        self.message.extend(fix.map(|fix| format!("; {fix}")));
+        self.fix = fix.map(str::to_owned);
+        self
+    }
+
+    pub fn warning(self, code: Code) -> Problem {
+        Problem::warning(code, Place::default(), self.message).ending_with_fix(self.fix)
     }
 
     /// The message without its details and advice.

@@ -2,7 +2,7 @@
 
 use std::{error::Error, fmt};
 
-use crate::problem::{Code, Place, Problem};
+use crate::problem::{Code, Place, Problem, Severity};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Diagnostic {
@@ -30,7 +30,7 @@ macro_rules! invalid {
 
 impl Diagnostic {
     /// Says first what the message is about.
-    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+    pub fn about(self, subject: impl fmt::Display) -> Self {
         let message = format!("{subject}: {}", self.message);
         Self { message, ..self }
     }
@@ -44,7 +44,15 @@ impl Diagnostic {
         self
     }
 
-    pub(crate) fn error_at(self, place: Place) -> Problem {
+    /// For a problem that is in no file of the configuration.
+    pub fn warning(self) -> Problem {
+        Problem {
+            severity: Severity::Warning,
+            ..self.error_at(Place::default())
+        }
+    }
+
+    pub fn error_at(self, place: Place) -> Problem {
         Problem {
             fix: self.fix,
             ..Problem::error(self.code, place, self.message)

@@ -104,6 +104,15 @@ impl Problem {
         }
     }
 
+    /// For a message that is [`text`](Self::text) already.
+    pub fn ending_with_fix(mut self, fix: Option<String>) -> Self {
+        let ending = fix.as_ref().map(|fix| format!("; {fix}"));
+        if let Some(message) = ending.and_then(|it| self.message.strip_suffix(&it)) {
+            self.message.truncate(message.len());
+        }
+        Self { fix, ..self }
+    }
+
     /// The message and the fix, as one sentence.
     pub fn text(&self) -> String {
         match &self.fix {
@@ -127,14 +136,10 @@ impl From<Problem> for Shown {
 
 impl From<Shown> for Problem {
     fn from(shown: Shown) -> Self {
-        let ending = shown.fix.as_ref().map(|fix| format!("; {fix}"));
-        let message = shown.message.strip_suffix(&ending.unwrap_or_default());
+        let problem = Self::error(shown.code, shown.place, shown.message);
         Self {
-            message: message.unwrap_or(&shown.message).to_owned(),
             severity: shown.severity,
-            place: shown.place,
-            fix: shown.fix,
-            code: shown.code,
+            ..problem.ending_with_fix(shown.fix)
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The codes of the problems that are neither the configuration's nor the loop's.
 
+pub use byway_config::codes::{SECRET_UNUSABLE, WIREGUARD_DEVICE_FAILED, WIREGUARD_FILE_INVALID};
 use byway_config::problem::{Code, Place, Problem};
 
 byway_config::codes! {
@@ -10,18 +11,15 @@ byway_config::codes! {
     AGENT_NEEDED = "agent_needed": "A proxy exit is down because no agent is running",
     PROBE_FAILED = "probe_failed": "An exit's `probe` gets no answer",
     PROBE_NOT_SENT = "probe_not_sent": "The agent cannot open a socket for an exit's `probe`",
-    SECRET_UNUSABLE = "secret_unusable": "An exit's Secret or file cannot be read or used",
     SECRET_OUTDATED = "secret_outdated": "An exit's Secret or file is broken, and its last good version stays in use",
     TAILSCALE_LOGGED_OUT = "tailscale_logged_out": "tailscaled is logged out or stopped",
     TAILSCALE_UNAPPROVED = "tailscale_unapproved": "The node awaits approval in the tailnet",
     TAILSCALE_KEY_EXPIRING = "tailscale_key_expiring": "The node's Tailscale key expires within 14 days",
     TAILSCALE_KEY_EXPIRED = "tailscale_key_expired": "The node's Tailscale key has expired",
-    WIREGUARD_FILE_INVALID = "wireguard_file_invalid": "A wg-quick file cannot be used",
     WIREGUARD_SETTING_IGNORED = "wireguard_setting_ignored": "A setting of a wg-quick file has no effect",
     WIREGUARD_DUPLICATE_KEY = "wireguard_duplicate_key": "Two files or two exits have the same private key",
     WIREGUARD_POOL_EXHAUSTED = "wireguard_pool_exhausted": "A pool has no key left for this node",
     WIREGUARD_LEASE_FAILED = "wireguard_lease_failed": "The node cannot claim a key's Lease, or has lost it",
-    WIREGUARD_DEVICE_FAILED = "wireguard_device_failed": "A WireGuard device cannot be made or configured",
     WIREGUARD_ENDPOINT_UNRESOLVED = "wireguard_endpoint_unresolved": "A peer's address is not known",
     WIREGUARD_NO_HANDSHAKE = "wireguard_no_handshake": "A peer does not answer",
     WIREGUARD_ALLOWED_IPS = "wireguard_allowed_ips": "Packets were routed to addresses that no `AllowedIPs` covers",

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use byway_config::{Diagnostic, diagnostic};
 use rustls::{
     ClientConfig, InconsistentKeys, RootCertStore, ServerConfig,
     client::Resumption,
@@ -17,22 +18,18 @@ const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
 /// Serves `tls.crt` with `tls.key`.
-pub fn server_config(data: &SecretData) -> Result<ServerConfig, String> {
-    let missing = || {
-        format!(
-            "it has no {CERTIFICATE} and no {KEY}; give a kubernetes.io/tls Secret, or a directory with both"
-        )
-    };
+pub fn server_config(data: &SecretData) -> Result<ServerConfig, Diagnostic> {
+    let missing = || diagnostic!(SECRET_UNUSABLE: "it has no {CERTIFICATE} and no {KEY}"; "give a kubernetes.io/tls Secret, or a directory with both");
     let pair = key_pair(data)?.ok_or_else(missing)?;
     let builder = ServerConfig::builder_with_provider(provider());
     let builder = builder
         .with_safe_default_protocol_versions()
-        .map_err(|it| it.to_string())?;
+        .map_err(|it| diagnostic!(SECRET_UNUSABLE: "{it}"))?;
     Ok(builder.with_no_client_auth().with_cert_resolver(pair))
 }
 
 /// Trusts `ca.crt` alone, or else the public CAs, and shows `tls.crt` if there is one.
-pub fn client_config(data: &SecretData) -> Result<ClientConfig, String> {
+pub fn client_config(data: &SecretData) -> Result<ClientConfig, Diagnostic> {
     let pair = key_pair(data)?;
     let entries: Vec<_> = data.iter().collect();
     let roots = match (data.get(CA), &entries[..]) {
@@ -40,16 +37,16 @@ pub fn client_config(data: &SecretData) -> Result<ClientConfig, String> {
         // A single file, under any name.
         (None, [(name, pem)]) => roots_in(name, pem)?,
         (None, _) if pair.is_none() => {
-            return Err(format!(
-                "it has none of {CA}, {CERTIFICATE} and {KEY}; add them, or rename its keys"
-            ));
+            return Err(
+                diagnostic!(SECRET_UNUSABLE: "it has none of {CA}, {CERTIFICATE} and {KEY}"; "add them, or rename its keys"),
+            );
         }
         (None, _) => public_roots(),
     };
     let builder = ClientConfig::builder_with_provider(provider());
     let builder = builder
         .with_safe_default_protocol_versions()
-        .map_err(|it| it.to_string())?;
+        .map_err(|it| diagnostic!(SECRET_UNUSABLE: "{it}"))?;
     let builder = builder.with_root_certificates(roots);
     Ok(match pair {
         Some(pair) => {
@@ -91,51 +88,55 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 /// No error quotes the PEM parser's, which can hold a line of the key.
-fn key_pair(data: &SecretData) -> Result<Option<Arc<SingleCertAndKey>>, String> {
+fn key_pair(data: &SecretData) -> Result<Option<Arc<SingleCertAndKey>>, Diagnostic> {
     let (chain, key) = match (data.get(CERTIFICATE), data.get(KEY)) {
         (None, None) => return Ok(None),
-        (Some(_), None) => return Err(format!("{KEY} is missing; add the key of {CERTIFICATE}")),
+        (Some(_), None) => {
+            return Err(
+                diagnostic!(SECRET_UNUSABLE: "{KEY} is missing"; "add the key of {CERTIFICATE}"),
+            );
+        }
         (None, Some(_)) => {
-            return Err(format!(
-                "{CERTIFICATE} is missing; add the certificate of {KEY}"
-            ));
+            return Err(
+                diagnostic!(SECRET_UNUSABLE: "{CERTIFICATE} is missing"; "add the certificate of {KEY}"),
+            );
         }
         (Some(chain), Some(key)) => (certificates_in(CERTIFICATE, chain)?, key),
     };
     let key = PrivateKeyDer::from_pem_slice(key)
-        .map_err(|_| format!("{KEY} holds no private key; give one in PEM, with no passphrase"))?;
+        .map_err(|_| diagnostic!(SECRET_UNUSABLE: "{KEY} holds no private key"; "give one in PEM, with no passphrase"))?;
     let key = provider().key_provider.load_private_key(key).map_err(|_| {
-        format!(
-            "{KEY} cannot be used; give RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519"
-        )
+        diagnostic!(SECRET_UNUSABLE: "{KEY} cannot be used"; "give RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519")
     })?;
     let pair = CertifiedKey::new(chain, key);
     match pair.keys_match() {
         Ok(()) | Err(rustls::Error::InconsistentKeys(InconsistentKeys::Unknown)) => {
             Ok(Some(Arc::new(pair.into())))
         }
-        Err(rustls::Error::InconsistentKeys(_)) => Err(format!(
-            "{KEY} does not match {CERTIFICATE}; give the key of its first certificate"
-        )),
-        Err(error) => Err(format!(
-            "{CERTIFICATE} cannot be used ({error}); give an X.509 version 3 certificate"
-        )),
+        Err(rustls::Error::InconsistentKeys(_)) => Err(
+            diagnostic!(SECRET_UNUSABLE: "{KEY} does not match {CERTIFICATE}"; "give the key of its first certificate"),
+        ),
+        Err(error) => Err(
+            diagnostic!(SECRET_UNUSABLE: "{CERTIFICATE} cannot be used ({error})"; "give an X.509 version 3 certificate"),
+        ),
     }
 }
 
-fn certificates_in(name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+fn certificates_in(name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Diagnostic> {
     let read: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
     let found = read.ok().filter(|all| !all.is_empty());
-    found.ok_or_else(|| format!("{name} holds no whole certificate; give one in PEM"))
+    found.ok_or_else(
+        || diagnostic!(SECRET_UNUSABLE: "{name} holds no whole certificate"; "give one in PEM"),
+    )
 }
 
-fn roots_in(name: &str, pem: &[u8]) -> Result<RootCertStore, String> {
+fn roots_in(name: &str, pem: &[u8]) -> Result<RootCertStore, Diagnostic> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates_in(name, pem)?);
     if roots.is_empty() {
-        return Err(format!(
-            "{name} holds no certificate that can be a CA; give the issuer's"
-        ));
+        return Err(
+            diagnostic!(SECRET_UNUSABLE: "{name} holds no certificate that can be a CA"; "give the issuer's"),
+        );
     }
     Ok(roots)
 }

@@ -192,8 +192,7 @@ async fn node(name: &str, known: &ClusterView, taints: &Sender<Vec<String>>, del
             let condition = match node {
                 Some(_) => Condition::InSync,
                 None => Condition::Failing(format!(
-                    "the cluster has no Node named {name}, so its labels and pods are not known; \
-                     give its name with --node-name"
+                    "the cluster has no Node named {name}, so its labels and pods are not known"
                 )),
             };
             deliver(Update::Condition(Subject::NodeName, condition));

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use byway_config::{Diagnostic, diagnostic};
 use byway_core::cluster::Condition;
 use k8s_openapi::api::core::v1::Secret;
 
@@ -17,8 +18,8 @@ const FORBIDDEN_FOR_GOOD: Duration = Duration::from_secs(10);
 pub type Entries = BTreeMap<String, Vec<u8>>;
 
 /// Never returns. Once the Secret has been listed, an outage publishes nothing.
-pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries, String>)) {
-    let listed = RefCell::new(None::<Result<Entries, String>>);
+pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries, Diagnostic>)) {
+    let listed = RefCell::new(None::<Result<Entries, Diagnostic>>);
     let forbidden_since = Cell::new(None::<Instant>);
     let on_condition = |condition| {
         let listed = listed.borrow();
@@ -32,21 +33,23 @@ pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries
                 let since = forbidden_since.get().unwrap_or_else(Instant::now);
                 forbidden_since.set(Some(since));
                 if listed.is_none() || since.elapsed() >= FORBIDDEN_FOR_GOOD {
-                    publish(Err(format!(
-                        "the agent may not read Secret {name}; add it to the chart's `secrets`"
-                    )));
+                    publish(Err(
+                        diagnostic!(SECRET_UNUSABLE: "the agent may not read Secret {name}"; "add it to the chart's `secrets`"),
+                    ));
                 }
             }
             Condition::Failing(cause) => {
                 if listed.is_none() {
-                    publish(Err(format!("cannot read Secret {name}: {cause}")));
+                    publish(Err(
+                        diagnostic!(SECRET_UNUSABLE: "cannot read Secret {name}: {cause}"),
+                    ));
                 }
             }
         }
     };
     let take = async |found: &BTreeMap<_, Entries>, _| {
         let found = found.values().next().cloned().ok_or_else(|| {
-            format!("Secret {name} does not exist; create it in the namespace {namespace}")
+            diagnostic!(SECRET_UNUSABLE: "Secret {name} does not exist"; "create it in the namespace {namespace}")
         });
         listed.replace(Some(found.clone()));
         publish(found);

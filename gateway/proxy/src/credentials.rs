@@ -1,7 +1,7 @@
 //! A user name and a password, which may be any bytes.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use byway_config::Scheme;
+use byway_config::{Diagnostic, Scheme, diagnostic};
 use byway_io::secret_data::SecretData;
 use secrecy::{ExposeSecret, SecretSlice};
 
@@ -14,17 +14,22 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn read(data: &SecretData, scheme: Scheme) -> Result<Self, String> {
+    pub fn read(data: &SecretData, scheme: Scheme) -> Result<Self, Diagnostic> {
         let entries: Vec<_> = data.iter().collect();
         let (username, password) = match (data.get("username"), data.get("password"), &entries[..])
         {
             (Some(username), Some(password), _) => (username, password),
             (None, None, [(_, line)]) => {
                 let colon = line.iter().position(|byte| *byte == b':');
-                let colon = colon.ok_or("it has no `:`; write user:password")?;
+                let colon = colon
+                    .ok_or(diagnostic!(SECRET_UNUSABLE: "it has no `:`"; "write user:password"))?;
                 (&line[..colon], &line[colon + 1..])
             }
-            _ => return Err("give it the keys `username` and `password`".to_owned()),
+            _ => {
+                return Err(
+                    diagnostic!(SECRET_UNUSABLE: "it lacks a key"; "give it the keys `username` and `password`"),
+                );
+            }
         };
         Self::new(
             without_line_end(username),
@@ -33,7 +38,11 @@ impl Credentials {
         )
     }
 
-    pub(crate) fn new(username: &[u8], password: &[u8], scheme: Scheme) -> Result<Self, String> {
+    pub(crate) fn new(
+        username: &[u8],
+        password: &[u8],
+        scheme: Scheme,
+    ) -> Result<Self, Diagnostic> {
         let obstacle = match scheme {
             _ if username.is_empty() => "the user name is empty",
             Scheme::Socks5 if username.len().max(password.len()) > LONGEST_IN_SOCKS => {
@@ -49,7 +58,7 @@ impl Credentials {
                 });
             }
         };
-        Err(obstacle.to_owned())
+        Err(diagnostic!(SECRET_UNUSABLE: "{obstacle}"; "use other credentials"))
     }
 
     fn token(&self) -> String {

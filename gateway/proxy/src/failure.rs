@@ -7,16 +7,16 @@ use byway_api::relay::{Cause, Failure};
 fn of_tls(error: &rustls::Error) -> Failure {
     let fix = match error {
         rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer) => {
-            "; give its CA as ca.crt in `tls`"
+            Some("give its CA as ca.crt in `tls`")
         }
         rustls::Error::AlertReceived(_) => {
-            "; if it wants a client certificate, check tls.crt and tls.key in `tls`"
+            Some("if it wants a client certificate, check tls.crt and tls.key in `tls`")
         }
-        rustls::Error::InvalidMessage(_) => "; if it speaks no TLS, write http:// in `proxy`",
-        _ => "",
+        rustls::Error::InvalidMessage(_) => Some("if it speaks no TLS, write http:// in `proxy`"),
+        _ => None,
     };
-    let message = format!("TLS with the proxy failed: {error}{fix}");
-    Failure::new(Cause::ProxyTls, message)
+    let message = format!("TLS with the proxy failed: {error}");
+    Failure::new(Cause::ProxyTls, message).with_fix(fix)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ impl Fault {
                 }
             }
         };
-        Some(Failure { cause, message })
+        Some(Failure::new(cause, message))
     }
 
     /// Before the proxy has answered there is no server to blame.

@@ -15,18 +15,26 @@ pub const IPV4: u8 = 1;
 pub const NAME: u8 = 3;
 pub const IPV6: u8 = 4;
 const NOT_SOCKS: &str = "an answer that is not SOCKS5; check the scheme and the port in `proxy`";
-const BAD_PASSWORD: &str = "the proxy refused the user name and password; check `credentials`";
-const NO_CREDENTIALS: &str =
-    "the proxy demands authentication; give the exit `credentials` (Kerberos is not supported)";
-const NO_PASSWORD: &str =
-    "the proxy takes no password, so it may demand Kerberos (GSSAPI), which byway does not speak";
+const BAD_PASSWORD: [&str; 2] = [
+    "the proxy refused the user name and password",
+    "check `credentials`",
+];
+const NO_CREDENTIALS: [&str; 2] = [
+    "the proxy demands authentication",
+    "give the exit `credentials` (Kerberos is not supported)",
+];
+const NO_PASSWORD: [&str; 2] = [
+    "the proxy takes no password, so it may demand Kerberos (GSSAPI), which byway does not speak",
+    "have it allow passwords",
+];
 
 pub(super) async fn connect(
     proxy: &Stream,
     to: &Endpoint,
     credentials: Option<&Credentials>,
 ) -> Result<(), Failure> {
-    let refused = |why| Err(Failure::new(Cause::Proxy407, why));
+    let refused =
+        |[why, fix]: [&str; 2]| Err(Failure::new(Cause::Proxy407, why).with_fix(Some(fix)));
     let greeting = greeting(credentials.is_some());
     match (proxy.ask(greeting, parse_method).await?, credentials) {
         (NO_AUTHENTICATION, _) => {}

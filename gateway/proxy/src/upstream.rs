@@ -42,7 +42,7 @@ pub struct Access {
 /// A failure that only the administrator can fix.
 #[derive(Clone)]
 pub struct Warning {
-    pub message: String,
+    pub failure: Failure,
     /// Set once a later connection has succeeded.
     pub lapses_at: Option<Instant>,
     at: Instant,
@@ -100,12 +100,12 @@ impl Upstream {
         self.warning.send_if_modified(|warning| match failure {
             Some(failure) if matches!(failure.cause, Cause::Proxy407 | Cause::ProxyTls) => {
                 let new = Warning {
-                    message: failure.message.clone(),
+                    failure: failure.clone(),
                     lapses_at: None,
                     at: now,
                 };
                 (warning.replace(new))
-                    .is_none_or(|old| old.lapses_at.is_some() || old.message != failure.message)
+                    .is_none_or(|old| old.lapses_at.is_some() || old.failure != *failure)
             }
             Some(_) => false,
             None => warning

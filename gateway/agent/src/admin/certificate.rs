@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use byway_config::SecretSource;
+use byway_config::{
+    Diagnostic, SecretSource,
+    problem::{Place, Problem},
+};
 use byway_core::codes;
 use byway_io::{secret_data::SecretData, tls};
 use rustls::{
@@ -22,7 +25,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    fn of(data: &SecretData) -> Result<Self, String> {
+    fn of(data: &SecretData) -> Result<Self, Diagnostic> {
         let chain = data.get("tls.crt");
         Ok(Self {
             config: Arc::new(tls::server_config(data)?),
@@ -55,9 +58,9 @@ pub async fn follow(source: SecretSource, secrets: Secrets, shared: Arc<Shared>)
                 "there is no certificate, so the metrics and the page are served only on loopback"
             }
         };
-        let problem = |why| {
-            let message = format!("{effect}: {why}");
-            codes::error(codes::CERTIFICATE_UNUSABLE, message)
+        let problem = |why: &Diagnostic| Problem {
+            code: codes::CERTIFICATE_UNUSABLE,
+            ..why.clone().about(effect).error_at(Place::default())
         };
         shared.certificate.send_replace(known.value());
         shared.report("--tls", known.error().map(problem));

@@ -103,7 +103,10 @@ impl Contact {
                 }
             };
             let effect = match subject {
-                Subject::NodeName => return Some(warning(codes::NODE_NOT_FOUND, cause)),
+                Subject::NodeName => {
+                    let fix = "give its name with --node-name";
+                    return Some(warning(codes::NODE_NOT_FOUND, cause).with_fix(fix));
+                }
                 Subject::ConfigMaps => "follow the ConfigMaps, so the last routes stay in force",
                 Subject::Services => {
                     "follow the ExternalName Services, so changes to them are not seen"

@@ -120,7 +120,7 @@ fn a_flaw_has_its_line_and_its_fix() {
     ] {
         let flaw = Tunnel::parse(text.as_bytes()).expect_err(wanted);
         assert!(
-            flaw.line == line && flaw.message.contains(wanted),
+            flaw.line == line && format!("{}; {}", flaw.message, flaw.fix).contains(wanted),
             "{wanted}: {flaw:?}"
         );
     }
@@ -134,7 +134,7 @@ proptest! {
         text.replace_range(at..at + cut, &format!("{noise}{secret}{noise}"));
         let shown = match Tunnel::parse(text.as_bytes()) {
             Ok(tunnel) => format!("{tunnel:?}"),
-            Err(flaw) => flaw.message,
+            Err(flaw) => flaw.message + &flaw.fix,
         };
         let (shown, secret) = (shown.to_lowercase(), secret.to_lowercase());
         for start in 0..secret.len() - 6 {

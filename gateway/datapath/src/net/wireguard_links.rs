@@ -14,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use byway_config::diagnostic;
 use byway_core::exits::wireguard::is_device_name;
 use ipnet::IpNet;
 use rtnetlink::{
@@ -64,7 +65,7 @@ impl WireGuardLinks {
         };
         ensure!(
             link.as_ref().is_none_or(|link| link.is_wireguard),
-            "{name} exists, and is not a device of the kernel's WireGuard; remove it, or rename the exit"
+            diagnostic!(WIREGUARD_DEVICE_FAILED: "{name} exists, and is not a device of the kernel's WireGuard"; "remove it, or rename the exit")
         );
         Ok(link)
     }
@@ -75,7 +76,7 @@ impl WireGuardLinks {
         message.header.flags.remove(LinkFlags::Up);
         match self.0.create(Message::NewLink(message)).await {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => bail!(
-                "this kernel has no WireGuard; load the `wireguard` module, or run wireguard-go on the node and name its device with `interface:`"
+                diagnostic!(WIREGUARD_DEVICE_FAILED: "this kernel has no WireGuard"; "load the `wireguard` module, or run wireguard-go on the node and name its device with `interface:`")
             ),
             added => added.with_context(|| format!("cannot make {name}"))?,
         }
@@ -101,7 +102,7 @@ impl WireGuardLinks {
             match self.0.change(Message::SetLink(up), 0).await {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                     bail!(
-                        "its `ListenPort` is in use on this node; choose another, or remove the line"
+                        diagnostic!(WIREGUARD_DEVICE_FAILED: "its `ListenPort` is in use on this node"; "choose another, or remove the line")
                     )
                 }
                 done => done.with_context(|| format!("cannot bring {name} up"))?,

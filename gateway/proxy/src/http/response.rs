@@ -55,27 +55,32 @@ impl Response {
     }
 
     pub fn refusal(&self, had_credentials: bool) -> Failure {
-        let answered = format!("the proxy answered {}", self.status);
-        let (cause, meaning) = match (self.status, self.foreign_scheme) {
-            (407, Some(scheme)) => {
-                let message = format!(
-                    "{answered}: it demands {scheme}, and byway speaks only Basic authentication; \
-                     have it allow Basic, or put a proxy such as px or cntlm in between"
-                );
-                return Failure::new(Cause::Proxy407, message);
-            }
-            (407, None) if had_credentials => (
-                Cause::Proxy407,
-                ": it refused the user name and password; check `credentials`",
-            ),
-            (407, None) => (Cause::Proxy407, ": give the exit `credentials`"),
-            (403, _) => (Cause::Proxy403, ": its rules do not allow this destination"),
-            (status, _) if matches!(status, 502..=504) || self.finds_no_server => {
-                (Cause::ServerUnreachable, ": it cannot reach the server")
-            }
-            _ => (Cause::ProxyError, ""),
+        let answered = |cause, meaning: &str| {
+            Failure::new(
+                cause,
+                format!("the proxy answered {}{meaning}", self.status),
+            )
         };
-        Failure::new(cause, answered + meaning)
+        match (self.status, self.foreign_scheme) {
+            (407, Some(scheme)) => {
+                let meaning =
+                    format!(": it demands {scheme}, and byway speaks only Basic authentication");
+                let fix = "have it allow Basic, or put a proxy such as px or cntlm in between";
+                answered(Cause::Proxy407, &meaning).with_fix(Some(fix))
+            }
+            (407, None) if had_credentials => {
+                answered(Cause::Proxy407, ": it refused the user name and password")
+                    .with_fix(Some("check `credentials`"))
+            }
+            (407, None) => {
+                answered(Cause::Proxy407, "").with_fix(Some("give the exit `credentials`"))
+            }
+            (403, _) => answered(Cause::Proxy403, ": its rules do not allow this destination"),
+            (status, _) if matches!(status, 502..=504) || self.finds_no_server => {
+                answered(Cause::ServerUnreachable, ": it cannot reach the server")
+            }
+            _ => answered(Cause::ProxyError, ""),
+        }
     }
 }
 

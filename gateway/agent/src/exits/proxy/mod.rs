@@ -60,7 +60,7 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
                 warnings: warnings.borrow().clone(),
                 ..CheckResult::default()
             };
-            let recent = recent.map(|it| warning(codes::PROXY_HANDSHAKE_FAILED, it.message));
+            let recent = recent.map(|it| it.failure.warning(codes::PROXY_HANDSHAKE_FAILED));
             result.warnings.extend(recent);
             result.warnings.extend(input.borrow().warning());
             result.hosts.extend(proxy.server.name().map(str::to_owned));
@@ -89,7 +89,7 @@ fn problem_of(failure: Failure) -> Problem {
         Cause::ProxyUnreachable => codes::PROXY_UNREACHABLE,
         _ => codes::PROXY_CHECK_FAILED,
     };
-    warning(code, failure.message)
+    failure.warning(code)
 }
 
 async fn keep_checking(
@@ -211,7 +211,10 @@ async fn check(
         let answer = upstream
             .demote_if_slow(stream.tcp().peer_addr(), asked)
             .await;
-        return answer.map_err(|it| Failure::new(it.cause, format!("probing {probe}, {it}")));
+        return answer.map_err(|mut failure| {
+            failure.message = format!("probing {probe}, {failure}");
+            failure
+        });
     }
     if !is_urgent {
         return Ok(());

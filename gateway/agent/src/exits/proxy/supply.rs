@@ -98,8 +98,11 @@ fn is_unread<T>(kept: &Option<LastGood<T>>) -> bool {
 
 fn value<T>(kept: &Option<LastGood<T>>, field: &str) -> Result<Option<Arc<T>>, Failure> {
     let value = kept.as_ref().map(|kept| {
-        let why = kept.error().unwrap_or("it has not been read yet");
-        let missing = || Failure::new(Cause::NoSecret, format!("`{field}`: {why}"));
+        let why = kept
+            .error()
+            .map_or("it has not been read yet", |it| &it.message);
+        let fix = kept.error().and_then(|it| it.fix.as_deref());
+        let missing = || Failure::new(Cause::NoSecret, format!("`{field}`: {why}")).with_fix(fix);
         kept.value().ok_or_else(missing)
     });
     value.transpose()
@@ -107,8 +110,11 @@ fn value<T>(kept: &Option<LastGood<T>>, field: &str) -> Result<Option<Arc<T>>, F
 
 fn outdated<T>(kept: &Option<LastGood<T>>, what: &str) -> Option<Problem> {
     let error = kept.as_ref().filter(|it| it.value().is_some())?.error()?;
-    let message = format!("the last good {what} stay in use: {error}");
-    Some(warning(codes::SECRET_OUTDATED, message))
+    let mut why = error
+        .clone()
+        .about(format!("the last good {what} stay in use"));
+    why.code = codes::SECRET_OUTDATED;
+    Some(why.warning())
 }
 
 /// Never returns. When a lookup fails, the last addresses stay.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use byway_config::{Exit, SecretSource, problem::Problem};
+use byway_config::{Diagnostic, Exit, SecretSource, problem::Problem};
 use byway_core::{
     codes::{self, warning},
     exits::{
@@ -28,7 +28,10 @@ fn id_of(key: &Key) -> KeyId {
 }
 
 fn device_failure(error: anyhow::Error) -> Problem {
-    warning(codes::WIREGUARD_DEVICE_FAILED, format!("{error:#}"))
+    match error.downcast::<Diagnostic>() {
+        Ok(why) => why.warning(),
+        Err(error) => warning(codes::WIREGUARD_DEVICE_FAILED, format!("{error:#}")),
+    }
 }
 
 pub struct Controller {
@@ -107,7 +110,7 @@ impl Controller {
             let reading = self.readings.borrow_and_update().clone();
             self.pool = reading.map(|data| match data {
                 Ok(data) => Pool::read(&self.source, data.iter(), id_of),
-                Err(why) => Err(warning(codes::SECRET_UNUSABLE, why)),
+                Err(why) => Err(why.warning()),
             });
         }
         let found = match tools.links.find(self.device()).await? {

@@ -10,13 +10,16 @@ use crate::sources::{files, watch::Contents};
 /// As for a whole Secret.
 const MAX_BYTES: usize = 1 << 20;
 
-impl Contents for Result<Arc<SecretData>, String> {
+impl Contents for Result<Arc<SecretData>, Diagnostic> {
     const REREAD: Duration = Duration::from_secs(1);
     /// A certificate and its key are saved one after the other.
     const SETTLE: Duration = Duration::from_millis(100);
 
     fn read(path: &Path) -> Self {
-        let at = |path: &Path, why: Diagnostic| format!("{}: {why}", path.display());
+        let at = |path: &Path, why: Diagnostic| Diagnostic {
+            code: byway_config::codes::SECRET_UNUSABLE,
+            ..why.about(path.display())
+        };
         let paths = files::list(path, |it| is_entry(it) && it.is_file());
         let paths = paths.map_err(|error| at(path, files::explain(error)))?;
         let entries = paths.iter().map(|path| {

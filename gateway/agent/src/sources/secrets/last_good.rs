@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use byway_config::SecretSource;
+use byway_config::{Diagnostic, SecretSource};
 use byway_io::secret_data::SecretData;
 use tokio::sync::watch;
 
 use super::{Reading, Secrets};
 
-type Build<T> = Box<dyn Fn(&SecretData) -> Result<T, String> + Send + Sync>;
+type Build<T> = Box<dyn Fn(&SecretData) -> Result<T, Diagnostic> + Send + Sync>;
 
 /// What was last built from a source. It is built again only when the source changes.
 pub struct LastGood<T> {
@@ -16,7 +16,7 @@ pub struct LastGood<T> {
     readings: watch::Receiver<Reading>,
     build: Build<T>,
     value: Option<Arc<T>>,
-    error: Option<String>,
+    error: Option<Diagnostic>,
 }
 
 impl<T> LastGood<T> {
@@ -24,7 +24,7 @@ impl<T> LastGood<T> {
     pub fn follow(
         secrets: &Secrets,
         source: &SecretSource,
-        build: impl Fn(&SecretData) -> Result<T, String> + Send + Sync + 'static,
+        build: impl Fn(&SecretData) -> Result<T, Diagnostic> + Send + Sync + 'static,
     ) -> Self {
         let mut readings = secrets.follow(source);
         readings.mark_changed();
@@ -47,7 +47,7 @@ impl<T> LastGood<T> {
                 break reading;
             }
         };
-        let at_source = |error| format!("{}: {error}", self.source);
+        let at_source = |error: Diagnostic| error.about(&self.source);
         match reading.and_then(|data| (self.build)(&data).map_err(at_source)) {
             Ok(value) => (self.value, self.error) = (Some(Arc::new(value)), None),
             Err(error) => self.error = Some(error),
@@ -58,8 +58,8 @@ impl<T> LastGood<T> {
         self.value.clone()
     }
 
-    /// What is wrong with the source now. It names the source, and the fix.
-    pub fn error(&self) -> Option<&str> {
-        self.error.as_deref()
+    /// What is wrong with the source now. It names the source.
+    pub fn error(&self) -> Option<&Diagnostic> {
+        self.error.as_ref()
     }
 }

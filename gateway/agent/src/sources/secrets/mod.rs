@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use byway_config::SecretSource;
+use byway_config::{Diagnostic, SecretSource, diagnostic};
 use byway_io::{runtime::Thread, secret_data::SecretData};
 use inotify::Inotify;
 use tokio::sync::watch;
@@ -17,8 +17,8 @@ use tokio::sync::watch;
 pub use self::last_good::LastGood;
 use super::watch::Watch;
 
-/// `None` until the first read. An error names the source and the fix.
-pub type Reading = Option<Result<Arc<SecretData>, String>>;
+/// `None` until the first read.  An error names the source.
+pub type Reading = Option<Result<Arc<SecretData>, Diagnostic>>;
 
 type Followed = Arc<Mutex<BTreeMap<SecretSource, watch::Sender<Reading>>>>;
 
@@ -74,9 +74,9 @@ async fn serve(secrets: Secrets, source: SecretSource, readings: watch::Sender<R
                 })
                 .await;
             }
-            (SecretSource::Secret(_), None) => publish(Err(format!(
-                "{source} cannot be read without a cluster; write `{{file: PATH}}`, or run the agent with --kube"
-            ))),
+            (SecretSource::Secret(_), None) => publish(Err(
+                diagnostic!(SECRET_UNUSABLE: "{source} cannot be read without a cluster"; "write `{{file: PATH}}`, or run the agent with --kube"),
+            )),
         }
         std::future::pending().await
     };

@@ -10,7 +10,9 @@ fn file(path: &Path) -> SecretSource {
     SecretSource::File(path.display().to_string())
 }
 
-async fn next(readings: &mut watch::Receiver<Reading>) -> Result<Arc<SecretData>, String> {
+async fn next(
+    readings: &mut watch::Receiver<Reading>,
+) -> Result<Arc<SecretData>, byway_config::Diagnostic> {
     timeout(PATIENCE, readings.changed())
         .await
         .unwrap()
@@ -63,7 +65,7 @@ async fn what_cannot_be_read_is_named_with_the_fix() {
         (SecretSource::Secret("a".to_owned()), "--kube"),
     ] {
         let error = next(&mut secrets.follow(&source)).await.unwrap_err();
-        assert!(error.contains(wanted), "{error}");
+        assert!(error.to_string().contains(wanted), "{error}");
     }
 }
 

@@ -56,7 +56,8 @@ impl Pool {
                 Ok(tunnel) => tunnel,
                 Err(flaw) => {
                     let message = format!("{place}, line {}: {}", flaw.line, flaw.message);
-                    let problem = warning(codes::WIREGUARD_FILE_INVALID, message);
+                    let problem =
+                        warning(codes::WIREGUARD_FILE_INVALID, message).with_fix(flaw.fix);
                     pool.broken.insert(file, problem);
                     continue;
                 }

@@ -69,11 +69,12 @@ pub struct Endpoint {
 pub struct Flaw {
     pub line: usize,
     pub message: String,
+    pub fix: String,
 }
 
-fn flaw<T>(line: usize, message: impl Into<String>) -> Result<T, Flaw> {
-    let message = message.into();
-    Err(Flaw { line, message })
+fn flaw<T>(line: usize, (message, fix): (&str, &str)) -> Result<T, Flaw> {
+    let (message, fix) = (message.to_owned(), fix.to_owned());
+    Err(Flaw { line, message, fix })
 }
 
 #[derive(Default)]
@@ -112,10 +113,13 @@ impl Reader {
             return self.open(number, section.trim());
         }
         if !self.is_in_peer && self.interface_line.is_none() {
-            return flaw(number, "a wg-quick file starts with `[Interface]`");
+            return flaw(
+                number,
+                ("a wg-quick file starts with `[Interface]`", "add that line"),
+            );
         }
         let Some((name, value)) = line.split_once('=') else {
-            let message = "this is not a setting; write `Name = value` on one line";
+            let message = ("this is not a setting", "write `Name = value` on one line");
             return flaw(number, message);
         };
         let (name, value) = (name.trim(), value.trim());
@@ -129,18 +133,21 @@ impl Reader {
             names.find(|known| known.eq_ignore_ascii_case(name))
         };
         let Some(name) = among(own) else {
-            let message = match (among(others), closest(name, own.iter().copied())) {
-                (Some(name), _) => format!("`{name}` belongs under `{other_section}`"),
-                (_, Some(meant)) => format!("unknown setting; did you mean `{meant}`?"),
-                _ => format!("unknown setting; this section has {}", own.join(", ")),
+            let fix = match (among(others), closest(name, own.iter().copied())) {
+                (Some(name), _) => {
+                    let message = format!("`{name}` belongs under `{other_section}`");
+                    return flaw(number, (&message, "move it there"));
+                }
+                (_, Some(meant)) => format!("did you mean `{meant}`?"),
+                _ => format!("this section has {}", own.join(", ")),
             };
-            return flaw(number, message);
+            return flaw(number, ("unknown setting", &fix));
         };
         let set = match self.tunnel.peers.last_mut().filter(|_| self.is_in_peer) {
             Some(peer) => set_of_peer(peer, name, value),
             None => self.set_of_interface(name, value),
         };
-        set.or_else(|why| flaw(number, format!("`{name}` {why}")))
+        set.or_else(|(why, fix)| flaw(number, (&format!("`{name}` {why}"), fix)))
     }
 
     fn open(&mut self, line: usize, section: &str) -> Result<(), Flaw> {
@@ -151,17 +158,21 @@ impl Reader {
                 ..Peer::default()
             });
         } else if !section.eq_ignore_ascii_case("Interface") {
-            return flaw(line, "unknown section; write `[Interface]` or `[Peer]`");
+            return flaw(line, ("unknown section", "write `[Interface]` or `[Peer]`"));
         } else if self.interface_line.replace(line).is_some() {
             return flaw(
                 line,
-                "a second `[Interface]`; give each key a file of its own",
+                ("a second `[Interface]`", "give each key a file of its own"),
             );
         }
         Ok(())
     }
 
-    fn set_of_interface(&mut self, name: &'static str, value: &str) -> Result<(), &'static str> {
+    fn set_of_interface(
+        &mut self,
+        name: &'static str,
+        value: &str,
+    ) -> Result<(), values::Complaint> {
         let tunnel = &mut self.tunnel;
         match name {
             "PrivateKey" => tunnel.private_key = values::private_key(value)?,
@@ -185,21 +196,32 @@ impl Reader {
 
     fn finish(mut self) -> Result<Tunnel, Flaw> {
         let Some(line) = self.interface_line else {
-            return flaw(1, "there is no `[Interface]`; give a wg-quick file");
+            return flaw(1, ("there is no `[Interface]`", "give a wg-quick file"));
         };
         let tunnel = &mut self.tunnel;
         let require = |holds: bool, message| if holds { Ok(()) } else { flaw(line, message) };
-        let message = "`[Interface]` has no `PrivateKey`; byway runs no command to fetch one";
+        let message = (
+            "`[Interface]` has no `PrivateKey`",
+            "byway runs no command to fetch one",
+        );
         require(tunnel.private_key != Key::default(), message)?;
-        let message =
-            "`[Interface]` has no `Address`; add the one that the peer allows for this key";
+        let message = (
+            "`[Interface]` has no `Address`",
+            "add the one that the peer allows for this key",
+        );
         require(!tunnel.addresses.is_empty(), message)?;
         check_peers(tunnel, line)?;
         choose_addresses(tunnel);
-        let message = "no `Address` is in the IP family of any `AllowedIPs`; add one that is";
+        let message = (
+            "no `Address` is in the IP family of any `AllowedIPs`",
+            "add one that is",
+        );
         require(!tunnel.addresses.is_empty(), message)?;
         let has_ipv6 = tunnel.addresses.iter().any(IpAddr::is_ipv6);
-        let message = "IPv6 needs an `MTU` of 1280; raise it, or remove the IPv6 `Address`";
+        let message = (
+            "IPv6 needs an `MTU` of 1280",
+            "raise it, or remove the IPv6 `Address`",
+        );
         require(
             !has_ipv6 || tunnel.mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU),
             message,
@@ -217,7 +239,7 @@ impl Reader {
     }
 }
 
-fn set_of_peer(peer: &mut Peer, name: &str, value: &str) -> Result<(), &'static str> {
+fn set_of_peer(peer: &mut Peer, name: &str, value: &str) -> Result<(), values::Complaint> {
     match name {
         "PublicKey" => peer.public_key = values::key(value)?,
         // To the kernel, zeros mean none.
@@ -235,24 +257,33 @@ fn set_of_peer(peer: &mut Peer, name: &str, value: &str) -> Result<(), &'static 
 
 fn check_peers(tunnel: &Tunnel, interface_line: usize) -> Result<(), Flaw> {
     if tunnel.peers.is_empty() {
-        return flaw(interface_line, "there is no `[Peer]`; add the server's");
+        return flaw(interface_line, ("there is no `[Peer]`", "add the server's"));
     }
     let (mut keys, mut prefixes) = (BTreeSet::new(), BTreeSet::new());
     for peer in &tunnel.peers {
-        let why = if peer.public_key == Key::default() {
-            "has no `PublicKey`; add the server's"
+        let (why, fix) = if peer.public_key == Key::default() {
+            ("has no `PublicKey`", "add the server's")
         } else if peer.allowed_ips.is_empty() {
-            "has no `AllowedIPs`; list what it leads to, or `0.0.0.0/0, ::/0`"
+            (
+                "has no `AllowedIPs`",
+                "list what it leads to, or `0.0.0.0/0, ::/0`",
+            )
         } else if peer.endpoint.is_none() && tunnel.listen_port == 0 {
-            "has no `Endpoint`; add one, or a `ListenPort` for the peer to dial"
+            (
+                "has no `Endpoint`",
+                "add one, or a `ListenPort` for the peer to dial",
+            )
         } else if !keys.insert(&peer.public_key) {
-            "has the `PublicKey` of an earlier one; join the two"
+            ("has the `PublicKey` of an earlier one", "join the two")
         } else if !peer.allowed_ips.iter().all(|it| prefixes.insert(it)) {
-            "shares a prefix in `AllowedIPs` with an earlier one; give it to one of them, or make two exits"
+            (
+                "shares a prefix in `AllowedIPs` with an earlier one",
+                "give it to one of them, or make two exits",
+            )
         } else {
             continue;
         };
-        return flaw(peer.line, format!("this `[Peer]` {why}"));
+        return flaw(peer.line, (&format!("this `[Peer]` {why}"), fix));
     }
     Ok(())
 }

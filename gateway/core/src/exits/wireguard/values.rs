@@ -8,16 +8,21 @@ use ipnet::IpNet;
 
 use super::{Endpoint, Key};
 
-type Parsed<T> = Result<T, &'static str>;
+/// What is wrong, and the fix.
+pub type Complaint = (&'static str, &'static str);
+type Parsed<T> = Result<T, Complaint>;
 
 pub fn key(text: &str) -> Parsed<Key> {
-    Key::from_base64(text).ok_or("is not a key; a key is 44 characters of base64, and ends in `=`")
+    Key::from_base64(text).ok_or((
+        "is not a key",
+        "a key is 44 characters of base64, and ends in `=`",
+    ))
 }
 
 pub fn private_key(text: &str) -> Parsed<Key> {
     let key = Some(key(text)?).filter(|key| *key != Key::default());
     key.map(Key::clamped)
-        .ok_or("is all zeros; make one with `wg genkey`")
+        .ok_or(("is all zeros", "make one with `wg genkey`"))
 }
 
 pub fn items(text: &str) -> impl Iterator<Item = &str> {
@@ -27,24 +32,34 @@ pub fn items(text: &str) -> impl Iterator<Item = &str> {
 pub fn prefixes(text: &str) -> Parsed<Vec<IpNet>> {
     let prefix = |item: &str| {
         let bare = item.parse::<IpAddr>().map(IpNet::from);
-        bare.or_else(|_| item.parse())
-            .map_err(|_| "is not a list of addresses; write it like `10.0.0.2/32, fd00::2/128`")
+        bare.or_else(|_| item.parse()).map_err(|_| {
+            (
+                "is not a list of addresses",
+                "write it like `10.0.0.2/32, fd00::2/128`",
+            )
+        })
     };
     items(text).map(prefix).collect()
 }
 
 pub fn port(text: &str) -> Parsed<u16> {
-    text.parse().map_err(|_| "is not a port from 0 to 65535")
+    text.parse()
+        .map_err(|_| ("is not a port from 0 to 65535", "correct it"))
 }
 
 pub fn mtu(text: &str) -> Parsed<u32> {
     let mtu = text.parse().ok().filter(|mtu| (576..=65_440).contains(mtu));
-    mtu.ok_or("is not a number from 576 to 65440")
+    mtu.ok_or(("is not a number from 576 to 65440", "correct it"))
 }
 
 pub fn seconds(text: &str) -> Parsed<u16> {
     let seconds = if is_off(text) { Ok(0) } else { text.parse() };
-    seconds.map_err(|_| "is not `off` or a number of seconds up to 65535")
+    seconds.map_err(|_| {
+        (
+            "is not `off` or a number of seconds up to 65535",
+            "correct it",
+        )
+    })
 }
 
 pub fn mark(text: &str) -> Parsed<u32> {
@@ -53,7 +68,7 @@ pub fn mark(text: &str) -> Parsed<u32> {
         None if is_off(text) => Ok(0),
         None => text.parse(),
     };
-    mark.map_err(|_| "is not `off` or a 32-bit number")
+    mark.map_err(|_| ("is not `off` or a 32-bit number", "correct it"))
 }
 
 pub fn is_off(text: &str) -> bool {
@@ -74,7 +89,8 @@ pub fn endpoint(text: &str) -> Parsed<Endpoint> {
         let port = port.parse().ok().filter(|port| *port != 0)?;
         Some(Endpoint { server, port })
     };
-    read().ok_or(
-        "is not a host and a port; write it like `vpn.example.com:51820` or `[2001:db8::1]:51820`",
-    )
+    read().ok_or((
+        "is not a host and a port",
+        "write it like `vpn.example.com:51820` or `[2001:db8::1]:51820`",
+    ))
 }
