@@ -24,18 +24,18 @@ routes:
         PRIVATE.v4
     ));
     let names = scene.byway.names();
-    let stand_in = *names
+    let virtual_ip = *names
         .iter()
         .find(|it| it.name == NAME)
         .unwrap()
         .addresses
         .first()
         .unwrap();
-    assert!(!PRIVATE.both().contains(&stand_in));
+    assert!(!PRIVATE.both().contains(&virtual_ip));
     for (host, port) in [
         ("registry.example.com", 5000),
         ("db.corp.example.com", PORT),
-        (&stand_in.to_string(), PORT),
+        (&virtual_ip.to_string(), PORT),
     ] {
         let seen = socks(&scene.pod, host, port).expect(host).seen;
         assert_eq!(

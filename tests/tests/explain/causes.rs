@@ -34,8 +34,8 @@ fn it_tells_the_whole_way_also_with_the_agent_stopped() {
         let said = explain(&scene, "v.example.com:5000");
         said.is("carried", "routed", "with a virtual IP")
             .says("100.64.0.7:80, which sees");
-        let stand_in = said.json["address"].as_str().unwrap();
-        explain(&scene, &format!("{stand_in}:1/udp")).is(
+        let virtual_ip = said.json["address"].as_str().unwrap();
+        explain(&scene, &format!("{virtual_ip}:1/udp")).is(
             "carried",
             "routed",
             "routes.yaml/standing-in",

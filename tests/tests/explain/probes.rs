@@ -40,11 +40,11 @@ routes: [{{match: {NAME}, via: tunnel}}, {{match: [api.example.net, denied.examp
     // A probe leaves no record, and a pod's own failure does.
     let said = explain(&scene, "denied.example.net:443");
     assert!(said.json["last_failure"].is_null(), "{}", said.text);
-    let stand_in = said.json["address"].as_str().unwrap().parse().unwrap();
+    let virtual_ip = said.json["address"].as_str().unwrap().parse().unwrap();
     assert!(
         scene
             .pod
-            .connect(Tcp, SocketAddr::new(stand_in, 443))
+            .connect(Tcp, SocketAddr::new(virtual_ip, 443))
             .is_err()
     );
     wait_until("the proxy's refusal is shown", || {

@@ -53,7 +53,7 @@ fn the_backups_resolver_is_asked_while_the_backup_serves() {
 }
 
 #[test]
-fn names_for_a_proxy_get_stand_ins_and_are_never_looked_up() {
+fn names_for_a_proxy_get_virtual_ips_and_are_never_looked_up() {
     let (exact, fresh, aliased) = (
         "api.example.net",
         "new.corp.example.com",

@@ -13,6 +13,6 @@ mod host;
 mod load;
 mod parser;
 mod selection;
-mod stand_ins;
 mod targets;
+mod virtual_ips;
 mod wildcards;

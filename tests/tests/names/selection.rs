@@ -19,10 +19,10 @@ fn only_selected_pods_are_answered_and_all_else_arrives_unchanged() {
     ]);
 
     for (name, server) in [(GIT, PRIVATE), (fresh, OTHER)] {
-        let stand_ins = scene.stub().resolve(name);
-        assert_in_pools(&stand_ins, DEFAULT_POOLS);
+        let virtual_ips = scene.stub().resolve(name);
+        assert_in_pools(&virtual_ips, DEFAULT_POOLS);
         // Had byway answered cluster DNS's own query, the stand-in would be its own target.
-        assert_through(&scene.exit, &pod, &stand_ins, server);
+        assert_through(&scene.exit, &pod, &virtual_ips, server);
         for family in Family::BOTH {
             assert!(!scene.trace(&pod, family, &Question::new(name, A)).0);
             let (arrived, reply) = scene.trace(&bystander, family, &Question::new(name, A));

@@ -27,9 +27,9 @@ fn to_needs_no_record_and_follows_a_name_that_moves() {
     }
 
     let stub = scene.stub();
-    let stand_ins = stub.resolve("stable.example.com");
+    let virtual_ips = stub.resolve("stable.example.com");
     scene.assert_routed("registry.example.com", PRIVATE, &scene.exit);
-    assert_through(&scene.exit, &pod, &stand_ins, PRIVATE);
+    assert_through(&scene.exit, &pod, &virtual_ips, PRIVATE);
 
     scene.lab.dns.set(mirror, &OTHER.both());
     wait_until("both names follow the move", || {
@@ -37,8 +37,8 @@ fn to_needs_no_record_and_follows_a_name_that_moves() {
             && scene.listed("stable.example.com").targets == set(OTHER)
     });
     scene.assert_routed("registry.example.com", OTHER, &scene.exit);
-    assert_eq!(stub.resolve("stable.example.com"), stand_ins);
-    assert_through(&scene.exit, &pod, &stand_ins, OTHER);
+    assert_eq!(stub.resolve("stable.example.com"), virtual_ips);
+    assert_through(&scene.exit, &pod, &virtual_ips, OTHER);
     scene.assert_no_leak();
 }
 

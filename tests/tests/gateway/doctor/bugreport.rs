@@ -164,12 +164,12 @@ routes:
         ));
         byway.start();
         wait_until("both exits are up", || byway.exits().iter().all(|it| it.up));
-        let stand_in = wait_for("the name has an address", || {
+        let virtual_ip = wait_for("the name has an address", || {
             let addresses = byway.names().pop()?.addresses;
             addresses.into_iter().find(|it| it.is_ipv4())
         });
         let _open =
-            [(PRIVATE.v4.into(), &far.servers), (stand_in, &site.host)].map(|(to, host)| {
+            [(PRIVATE.v4.into(), &far.servers), (virtual_ip, &site.host)].map(|(to, host)| {
                 let connection = pod.connect(Tcp, (to, PORT).into()).unwrap();
                 assert_eq!(connection.seen.host, host.name());
                 connection

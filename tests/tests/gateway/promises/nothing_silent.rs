@@ -191,7 +191,7 @@ fn what_no_route_takes_on_a_node_with_no_default_route_is_counted_as_no_route() 
 }
 
 #[test]
-fn the_stand_in_for_a_default_route_causes_no_drop_itself() {
+fn the_virtual_ip_for_a_default_route_causes_no_drop_itself() {
     let scene = Scene::new(Routed, WireGuard);
     remove_default_routes(&scene.lab.node);
     let scene = scene.start(&private_route("via: tunnel"));

@@ -68,7 +68,7 @@ fn two_names_on_one_address_take_their_own_exits_or_go_to_the_true_address() {
 }
 
 #[test]
-fn a_stand_in_outlasts_edits_and_restarts_and_never_leads_elsewhere() {
+fn a_virtual_ip_outlasts_edits_and_restarts_and_never_leads_elsewhere() {
     const POOLS: [&str; 2] = ["10.200.0.0/28", "fd00:99::/124"];
     let (scene, spare, _server) = two_names_on_one_address();
     let escapes = count_escapes(&scene.lab, POOLS);
