@@ -12,6 +12,13 @@ pub const PORT: u16 = 53;
 pub const RECORDS_LEN: usize = 224;
 pub const MAX_ANSWERS: u32 = 1 << 17;
 pub const OPT_LEN: usize = 11;
+/// With the longest cookie, in whole words.
+pub const OPT_ROOM: usize = 56;
+/// The code of the EDNS option.
+pub const COOKIE: u16 = 10;
+/// The lengths of a cookie that has a server's part. One without it is never echoed, and none is
+/// made up: a client would then refuse the answers of a server that has no cookies.
+pub const FULL_COOKIE: core::ops::RangeInclusive<usize> = 16..=40;
 pub const UDP_PAYLOAD: u16 = 1232;
 /// The agent holds a UDP socket here. That socket's existence is how the programs know it is alive.
 pub const LIVENESS_SOCKET: [u8; 4] = [127, 183, 183, 183];
@@ -130,6 +137,9 @@ pub struct Miss {
     pub name_len: u32,
     /// Zero if the query has no OPT record.
     pub udp_payload: u32,
+    /// The response's OPT record, with zeros after it.
+    pub opt: [u64; OPT_ROOM / 8],
+    pub opt_len: u64,
     /// As on the wire.
     pub name: [u8; 256],
 }

@@ -18,7 +18,7 @@ fn groups_with(program: &str) -> &'static [&'static str] {
     match program {
         "ip" | "nft" | "curl" | "openssl" => &["lab"],
         "coredns" => &["coredns", "dns", "node"],
-        "dig" | "lookup-go" | "lookup-musl" => &["dns"],
+        "ahost" | "dig" | "lookup-go" | "lookup-musl" => &["dns"],
         "microsocks" => &["microsocks", "proxies"],
         "danted" | "redsocks" | "squid" => &["proxies"],
         "etcd" | "kube-apiserver" | "kubectl" | "tinyproxy" => &["kube"],

@@ -7,11 +7,12 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// Folders with programs, in the order that they take on `PATH`.
-const PROGRAM_FOLDERS: [&str; 13] = [
+const PROGRAM_FOLDERS: [&str; 14] = [
     "bin",
     "bpf-linker/bin",
     "coredns/bin",
     "resolvers/bin",
+    "c-ares/bin",
     "kubernetes/bin",
     "helm/bin",
     "node/bin",

@@ -10,13 +10,14 @@ pub enum Client {
     Musl,
     Go,
     Dig,
+    CAres,
 }
 
 /// How getent and our two programs say that a lookup failed.
 const NOT_FOUND: i32 = 2;
 
 impl Client {
-    pub const ALL: [Self; 4] = [Self::Glibc, Self::Musl, Self::Go, Self::Dig];
+    pub const ALL: [Self; 5] = [Self::Glibc, Self::Musl, Self::Go, Self::Dig, Self::CAres];
 
     /// The name's addresses in both families. Empty if the lookup fails.
     #[track_caller]
@@ -26,17 +27,22 @@ impl Client {
             Self::Musl => ("lookup-musl", &[name]),
             Self::Go => ("lookup-go", &[name]),
             Self::Dig => ("dig", &["-r", "+search", "+short", name, "A", name, "AAAA"]),
+            Self::CAres => ("ahost", &["-t", "u", name]),
         };
         let output = match host.command(program).args(arguments).output() {
             Ok(output) => output,
             Err(error) => panic!("cannot start {program}: {error}; run `cargo xtask setup dns`"),
         };
         assert!(
-            matches!(output.status.code(), Some(0 | NOT_FOUND)),
+            matches!(
+                (self, output.status.code()),
+                (_, Some(0 | NOT_FOUND)) | (Self::CAres, Some(1))
+            ),
             "{self:?}, looking up {name}: {output:?}"
         );
         let text = String::from_utf8_lossy(&output.stdout);
-        let first_words = text.lines().filter_map(|line| line.split(' ').next());
-        first_words.filter_map(|word| word.parse().ok()).collect()
+        text.split_whitespace()
+            .filter_map(|word| word.parse().ok())
+            .collect()
     }
 }

@@ -1,5 +1,7 @@
 //! A DNS server whose records a test edits. It answers as a recursive resolver does.
 
+use hickory_proto::rr::rdata::opt::{EdnsCode, EdnsOption};
+use std::time::Duration;
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, Read, Write},
@@ -33,6 +35,9 @@ struct Zone {
     failing: bool,
     broken: BTreeSet<String>,
     broken_type: Option<RecordType>,
+    has_cookies: bool,
+    delay: Duration,
+    silent_zones: Vec<String>,
 }
 
 impl Dns {
@@ -92,6 +97,21 @@ impl Dns {
         self.zone().broken_type = kind;
     }
 
+    /// As BIND does.
+    pub fn issue_cookies(&self) {
+        self.zone().has_cookies = true;
+    }
+
+    /// For answers over UDP.
+    pub fn set_delay(&self, delay: Duration) {
+        self.zone().delay = delay;
+    }
+
+    /// Answers no query for a name below `zone`, as when that zone's servers are dead.
+    pub fn silence(&self, zone: &str) {
+        self.zone().silent_zones.push(format!(".{zone}"));
+    }
+
     pub fn queries_for(&self, name: &str) -> u64 {
         self.zone().queries.get(name).copied().unwrap_or(0)
     }
@@ -108,7 +128,16 @@ fn serve_udp(host: &Host, address: SocketAddr, zone: Arc<Mutex<Zone>>) -> Worker
         if let Ok((length, client)) = socket.recv_from(&mut query)
             && let Some(reply) = answer(&zone, &query[..length], Transport::Udp)
         {
-            let _ = socket.send_to(&reply, client);
+            let delay = zone.lock().expect("the zone").delay;
+            if delay.is_zero() {
+                let _ = socket.send_to(&reply, client);
+            } else {
+                let socket = socket.try_clone().expect("a descriptor");
+                thread::spawn(move || {
+                    thread::sleep(delay);
+                    socket.send_to(&reply, client)
+                });
+            }
         }
     })
 }
@@ -142,12 +171,26 @@ fn answer(zone: &Mutex<Zone>, query: &[u8], transport: Transport) -> Option<Vec<
     reply.metadata.recursion_desired = query.metadata.recursion_desired;
     reply.metadata.recursion_available = true;
     reply.add_query(question.clone());
-    if query.edns.is_some() {
-        reply.set_edns(Edns::new());
-    }
-
     let mut zone = zone.lock().expect("the zone");
+    if let Some(asked) = &query.edns {
+        let mut edns = Edns::new();
+        if let Some(EdnsOption::Unknown(code, cookie)) = asked.option(EdnsCode::Cookie)
+            && zone.has_cookies
+        {
+            let cookie = [cookie.get(..8)?, b"a server's part."].concat();
+            edns.options_mut()
+                .insert(EdnsOption::Unknown(*code, cookie));
+        }
+        reply.set_edns(edns);
+    }
     *zone.queries.entry(key(question.name())).or_default() += 1;
+    if zone
+        .silent_zones
+        .iter()
+        .any(|it| key(question.name()).ends_with(it))
+    {
+        return None;
+    }
     reply.metadata.response_code =
         zone.collect(question.name(), question.query_type(), &mut reply.answers);
 

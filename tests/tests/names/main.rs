@@ -6,6 +6,7 @@ mod scene;
 mod agent_down;
 mod answers;
 mod direct;
+mod edns;
 mod exits;
 mod fixtures;
 mod freshness;

@@ -1,4 +1,4 @@
-//! Real DNS clients: dig, and a small program each for musl's resolver and Go's.
+//! Real DNS clients: dig, c-ares's ahost, and a small program each for musl's resolver and Go's.
 
 use std::fs;
 use std::process::Command;
@@ -11,10 +11,13 @@ use crate::tools::{Tools, remove_folder};
 
 const C_SOURCE: &str = include_str!("../../../tests/src/dns/lookup.c");
 const GO_SOURCE: &str = include_str!("../../../tests/src/dns/lookup.go");
+/// Debian's is older than its DNS cookies.
+const C_ARES: &str = "c-ares=1.34";
 const GO: &str = "go-nocgo=1.25";
 
 pub fn provide(tools: &Tools) -> Result<()> {
     apt::install(&["bind9-dnsutils"])?;
+    conda::provide(tools, "c-ares", &[C_ARES], conda::Dependencies::Skip)?;
     let recipe = [GO, GO_SOURCE, C_SOURCE].join("\n");
     tools.install_once("resolvers", &recipe, |folder| {
         apt::install(&["musl-tools"])?;

@@ -1,6 +1,7 @@
 //! Answering queries for routed names. Every other query goes on untouched.
 
 mod ask;
+mod edns;
 mod question;
 mod respond;
 pub mod servers;
@@ -97,6 +98,9 @@ pub fn answer(skb: Skb, scratch: &mut Scratch, class: u32) -> Outcome {
     (query.key.view, query.asked.view) =
         (rule.route, if may_be_in_cluster { 0 } else { rule.route });
 
+    edns::prepare(skb, scratch)?;
+    let query = &mut scratch.query;
+
     let mut code = rcode::NO_SUCH_NAME;
     let mut records: Option<&RecordSet> = None;
     let mut is_final = query.is_expansion && !may_be_in_cluster;
@@ -113,7 +117,12 @@ pub fn answer(skb: Skb, scratch: &mut Scratch, class: u32) -> Outcome {
             if records.is_some_and(|set| set.has_failed != 0) {
                 code = rcode::SERVER_FAILURE;
             }
-            is_final = now() < answer.fresh_until && records.is_none_or(|set| set.is_partial == 0);
+            // With a long name and a cookie, the records may not fit what the sender takes.
+            let room = query.asked.udp_payload.max(512) as u64;
+            let rest = 16 + u64::from(query.asked.name_len) + query.asked.opt_len;
+            let is_whole =
+                |set: &RecordSet| set.is_partial == 0 && rest + u64::from(set.len) <= room;
+            is_final = now() < answer.fresh_until && records.is_none_or(is_whole);
             has_stand_by = true;
         } else if !matches!(kind, record_type::A | record_type::AAAA) && !is_optional {
             // Hints in such a record would lead the client round the route.

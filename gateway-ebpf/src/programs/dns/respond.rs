@@ -1,7 +1,7 @@
 //! Turning a query into its answer.
 
 use byway_ebpf::{
-    dns::{OPT_LEN, RECORDS_LEN, RecordSet, UDP_PAYLOAD, record_type},
+    dns::{OPT_ROOM, RECORDS_LEN, RecordSet},
     reason::Reason,
 };
 
@@ -11,10 +11,6 @@ const RESPONSE_WITH_RECURSION: u16 = 0x8080;
 /// "Recursion desired" and "checking disabled".
 const ECHOED_FLAGS: u16 = 0x0110;
 const HEADERS_LEN: u32 = 8 + 12;
-const OPT: [u8; OPT_LEN + 1] = {
-    let [high, low] = UDP_PAYLOAD.to_be_bytes();
-    [0, 0, record_type::OPT as u8, high, low, 0, 0, 0, 0, 0, 0, 0]
-};
 
 #[inline(never)]
 pub fn turn_into(
@@ -32,7 +28,7 @@ pub fn turn_into(
     skb.load_some(scratch.packet.l4 + HEADERS_LEN, name, asked.name_len)?;
 
     let records_len = records.map_or(0, |set| u32::from(set.len));
-    let opt_len = u32::from(asked.udp_payload != 0) * OPT_LEN as u32;
+    let opt_len = asked.opt_len as u32;
     let len = HEADERS_LEN + asked.name_len + 4 + records_len + opt_len;
     let headers = bytemuck::must_cast_mut::<_, [u16; 10]>(
         scratch
@@ -56,11 +52,8 @@ pub fn turn_into(
     if let Some(set) = records {
         after_name = after_name.plus(Sum::of(&set.bytes).word());
     }
-    if opt_len != 0 {
-        after_name = bytemuck::must_cast::<_, [u32; 3]>(OPT)
-            .into_iter()
-            .fold(after_name, Sum::plus);
-    }
+    after_name =
+        after_name.plus(Sum::of::<{ OPT_ROOM / 4 }>(bytemuck::must_cast_ref(&asked.opt)).word());
     // After a name of odd length, every byte falls in the other half of a checksum word.
     let after_name = after_name.word().rotate_left(8 * (asked.name_len & 1));
     let sum = bytemuck::must_cast::<_, [u32; 5]>(*headers)
@@ -88,8 +81,12 @@ pub fn turn_into(
             set.len.into(),
         )?;
     }
-    if asked.udp_payload != 0 {
-        skb.store_some(skb.len() - OPT_LEN as u32, &OPT, OPT_LEN as u32)?;
+    if opt_len != 0 {
+        skb.store_some::<OPT_ROOM>(
+            skb.len() - opt_len,
+            bytemuck::must_cast_ref(&asked.opt),
+            opt_len,
+        )?;
     }
     Ok(())
 }

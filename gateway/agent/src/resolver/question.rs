@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use byway_core::names::Reply;
-use byway_ebpf::dns::{Miss, UDP_PAYLOAD};
+use byway_ebpf::dns::{COOKIE, FULL_COOKIE, Miss, UDP_PAYLOAD};
 use hickory_proto::{
     op::{Edns, Message, OpCode, Query, ResponseCode},
-    rr::{RData, Record, RecordType},
+    rr::{RData, Record, RecordType, rdata::opt::EdnsOption},
 };
 
 #[derive(Clone, Debug)]
@@ -16,7 +16,9 @@ pub struct Question {
     pub(super) query: Query,
     id: u16,
     wants_recursion: bool,
-    has_edns: bool,
+    checking_disabled: bool,
+    /// The response's.
+    edns: Option<Edns>,
     max_len: usize,
 }
 
@@ -24,22 +26,14 @@ pub struct Response(pub(super) Message);
 
 impl Question {
     pub fn from_miss(miss: &Miss) -> Option<Self> {
-        // The kernel has read the OPT record, and passes on only the question.
-        let [id, flags, questions, ..] = miss.header;
-        let header = [id, flags, questions, 0, 0, 0];
+        let [id, flags, questions, _, _, additionals] = miss.header;
+        let header = [id, flags, questions, 0, 0, additionals];
         let name = miss.name.get(..miss.name_len as usize)?;
-        let bytes = [
-            bytemuck::cast_slice(&header),
-            name,
-            bytemuck::cast_slice(&miss.tail),
-        ]
-        .concat();
-        let max_len = miss.udp_payload.clamp(512, UDP_PAYLOAD.into()) as usize;
-        Some(Self {
-            has_edns: miss.udp_payload != 0,
-            max_len,
-            ..Self::from_stream(&bytes)?
-        })
+        let opt = bytemuck::bytes_of(&miss.opt).get(..miss.opt_len as usize)?;
+        let (header, tail) = (bytemuck::bytes_of(&header), bytemuck::bytes_of(&miss.tail));
+        let mut question = Self::from_stream(&[header, name, tail, opt].concat())?;
+        question.max_len = miss.udp_payload.clamp(512, UDP_PAYLOAD.into()) as usize;
+        Some(question)
     }
 
     pub fn from_stream(bytes: &[u8]) -> Option<Self> {
@@ -53,7 +47,8 @@ impl Question {
             query,
             id: message.metadata.id,
             wants_recursion: message.metadata.recursion_desired,
-            has_edns: message.edns.is_some(),
+            checking_disabled: message.metadata.checking_disabled,
+            edns: message.edns.as_ref().map(echo),
             max_len: u16::MAX.into(),
         })
     }
@@ -112,11 +107,8 @@ impl Question {
         message.add_query(self.query.clone());
         // Additional records could hold addresses that no route knows.
         (message.answers, message.authorities) = (response.0.answers, response.0.authorities);
-        if self.has_edns {
-            let mut edns = Edns::new();
-            edns.set_max_payload(UDP_PAYLOAD);
-            message.set_edns(edns);
-        }
+        message.metadata.checking_disabled = self.checking_disabled;
+        message.edns = self.edns.clone();
         let mut bytes = message.to_vec().ok()?;
         if bytes.len() > self.max_len {
             message.metadata.truncation = invite_tcp();
@@ -131,6 +123,19 @@ impl Question {
         }
         Some(bytes).filter(|bytes| bytes.len() <= self.max_len)
     }
+}
+
+/// With the DO bit and the cookie, as in the kernel's answers.
+fn echo(asked: &Edns) -> Edns {
+    let mut edns = Edns::new();
+    edns.set_max_payload(UDP_PAYLOAD)
+        .set_dnssec_ok(asked.flags().dnssec_ok);
+    if let Some(cookie @ EdnsOption::Unknown(_, bytes)) = asked.option(COOKIE.into())
+        && FULL_COOKIE.contains(&bytes.len())
+    {
+        edns.options_mut().insert(cookie.clone());
+    }
+    edns
 }
 
 impl Response {
