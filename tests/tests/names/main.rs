@@ -14,6 +14,7 @@ mod host;
 mod load;
 mod parser;
 mod selection;
+mod slow_resolvers;
 mod targets;
 mod virtual_ips;
 mod wildcards;

@@ -13,6 +13,7 @@ use anyhow::{Result, bail, ensure};
 use byway_core::names::{Records, Resolution, Upstream};
 use byway_datapath::{OwnSockets, net};
 use byway_ebpf::dns::{PORT, UDP_PAYLOAD};
+use futures::{StreamExt, stream::FuturesUnordered};
 use hickory_proto::{
     op::{Edns, Message, MessageType, Query, ResponseCode},
     rr::{Name, RData, RecordType},
@@ -22,7 +23,9 @@ use tokio::{net::UdpSocket, time::timeout};
 
 use super::{Question, Response, tcp};
 
-const TIMEOUT: Duration = Duration::from_secs(1);
+/// An attempt goes on while the next is made, and with one server all are over before libc's 5 s.
+const TIMEOUT: Duration = Duration::from_secs(3);
+const BETWEEN_ATTEMPTS: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 2;
 
 #[derive(Clone)]
@@ -80,20 +83,27 @@ impl Resolver {
 
     async fn ask(&self, query: &Query) -> Result<Message, String> {
         let servers = &self.upstream.servers;
-        let mut failure = "it has no resolver".to_owned();
-        for server in servers.iter().cycle().take(ATTEMPTS * servers.len()) {
-            match timeout(TIMEOUT, self.ask_one(*server, query)).await {
-                Ok(Ok(Some(response))) => return Ok(response),
-                Ok(Ok(None)) => {
-                    let servers = self.upstream.for_other_names.clone();
-                    let other = Self::new(Upstream::plain(servers), &self.own_sockets);
-                    return Box::pin(other.ask(query)).await;
-                }
-                Ok(Err(error)) => failure = format!("{server}: {error:#}"),
-                Err(_) => failure = format!("{server} does not answer"),
+        let mut untried = servers
+            .iter()
+            .copied()
+            .cycle()
+            .take(ATTEMPTS * servers.len());
+        let (mut running, mut failure) = (FuturesUnordered::new(), "it has no resolver".to_owned());
+        let attempt =
+            |server| async move { (server, timeout(TIMEOUT, self.ask_one(server, query)).await) };
+        loop {
+            running.extend(untried.next().map(attempt));
+            match timeout(BETWEEN_ATTEMPTS, running.next()).await {
+                Ok(Some((_, Ok(Ok(Some(response)))))) => return Ok(response),
+                Ok(Some((_, Ok(Ok(None))))) => break,
+                Ok(Some((server, Ok(Err(error))))) => failure = format!("{server}: {error:#}"),
+                Ok(Some((server, Err(_)))) => failure = format!("{server} does not answer"),
+                Ok(None) => return Err(failure),
+                Err(_) => {}
             }
         }
-        Err(failure)
+        let others = Upstream::plain(self.upstream.for_other_names.clone());
+        Box::pin(Self::new(others, &self.own_sockets).ask(query)).await
     }
 
     /// `None` if the name is for [`Upstream::for_other_names`].

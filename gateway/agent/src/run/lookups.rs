@@ -8,19 +8,21 @@ use byway_core::{
     reconcile::{Event, Lane},
 };
 use byway_datapath::OwnSockets;
-use tokio::sync::Semaphore;
+use futures::{StreamExt, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Events;
 use crate::resolver::Resolver;
 
-const AT_ONCE_PER_LANE: usize = 32;
-/// Each takes two descriptors.
-const AT_ONCE_FOR_PODS: usize = 256;
+/// How many may run at once for one zone, through one exit, and in all. So those that wait for a
+/// dead zone or resolver leave room for others. Each takes a few descriptors.
+const AT_ONCE_FOR_ONE_POD: [usize; 3] = [32, 64, 96];
+const AT_ONCE: [usize; 3] = [64, 128, 256];
 
 pub struct Lookups {
     own_sockets: OwnSockets,
-    lanes: BTreeMap<Lane, Arc<Semaphore>>,
-    all_pods: Arc<Semaphore>,
+    /// By lane, or `None` for all pods together, and by what its lookups have in common.
+    queues: BTreeMap<(Option<Lane>, String), Arc<Semaphore>>,
     events: Events,
 }
 
@@ -28,39 +30,58 @@ impl Lookups {
     pub fn new(own_sockets: OwnSockets, events: Events) -> Self {
         Self {
             own_sockets,
-            lanes: BTreeMap::new(),
-            all_pods: Arc::new(Semaphore::new(AT_ONCE_FOR_PODS)),
+            queues: BTreeMap::new(),
             events,
         }
     }
 
     pub fn resolve(&mut self, key: String, lane: Lane, upstream: Upstream) {
+        let turn = self.turn(lane, split_key(&key).0, &upstream);
         let (resolver, events) = (self.resolver(upstream), self.events.clone());
-        self.spawn(lane, async move {
+        tokio::spawn(async move {
+            let _turn = turn.await;
             let resolution = resolver.resolve(split_key(&key).0).await;
             let _ = events.send(Event::Resolved(key, resolution));
         });
     }
 
     pub fn tidy(&mut self) {
-        self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+        self.queues.retain(|_, it| Arc::strong_count(it) > 1);
     }
 
     pub fn resolver(&self, upstream: Upstream) -> Resolver {
         Resolver::new(upstream, &self.own_sockets)
     }
 
-    pub fn spawn(&mut self, lane: Lane, lookup: impl Future<Output = ()> + Send + 'static) {
-        let shared = matches!(lane, Lane::Asker(_)).then(|| self.all_pods.clone());
-        let new = || Arc::new(Semaphore::new(AT_ONCE_PER_LANE));
-        let own = self.lanes.entry(lane).or_insert_with(new).clone();
-        tokio::spawn(async move {
-            let _turn = own.acquire().await;
-            let _shared_turn = match &shared {
-                Some(shared) => shared.acquire().await.ok(),
-                None => None,
-            };
-            lookup.await;
-        });
+    /// The lookup may run for as long as it holds what this gives.
+    pub fn turn(
+        &mut self,
+        lane: Lane,
+        name: &str,
+        upstream: &Upstream,
+    ) -> impl Future<Output = Vec<OwnedSemaphorePermit>> + use<> {
+        let zone = name.split_once('.').map_or("", |(_, parent)| parent);
+        let exit = upstream.interface.as_ref().map(|it| format!("@{it}"));
+        let owners = match lane {
+            Lane::Asker(_) => &[(Some(lane), AT_ONCE_FOR_ONE_POD), (None, AT_ONCE)][..],
+            _ => &[(Some(lane), AT_ONCE)],
+        };
+        let mut queues = Vec::new();
+        for (level, shared) in [Some(format!(".{zone}")), exit, Some(String::new())]
+            .iter()
+            .enumerate()
+        {
+            for (shared, (owner, limits)) in shared.iter().cycle().zip(owners) {
+                let queue = self.queues.entry((*owner, shared.clone()));
+                queues.push(
+                    queue
+                        .or_insert_with(|| Semaphore::new(limits[level]).into())
+                        .clone(),
+                );
+            }
+        }
+        stream::iter(queues)
+            .filter_map(async |queue| queue.acquire_owned().await.ok())
+            .collect()
     }
 }

@@ -139,8 +139,10 @@ impl Queries {
             return;
         };
         let (question, outbox) = (pending.question.clone(), self.outbox.clone());
+        let turn = lookups.turn(Lane::Asker(pending.asker), &question.name, &upstream);
         let resolver = lookups.resolver(upstream);
-        lookups.spawn(Lane::Asker(pending.asker), async move {
+        tokio::spawn(async move {
+            let _turn = turn.await;
             let _ = outbox.send(Message::Forwarded(id, resolver.forward(&question).await));
         });
     }

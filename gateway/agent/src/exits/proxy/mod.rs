@@ -13,7 +13,7 @@ use std::{
 use byway_api::relay::{Cause, Failure};
 use byway_config::{Exit, Proxy, problem::Problem};
 use byway_core::{
-    codes::{self, warning},
+    codes::{self},
     exits::{CheckResult, HealthCheck},
     reconcile::update,
 };

@@ -4,7 +4,7 @@ use std::{future, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use byway_api::relay::{Cause, Failure};
 use byway_config::{Scheme, Server, problem::Problem};
-use byway_core::codes::{self, warning};
+use byway_core::codes::{self};
 use byway_io::tls;
 use byway_proxy::{
     Credentials, Relay,
