@@ -14,7 +14,11 @@ use kube::{
     api::{GetParams, ListParams},
 };
 use serde_json::Value;
-use tokio::{net::lookup_host, sync::watch::Sender, time::sleep};
+use tokio::{
+    net::lookup_host,
+    sync::watch::Sender,
+    time::{sleep, timeout},
+};
 
 use crate::{
     Deliver, backoff,
@@ -29,6 +33,8 @@ const INTERVAL: Duration = Duration::from_secs(600);
 /// A role may be granted just after the agent starts, and cluster DNS installed.
 const SECOND_LOOK: Duration = Duration::from_secs(60);
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
+/// The routes wait for the first discovery, so a dead resolver must not hold it up for long.
+const LOOKUP_TIME: Duration = Duration::from_secs(2);
 
 /// Where distributions keep cluster DNS, by namespace and name. The first that has an address counts.
 const DNS_SERVICES: [(&str, &str); 5] = [
@@ -86,6 +92,7 @@ async fn read_into(discovery: &mut Discovery) -> Result<(), Failure> {
     };
     let mut pod_ranges = BTreeSet::from_iter(pools.pods);
     let mut service_ranges = BTreeSet::from_iter(pools.services);
+    let mut control_plane = BTreeSet::new();
     for name in ["kube-proxy", "kubeadm-config"] {
         let configmap = connection.ask(async |client| {
             let configmaps = Api::<ConfigMap>::namespaced(client, "kube-system");
@@ -97,7 +104,19 @@ async fn read_into(discovery: &mut Discovery) -> Result<(), Failure> {
             pod_ranges.extend(ranges_in(&settings["clusterCIDR"]));
             pod_ranges.extend(ranges_in(&settings["networking"]["podSubnet"]));
             service_ranges.extend(ranges_in(&settings["networking"]["serviceSubnet"]));
+            let server = &settings["clusters"][0]["cluster"]["server"];
+            let urls =
+                [server, &settings["controlPlaneEndpoint"]].map(|it| it.as_str()?.parse().ok());
+            control_plane.extend(urls.iter().flatten().map(|url| as_in_routes(host_of(url))));
         }
+    }
+    discovery
+        .control_plane
+        .retain(|host, _| control_plane.contains(host));
+    for host in control_plane {
+        let found = timeout(LOOKUP_TIME, dialled(&[&host])).await.ok().flatten();
+        let known = discovery.control_plane.entry(host).or_default();
+        *known = found.unwrap_or(std::mem::take(known));
     }
     let cidrs =
         connection.ask(async |client| Api::<ServiceCIDR>::all(client).list(&cached_list).await);
@@ -169,9 +188,11 @@ pub async fn follow_dialled(deliver: Deliver<'_>) {
 
 fn names_among(hosts: &[&str]) -> Vec<String> {
     let names = hosts.iter().filter(|host| host.parse::<IpAddr>().is_err());
-    names
-        .map(|name| name.trim_end_matches('.').to_ascii_lowercase())
-        .collect()
+    names.map(|name| as_in_routes(name)).collect()
+}
+
+fn as_in_routes(host: &str) -> String {
+    host.trim_end_matches('.').to_ascii_lowercase()
 }
 
 /// `None` if the first hop does not resolve. Behind a proxy, the API server's name need not.

@@ -163,3 +163,48 @@ fn the_widest_route_with_a_dead_exit_lets_a_restarting_agent_reach_the_api_serve
     byway.start();
     assert_in_force(&byway, "third");
 }
+
+#[test]
+fn no_route_takes_the_name_or_the_address_by_which_kubelets_reach_the_api_server() {
+    let lab = Lab::default();
+    let cluster = Cluster::start(&lab);
+    let kubeconfig = "clusters: [{name: default, cluster: {server: 'https://EKS.example.com'}}]";
+    let sources = [
+        (
+            "kubeadm-config",
+            "controlPlaneEndpoint: lb.example.com:6443",
+            "lb.example.com",
+            PUBLIC.sibling(43),
+        ),
+        (
+            "kube-proxy",
+            kubeconfig,
+            "eks.example.com",
+            PUBLIC.sibling(44),
+        ),
+    ];
+    let _servers = sources.map(|(configmap, text, name, address)| {
+        let metadata = json!({"namespace": "kube-system", "name": configmap});
+        cluster.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"key": text}}));
+        lab.dns.set(name, &address.both());
+        Server::start(&lab.internet, address, PORT)
+    });
+    let _other = Server::start(&lab.internet, PUBLIC, PORT);
+    lab.node
+        .set_resolv_conf(&format!("nameserver {}\n", RESOLVER.v4));
+    // The exit has no device, so all that the route takes is refused.
+    let route = r#"match: ["*.example.com", 0.0.0.0/0, "::/0"], from: {host: true}, address: virtual, via: tunnel"#;
+    cluster.apply_routes("default", "routes", &[("routes.yaml", &config(&[route]))]);
+    let mut byway = cluster.byway(&lab, "default");
+    byway.start();
+
+    assert_refused(&lab.node, &set(PUBLIC), PORT);
+    for (_, _, name, address) in sources {
+        let found = Stub::new(&lab.node, lab.dns.address).resolve(name);
+        assert_eq!(found, set(address), "{name}");
+        for family in Family::BOTH {
+            let connection = lab.node.connect(Tcp, address.at(family, PORT)).unwrap();
+            assert_eq!(connection.seen.host, "internet");
+        }
+    }
+}

@@ -69,6 +69,8 @@ pub struct Discovery {
     /// Where the `kubernetes` Service leads.
     pub api_endpoints: Vec<IpAddr>,
     pub cluster_dns: Option<IpAddr>,
+    /// The hosts by which kubelets reach the API server, in lower case, with their addresses.
+    pub control_plane: BTreeMap<String, Vec<IpAddr>>,
 }
 
 impl ClusterView {
@@ -124,7 +126,11 @@ impl ClusterView {
     /// The nodes' ranges, and every address of the API server and of the cloud's own servers.
     pub fn protected(&self) -> impl Iterator<Item = IpNet> {
         let api_server = self.api_server.iter().chain(&self.discovery.api_endpoints);
-        let servers = api_server.chain(&self.cloud_services).copied();
+        let of_kubelets = self.discovery.control_plane.values().flatten();
+        let servers = api_server
+            .chain(of_kubelets)
+            .chain(&self.cloud_services)
+            .copied();
         let node = self.node.iter().flat_map(|node| &node.ranges);
         let nodes = node.chain(&self.node_ranges).copied();
         nodes.chain(servers.map(IpNet::from))

@@ -244,9 +244,15 @@ impl Naming {
             address.is_loopback() || network.own_addresses().any(|own| own == address)
         };
         let servers = self.resolvers.own(cluster);
+        let of_kubelets = cluster.discovery.control_plane.keys();
         let scope = Scope {
             answers_host: !servers.iter().any(|server| is_local(server.ip())),
-            vital: cluster.api_names.clone(),
+            vital: cluster
+                .api_names
+                .iter()
+                .chain(of_kubelets)
+                .cloned()
+                .collect(),
             exit_hosts,
             ..self.scope.clone()
         };
