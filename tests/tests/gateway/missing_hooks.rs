@@ -47,6 +47,35 @@ fn without_the_uplinks_filter_new_connections_wait_for_the_agent() {
 }
 
 #[test]
+fn a_flow_that_began_with_no_pod_hook_waits_for_the_uplinks_filter() {
+    let mut scene = classic(Routed, "via: tunnel");
+    scene.byway.kill();
+    delete_filters(&scene, &scene.pod.interface, "ingress");
+    let open =
+        families_and_transports().map(|(family, transport)| scene.connect(family, transport));
+    scene.byway.start();
+    scene.byway.wait_for_pod(&scene.pod);
+    open.iter().for_each(|it| it.echo(100).unwrap());
+    let flows = scene.byway.flows();
+    assert_eq!(
+        flows.iter().filter(|it| it.path == "stack").count(),
+        4,
+        "{flows:?}"
+    );
+
+    scene.byway.kill();
+    delete_filters(&scene, "eth0", "egress");
+    for connection in &open {
+        let before = scene.byway.drops("uplink_unhooked");
+        connection.socket.send(b"secret").unwrap();
+        wait_until("it is dropped, or leaks", || {
+            scene.byway.drops("uplink_unhooked") > before || scene.lab.leaked() > 0
+        });
+    }
+    scene.assert_no_leak();
+}
+
+#[test]
 fn a_running_agent_puts_the_filters_back_and_nothing_leaks_meanwhile() {
     for network in [Routed, Bridged] {
         let mut scene = classic(network, "via: tunnel");

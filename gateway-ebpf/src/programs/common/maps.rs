@@ -132,7 +132,7 @@ pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 
 /// Shared, since one agent's programs probe another's while it takes over.
 #[map]
 pub static PROBES_SEEN: PerCpuArray<u32> = PerCpuArray::with_max_entries(1, 0);
-/// A byte for each destination port, set once a flow that goes round the stack has used it.
+/// A byte for each destination port, which says how flows to it have gone.
 #[map]
 pub static FLOW_PORTS: Array<[u8; 256]> = Array::with_max_entries(256, 0);
 #[map]

@@ -56,17 +56,30 @@ pub fn apply(skb: Skb, scratch: &Scratch) {
 }
 
 #[inline(always)]
-fn port_in_use(port: u16) -> Option<&'static mut u8> {
+fn ways_of(port: u16) -> Option<&'static mut u8> {
     let ports = entry(FLOW_PORTS.get_ptr_mut(u32::from(port >> 8)))?;
     Some(&mut ports[scratch::byte_index(port.into())])
 }
 
-/// For the destination port of a flow that goes round the stack.
+/// The bits of a destination port's byte: a pod's flow to it has gone round the stack, or through it.
+pub const ROUND_THE_STACK: u8 = 1;
+pub const THROUGH_THE_STACK: u8 = 2;
+
 #[inline(always)]
-pub fn note_port(port: u16) {
-    if let Some(is_used) = port_in_use(port).filter(|is_used| **is_used == 0) {
-        *is_used = 1;
+pub fn note_port(port: u16, way: u8) {
+    if let Some(ways) = ways_of(port).filter(|ways| **ways & way == 0) {
+        *ways |= way;
     }
+}
+
+/// Whether a flow to the packet's port has gone that way. An ICMP error counts as the packet that it is about.
+#[inline(always)]
+pub fn has_port_gone(scratch: &Scratch, way: u8) -> bool {
+    let port = match scratch.packet.kind {
+        Kind::IcmpError => scratch.quoted.tuple.source_port,
+        _ => scratch.packet.tuple.destination_port,
+    };
+    ways_of(port).is_some_and(|ways| *ways & way != 0)
 }
 
 /// At an uplink, for a packet that opens no connection and belongs to no flow there.
@@ -76,12 +89,7 @@ pub fn check(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     if has_stamp && all_until() == 0 {
         return Ok(());
     }
-    let port = if scratch.packet.kind == Kind::IcmpError {
-        scratch.quoted.tuple.source_port
-    } else {
-        scratch.packet.tuple.destination_port
-    };
-    if port_in_use(port).is_none_or(|is_used| *is_used == 0)
+    if !has_port_gone(scratch, ROUND_THE_STACK)
         || !sender::is_pod(skb, scratch)
         || !route::covers(scratch, scratch.packet.tuple.destination)
     {
@@ -91,14 +99,20 @@ pub fn check(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         inbound::remember(&scratch.packet.tuple);
         return Ok(());
     }
-    let may_be_a_flows = if scratch.packet.kind == Kind::IcmpError {
-        scratch.destination.captures_pods != 0
-    } else {
-        route::must_not_go_direct(scratch, class::UNIDENTIFIED)
-    };
-    if !may_be_a_flows || inbound::keeps_its_path(&scratch.packet.tuple) {
+    if !may_be_a_flows(scratch, class::UNIDENTIFIED)
+        || inbound::keeps_its_path(&scratch.packet.tuple)
+    {
         return Ok(());
     }
     set_all_until(scratch.now + 10 * SECOND);
     Err(Reason::PodUnhooked)
+}
+
+/// For a packet to an address that a route covers.
+#[inline(always)]
+pub fn may_be_a_flows(scratch: &Scratch, class: u32) -> bool {
+    match scratch.packet.kind {
+        Kind::IcmpError => scratch.destination.captures_pods != 0,
+        _ => route::must_not_go_direct(scratch, class),
+    }
 }

@@ -53,7 +53,7 @@ extern "C" fn sweep(index: u64, first: &mut u32) -> u64 {
     flows::release_if_expired(flow, slot);
     // The flows may be older than the map of ports.
     if flow.state == slot::LIVE && flow.original.side == side::POD {
-        stamp::note_port(flow.original.destination_port);
+        stamp::note_port(flow.original.destination_port, stamp::ROUND_THE_STACK);
     }
     0
 }

@@ -2,6 +2,7 @@
 
 use byway_ebpf::{
     flow::{delivery, generation, side},
+    reason::Reason,
     routing::{Source, class},
 };
 
@@ -10,7 +11,7 @@ use crate::{
     common::{
         flow_events, packet,
         packet::Kind,
-        records::purpose,
+        records::{CHUNK_LEN, CHUNKS, purpose},
         scratch::Scratch,
         skb::{ETHERNET_LEN, Skb},
         verdict::{Outcome, Stop},
@@ -79,6 +80,7 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     }
     if !scratch.packet.may_open() {
         flows::refuse_if_ended(&scratch.packet)?;
+        guard_stack_flow(skb, scratch)?;
         stamp::apply(skb, scratch);
         if flow_events::is_watched()
             && let Some(source) = verified_source(skb, scratch)
@@ -114,6 +116,7 @@ fn admit(skb: Skb, scratch: &mut Scratch) -> Outcome {
         Reply::Yes
     };
     if reply == Reply::Yes {
+        guard_stack_flow(skb, scratch)?;
         ticket::issue(skb, scratch, purpose::REPLY);
         return Err(Stop::Pass);
     }
@@ -137,6 +140,21 @@ fn admit(skb: Skb, scratch: &mut Scratch) -> Outcome {
         ticket::issue(skb, scratch, purpose::OPENING);
     }
     outcome
+}
+
+/// A flow that began while the pod had no hook stays in the stack, and only the uplink's hook knows it.
+#[inline(never)]
+fn guard_stack_flow(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    if stamp::has_port_gone(scratch, stamp::THROUGH_THE_STACK)
+        && skb.len() <= CHUNKS * CHUNK_LEN as u32
+        && route::covers(scratch, scratch.packet.tuple.destination)
+    {
+        let class = verified_source(skb, scratch).map_or(class::UNIDENTIFIED, |it| it.class);
+        if stamp::may_be_a_flows(scratch, class) {
+            return hook_probe::check_uplinks(skb);
+        }
+    }
+    Ok(())
 }
 
 /// Lets a first packet into the stack, unless it must not go direct and no uplink would stop it.

@@ -236,6 +236,12 @@ fn admit(skb: Skb, scratch: &mut Scratch, sender: Sender) -> Outcome {
         ticket::remember_admission(scratch);
         leave_the_stack(scratch);
     } else {
+        if sender != Sender::Host {
+            stamp::note_port(
+                scratch.packet.tuple.destination_port,
+                stamp::THROUGH_THE_STACK,
+            );
+        }
         let generation = sender.generation(scratch);
         skb.describe_origin(&mut scratch.draft.origin, generation, scratch.packet.l3);
     }
@@ -245,7 +251,10 @@ fn admit(skb: Skb, scratch: &mut Scratch, sender: Sender) -> Outcome {
 /// For the first packet of a flow whose later ones go round the stack.
 #[inline(never)]
 fn leave_the_stack(scratch: &Scratch) {
-    stamp::note_port(scratch.ticket.tuple.destination_port);
+    stamp::note_port(
+        scratch.ticket.tuple.destination_port,
+        stamp::ROUND_THE_STACK,
+    );
     stale_entries::note_entry(scratch);
 }
 
