@@ -33,11 +33,14 @@ fn read<T: Stored>() -> T {
     serde_json::from_value(json_in(T::FILE)).expect(T::FILE)
 }
 
+/// In last-good.json. They guided a guess at which route a broken entry was, and hold no route.
+const UNUSED_HINTS: [&str; 2] = ["fallbacks", "never_good"];
+
 /// `new` may have more fields.
 fn assert_kept(old: &Value, new: &Value, path: &str) {
     match (old, new) {
         (Value::Object(old), Value::Object(new)) => {
-            for (key, old) in old {
+            for (key, old) in old.iter().filter(|it| !UNUSED_HINTS.contains(&&**it.0)) {
                 let path = format!("{path}/{key}");
                 assert_kept(old, new.get(key).expect(&path), &path);
             }
