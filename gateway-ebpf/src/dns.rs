@@ -11,6 +11,8 @@ pub const PORT: u16 = 53;
 /// Room for 14 A or 8 AAAA records, which fit 512 bytes after the longest question.
 pub const RECORDS_LEN: usize = 224;
 pub const MAX_ANSWERS: u32 = 1 << 17;
+/// In seconds. A pod is told no longer TTL for a routed name.
+pub const MAX_TTL: u32 = 30;
 pub const OPT_LEN: usize = 11;
 /// With the longest cookie, in whole words.
 pub const OPT_ROOM: usize = 56;

@@ -83,13 +83,22 @@ impl Prefix {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Destination {
+    /// For a virtual IP: its name's own address.
+    pub true_address: Address,
     /// Zero: no route covers it.
     pub group: u32,
     /// The uplink hook may need to know the pod, so even what goes direct takes a ticket.
     pub identify: u16,
     /// Some route does more with pods' packets than count them or let them go direct.
     pub captures_pods: u16,
+    /// It is a name's address or virtual IP, which stays for as long as it is used.
+    pub is_of_name: u32,
+    /// For such a one, in units of [`USE_TICK`].
+    pub last_used: u32,
 }
+
+/// In nanoseconds.
+pub const USE_TICK: u64 = 1 << 28;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -127,10 +136,8 @@ pub struct Rule {
     pub observer: u64,
     /// In order of preference; zero ends the list.
     pub exits: [u64; MAX_VIA],
-    /// Unset or zero: as dialled.
+    /// Unset or zero: as dialled, or for a virtual IP its true address.
     pub to: Address,
-    /// For a virtual IP: where what goes direct is sent. Unset: it is refused.
-    pub true_address: Address,
     pub to_port: u16,
     /// One of [`action`].
     pub action: u8,
@@ -138,8 +145,18 @@ pub struct Rule {
     pub is_virtual_ip: u8,
     /// There is no address to lead to, so only a proxy, which is given the name, can take it.
     pub needs_proxy: u8,
+    /// For a virtual IP. Without one, what would go direct is refused.
+    pub has_true_address: u8,
     /// For a name: other kinds of record than addresses are also asked through the exit.
-    pub resolves_in_exit: u16,
+    pub resolves_in_exit: u8,
+}
+
+impl Rule {
+    /// Many virtual IPs share a rule, so their addresses are in `DESTINATIONS`.
+    #[inline(always)]
+    pub fn leads_to_true_address(&self) -> bool {
+        self.is_virtual_ip != 0 && self.needs_proxy == 0 && self.to.is_unset()
+    }
 }
 
 /// A pod's verified address.

@@ -8,11 +8,11 @@ use std::{
 };
 
 use byway_config::LastGood;
+pub use byway_core::names::{Leases, NameStore, Names, Record};
 use byway_core::{
     cluster::{Announced, ClusterView},
     endpoints::identity::Identities,
     exits::Health,
-    names::{Leases, Names},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -26,13 +26,16 @@ pub trait Stored: Default + Serialize + DeserializeOwned {
     const FILE: &str;
 }
 
+/// The changes since names.json and leases.json were written, with a JSON value on each line.
+pub const NAMES_LOG: &str = "names-log.jsonl";
+
 macro_rules! stored {
     ($($type:ty: $file:literal,)*) => {
         $(impl Stored for $type {
             const FILE: &str = $file;
         })*
         /// For `cleanup`. Earlier releases also wrote routes.json.
-        pub const FILES: &[&str] = &["routes.json", $($file,)*];
+        pub const FILES: &[&str] = &["routes.json", NAMES_LOG, $($file,)*];
     };
 }
 

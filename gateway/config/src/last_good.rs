@@ -23,6 +23,18 @@ pub struct LastGood {
     pub(super) teams: BTreeMap<String, RouteHistory>,
 }
 
+impl LastGood {
+    /// The administrator's and the teams', with what follows from their exits.
+    pub fn routes(&self) -> impl Iterator<Item = Route> {
+        let routes = self
+            .teams
+            .values()
+            .chain([&self.history])
+            .flat_map(|it| &it.routes);
+        routes.map(|route| route.clone().with_exits(|name| self.exits.get(name)))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct RouteHistory {

@@ -60,6 +60,10 @@ impl Rank {
         }
     }
 
+    pub fn is_by_name(self) -> bool {
+        self.by_name
+    }
+
     /// An excepted name does not take its address from a matched name that shares it.
     pub fn yields_to_exception(self, by_name: bool) -> bool {
         !(by_name && self.by_name)
@@ -140,17 +144,15 @@ impl Destination {
         }
     }
 
-    /// The addresses of the known names that it covers and that `takes`. Every resolver's count,
-    /// since pods keep what they were told when a route's resolver changes.
-    fn prefixes(&self, answers: &Answers, takes: impl Fn(&str) -> bool) -> Vec<IpNet> {
+    /// The addresses of the known names that it covers.
+    fn prefixes(&self, answers: &Answers) -> Vec<IpNet> {
         let candidates = match self {
             Self::Cidr(net) => return vec![*net],
             // `A` is the character after the `@` of a key.
             Self::Name(name) => answers.range(name.clone()..format!("{name}A")),
             Self::Wildcard(_) => answers.range::<String, _>(..),
         };
-        let covered =
-            candidates.filter(|(key, _)| self.covers(split_key(key).0) && takes(split_key(key).0));
+        let covered = candidates.filter(|(key, _)| self.covers(split_key(key).0));
         let addresses = covered.flat_map(|(_, addresses)| addresses);
         addresses.copied().map(IpNet::from).collect()
     }
@@ -160,6 +162,9 @@ impl Destination {
 pub fn key(name: &str, exit: Option<&str>) -> String {
     exit.map_or(name.to_owned(), |exit| format!("{name}@{exit}"))
 }
+
+/// In the place of a key's exit: pods were told these addresses before their route became virtual.
+pub const FORMERLY_REAL: &str = "~real";
 
 /// The name, and the exit whose resolver is asked for it, if any is.
 pub fn split_key(key: &str) -> (&str, Option<&str>) {
@@ -211,6 +216,13 @@ impl Route {
         !self.is_virtual() && self.matches_names()
     }
 
+    /// Whether the addresses under `key` are its own, given that it matches the name. Every resolver's
+    /// count, since pods keep what they were told when a route's resolver changes.
+    pub fn takes_addresses_of(&self, key: &str) -> bool {
+        let (name, exit) = split_key(key);
+        (!self.is_virtual() || exit == Some(FORMERLY_REAL)) && !self.excepts(name)
+    }
+
     /// A rough test, for warnings.
     pub fn may_share_traffic_with(&self, other: &Self) -> bool {
         let overlap = |a: &PortRange, b: &PortRange| a.first <= b.last && b.first <= a.last;
@@ -240,22 +252,23 @@ impl Route {
         }
     }
 
-    /// Every prefix that `match` stands for. A name also stands for the addresses of `to`; with
-    /// virtual IPs, it stands for no real one.
+    /// Its CIDRs, and the addresses of `to` that pods are or were told for its names.
     pub fn claims(&self, answers: &Answers) -> Vec<(IpNet, Rank)> {
-        let mut claims = Vec::with_capacity(self.matches.len());
-        let is_real = self.tells_real_addresses();
-        for destination in &self.matches {
-            let rank = Rank::of(self, destination);
-            if let Destination::Cidr(net) = destination {
-                claims.push((*net, rank));
-            } else if is_real {
-                let own = destination.prefixes(answers, |name| !self.excepts(name));
-                let former = addresses_of(&self.targets_key(), answers);
-                let targets = self.targets(answers).into_iter().chain(former);
-                let prefixes = own.into_iter().chain(targets.map(IpNet::from));
-                claims.extend(prefixes.map(|prefix| (prefix, rank)));
-            }
+        let cidrs = self
+            .matches
+            .iter()
+            .filter_map(|it| Some((it.cidr()?, Rank::of(self, it))));
+        let mut claims = Vec::from_iter(cidrs);
+        let mut told = Vec::from_iter(addresses_of(&self.targets_key(), answers));
+        told.extend(
+            self.targets(answers)
+                .into_iter()
+                .filter(|_| !self.is_virtual()),
+        );
+        if !told.is_empty() {
+            let names = self.matches.iter().filter(|it| it.is_name());
+            let rank = names.map(|it| Rank::of(self, it)).max();
+            claims.extend(told.into_iter().filter_map(|it| Some((it.into(), rank?))));
         }
         claims
     }
@@ -263,7 +276,7 @@ impl Route {
     /// Every prefix that `except` stands for, and whether that is by name.
     pub fn exceptions(&self, answers: &Answers) -> Vec<(IpNet, bool)> {
         let of = |destination: &Destination| {
-            let prefixes = destination.prefixes(answers, |_| true);
+            let prefixes = destination.prefixes(answers);
             let by_name = destination.is_name();
             prefixes.into_iter().map(move |prefix| (prefix, by_name))
         };

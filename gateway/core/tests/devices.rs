@@ -311,8 +311,11 @@ fn what_stops_a_first_packet_short_of_the_hook_is_reported() {
     node.route("0.0.0.0/0", uplink, Some("192.0.2.1"));
     node.0.dead_ends.push("100.64.0.0/10".parse().unwrap());
     let obstacles = |prefix: &str| {
-        node.devices()
-            .obstacles(&node.0, [prefix.parse().unwrap()].into_iter())
+        node.devices().obstacles(&node.0, |net| {
+            [prefix.parse().unwrap()]
+                .into_iter()
+                .filter(move |it| net.contains(it))
+        })
     };
     assert!(obstacles("100.64.0.7/32")[0].message.contains("blackhole"));
     assert!(

@@ -14,15 +14,16 @@ use byway_config::{
 };
 use byway_core::{
     exits::Exits,
-    names::{Holder, Leases, Scope},
+    names::{Holder, Leases, NameIndex, Names, Scope},
     policy::{
         door::{Halt, Refusal, Request, Rules, Way, server_named},
         evaluate::{Attempt, Audience, Dialled, World, names_at},
-        plan::{Inputs, Plan},
+        plan::{Coverage, Inputs, Plan},
         rules::rule_in,
     },
 };
 use byway_ebpf::routing::{Exit, ExitKey, Rule, action};
+use ipnet::IpNet;
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
 const EXITS: &str = "cluster: 100.64.0.6/31
@@ -66,15 +67,32 @@ fn pod(namespace: &str, app: &str) -> Sender {
 
 fn plan(config: &Config, answers: &Answers, leases: &Leases) -> Plan {
     Plan::compile(&Inputs {
-        routes: &config.routes,
-        outgoing: &[],
-        routed: answers,
-        current: answers,
+        index: &NameIndex::new(&config.routes, &[], &scope()),
+        names: &answers.clone().into(),
         leases,
-        scope: &scope(),
         cluster: &config.cluster,
         protected: &BTreeSet::new(),
     })
+}
+
+/// With each group in the place of its number.
+fn spelt_out(plan: &Plan) -> BTreeMap<IpNet, String> {
+    let entry = |(prefix, it): (&IpNet, &Coverage)| {
+        let group = it.group.map(|it| &plan.groups[it]);
+        (
+            *prefix,
+            format!(
+                "{:?}",
+                (
+                    group,
+                    it.identify,
+                    it.is_of_name,
+                    plan.true_addresses.get(&prefix.addr())
+                )
+            ),
+        )
+    };
+    plan.destinations.iter().map(entry).collect()
 }
 
 /// `tables.rs` holds the kernel's maps against this reading of a plan.
@@ -225,9 +243,13 @@ fn route() -> impl Strategy<Value = String> {
 }
 
 fn answers() -> impl Strategy<Value = Answers> {
-    let keys = NAMES
-        .iter()
-        .flat_map(|name| [name.to_string(), format!("{name}@r")]);
+    let keys = NAMES.iter().flat_map(|name| {
+        [
+            name.to_string(),
+            format!("{name}@r"),
+            format!("{name}@~real"),
+        ]
+    });
     let keys: Vec<String> = keys.collect();
     vec(vec(address(), 0..3), keys.len()).prop_map(move |all| {
         let sets = all.into_iter().map(BTreeSet::from_iter);
@@ -261,11 +283,51 @@ proptest! {
         let plain = (0..8).map(|last| IpAddr::from([100, 64, 0, last])).map(|it| (it, None));
         for (address, name) in plain.chain(leases.iter().map(|(it, name)| (it, Some(name)))) {
             let expected = planned(&plan, &sender, address, port);
-            let real = Some(expected.true_address).filter(|it| !it.is_unset());
-            let dialled = name.map_or(Dialled::Address(address), |name| Dialled::VirtualIp(name, real.map(|it| it.to_ip(byway_ebpf::address::family::V4))));
+            let real = plan.true_addresses.get(&address).copied();
+            let dialled = name.map_or(Dialled::Address(address), |name| Dialled::VirtualIp(name, real));
             let names = dialled.address().map(|it| names_at(it, &answers)).unwrap_or_default();
             let evaluation = world.evaluate(&Attempt { sender: &sender, dialled, names: &names, protocol: Protocol::Tcp, port });
             prop_assert_eq!(evaluation.rule().route, expected.route, "{:?}: {:#?}", dialled, evaluation);
+        }
+    }
+
+    #[test]
+    fn an_updated_plan_is_the_one_that_would_be_compiled(
+        own in vec(route(), 0..6), teams in vec(route(), 0..3), states in vec((answers(), vec(address(), 0..2), 0..=NAMES.len()), 2..5),
+    ) {
+        let (config, scope) = (config(&own, &teams), scope());
+        let index = NameIndex::new(&config.routes, &[], &scope);
+        let (mut plan, mut before, mut known_leases) = (None::<Plan>, Answers::new(), BTreeSet::new());
+        for (answers, protected, leased) in states {
+            let mut leases = Leases::default().resume(&["198.18.0.0/15".parse().unwrap()]);
+            for name in &NAMES[..leased] {
+                leases.grant(name, Holder::Administrator, Duration::ZERO, |_| false);
+            }
+            let inputs = Inputs {
+                index: &index,
+                names: &Names::from(answers.clone()),
+                leases: &leases,
+                cluster: &config.cluster,
+                protected: &protected.into_iter().map(|it| IpNet::from(it).supernet().unwrap()).collect(),
+            };
+            let mut changes = answers.clone();
+            changes.retain(|key, addresses| {
+                *addresses = &*addresses ^ &before.get(key).cloned().unwrap_or_default();
+                !addresses.is_empty()
+            });
+            let leased = BTreeSet::from_iter(leases.iter().map(|it| it.0));
+            let (compiled, earlier) = (Plan::compile(&inputs), plan.as_ref().map(spelt_out).unwrap_or_default());
+            match plan.as_mut().and_then(|it| Some((it.update(&inputs, &changes, &(&leased ^ &known_leases), true)?, it))) {
+                Some((patch, updated)) => {
+                    let wanted = spelt_out(&compiled);
+                    prop_assert_eq!(&spelt_out(updated), &wanted);
+                    for prefix in earlier.keys().chain(wanted.keys()).filter(|it| earlier.get(it) != wanted.get(it)) {
+                        prop_assert!(patch.prefixes.contains(prefix), "{prefix} changed in silence");
+                    }
+                }
+                None => plan = Some(compiled),
+            }
+            (before, known_leases) = (answers, leased);
         }
     }
 

@@ -7,15 +7,18 @@ use byway_config::{LastGood, Origin, Route, Source};
 use byway_core::{
     exits::Exits,
     names::{
-        Demand, Directory, Holder, Leases, MAX_LEARNED_PER_POD, NameIndex, Names, Records, Reply,
-        Resolution, Scope,
+        Demand, Directory, Holder, Leases, MAX_LEARNED_PER_POD, NameIndex, NameStore, Names,
+        Records, Reply, Resolution, Scope,
     },
     policy::{
         plan::{Inputs, Plan},
         tables::{Tables, Write},
     },
 };
-use byway_ebpf::dns::{Answer, MAX_ANSWERS};
+use byway_ebpf::{
+    dns::{Answer, MAX_ANSWERS},
+    routing::action,
+};
 
 const NAME: &str = "git.example.com";
 const GRACE: Duration = Duration::from_secs(3600);
@@ -40,7 +43,7 @@ fn git() -> Vec<Route> {
 
 fn tracked(routes: &[Route]) -> Names {
     let mut names = Names::default().resume(GRACE);
-    names.track(routes, at(0));
+    names.track(&NameIndex::new(routes, &[], &scope()), at(0));
     names
 }
 
@@ -54,6 +57,7 @@ fn answer(last: u8, ttl: u64) -> Resolution {
             exists: true,
             addresses,
             ttl,
+            ..Records::default()
         })
     })
 }
@@ -64,6 +68,7 @@ fn no_such_name() -> Resolution {
             exists: false,
             addresses: vec![],
             ttl: None,
+            ..Records::default()
         })
     })
 }
@@ -82,6 +87,23 @@ fn scope() -> Scope {
     }
 }
 
+fn plan(routes: &[Route], names: &Names, leases: &Leases) -> Plan {
+    Plan::compile(&Inputs {
+        index: &NameIndex::new(routes, &[], &scope()),
+        names,
+        leases,
+        cluster: &[],
+        protected: &BTreeSet::new(),
+    })
+}
+
+fn claimed(names: &Names, routes: &[Route]) -> BTreeSet<IpAddr> {
+    plan(routes, names, &Leases::default())
+        .captured()
+        .map(|it| it.addr())
+        .collect()
+}
+
 fn pool(text: &str) -> Leases {
     Leases::default().resume(&[text.parse().unwrap()])
 }
@@ -91,8 +113,8 @@ fn a_name_is_asked_again_at_its_ttl_within_bounds() {
     let mut names = tracked(&git());
     assert_eq!(names.take_due(at(100)), [NAME]);
     assert_eq!(
-        (names.take_due(at(100)).len(), names.unsettled(&git())),
-        (0, Some(NAME.into()))
+        (names.take_due(at(100)).len(), names.unsettled()),
+        (0, Some(NAME))
     );
     for (ttl, due, changed) in [(5, 105, true), (0, 101, false), (86_400, 130, false)] {
         assert_eq!(names.record(NAME, answer(7, ttl), at(100)), changed);
@@ -109,7 +131,10 @@ fn an_outage_keeps_the_last_addresses_and_is_reported() {
         [Err("no answer".into()), Err("no answer".into())],
         at(5),
     );
-    assert_eq!(names.current()[NAME], BTreeSet::from([server(7)]));
+    assert_eq!(
+        names.get(NAME).unwrap().current,
+        BTreeSet::from([server(7)])
+    );
     assert!(
         names.problems(&git())[0]
             .message
@@ -118,27 +143,105 @@ fn an_outage_keeps_the_last_addresses_and_is_reported() {
 }
 
 #[test]
-fn a_lost_address_stays_routed_for_the_grace_and_while_a_flow_uses_it() {
-    let mut names = tracked(&git());
+fn a_lost_address_stays_routed_for_the_grace_after_its_last_use() {
+    let (mut names, leases) = (tracked(&git()), Leases::default());
     names.record(NAME, answer(7, 5), at(0));
     names.record(NAME, answer(8, 5), at(0));
-    assert_eq!(names.current()[NAME], BTreeSet::from([server(8)]));
-    assert!(!names.has_overdue(GRACE - at(1)) && names.has_overdue(GRACE));
-    names.expire(GRACE, |_, address| address == Some(server(7)));
-    assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
-    names.expire(2 * GRACE, |_, _| false);
+    assert_eq!(
+        names.get(NAME).unwrap().current,
+        BTreeSet::from([server(8)])
+    );
+    assert_eq!(names.overdue(&leases, GRACE - at(1)), [].into());
+    assert_eq!(names.overdue(&leases, GRACE), [server(7)].into());
+    for now in [GRACE, GRACE + at(1000)] {
+        names.expire(now, &leases, |_| Some(at(1000)), |_| false);
+        assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
+    }
+    names.expire(GRACE + at(1100), &leases, |_| Some(at(1000)), |_| false);
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(8)]));
 }
 
 #[test]
-fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
-    let claimed = |names: &Names, route: &Route| -> BTreeSet<IpAddr> {
-        route
-            .claims(&names.routed())
-            .iter()
-            .map(|(prefix, _)| prefix.addr())
-            .collect()
+fn one_busy_address_keeps_only_one_name_of_a_zone() {
+    let mut names = tracked(&[]);
+    for key in ["a.x.test", "b.x.test", "a.y.test"] {
+        names.demand(key, 16, true, at(0));
+        names.record(key, answer(7, 5), at(0));
+    }
+    names.expire(
+        2 * GRACE,
+        &Leases::default(),
+        |_| Some(2 * GRACE),
+        |_| false,
+    );
+    assert!(names.routed().keys().eq(["a.x.test", "a.y.test"]));
+}
+
+#[test]
+fn the_log_gives_back_what_was_known_even_on_a_newer_snapshot() {
+    let (mut names, mut log) = (tracked(&git()), Vec::new());
+    let mut store = |names: &mut Names| {
+        let changes = names.take_changes();
+        log.extend(names.records(&changes));
     };
+    for (second, last) in [(0, 7), (1, 8), (3000, 9), (3001, 8)] {
+        names.record(NAME, answer(last, 5), at(second));
+        names.note_told(NAME, &mut vec![server(last + 10)], at(second));
+        store(&mut names);
+    }
+    names.expire(GRACE + at(2), &Leases::default(), |_| None, |_| false);
+    store(&mut names);
+    assert_eq!(names.routed()[NAME], [8, 9, 18, 19].map(server).into());
+    let mut read = NameStore::default();
+    for _ in 0..2 {
+        log.iter().for_each(|record| read.apply(record.clone()));
+        assert_eq!(read.names.routed(), names.routed());
+        assert_eq!(read.names.get(NAME).unwrap().current, [server(8)].into());
+    }
+}
+
+#[test]
+fn many_steady_names_are_refreshed_in_turn_and_on_demand() {
+    let listed = Vec::from_iter((0..4000).map(|number| format!("{number}.example.com")));
+    let mut names = tracked(&routes(&format!("{{match: {listed:?}, via: a}}")));
+    let mut lookups = 0;
+    for second in 0..1000 {
+        for key in names.take_due(at(second)) {
+            names.record(&key, answer(7, 5), at(second));
+            lookups += 1;
+        }
+    }
+    assert!((36_000..=46_000).contains(&lookups), "{lookups}");
+    let is_stale = |key: &&String| names.get(key).unwrap().fresh_until < at(1000);
+    let key = &listed.iter().find(is_stale).unwrap().clone();
+    assert_eq!(names.demand(key, 16, true, at(1000)), Demand::Lookup);
+    // One that has changed goes by its TTL again.
+    names.record(key, answer(8, 5), at(1000));
+    assert!(names.take_due(at(1005)).contains(key));
+}
+
+#[test]
+fn a_name_with_no_room_for_more_addresses_keeps_all_that_it_had() {
+    let mut names = tracked(&[]);
+    names.demand(NAME, 16, true, at(0));
+    let batch =
+        |number: u8| Vec::from_iter((0..=255).map(|host| IpAddr::from([100, 64, number, host])));
+    for number in 0..200 {
+        let found = Records {
+            exists: true,
+            addresses: batch(number),
+            ..Records::default()
+        };
+        names.record(NAME, [Ok(found), Ok(Records::default())], at(0));
+    }
+    let entry = names.get(NAME).unwrap();
+    assert!((0..=128).flat_map(batch).all(|it| entry.has(it)));
+    assert!(entry.current.iter().copied().eq(batch(128)));
+    assert_eq!(names.last_refused().unwrap().0, NAME);
+}
+
+#[test]
+fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
     let mut names = tracked(&git());
     names.record(NAME, answer(7, 5), at(0));
     for (to, expected) in [(8, vec![7, 8]), (9, vec![7, 8, 9])] {
@@ -146,10 +249,10 @@ fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
             "{{match: '*.example.com', to: {}, via: a}}",
             server(to)
         ));
-        names.track(&edited, at(1));
+        names.track(&NameIndex::new(&edited, &[], &scope()), at(1));
         names.follow_targets(&edited, at(1));
         assert_eq!(
-            claimed(&names, &edited[0]),
+            claimed(&names, &edited),
             expected.into_iter().map(server).collect()
         );
     }
@@ -159,11 +262,10 @@ fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
 fn stored_names_open_and_need_no_lookup_to_be_in_force() {
     let stored = r#"{"git.example.com":{"current":["100.64.0.8"],"retired":{"100.64.0.7":3600}}}"#;
     let mut names: Names = serde_json::from_str(stored).unwrap();
+    names.track(&NameIndex::new(&git(), &[], &scope()), at(0));
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
-    assert_eq!(
-        (names.unsettled(&git()), names.take_due(at(0)).len()),
-        (None, 1)
-    );
+    assert_eq!(names.unsettled(), None);
+    assert_eq!(names.take_due(at(0)).len(), 1);
 }
 
 #[test]
@@ -257,8 +359,8 @@ fn a_virtual_ip_goes_to_another_name_only_a_day_after_its_last_use() {
     let of_b = leases.of("b").to_vec();
     leases.review(at(DAY - 1), |name, _| name == "a");
     assert!(!leases.grant("c", Holder::Administrator, at(DAY - 1), |_| false));
-    leases.review(at(DAY), |_, _| false);
-    assert!(leases.grant("c", Holder::Administrator, at(DAY), |_| false));
+    leases.review(at(DAY + 3600), |_, _| false);
+    assert!(leases.grant("c", Holder::Administrator, at(DAY + 3600), |_| false));
     assert_eq!((leases.of("a").len(), leases.of("c")), (1, &of_b[..]));
 }
 
@@ -286,9 +388,10 @@ fn names_that_the_kernel_told_with_no_agent_get_a_new_grace() {
     let mut names = tracked(&[]);
     names.demand(NAME, 16, true, at(0));
     names.record(NAME, answer(7, 5), at(0));
-    assert!(names.has_overdue(2 * GRACE));
+    let is_overdue = |names: &Names, now| !names.overdue(&Leases::default(), now).is_empty();
+    assert!(is_overdue(&names, 2 * GRACE));
     names.renew_after_absence(2 * GRACE);
-    assert!(!names.has_overdue(3 * GRACE - at(1)) && names.has_overdue(3 * GRACE));
+    assert!(!is_overdue(&names, 3 * GRACE - at(1)) && is_overdue(&names, 4 * GRACE));
 }
 
 #[test]
@@ -309,8 +412,8 @@ fn addresses_from_a_routes_former_resolver_stay_routed() {
         names.demand(NAME, 16, true, at(0));
         names.record(NAME, answer(7, 5), at(0));
         routes[0].resolver = Some("a".into());
-        names.track(&routes, at(1));
-        assert_eq!(routes[0].claims(&names.routed())[0].0.addr(), server(7));
+        names.track(&NameIndex::new(&routes, &[], &scope()), at(1));
+        assert_eq!(claimed(&names, &routes), [server(7)].into());
     }
 }
 
@@ -351,6 +454,7 @@ fn one_pods_names_hold_a_bounded_number_of_addresses() {
                     exists: true,
                     addresses,
                     ttl: None,
+                    ..Records::default()
                 }),
                 Err("no answer".into()),
             ],
@@ -390,24 +494,15 @@ fn a_teams_virtual_ip_leads_nowhere_outside_allow() {
         let (mut names, mut leases) = (tracked(&routes), pool("198.18.0.0/15"));
         names.record(NAME, answer(last, 5), at(0));
         leases.grant(NAME, Holder::Administrator, at(0), |_| false);
-        let (answers, scope, protected) = (names.current(), scope(), BTreeSet::new());
-        let plan = Plan::compile(&Inputs {
-            routes: &routes,
-            outgoing: &[],
-            routed: &answers,
-            current: &answers,
-            leases: &leases,
-            scope: &scope,
-            cluster: &[],
-            protected: &protected,
-        });
-        let mut rules = plan
-            .candidates(leases.of(NAME)[0])
-            .iter()
-            .map(|candidate| candidate.rule);
+        let plan = plan(&routes, &names, &leases);
+        let rule = plan.candidates(leases.of(NAME)[0])[0].rule;
         assert_eq!(
-            rules.any(|rule| [rule.to, rule.true_address].contains(&server(last).into())),
+            plan.true_addresses.values().eq([&server(last)]),
             leads_there
+        );
+        assert_eq!(
+            (rule.action == action::FORWARD, rule.to.is_unset()),
+            (leads_there, true)
         );
     }
 }
@@ -420,6 +515,7 @@ fn a_virtual_ip_is_never_taken_for_a_true_address() {
         exists: true,
         addresses: vec![address],
         ttl: None,
+        ..Records::default()
     };
     assert!(leases.refuse_echo(records(leases.of(NAME)[0])).is_err());
     assert_eq!(

@@ -15,7 +15,7 @@ use byway_core::{
             Peer, RELAY,
         },
     },
-    names::{Records, Reply},
+    names::{NameStore, Records, Reply},
     policy::tables::Write,
     reconcile::{
         Document, Effect, Event, Inherited, Lookup, Now, Output, Query, Reconciler, Settings, View,
@@ -43,7 +43,7 @@ struct Node {
     /// The interfaces that the agent believes to be hooked.
     wanted_hooks: BTreeSet<u32>,
     fallback_routes: BTreeSet<IpNet>,
-    stored_names: BTreeSet<String>,
+    stored: NameStore,
     lookups: Vec<String>,
     replies: BTreeMap<u64, Reply>,
     heartbeat: Duration,
@@ -183,7 +183,10 @@ impl Node {
                 return failure;
             }
             Effect::AddFallback => return Ok(self.add_pair(FALLBACK_PAIR, 6, None)),
-            Effect::RouteFallback(_, prefixes) => self.fallback_routes = prefixes.unroutable,
+            Effect::RouteFallback(_, prefixes) => {
+                self.fallback_routes.retain(|_| prefixes.are_additions);
+                self.fallback_routes.extend(prefixes.unroutable);
+            }
             Effect::RemoveFallback(_) => self.remove_pair(FALLBACK_PAIR),
             Effect::ReadAddresses(_) => return Ok(Output::Addresses(BTreeMap::new())),
             Effect::ReadCilium(_) => return Ok(Output::SecurityIdentities(BTreeMap::new())),
@@ -200,10 +203,10 @@ impl Node {
                     ..HookState::default()
                 }));
             }
-            Effect::ListDialled => return Ok(Output::Dialled(BTreeSet::new())),
+            Effect::ReadUsage(_) => return Ok(Output::Usage(Default::default())),
             Effect::Heartbeat => self.heartbeat = now,
-            Effect::Store(Document::Names(names, _)) => {
-                self.stored_names = names.iter().map(|(key, _)| key.clone()).collect()
+            Effect::Store(Document::Names(records)) => {
+                records.into_iter().for_each(|it| self.stored.apply(it))
             }
             _ => {}
         }
@@ -220,7 +223,7 @@ fn kind_of(effect: &Effect) -> Option<&'static str> {
         Effect::ReadCilium(_) => "cilium",
         Effect::CountRoutes(_) => "counters",
         Effect::LoosenRpFilter(..) => "rp_filter",
-        Effect::Sweep | Effect::ListDialled => "sweep",
+        Effect::Sweep | Effect::ReadUsage(_) => "sweep",
         Effect::Write(_) | Effect::TakeOver(_) => "tables",
         Effect::Hook { .. } | Effect::Publish => "hooks",
         Effect::ReadNetwork => "network",
@@ -388,7 +391,7 @@ impl World {
                 Ok(Records {
                     exists: true,
                     addresses,
-                    ttl: None,
+                    ..Records::default()
                 })
             };
             let resolution = [found(vec![address_of(&key)]), found(Vec::new())];
@@ -430,11 +433,12 @@ impl World {
             "a query was lost"
         );
         if self.always_fails != "store" {
-            assert!(
-                self.asked
-                    .values()
-                    .all(|name| node.stored_names.contains(name))
-            );
+            assert!(self.asked.values().all(|name| {
+                node.stored
+                    .names
+                    .get(name)
+                    .is_some_and(|it| it.has(address_of(name)))
+            }));
         }
     }
 }

@@ -15,6 +15,7 @@ use byway_config::{
 use byway_core::{
     endpoints::identity::PodSource,
     exits::Exits,
+    names::NameIndex,
     policy::{
         evaluate::{self, Attempt, Dialled, names_at},
         plan::{Inputs, Plan},
@@ -140,12 +141,9 @@ struct World {
 impl World {
     fn writes(&self, pods: &[Sender], tables: &mut Tables, now: Duration) -> Vec<Write> {
         let plan = Plan::compile(&Inputs {
-            routes: &self.routes,
-            outgoing: &[],
-            routed: &self.answers,
-            current: &self.answers,
+            index: &NameIndex::new(&self.routes, &[], &Default::default()),
+            names: &self.answers.clone().into(),
             leases: &Default::default(),
-            scope: &Default::default(),
             cluster: &self.cluster,
             protected: &BTreeSet::new(),
         });
@@ -158,6 +156,7 @@ impl World {
         tables.advance(
             &Wanted {
                 plan: &plan,
+                changed: None,
                 sources: &sources,
                 exits: &Exits::default(),
                 uplinks: &BTreeMap::new(),

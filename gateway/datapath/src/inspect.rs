@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use aya::maps::{Array, PerCpuArray};
+use byway_core::names::{Remains, addresses_in};
 use byway_ebpf::{
-    address::Tuple,
+    address::{Tuple, family},
     dns::{Answer, AnswerKey},
     reason::Reason,
     routing::{
@@ -71,13 +72,19 @@ impl<'a> Inspector<'a> {
         Hash::new(self.0.open("ROUTE_COUNTERS")?)?.entries()
     }
 
-    /// For each route, the prefixes at which it wins for some sender and port.
-    pub fn destinations(&self) -> Result<BTreeMap<u64, BTreeSet<IpNet>>> {
+    /// The routes that win in each group for some sender and port.
+    fn routes_by_group(&self) -> Result<BTreeMap<u32, BTreeSet<u64>>> {
         let mut routes_by_group: BTreeMap<u32, BTreeSet<u64>> = BTreeMap::new();
         for (key, rule) in Trie::<RuleKey, 12, Rule>::new(self.0.open("RULES")?)?.entries()? {
             let routes = routes_by_group.entry(key.group).or_default();
             routes.extend([rule.route, rule.observer]);
         }
+        Ok(routes_by_group)
+    }
+
+    /// For each route, the prefixes at which it wins.
+    pub fn destinations(&self) -> Result<BTreeMap<u64, BTreeSet<IpNet>>> {
+        let routes_by_group = self.routes_by_group()?;
         let mut destinations: BTreeMap<u64, BTreeSet<IpNet>> = BTreeMap::new();
         let trie = Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?;
         for (prefix, Destination { group, .. }) in trie.entries()? {
@@ -87,6 +94,44 @@ impl<'a> Inspector<'a> {
             }
         }
         Ok(destinations)
+    }
+
+    /// A table that another release has laid out differently adds nothing.
+    pub fn remains_of_names(&self) -> Remains {
+        let answer = |(key, answer): (AnswerKey, Answer)| {
+            (
+                key.name.bytes().map(char::from).collect(),
+                key.view,
+                addresses_in(&answer),
+            )
+        };
+        let mut remains = Remains {
+            answers: self.answers().into_iter().flatten().map(answer).collect(),
+            ..Remains::default()
+        };
+        let routes_by_group = self.routes_by_group().unwrap_or_default();
+        let destinations = self
+            .0
+            .open("DESTINATIONS")
+            .and_then(|map| Trie::<Prefix, 20, Destination>::new(map)?.entries());
+        for (prefix, it) in destinations
+            .into_iter()
+            .flatten()
+            .filter(|it| it.1.is_of_name != 0)
+        {
+            let address = prefix.ip();
+            if it.true_address.is_unset() {
+                remains.addresses.insert(
+                    address,
+                    routes_by_group.get(&it.group).cloned().unwrap_or_default(),
+                );
+            } else {
+                remains
+                    .true_addresses
+                    .insert(address, it.true_address.to_ip(family::of(address)));
+            }
+        }
+        remains
     }
 
     pub fn drops(&self) -> Result<Vec<(Reason, u64)>> {

@@ -21,6 +21,7 @@ mod typed;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     fs,
+    net::IpAddr,
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Mutex, PoisonError},
@@ -37,15 +38,16 @@ use byway_core::{
     policy::tables::Write,
 };
 use byway_ebpf::{
-    address::Address,
+    address::{Address, family},
     dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
     flow::{side, slots_for},
     routing::{
-        Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, Uplink,
-        socket_use,
+        Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, USE_TICK,
+        Uplink, socket_use,
     },
     settings::{ALL_PORTS, FIRST_PORT, Settings},
 };
+use byway_io::clock;
 
 pub use self::{
     cilium::Cilium,
@@ -236,13 +238,17 @@ impl Datapath {
     }
 
     pub fn write(&mut self, writes: Vec<Write>) -> Result<()> {
+        let last_used = (clock::now().as_nanos() / u128::from(USE_TICK)) as u32;
         self.backlog.extend(writes);
         self.tables.prefilter.prepare_for(&self.backlog)?;
         while let Some(write) = self.backlog.front() {
             let tables = &mut self.tables;
             match *write {
                 Write::Rule(key, value) => tables.rules.write(key, value),
-                Write::Destination(key, value) => tables.destinations.write(key, value),
+                // Writing an entry anew counts as a use, since it wipes the last one.
+                Write::Destination(key, value) => tables
+                    .destinations
+                    .write(key, value.map(|it| Destination { last_used, ..it })),
                 Write::Pattern(ref key, value) => tables.patterns.write(**key, value),
                 Write::Answer(ref key, ref value) => {
                     tables.answers.write(**key, value.as_deref().copied())
@@ -261,6 +267,16 @@ impl Datapath {
         }
         self.backlog.shrink_to_fit();
         Ok(())
+    }
+
+    /// When a packet last looked up a name's address.
+    pub fn last_use(&self, address: IpAddr) -> Result<Option<Duration>> {
+        let found =
+            self.tables
+                .destinations
+                .get(Prefix::host(0, family::of(address), address.into()))?;
+        let tick = found.filter(|it| it.is_of_name != 0).map(|it| it.last_used);
+        Ok(tick.map(|it| Duration::from_nanos((u64::from(it) + 1) * USE_TICK)))
     }
 
     /// Tells the programs that queries handed to the agent will be seen to.

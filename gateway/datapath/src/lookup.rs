@@ -10,7 +10,7 @@ use byway_config::Protocol;
 use byway_ebpf::{
     address::{family, protocol},
     dns::{Answer, AnswerKey, NameKey},
-    routing::{Destination, Prefix, Rule, RuleKey, class},
+    routing::{Destination, Prefix, Rule, RuleKey, action, class},
 };
 
 use crate::{
@@ -25,10 +25,12 @@ impl Inspector<'_> {
         address: IpAddr,
         class: u32,
     ) -> Result<impl Fn(Protocol, u16) -> Result<Rule> + use<>> {
-        let destinations = Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?;
         let rules = Trie::<RuleKey, 12, Rule>::new(self.0.open("RULES")?)?;
-        let key = Prefix::host(0, family::of(address), address.into());
-        let group = destinations.get(key)?.unwrap_or_default().group;
+        let Destination {
+            group,
+            true_address,
+            ..
+        } = self.destination(address)?;
         Ok(move |protocol, port| {
             let number = match protocol {
                 Protocol::Tcp => protocol::TCP,
@@ -36,12 +38,27 @@ impl Inspector<'_> {
                 Protocol::Ping => protocol::PING,
             };
             let of = |class| rules.get(RuleKey::new(RuleKey::ONE_PORT, group, class, number, port));
-            Ok(match of(class)? {
+            let mut rule = match of(class)? {
                 None if class != class::HOST => of(class::ANY_POD)?,
                 own => own,
             }
-            .unwrap_or_default())
+            .unwrap_or_default();
+            if rule.action == action::FORWARD && rule.leads_to_true_address() {
+                rule.to = true_address;
+            }
+            Ok(rule)
         })
+    }
+
+    fn destination(&self, address: IpAddr) -> Result<Destination> {
+        let destinations = Trie::<Prefix, 20, Destination>::new(self.0.open("DESTINATIONS")?)?;
+        let key = Prefix::host(0, family::of(address), address.into());
+        Ok(destinations.get(key)?.unwrap_or_default())
+    }
+
+    pub fn true_address(&self, virtual_ip: IpAddr) -> Result<Option<IpAddr>> {
+        let found = Some(self.destination(virtual_ip)?.true_address).filter(|it| !it.is_unset());
+        Ok(found.map(|it| it.to_ip(family::of(virtual_ip))))
     }
 
     pub fn answer(&self, view: u64, name: &str) -> Result<Option<Answer>> {

@@ -6,12 +6,7 @@ use anyhow::Result;
 use aya::maps::{Array, Map, MapData};
 use bytemuck::Pod;
 use byway_core::policy::tables::Write;
-use byway_ebpf::{
-    address::Tuple,
-    flow::side,
-    prefilter,
-    routing::{Destination, Uplink},
-};
+use byway_ebpf::{address::Tuple, flow::side, prefilter, routing::Uplink};
 
 use crate::{flow_table::open_sized, pins::Pins, sys};
 
@@ -35,7 +30,7 @@ impl PrefilterBitmap {
     pub fn prepare_for<'a>(&mut self, writes: impl IntoIterator<Item = &'a Write>) -> Result<()> {
         for write in writes {
             match write {
-                Write::Destination(prefix, Some(it)) if *it != Destination::default() => {
+                Write::Destination(prefix, Some(it)) if it.group != 0 || it.identify != 0 => {
                     self.set(prefilter::blocks_of(prefix))
                 }
                 Write::Pattern(name, Some(it)) if it.group != 0 => {

@@ -157,8 +157,8 @@ impl StateDir {
     /// Leaves what is not byway's, and the directory itself if it holds any of that.
     pub fn remove_all(&self) -> Result<()> {
         let files = FILES.iter().map(|file| self.path.join(file));
-        let variants =
-            files.flat_map(|it| ["new", "damaged", "json"].map(|end| it.with_extension(end)));
+        let variants = files
+            .flat_map(|it| ["new", "damaged", "json", "jsonl"].map(|end| it.with_extension(end)));
         let locks = [RUNNING_LOCK, OWNER_LOCK].map(|lock| self.path.join(lock));
         for path in variants.chain(locks).filter(|path| path.exists()) {
             fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
@@ -168,12 +168,15 @@ impl StateDir {
     }
 }
 
-fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// For a file of `len` bytes. Not every filesystem can.
+pub(crate) fn reserve_room(file: &File, len: u64) {
+    let _ = fallocate(file, FallocateFlags::KEEP_SIZE, len, SPARE_BYTES);
+}
+
+pub(crate) fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let staged = path.with_extension("new");
     let mut file = File::create(&staged)?;
-    // Not every filesystem can reserve room.
-    let room = bytes.len() as u64 + SPARE_BYTES;
-    let _ = fallocate(&file, FallocateFlags::KEEP_SIZE, 0, room);
+    reserve_room(&file, bytes.len() as u64);
     let written = file
         .write_all(bytes)
         .and_then(|()| fs::rename(&staged, path));

@@ -13,6 +13,7 @@ mod freshness;
 mod host;
 mod load;
 mod parser;
+mod retention;
 mod selection;
 mod slow_resolvers;
 mod targets;

@@ -19,7 +19,7 @@ use byway_ebpf::{
     relay::SynRecord,
     routing::{
         Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey,
-        Source, Uplink, class,
+        Source, Uplink,
     },
     settings::Settings,
 };
@@ -186,8 +186,8 @@ fn longest_match<'a, K, const LEN: usize, V>(
 }
 
 #[inline(always)]
-pub fn destination(key: &Prefix) -> Option<&'static Destination> {
-    longest_match(&DESTINATIONS, key)
+pub fn destination(key: &Prefix) -> Option<&'static mut Destination> {
+    entry(longest_match(&DESTINATIONS, key).map(|it| ptr::from_ref(it).cast_mut()))
 }
 
 #[inline(always)]
@@ -243,10 +243,8 @@ pub fn is_current(deadlines: &LruHashMap<Tuple, u64>, key: &Tuple) -> bool {
     entry(deadlines.get_ptr_mut(key)).is_some_and(|deadline| now() < *deadline)
 }
 
-/// Where the tuple's destination leads. Every rule of a virtual IP says so.
+/// Where the tuple's destination leads.
 #[inline(never)]
 pub fn true_address(tuple: &Tuple) -> Option<&'static Address> {
-    let group = destination(&Prefix::host(0, tuple.family, tuple.destination))?.group;
-    let key = RuleKey::new(RuleKey::ALL_PORTS, group, class::ANY_POD, 0, 0);
-    rule(&key).map(|rule| &rule.true_address)
+    destination(&Prefix::host(0, tuple.family, tuple.destination)).map(|it| &it.true_address)
 }

@@ -6,7 +6,7 @@ use byway_ebpf::{
     prefilter,
     reason::Reason,
     relay::{self, host},
-    routing::{Destination, Exit, ExitKey, Prefix, Rule, RuleKey, action, class},
+    routing::{Exit, ExitKey, Prefix, Rule, RuleKey, USE_TICK, action, class},
 };
 
 use super::observe;
@@ -14,6 +14,7 @@ use crate::common::{
     liveness_socket, maps,
     maps::{EXITS, entry},
     packet::Kind,
+    scratch,
     scratch::Scratch,
     skb::Skb,
     verdict::{Outcome, Stop},
@@ -22,15 +23,26 @@ use crate::common::{
 /// Looks `address` up into `scratch.destination`, and says whether a route covers it.
 #[inline(always)]
 pub fn covers(scratch: &mut Scratch, address: Address) -> bool {
-    scratch.destination = Destination::default();
+    scratch::clear(&mut scratch.destination);
     if maps::prefilter_bit(prefilter::block_of(scratch.packet.tuple.family, address)) == 0 {
         return false;
     }
     scratch.prefix = Prefix::host(0, scratch.packet.tuple.family, address);
-    scratch.destination = maps::destination(&scratch.prefix)
-        .copied()
-        .unwrap_or_default();
+    look_up(scratch);
     scratch.destination.group != 0
+}
+
+#[inline(never)]
+fn look_up(scratch: &mut Scratch) {
+    let Some(found) = maps::destination(&scratch.prefix) else {
+        return;
+    };
+    let now = (scratch.now / USE_TICK) as u32;
+    // Most packets only read, so that CPUs do not fight over the entry.
+    if found.is_of_name != 0 && found.last_used != now {
+        found.last_used = now;
+    }
+    scratch::copy(found, &mut scratch.destination);
 }
 
 /// The rule for the packet's port.
@@ -106,11 +118,12 @@ fn go_direct(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> Outcome {
         return Err(Stop::Pass);
     }
     scratch.route = rule.route;
-    if rule.true_address.is_unset() {
+    if rule.has_true_address == 0 {
         return Err(Reason::NoTarget.into());
     }
     start_draft(scratch, skb.ifindex(), delivery::IN_PLACE);
-    (scratch.draft.route, scratch.draft.translated.destination) = (rule.route, rule.true_address);
+    scratch.draft.route = rule.route;
+    scratch.draft.translated.destination = scratch.destination.true_address;
     Ok(())
 }
 
@@ -170,6 +183,8 @@ fn pick_exit(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> bool {
     draft.translated.source = exit.address;
     if !rule.to.is_unset() {
         draft.translated.destination = rule.to;
+    } else if rule.leads_to_true_address() {
+        draft.translated.destination = scratch.destination.true_address;
     }
     if rule.to_port != 0 && draft.translated.protocol != protocol::PING {
         draft.translated.destination_port = rule.to_port;

@@ -187,5 +187,6 @@ fn records_of(response: &Message, kind: RecordType) -> Records {
         exists: response.metadata.response_code == ResponseCode::NoError,
         addresses: addresses.collect(),
         ttl: ttl.map(|seconds| Duration::from_secs(seconds.into())),
+        is_behind_exit: false,
     }
 }

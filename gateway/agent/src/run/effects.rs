@@ -1,10 +1,6 @@
 //! Performing the loop's effects. Nothing here decides when, or in which order.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem::take,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, mem::take, sync::Arc};
 
 use anyhow::{Context as _, Result};
 use byway_api::text::plain;
@@ -13,15 +9,18 @@ use byway_core::{
     endpoints::network::FALLBACK_PAIR,
     exits::Health,
     policy::revalidate::{Decision, Revalidation},
-    reconcile::{Effect, Event, Lookup, Output, Reconciler, Report, update},
+    reconcile::{Effect, Event, Lookup, Output, Reconciler, Report, Usage, update},
 };
 use byway_datapath::{
     Datapath, Hooks,
     net::{self, Fallback, Netlink, Watcher},
 };
 use byway_ebpf::flow::Flow;
-use byway_io::{clock, state::StateDir};
-use tokio::sync::watch;
+use byway_io::{clock, name_log::NameLog, state::StateDir};
+use tokio::{
+    sync::watch,
+    task::{JoinHandle, spawn_blocking},
+};
 
 use super::{
     Events, Options, conntrack, heap, lookups::Lookups, queries::Queries, relay::Proxies, store,
@@ -38,6 +37,8 @@ pub struct Effects {
     netlink: Netlink,
     network: Watcher,
     state: StateDir,
+    name_log: NameLog,
+    compaction: Option<JoinHandle<()>>,
     cluster: Option<byway_kube::Cluster>,
     pub proxies: Proxies,
     lookups: Lookups,
@@ -79,6 +80,8 @@ impl Effects {
             queries: Queries::new(datapath.agent_port),
             logged: state.read_or_set_aside::<Report>().starting(),
             state: state.clone(),
+            name_log: NameLog::new(state),
+            compaction: None,
             has_garbage: false,
             datapath,
             network,
@@ -142,11 +145,16 @@ impl Effects {
                 return Ok(Output::NetworkChanged);
             }
             Effect::ReadFirewall(chain) => return net::has_filter_chain(chain).map(Output::Answer),
-            Effect::ListDialled => {
-                let mut dialled = BTreeSet::new();
-                let note = |_, flow: &Flow| dialled.extend([flow.original.receiver().ip()]);
+            Effect::ReadUsage(addresses) => {
+                let mut usage = Usage::default();
+                let note = |_, flow: &Flow| usage.dialled.extend([flow.original.receiver().ip()]);
                 datapath.flows.for_each(note)?;
-                return Ok(Output::Dialled(dialled));
+                for address in addresses {
+                    usage
+                        .last_used
+                        .extend(datapath.last_use(address)?.map(|at| (address, at)));
+                }
+                return Ok(Output::Usage(usage));
             }
 
             Effect::WatchExits(exits) => {
@@ -155,16 +163,18 @@ impl Effects {
             }
             Effect::RetireRelay(network) => proxies.retire(netlink, &network).await?,
             Effect::InformRelay {
-                directory,
+                outgoing,
                 config,
                 routes,
                 resolvers,
                 names,
             } => {
                 self.has_garbage = true;
-                proxies.inform(directory, names);
+                proxies.follow_routes(outgoing.iter().chain(&*routes));
+                proxies.follow_names(names);
                 proxies.relay.follow(&config, &routes, resolvers);
             }
+            Effect::InformOfNames(names) => proxies.follow_names(names),
             Effect::InformDoor(policy) => proxies.inform_door(*policy),
             Effect::DeleteConntrack(sources, plan) => {
                 conntrack::delete_unreplied(&sources, &plan, &datapath.flows).await?
@@ -209,12 +219,13 @@ impl Effects {
                 }
                 self.lookups.tidy();
                 datapath.flows.sweep(&datapath.control)?;
+                self.compact_names();
             }
             Effect::Heartbeat => {
                 self.queries.tidy();
                 datapath.beat(clock::now())?;
             }
-            Effect::Store(document) => store::write(state, document)?,
+            Effect::Store(document) => store::write(state, &self.name_log, document)?,
             Effect::Announce(verdicts) => {
                 if let Some(cluster) = &self.cluster {
                     cluster.announce(verdicts);
@@ -229,6 +240,20 @@ impl Effects {
             }
         }
         Ok(Output::Done)
+    }
+
+    /// Off the loop, since it takes as long as there are names.
+    fn compact_names(&mut self) {
+        if self.compaction.as_ref().is_none_or(JoinHandle::is_finished) && self.name_log.is_long() {
+            let log = self.name_log.clone();
+            // After a failure the log only grows, and the loop reports it if that fails too.
+            self.compaction = Some(spawn_blocking(move || {
+                if let Err(error) = log.compact() {
+                    tracing::debug!("{error:#}");
+                }
+                heap::trim();
+            }));
+        }
     }
 }
 

@@ -10,10 +10,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use byway_api::relay::Stats;
+use byway_config::Route;
 use byway_core::{
     endpoints::network::{Network, RELAY},
     policy::{
-        door::{KnownNames, Policy},
+        door::{NameUpdate, Policy},
         relay::{Directory, Relayed},
     },
     reconcile::{Output, update},
@@ -116,10 +117,15 @@ impl Proxies {
         })
     }
 
-    pub fn inform(&self, directory: Directory, names: Option<KnownNames>) {
-        self.directory.send_replace(directory);
-        if let Some((door, names)) = self.door.as_ref().zip(names) {
-            door.names.send_replace(names);
+    /// Of two routes with one id, the later counts.
+    pub fn follow_routes<'a>(&self, routes: impl IntoIterator<Item = &'a Route>) {
+        self.directory.send_modify(|it| it.follow_routes(routes));
+    }
+
+    pub fn follow_names(&self, update: NameUpdate) {
+        self.directory.send_modify(|it| it.follow_names(&update));
+        if let Some(door) = &self.door {
+            door.names.send_modify(|it| it.follow(update));
         }
     }
 

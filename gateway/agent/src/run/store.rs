@@ -10,8 +10,8 @@ use byway_core::{
     cluster::{ClusterView, Contact},
     reconcile::{Document, Inherited},
 };
-use byway_datapath::Pins;
-use byway_io::state::StateDir;
+use byway_datapath::{Inspector, Pins};
+use byway_io::{name_log::NameLog, state::StateDir};
 
 use super::{Input, Options};
 use crate::sources::cloud;
@@ -47,8 +47,10 @@ pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherit
     Ok(Inherited {
         has_datapath: pins.are_in_use()?,
         last_good: state.read_or_set_aside(),
-        names: state.read_or_set_aside(),
-        leases: state.read_or_set_aside(),
+        names: NameLog::new(state).read_or_set_aside(),
+        remains: Inspector::open(pins)
+            .map(|it| it.remains_of_names())
+            .unwrap_or_default(),
         identities: state.read_or_set_aside(),
         health: state.read_or_set_aside(),
         revision: report.revision,
@@ -59,12 +61,12 @@ pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherit
 }
 
 /// A file that fails does not keep the others from being written.
-pub fn write(state: &StateDir, document: Document) -> Result<()> {
+pub fn write(state: &StateDir, names: &NameLog, document: Document) -> Result<()> {
     match document {
         Document::Configuration(last_good, config) => {
             (state.write(&last_good)).and(state.write(&Definitions::from(&*config)))
         }
-        Document::Names(names, leases) => state.write(&leases).and(state.write(&names)),
+        Document::Names(records) => names.append(&records),
         Document::Identities(identities) => state.write(&identities),
         Document::Cluster(view, announced) => state
             .write(&*view)

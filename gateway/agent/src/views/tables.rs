@@ -13,10 +13,10 @@ use byway_config::{Addressing, Server, ids::id_of, matching::key, problem::Probl
 use byway_core::{
     codes::{self, warning},
     exits::Health,
-    names::{Names, addresses_in},
+    names::addresses_in,
 };
 use byway_datapath::{Inspector, net::Netlink};
-use byway_io::clock;
+use byway_io::{clock, name_log::NameLog};
 
 use super::{Node, flows::RouteStats};
 
@@ -141,7 +141,8 @@ pub async fn exits(node: &Node) -> Result<Vec<ExitRow>> {
 }
 
 pub fn names(node: &Node) -> Result<Vec<NameRow>> {
-    let (Definitions { routes, .. }, names): (_, Names) = (node.state.read()?, node.state.read()?);
+    let Definitions { routes, .. } = node.state.read()?;
+    let names = NameLog::new(&node.state).read()?.names;
     let routes: BTreeMap<_, _> = routes.iter().map(|it| (id_of(&it.id), it)).collect();
     let mut rows = Vec::new();
     for (answered, answer) in Inspector::open(&node.pins)?.answers()? {

@@ -118,10 +118,10 @@ impl DeviceRoles {
     }
 
     /// Where the stack may stop a routed connection's first packet before any hook sees it.
-    pub fn obstacles(
+    pub fn obstacles<I: Iterator<Item = IpNet>>(
         &self,
         network: &Network,
-        captured: impl Iterator<Item = IpNet>,
+        captured_within: impl Fn(IpNet) -> I,
     ) -> Vec<Problem> {
         let is_on_link = |route: &&KernelRoute| {
             let link = network.links.get(&route.ifindex);
@@ -131,24 +131,23 @@ impl DeviceRoles {
                 && link.is_some_and(|link| link.framing == Framing::Ethernet)
         };
         let on_link = network.routes.iter().filter(is_on_link);
-        let mut subnets: Vec<IpNet> = on_link.map(|route| route.prefix).collect();
-        let mut dead_ends = network.dead_ends.clone();
         let mut problems = Vec::new();
-        for prefix in captured {
-            let has_way_past = |end: &IpNet| {
+        for end in &network.dead_ends {
+            let has_way_past = |prefix: &IpNet| {
                 network.routes.iter().any(|route| {
-                    route.prefix.contains(&prefix)
-                        && (!route.is_main || end.contains(&route.prefix))
+                    route.prefix.contains(prefix) && (!route.is_main || end.contains(&route.prefix))
                 })
             };
-            for end in dead_ends.extract_if(.., |end| end.contains(&prefix) && !has_way_past(end)) {
+            if let Some(prefix) = captured_within(*end).find(|it| !has_way_past(it)) {
                 let message = format!(
                     "the node's blackhole, unreachable or prohibit route for {end} stops connections to {prefix} before byway sees them"
                 );
                 let fix = "remove it, since a route refuses by itself when its exit is down";
                 problems.push(warning(codes::BLACKHOLE_ROUTE, message).with_fix(fix));
             }
-            for subnet in subnets.extract_if(.., |subnet| subnet.contains(&prefix)) {
+        }
+        for subnet in on_link.map(|route| route.prefix) {
+            if let Some(prefix) = captured_within(subnet).next() {
                 let message = format!(
                     "{prefix} lies in the node's own subnet {subnet}, so connections to it work only if a neighbour answers for the address"
                 );

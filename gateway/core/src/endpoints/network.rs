@@ -35,6 +35,8 @@ pub struct Network {
     pub tailscale_routes: BTreeMap<IpNet, RouteTarget>,
     /// The other nodes, as the CNI's VXLAN devices know them.
     pub vxlan_peers: Vec<IpAddr>,
+    /// It grows whenever a route or an ip rule that leads to the fallback device may have been lost.
+    pub fallback_losses: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

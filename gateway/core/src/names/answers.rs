@@ -1,10 +1,6 @@
 //! What a sender is told for a name.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use bytemuck::Zeroable;
 use byway_config::{Addressing, Proxies, Route, Server, Via, ids::id_of, matching::is_below};
@@ -20,7 +16,7 @@ use crate::{
 };
 
 /// For addresses that come from the configuration.
-const OWN_TTL: u32 = 30;
+const OWN_TTL: u32 = byway_ebpf::dns::MAX_TTL;
 /// A name that ends so, below a wildcard, is most likely a search domain put after another name.
 const COMMON_ENDINGS: [&str; 8] = ["com", "net", "org", "io", "edu", "gov", "local", "svc"];
 
@@ -109,11 +105,18 @@ impl Directory<'_> {
         if addresses.is_empty() {
             return Reply::Failure;
         }
+        let is_leased = |wanted| {
+            self.leases
+                .of(name)
+                .iter()
+                .any(|it| family::of(*it) == wanted)
+        };
         Reply::Addresses(Told {
             addresses,
             targets,
             ttl: OWN_TTL,
-            ..Told::default()
+            has_failed: [family::V4, family::V6]
+                .map(|it| self.may_forward(route, it) && !is_leased(it)),
         })
     }
 
@@ -157,6 +160,13 @@ impl Directory<'_> {
             if virtual_ips.is_empty() && !told.addresses.is_empty() {
                 return Reply::Failure;
             }
+            for real in told
+                .addresses
+                .iter()
+                .filter(|it| !has_family_of(it, &virtual_ips))
+            {
+                told.has_failed[usize::from(family::of(*real))] = true;
+            }
             told.addresses = virtual_ips;
         }
         reply
@@ -184,8 +194,12 @@ impl Directory<'_> {
             .then_some((PLAIN_VIEW, None));
         let answer = |(view, viewer): (u64, Option<&Route>)| {
             let entry = self.entry(viewer, name)?;
-            // The agent keeps the others fresh by itself.
-            let fresh_until = entry.learned.map_or(Duration::MAX, |_| entry.fresh_until);
+
+            let fresh_until = if entry.is_kept_fresh() {
+                Duration::MAX
+            } else {
+                entry.fresh_until
+            };
             let mut answer = Answer {
                 fresh_until: fresh_until.as_nanos().try_into().unwrap_or(u64::MAX),
                 ..Answer::zeroed()
@@ -200,40 +214,6 @@ impl Directory<'_> {
             Some((view, answer))
         };
         carrying.chain(plain).filter_map(answer).collect()
-    }
-
-    /// For each address that names of differently routed routes share: two of them, with their routes.
-    pub fn collisions(&self) -> Vec<(IpAddr, [(&str, &Route); 2])> {
-        let mut holders: BTreeMap<IpAddr, Vec<(&str, &Route)>> = BTreeMap::new();
-        for (key, entry) in self.names.iter().filter(|it| !it.1.current.is_empty()) {
-            let name = byway_config::matching::split_key(key).0;
-            let mut viewers = self.index.viewers(name).into_iter();
-            let winner = viewers.find(|route| route.key_of(name) == *key);
-            let Some(route) = winner.filter(|route| route.address == Addressing::Real) else {
-                continue;
-            };
-            for address in &entry.current {
-                let holders = holders.entry(*address).or_default();
-                if holders.iter().all(|(_, other)| other.id != route.id) {
-                    holders.push((name, route));
-                }
-            }
-        }
-        let differ = |a: &Route, b: &Route| {
-            (&a.via, &a.to) != (&b.via, &b.to) && a.may_share_traffic_with(b)
-        };
-        let mut reported = BTreeSet::new();
-        let collision = |(address, holders): (IpAddr, Vec<_>)| {
-            let mut pairs = holders
-                .iter()
-                .enumerate()
-                .flat_map(|(position, a)| holders[position + 1..].iter().map(move |b| [*a, *b]));
-            let pair = pairs.find(|[(_, a), (_, b)]: &[(&str, &Route); 2]| {
-                differ(a, b) && reported.insert((a.id.clone(), b.id.clone()))
-            })?;
-            Some((address, pair))
-        };
-        holders.into_iter().filter_map(collision).collect()
     }
 }
 

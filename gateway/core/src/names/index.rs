@@ -1,14 +1,12 @@
 //! Finding the routes that match a name.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use byway_config::{
     Addressing, Destination, Mode, Route, Via,
     matching::{Rank, is_below, split_key},
 };
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 /// What is known of the names that the cluster and the node themselves use.
@@ -25,28 +23,87 @@ pub struct Scope {
     pub answers_host: bool,
 }
 
+/// Which routes mention each name and wildcard, by their positions.
+#[derive(Debug, Default)]
+pub struct Mentions {
+    matching: HashMap<Destination, Vec<usize>>,
+    excepting: HashMap<Destination, Vec<usize>>,
+}
+
+impl Mentions {
+    pub fn of<'a>(routes: impl IntoIterator<Item = &'a Route>) -> Self {
+        let mut mentions = Self::default();
+        for (position, route) in routes.into_iter().enumerate() {
+            for (listed, by_name) in [
+                (&route.matches, &mut mentions.matching),
+                (&route.except, &mut mentions.excepting),
+            ] {
+                for name in listed.iter().filter(|it| it.is_name()) {
+                    by_name.entry(name.clone()).or_default().push(position);
+                }
+            }
+        }
+        mentions
+    }
+}
+
 pub struct NameIndex<'a> {
     pub routes: Vec<&'a Route>,
     pub scope: &'a Scope,
     /// How many of `routes` are current, and not outgoing.
     current: usize,
-    matching: BTreeMap<&'a Destination, Vec<usize>>,
+    mentions: Arc<Mentions>,
+}
+
+/// Every destination that covers `name`.
+fn covering(name: &str) -> impl Iterator<Item = Destination> {
+    let bases = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
+    let wildcards = bases
+        .chain([""])
+        .map(|base| Destination::Wildcard(base.to_owned()));
+    let all = wildcards.chain([Destination::Name(name.to_owned())]);
+    all.filter(|destination| destination.covers(name))
 }
 
 impl<'a> NameIndex<'a> {
     pub fn new(routes: &'a [Route], outgoing: &'a [Route], scope: &'a Scope) -> Self {
-        let mut index = Self {
+        let mentions = Mentions::of(routes.iter().chain(outgoing));
+        Self::with(mentions.into(), routes, outgoing, scope)
+    }
+
+    /// `mentions` are those of `routes` and `outgoing`.
+    pub fn with(
+        mentions: Arc<Mentions>,
+        routes: &'a [Route],
+        outgoing: &'a [Route],
+        scope: &'a Scope,
+    ) -> Self {
+        Self {
             routes: routes.iter().chain(outgoing).collect(),
             scope,
             current: routes.len(),
-            matching: BTreeMap::new(),
-        };
-        for (position, route) in index.routes.iter().enumerate() {
-            for name in route.matches.iter().filter(|it| it.is_name()) {
-                index.matching.entry(name).or_default().push(position);
-            }
+            mentions,
         }
-        index
+    }
+
+    /// Each route that lists something that covers `name`, with that.
+    pub fn matching(&self, name: &str) -> impl Iterator<Item = (usize, Destination)> {
+        covering(name).flat_map(|destination| {
+            let routes = self
+                .mentions
+                .matching
+                .get(&destination)
+                .into_iter()
+                .flatten();
+            routes.map(move |route| (*route, destination.clone()))
+        })
+    }
+
+    pub fn excepting(&self, name: &str) -> impl Iterator<Item = usize> {
+        covering(name)
+            .filter_map(|it| self.mentions.excepting.get(&it))
+            .flatten()
+            .copied()
     }
 
     /// Orders claims, the strongest first.
@@ -82,20 +139,15 @@ impl<'a> NameIndex<'a> {
         if self.scope.vital.iter().any(|vital| vital == name) {
             return Vec::new();
         }
-        let bases = name
-            .match_indices('.')
-            .map(|(dot, _)| &name[dot + 1..])
-            .chain((!self.scope.exit_hosts.contains(name)).then_some(""))
-            .filter(|_| !self.is_the_clusters(name));
-        let candidates = bases
-            .map(|base| Destination::Wildcard(base.to_owned()))
-            .chain([Destination::Name(name.to_owned())]);
+        let is_kept_from = |base: &str| {
+            self.is_the_clusters(name) || (base.is_empty() && self.scope.exit_hosts.contains(name))
+        };
         let mut claims = Vec::new();
-        for destination in candidates.filter(|destination| destination.covers(name)) {
-            for &route in self.matching.get(&destination).into_iter().flatten() {
-                if !self.routes[route].excepts(name) {
-                    claims.push((route, Rank::of(self.routes[route], &destination)));
-                }
+        for (route, destination) in self.matching(name) {
+            if !destination.wildcard_base().is_some_and(is_kept_from)
+                && !self.routes[route].excepts(name)
+            {
+                claims.push((route, Rank::of(self.routes[route], &destination)));
             }
         }
         claims.sort_by_key(|(route, rank)| self.strength(*route, *rank));

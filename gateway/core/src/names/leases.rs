@@ -10,11 +10,14 @@ use byway_config::ids::id_of;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Records;
+use super::{Record, Records};
 use crate::endpoints::network::has_family_of;
 
 /// How long after its last use an address is kept from every other name.
 const TERM: Duration = Duration::from_secs(24 * 3600);
+/// A lease is renewed no more often than this, so it lasts that much longer.
+const RENEWAL: Duration = Duration::from_secs(3600);
+const RENEWALS_PER_REVIEW: usize = 2048;
 const PROBES: u128 = 4096;
 
 /// A stored format.
@@ -29,6 +32,11 @@ pub struct Leases {
     pools: Vec<IpNet>,
     #[serde(skip)]
     counts: BTreeMap<Holder, usize>,
+    /// Those from a pool that has been changed.
+    #[serde(skip)]
+    former: BTreeMap<String, Vec<IpAddr>>,
+    #[serde(skip)]
+    changes: BTreeMap<IpAddr, bool>,
 }
 
 /// Whom a lease counts against, so that nobody can use the pool up.
@@ -56,7 +64,7 @@ impl Holder {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-struct Lease {
+pub struct Lease {
     name: String,
     holder: Holder,
     /// In seconds of the clock that [`super::Names`] uses.
@@ -66,17 +74,83 @@ struct Lease {
 impl Leases {
     /// Completes what was read from the state directory.
     pub fn resume(mut self, pools: &[IpNet]) -> Self {
-        self.pools = pools.to_vec();
-        self.by_name.clear();
-        self.counts.clear();
-        for (address, lease) in &self.by_address {
-            *self.counts.entry(lease.holder.clone()).or_default() += 1;
-            if pools.iter().any(|pool| pool.contains(address)) {
-                let addresses = self.by_name.entry(lease.name.clone()).or_default();
-                addresses.push(*address);
-            }
+        let leases = std::mem::take(&mut self.by_address);
+        self = Self {
+            pools: pools.to_vec(),
+            ..Self::default()
+        };
+        for (address, lease) in leases {
+            self.insert(address, lease);
         }
         self
+    }
+
+    fn insert(&mut self, address: IpAddr, lease: Lease) {
+        *self.counts.entry(lease.holder.clone()).or_default() += 1;
+        let by_name = if self.is_in_pool(address) {
+            &mut self.by_name
+        } else {
+            &mut self.former
+        };
+        by_name.entry(lease.name.clone()).or_default().push(address);
+        self.by_address.insert(address, lease);
+    }
+
+    fn add(&mut self, address: IpAddr, name: &str, holder: Holder, now: Duration) {
+        let (name, until) = (name.to_owned(), (now + TERM + RENEWAL).as_secs());
+        self.insert(
+            address,
+            Lease {
+                name,
+                holder,
+                until,
+            },
+        );
+        self.changes.insert(address, true);
+    }
+
+    /// From the log, before [`resume`](Self::resume).
+    pub(super) fn restore(&mut self, address: IpAddr, lease: Option<Lease>) {
+        self.by_address.remove(&address);
+        self.by_address.extend(lease.map(|it| (address, it)));
+    }
+
+    pub(super) fn recover(&mut self, address: IpAddr, name: &str, now: Duration) {
+        if !self.by_address.contains_key(&address) {
+            self.add(address, name, Holder::Administrator, now);
+        }
+    }
+
+    pub fn is_in_pool(&self, address: IpAddr) -> bool {
+        self.pools.iter().any(|pool| pool.contains(&address))
+    }
+
+    /// For each lease that has changed, whether it has begun or ended, and was not only renewed.
+    pub fn take_changes(&mut self) -> BTreeMap<IpAddr, bool> {
+        std::mem::take(&mut self.changes)
+    }
+
+    pub fn record(&self, address: IpAddr) -> Record {
+        let lease = self.by_address.get(&address).cloned();
+        Record::Lease { address, lease }
+    }
+
+    pub fn name_at(&self, address: IpAddr) -> Option<&str> {
+        self.by_address.get(&address).map(|it| &*it.name)
+    }
+
+    /// Also those that are no longer told.
+    pub fn all_of(&self, name: &str) -> impl Iterator<Item = IpAddr> {
+        self.of(name)
+            .iter()
+            .chain(self.former.get(name).into_iter().flatten())
+            .copied()
+    }
+
+    pub fn within(&self, prefix: IpNet) -> impl Iterator<Item = IpAddr> {
+        self.by_address
+            .range(prefix.network()..=prefix.broadcast())
+            .map(|(address, _)| *address)
     }
 
     pub fn of(&self, name: &str) -> &[IpAddr] {
@@ -98,10 +172,6 @@ impl Leases {
 
     fn has_family_of(&self, name: &str, pool: IpNet) -> bool {
         has_family_of(&pool.addr(), self.of(name))
-    }
-
-    pub fn to_map(&self) -> BTreeMap<IpAddr, String> {
-        self.iter().map(|(at, it)| (at, it.to_owned())).collect()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &str)> {
@@ -128,15 +198,7 @@ impl Leases {
             if let Some(address) = choices
                 .find(|address| !self.by_address.contains_key(address) && !is_unfit(*address))
             {
-                let lease = Lease {
-                    name: name.to_owned(),
-                    holder: holder.clone(),
-                    until: (now + TERM).as_secs(),
-                };
-                self.by_address.insert(address, lease);
-                let addresses = self.by_name.entry(name.to_owned()).or_default();
-                addresses.push(address);
-                *self.counts.entry(holder.clone()).or_default() += 1;
+                self.add(address, name, holder.clone(), now);
                 has_gained = true;
             }
         }
@@ -145,18 +207,29 @@ impl Leases {
 
     /// Renews the leases that are in use, and drops those whose term is over.
     pub fn review(&mut self, now: Duration, is_in_use: impl Fn(&str, IpAddr) -> bool) {
-        let renewed = (now + TERM).as_secs();
+        let (count, mut renewals_left) = (self.by_address.len(), RENEWALS_PER_REVIEW);
         self.by_address.retain(|address, lease| {
             let is_told = self.pools.iter().any(|pool| pool.contains(address));
-            lease.until = if is_in_use(if is_told { &lease.name } else { "" }, *address) {
-                renewed
-            } else {
-                lease.until.min(renewed)
-            };
-            lease.until > now.as_secs()
+            let renewed = (now + TERM + RENEWAL).as_secs();
+            // A later deadline was set before a reboot.
+            lease.until = lease.until.min(renewed);
+            let is_due = lease.until <= now.as_secs()
+                || (lease.until <= (now + TERM).as_secs() && renewals_left > 0);
+            if is_due && is_in_use(if is_told { &lease.name } else { "" }, *address) {
+                (lease.until, renewals_left) = (renewed, renewals_left.saturating_sub(1));
+                self.changes.entry(*address).or_insert(false);
+            }
+            let stays = lease.until > now.as_secs();
+            self.changes.extend((!stays).then_some((*address, true)));
+            stays
         });
-        let pools = std::mem::take(&mut self.pools);
-        *self = std::mem::take(self).resume(&pools);
+        if self.by_address.len() < count {
+            let (pools, changes) = (self.pools.clone(), self.take_changes());
+            *self = Self {
+                changes,
+                ..std::mem::take(self).resume(&pools)
+            };
+        }
     }
 }
 

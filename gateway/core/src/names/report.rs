@@ -6,17 +6,9 @@ use super::Names;
 use crate::codes;
 
 impl Names {
-    /// A name of the administrator's of which nothing is known yet, not even a failure. Teams' names
-    /// never count, or a team could hold up the administrator's edits.
-    pub fn unsettled(&self, routes: &[Route]) -> Option<String> {
-        let own = routes.iter().filter(|route| route.team.is_none());
-        let mut keys = own.flat_map(Route::keys);
-        let key = keys.find(|key| {
-            self.get(key).is_some_and(|entry| {
-                !entry.has_been_tried && entry.current.is_empty() && !entry.is_left_to_proxies
-            })
-        })?;
-        Some(split_key(&key).0.to_owned())
+    /// A name of the administrator's of which nothing is known yet, not even a failure.
+    pub fn unsettled(&self) -> Option<&str> {
+        self.unsettled.first().map(|key| split_key(key).0)
     }
 
     /// Whether a resolver has failed for a name of the administrator's that has no address.
@@ -24,7 +16,7 @@ impl Names {
         let mut entries = self.entries.values();
         entries.any(|it| {
             it.learned.is_none()
-                && !it.is_only_teams
+                && !it.mention.is_only_teams
                 && it.failure.is_some()
                 && it.current.is_empty()
         })

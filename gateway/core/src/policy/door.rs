@@ -1,7 +1,7 @@
 //! Where the explicit proxy may connect for a pod, and by which exit.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
 };
 
@@ -352,4 +352,54 @@ pub struct KnownNames {
     /// Those that the agent keeps fresh. Any other name is looked up for each connection.
     pub fresh: Answers,
     pub virtual_ips: BTreeMap<IpAddr, String>,
+}
+
+/// What has changed of names, for both proxies.
+#[derive(Default)]
+pub struct NameUpdate {
+    /// Empty if there is no explicit proxy.
+    pub names: Vec<ChangedName>,
+    pub virtual_ips: Vec<(IpAddr, Option<String>)>,
+}
+
+pub struct ChangedName {
+    pub key: String,
+    /// Whether it has each of these now.
+    pub addresses: Vec<(IpAddr, bool)>,
+    /// Its current addresses, if the agent keeps them fresh.
+    pub fresh: Option<BTreeSet<IpAddr>>,
+}
+
+impl NameUpdate {
+    pub(super) fn apply_to(&self, virtual_ips: &mut BTreeMap<IpAddr, String>) {
+        for (address, name) in &self.virtual_ips {
+            virtual_ips.remove(address);
+            virtual_ips.extend(name.clone().map(|name| (*address, name)));
+        }
+    }
+}
+
+impl KnownNames {
+    pub fn follow(&mut self, update: NameUpdate) {
+        update.apply_to(&mut self.virtual_ips);
+        for ChangedName {
+            key,
+            addresses,
+            fresh,
+        } in update.names
+        {
+            let mut routed = self.routed.remove(&key).unwrap_or_default();
+            for (address, has_it) in addresses {
+                let _ = if has_it {
+                    routed.insert(address)
+                } else {
+                    routed.remove(&address)
+                };
+            }
+            self.routed
+                .extend((!routed.is_empty()).then(|| (key.clone(), routed)));
+            self.fresh.remove(&key);
+            self.fresh.extend(fresh.map(|it| (key, it)));
+        }
+    }
 }

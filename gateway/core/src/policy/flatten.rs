@@ -1,19 +1,16 @@
 //! Which routes cover each prefix that the configuration mentions.
 
-use byway_config::{Route, matching::Rank};
+use byway_config::{
+    Route,
+    matching::{Answers, Rank},
+};
 use ipnet::IpNet;
 
-use super::plan::{Coverage, Inputs, Member, never_captured};
+use super::{
+    labels::Label,
+    plan::{Coverage, Member},
+};
 use crate::names::NameIndex;
-
-/// What is said of a prefix, and so of all inside it. The numbers are those of routes.
-#[derive(Clone, Copy)]
-enum Label {
-    Claim(u32, Rank),
-    Exception { route: u32, by_name: bool },
-    Protected,
-    Cluster,
-}
 
 /// A prefix that encloses the one being visited, and where its part of each stack ends.
 #[derive(Clone, Copy)]
@@ -34,11 +31,12 @@ struct Leaf {
     outer: Option<IpNet>,
 }
 
-/// In order, each prefix whose coverage is not that of the one around it. `cover` is given whether a
+/// In order, each labelled prefix whose coverage is not that of the one around it. `cover` is given whether a
 /// prefix is IPv4, its routes with the strongest first, and whether it is the cluster's.
 pub fn flatten(
+    all: &[(IpNet, Label)],
     index: &NameIndex<'_>,
-    inputs: &Inputs<'_>,
+    targets: &Answers,
     mut cover: impl FnMut(bool, &[Member], bool) -> Coverage,
 ) -> Vec<(IpNet, Coverage)> {
     let mut levels: Vec<Level> = Vec::new();
@@ -51,7 +49,7 @@ pub fn flatten(
 
     // For each route. A long list is mostly leaves that are all alike.
     let mut last_leaf: Vec<Option<(Leaf, Coverage)>> = vec![None; index.routes.len()];
-    let all = all_labels(&index.routes, inputs);
+
     let mut flat = Vec::with_capacity(all.len());
 
     // The order of prefixes puts each straight after those that enclose it.
@@ -112,8 +110,11 @@ pub fn flatten(
         claims.extend_from_slice(&own);
         members.clear();
         let routes = own.iter().map(|(route, _)| *route);
-        members.extend(routes.filter_map(|route| member(route, prefix, index, inputs)));
-        let coverage = cover(is_ipv4, &members, is_cluster);
+        members.extend(routes.filter_map(|route| member(route, prefix, index, targets)));
+        let coverage = Coverage {
+            is_of_name: !is_protected && labels.iter().any(|(_, label)| label.is_by_name()),
+            ..cover(is_ipv4, &members, is_cluster)
+        };
         flat.extend((coverage != inherited).then_some((prefix, coverage)));
         // What a `to` or a team's `allow` makes of a prefix depends on the prefix itself.
         let is_plain = |route: &Route| route.to.is_none() && route.team.is_none();
@@ -134,42 +135,14 @@ pub fn flatten(
     flat
 }
 
-fn all_labels(routes: &[&Route], inputs: &Inputs<'_>) -> Vec<(IpNet, Label)> {
-    let mut labels = Vec::with_capacity(routes.iter().map(|it| it.matches.len()).sum());
-    for (route, written) in (0..).zip(routes) {
-        let claims = written.claims(inputs.routed).into_iter();
-        labels.extend(claims.map(|(prefix, rank)| (prefix, Label::Claim(route, rank))));
-        let exceptions = written.exceptions(inputs.routed).into_iter();
-        labels.extend(
-            exceptions.map(|(prefix, by_name)| (prefix, Label::Exception { route, by_name })),
-        );
-    }
-    labels.extend(never_captured(inputs).map(|prefix| (prefix.trunc(), Label::Protected)));
-    labels.extend(inputs.cluster.iter().map(|it| (it.trunc(), Label::Cluster)));
-    // Comparing numbers is much the faster, and they settle the order of IPv4.
-    labels.sort_by_cached_key(|(prefix, _)| match prefix {
-        IpNet::V4(net) => u64::from(net.addr().to_bits()) << 8 | u64::from(net.prefix_len()),
-        IpNet::V6(_) => u64::MAX,
-    });
-    let first_of_ipv6 = labels.partition_point(|(prefix, _)| prefix.addr().is_ipv4());
-    labels[first_of_ipv6..].sort_unstable_by_key(|(prefix, _)| *prefix);
-    labels
-}
-
-fn member(
-    route: usize,
-    prefix: IpNet,
-    index: &NameIndex<'_>,
-    inputs: &Inputs<'_>,
-) -> Option<Member> {
+fn member(route: usize, prefix: IpNet, index: &NameIndex<'_>, targets: &Answers) -> Option<Member> {
     let written = index.routes[route];
-    let mut targets = written.targets(inputs.current).into_iter();
+    let mut targets = written.targets(targets).into_iter();
     let member = Member {
         route,
         is_target: targets.any(|address| IpNet::from(address) == prefix),
         is_allowed: written.allows(prefix),
     };
     // Outside `allow`, a team's route can only refuse what it was meant to forward.
-
     (member.is_allowed || !written.exits().is_empty()).then_some(member)
 }

@@ -1,9 +1,13 @@
 //! A copy of one of the kernel's maps, and the changes that bring it to what is wanted.
 
-use std::{cmp::Reverse, iter::from_fn};
+use std::{cmp::Reverse, collections::BTreeMap, iter::from_fn, mem::take};
 
 /// Sorted by key, so that two are compared in one pass.
-pub struct Mirror<K, V>(Vec<(K, V)>);
+pub struct Mirror<K, V> {
+    all: Vec<(K, V)>,
+    /// What has changed since `all` was last replaced.
+    patched: BTreeMap<K, Option<V>>,
+}
 
 pub struct Changes<K, V> {
     set: Vec<(K, V)>,
@@ -12,23 +16,53 @@ pub struct Changes<K, V> {
 
 impl<K, V> Default for Mirror<K, V> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self {
+            all: Vec::new(),
+            patched: BTreeMap::new(),
+        }
     }
 }
 
 impl<K: Ord + Copy, V: PartialEq + Copy> Mirror<K, V> {
     /// `wanted` is sorted by key, and has each once.
     pub fn follow(&mut self, wanted: impl IntoIterator<Item = (K, V)>) -> Changes<K, V> {
-        let before = std::mem::replace(&mut self.0, wanted.into_iter().collect());
+        let mut before = std::mem::replace(&mut self.all, wanted.into_iter().collect());
+        if !self.patched.is_empty() {
+            before.retain(|(key, _)| !self.patched.contains_key(key));
+            before.extend(
+                take(&mut self.patched)
+                    .into_iter()
+                    .filter_map(|(key, value)| Some((key, value?))),
+            );
+            before.sort_by_key(|(key, _)| *key);
+        }
         let mut before = before.into_iter().peekable();
         let (mut set, mut deleted) = (Vec::new(), Vec::new());
-        for &(key, value) in &self.0 {
+        for &(key, value) in &self.all {
             deleted.extend(from_fn(|| before.next_if(|old| old.0 < key)).map(|old| old.0));
             if before.next_if(|old| old.0 == key) != Some((key, value)) {
                 set.push((key, value));
             }
         }
         deleted.extend(before.map(|old| old.0));
+        Changes { set, deleted }
+    }
+
+    /// Changes only these keys.
+    pub fn patch(&mut self, wanted: impl IntoIterator<Item = (K, Option<V>)>) -> Changes<K, V> {
+        let (mut set, mut deleted) = (Vec::new(), Vec::new());
+        for (key, value) in wanted {
+            let position = self.all.binary_search_by_key(&key, |it| it.0);
+            let original = position.ok().map(|it| self.all[it].1);
+            let before = self.patched.remove(&key).unwrap_or(original);
+            self.patched
+                .extend((value != original).then_some((key, value)));
+            match value {
+                _ if value == before => {}
+                Some(value) => set.push((key, value)),
+                None => deleted.push(key),
+            }
+        }
         Changes { set, deleted }
     }
 }

@@ -3,6 +3,7 @@
 pub mod door;
 pub mod evaluate;
 mod flatten;
+pub mod labels;
 mod mirror;
 pub mod patterns;
 pub mod plan;

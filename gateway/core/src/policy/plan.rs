@@ -8,7 +8,7 @@ use std::{
 use byway_config::{
     Mode, OnFailure, PortRange, Route, Selector, Server, Via,
     ids::id_of,
-    matching::{Answers, any_holds, longest_prefix, reserved},
+    matching::{Answers, any_holds, longest_prefix, reserved, split_key},
 };
 use byway_ebpf::{
     address::Address,
@@ -16,15 +16,17 @@ use byway_ebpf::{
     routing::{Rule, action},
 };
 use foldhash::HashMap;
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::{
     evaluate::{Fate, Terms},
-    flatten, patterns,
+    flatten,
+    labels::Labels,
+    patterns,
     patterns::NameCoverage,
     rules, virtual_ips,
 };
-use crate::names::{Leases, NameIndex, Scope};
+use crate::names::{Changes, Leases, NameIndex, Names};
 
 const _: () = assert!(byway_config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
 
@@ -82,27 +84,42 @@ pub struct Coverage {
     pub group: Option<usize>,
     /// Whether the uplink hook may have to know which pod sent a packet.
     pub identify: bool,
+    /// It is a name's address or virtual IP.
+    pub is_of_name: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Plan {
+    /// An update only adds to these.
     pub groups: Vec<Group>,
     pub destinations: BTreeMap<IpNet, Coverage>,
     pub patterns: BTreeMap<NameKey, NameCoverage>,
     /// The teams whose routes are refused for needing more than [`MAX_TEAM_RULES`].
     pub over_budget: BTreeSet<String>,
+    /// By virtual IP.
+    pub true_addresses: BTreeMap<IpAddr, IpAddr>,
+    pub labels: Labels,
+    /// The addresses of each `to` that is a name, and those that each `to` has had.
+    pub(super) targets: Answers,
+    /// For IPv6, then for IPv4.
+    known_groups: [HashMap<Vec<Member>, usize>; 2],
+    pub(super) virtual_groups: BTreeMap<Group, usize>,
+    /// Past this many groups, most of which are then unused, it is compiled anew.
+    most_groups: usize,
+}
+
+/// What an update has changed.
+#[derive(Debug, Default)]
+pub struct Patch {
+    pub prefixes: BTreeSet<IpNet>,
+    /// Some address that routes covered is now covered differently.
+    pub may_end_flows: bool,
 }
 
 pub struct Inputs<'a> {
-    pub routes: &'a [Route],
-    /// Routes that an edit removed, kept below all others until the edit's new names are resolved.
-    pub outgoing: &'a [Route],
-    /// The addresses that names match.
-    pub routed: &'a Answers,
-    /// The addresses that a `to` may lead to.
-    pub current: &'a Answers,
+    pub index: &'a NameIndex<'a>,
+    pub names: &'a Names,
     pub leases: &'a Leases,
-    pub scope: &'a Scope,
     /// Never captured, and where Services may be.
     pub cluster: &'a [IpNet],
     /// Never captured.
@@ -110,7 +127,7 @@ pub struct Inputs<'a> {
 }
 
 /// What a destination is to a route that covers it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Member {
     pub route: usize,
     /// It is one of the addresses of the route's `to`.
@@ -120,38 +137,152 @@ pub(crate) struct Member {
 
 impl Plan {
     pub fn compile(inputs: &Inputs<'_>) -> Self {
-        let index = NameIndex::new(inputs.routes, inputs.outgoing, inputs.scope);
-        let routes = &index.routes;
-        let any_selective = routes.iter().any(|route| route.from.tells_pods_apart());
-        let mut plan = Self::default();
-        // For IPv6, then for IPv4.
-        let mut known_groups: [HashMap<Vec<Member>, usize>; 2] = Default::default();
-        let destinations = flatten::flatten(&index, inputs, |is_ipv4, members, is_cluster| {
-            let is_selective = members.iter().any(|member| {
-                let route = routes[member.route];
-                route.from.tells_pods_apart() || route.mode == Mode::Observe
-            });
-            let known = &mut known_groups[usize::from(is_ipv4)];
-            let group = (!members.is_empty()).then(|| {
-                known.get(members).copied().unwrap_or_else(|| {
-                    let of =
-                        |member: &Member| candidate(routes[member.route], is_ipv4, *member, inputs);
-                    known.insert(members.to_vec(), plan.groups.len());
-                    plan.groups.push(members.iter().map(of).collect());
-                    plan.groups.len() - 1
-                })
-            });
-            // A Service in the cluster's ranges may lead to a routed address.
-            Coverage {
-                group,
-                identify: is_selective || (is_cluster && any_selective),
-            }
-        });
-        plan.destinations = destinations.into_iter().collect();
-        virtual_ips::add(&mut plan, &index, inputs);
+        let targets = targets_of(inputs);
+        let mut plan = Self {
+            labels: Labels::new(inputs, &targets),
+            patterns: patterns::compile(inputs.index),
+            targets,
+            ..Self::default()
+        };
+        let families = [Ipv4Net::default().into(), Ipv6Net::default().into()];
+        plan.destinations = families
+            .into_iter()
+            .flat_map(|all| plan.flatten(all, inputs))
+            .collect();
+        for (address, name) in inputs.leases.iter() {
+            virtual_ips::add(&mut plan, address, name, inputs);
+        }
         plan.hold_teams_to_budget();
-        plan.patterns = patterns::compile(&index);
+        plan.most_groups = 2 * plan.groups.len() + 1024;
         plan
+    }
+
+    /// Takes in changed names, changed leases and `inputs.protected`, at a cost that follows the
+    /// change. The other inputs must be as they were. After `None`, it must be compiled anew.
+    pub fn update(
+        &mut self,
+        inputs: &Inputs<'_>,
+        names: &Changes,
+        leases: &BTreeSet<IpAddr>,
+        follows_protected: bool,
+    ) -> Option<Patch> {
+        let (mut regions, mut virtual_ips) = (BTreeSet::new(), leases.clone());
+        let leases_of = |key: &str| Vec::from_iter(inputs.leases.all_of(split_key(key).0));
+        for (key, touched) in names {
+            let entry = inputs.names.get(key);
+            if self
+                .targets
+                .get(key)
+                .is_some_and(|known| *known != addresses_as_target(key, inputs))
+            {
+                return None;
+            }
+            let addresses = touched
+                .iter()
+                .map(|it| (*it, entry.is_some_and(|entry| entry.has(*it))));
+            self.labels.follow_name(inputs.index, key, addresses);
+            regions.extend(touched.iter().copied().map(IpNet::from));
+            virtual_ips.extend(leases_of(key));
+        }
+        if follows_protected {
+            let protected = inputs.protected.iter().map(IpNet::trunc).collect();
+            let before = std::mem::replace(&mut self.labels.protected, protected);
+            for region in before.symmetric_difference(&self.labels.protected) {
+                let mut targets = inputs
+                    .index
+                    .routes
+                    .iter()
+                    .flat_map(|it| it.targets(&self.targets));
+                if targets.any(|it| region.contains(&it)) {
+                    return None;
+                }
+                virtual_ips.extend(self.labels.keys_within(*region).flat_map(leases_of));
+                regions.insert(*region);
+            }
+        }
+        let (mut patch, known_groups) = (Patch::default(), self.groups.len());
+        for region in regions {
+            let before = self.coverage_of(region.addr()).group;
+            self.flatten_anew(region, inputs, &mut patch);
+            virtual_ips.extend(inputs.leases.within(region));
+            if self.coverage_of(region.addr()).group != before {
+                patch.may_end_flows |= before.is_some();
+                // A virtual IP also has the routes of its true address.
+                virtual_ips.extend(self.labels.keys_within(region).flat_map(leases_of));
+            }
+        }
+        for address in virtual_ips {
+            let held = |plan: &Self| {
+                (
+                    plan.destinations.get(&address.into()).copied(),
+                    plan.true_addresses.get(&address).copied(),
+                )
+            };
+            let before = held(self);
+            self.true_addresses.remove(&address);
+            let lease = inputs.leases.name_at(address);
+            if !lease.is_some_and(|name| virtual_ips::add(self, address, name, inputs)) {
+                self.flatten_anew(address.into(), inputs, &mut patch);
+            }
+            if held(self) != before {
+                patch.prefixes.insert(address.into());
+                patch.may_end_flows |= before.0.is_some() && held(self).0 != before.0;
+            }
+        }
+        let bears_on_budget = self.groups[known_groups..]
+            .iter()
+            .flatten()
+            .any(|it| it.team.is_some());
+        (!bears_on_budget && self.groups.len() <= self.most_groups).then_some(patch)
+    }
+
+    fn flatten_anew(&mut self, region: IpNet, inputs: &Inputs<'_>, patch: &mut Patch) {
+        let within = region..=IpNet::from(region.broadcast());
+        let mut before = BTreeMap::from_iter(self.destinations.extract_if(within, |_, _| true));
+        for (prefix, coverage) in self.flatten(region, inputs) {
+            self.destinations.insert(prefix, coverage);
+            if before.remove(&prefix) != Some(coverage) {
+                patch.prefixes.insert(prefix);
+            }
+        }
+        patch.prefixes.extend(before.into_keys());
+    }
+
+    /// The prefixes within `region`.
+    fn flatten(&mut self, region: IpNet, inputs: &Inputs<'_>) -> Vec<(IpNet, Coverage)> {
+        let routes = &inputs.index.routes;
+        let any_selective = routes.iter().any(|route| route.from.tells_pods_apart());
+        let (labels, targets) = (self.labels.bearing_on(region), &self.targets);
+        let mut flat = flatten::flatten(
+            &labels,
+            inputs.index,
+            targets,
+            |is_ipv4, members, is_cluster| {
+                let is_selective = members.iter().any(|member| {
+                    let route = routes[member.route];
+                    route.from.tells_pods_apart() || route.mode == Mode::Observe
+                });
+                let known = &mut self.known_groups[usize::from(is_ipv4)];
+                let group = (!members.is_empty()).then(|| {
+                    known.get(members).copied().unwrap_or_else(|| {
+                        let of = |member: &Member| {
+                            candidate(routes[member.route], is_ipv4, *member, targets, inputs)
+                        };
+                        known.insert(members.to_vec(), self.groups.len());
+                        self.groups.push(members.iter().map(of).collect());
+                        self.groups.len() - 1
+                    })
+                });
+                // A Service in the cluster's ranges may lead to a routed address.
+                Coverage {
+                    group,
+                    identify: is_selective || (is_cluster && any_selective),
+                    is_of_name: false,
+                }
+            },
+        );
+        flat.retain(|(prefix, _)| region.contains(prefix));
+        flat
     }
 
     fn hold_teams_to_budget(&mut self) {
@@ -177,11 +308,30 @@ impl Plan {
         }
     }
 
-    pub fn candidates(&self, destination: IpAddr) -> &[Candidate] {
+    pub fn coverage_of(&self, destination: IpAddr) -> Coverage {
         let last_up_to = |bound| Some(self.destinations.range(..=bound).next_back()?.0);
         let prefix = longest_prefix(destination, last_up_to);
-        let group = prefix.and_then(|prefix| self.groups.get(self.destinations[prefix].group?));
-        group.map_or(&[], Vec::as_slice)
+        prefix.map(|it| self.destinations[it]).unwrap_or_default()
+    }
+
+    pub fn candidates(&self, destination: IpAddr) -> &[Candidate] {
+        let group = self.coverage_of(destination).group;
+        group.map_or(&[], |group| &self.groups[group])
+    }
+
+    /// Whether it is one of the plan's prefixes, and some route does more with it than go direct.
+    pub fn captures(&self, prefix: IpNet) -> bool {
+        let group = self.destinations.get(&prefix).and_then(|it| it.group);
+        group.is_some_and(|group| self.groups[group].iter().any(Candidate::captures))
+    }
+
+    pub fn captured_within(&self, region: IpNet) -> impl Iterator<Item = IpNet> {
+        let within = self
+            .destinations
+            .range(region..=IpNet::from(region.broadcast()));
+        within
+            .map(|(prefix, _)| *prefix)
+            .filter(|prefix| self.captures(*prefix))
     }
 
     /// Whether some query is answered by byway.
@@ -200,8 +350,23 @@ impl Plan {
     }
 }
 
-pub(crate) fn never_captured(inputs: &Inputs<'_>) -> impl Iterator<Item = IpNet> {
-    reserved().chain(inputs.cluster.iter().chain(inputs.protected).copied())
+fn targets_of(inputs: &Inputs<'_>) -> Answers {
+    let keys = inputs.index.routes.iter().flat_map(|route| {
+        let name = route.to_server().and_then(Server::name);
+        name.map(|it| route.key_of(it))
+            .into_iter()
+            .chain([route.targets_key()])
+    });
+    keys.map(|key| (key.clone(), addresses_as_target(&key, inputs)))
+        .collect()
+}
+
+/// A `to` leads to its name's current addresses. A route's own key has all that pods were told.
+fn addresses_as_target(key: &str, inputs: &Inputs<'_>) -> BTreeSet<IpAddr> {
+    match inputs.names.get(key) {
+        Some(entry) if split_key(key).0.is_empty() => entry.routed().collect(),
+        entry => entry.map(|it| it.current.clone()).unwrap_or_default(),
+    }
 }
 
 pub(crate) fn is_never_captured(address: IpAddr, inputs: &Inputs<'_>) -> bool {
@@ -213,6 +378,7 @@ pub(crate) fn candidate(
     route: &Route,
     is_ipv4: bool,
     member: Member,
+    targets: &Answers,
     inputs: &Inputs<'_>,
 ) -> Candidate {
     let is_observer = route.mode == Mode::Observe;
@@ -223,7 +389,7 @@ pub(crate) fn candidate(
     if let (Via::Exits(exits), false) = (&route.via, is_observer) {
         rule.direct_on_failure = (route.on_failure == OnFailure::Direct).into();
         rule.to_port = route.to_port().unwrap_or(0);
-        (rule.action, rule.to) = match target(route, is_ipv4, member, inputs) {
+        (rule.action, rule.to) = match target(route, is_ipv4, member, targets, inputs) {
             _ if exits.is_empty() => (action::REFUSE_BROKEN, Address::default()),
             Ok(to) => (action::FORWARD, to),
             Err(action::REFUSE_NO_TARGET) if is_left_to_proxy(route, inputs) => {
@@ -261,6 +427,7 @@ fn target(
     route: &Route,
     is_ipv4: bool,
     member: Member,
+    targets: &Answers,
     inputs: &Inputs<'_>,
 ) -> Result<Address, u8> {
     if route.to.is_none() || member.is_target {
@@ -270,7 +437,7 @@ fn target(
             Err(action::REFUSE_NOT_ALLOWED)
         };
     }
-    let mut addresses = route.targets(inputs.current);
+    let mut addresses = route.targets(targets);
     addresses
         .retain(|address| address.is_ipv4() == is_ipv4 && !is_never_captured(*address, inputs));
     match addresses.iter().find(|it| route.allows((**it).into())) {

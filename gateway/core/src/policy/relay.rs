@@ -8,7 +8,7 @@ use std::{
 use byway_config::{Proxies, Route, Server, ids::id_of};
 use byway_ebpf::flow::{Flow, delivery};
 
-use crate::names::Leases;
+use super::door::NameUpdate;
 
 /// A connection that the kernel has handed to the relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,14 +32,13 @@ pub struct Directory {
 
 impl Directory {
     /// Of two routes with one id, the later counts.
-    pub fn new<'a>(routes: impl IntoIterator<Item = &'a Route>, leases: &Leases) -> Self {
+    pub fn follow_routes<'a>(&mut self, routes: impl IntoIterator<Item = &'a Route>) {
         let proxied = routes.into_iter().filter(|it| it.proxies != Proxies::None);
-        let routes: BTreeMap<u64, Route> = proxied.map(|it| (id_of(&it.id), it.clone())).collect();
-        let virtual_ips = (!routes.is_empty()).then(|| leases.to_map());
-        Self {
-            virtual_ips: virtual_ips.unwrap_or_default(),
-            routes,
-        }
+        self.routes = proxied.map(|it| (id_of(&it.id), it.clone())).collect();
+    }
+
+    pub fn follow_names(&mut self, update: &NameUpdate) {
+        update.apply_to(&mut self.virtual_ips);
     }
 
     /// `None` if the flow's route no longer leads to its proxy.

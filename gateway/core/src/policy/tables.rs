@@ -20,8 +20,9 @@ use ipnet::IpNet;
 
 use super::{
     evaluate::Audience,
-    mirror::Mirror,
-    plan::{Candidate, Group, Plan},
+    mirror::{Changes, Mirror},
+    patterns::NameCoverage,
+    plan::{Candidate, Coverage, Group, Plan},
     rules::rules_for,
 };
 use crate::{endpoints::identity::PodSource, exits::Exits};
@@ -45,16 +46,16 @@ pub enum Write {
 }
 
 impl Write {
+    /// Whether a change to a destination may is for the plan to say.
     pub fn may_end_flows(&self) -> bool {
-        matches!(
-            self,
-            Self::Destination(..) | Self::Source(..) | Self::Exit(..) | Self::NextHop(..)
-        )
+        matches!(self, Self::Source(..) | Self::Exit(..) | Self::NextHop(..))
     }
 }
 
 pub struct Wanted<'a> {
     pub plan: &'a Plan,
+    /// The prefixes that updates have changed since the last time. `None` for a new plan.
+    pub changed: Option<&'a BTreeSet<IpNet>>,
     pub sources: &'a [PodSource],
     pub exits: &'a Exits,
     pub uplinks: &'a BTreeMap<u32, Uplink>,
@@ -66,6 +67,8 @@ pub struct Wanted<'a> {
 #[derive(Default)]
 pub struct Tables {
     groups: Numbered<Group>,
+    /// For each of the plan's groups, its number and whether it captures pods' packets.
+    plan_groups: Vec<(u32, bool)>,
     classes: Numbered<Sender>,
     /// The keys written for each group and class.
     rules: BTreeMap<(u32, u32), Vec<RuleKey>>,
@@ -85,29 +88,12 @@ pub struct Tables {
 impl Tables {
     pub fn advance(&mut self, wanted: &Wanted<'_>, now: Duration) -> Vec<Write> {
         let (known_groups, known_classes) = (self.groups.last, self.classes.last);
-        let plan = wanted.plan;
-        let views = plan.patterns.values().map(|coverage| &coverage.views);
-        let group_ids = self.groups.keep_only(plan.groups.iter().chain(views), now);
-        let patterns = plan.patterns.iter().zip(&group_ids[plan.groups.len()..]);
-        let patterns = patterns.map(|((key, coverage), id)| {
-            let mut pattern = coverage.pattern;
-            pattern.group = if coverage.views.is_empty() { 0 } else { *id };
-            (*key, pattern)
-        });
-        let patterns = self.patterns.follow(patterns).in_prefix_order(|it| it.bits);
+        let (destinations, patterns) = self.follow_plan(wanted.plan, wanted.changed, now);
+        let patterns = patterns.in_prefix_order(|it| it.bits);
         let pattern = |key, value| Write::Pattern(Box::new(key), value);
         let senders = wanted.sources.iter().map(|source| &source.sender);
-        let class_ids = self.classes.keep_only(senders, now);
-        let captures = |it: &Candidate| it.captures() && it.from.host != Host::Only;
-        let captures_pods = Vec::from_iter(plan.groups.iter().map(|it| it.iter().any(captures)));
-        let destinations = wanted.plan.destinations.iter().map(|(prefix, coverage)| {
-            let destination = Destination {
-                group: coverage.group.map_or(0, |index| group_ids[index]),
-                identify: coverage.identify.into(),
-                captures_pods: coverage.group.is_some_and(|it| captures_pods[it]).into(),
-            };
-            (*prefix, destination)
-        });
+        self.classes.mark_all_unused(now);
+        let class_ids = Vec::from_iter(senders.map(|it| self.classes.number(it)));
         let destination = |prefix: IpNet, value| {
             Write::Destination(Prefix::new(0, prefix.addr(), prefix.prefix_len()), value)
         };
@@ -115,8 +101,7 @@ impl Tables {
             let generation = source.generation;
             (source.key, Source { class, generation })
         });
-        let destinations = (self.destinations.follow(destinations))
-            .in_prefix_order(|prefix| prefix.prefix_len().into());
+        let destinations = destinations.in_prefix_order(|prefix| prefix.prefix_len().into());
         let sources = self.sources.follow(BTreeMap::from_iter(sources));
         let exits = self.exits.follow(wanted.exits.up.clone());
         let next_hops =
@@ -142,6 +127,66 @@ impl Tables {
         writes.extend(next_hops.deleted(Write::NextHop));
         writes.extend(uplinks.deleted(Write::Uplink));
         writes
+    }
+
+    fn follow_plan(
+        &mut self,
+        plan: &Plan,
+        changed: Option<&BTreeSet<IpNet>>,
+        now: Duration,
+    ) -> (Changes<IpNet, Destination>, Changes<NameKey, Pattern>) {
+        let mut patterns = self.patterns.patch([]);
+        if changed.is_none() {
+            self.plan_groups.clear();
+            self.groups.mark_all_unused(now);
+            let numbered = plan
+                .patterns
+                .iter()
+                .map(|(key, NameCoverage { views, pattern })| {
+                    let group = if views.is_empty() {
+                        0
+                    } else {
+                        self.groups.number(views)
+                    };
+                    (*key, Pattern { group, ..*pattern })
+                });
+            patterns = self.patterns.follow(numbered);
+        }
+        let captures = |it: &Candidate| it.captures() && it.from.host != Host::Only;
+        for group in &plan.groups[self.plan_groups.len()..] {
+            self.plan_groups
+                .push((self.groups.number(group), group.iter().any(captures)));
+        }
+        let value = |prefix: &IpNet, coverage: &Coverage| {
+            let (group, captures_pods) =
+                coverage.group.map_or((0, false), |it| self.plan_groups[it]);
+            let true_address = coverage
+                .is_of_name
+                .then(|| plan.true_addresses.get(&prefix.addr()))
+                .flatten();
+            Destination {
+                true_address: true_address.map(|it| (*it).into()).unwrap_or_default(),
+                group,
+                identify: coverage.identify.into(),
+                captures_pods: captures_pods.into(),
+                is_of_name: coverage.is_of_name.into(),
+                last_used: 0,
+            }
+        };
+        let planned = &plan.destinations;
+        let destinations = match changed {
+            None => self.destinations.follow(
+                planned
+                    .iter()
+                    .map(|(prefix, it)| (*prefix, value(prefix, it))),
+            ),
+            Some(changed) => self.destinations.patch(
+                changed
+                    .iter()
+                    .map(|prefix| (*prefix, planned.get(prefix).map(|it| value(prefix, it)))),
+            ),
+        };
+        (destinations, patterns)
     }
 
     /// Call it after [`advance`](Self::advance), so that no answer outruns its route.
@@ -197,6 +242,9 @@ impl Tables {
 
     /// Lingering groups and classes count too: midway, an old one meets a new one.
     fn new_rules(&mut self, known_groups: u32, known_classes: u32) -> Vec<Write> {
+        if (known_groups, known_classes) == (self.groups.last, self.classes.last) {
+            return Vec::new();
+        }
         let fixed = [
             (class::ANY_POD, Audience::AnyPod),
             (class::HOST, Audience::Known(&Sender::Host)),
@@ -248,25 +296,22 @@ impl<T: Ord + Clone> Numbered<T> {
         self.ids.iter().map(|(value, (id, _))| (*id, value))
     }
 
-    /// Returns the numbers of `values`, and marks all others as unused.
-    fn keep_only<'a>(&mut self, values: impl Iterator<Item = &'a T>, now: Duration) -> Vec<u32>
-    where
-        T: 'a,
-    {
+    fn mark_all_unused(&mut self, now: Duration) {
         self.may_have_unused = true;
         for (_, unused_since) in self.ids.values_mut() {
             unused_since.get_or_insert(now);
         }
-        let number = |value: &T| {
-            if let Some((id, unused_since)) = self.ids.get_mut(value) {
-                *unused_since = None;
-                return *id;
-            }
-            self.last += 1;
-            self.ids.insert(value.clone(), (self.last, None));
-            self.last
-        };
-        values.map(number).collect()
+    }
+
+    /// Also marks it as used.
+    fn number(&mut self, value: &T) -> u32 {
+        if let Some((id, unused_since)) = self.ids.get_mut(value) {
+            *unused_since = None;
+            return *id;
+        }
+        self.last += 1;
+        self.ids.insert(value.clone(), (self.last, None));
+        self.last
     }
 
     fn forget_unused(&mut self, now: Duration) -> BTreeSet<u32> {

@@ -2,26 +2,35 @@
 
 use std::net::IpAddr;
 
-use byway_config::{Addressing, Host, Route, Selector, matching::addresses_of};
+use byway_config::{Addressing, Host, Route, Selector};
 use byway_ebpf::routing::{Rule, action};
 
 use super::plan::{Candidate, Coverage, Group, Inputs, Member, Plan, candidate, is_never_captured};
-use crate::names::NameIndex;
 
-pub fn add(plan: &mut Plan, index: &NameIndex<'_>, inputs: &Inputs<'_>) {
-    let mut groups = Vec::new();
-    for (address, name) in inputs.leases.iter() {
-        if !is_never_captured(address, inputs) {
-            groups.push((address, group(plan, address, name, index, inputs)));
-        }
+/// Returns false for one that is never captured.
+pub fn add(plan: &mut Plan, virtual_ip: IpAddr, name: &str, inputs: &Inputs<'_>) -> bool {
+    if is_never_captured(virtual_ip, inputs) {
+        return false;
     }
-    for (address, candidates) in groups {
-        let is_selective = |it: &Candidate| it.from.tells_pods_apart() || it.is_observer;
-        let (group, identify) = (Some(plan.groups.len()), candidates.iter().any(is_selective));
-        plan.destinations
-            .insert(address.into(), Coverage { group, identify });
-        plan.groups.push(candidates);
-    }
+    let (candidates, true_address) = group(plan, virtual_ip, name, inputs);
+    let is_selective = |it: &Candidate| it.from.tells_pods_apart() || it.is_observer;
+    let identify = candidates.iter().any(is_selective);
+    let group = *plan
+        .virtual_groups
+        .entry(candidates)
+        .or_insert_with_key(|candidates| {
+            plan.groups.push(candidates.clone());
+            plan.groups.len() - 1
+        });
+    let coverage = Coverage {
+        group: Some(group),
+        identify,
+        is_of_name: true,
+    };
+    plan.destinations.insert(virtual_ip.into(), coverage);
+    plan.true_addresses
+        .extend(true_address.map(|it| (virtual_ip, it)));
+    true
 }
 
 /// The name's routes, then those of its true address, then going direct to that.
@@ -29,16 +38,15 @@ fn group(
     plan: &Plan,
     virtual_ip: IpAddr,
     name: &str,
-    index: &NameIndex<'_>,
     inputs: &Inputs<'_>,
-) -> Group {
+) -> (Group, Option<IpAddr>) {
+    let index = inputs.index;
     let usable = |key: &str| {
         let is_usable = |address: &IpAddr| {
             address.is_ipv4() == virtual_ip.is_ipv4() && !is_never_captured(*address, inputs)
         };
-        addresses_of(key, inputs.current)
-            .filter(is_usable)
-            .collect::<Vec<_>>()
+        let current = inputs.names.get(key).into_iter().flat_map(|it| &it.current);
+        current.copied().filter(is_usable).collect::<Vec<_>>()
     };
     let routes = index.routes_for(name);
     let keys = routes.iter().map(|route| index.routes[*route].key_of(name));
@@ -63,16 +71,13 @@ fn group(
             is_target: false,
             is_allowed: allowed.is_some() || own.is_empty(),
         };
-        let mut candidate = candidate(route, virtual_ip.is_ipv4(), member, inputs);
+        let mut candidate = candidate(route, virtual_ip.is_ipv4(), member, &plan.targets, inputs);
         if route.lets_proxy_resolve() && route.to.is_none() && allowed.is_none() {
             candidate.rule.needs_proxy = 1;
         }
-        group.push(leading_to(candidate, allowed));
+        group.push(leading_to(candidate, allowed, true_address));
     }
-    let by_address = true_address.map_or(&[][..], |address| plan.candidates(address));
-    for candidate in by_address {
-        group.push(leading_to(candidate.clone(), true_address));
-    }
+    group.extend_from_slice(true_address.map_or(&[], |address| plan.candidates(address)));
     let everyone = Selector {
         host: Host::Also,
         ..Selector::default()
@@ -87,16 +92,21 @@ fn group(
     });
     for candidate in &mut group {
         candidate.rule.is_virtual_ip = 1;
-        candidate.rule.true_address = true_address.map(Into::into).unwrap_or_default();
+        candidate.rule.has_true_address = true_address.is_some().into();
     }
-    group
+    (group, true_address)
 }
 
-/// "As dialled" would send the virtual IP itself into the exit.
-fn leading_to(mut candidate: Candidate, address: Option<IpAddr>) -> Candidate {
+/// With no `to` of its own, a rule leads to the true address, and many names can share it.
+fn leading_to(
+    mut candidate: Candidate,
+    address: Option<IpAddr>,
+    true_address: Option<IpAddr>,
+) -> Candidate {
     let rule = &candidate.rule;
     if rule.action == action::FORWARD && rule.to.is_unset() && rule.needs_proxy == 0 {
         match address {
+            Some(_) if address == true_address => {}
             Some(address) => candidate.rule.to = address.into(),
             None => candidate.rule.action = action::REFUSE_NO_TARGET,
         }

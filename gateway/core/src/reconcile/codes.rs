@@ -18,5 +18,6 @@ byway_config::codes! {
     VIRTUAL_POOL_FULL = "virtual_pool_full": "No virtual IP is free for a name",
     HOST_LOOKUPS_UNANSWERED = "host_lookups_unanswered": "The node's own lookups are not answered, since the agent's resolver is on the node",
     NAME_QUOTA = "name_quota": "A pod has asked for too many names under wildcards",
+    ADDRESS_QUOTA = "address_quota": "Names have had too many addresses, so new ones are not told",
     NEEDS_CLUSTER = "needs_cluster": "A route selects pods or nodes, and the agent runs from files",
 }

@@ -12,7 +12,10 @@ use byway_config::{
 };
 
 use super::Document;
-use crate::cluster::{ClusterView, NodeFacts};
+use crate::{
+    cluster::{ClusterView, NodeFacts},
+    names::{Mentions, NameIndex, Scope},
+};
 
 #[derive(Default, PartialEq)]
 struct Text {
@@ -29,6 +32,8 @@ pub struct Configuration {
     pub routes: Arc<[Route]>,
     /// The administrator's routes before the last edit, until that edit's names are resolved.
     pub outgoing: Vec<Route>,
+    /// Of `routes` and `outgoing`.
+    mentions: Arc<Mentions>,
     /// Those of the text alone, which are the same on every node.
     pub problems: Vec<Problem>,
     /// By ConfigMap.
@@ -127,7 +132,26 @@ impl Configuration {
             let own = before.iter().filter(|route| route.team.is_none());
             self.outgoing = own.cloned().collect();
         }
+        self.mentions = Mentions::of(self.routes.iter().chain(&self.outgoing)).into();
         has_changed
+    }
+
+    /// Lets go of the outgoing routes.
+    pub fn settle(&mut self) {
+        self.outgoing.clear();
+        self.mentions = Mentions::of(&*self.routes).into();
+    }
+
+    pub fn index<'a>(&'a self, scope: &'a Scope) -> NameIndex<'a> {
+        NameIndex::with(self.mentions.clone(), &self.routes, &self.outgoing, scope)
+    }
+
+    /// Those of the last load, also if an earlier agent made it.
+    pub fn routes_by_name(&self) -> Vec<Route> {
+        let stored = self.text.is_none().then(|| self.last_good.routes());
+        let stored = stored.into_iter().flatten().filter(Route::matches_names);
+        let loaded = self.routes.iter().filter(|it| it.matches_names());
+        stored.chain(loaded.cloned()).collect()
     }
 
     /// Adds the warnings.

@@ -20,11 +20,10 @@ use crate::{
         source_verification::Claims,
     },
     exits::{CheckReport, Health},
-    names::{Leases, Names, Reply, Resolution, Upstream},
+    names::{Record, Reply, Resolution, Upstream},
     policy::{
-        door::{KnownNames, Policy},
+        door::{NameUpdate, Policy},
         plan::Plan,
-        relay::Directory,
         revalidate::Revalidation,
         tables::Write,
     },
@@ -103,13 +102,13 @@ pub enum Effect {
     /// For the IP families that pods have. [`Output::BlockedFamilies`].
     CheckRelayInput(Arc<Network>, BTreeSet<u8>),
     InformRelay {
-        directory: Directory,
         config: Arc<Config>,
         routes: Arc<[Route]>,
+        outgoing: Vec<Route>,
         resolvers: Vec<SocketAddr>,
-        /// If there is an explicit proxy.
-        names: Option<KnownNames>,
+        names: NameUpdate,
     },
+    InformOfNames(NameUpdate),
     InformDoor(Box<Policy>),
     /// Of the far ends of these pods' interfaces. [`Output::Addresses`].
     ReadAddresses(Vec<(u32, Peer)>),
@@ -148,8 +147,8 @@ pub enum Effect {
     RemoveFallback(Arc<Network>),
     /// Frees expired flows.
     Sweep,
-    /// [`Output::Dialled`].
-    ListDialled,
+    /// [`Output::Usage`], with the last use of these addresses.
+    ReadUsage(BTreeSet<IpAddr>),
     Heartbeat,
     Store(Document),
     Announce(Vec<Verdict>),
@@ -162,11 +161,14 @@ pub struct FallbackPrefixes {
     pub unroutable: BTreeSet<IpNet>,
     /// Tailscale's firewall would drop these.
     pub diverted: BTreeSet<IpNet>,
+    /// They come on top of those that are routed there already.
+    pub are_additions: bool,
 }
 
 pub enum Document {
     Configuration(LastGood, Arc<Config>),
-    Names(Names, Leases),
+    /// Added to what is stored.
+    Names(Vec<Record>),
     Identities(Identities),
     Cluster(Box<ClusterView>, Option<Announced>),
     Health(Health),
@@ -187,6 +189,12 @@ pub enum Output {
     Addresses(Claims),
     SecurityIdentities(BTreeMap<IpAddr, u32>),
     Hooks(HookState),
+    Usage(Usage),
+}
+
+#[derive(Default)]
+pub struct Usage {
     /// The destinations of the open flows.
-    Dialled(BTreeSet<IpAddr>),
+    pub dialled: BTreeSet<IpAddr>,
+    pub last_used: BTreeMap<IpAddr, Duration>,
 }

@@ -9,14 +9,15 @@ pub mod codes;
 mod configuration;
 mod effect;
 mod endpoints;
+mod name_status;
 mod naming;
+mod planning;
 mod resolvers;
 mod routing;
 mod schedule;
 mod status;
 
 use std::{
-    collections::BTreeSet,
     mem::{replace, take},
     net::{IpAddr, SocketAddr},
     sync::Arc,
@@ -31,6 +32,7 @@ use self::{
     configuration::Configuration,
     endpoints::Endpoints,
     naming::Naming,
+    planning::Planning,
     routing::Routing,
     schedule::{
         Schedule,
@@ -39,7 +41,9 @@ use self::{
     status::Status,
 };
 pub use self::{
-    effect::{Document, Effect, Event, FallbackPrefixes, Lane, Lookup, Now, Output, Query, View},
+    effect::{
+        Document, Effect, Event, FallbackPrefixes, Lane, Lookup, Now, Output, Query, Usage, View,
+    },
     status::{Bounds, Interface, Report},
 };
 use crate::{
@@ -51,20 +55,18 @@ use crate::{
         source_verification::Owners,
     },
     exits::{Environment, Exits, Health},
-    names::{Leases, Names},
+    names::{NameStore, Remains},
     policy::{
-        door::{Policy, Rules},
-        plan::{Inputs, Plan},
-        relay::Directory,
+        door::{NameUpdate, Policy, Rules},
         revalidate::Revalidation,
-        tables::{Tables, Wanted},
+        tables::{Tables, Wanted, Write},
     },
 };
 
 /// How often the loop looks at what sends no event: tcx hooks, expiries, and steps that failed.
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_SWEEP: u64 = 5;
-const TICKS_PER_LEASE_REVIEW: u64 = 600;
+
 const AFTER_NEW_OWNERS: &[Step] = &[ReadCilium, DeleteConntrack, Judge];
 
 #[derive(Clone, Default)]
@@ -91,8 +93,8 @@ pub struct Inherited {
     pub last_good: LastGood,
     pub view: ClusterView,
     pub contact: Contact,
-    pub names: Names,
-    pub leases: Leases,
+    pub names: NameStore,
+    pub remains: Remains,
     pub identities: Identities,
     pub health: Health,
     pub revision: u64,
@@ -112,6 +114,7 @@ pub struct Reconciler {
     health: Health,
     exits: Exits,
     routing: Routing,
+    planning: Planning,
     kernel: Kernel,
     status: Status,
 }
@@ -120,9 +123,7 @@ pub struct Reconciler {
 #[derive(Default)]
 struct Kernel {
     has_earlier_datapath: bool,
-    plan: Arc<Plan>,
-    /// Of that plan.
-    never_captured: BTreeSet<IpNet>,
+
     tables: Tables,
     /// `None` until this agent's programs are attached.
     hooks: Option<HookState>,
@@ -159,10 +160,11 @@ impl Reconciler {
                 settings.namespace.is_some(),
             ),
             endpoints: Endpoints::resume(inherited.owners, inherited.identities),
-            naming: Naming::resume(&settings, inherited.names, inherited.leases, now.monotonic),
+            naming: Naming::resume(&settings, inherited.names, inherited.remains, now.monotonic),
             health: inherited.health.resume(now.monotonic),
             exits: Exits::default(),
             routing: Routing::default(),
+            planning: Planning::default(),
             kernel: Kernel {
                 has_earlier_datapath: inherited.has_datapath,
                 ..Kernel::default()
@@ -174,12 +176,14 @@ impl Reconciler {
 
     pub fn handle(&mut self, event: Event, now: Now) {
         let schedule = &mut self.schedule;
-        self.status.destination_problems = None;
         let is_frequent = matches!(
             event,
             Event::Asked(_) | Event::Resolved(..) | Event::Checked(_)
         );
-        schedule.mark_if(!is_frequent, &[Report]);
+        if !is_frequent {
+            self.status.destination_problems = None;
+            schedule.mark(&[Report]);
+        }
         match event {
             Event::Files(sources, unreadable) => {
                 self.configuration.take_files(sources, unreadable);
@@ -198,8 +202,10 @@ impl Reconciler {
             }
             Event::Resolved(key, resolution) => {
                 let has_changed = self.naming.take_resolution(&key, resolution, now.monotonic);
-                schedule.mark_if(has_changed, &[Compile, StoreNames]);
+                schedule.mark_if(has_changed && self.naming.names.is_target(&key), &[Compile]);
+                schedule.mark_if(has_changed, &[UpdateNames]);
                 schedule.mark(&[AdmitQueries]);
+                self.naming.has_new_deadlines = true;
             }
             Event::Checked(report) => {
                 let has_changed =
@@ -255,7 +261,8 @@ impl Reconciler {
         schedule.mark_if(self.health.lapse(now.monotonic), &[Judge]);
         let revalidates = take(&mut self.kernel.needs_second_revalidation);
         schedule.mark_if(revalidates, &[Revalidate]);
-        schedule.mark_if(take(&mut self.naming.has_new_deadlines), &[StoreNames]);
+        schedule.mark_if(take(&mut self.naming.has_new_deadlines), &[UpdateNames]);
+        schedule.mark_if(self.status.destination_problems.is_none(), &[Report]);
         if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             // Some problems are such only once they have lasted, and nothing announces a firewall's changes.
             schedule.mark(&[Sweep, Report]);
@@ -278,7 +285,7 @@ impl Reconciler {
     }
 
     fn is_ready_for(&self, step: Step) -> bool {
-        let unsettled = || self.naming.names.unsettled(&self.configuration.routes);
+        let unsettled = || self.naming.names.unsettled();
         match step {
             Load => self.configuration.has_text(),
             Settle => unsettled().is_none(),
@@ -301,6 +308,7 @@ impl Reconciler {
             endpoints,
             naming,
             routing,
+            planning,
             kernel,
             ..
         } = self;
@@ -309,8 +317,10 @@ impl Reconciler {
         let has_proxies = config.exits.values().any(|it| it.proxy().is_some());
         Some(match step {
             Load => {
+                let before = configuration.routes_by_name();
                 if configuration.load(cluster.view.node.as_ref()) {
-                    naming.track(configuration, time);
+                    naming.follow_edit(&before, configuration, time);
+                    planning.is_current = false;
                     self.health.follow(&configuration.config.exits);
                     schedule.mark(&[
                         Settle,
@@ -328,7 +338,8 @@ impl Reconciler {
                 return None;
             }
             Settle => {
-                configuration.outgoing.clear();
+                configuration.settle();
+                planning.is_current = false;
                 naming.track(configuration, time);
                 return None;
             }
@@ -353,11 +364,12 @@ impl Reconciler {
                 let lookups =
                     naming.admit_queries(configuration, &cluster.view, &endpoints.identities, time);
                 let has_granted =
-                    naming.grant_to_ready(configuration, &kernel.never_captured, time);
-                schedule.mark_if(has_granted, &[Compile, StoreNames]);
+                    naming.grant_to_ready(configuration, &planning.never_captured, time);
+                schedule.mark_if(has_granted, &[UpdateNames]);
                 Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
             }
             Compile => self.compile(time),
+            UpdateNames => Effect::InformOfNames(self.update_plan(false)),
             CountRoutes => Effect::CountRoutes(routes.iter().map(|it| id_of(&it.id)).collect()),
             ReadCilium => {
                 let is_needed = routes.iter().any(|it| it.from.tells_pods_apart());
@@ -365,7 +377,7 @@ impl Reconciler {
                 Effect::ReadCilium(pods.map(|(address, _)| address).collect())
             }
             DeleteConntrack => {
-                Effect::DeleteConntrack(endpoints.released_addresses()?, kernel.plan.clone())
+                Effect::DeleteConntrack(endpoints.released_addresses()?, planning.plan.clone())
             }
             Judge => Effect::InformDoor(Box::new(self.judge(now)?)),
             WriteTables => self.write_tables(time),
@@ -386,7 +398,7 @@ impl Reconciler {
                 Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
             }
             Revalidate => Effect::Revalidate(Revalidation::new(
-                kernel.plan.clone(),
+                planning.plan.clone(),
                 self.exits.clone(),
                 endpoints.sources(),
             )),
@@ -395,24 +407,20 @@ impl Reconciler {
             NameTailscale => routing::name_tailscale(&network)?,
             ReadFirewall => {
                 schedule.mark(&[LoosenRpFilter, RouteFallback, RemoveFallback]);
-                routing.read_firewall(&network, &kernel.never_captured)?
+                routing.read_firewall(&network, &planning.never_captured)?
             }
-            LoosenRpFilter => routing.loosen_rp_filter(network, &endpoints.devices, &kernel.plan),
+            LoosenRpFilter => routing.loosen_rp_filter(network, &endpoints.devices, &planning.plan),
             RouteFallback => {
-                routing.route_fallback(network, &kernel.plan, kernel.hooks.as_ref()?)?
+                routing.route_fallback(network, &planning.plan, kernel.hooks.as_ref()?)?
             }
-            RemoveFallback => routing.remove_fallback(network, &kernel.plan)?,
+            RemoveFallback => routing.remove_fallback(network, &planning.plan)?,
             TidyRules => Effect::Write(kernel.tables.tidy(time)),
             CheckRelayInput => Effect::CheckRelayInput(network, endpoints.families()),
             Sweep => Effect::Sweep,
-            ExpireNames => {
-                let reviews_leases =
-                    self.ticks.is_multiple_of(TICKS_PER_LEASE_REVIEW) && naming.has_leases();
-                (reviews_leases || naming.names.has_overdue(time)).then_some(Effect::ListDialled)?
-            }
-            StoreNames => {
-                Effect::Store(Document::Names(naming.names.clone(), naming.leases.clone()))
-            }
+            ExpireNames => Effect::ReadUsage(naming.begin_review(time)?),
+            StoreNames => Effect::Store(Document::Names(
+                Some(naming.unstored()).filter(|it| !it.is_empty())?,
+            )),
             WriteAnswers => {
                 naming.reply_to_ready(configuration, &self.exits);
                 Effect::Write(naming.answer_writes(configuration, &self.exits, &mut kernel.tables))
@@ -458,6 +466,9 @@ impl Reconciler {
                 let had_identities =
                     step == ReadCilium && !take(&mut endpoints.security_identities).is_empty();
                 schedule.mark_if(had_identities, &[Judge]);
+                if step == RouteFallback {
+                    routing.forget_fallback();
+                }
                 return schedule.fail(step, why);
             }
         };
@@ -485,11 +496,12 @@ impl Reconciler {
                 let has_changed = update(&mut self.kernel.hooks, Some(hooks));
                 schedule.mark_if(has_changed, &[Judge, RouteFallback]);
             }
-            (_, Output::Dialled(dialled)) => {
+            (_, Output::Usage(usage)) => {
                 self.naming
-                    .expire(&self.configuration.routes, &dialled, now.monotonic);
-                schedule.mark(&[Compile, StoreNames]);
+                    .expire(&self.configuration, &self.planning.plan, usage);
+                schedule.mark(&[UpdateNames]);
             }
+            (StoreNames, Output::Done) => self.naming.note_stored(),
             (CheckHooks, Output::Answer(needs_repair)) => schedule.mark_if(needs_repair, &[Hook]),
             (_, Output::Answer(has_chain)) => routing.has_tailscale_firewall = has_chain,
             (DeleteConntrack, Output::Done) => endpoints.released.clear(),
@@ -499,38 +511,44 @@ impl Reconciler {
 
     fn compile(&mut self, now: Duration) -> Effect {
         let (configuration, view) = (&self.configuration, &self.cluster.view);
-        let (naming, kernel) = (&mut self.naming, &mut self.kernel);
+        let (naming, planning) = (&mut self.naming, &mut self.planning);
         let mut protected = self.endpoints.devices.protected.clone();
         protected.extend(view.protected());
         let mut cluster = configuration.config.cluster.clone();
         cluster.extend(view.ranges());
-        kernel.never_captured = protected.iter().chain(&cluster).copied().collect();
-        naming.update_scope(view, &self.endpoints.network, self.health.hosts());
-        let has_changed = naming.prepare(&configuration.routes, &kernel.never_captured, now);
-        self.schedule.mark_if(has_changed, &[StoreNames]);
-        kernel.plan = Arc::new(Plan::compile(&Inputs {
-            routes: &configuration.routes,
-            outgoing: &configuration.outgoing,
-            routed: &naming.names.routed(),
-            current: &naming.names.current(),
-            leases: &naming.leases,
-            scope: &naming.scope,
-            cluster: &cluster,
-            protected: &protected,
-        }));
-        let routes = configuration.outgoing.iter().chain(&*configuration.routes);
+        let has_new_bounds = planning.set_bounds(cluster, protected);
+        planning.is_current &=
+            !naming.update_scope(view, &self.endpoints.network, self.health.hosts());
+        naming.prepare(&configuration.routes, &planning.never_captured, now);
         Effect::InformRelay {
-            directory: Directory::new(routes, &naming.leases),
             config: configuration.config.clone(),
             routes: configuration.routes.clone(),
+            outgoing: configuration.outgoing.clone(),
             resolvers: naming.resolvers.own(view),
-            names: self.settings.has_door.then(|| naming.known_names()),
+            names: self.update_plan(has_new_bounds),
         }
+    }
+
+    /// Gives what the proxies must know before the kernel does.
+    fn update_plan(&mut self, has_new_bounds: bool) -> NameUpdate {
+        let (naming, schedule) = (&mut self.naming, &mut self.schedule);
+        let changed = naming.take_unplanned();
+        let prefixes = self
+            .planning
+            .follow(&self.configuration, naming, &changed, has_new_bounds);
+        schedule.mark(self.routing.follow_plan(prefixes));
+        schedule.mark(&[StoreNames]);
+        // Once the agent is ready, news of names can wait for the next tick.
+        let may_become_ready =
+            !self.status.report.blockers.is_empty() && naming.names.unsettled().is_none();
+        schedule.mark_if(may_become_ready, &[Report]);
+        self.status.destination_problems = None;
+        naming.update_for_proxies(&changed, self.settings.has_door)
     }
 
     /// Gives what the explicit proxy must know, if there is one.
     fn judge(&mut self, now: Now) -> Option<Policy> {
-        let (configuration, kernel) = (&self.configuration, &self.kernel);
+        let (configuration, kernel, planning) = (&self.configuration, &self.kernel, &self.planning);
         let (naming, endpoints) = (&mut self.naming, &mut self.endpoints);
         // Before the first attach nothing reads these tables, and exits get their hooks first.
         let hooks = kernel.hooks.as_ref();
@@ -553,7 +571,7 @@ impl Reconciler {
 
         let view = &self.cluster.view;
         let bounds = Bounds {
-            never_captured: kernel.never_captured.iter().copied().collect(),
+            never_captured: planning.never_captured.iter().copied().collect(),
             scope: naming.scope.clone(),
             node_labels: view.node.clone().unwrap_or_default().labels,
             resolvers: naming.resolvers.own(view),
@@ -581,7 +599,8 @@ impl Reconciler {
     fn write_tables(&mut self, now: Duration) -> Effect {
         let is_bypassed = self.bypass().is_some();
         let (configuration, endpoints) = (&self.configuration, &self.endpoints);
-        let kernel = &mut self.kernel;
+        let (kernel, planning) = (&mut self.kernel, &mut self.planning);
+        let changed = planning.take_unwritten();
         let mut sources = endpoints.sources();
         let (identities, routes) = (&endpoints.security_identities, &configuration.routes);
         sources.extend(cilium::proxy_sources(&sources, identities, routes));
@@ -591,7 +610,8 @@ impl Reconciler {
             None => self.settings.attach == Attach::Tc,
         };
         let wanted = Wanted {
-            plan: &kernel.plan,
+            plan: &planning.plan,
+            changed: changed.as_ref(),
             sources: &sources,
             exits: &self.exits,
             uplinks: &endpoints.uplinks(&configuration.config, self.naming.has_leases()),
@@ -599,11 +619,15 @@ impl Reconciler {
             masquerade_addresses: &endpoints.masquerade_addresses(),
         };
         let writes = kernel.tables.advance(&wanted, now);
-        if kernel.hooks.is_none() || writes.iter().any(|write| write.may_end_flows()) {
+        let ends_flows = |write: &Write| {
+            write.may_end_flows() || (changed.is_none() && matches!(write, Write::Destination(..)))
+        };
+        // A stream of new names walks the flows once a tick at most.
+        kernel.needs_second_revalidation |= take(&mut planning.may_end_flows);
+        if kernel.hooks.is_none() || writes.iter().any(ends_flows) {
             kernel.needs_second_revalidation = true;
             self.schedule.mark(&[Revalidate]);
         }
-        self.status.destination_problems = None;
         Effect::Write(writes)
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem::take,
+    mem::{replace, take},
     net::IpAddr,
     time::Duration,
 };
@@ -14,20 +14,29 @@ use byway_config::{
 use ipnet::IpNet;
 
 use super::{
-    Lane, Lookup, Query, Settings, View, configuration::Configuration, resolvers::Resolvers, update,
+    Lane, Lookup, Query, Settings, Usage, View, configuration::Configuration, resolvers::Resolvers,
+    update,
 };
 use crate::{
     cluster::ClusterView,
     endpoints::{identity::Identities, network::Network},
     exits::Exits,
     names::{
-        Demand, Directory, Holder, Leases, NameIndex, Names, Reply, Resolution, Scope, key_of,
+        Changes, Demand, Directory, Holder, Leases, NameStore, Names, Record, Remains, Reply,
+        Resolution, Scope, key_of,
     },
     policy::{
-        door::KnownNames,
+        door::{ChangedName, NameUpdate},
+        plan::Plan,
         tables::{Tables, Write},
     },
 };
+
+#[derive(Default)]
+pub struct Changed {
+    pub names: Changes,
+    pub leases: BTreeSet<IpAddr>,
+}
 
 #[derive(Default)]
 pub struct Naming {
@@ -39,6 +48,20 @@ pub struct Naming {
     stale: Option<BTreeSet<String>>,
     /// Only deadlines have moved, so storing can wait for the next tick.
     pub has_new_deadlines: bool,
+    unplanned: Changed,
+    unstored: Changed,
+    has_informed_proxies: bool,
+    /// The last agent's, until the routes are known.
+    remains: Remains,
+
+    /// When the last look for overdue names began.
+    reviewed_at: Duration,
+    /// When an open flow to each of the names' addresses was last seen.
+    last_dialled: BTreeMap<IpAddr, Duration>,
+    /// How many queries found no virtual IP free.
+    pub virtual_ip_refusals: u64,
+    /// The last of those: its name, and when it came.
+    pub last_refusal: Option<(String, Duration)>,
     pub arrived: Vec<Query>,
     /// By the key of the name whose lookup they wait for, with their views.
     waiting: BTreeMap<String, Vec<(Query, u64)>>,
@@ -48,10 +71,12 @@ pub struct Naming {
 }
 
 impl Naming {
-    pub fn resume(settings: &Settings, names: Names, leases: Leases, now: Duration) -> Self {
+    pub fn resume(settings: &Settings, store: NameStore, remains: Remains, now: Duration) -> Self {
+        let NameStore { names, leases } = store;
         let mut names = names.resume(settings.name_grace);
         names.renew_after_absence(now);
         Self {
+            remains,
             names,
             leases: leases.resume(&settings.virtual_pools),
             scope: Scope {
@@ -72,9 +97,62 @@ impl Naming {
     }
 
     pub fn track(&mut self, configuration: &Configuration, now: Duration) {
-        let routes = configuration.routes.iter().chain(&configuration.outgoing);
-        self.names.track(routes, now);
+        self.names.track(&configuration.index(&self.scope), now);
         self.outdate_all();
+    }
+
+    /// After a load. `before` are the routes by name of the one before it.
+    pub fn follow_edit(&mut self, before: &[Route], configuration: &Configuration, now: Duration) {
+        // If the state directory is lost, the kernel's routes are most likely those of today.
+        let remains = take(&mut self.remains);
+        if !(remains.answers.is_empty() && remains.addresses.is_empty()) {
+            let routes = Vec::from_iter(configuration.routes.iter().chain(before).cloned());
+            self.names.recover(remains, &routes, &mut self.leases, now);
+        }
+        self.names
+            .keep_real_addresses(before, &configuration.index(&self.scope), now);
+        self.track(configuration, now);
+    }
+
+    fn collect_changes(&mut self) {
+        for (key, addresses) in self.names.take_changes() {
+            self.unstored
+                .names
+                .entry(key.clone())
+                .or_default()
+                .extend(&addresses);
+            self.unplanned
+                .names
+                .entry(key)
+                .or_default()
+                .extend(addresses);
+        }
+        for (address, is_new) in self.leases.take_changes() {
+            self.unstored.leases.insert(address);
+            self.unplanned.leases.extend(is_new.then_some(address));
+        }
+    }
+
+    pub fn take_unplanned(&mut self) -> Changed {
+        self.collect_changes();
+        take(&mut self.unplanned)
+    }
+
+    /// They stay unstored until [`note_stored`](Self::note_stored).
+    pub fn unstored(&mut self) -> Vec<Record> {
+        self.collect_changes();
+        let leases = self
+            .unstored
+            .leases
+            .iter()
+            .map(|it| self.leases.record(*it));
+        leases
+            .chain(self.names.records(&self.unstored.names))
+            .collect()
+    }
+
+    pub fn note_stored(&mut self) {
+        self.unstored = Changed::default();
     }
 
     pub fn directory<'a>(
@@ -82,9 +160,8 @@ impl Naming {
         configuration: &'a Configuration,
         exits: &'a Exits,
     ) -> Directory<'a> {
-        let index = NameIndex::new(&configuration.routes, &configuration.outgoing, &self.scope);
         Directory {
-            index,
+            index: configuration.index(&self.scope),
             names: &self.names,
             leases: &self.leases,
             exits,
@@ -107,7 +184,7 @@ impl Naming {
         let has_changed = self.names.record(key, resolution, now);
         self.outdate(split_key(key).0);
         // Any name's `to` may be this one.
-        if has_changed && self.names.get(key).is_some_and(|it| it.learned.is_none()) {
+        if has_changed && self.names.is_target(key) {
             self.outdate_all();
         }
         self.ready
@@ -125,11 +202,9 @@ impl Naming {
         if due.is_empty() {
             return Vec::new();
         }
-        let own = configuration.routes.iter().filter(|it| it.team.is_none());
-        let own: BTreeSet<String> = own.flat_map(Route::keys).collect();
-        let index = NameIndex::new(&configuration.routes, &[], &self.scope);
+        let index = configuration.index(&self.scope);
         let lookup = |key: String| {
-            let lane = if own.contains(&key) {
+            let lane = if !self.names.is_only_teams(&key) {
                 Lane::Administrator
             } else if index.serves_administrator(&key) {
                 Lane::Shared
@@ -154,7 +229,7 @@ impl Naming {
         if self.arrived.is_empty() {
             return lookups;
         }
-        let index = NameIndex::new(&configuration.routes, &configuration.outgoing, &self.scope);
+        let index = configuration.index(&self.scope);
         for query in take(&mut self.arrived) {
             let name = &query.name;
             let view = match query.view {
@@ -209,7 +284,7 @@ impl Naming {
         if self.ready.is_empty() {
             return false;
         }
-        let index = NameIndex::new(&configuration.routes, &configuration.outgoing, &self.scope);
+        let index = configuration.index(&self.scope);
         let mut has_granted = false;
         for (Query { name, asker, .. }, view) in &self.ready {
             let viewer = index.viewer(name, *view).flatten();
@@ -229,17 +304,22 @@ impl Naming {
             {
                 let (holder, is_unfit) = (holder_of(route, *asker), unfit(never_captured));
                 has_granted |= self.leases.grant(name, holder, now, is_unfit);
+                if !self.leases.has_every_family(name) {
+                    self.virtual_ip_refusals += 1;
+                    self.last_refusal = Some((name.clone(), now));
+                }
             }
         }
         has_granted
     }
 
+    /// Returns whether it changed.
     pub fn update_scope(
         &mut self,
         cluster: &ClusterView,
         network: &Network,
         exit_hosts: BTreeSet<String>,
-    ) {
+    ) -> bool {
         let is_local = |address: IpAddr| {
             address.is_loopback() || network.own_addresses().any(|own| own == address)
         };
@@ -256,35 +336,64 @@ impl Naming {
             exit_hosts,
             ..self.scope.clone()
         };
-        if update(&mut self.scope, scope) {
+        let has_changed = update(&mut self.scope, scope);
+        if has_changed {
             self.outdate_all();
-        }
-    }
-
-    /// What the plan needs of names beyond their addresses. Returns whether any of it changed.
-    pub fn prepare(
-        &mut self,
-        routes: &[Route],
-        never_captured: &BTreeSet<IpNet>,
-        now: Duration,
-    ) -> bool {
-        let mut has_changed = self.names.follow_targets(routes, now);
-        for route in routes.iter().filter(|route| route.is_virtual()) {
-            for name in route.matches.iter().filter_map(Destination::exact_name) {
-                let (holder, is_unfit) = (holder_of(route, 0), unfit(never_captured));
-                has_changed |= self.leases.grant(name, holder, now, is_unfit);
-            }
         }
         has_changed
     }
 
-    pub fn known_names(&self) -> KnownNames {
-        let mut fresh = self.names.current();
-        fresh.retain(|key, _| self.names.get(key).is_some_and(|it| it.learned.is_none()));
-        KnownNames {
-            routed: self.names.routed(),
-            fresh,
-            virtual_ips: self.leases.to_map(),
+    /// What the plan needs of names beyond their addresses.
+    pub fn prepare(&mut self, routes: &[Route], never_captured: &BTreeSet<IpNet>, now: Duration) {
+        self.names.follow_targets(routes, now);
+        for route in routes.iter().filter(|route| route.is_virtual()) {
+            for name in route.matches.iter().filter_map(Destination::exact_name) {
+                let (holder, is_unfit) = (holder_of(route, 0), unfit(never_captured));
+                if self.leases.grant(name, holder, now, is_unfit) {
+                    self.outdate(name);
+                }
+            }
+        }
+    }
+
+    /// The first has everything.
+    pub fn update_for_proxies(&mut self, changed: &Changed, has_door: bool) -> NameUpdate {
+        let all;
+        let changed = if replace(&mut self.has_informed_proxies, true) {
+            changed
+        } else {
+            all = Changed {
+                names: if has_door {
+                    self.names.routed()
+                } else {
+                    Changes::new()
+                },
+                leases: self.leases.iter().map(|(address, _)| address).collect(),
+            };
+            &all
+        };
+        let name = |(key, touched): (&String, &BTreeSet<IpAddr>)| {
+            let entry = self.names.get(key);
+            ChangedName {
+                key: key.clone(),
+                addresses: touched
+                    .iter()
+                    .map(|at| (*at, entry.is_some_and(|it| it.has(*at))))
+                    .collect(),
+                fresh: entry
+                    .filter(|it| it.is_kept_fresh())
+                    .map(|it| it.current.clone()),
+            }
+        };
+        let lease = |address: &IpAddr| (*address, self.leases.name_at(*address).map(str::to_owned));
+        NameUpdate {
+            names: changed
+                .names
+                .iter()
+                .filter(|_| has_door)
+                .map(name)
+                .collect(),
+            virtual_ips: changed.leases.iter().map(lease).collect(),
         }
     }
 
@@ -331,25 +440,52 @@ impl Naming {
             .collect()
     }
 
-    /// Lets go of addresses and leases that nobody can still hold. `dialled` are those of the open flows.
-    pub fn expire(&mut self, routes: &[Route], dialled: &BTreeSet<IpAddr>, now: Duration) {
-        let targets: BTreeSet<String> = routes.iter().map(Route::targets_key).collect();
-        self.names.expire(now, |key, address| match address {
-            Some(address) => dialled.contains(&address),
-            None => {
-                let virtual_ips = self.leases.of(split_key(key).0);
-                targets.contains(key) || virtual_ips.iter().any(|it| dialled.contains(it))
-            }
-        });
-        let index = NameIndex::new(routes, &[], &self.scope);
+    /// If a review is due, gives the addresses whose last use it needs.
+    pub fn begin_review(&mut self, now: Duration) -> Option<BTreeSet<IpAddr>> {
+        if now < self.reviewed_at + self.names.review_interval() {
+            return None;
+        }
+        self.reviewed_at = now;
+        (self.has_leases() || self.names.may_expire())
+            .then(|| self.names.overdue(&self.leases, now))
+    }
+
+    /// Lets go of addresses and leases that nobody can still hold.
+    pub fn expire(&mut self, configuration: &Configuration, plan: &Plan, usage: Usage) {
+        let now = self.reviewed_at;
+        self.last_dialled
+            .extend(usage.dialled.into_iter().map(|it| (it, now)));
+        self.last_dialled
+            .retain(|address, _| plan.coverage_of(*address).is_of_name);
+        let last_use = |address| {
+            usage
+                .last_used
+                .get(&address)
+                .max(self.last_dialled.get(&address))
+                .copied()
+        };
+        let targets = BTreeSet::from_iter(
+            configuration
+                .routes
+                .iter()
+                .filter(|it| it.to.is_some())
+                .map(Route::targets_key),
+        );
+        self.names
+            .expire(now, &self.leases, last_use, |key| targets.contains(key));
+        let index = configuration.index(&self.scope);
         let is_told = |name: &str| {
             let mut viewers = index.viewers(name).into_iter();
             viewers.any(|route| route.is_virtual() && self.names.get(&route.key_of(name)).is_some())
         };
         self.leases.review(now, |name, address| {
-            dialled.contains(&address) || is_told(name)
+            last_use(address) == Some(now) || is_told(name)
         });
-        self.outdate_all();
+        self.collect_changes();
+        let keys = self.unplanned.names.keys();
+        if let Some(stale) = &mut self.stale {
+            stale.extend(keys.map(|key| split_key(key).0.to_owned()));
+        }
     }
 }
 

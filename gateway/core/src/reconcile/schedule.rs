@@ -46,14 +46,16 @@ steps! {
     CatchUp: needs [Load, AssignRoles] then [],
     AdmitQueries: needs [CatchUp] then [WriteAnswers],
     /// Its effect tells the relay of each route before the kernel can hand it a connection.
-    Compile: needs [CatchUp] then [Judge, ReadFirewall, RouteFallback],
+    Compile: needs [CatchUp] then [Judge, ReadFirewall, RouteFallback, StoreNames],
+    /// Puts names' changed addresses into the plan, at a cost that follows the change.
+    UpdateNames: needs [CatchUp, Compile] then [WriteTables],
     CountRoutes: needs [CatchUp] then [],
     ReadCilium: needs [CatchUp] then [],
     /// Before the tables let an address's next pod in.
     DeleteConntrack: needs [CatchUp] then [],
     /// Which exits are up and which pod is which. The explicit proxy learns it before the kernel does.
-    Judge: needs [CatchUp, Compile] then [WriteTables, StoreIdentities, StoreHealth],
-    WriteTables: needs [CatchUp, Compile, Judge] then [WriteAnswers, Report],
+    Judge: needs [CatchUp, Compile] then [WriteTables, StoreIdentities, StoreHealth, Report],
+    WriteTables: needs [CatchUp, Compile, UpdateNames, Judge] then [WriteAnswers],
     /// The last of what new programs need before they replace an earlier agent's.
     TakeOver: needs [CatchUp, WriteTables] then [],
     CheckHooks: needs [TakeOver] then [],
@@ -61,7 +63,7 @@ steps! {
     Publish: needs [Hook] then [Report],
     /// After the hooks: a DNS pod that got our query before its hook would have its own answered by us.
     StartLookups: needs [Load, AssignRoles] then [],
-    Revalidate: needs [Publish, Compile, Judge, WriteTables] then [],
+    Revalidate: needs [Publish, Compile, UpdateNames, Judge, WriteTables] then [],
     /// The resets of the last proxy's flows go by its device.
     RetireRelay: needs [Publish, WriteTables, Revalidate] then [],
     NameTailscale: needs [Publish, ReadNetwork] then [],
@@ -76,7 +78,7 @@ steps! {
     /// Before a pod hears of an address, though a full directory does not stop names from resolving.
     StoreNames: needs [Publish] then [],
     /// A pod must not hear of an address that the node cannot route yet.
-    WriteAnswers: needs [Publish, Compile, Judge, WriteTables, RouteFallback] then [Respond],
+    WriteAnswers: needs [Publish, Compile, UpdateNames, Judge, WriteTables, RouteFallback] then [Respond],
     Respond: needs [WriteAnswers] then [],
     /// While the agent cannot answer, the kernel does better by its own answers.
     Heartbeat: needs [Publish, WriteTables, RouteFallback, WriteAnswers] then [],

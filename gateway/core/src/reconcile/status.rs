@@ -5,15 +5,15 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_config::{Destination, Host, Mode, Route, Via, problem::Problem};
+use byway_config::{Mode, Route, Via, problem::Problem};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Now, Reconciler, codes::*, schedule::Step, update};
+use super::{Now, Reconciler, codes::*, name_status, schedule::Step, update};
 use crate::{
     codes::{error, warning},
     endpoints::devices::{Attach, Role},
-    names::{FailedOver, MAX_LEARNED, MAX_LEARNED_PER_POD, Scope},
+    names::{FailedOver, Scope},
     policy::plan::MAX_TEAM_RULES,
 };
 
@@ -31,6 +31,8 @@ pub struct Report {
     pub revision: u64,
     /// When the agent last knew itself in sync with the API server, in Unix seconds.
     pub last_sync_at: Option<u64>,
+    /// How many queries have found no virtual IP free, since the agent started.
+    pub virtual_ip_refusals: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,8 +113,9 @@ impl Report {
 pub fn renew(state: &mut Reconciler, now: Now) -> Option<Report> {
     if state.status.destination_problems.is_none() {
         let (devices, network) = (&state.endpoints.devices, &state.endpoints.network);
-        let obstacles = devices.obstacles(network, state.kernel.plan.captured());
-        state.status.destination_problems = Some([name_problems(state), obstacles].concat());
+        let obstacles = devices.obstacles(network, |net| state.planning.plan.captured_within(net));
+        state.status.destination_problems =
+            Some([name_status::of_routes(state), obstacles].concat());
     }
     let (mut blockers, mut problems) = (Vec::new(), problems(state, now));
     for (step, why) in &state.schedule.failures {
@@ -130,6 +133,7 @@ pub fn renew(state: &mut Reconciler, now: Now) -> Option<Report> {
         interfaces: interfaces(state),
         revision: state.status.revision,
         last_sync_at: state.cluster.contact.last_sync(),
+        virtual_ip_refusals: state.naming.virtual_ip_refusals,
         ..Report::default()
     }
     .blocked_by(blockers);
@@ -158,12 +162,12 @@ fn failure(step: Step, why: &str) -> (Problem, bool) {
 }
 
 fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
-    let (configuration, kernel, naming) = (&state.configuration, &state.kernel, &state.naming);
+    let (configuration, naming) = (&state.configuration, &state.naming);
     if !configuration.is_synced {
         blockers.push(error(STARTING, "the configuration has not been read yet"));
     }
     blockers.extend(state.cluster.blockers().map(|it| error(STARTING, it)));
-    let unsettled = naming.names.unsettled(&configuration.routes);
+    let unsettled = naming.names.unsettled();
     // Once ready, an edit that brings a new name is no reason to stop being so.
     if let Some(name) = &unsettled
         && !state.status.report.blockers.is_empty()
@@ -196,12 +200,12 @@ fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
     let has_routes = configuration.has_lost_every_route()
         || configuration.routes.iter().any(is_meant_to_capture);
     // A name that does not exist has nothing to leak. One that cannot be resolved may have.
-    let may_leak = !kernel.plan.answers_names() || naming.names.has_unresolved_name();
+    let may_leak = || !state.planning.plan.answers_names() || naming.names.has_unresolved_name();
     if blockers.is_empty()
         && has_routes
-        && may_leak
         && unsettled.is_none()
-        && kernel.plan.captured().next().is_none()
+        && state.planning.plan.captured().next().is_none()
+        && may_leak()
     {
         blockers.push(
             error(NOTHING_CAPTURED, "no route captures any address").with_fix("see the problems"),
@@ -230,7 +234,8 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
     let mut problems: Vec<Problem> = found.flatten().cloned().collect();
     problems.extend(state.cluster.contact.problems());
     problems.extend(selector_problems(state, now));
-    for team in &kernel.plan.over_budget {
+    problems.extend(name_status::limits(state, now.monotonic));
+    for team in &state.planning.plan.over_budget {
         let message = format!(
             "the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, \
              so what they match is refused"
@@ -257,54 +262,6 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
     if configuration.is_synced && configuration.config.routes.is_empty() {
         let message = "there are no routes, so nothing is captured";
         problems.push(warning(NOTHING_CAPTURED, message));
-    }
-    problems
-}
-
-fn name_problems(state: &Reconciler) -> Vec<Problem> {
-    let (names, leases) = (&state.naming.names, &state.naming.leases);
-    let routes = &state.configuration.routes;
-    let mut problems = names.problems(routes);
-    let directory = state.naming.directory(&state.configuration, &state.exits);
-    for (address, [(name, route), (other_name, other)]) in directory.collisions() {
-        let message = format!(
-            "{name} of route `{}` and {other_name} of route `{}` share the address {address}, \
-             so one route takes both",
-            route.id, other.id
-        );
-        problems.push(
-            Problem::warning(SHARED_ADDRESS, route.place.clone(), message)
-                .with_fix("set `address: virtual` on them"),
-        );
-    }
-    for route in routes.iter() {
-        let mut warn = |code, message: &str, fix: &str| {
-            let message = format!("route `{}`: {message}", route.name);
-            problems.push(Problem::warning(code, route.place.clone(), message).with_fix(fix));
-        };
-        let mut spelt_out = route.matches.iter().filter_map(Destination::exact_name);
-        if route.is_virtual()
-            && let Some(name) = spelt_out.find(|name| !leases.has_every_family(name))
-        {
-            let message = format!("no virtual IP is free for {name}");
-            let fix = "give a larger --virtual-pool, outside the cluster's ranges";
-            warn(VIRTUAL_POOL_FULL, &message, fix);
-        }
-        if !state.naming.scope.answers_host && route.from.host != Host::No && route.matches_names()
-        {
-            let message = "the node's own lookups are not answered, since the agent's resolver is on the node";
-            let fix = "give another with --resolver";
-            warn(HOST_LOOKUPS_UNANSWERED, message, fix);
-        }
-    }
-    let owners = &state.endpoints.owners;
-    let pod_of = |asker| owners.iter().find(|(_, owner)| owner.generation == asker);
-    if let Some((address, _)) = names.over_quota().find_map(pod_of) {
-        let message = format!(
-            "the pod at {address} gets SERVFAIL for new names under wildcards: \
-             the limit is {MAX_LEARNED_PER_POD} names for a pod, and {MAX_LEARNED} in all"
-        );
-        problems.push(warning(NAME_QUOTA, message));
     }
     problems
 }

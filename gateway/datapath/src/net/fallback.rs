@@ -43,6 +43,9 @@ const TAILSCALE_PRIORITY: u32 = 5270;
 const CGNAT_EXEMPTION_PRIORITY: u32 = 5260;
 const CGNAT_PRIORITY: u32 = 5261;
 
+pub(super) const TABLES: [u32; 2] = [TABLE, CGNAT_TABLE];
+pub(super) const PRIORITIES: [u32; 3] = [RULE_PRIORITY, CGNAT_EXEMPTION_PRIORITY, CGNAT_PRIORITY];
+
 pub struct Fallback<'a>(pub &'a Netlink);
 
 impl Fallback<'_> {
@@ -52,7 +55,11 @@ impl Fallback<'_> {
         let [device, _] = pair.context("the fallback device has gone")?;
         self.0.bring_up(network, FALLBACK_PAIR).await?;
         let tailscale = network.tailscale_device().filter(|_| !diverted.is_empty());
-        let present = self.0.routes(None).await?;
+        let present = if prefixes.are_additions {
+            BTreeSet::new()
+        } else {
+            self.0.routes(None).await?
+        };
         let to_device = |prefix: &IpNet| (*prefix, RouteTarget::Device(device.index));
         let routes = unroutable.iter().map(to_device).collect();
         self.set_table(TABLE, &routes, None, &present).await?;
@@ -62,6 +69,10 @@ impl Fallback<'_> {
         // Replies to the tailnet's own connections go on into its device, and must fit that.
         let mtu = tailscale.map(|link| link.mtu);
         self.set_table(CGNAT_TABLE, &routes, mtu, &present).await?;
+
+        if prefixes.are_additions {
+            return Ok(());
+        }
 
         let mut rules = tailscale.map(cgnat_rules).unwrap_or_default();
         for (family, is_ipv4) in [(AddressFamily::Inet, true), (AddressFamily::Inet6, false)] {
@@ -117,7 +128,7 @@ impl Fallback<'_> {
 
     async fn set_rules(&self, wanted: &[IpRule]) -> Result<()> {
         let is_ours = |rule: &IpRule| match rule.action {
-            Action::Lookup(table) => [TABLE, CGNAT_TABLE].contains(&table),
+            Action::Lookup(table) => TABLES.contains(&table),
             Action::Goto(_) => {
                 (rule.priority, rule.from) == (CGNAT_EXEMPTION_PRIORITY, Some(cgnat::RANGE))
             }

@@ -7,18 +7,24 @@ use std::{collections::BTreeSet, io, mem::take, net::IpAddr};
 
 use anyhow::Result;
 use byway_core::{
-    endpoints::{network::Network, overlay},
+    endpoints::{
+        network::{FALLBACK_PAIR, Network},
+        overlay,
+    },
     reconcile::update,
 };
 use rtnetlink::{
     packet_core::{NLM_F_REPLACE, NetlinkMessage, NetlinkPayload},
-    packet_route::{RouteNetlinkMessage as Message, address::AddressAttribute, link::LinkFlags},
+    packet_route::{
+        RouteNetlinkMessage as Message, address::AddressAttribute, link::LinkFlags,
+        rule::RuleAttribute,
+    },
     sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE},
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{
-    Netlink,
+    Netlink, fallback,
     routes::{self, Route},
 };
 
@@ -31,6 +37,7 @@ pub struct Watcher {
     /// `None` after a change to an overlay's routes, which a CNI makes along with each of these.
     vxlan_peers: Option<Vec<IpAddr>>,
     overlays: BTreeSet<u32>,
+    fallback_losses: u64,
 }
 
 impl Watcher {
@@ -60,6 +67,7 @@ impl Watcher {
             stale_devices: BTreeSet::new(),
             vxlan_peers: None,
             overlays: BTreeSet::new(),
+            fallback_losses: 0,
         })
     }
 
@@ -79,7 +87,11 @@ impl Watcher {
         let mut network = netlink.links().await?;
         // Taken, so that all are listed after a failure.
         let (known, stale) = (self.routes.take(), take(&mut self.stale_devices));
-        let routes = match known {
+        let fallback = network.own_pair(FALLBACK_PAIR);
+        self.fallback_losses +=
+            u64::from(fallback.is_some_and(|[near, _]| stale.contains(&near.index)));
+        network.fallback_losses = self.fallback_losses;
+        let mut routes = match known {
             Some(mut routes) => {
                 routes.retain(|route| !route.hops.iter().any(|hop| stale.contains(&hop.0)));
                 for device in stale {
@@ -92,6 +104,7 @@ impl Watcher {
                 netlink.routes(None).await?
             }
         };
+        routes.retain(|route| !fallback::TABLES.contains(&route.table));
         routes::add_to(&mut network, self.routes.insert(routes));
         let links = network.links.values();
         let overlays = links.filter(|link| overlay::leads_to_other_nodes(link));
@@ -103,17 +116,49 @@ impl Watcher {
         Ok(network)
     }
 
-    /// Returns whether there were any.
+    /// Returns whether any may matter.
     fn take_notifications(&mut self) -> io::Result<bool> {
-        for count in 0usize.. {
+        let mut may_matter = false;
+        loop {
             match self.socket.get_ref().recv_from_full() {
+                Ok((bytes, _)) if self.is_new_fallback_route(&bytes) => continue,
                 Ok((bytes, _)) => self.take_in(&bytes),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(count > 0),
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.routes = None,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(may_matter),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                    (self.routes, self.fallback_losses) = (None, self.fallback_losses + 1)
+                }
                 Err(error) => return Err(error),
             }
+            may_matter = true;
         }
-        Ok(true)
+    }
+
+    /// The agent adds one for each new name, which must not have the network read again. Also notes losses.
+    fn is_new_fallback_route(&mut self, bytes: &[u8]) -> bool {
+        let is_ours =
+            |route| Route::read(route).is_some_and(|it| fallback::TABLES.contains(&it.table));
+        let Some(&[.., low, high]) = bytes.first_chunk::<6>() else {
+            return false;
+        };
+        if ![libc::RTM_NEWROUTE, libc::RTM_DELROUTE, libc::RTM_DELRULE]
+            .contains(&u16::from_ne_bytes([low, high]))
+        {
+            return false;
+        }
+        let Ok(NetlinkPayload::InnerMessage(message)) =
+            NetlinkMessage::<Message>::deserialize(bytes).map(|it| it.payload)
+        else {
+            return false;
+        };
+        self.fallback_losses += u64::from(match &message {
+            Message::NewRoute(route) => return is_ours(route),
+            Message::DelRoute(route) => is_ours(route),
+            Message::DelRule(rule) => fallback::PRIORITIES
+                .iter()
+                .any(|it| rule.attributes.contains(&RuleAttribute::Priority(*it))),
+            _ => false,
+        });
+        false
     }
 
     fn take_in(&mut self, bytes: &[u8]) {
@@ -139,7 +184,9 @@ impl Watcher {
         };
         match message {
             Message::NewRoute(message) | Message::DelRoute(message) => {
-                let Some(route) = Route::read(&message) else {
+                let Some(route) =
+                    Route::read(&message).filter(|it| !fallback::TABLES.contains(&it.table))
+                else {
                     return;
                 };
                 if route.hops.iter().any(|hop| self.overlays.contains(&hop.0)) {

@@ -62,6 +62,12 @@ fn of_agent(sheet: &mut Sheet, status: &Status) {
             "Increases each time that an edit reaches the kernel.",
         )
         .set(&[], report.revision);
+    sheet
+        .counter(
+            "virtual_ip_refusals",
+            "DNS queries for which no virtual IP was free.",
+        )
+        .set(&[], report.virtual_ip_refusals);
     let last_sync = sheet.gauge(
         "last_sync_timestamp_seconds",
         "When the agent was last in sync with the API server.",

@@ -25,7 +25,11 @@ pub fn ranges(facts: &Facts, found: &mut Findings) {
     routes_against_the_cluster(facts, &pods, found);
     exits_against_the_node(facts, &pods, found);
     virtual_ips_against_real_addresses(facts, found);
-    let captured = routed(facts).map(|(_, cidr)| cidr);
+    let captured = |net: IpNet| {
+        routed(facts)
+            .map(|(_, cidr)| cidr)
+            .filter(move |it| net.contains(it))
+    };
     for problem in facts.devices.obstacles(&facts.network, captured) {
         found.add(problem, "see `ip route`");
     }

@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 use byway_core::policy::plan::{Candidate, Plan};
 use byway_datapath::FlowTable;
-use byway_ebpf::{address::Address, flow::side};
+use byway_ebpf::flow::side;
 
 use self::ctnetlink::{Ctnetlink, Entry};
 
@@ -29,11 +29,10 @@ pub async fn delete_unreplied(
     }
     let conntrack = Ctnetlink::connect().context("cannot open a ctnetlink socket")?;
     // The first packet to a virtual IP that goes direct meets conntrack with its true address.
-    let rules = plan.groups.iter().flatten().map(|it| &it.rule);
-    let true_addresses: BTreeSet<Address> = rules.map(|rule| rule.true_address).collect();
+    let true_addresses = BTreeSet::from_iter(plan.true_addresses.values());
     let is_routed = |entry: &Entry| {
         let destination = entry.original.destination.ip();
-        true_addresses.contains(&destination.into())
+        true_addresses.contains(&destination)
             || plan.candidates(destination).iter().any(Candidate::captures)
     };
     let addresses = sources.keys().copied().collect();

@@ -24,7 +24,7 @@ use byway_core::{
         network::{FALLBACK, Network},
     },
     exits::{Health, best_exit},
-    names::{Leases, NameIndex, Names, addresses_in},
+    names::{NameIndex, NameStore, addresses_in},
     policy::evaluate::{Attempt, Cause, Dialled, Outcome, Verdict, World, names_at},
 };
 use byway_datapath::{Inspector, has_expired, net::Netlink};
@@ -34,7 +34,7 @@ use byway_ebpf::{
     flow::{delivery, holder},
     routing::{Exit, Rule, class},
 };
-use byway_io::clock;
+use byway_io::{clock, name_log::NameLog};
 use derive_more::Display;
 use jiff::Timestamp;
 
@@ -129,21 +129,19 @@ impl Live<'_> {
             None => None,
         };
 
-        let leases: Leases = self.node.state.read()?;
+        let NameStore { names, leases } = NameLog::new(&self.node.state).read()?;
         let lease = leases.iter().find(|(it, _)| Some(*it) == address);
         let behind = lease.map(|it| it.1);
         let dialled = match (&held, behind, &destination.server) {
-            (Some((address, rules)), Some(name), _) => {
-                let real = Some(rules(destination.protocol, 0)?.true_address);
-                let real = real.filter(|it| !it.is_unset());
-                Dialled::VirtualIp(name, real.map(|it| it.to_ip(family::of(*address))))
+            (Some((address, _)), Some(name), _) => {
+                Dialled::VirtualIp(name, self.kernel.true_address(*address)?)
             }
             (Some((address, _)), ..) | (_, _, Server::Address(address)) => {
                 Dialled::Address(*address)
             }
             (None, _, Server::Name(name)) => Dialled::Name(name, address),
         };
-        let routed = self.node.state.read::<Names>()?.routed();
+        let routed = names.routed();
         let names = dialled.address().map(|it| names_at(it, &routed));
         let names = names.unwrap_or_default();
         let world = World {
@@ -425,7 +423,7 @@ impl Live<'_> {
             return Ok(None);
         };
         if rule.is_virtual_ip != 0 {
-            address = rule.true_address.to_ip(family::of(address));
+            address = self.kernel.true_address(address)?.unwrap_or(address);
         }
         let index = self.netlink.way_out(address).await?;
         let link = index.and_then(|index| self.network.links.get(&index));

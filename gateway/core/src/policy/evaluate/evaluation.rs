@@ -235,12 +235,16 @@ impl<'a> World<'a> {
                     claim(Some(Loss::Excepted), false)
                 }
                 Destination::Cidr(_) => claim(loss_by_address(matched), false),
-                _ if is_only_this_name || !route.tells_real_addresses() => {}
+                _ if is_only_this_name => {}
                 _ => {
-                    let mut names = attempt.names.keys().map(|key| split_key(key).0);
+                    let is_taken = |key: &String| {
+                        matched.covers(split_key(key).0) && route.takes_addresses_of(key)
+                    };
                     let is_target = attempt.names.contains_key(&route.targets_key())
-                        || address.is_some_and(|it| route.targets(attempt.names).contains(&it));
-                    if is_target || names.any(|it| matched.covers(it) && !route.excepts(it)) {
+                        || (!route.is_virtual()
+                            && address
+                                .is_some_and(|it| route.targets(attempt.names).contains(&it)));
+                    if is_target || attempt.names.keys().any(is_taken) {
                         claim(loss_by_address(matched), false);
                     }
                 }

@@ -69,7 +69,7 @@ impl Outcome {
             action::REFUSE_NOT_ALLOWED => Cause::NotAllowed,
             _ => Cause::BrokenRoute,
         };
-        let has_nowhere_to_go = rule.is_virtual_ip != 0 && rule.true_address.is_unset();
+        let has_nowhere_to_go = rule.is_virtual_ip != 0 && rule.has_true_address == 0;
         let goes_direct = rule.action == action::DIRECT || rule.direct_on_failure != 0;
         let verdict = match cause {
             Cause::Routed => Verdict::Carried,
