@@ -70,7 +70,8 @@ pub struct Tuple {
     pub family: u8,
     /// In a key: where the tuple is seen, one of [`crate::flow::side`].
     pub side: u8,
-    pub reserved: u8,
+    /// In a key: the flow takes DNS queries to an exit's resolver, and no other packet may find it.
+    pub is_for_lookups: u8,
 }
 
 impl Tuple {

@@ -13,9 +13,10 @@ pub mod operation {
     pub const END: u32 = 1;
     /// Gives one flow a new next hop.
     pub const REPOINT: u32 = 2;
-    /// Hands the packet that the command follows to the pod behind the interface in `slot`, or makes it arrive there.
-    pub const SEND: u32 = 3;
-    pub const RECEIVE: u32 = 4;
+    /// Makes the packet that the command follows arrive at the interface in `slot`.
+    pub const RECEIVE: u32 = 3;
+    /// Sends that packet, a DNS response, by that interface and the [way](crate::dns::way) in `count`.
+    pub const RESPOND: u32 = 4;
 }
 
 /// It is the end of the packet that the program is run on.

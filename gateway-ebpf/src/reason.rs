@@ -52,4 +52,6 @@ reasons! {
     UplinkUnhooked "uplink_unhooked" "An uplink has no hook, so a new connection would go direct.",
     PodUnhooked "pod_unhooked" "The pod's interface has no hook, and the packet may belong to a flow.",
     StaleConntrack "stale_conntrack" "A SYN passed the firewall on the conntrack entry of an earlier pod with that address.",
+    DnsUnroutable "dns_unroutable" "A lookup led to a routed name, and only the agent, which is down, could have routed it.",
+    DnsHeld "dns_held" "A segment of DNS over TCP came while an earlier one was missing or with the agent.",
 }

@@ -147,8 +147,8 @@ pub struct Rule {
     pub needs_proxy: u8,
     /// For a virtual IP. Without one, what would go direct is refused.
     pub has_true_address: u8,
-    /// For a name: other kinds of record than addresses are also asked through the exit.
-    pub resolves_in_exit: u8,
+    /// For a name: bits of [`crate::dns::lookup`].
+    pub lookup: u8,
 }
 
 impl Rule {

@@ -13,7 +13,7 @@ pub struct Settings {
     /// Source ports are 1024 and up, less these, which the node hands to its own sockets.
     pub skipped_ports_first: u16,
     pub skipped_ports_len: u16,
-    /// Of the agent's liveness socket, and of its listener for DNS over TCP.
+    /// Of the agent's liveness socket.
     pub agent_port: u16,
     /// Of `--proxy-listen`, or zero.
     pub door_port: u16,

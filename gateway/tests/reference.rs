@@ -182,9 +182,10 @@ fn answer_to(reason: Reason) -> &'static str {
     match reason {
         ExitDown | BrokenRoute | NoTarget | NotAllowed | Exclusive | ProxyTcpOnly | TableFull
         | ShareUsed | NoFreePort | FlowGone => "A refusal",
+        DnsUnroutable => "SERVFAIL, or a refusal",
         TooBig => "An ICMP error with the MTU",
         NoRoute => "An ICMP \"no route\" error",
-        UnidentifiedPod | UplinkUnhooked | PodUnhooked | StaleConntrack | DnsFlood
+        UnidentifiedPod | UplinkUnhooked | PodUnhooked | StaleConntrack | DnsFlood | DnsHeld
         | StrayFragment | Malformed | TtlExpired | KernelRefused => "Nothing",
     }
 }

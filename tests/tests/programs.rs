@@ -91,6 +91,16 @@ fn the_benchmark_measures_every_path() {
 }
 
 #[test]
+fn the_benchmark_measures_new_names() {
+    let arguments = ["--new-names", "--shrink", "100"];
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_bench"), &arguments, &binary());
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert_eq!(text.matches(" ms").count(), 4 * 3 + 1, "{text}");
+    assert!(text.contains("With 40 exact names"), "{text}");
+}
+
+#[test]
 fn the_benchmark_measures_every_relay() {
     let arguments: Vec<_> = "--proxy --rounds 1 --milliseconds 20 --idle 50"
         .split(' ')

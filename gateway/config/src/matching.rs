@@ -9,7 +9,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::{Destination, Host, PortRange, Protocol, Route, Selector, Server, Standing};
+use crate::{Destination, Host, Mode, PortRange, Protocol, Route, Selector, Server, Standing};
 
 /// The addresses that each name stands for, by [`Route::key_of`].
 pub type Answers = BTreeMap<String, BTreeSet<IpAddr>>;
@@ -221,6 +221,19 @@ impl Route {
     pub fn takes_addresses_of(&self, key: &str) -> bool {
         let (name, exit) = split_key(key);
         (!self.is_virtual() || exit == Some(FORMERLY_REAL)) && !self.excepts(name)
+    }
+
+    /// Whether it takes all that its pods send to the internet, in some IP family.
+    pub fn is_default_route(&self) -> bool {
+        let is_everything = |it: &Destination| it.cidr().is_some_and(|net| net.prefix_len() == 0);
+        self.mode == Mode::Enforce
+            && self.ports.is_empty()
+            && self.matches.iter().any(is_everything)
+    }
+
+    /// Whether a pod's own DNS server gives the very answer that this route would.
+    pub fn may_leave_answer_to_server(&self) -> bool {
+        !self.is_virtual() && self.to.is_none() && self.resolver.is_none()
     }
 
     /// A rough test, for warnings.

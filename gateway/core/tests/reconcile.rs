@@ -152,7 +152,9 @@ impl Node {
                 self.lookups
                     .extend(lookups.into_iter().map(|lookup| match lookup {
                         Lookup::Resolve(key, ..) => key,
-                        Lookup::Forward(..) => panic!("a routed name was left to cluster DNS"),
+                        Lookup::Forward(..) | Lookup::Unrouted(..) => {
+                            panic!("a routed name was left to cluster DNS")
+                        }
                     }))
             }
             Effect::Respond(replies) => {
@@ -358,6 +360,7 @@ impl World {
                     name,
                     wants_addresses: true,
                     asker: 9,
+                    heard: None,
                     view: View::Route(id_of(WILDCARD)),
                 })
             }

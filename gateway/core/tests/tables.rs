@@ -82,6 +82,8 @@ impl Kernel {
             | Write::NextHop(..)
             | Write::Uplink(..)
             | Write::Node(_)
+            | Write::Resolver(..)
+            | Write::DnsSituation(_)
             | Write::MasqueradeAddress(..) => {}
         }
     }
@@ -162,6 +164,8 @@ impl World {
                 uplinks: &BTreeMap::new(),
                 node: &bytemuck::Zeroable::zeroed(),
                 masquerade_addresses: &BTreeMap::new(),
+                resolvers: &BTreeSet::new(),
+                dns: Default::default(),
             },
             now,
         )

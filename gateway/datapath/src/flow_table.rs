@@ -10,6 +10,7 @@ use aya::{
 use byway_ebpf::{
     address::{Address, Tuple, family, protocol},
     control::{Command, operation},
+    dns::Client,
     flow::{self, Flow, side, slot},
 };
 
@@ -94,7 +95,7 @@ impl FlowTable {
             protocol: protocol::TCP,
             family: family::of(source),
             side: side::REPLY,
-            reserved: 0,
+            is_for_lookups: 0,
         };
         let slot = self.slots.get(&Plain(reply), 0).ok()?;
         let Plain(flow) = self.flows.get(&slot, 0).ok()?;
@@ -205,12 +206,16 @@ impl Control {
         self.run(command, flow.original.family)
     }
 
-    /// Hands an Ethernet frame to the pod behind an interface, or makes it arrive there.
-    pub fn deliver(&self, frame: &[u8], ifindex: u32, is_inbound: bool) -> Result<()> {
-        match is_inbound {
-            true => self.run_on(frame, command(operation::RECEIVE, ifindex)),
-            false => self.run_on(frame, command(operation::SEND, ifindex)),
-        }
+    /// Makes an Ethernet frame arrive at an interface.
+    pub fn receive(&self, frame: &[u8], ifindex: u32) -> Result<()> {
+        self.run_on(frame, command(operation::RECEIVE, ifindex))
+    }
+
+    /// Sends a DNS client an Ethernet frame from its server.
+    pub fn respond(&self, frame: &[u8], client: &Client) -> Result<()> {
+        let mut command = command(operation::RESPOND, client.origin.ifindex);
+        command.count = client.way.into();
+        self.run_on(frame, command)
     }
 
     /// On an empty packet, which the program may make into a reset.

@@ -5,10 +5,10 @@ mod debug_log;
 mod examine;
 mod flow_events;
 mod flow_table;
+mod handoffs;
 mod hooks;
 mod inspect;
 mod lookup;
-mod misses;
 pub mod net;
 mod pins;
 mod prefilter;
@@ -38,8 +38,8 @@ use byway_core::{
     policy::tables::Write,
 };
 use byway_ebpf::{
-    address::{Address, family},
-    dns::{Answer, AnswerKey, NameKey, Pattern, TcpInvitation},
+    address::{Address, Tuple, family, protocol},
+    dns::{Answer, AnswerKey, NameKey, Pattern, Situation},
     flow::{side, slots_for},
     routing::{
         Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, USE_TICK,
@@ -53,16 +53,16 @@ pub use self::{
     cilium::Cilium,
     examine::{occupants, try_loading},
     flow_table::{Control, FlowTable, has_expired},
+    handoffs::Handoffs,
     hooks::{Hooks, remove_hooks},
     inspect::Inspector,
-    misses::Misses,
     pins::{Pins, is_on_bpffs},
     programs::Programs,
     syn_records::SynRecords,
     tcx::{Occupant, is_supported as has_tcx},
 };
 use self::{
-    misses::LivenessSocket,
+    handoffs::LivenessSocket,
     pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
     prefilter::PrefilterBitmap,
     typed::{Hash, Plain, Trie},
@@ -87,13 +87,12 @@ pub struct Datapath {
     pub flows: FlowTable,
     pub control: Control,
     pub own_sockets: OwnSockets,
-    pub misses: Misses,
+    pub handoffs: Handoffs,
     pub syn_records: SynRecords,
-    /// Where steered DNS over TCP goes.
-    pub agent_port: u16,
+
     _liveness_socket: LivenessSocket,
     heartbeat: Array<MapData, u64>,
-    tcp_invitations: Hash<Prefix, TcpInvitation>,
+    tcp_invitations: Hash<Tuple, u64>,
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
     pub pins: Pins,
@@ -117,6 +116,8 @@ struct Tables {
     uplinks: Hash<u32, Uplink>,
     node: Hash<u32, Node>,
     masquerade_addresses: Hash<Prefix, Address>,
+    resolvers: Hash<Prefix, u32>,
+    dns_situation: Array<MapData, Plain<Situation>>,
 }
 
 impl Datapath {
@@ -180,8 +181,10 @@ impl Datapath {
             uplinks: Hash::new(map("UPLINKS")?)?,
             node: Hash::new(map("NODE")?)?,
             masquerade_addresses: Hash::new(map("MASQUERADE_ADDRESSES")?)?,
+            resolvers: Hash::new(map("RESOLVERS")?)?,
+            dns_situation: map(".data.dns")?.try_into()?,
         };
-        let misses = Misses::new(map("MISSES")?)?;
+        let handoffs = Handoffs::new(map("HANDOFFS")?)?;
         let syn_records = SynRecords::new(map("SYN_RECORDS")?)?;
         let tcp_invitations = Hash::new(map("TCP_INVITATIONS")?)?;
         let heartbeat = map("HEARTBEAT")?.try_into()?;
@@ -193,9 +196,8 @@ impl Datapath {
             cilium,
             flows: FlowTable::open(pins)?,
             own_sockets: Inspector(pins).own_sockets()?,
-            misses,
+            handoffs,
             syn_records,
-            agent_port: liveness_socket.port()?,
             _liveness_socket: liveness_socket,
             heartbeat,
             tcp_invitations,
@@ -257,6 +259,8 @@ impl Datapath {
                 Write::Exit(key, value) => tables.exits.write(key, value),
                 Write::NextHop(key, value) => tables.next_hops.write(key, value),
                 Write::Uplink(key, value) => tables.uplinks.write(key, value),
+                Write::Resolver(key, value) => tables.resolvers.write(key, value),
+                Write::DnsSituation(value) => Ok(tables.dns_situation.set(0, Plain(value), 0)?),
                 Write::Node(ref value) => tables.node.write(0, Some(**value)),
                 Write::MasqueradeAddress(key, value) => {
                     tables.masquerade_addresses.write(key, value)
@@ -284,8 +288,16 @@ impl Datapath {
         Ok(self.heartbeat.set(0, now.as_nanos() as u64, 0)?)
     }
 
-    pub fn invite_tcp(&mut self, pod: Prefix, invitation: TcpInvitation) -> Result<()> {
-        self.tcp_invitations.write(pod, Some(invitation))
+    /// Has the agent take the TCP connections between the two addresses of a `query`.
+    pub fn invite_tcp(&mut self, query: Tuple, until: Duration) -> Result<()> {
+        let key = Tuple {
+            source_port: 0,
+            protocol: protocol::TCP,
+            side: 0,
+            ..query
+        };
+        self.tcp_invitations
+            .write(key, Some(until.as_nanos() as u64))
     }
 
     /// Keeps counters for just these routes.

@@ -16,17 +16,18 @@ use kube::{
 use serde_json::Value;
 use tokio::{
     net::lookup_host,
-    sync::watch::Sender,
+    sync::watch::{Receiver, Sender},
     time::{sleep, timeout},
 };
 
 use crate::{
     Deliver, backoff,
     backoff::Backoff,
-    client,
+    certificate, client,
     client::{Connection, Failure, host_of},
     pools,
     pools::ranges_in,
+    watch::Watch,
 };
 
 const INTERVAL: Duration = Duration::from_secs(600);
@@ -118,6 +119,10 @@ async fn read_into(discovery: &mut Discovery) -> Result<(), Failure> {
         let known = discovery.control_plane.entry(host).or_default();
         *known = found.unwrap_or(std::mem::take(known));
     }
+    match certificate::names().await {
+        Ok(names) => discovery.certified_names = names,
+        Err(error) => tracing::debug!("cannot read the API server's certificate: {error:#}"),
+    }
     let cidrs =
         connection.ask(async |client| Api::<ServiceCIDR>::all(client).list(&cached_list).await);
     let cidrs = optional(cidrs.await)?.into_iter().flatten();
@@ -156,6 +161,38 @@ async fn cluster_dns(connection: &mut Connection) -> Result<Option<IpAddr>, Fail
         }
     }
     Ok(None)
+}
+
+/// A watch for each node, so it begins only once it `is_wanted`.
+pub async fn follow_dns_endpoints(mut is_wanted: Receiver<bool>, deliver: Deliver<'_>) {
+    if is_wanted.wait_for(|it| *it).await.is_err() {
+        return;
+    }
+    let services = DNS_SERVICES
+        .iter()
+        .filter(|it| it.0 == "kube-system")
+        .map(|it| it.1);
+    let addresses = |slice: EndpointSlice| {
+        let addresses = slice.endpoints.into_iter().flat_map(|it| it.addresses);
+        Some(Vec::from_iter(
+            addresses.filter_map(|it| it.parse::<IpAddr>().ok()),
+        ))
+    };
+    Watch::at(
+        "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices",
+        |_| (),
+    )
+    .labels(format!(
+        "kubernetes.io/service-name in ({})",
+        Vec::from_iter(services).join(",")
+    ))
+    .optional()
+    .run(addresses, async |all, _| {
+        deliver(Update::DnsEndpoints(
+            all.values().flatten().copied().collect(),
+        ))
+    })
+    .await;
 }
 
 fn optional<T>(answer: Result<T, Failure>) -> Result<Option<T>, Failure> {

@@ -5,6 +5,7 @@
 pub mod agents;
 pub mod agents_client;
 mod backoff;
+mod certificate;
 pub mod client;
 mod discovery;
 pub mod events;
@@ -56,6 +57,7 @@ type Deliver<'a> = &'a dyn Fn(Update);
 pub struct Cluster {
     pub home: leases::Home,
     is_ready: Sender<bool>,
+    wants_dns_endpoints: Sender<bool>,
     verdicts: mpsc::UnboundedSender<Vec<Verdict>>,
 }
 
@@ -72,7 +74,10 @@ impl Cluster {
         let (verdicts, to_announce) = mpsc::unbounded_channel();
         let is_ready = Sender::new(false);
         let readiness = is_ready.subscribe();
+        let wants_dns_endpoints = Sender::new(false);
+        let dns_is_wanted = wants_dns_endpoints.subscribe();
         let cluster = Self {
+            wants_dns_endpoints,
             home: leases::Home {
                 namespace: namespace.clone(),
                 node_name: settings.node_name.clone(),
@@ -88,6 +93,7 @@ impl Cluster {
             tokio::join!(
                 discovery::repeat(known.discovery.clone(), &is_discovered, &deliver),
                 discovery::follow_dialled(&deliver),
+                discovery::follow_dns_endpoints(dns_is_wanted, &deliver),
                 node_ranges::follow(&home, &known.node_ranges, &knows_nodes, &deliver),
                 configmaps(
                     &settings,
@@ -110,6 +116,10 @@ impl Cluster {
     pub fn set_ready(&self, is_ready: bool) {
         self.is_ready
             .send_if_modified(|was| std::mem::replace(was, is_ready) != is_ready);
+    }
+
+    pub fn follow_dns_endpoints(&self) {
+        self.wants_dns_endpoints.send_replace(true);
     }
 
     /// Takes a verdict for every ConfigMap and Service, and makes an Event of each that is new.

@@ -39,8 +39,17 @@ impl ClusterDns {
 
     /// It walks [`SEARCH`] on the client's behalf, and answers the first query with the result.
     pub fn with_autopath(lab: &Lab) -> Self {
+        Self::walking(lab, SEARCH)
+    }
+
+    /// As where the node's own search list has that domain.
+    pub fn with_autopath_into_corp(lab: &Lab) -> Self {
+        Self::walking(lab, &format!("{SEARCH} corp.example.com"))
+    }
+
+    fn walking(lab: &Lab, list: &str) -> Self {
         let search = lab.dir().join("autopath.conf");
-        fs::write(&search, pod_resolv_conf(SEARCH)).expect("autopath's search list");
+        fs::write(&search, pod_resolv_conf(list)).expect("autopath's search list");
         Self::with_plugin(lab, &format!("autopath {}", search.display()), RESOLVER.v4)
     }
 

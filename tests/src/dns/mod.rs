@@ -7,6 +7,7 @@
 
 mod clients;
 mod coredns;
+mod stream;
 mod stub;
 mod tap;
 
@@ -16,6 +17,7 @@ pub use self::{
         ClusterDns, NODE_LOCAL, SEARCH, WEB, WEB_ADDRESS, node_forwarder, node_local_cache,
         pod_resolv_conf,
     },
+    stream::Stream,
     stub::{Question, Stub, addresses_in},
     tap::Tap,
 };

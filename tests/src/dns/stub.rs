@@ -72,6 +72,10 @@ impl Stub {
         Self(socket)
     }
 
+    pub fn local(&self) -> SocketAddr {
+        self.0.local_addr().expect("an address")
+    }
+
     #[track_caller]
     pub fn send(&self, query: &[u8]) {
         self.0.send(query).expect("sending a query");
@@ -95,7 +99,9 @@ impl Stub {
     #[track_caller]
     pub fn exchange(&self, query: &[u8]) -> Message {
         self.send(query);
-        let Some(reply) = self.receive(PATIENCE) else {
+        // A slow server may still answer a query that byway has answered for it.
+        let mut replies = std::iter::from_fn(|| self.receive(PATIENCE));
+        let Some(reply) = replies.find(|reply| reply.get(..2) == query.get(..2)) else {
             panic!("no reply to {}", query.escape_ascii());
         };
         Self::check(query, &reply)

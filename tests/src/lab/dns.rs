@@ -38,6 +38,8 @@ struct Zone {
     has_cookies: bool,
     delay: Duration,
     silent_zones: Vec<String>,
+    rotating: BTreeSet<String>,
+    is_magic_dns: bool,
 }
 
 impl Dns {
@@ -110,6 +112,16 @@ impl Dns {
     /// Answers no query for a name below `zone`, as when that zone's servers are dead.
     pub fn silence(&self, zone: &str) {
         self.zone().silent_zones.push(format!(".{zone}"));
+    }
+
+    /// Gives the next of the name's records for each query, as S3's servers do.
+    pub fn rotate(&self, name: &str) {
+        self.zone().rotating.insert(name.into());
+    }
+
+    /// With no upstream, MagicDNS gives an authoritative SERVFAIL for each name that it lacks.
+    pub fn act_as_magic_dns(&self) {
+        self.zone().is_magic_dns = true;
     }
 
     pub fn queries_for(&self, name: &str) -> u64 {
@@ -193,6 +205,22 @@ fn answer(zone: &Mutex<Zone>, query: &[u8], transport: Transport) -> Option<Vec<
     }
     reply.metadata.response_code =
         zone.collect(question.name(), question.query_type(), &mut reply.answers);
+
+    if zone.is_magic_dns && reply.metadata.response_code == ResponseCode::NXDomain {
+        (reply.metadata.response_code, reply.metadata.authoritative) =
+            (ResponseCode::ServFail, true);
+    }
+    if zone.rotating.contains(&key(question.name())) && !reply.answers.is_empty() {
+        let turn = zone.queries[&key(question.name())] as usize % reply.answers.len();
+        reply.answers = vec![reply.answers.swap_remove(turn)];
+    }
+    let targets = Vec::from_iter(reply.answers.iter().filter_map(|it| match &it.data {
+        RData::SRV(service) => Some(service.target.clone()),
+        _ => None,
+    }));
+    for target in targets {
+        zone.collect(&target, RecordType::A, &mut reply.additionals);
+    }
 
     let whole = reply.to_vec().ok()?;
     if transport == Transport::Udp && whole.len() > query.max_payload().into() {

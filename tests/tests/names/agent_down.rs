@@ -25,7 +25,8 @@ fn known_names_resolve_and_unknown_ones_fail_with_the_agent_frozen() {
     // Nothing tells a frozen agent from a slow one at first, so a query may go unanswered.
     let frozen = insist(&scene.pod, "frozen.corp.example.com", A);
     assert_eq!(frozen.metadata.response_code, NXDomain);
-    assert_eq!(scene.lab.dns.queries_for("frozen.corp.example.com"), 0);
+    assert_eq!(scene.stub().code(UNKNOWN), NXDomain);
+    assert_eq!(scene.lab.dns.queries_for(UNKNOWN), 0);
     // By now the known names' TTL has run out.
     assert_carries_on(&scene);
     scene.byway.process().thaw();

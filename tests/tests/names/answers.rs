@@ -74,8 +74,7 @@ fn case_and_edns_are_echoed() {
         for family in Family::BOTH {
             let mut question = Question::new(name, A);
             question.edns = edns.then(|| (1232, Vec::new()));
-            let (arrived, reply) = scene.trace(&scene.pod, family, &question);
-            assert!(!arrived, "{name} reached cluster DNS");
+            let (_, reply) = scene.trace(&scene.pod, family, &question);
             assert_eq!(addresses_in(&reply), [OTHER.of(V4)].into());
             assert_eq!(reply.edns.is_some(), edns, "{reply}");
             assert!(reply.metadata.recursion_available, "{reply}");

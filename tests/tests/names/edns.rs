@@ -23,16 +23,21 @@ fn cookie_of(reply: &Message) -> Option<&[u8]> {
     }
 }
 
-fn wildcard_scene() -> Scene {
-    let scene = Scene::new();
+fn with_wildcard(scene: Scene) -> Scene {
     scene.lab.dns.set_ttl(3600);
     scene.lab.dns.set("*.corp.example.com", &OTHER.both());
-    scene.start(&[&corp_route()])
+    scene
+}
+
+/// With `to`, every answer is byway's own.
+fn wildcard_scene() -> Scene {
+    let to = "to: other.corp.example.com";
+    with_wildcard(Scene::new()).start(&[&format!("{}, {to}", corp_route())])
 }
 
 #[test]
 fn c_ares_accepts_answers_after_its_server_has_sent_a_cookie() {
-    let scene = wildcard_scene();
+    let scene = with_wildcard(Scene::new()).start(&[&corp_route()]);
     let dns = &scene.lab.dns;
     dns.issue_cookies();
     // The first step of the search list reaches the server, and brings the cookie.

@@ -106,3 +106,53 @@ fn a_bare_wildcard_through_a_proxy_leaves_the_proxy_and_search_lists_alone() {
     }
     assert_eq!(scene.byway.names().len(), 1);
 }
+
+fn with_magic_dns(names: &str) -> (Scene, Dns) {
+    const MAGIC_DNS: &str = "100.100.100.100";
+    let mut scene = Scene::new();
+    scene
+        .exit
+        .router
+        .ip(&format!("address add {MAGIC_DNS} dev lo"));
+    let magic_dns = Dns::start(
+        &scene.exit.router,
+        (MAGIC_DNS.parse::<IpAddr>().unwrap(), 53).into(),
+    );
+    magic_dns.act_as_magic_dns();
+    for name in ["git.lab.ts.net", "wiki.corp.example.com"] {
+        magic_dns.set(name, &OTHER.both());
+    }
+    scene.lab.dns.alias("public.example.net", "git.lab.ts.net");
+    scene.byway.flags = vec!["--resolver".into(), scene.lab.dns.address.to_string()];
+    let exits = format!("tunnel: {{interface: exit0, resolver: {MAGIC_DNS}}}");
+    scene.byway.write_config(&config_with(
+        &exits,
+        &[&format!("match: [{names}], via: tunnel")],
+    ));
+    scene.byway.start();
+    (scene, magic_dns)
+}
+
+#[test]
+fn a_public_name_that_is_an_alias_of_a_tailnets_needs_no_to() {
+    let (scene, _magic_dns) = with_magic_dns("public.example.net");
+    scene.assert_routed("public.example.net", OTHER, &scene.exit);
+}
+
+/// A real tailscaled is in this state for too short a time to test.
+#[test]
+fn magic_dns_that_knows_no_name_yet_takes_none_away_and_leaks_none() {
+    let names = ["git.lab.ts.net", "wiki.corp.example.com"];
+    let (scene, magic_dns) =
+        with_magic_dns(&format!("{}, {GIT}, '*.lab.ts.net'", names.join(", ")));
+    scene.assert_routed(GIT, PRIVATE, &scene.exit);
+    for name in names {
+        magic_dns.remove(name);
+        scene.byway.wait_for_code_with("name_stale", name);
+        scene.assert_routed(name, OTHER, &scene.exit);
+    }
+    assert_eq!(scene.stub().code("new.lab.ts.net"), ServFail);
+    for name in [names[0], names[1], "new.lab.ts.net"] {
+        assert_eq!(scene.lab.dns.queries_for(name), 0, "{name}");
+    }
+}

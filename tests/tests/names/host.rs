@@ -208,3 +208,24 @@ fn no_route_takes_the_name_or_the_address_by_which_kubelets_reach_the_api_server
         }
     }
 }
+
+/// No ConfigMap gives the kubelets' name on k3s or AKS, but the certificate must have it.
+#[test]
+fn no_route_of_the_nodes_takes_a_name_in_the_api_servers_certificate() {
+    const CERTIFIED: &str = "kubernetes.default";
+    let lab = Lab::default();
+    let cluster = Cluster::start(&lab);
+    lab.dns.set("*.default", &PUBLIC.both());
+    let _server = Server::start(&lab.internet, PUBLIC, PORT);
+    lab.node
+        .set_resolv_conf(&format!("nameserver {}\n", RESOLVER.v4));
+    let route = r#"match: "*.default", from: {host: true}, address: virtual, via: tunnel"#;
+    cluster.apply_routes("default", "routes", &[("routes.yaml", &config(&[route]))]);
+    let mut byway = cluster.byway(&lab, "default");
+    byway.start();
+    let stub = Stub::new(&lab.node, lab.dns.address);
+    assert_in_pools(&stub.resolve("other.default"), DEFAULT_POOLS);
+    byway.kill();
+    assert_eq!(stub.resolve(CERTIFIED), set(PUBLIC));
+    assert_direct(&lab.node, &set(PUBLIC), PORT);
+}

@@ -112,6 +112,10 @@ fn a_mangled_query_is_answered_well_or_passed_unchanged() {
         for _ in 0..random.u8(1..=3) {
             mangle(&mut random, &mut query);
         }
+        // The mirror would turn this one into a server's response, which byway checks too.
+        if query.get(2).is_some_and(|flags| flags & 0xf8 == 0x80) {
+            continue;
+        }
         if let Some(reply) = rig.send(&mut random, &query) {
             answered += 1;
             let shown = query.escape_ascii();

@@ -101,12 +101,11 @@ impl Scene {
         }
     }
 
-    /// byway answers for `name` with `server`, which the pod then reaches through `exit`.
+    /// The pod is told `server` for `name`, and then reaches it through `exit`.
     #[track_caller]
     pub fn assert_routed(&self, name: &str, server: Dual, exit: &Exit) {
         for (family, kind) in [(V4, A), (V6, AAAA)] {
-            let (arrived, reply) = self.trace(&self.pod, family, &Question::new(name, kind));
-            assert!(!arrived, "{name} {kind} reached cluster DNS");
+            let (_, reply) = self.trace(&self.pod, family, &Question::new(name, kind));
             assert_eq!(addresses_in(&reply), [server.of(family)].into(), "{name}");
         }
         assert_through(exit, &self.pod, &set(server), server);

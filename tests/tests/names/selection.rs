@@ -48,8 +48,7 @@ fn only_selected_pods_are_answered_and_all_else_arrives_unchanged() {
     }
     let with_edns = Question::new("wWw.Example.ORG", AAAA).with_edns(4096);
     assert!(scene.trace(&pod, V4, &with_edns).0);
-    // With no truncated reply before it, TCP goes to cluster DNS.
-    let over_tcp = pod.run(&format!("dig -r +tcp +short {GIT}"));
+    let over_tcp = bystander.run(&format!("dig -r +tcp +short {GIT}"));
     assert_eq!(over_tcp.trim(), PRIVATE.v4.to_string());
     scene.assert_no_leak();
 }

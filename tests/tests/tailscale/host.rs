@@ -1,12 +1,13 @@
 //! A tailscaled that is on the node already, with plain `interface:`.
 
 use byway_tests::{
+    dns::Client,
     lab::{
         Byway, Dual, Exit, ExitKind, Family, Host, Lab, Pod, Server, Transport, addresses::PUBLIC,
         run, wait_until,
     },
     scenarios,
-    tailscale::{DEVICE, OFFICE, OFFICE_NET, Tailnet, Tailscaled},
+    tailscale::{DEVICE, OFFICE, OFFICE_NET, PEER_NAME, Tailnet, Tailscaled},
 };
 use serde_json::{Value, json};
 
@@ -21,6 +22,7 @@ scenarios! {
         the_clone_magicdns_and_the_subnet_work,
         both_ways_in_are_open_until_exclusive_closes_the_pods,
         a_restart_refuses_connections_and_then_carries_them,
+going_down_takes_no_name_away_and_leaks_none,
         the_tunnel_outlasts_its_coordination_server,
     }
 
@@ -110,6 +112,30 @@ fn a_restart_refuses_connections_and_then_carries_them(it: &mut Joined) {
     assert_eq!(scene.wait_for_tunnel(byway), *own);
     scene.assert_peer_is_reached(*own);
     scene.assert_subnet_is_reached(*own);
+}
+
+fn going_down_takes_no_name_away_and_leaks_none(it: &mut Joined) {
+    let Joined {
+        byway,
+        daemon,
+        own,
+        scene,
+    } = it;
+    scene.assert_peer_is_reached(*own);
+    let known = Client::Glibc.lookup(&scene.selected, PEER_NAME);
+    daemon.cli("down");
+    byway.wait_for_code("tailscale_logged_out");
+    assert_eq!(Client::Glibc.lookup(&scene.selected, PEER_NAME), known);
+    assert_eq!(
+        Client::Glibc.lookup(&scene.selected, "new.lab.ts.net."),
+        [].into()
+    );
+    daemon.up("--accept-routes");
+    assert_eq!(scene.wait_for_tunnel(byway), *own);
+    scene.assert_peer_is_reached(*own);
+    for name in [PEER_NAME, "new.lab.ts.net"] {
+        assert_eq!(scene.lab.dns.queries_for(name), 0, "{name}");
+    }
 }
 
 fn the_tunnel_outlasts_its_coordination_server(it: &mut Joined) {

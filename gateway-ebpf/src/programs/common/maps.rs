@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use byway_ebpf::{
     address::{Address, Tuple},
-    dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, TcpInvitation},
+    dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, Situation},
     flow::{Flow, FlowTable, HOLDERS},
     flow_events::{Event, PLACES, STATE_ENTRIES},
     prefilter,
@@ -25,7 +25,7 @@ use byway_ebpf::{
 };
 
 use super::{
-    records::{CHUNK_LEN, CHUNKS, Datagram, Fate, NodePort, Ticket},
+    records::{CHUNK_LEN, CHUNKS, Datagram, Fate, HEAD_LEN, Heard, Lookup, NodePort, Ticket},
     scratch,
     scratch::Scratch,
 };
@@ -96,18 +96,30 @@ static PATTERNS: LpmTrie<[u8; 256], Pattern> = LpmTrie::with_max_entries(1 << 20
 pub static ANSWERS: HashMap<AnswerKey, Answer> =
     HashMap::with_max_entries(MAX_ANSWERS, BPF_F_NO_PREALLOC);
 #[map]
-pub static MISSES: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
+pub static HANDOFFS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 /// When the agent's loop last turned.
 #[map]
 pub static HEARTBEAT: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
-pub static MISS_BUDGETS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(2048, 0);
+pub static HANDOFF_BUDGETS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(2048, 0);
+/// Until when the agent takes a pod's TCP connections to a server, after it sent a truncated answer.
 #[map]
-pub static TCP_INVITATIONS: LruHashMap<Prefix, TcpInvitation> =
-    LruHashMap::with_max_entries(1024, 0);
-/// The other address of a steered DNS connection, under each of its tuples.
+pub static TCP_INVITATIONS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(1024, 0);
+/// The addresses at which pods reach the agent's own resolver.
 #[map]
-pub static STEERED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(2048, 0);
+pub static RESOLVERS: HashMap<Prefix, u32> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
+#[map]
+pub static LOOKUPS: LruHashMap<u64, Lookup> = LruHashMap::with_max_entries(8192, 0);
+/// The start of a message of DNS over TCP, until enough of it has come.
+#[map]
+pub static MESSAGE_HEADS: LruHashMap<u64, [u64; HEAD_LEN / 8]> =
+    LruHashMap::with_max_entries(256, 0);
+/// What a pod's own server last told it, by the hash of the pod, the name and the type.
+#[map]
+pub static HEARD: LruHashMap<u64, Heard> = LruHashMap::with_max_entries(16384, 0);
+#[unsafe(link_section = ".data.dns")]
+#[unsafe(no_mangle)]
+static mut DNS_SITUATION: [u64; size_of::<Situation>() / 8] = [0; size_of::<Situation>() / 8];
 /// The virtual IP of each first packet that is in the stack with its true address.
 #[map]
 pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(1024, 0);
@@ -208,6 +220,13 @@ pub fn pattern(key: &NameKey) -> Option<&'static Pattern> {
 #[inline(always)]
 pub fn node() -> Option<&'static Node> {
     entry(NODE.get_ptr_mut(0)).map(|node| &*node)
+}
+
+/// Reads one field of [`Situation`].
+#[inline(always)]
+pub fn situation(field: impl FnOnce(&Situation) -> &u32) -> u32 {
+    // SAFETY: the words are a valid `Situation`. The read is volatile because the agent writes.
+    unsafe { ptr::read_volatile(field(&*(&raw const DNS_SITUATION).cast())) }
 }
 
 /// One or zero.

@@ -1,8 +1,9 @@
 //! What the scratch memory and the private maps hold.
 
+use bytemuck::{Pod, Zeroable};
 use byway_ebpf::{
     address::{Address, Tuple},
-    dns::{AnswerKey, Miss, Pattern},
+    dns::{AnswerKey, Client, Handoff, OPT_ROOM, Pattern},
     flow::Origin,
 };
 
@@ -56,11 +57,27 @@ pub struct NodePort {
     pub is_closing: u64,
 }
 
-pub const MESSAGE_LEN: usize = 288;
+/// A header and a question, with room to write a whole label past the longest name.
+pub const MESSAGE_LEN: usize = 336;
+
+/// What a response repeats of its query.
+#[repr(C)]
+pub struct Asked {
+    /// Id, flags and the four counts, as on the wire.
+    pub header: [u16; 6],
+    /// Type and class, as on the wire.
+    pub tail: [u16; 2],
+    pub name_len: u32,
+    /// Zero if the query has no OPT record.
+    pub udp_payload: u32,
+    /// The response's OPT record, with zeros after it.
+    pub opt: [u64; OPT_ROOM / 8],
+    pub opt_len: u64,
+}
 
 #[repr(C)]
 pub struct Query {
-    pub asked: Miss,
+    pub asked: Asked,
     pub key: AnswerKey,
     pub pattern: Pattern,
     /// Of the name in `key`.
@@ -74,6 +91,115 @@ pub struct Query {
     pub echoed_name: [u64; 32],
     /// The name is a routed one with the pod's first search domain after it.
     pub is_expansion: bool,
+}
+
+/// A query whose response needs checking, or a connection of DNS over TCP.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Lookup {
+    pub client: Client,
+    /// For a query.
+    pub expires: u64,
+    /// Of the name that it asks for, if it is routed and has gone on to the server. Else zero.
+    pub passed_hash: u64,
+    /// The client's and the server's.
+    pub streams: [Stream; 2],
+    /// Where the server's message ends that the agent is to replace.
+    pub held_until: u32,
+    /// One of [`stage`].
+    pub stage: u32,
+}
+
+pub mod stage {
+    pub const OPENING: u32 = 0;
+    /// The client has sent data, so it is known where the server's begins.
+    pub const OPEN: u32 = 1;
+    pub const HELD: u32 = 2;
+    /// The agent stands in for the server.
+    pub const TAKEN_OVER: u32 = 3;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Stream {
+    /// The sequence number of the first byte that is yet to be read.
+    pub next: u32,
+    /// How many bytes of its message came before that, and are in `MESSAGE_HEADS`.
+    pub carried: u32,
+}
+
+#[repr(C)]
+pub struct Heard {
+    pub until: u64,
+    pub digest: u64,
+}
+
+/// A message of DNS over TCP is judged once this much of it has come.
+pub const HEAD_LEN: usize = 1024;
+/// The most that is read of a message.
+pub const READ_LEN: usize = 4096;
+/// The length before a message of DNS over TCP. A datagram is put at the same place.
+pub const PREFIX_LEN: usize = 2;
+
+/// It goes into the ring as it lies.
+#[repr(C)]
+pub struct Message {
+    pub handoff: Handoff,
+    /// The verifier wants room for the longest read at the highest offset.
+    pub bytes: [u64; (READ_LEN + HEAD_LEN) / 8],
+}
+
+/// Where the reading of a response has come to, and what it has found.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Scan {
+    pub question_hash: u64,
+    pub excepted_by: u64,
+    /// Offsets into the message.
+    pub at: u32,
+    pub cursor: u32,
+    /// How much of a name has been spelt out.
+    pub name_len: u32,
+    pub is_name_whole: u32,
+    pub records_read: u32,
+    /// One of `dns::scan::finding`.
+    pub finding: u32,
+    /// What the finding would be, for the name in hand.
+    pub place: u32,
+    pub padding: u32,
+    pub is_optional: u32,
+    /// How many answers are CNAMEs, and how many are not.
+    pub aliases: u32,
+    pub others: u32,
+    pub digest: u32,
+    pub longest_ttl: u32,
+    pub shortest_ttl: u32,
+}
+
+/// Where the reading of a segment has come to.
+#[repr(C)]
+pub struct Walk {
+    /// In `LOOKUPS`, with the direction in the lowest bit.
+    pub key: u64,
+    /// Offsets into the packet.
+    pub at: u32,
+    pub end: u32,
+    pub carried: u32,
+    /// Of the message in hand: how much of it has been read, and its whole length.
+    pub read_len: u32,
+    pub message_len: u32,
+    /// One of `dns::response::Verdict`.
+    pub verdict: u32,
+}
+
+#[repr(C)]
+pub struct Dns {
+    pub lookup: Lookup,
+    pub scan: Scan,
+    pub walk: Walk,
+    /// The query is to go to an exit's resolver by a flow, since no agent is there to forward it.
+    pub needs_flow: u64,
+    pub message: Message,
 }
 
 pub const QUOTE_LEN: usize = 96;

@@ -13,7 +13,7 @@ use byway_ebpf::{
 use super::{
     maps::{SCRATCH, entry, now},
     packet::Packet,
-    records::{Buffer, FlowCache, Query, Ticket},
+    records::{Buffer, Dns, FlowCache, Query, Ticket},
 };
 
 pub const NO_SLOT: u32 = u32::MAX;
@@ -52,6 +52,7 @@ pub struct Scratch {
     pub flow_cache: FlowCache,
     pub buffer: Buffer,
     pub query: Query,
+    pub dns: Dns,
 }
 
 impl Scratch {
@@ -82,6 +83,33 @@ impl Scratch {
         entry(SCRATCH.get_ptr_mut(1))
     }
 }
+
+/// Defines a function that the verifier walks once, and not once for each state of each caller. Its
+/// symbol is global, and its argument may then be null for all that the verifier knows.
+macro_rules! verified_once {
+    ($(#[$doc:meta])* $visibility:vis fn $name:ident($argument:ident: &mut $type:ty $(, $more:ident: u32)*) -> bool $body:block) => {
+        $(#[$doc])*
+        #[inline(always)]
+        $visibility fn $name($argument: &mut $type $(, $more: u32)*) -> bool {
+            #[unsafe(export_name = stringify!($name))]
+            #[inline(never)]
+            extern "C" fn $name($argument: *mut $type $(, $more: u32)*) -> u64 {
+                #[inline(always)]
+                fn body($argument: &mut $type $(, $more: u32)*) -> bool $body
+                let mut pointer = $argument;
+                // SAFETY: it leaves the register as it is, so that the compiler keeps the check for null.
+                // The only caller passes a valid reference.
+                let argument = unsafe {
+                    core::arch::asm!("/* {0} */", inout(reg) pointer, options(nostack));
+                    pointer.as_mut()
+                };
+                argument.is_some_and(|it| body(it $(, $more)*)).into()
+            }
+            $name($argument $(, $more)*) != 0
+        }
+    };
+}
+pub(crate) use verified_once;
 
 /// Copies by words. An assignment between two maps would become a `memmove`, which goes by bytes.
 #[inline(always)]
@@ -146,4 +174,16 @@ pub unsafe fn read_unaligned(from: *const u8) -> u64 {
                 );
     }
     word
+}
+
+/// One store, where the compiler would go by bytes.
+///
+/// # Safety
+/// The eight bytes at `to` must be writable.
+#[inline(always)]
+pub unsafe fn write_unaligned(to: *mut u8, word: u64) {
+    // SAFETY: it writes only those bytes.
+    unsafe {
+        core::arch::asm!("*(u64 *)({to} + 0) = {word}", to = in(reg) to, word = in(reg) word, options(nostack));
+    }
 }

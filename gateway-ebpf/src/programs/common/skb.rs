@@ -37,6 +37,8 @@ pub mod tag {
     pub const PROBE: u32 = 0xba00;
     /// byway's own answer, for the pod behind the interface at which it arrives.
     pub const FOR_POD: u32 = 0xbb00;
+    /// byway's own DNS message, which no hook is to check.
+    pub const OWN_DNS: u32 = 0xbc00;
     /// Taken off [`JUDGED`] or [`OVERSIZE`] for the length of a [`hairpin`](crate::nat::hairpin).
     pub const HAIRPIN: u32 = 0x200;
 }

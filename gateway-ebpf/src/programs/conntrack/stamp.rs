@@ -44,12 +44,21 @@ fn set_all_until(deadline: u64) {
     unsafe { (&raw mut STAMP_ALL_UNTIL).write_volatile(deadline) }
 }
 
+#[inline(always)]
+pub fn set(skb: Skb, ports: u16) {
+    skb.set_hash((u32::from(ports) % STAMPS + 1).wrapping_mul(SPREAD));
+}
+
+#[inline(always)]
+pub fn is_on(skb: Skb) -> bool {
+    skb.hash().wrapping_mul(INVERSE).wrapping_sub(1) < STAMPS
+}
+
 /// At a pod's hook, for a packet that opens no connection and belongs to no flow.
 #[inline(always)]
 pub fn apply(skb: Skb, scratch: &Scratch) {
     let tuple = &scratch.packet.tuple;
-    let number = u32::from(tuple.source_port ^ tuple.destination_port) % STAMPS;
-    skb.set_hash((number + 1).wrapping_mul(SPREAD));
+    set(skb, tuple.source_port ^ tuple.destination_port);
     if (1..scratch.now).contains(&all_until()) {
         set_all_until(0);
     }
@@ -85,7 +94,7 @@ pub fn has_port_gone(scratch: &Scratch, way: u8) -> bool {
 /// At an uplink, for a packet that opens no connection and belongs to no flow there.
 #[inline(never)]
 pub fn check(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
-    let has_stamp = skb.hash().wrapping_mul(INVERSE).wrapping_sub(1) < STAMPS;
+    let has_stamp = is_on(skb);
     if has_stamp && all_until() == 0 {
         return Ok(());
     }

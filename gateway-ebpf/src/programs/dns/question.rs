@@ -1,4 +1,4 @@
-//! Reading a query's one question. Whatever is unusual is refused, and so goes on untouched.
+//! Reading a query's one question. An unusual query goes on untouched, and its response is checked.
 //!
 //! Every query on the node pays for this. So it makes one helper call, goes by words, and has plain
 //! loops: under the mitigations for Spectre, each return from a callback costs as much as a word.
@@ -19,8 +19,8 @@ pub const HEADER_LEN: usize = 12;
 const TAIL_LEN: usize = 4;
 const MAX_NAME_LEN: u32 = 255;
 const MAX_LABELS: u32 = 127;
-const MAX_LABEL_LEN: u8 = 63;
-const CLASS_INTERNET: u16 = 1;
+pub const MAX_LABEL_LEN: u8 = 63;
+pub const CLASS_INTERNET: u16 = 1;
 /// A response, any opcode but a query, or truncated.
 const NOT_A_QUERY: u16 = 0xfa00;
 const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
@@ -32,6 +32,7 @@ pub fn read(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     let len = skb.len().wrapping_sub(start).min(MESSAGE_LEN as u32);
     let message = bytemuck::must_cast_mut::<_, [u8; MESSAGE_LEN]>(&mut query.message);
     skb.load_some(start, message, len)?;
+
     let [first, second, ..] = query.message;
     let [header @ .., _, _] = bytemuck::must_cast::<_, [u16; 8]>([first, second]);
     let [_, flags, questions, answers, authorities, additionals] = header;
@@ -46,6 +47,8 @@ pub fn read(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     mark_labels(query)?;
     read_tail(query, len)?;
     make_key(query, scratch::fresh(&query.labels))
+        .then_some(())
+        .ok_or(Reason::Malformed)
 }
 
 /// Notes where each label starts, and turns the name into text with zeros before it.
@@ -62,14 +65,19 @@ fn mark_labels(query: &mut Query) -> Result<(), Reason> {
         query.label_starts[scratch::byte_index(label)] = cursor as u8;
         if len == 0 {
             (query.labels, query.asked.name_len) = (label, cursor + 1);
-            query.message[0] = 0;
-            query.message[1] &= u64::from_ne_bytes([0, 0, 0, 0, 0, !0, !0, !0]);
+            clear_before_name(query);
             return Ok(());
         }
         message[at] = b'.';
         cursor += 1 + u32::from(len);
     }
     Err(Reason::Malformed)
+}
+
+#[inline(always)]
+pub fn clear_before_name(query: &mut Query) {
+    query.message[0] = 0;
+    query.message[1] &= u64::from_ne_bytes([0, 0, 0, 0, 0, !0, !0, !0]);
 }
 
 /// Reads what follows the name, in a message of `len` bytes.
@@ -108,35 +116,32 @@ fn read_tail(query: &mut Query, len: u32) -> Result<(), Reason> {
     Ok(())
 }
 
-/// Makes the key for the first `labels` labels of the name.
-#[inline(never)]
-pub fn make_key(query: &mut Query, labels: u32) -> Result<(), Reason> {
-    let text_len = u32::from(query.label_starts[scratch::byte_index(labels)]).saturating_sub(1);
-    scratch::clear(&mut query.key);
-    (query.labels, query.key.name.bits) = (labels, 8 * (text_len + 1));
-    let (mut hash, mut host_bytes) = (0u64, 0);
-    for index in 0..32 {
-        // The eight bytes that end where the rest of the text does.
-        let rest = text_len.wrapping_sub(8 * index as u32);
-        let word = word_at::<{ HEADER_LEN + 1 - 8 }>(query, rest).swap_bytes();
-        let word = word | marks(word, b'A', b'Z') << 5;
-        let allowed = marks(word, b'a', b'z')
-            | marks(word, b'0', b'9')
-            | marks(word, b'-', b'-')
-            | marks(word, b'_', b'_');
-        host_bytes += (allowed.wrapping_mul(EACH_BYTE) >> 56) as u32;
-        hash = (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        bytemuck::must_cast_mut::<_, [u64; 34]>(&mut query.key)[2 + index] = word;
-        if rest <= 8 {
-            break;
+scratch::verified_once! {
+    /// Makes the key for the first `labels` labels of the name, and returns whether that is a host name.
+    pub fn make_key(query: &mut Query, labels: u32) -> bool {
+        let text_len = u32::from(query.label_starts[scratch::byte_index(labels)]).saturating_sub(1);
+        scratch::clear(&mut query.key);
+        (query.labels, query.key.name.bits) = (labels, 8 * (text_len + 1));
+        let (mut hash, mut host_bytes) = (0u64, 0);
+        for index in 0..32 {
+            // The eight bytes that end where the rest of the text does.
+            let rest = text_len.wrapping_sub(8 * index as u32);
+            let word = word_at::<{ HEADER_LEN + 1 - 8 }>(query, rest).swap_bytes();
+            let word = word | marks(word, b'A', b'Z') << 5;
+            let allowed = marks(word, b'a', b'z')
+                | marks(word, b'0', b'9')
+                | marks(word, b'-', b'-')
+                | marks(word, b'_', b'_');
+            host_bytes += (allowed.wrapping_mul(EACH_BYTE) >> 56) as u32;
+            hash = (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            bytemuck::must_cast_mut::<_, [u64; 34]>(&mut query.key)[2 + index] = word;
+            if rest <= 8 {
+                break;
+            }
         }
-    }
-    query.hash = hash;
-    // The only other bytes may be the dots between labels.
-    if host_bytes + labels == text_len + 1 {
-        Ok(())
-    } else {
-        Err(Reason::Malformed)
+        query.hash = hash;
+        // The only other bytes may be the dots between labels.
+        host_bytes + labels == text_len + 1
     }
 }
 

@@ -62,13 +62,12 @@ pub fn note_answer(skb: Skb, scratch: &mut Scratch) {
 pub fn note_query(skb: Skb, scratch: &mut Scratch) {
     let is_known =
         scratch.query.last_server == sighting(skb) || is_noted(skb, ALL_NAMES, 5 * SECOND);
-    if !is_known && super::read(skb, scratch).is_ok() {
+    if !is_known && super::question::read(skb, scratch).is_ok() {
         record(skb, scratch.query.hash, 5 * SECOND);
     }
 }
 
 #[inline(always)]
-pub fn is_forwarding(skb: Skb, scratch: &Scratch) -> bool {
-    is_noted(skb, ALL_NAMES, 0)
-        || (is_noted(skb, scratch.query.hash, 0) && !is_noted(skb, NOT_LISTENING, 0))
+pub fn is_forwarding(skb: Skb, name_hash: u64) -> bool {
+    is_noted(skb, ALL_NAMES, 0) || (is_noted(skb, name_hash, 0) && !is_noted(skb, NOT_LISTENING, 0))
 }

@@ -62,6 +62,7 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
         | Reason::TableFull
         | Reason::ShareUsed
         | Reason::NoFreePort
+        | Reason::DnsUnroutable
         | Reason::FlowGone => Answer::Refusal,
         Reason::StaleConntrack => Answer::EndEntry,
         Reason::TooBig => Answer::TooBig,
@@ -71,6 +72,7 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
         | Reason::PodUnhooked
         | Reason::StrayFragment
         | Reason::DnsFlood
+        | Reason::DnsHeld
         | Reason::Malformed
         | Reason::TtlExpired
         | Reason::KernelRefused => return discard(reason),

@@ -3,6 +3,7 @@
 use aya_ebpf::bindings::BPF_F_INGRESS;
 use byway_ebpf::{
     control::{Command, operation},
+    dns::way,
     flow::{Flow, delivery, side, slot},
     reason::Reason,
 };
@@ -24,12 +25,16 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
     let mut command = Command::default();
     let packet_len = skb.len().wrapping_sub(size_of::<Command>() as u32);
     skb.load(packet_len, &mut command)?;
-    if matches!(command.operation, operation::SEND | operation::RECEIVE) {
+    if matches!(command.operation, operation::RESPOND | operation::RECEIVE) {
         skb.resize(packet_len)?;
-        if command.operation == operation::SEND {
-            skb.set_tag(tag::FOR_POD);
-        }
-        return skb.send_copy(command.slot, BPF_F_INGRESS);
+        let (tag, direction) = match command.count as u8 {
+            _ if command.operation == operation::RECEIVE => (tag::NONE, BPF_F_INGRESS),
+            way::INTO_POD => (tag::FOR_POD, BPF_F_INGRESS),
+            way::INBOUND => (tag::OWN_DNS, BPF_F_INGRESS),
+            _ => (tag::OWN_DNS, 0),
+        };
+        skb.set_tag(tag);
+        return skb.send_copy(command.slot, direction);
     }
     if command.operation == operation::SWEEP {
         repeat(command.count as u32, &mut command.slot, sweep);

@@ -16,6 +16,8 @@ use crate::{
         verdict::{Outcome, Stop},
     },
     conntrack::{flows, inbound},
+    dns,
+    dns::response::Place,
     nat::{forward, hairpin, later_fragments},
 };
 
@@ -50,6 +52,13 @@ pub fn from_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
         }
         _ => flows::of_packet(scratch, side::REPLY),
     };
+    if dns::response::is_from_server(skb, &scratch.packet) {
+        let own_port = scratch.packet.tuple.destination_port;
+        let client_port = flow
+            .as_ref()
+            .map_or(own_port, |flow| flow.original.source_port);
+        dns::response::check(skb, scratch, Place::Earlier, client_port)?;
+    }
     match flow {
         Some(flow) if flow.exit_ifindex == skb.ifindex() => hand_back(skb, scratch, flow),
         // The relay would otherwise hold a connection whose flow has ended, and what the node

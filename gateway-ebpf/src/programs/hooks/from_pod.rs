@@ -1,15 +1,17 @@
 //! The hook on the ingress of a pod's interface.
 
 use byway_ebpf::{
-    flow::{delivery, generation, side},
+    flow::{delivery, side},
     reason::Reason,
-    routing::{Source, class},
+    routing::class,
 };
 
 use super::conclude::{Hook, send_back};
 use crate::{
     common::{
-        flow_events, packet,
+        flow_events,
+        maps::situation,
+        packet,
         packet::Kind,
         records::{CHUNK_LEN, CHUNKS, purpose},
         scratch::Scratch,
@@ -18,6 +20,7 @@ use crate::{
     },
     conntrack::{flows, inbound, inbound::Reply, stamp},
     dns,
+    dns::response::Place,
     nat::{direct, forward, later_fragments},
     policy::{door, hook_probe, route, sender::verified_source, ticket},
 };
@@ -27,14 +30,31 @@ use crate::{
 pub fn from_pod(skb: Skb, scratch: &mut Scratch) -> Outcome {
     packet::parse(skb, scratch, ETHERNET_LEN).or(Err(Stop::Pass))?;
     dns::servers::note_answer(skb, scratch);
-    if dns::is_query(skb, &scratch.packet) {
+    if dns::response::is_from_server(skb, &scratch.packet) {
+        if scratch.packet.kind == Kind::Udp {
+            dns::response::mark_if_forged(skb, scratch)?;
+        }
+        dns::response::check(
+            skb,
+            scratch,
+            Place::Earlier,
+            scratch.packet.tuple.destination_port,
+        )?;
+    }
+    let mut has_flow = false;
+    if situation(|it| &it.has_names) != 0 && dns::query::is_for_server(skb, &scratch.packet) {
+        scratch.dns.needs_flow = 0;
         let answered = answer_query(skb, scratch);
         if answered != Err(Stop::Pass) {
             return answered;
         }
+        if scratch.dns.needs_flow != 0 {
+            has_flow = open_flow_to_resolver(skb, scratch)?;
+        }
     }
-    dns::tcp::steer(skb, scratch)?;
-    find_flow(skb, scratch)?;
+    if !has_flow {
+        find_flow(skb, scratch)?;
+    }
     if scratch.packet.ttl <= 1 {
         // The stack sends the time-exceeded error.
         return Err(Stop::Pass);
@@ -44,22 +64,31 @@ pub fn from_pod(skb: Skb, scratch: &mut Scratch) -> Outcome {
 
 #[inline(never)]
 fn answer_query(skb: Skb, scratch: &mut Scratch) -> Outcome {
-    if !dns::is_routed(skb, scratch) || dns::servers::is_forwarding(skb, scratch) {
-        return Err(Stop::Pass);
-    }
-    let unidentified = Source {
-        class: class::UNIDENTIFIED,
-        generation: generation::UNIDENTIFIED,
-    };
-    let source = verified_source(skb, scratch).map_or(unidentified, |source| *source);
-    skb.describe_origin(
-        &mut scratch.query.asked.origin,
-        source.generation,
-        ETHERNET_LEN,
-    );
-    dns::answer(skb, scratch, source.class)?;
+    dns::client::of_pod(skb, scratch);
+    dns::query::handle(skb, scratch)?;
     send_back(skb, Hook::Pod);
     Ok(())
+}
+
+/// False if the exit is down and the query may go on. Like the agent's own lookups, it skips the firewall.
+#[inline(never)]
+fn open_flow_to_resolver(skb: Skb, scratch: &mut Scratch) -> Result<bool, Stop> {
+    let rule = dns::query::rule(scratch).ok_or(Reason::DnsUnroutable)?;
+    scratch.packet.tuple.side = side::POD;
+    if scratch.packet.ttl <= 1
+        || !route::pick_exit(skb, scratch, rule)
+        || scratch.draft.delivery == delivery::RELAY
+    {
+        return if rule.direct_on_failure != 0 {
+            Ok(false)
+        } else {
+            Err(Reason::ExitDown.into())
+        };
+    }
+    (scratch.draft.origin, scratch.draft.original.is_for_lookups) =
+        (scratch.dns.lookup.client.origin, 1);
+    forward::open(skb, scratch)?;
+    Ok(true)
 }
 
 #[inline(always)]

@@ -1,11 +1,11 @@
 //! Letting most packets that no route matches go on after a look at their headers and at `PREFILTER_BITMAP`.
 //!
-//! Every packet of the node pays for this, so it calls no helper, writes no memory and seldom jumps.
+//! Every packet of the node pays for this, so it seldom jumps, and calls no helper but to stamp a DNS query.
 //! Each function is true only where the hook's full path would do nothing; in any doubt, that path decides.
 
 use byway_ebpf::{
     address::{family, protocol},
-    dns::PORT,
+    dns::{PORT, record_type},
     prefilter,
     relay::DOOR_SERVICE_PORT,
 };
@@ -13,15 +13,16 @@ use byway_ebpf::{
 use crate::{
     common::{
         likely::{equal, unequal},
-        maps::{prefilter_bit, setting},
+        maps::{prefilter_bit, setting, situation},
         packet::{DONT_FRAGMENT, tcp},
         skb::{ETHERNET_LEN, ETHERTYPE_V4, ETHERTYPE_V6, Skb, tag},
     },
     conntrack::stamp,
-    dns::servers,
+    dns::{client, servers},
 };
 
 const DNS: u64 = PORT as u64;
+const POINTER_TO_QUESTION: u16 = 0xc00c;
 const MOST_LABELS: u32 = 12;
 /// UDP's, and that of DNS.
 const QUERY_HEADERS_LEN: u32 = 8 + 12;
@@ -60,9 +61,11 @@ pub fn passes_from_pod(skb: Skb) -> bool {
             };
             equal(prefilter_bit(it.destination_block) | stamp::all_until(), 0)
                 && (door == 0 || misses_door())
-                && (unequal(it.source_port, DNS) || (it.is_udp != 0 && servers::was_just_seen(skb)))
-                && (unequal(it.destination_port, DNS)
-                    || (it.is_udp != 0 && asks_for_no_routed_name(skb, it.l4)))
+                && (unequal(it.source_port, DNS)
+                    || (it.is_udp != 0
+                        && servers::was_just_seen(skb)
+                        && leads_to_no_routed_name(skb, &it)))
+                && (unequal(it.destination_port, DNS) || stamps_unrouted_query(skb, &it))
         },
     )
 }
@@ -76,8 +79,10 @@ pub fn passes_to_pod(skb: Skb) -> bool {
             equal(
                 prefilter_bit(it.source_block) & it.is_udp | it.is_reset(),
                 0,
-            ) && unequal(it.source_port, setting!(agent_port).into())
-                && (unequal(it.destination_port, DNS) || servers::was_just_seen(skb))
+            ) && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
+                && (unequal(it.destination_port, DNS)
+                    || (servers::was_just_seen(skb)
+                        && (was_seen(skb) || !client::may_be_local(skb))))
         },
     )
 }
@@ -92,8 +97,9 @@ pub fn passes_to_net(skb: Skb) -> bool {
                 prefilter_bit(prefilter::device(skb.ifindex()))
                     | prefilter_bit(it.destination_block),
                 0,
-            ) && ((equal(it.is_reset(), 0) && unequal(it.destination_port, DNS))
-                || skb.ingress_ifindex() != 0)
+            ) && (equal(it.is_reset(), 0) || skb.ingress_ifindex() != 0)
+                && (unequal(it.destination_port, DNS)
+                    || (skb.ingress_ifindex() != 0 && was_seen(skb)))
         },
     )
 }
@@ -108,7 +114,7 @@ pub fn passes_from_net(skb: Skb) -> bool {
                 prefilter_bit(prefilter::device(skb.ifindex()))
                     | prefilter_bit(it.source_block) & it.is_udp,
                 0,
-            )
+            ) && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
         },
     )
 }
@@ -166,23 +172,82 @@ fn transport(
 }
 
 #[inline(always)]
-fn asks_for_no_routed_name(skb: Skb, l4: u32) -> bool {
+fn has_no_names() -> bool {
+    situation(|it| &it.has_names) == 0
+}
+
+/// Whether a packet to a DNS server needs no look after its pod's own hook.
+#[inline(always)]
+fn was_seen(skb: Skb) -> bool {
+    has_no_names() || stamp::is_on(skb)
+}
+
+#[inline(always)]
+fn stamps_unrouted_query(skb: Skb, it: &Headers) -> bool {
+    if has_no_names() {
+        return true;
+    }
+    let is_unrouted = it.is_udp != 0
+        && situation(|it| &it.may_skip_pod_egress) == 0
+        && end_of_unrouted_name(skb, it.l4) != 0;
+    if is_unrouted {
+        stamp::set(skb, (it.source_port ^ DNS) as u16);
+    }
+    is_unrouted
+}
+
+/// For a packet from a DNS server. A name that has a record of the type that was asked for is no alias.
+#[inline(always)]
+fn leads_to_no_routed_name(skb: Skb, it: &Headers) -> bool {
+    if has_no_names() {
+        return true;
+    }
+    let (name, end) = (it.l4 + QUERY_HEADERS_LEN, end_of_unrouted_name(skb, it.l4));
+    // The four counts and the start of the name, and then the type and class.
+    let (Some(header), Some(tail)) = (skb.window::<12>(name - 8), skb.window::<4>(end)) else {
+        return false;
+    };
+    let kind = tail.number::<0>();
+    if it.is_udp == 0 || end == 0 || matches!(kind, record_type::SRV | record_type::MX) {
+        return false;
+    }
+    if header.number::<2>() == 0 {
+        return true;
+    }
+    let Some(first) = skb.window::<4>(end + 4) else {
+        return false;
+    };
+    if first.number::<0>() == POINTER_TO_QUESTION {
+        return first.number::<2>() == kind;
+    }
+    // CoreDNS spells the owner out. One that starts and ends as the question does is taken for it.
+    let is_alike =
+        first.number::<0>() == header.number::<8>() && first.number::<2>() == header.number::<10>();
+    is_alike
+        && skb
+            .window::<3>(end + 3 + end - name)
+            .is_some_and(|it| it.byte::<0>() == 0 && it.number::<1>() == kind)
+}
+
+/// Where the question's name ends, or zero if a route may match it.
+#[inline(always)]
+fn end_of_unrouted_name(skb: Skb, l4: u32) -> u32 {
     let mut at = l4 + QUERY_HEADERS_LEN;
     for _ in 0..=MOST_LABELS {
         let Some(label) = skb.window::<3>(at) else {
-            return false;
+            return 0;
         };
         let len = label.byte::<0>();
         if !unequal(len.into(), 0) {
-            return true;
+            return at + 1;
         }
         if !equal(
             prefilter_bit(prefilter::label(len, label.byte::<1>(), label.byte::<2>())),
             0,
         ) {
-            return false;
+            return 0;
         }
         at += 1 + u32::from(len);
     }
-    false
+    0
 }

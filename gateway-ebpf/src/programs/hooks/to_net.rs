@@ -47,9 +47,14 @@ pub fn to_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
     scratch.device = device(skb);
     let found = match packet::parse(skb, scratch, scratch.device.link_header_len.into()) {
         Ok(()) => {
-            if dns::is_query(skb, &scratch.packet) && skb.ingress_ifindex() == 0 {
-                let answered = answer_query(skb, scratch);
-                if answered != Err(Stop::Pass) || scratch.query.pattern.is_vital != 0 {
+            if dns::query::is_for_server(skb, &scratch.packet)
+                && dns::client::of_stack(skb, scratch)
+            {
+                let answered = answer_query(skb, scratch, Hook::Uplink);
+                let is_vital = scratch.packet.kind == Kind::Udp
+                    && scratch.query.pattern.is_vital != 0
+                    && scratch.dns.lookup.client.class == class::HOST;
+                if answered != Err(Stop::Pass) || is_vital {
                     return answered;
                 }
             }
@@ -107,19 +112,12 @@ fn trespasses(skb: Skb, scratch: &mut Scratch, found: Outcome) -> bool {
     goes_on && (skb.ingress_ifindex() != 0 || sender::may_be_pod(skb, scratch) || is_the_doors())
 }
 
-/// For the node's own lookups. Pods' are answered at their own hook.
+/// For the lookups of the node, and of pods that have no hook.
 #[inline(never)]
-fn answer_query(skb: Skb, scratch: &mut Scratch) -> Outcome {
-    if !dns::is_routed(skb, scratch) || sender::identify(skb, scratch) != Sender::Host {
-        return Err(Stop::Pass);
-    }
-    skb.describe_origin(
-        &mut scratch.query.asked.origin,
-        generation::HOST,
-        scratch.packet.l3,
-    );
-    dns::answer(skb, scratch, class::HOST)?;
-    send_back(skb, Hook::Uplink);
+pub fn answer_query(skb: Skb, scratch: &mut Scratch, hook: Hook) -> Outcome {
+    dns::query::handle(skb, scratch)?;
+    skb.set_tag(tag::OWN_DNS);
+    send_back(skb, hook);
     Ok(())
 }
 

@@ -172,7 +172,7 @@ fn exit_of(scratch: &Scratch, exit: u64) -> Option<&'static mut Exit> {
 
 /// Drafts a flow through the rule's best exit.
 #[inline(always)]
-fn pick_exit(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> bool {
+pub fn pick_exit(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> bool {
     let id = best_exit(skb, scratch, rule);
     let Some(exit) = exit_of(scratch, id) else {
         return false;

@@ -12,6 +12,7 @@ use byway_api::{
     basis::Definitions,
     report::{Report, Setup},
     stored::NodeChanges,
+    views::NameRow,
 };
 use byway_config::{Config, Exit, ExitKind, problem::Problem};
 use byway_core::{
@@ -43,6 +44,8 @@ pub struct Facts {
     /// Each one's addresses, or why it is down. A proxy has none, and takes both families.
     /// Those that only an agent can try are left out.
     pub(crate) exits: BTreeMap<String, Result<Vec<IpAddr>, Problem>>,
+    /// The names that the kernel answers.
+    pub(crate) names: Vec<NameRow>,
     /// Empty if it could not be read.
     pub(crate) network: Network,
     pub(crate) devices: DeviceRoles,
@@ -135,7 +138,9 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
     let mut defined: Definitions = unread.or_default(node.state.read());
     let mut devices = assign_roles(&network, &defined, &agent);
     let (mut hooks, mut exits, mut config_problems) = (Vec::new(), BTreeMap::new(), None);
+    let mut names = Vec::new();
     if agent.is_in_force {
+        names = unread.or_default(views::names(node));
         hooks = unread.or_default(hooks_on(node, &network, &devices).await);
     }
     if let Some(path) = config {
@@ -155,6 +160,7 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
         defined,
         config_problems,
         exits,
+        names,
         network,
         devices,
         cluster_ranges: view.ranges().collect(),

@@ -3,7 +3,7 @@
 //! It makes its own sockets, since the datapath must be told of each before it sends.
 
 use std::{
-    fs,
+    fs, io,
     net::{IpAddr, SocketAddr},
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
@@ -19,14 +19,19 @@ use hickory_proto::{
     rr::{Name, RData, RecordType},
 };
 use socket2::{Domain, Socket, Type};
-use tokio::{net::UdpSocket, time::timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpSocket, UdpSocket},
+    time::timeout,
+};
 
-use super::{Question, Response, tcp};
+use super::{Question, Response};
 
 /// An attempt goes on while the next is made, and with one server all are over before libc's 5 s.
 const TIMEOUT: Duration = Duration::from_secs(3);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 2;
+const MOST_ALIASES: usize = 4;
 
 #[derive(Clone)]
 pub struct Resolver {
@@ -71,17 +76,37 @@ impl Resolver {
     }
 
     pub async fn forward(&self, question: &Question) -> Option<Response> {
-        self.ask(&question.query).await.ok().map(Response)
+        let (response, _) = self.ask(&question.query).await.ok()?;
+        Some(Response::whole(response))
     }
 
     async fn records(&self, name: &str, kind: RecordType) -> Result<Records, String> {
         let name = Name::from_labels(name.split('.').map(str::as_bytes))
             .map_err(|error| error.to_string())?;
-        let response = self.ask(&Query::query(name, kind)).await?;
-        Ok(records_of(&response, kind))
+        let (mut name, mut ttl) = (name, None);
+        for _ in 0..MOST_ALIASES {
+            let (response, is_own) = self.ask(&Query::query(name, kind)).await?;
+            let mut records = records_of(&response, kind);
+            ttl = ttl.into_iter().chain(records.ttl).min();
+            records.ttl = ttl;
+            records.is_behind_exit =
+                is_own && self.upstream.interface.is_some() && !records.addresses.is_empty();
+            // A public name may be an alias of one that only the exit's resolver knows.
+            let last_alias = Response::whole(response).alias_names().pop();
+            match last_alias.filter(|_| {
+                self.upstream.interface.is_some()
+                    && records.addresses.is_empty()
+                    && (!records.exists || !is_own)
+            }) {
+                Some(target) => name = target,
+                None => return Ok(records),
+            }
+        }
+        Err("its aliases go round in a circle".to_owned())
     }
 
-    async fn ask(&self, query: &Query) -> Result<Message, String> {
+    /// Also gives whether the response is from the first of the upstream's two kinds of server.
+    async fn ask(&self, query: &Query) -> Result<(Message, bool), String> {
         let servers = &self.upstream.servers;
         let mut untried = servers
             .iter()
@@ -94,7 +119,7 @@ impl Resolver {
         loop {
             running.extend(untried.next().map(attempt));
             match timeout(BETWEEN_ATTEMPTS, running.next()).await {
-                Ok(Some((_, Ok(Ok(Some(response)))))) => return Ok(response),
+                Ok(Some((_, Ok(Ok(Some(response)))))) => return Ok((response, true)),
                 Ok(Some((_, Ok(Ok(None))))) => break,
                 Ok(Some((server, Ok(Err(error))))) => failure = format!("{server}: {error:#}"),
                 Ok(Some((server, Err(_)))) => failure = format!("{server} does not answer"),
@@ -103,7 +128,8 @@ impl Resolver {
             }
         }
         let others = Upstream::plain(self.upstream.for_other_names.clone());
-        Box::pin(Self::new(others, &self.own_sockets).ask(query)).await
+        let (response, _) = Box::pin(Self::new(others, &self.own_sockets).ask(query)).await?;
+        Ok((response, false))
     }
 
     /// `None` if the name is for [`Upstream::for_other_names`].
@@ -120,10 +146,14 @@ impl Resolver {
             response = self.over_tcp(server, &message).await?;
         }
         match response.metadata.response_code {
+            ResponseCode::NXDomain if self.upstream.may_not_know_yet => {
+                bail!("it denies the name while its tunnel is not up")
+            }
             ResponseCode::NoError | ResponseCode::NXDomain => Ok(Some(response)),
             // A failure that MagicDNS only passes on from another server is not authoritative.
             ResponseCode::ServFail
-                if response.metadata.authoritative && !self.upstream.for_other_names.is_empty() =>
+                if response.metadata.authoritative
+                    && self.upstream.may_ask_others(&query.name().to_ascii()) =>
             {
                 Ok(None)
             }
@@ -155,12 +185,24 @@ impl Resolver {
     }
 
     async fn over_tcp(&self, server: SocketAddr, query: &Message) -> Result<Message> {
-        let socket = tcp::socket_for(server.ip())?;
+        let socket = socket_for(server.ip())?;
         self.bind(socket.as_fd(), server).await?;
         self.own_sockets.add(socket.as_fd())?;
         let mut stream = socket.connect(server).await?;
-        tcp::write_message(&mut stream, &query.to_vec()?).await?;
-        response_to(query, &tcp::read_message(&mut stream).await?)
+        let bytes = query.to_vec()?;
+        stream
+            .write_all(&[&u16::try_from(bytes.len())?.to_be_bytes()[..], &bytes].concat())
+            .await?;
+        let mut response = vec![0; stream.read_u16().await?.into()];
+        stream.read_exact(&mut response).await?;
+        response_to(query, &response)
+    }
+}
+
+pub fn socket_for(address: IpAddr) -> io::Result<TcpSocket> {
+    match address {
+        IpAddr::V4(_) => TcpSocket::new_v4(),
+        IpAddr::V6(_) => TcpSocket::new_v6(),
     }
 }
 

@@ -3,13 +3,15 @@
 mod client;
 mod frame;
 mod question;
-mod tcp;
+mod response;
+mod takeover;
 
 pub use byway_ebpf::dns::PORT;
 
 pub use self::{
-    client::{Resolver, search_domains_of_resolv_conf, servers_of_resolv_conf},
-    frame::reply_frame,
-    question::{Question, Response},
-    tcp::{TcpFallback, socket_for},
+    client::{Resolver, search_domains_of_resolv_conf, servers_of_resolv_conf, socket_for},
+    frame::{HeldSegment, datagram},
+    question::Question,
+    response::Response,
+    takeover::Takeover,
 };

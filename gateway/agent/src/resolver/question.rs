@@ -3,61 +3,45 @@
 use std::net::IpAddr;
 
 use byway_core::names::Reply;
-use byway_ebpf::dns::{COOKIE, FULL_COOKIE, Miss, UDP_PAYLOAD};
+use byway_ebpf::dns::{COOKIE, FULL_COOKIE, UDP_PAYLOAD};
 use hickory_proto::{
     op::{Edns, Message, OpCode, Query, ResponseCode},
-    rr::{RData, Record, RecordType, rdata::opt::EdnsOption},
+    rr::{
+        Name, RData, Record, RecordType,
+        rdata::{NULL, opt::EdnsOption},
+    },
 };
+
+use super::{Response, response::text_of};
 
 #[derive(Clone, Debug)]
 pub struct Question {
     /// In lower case, with no trailing dot.
     pub name: String,
     pub(super) query: Query,
-    id: u16,
+    pub id: u16,
     wants_recursion: bool,
     checking_disabled: bool,
     /// The response's.
     edns: Option<Edns>,
-    max_len: usize,
+    /// The most that the sender takes in a datagram.
+    pub datagram_len: usize,
 }
 
-pub struct Response(pub(super) Message);
-
 impl Question {
-    pub fn from_miss(miss: &Miss) -> Option<Self> {
-        let [id, flags, questions, _, _, additionals] = miss.header;
-        let header = [id, flags, questions, 0, 0, additionals];
-        let name = miss.name.get(..miss.name_len as usize)?;
-        let opt = bytemuck::bytes_of(&miss.opt).get(..miss.opt_len as usize)?;
-        let (header, tail) = (bytemuck::bytes_of(&header), bytemuck::bytes_of(&miss.tail));
-        let mut question = Self::from_stream(&[header, name, tail, opt].concat())?;
-        question.max_len = miss.udp_payload.clamp(512, UDP_PAYLOAD.into()) as usize;
-        Some(question)
-    }
-
-    pub fn from_stream(bytes: &[u8]) -> Option<Self> {
-        let message = Message::from_vec(bytes).ok()?;
-        let [query] = <[Query; 1]>::try_from(message.queries).ok()?;
-        let plain = |label: &[u8]| label.to_ascii_lowercase().escape_ascii().to_string();
-        let labels = query.name().iter().map(plain);
-        let labels = Vec::from_iter(labels.map(|label| label.replace(['.', '@'], "\\")));
+    /// From a query, or from a response to it.
+    pub fn of(message: &Response) -> Option<Self> {
+        let message = &message.message;
+        let query = message.queries.first()?.clone();
         Some(Self {
-            name: labels.join("."),
+            name: text_of(query.name()),
             query,
             id: message.metadata.id,
             wants_recursion: message.metadata.recursion_desired,
             checking_disabled: message.metadata.checking_disabled,
             edns: message.edns.as_ref().map(echo),
-            max_len: u16::MAX.into(),
+            datagram_len: message.max_payload().clamp(512, UDP_PAYLOAD).into(),
         })
-    }
-
-    /// Whether the kernel would have looked at it: only a host name can be routed.
-    pub fn is_host_name(&self) -> bool {
-        self.name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     }
 
     /// Or records whose hints could stand in for them.
@@ -69,7 +53,9 @@ impl Question {
     pub fn response(&self, reply: &Reply) -> Response {
         let mut message = Message::response(self.id, OpCode::Query);
         match reply {
-            Reply::Failure => message.metadata.response_code = ResponseCode::ServFail,
+            Reply::Failure | Reply::Unchanged => {
+                message.metadata.response_code = ResponseCode::ServFail
+            }
             Reply::NoSuchName => message.metadata.response_code = ResponseCode::NXDomain,
             Reply::Addresses(told)
                 if matches!(
@@ -94,34 +80,70 @@ impl Question {
                     .collect();
             }
         }
-        Response(message)
+        Response::whole(message)
     }
 
-    /// Leaves out the records that do not fit. The response is then marked as truncated only
-    /// if `invite_tcp` has arranged for the sender's retry to reach us.
-    pub fn encode(&self, response: Response, invite_tcp: impl FnOnce() -> bool) -> Option<Vec<u8>> {
+    /// Leaves out the records that do not fit `max_len`. `truncates` is told whether there are any
+    /// such, and says whether to mark the response as truncated.
+    pub fn encode(
+        &self,
+        response: Response,
+        max_len: usize,
+        truncates: impl FnOnce(bool) -> bool,
+    ) -> Option<Vec<u8>> {
+        self.fit(response, max_len, truncates)?.to_vec().ok()
+    }
+
+    /// To take the place of a message of `len` bytes.
+    pub fn encode_exactly(&self, response: Response, len: usize) -> Option<Vec<u8>> {
+        /// Of a record with the root as its owner.
+        const RECORD_LEN: usize = 11;
+        let has_answers = !response.message.answers.is_empty();
+        let mut message = self.fit(response, len, |_| false)?;
+        if has_answers && message.answers.is_empty() {
+            message.metadata.response_code = ResponseCode::ServFail;
+        }
+        if let Some(spare) = (len - message.to_vec().ok()?.len()).checked_sub(RECORD_LEN + 1) {
+            let filler = RData::NULL(NULL::with(vec![0; spare + 1]));
+            message
+                .additionals
+                .push(Record::from_rdata(Name::root(), 0, filler));
+        }
+        let mut bytes = message.to_vec().ok()?;
+        bytes.resize(len, 0);
+        Some(bytes)
+    }
+
+    fn fit(
+        &self,
+        response: Response,
+        max_len: usize,
+        truncates: impl FnOnce(bool) -> bool,
+    ) -> Option<Message> {
         let mut message = Message::response(self.id, OpCode::Query);
-        message.metadata.response_code = response.0.metadata.response_code;
+        message.metadata.response_code = response.message.metadata.response_code;
         message.metadata.recursion_desired = self.wants_recursion;
         message.metadata.recursion_available = true;
         message.add_query(self.query.clone());
         // Additional records could hold addresses that no route knows.
-        (message.answers, message.authorities) = (response.0.answers, response.0.authorities);
+        (message.answers, message.authorities) =
+            (response.message.answers, response.message.authorities);
         message.metadata.checking_disabled = self.checking_disabled;
         message.edns = self.edns.clone();
-        let mut bytes = message.to_vec().ok()?;
-        if bytes.len() > self.max_len {
-            message.metadata.truncation = invite_tcp();
+        let mut len = message.to_vec().ok()?.len();
+        message.metadata.truncation = truncates(len > max_len);
+        if len > max_len {
             message.authorities.clear();
+            len = message.to_vec().ok()?.len();
         }
-        while bytes.len() > self.max_len && !message.answers.is_empty() {
+        while len > max_len {
             let count = message.answers.len();
             message
                 .answers
-                .truncate((count * self.max_len / bytes.len()).min(count - 1));
-            bytes = message.to_vec().ok()?;
+                .truncate((count * max_len / len).min(count.checked_sub(1)?));
+            len = message.to_vec().ok()?.len();
         }
-        Some(bytes).filter(|bytes| bytes.len() <= self.max_len)
+        Some(message)
     }
 }
 
@@ -136,12 +158,4 @@ fn echo(asked: &Edns) -> Edns {
         edns.options_mut().insert(cookie.clone());
     }
     edns
-}
-
-impl Response {
-    /// No pod of a headless Service is an alias, so such an answer is `autopath`'s.
-    pub fn is_alias(&self) -> bool {
-        let first = self.0.answers.first();
-        first.is_some_and(|record| record.record_type() == RecordType::CNAME)
-    }
 }

@@ -9,7 +9,7 @@ use byway_core::{
     endpoints::network::FALLBACK_PAIR,
     exits::Health,
     policy::revalidate::{Decision, Revalidation},
-    reconcile::{Effect, Event, Lookup, Output, Reconciler, Report, Usage, update},
+    reconcile::{Effect, Event, Lookup, Output, Report, Usage, update},
 };
 use byway_datapath::{
     Datapath, Hooks,
@@ -77,7 +77,7 @@ impl Effects {
         Ok(Self {
             hooks: Hooks::new(&datapath.pins, options.attach)?,
             netlink: Netlink::connect()?,
-            queries: Queries::new(datapath.agent_port),
+            queries: Queries::default(),
             logged: state.read_or_set_aside::<Report>().starting(),
             state: state.clone(),
             name_log: NameLog::new(state),
@@ -93,14 +93,14 @@ impl Effects {
     }
 
     /// Those that come from the kernel. It is safe to cancel.
-    pub async fn next_events(&mut self, reconciler: &Reconciler) -> Result<Vec<Event>> {
+    pub async fn next_events(&mut self) -> Result<Vec<Event>> {
         tokio::select! {
-            asked = self.queries.next(&mut self.datapath, reconciler) => Ok(asked?.into_iter().map(Event::Asked).collect()),
+            asked = self.queries.next(&mut self.datapath) => Ok(asked?.into_iter().map(Event::Asked).collect()),
             changed = self.network.changed() => Ok(changed.map(|()| vec![Event::NetworkChanged])?),
         }
     }
 
-    pub async fn perform(&mut self, effect: Effect, reconciler: &Reconciler) -> Result<Output> {
+    pub async fn perform(&mut self, effect: Effect) -> Result<Output> {
         let (datapath, proxies) = (&mut self.datapath, &mut self.proxies);
         let (netlink, state) = (&self.netlink, &self.state);
         match effect {
@@ -161,6 +161,10 @@ impl Effects {
                 self.watched_exits
                     .send_if_modified(|old| update(old, Some(exits)));
             }
+            Effect::WatchClusterDns => self
+                .cluster
+                .iter()
+                .for_each(byway_kube::Cluster::follow_dns_endpoints),
             Effect::RetireRelay(network) => proxies.retire(netlink, &network).await?,
             Effect::InformRelay {
                 outgoing,
@@ -186,6 +190,9 @@ impl Effects {
                         Lookup::Resolve(key, lane, upstream) => {
                             lookups.resolve(key, lane, upstream)
                         }
+                        Lookup::Unrouted(id, upstream) => self
+                            .queries
+                            .forward_unrouted(id, upstream, lookups, datapath),
                         Lookup::Forward(id, upstream) => {
                             self.queries.forward(id, upstream, lookups)
                         }
@@ -194,7 +201,7 @@ impl Effects {
             }
             Effect::Respond(replies) => {
                 for (id, reply) in replies {
-                    self.queries.reply(id, &reply, datapath, reconciler);
+                    self.queries.reply(id, &reply, datapath);
                 }
             }
             Effect::CountRoutes(routes) => datapath.count_routes(&routes)?,
@@ -222,7 +229,7 @@ impl Effects {
                 self.compact_names();
             }
             Effect::Heartbeat => {
-                self.queries.tidy();
+                self.queries.tidy(datapath);
                 datapath.beat(clock::now())?;
             }
             Effect::Store(document) => store::write(state, &self.name_log, document)?,

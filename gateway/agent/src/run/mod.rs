@@ -133,7 +133,7 @@ async fn serve(
     loop {
         let timeout = reconciler.poll_timeout().saturating_sub(clock::now());
         let arrived = tokio::select! {
-            arrived = effects.next_events(&reconciler) => arrived?,
+            arrived = effects.next_events() => arrived?,
             Some(event) = inbox.recv() => vec![event],
             problems = admin.problems() => vec![Event::Serving(problems)],
             () = &mut stats => Vec::new(),
@@ -150,7 +150,7 @@ async fn serve(
         );
         reconciler.handle_time(now());
         while let Some(effect) = reconciler.poll_effect(now()) {
-            let result = effects.perform(effect, &reconciler).await;
+            let result = effects.perform(effect).await;
             reconciler.complete(result.map_err(|error| format!("{error:#}")), now());
         }
         health.beat(&reconciler.report().blockers);

@@ -189,7 +189,7 @@ impl Proxies {
                 Entry::Occupied(entry) => Ok(entry.into_mut()),
                 Entry::Vacant(entry) => InputCheck::open(family).map(|it| entry.insert(it)),
             };
-            let send = |frame: &[u8]| control.deliver(frame, far.index, true);
+            let send = |frame: &[u8]| control.receive(frame, far.index);
             // A check that cannot be made says nothing of the firewall, and the last result stands.
             if let Err(error) = check.map_err(Into::into).and_then(|it| it.advance(send)) {
                 tracing::debug!("cannot check the way into the relay: {error:#}");

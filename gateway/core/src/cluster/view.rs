@@ -31,6 +31,9 @@ pub struct ClusterView {
     pub api_server: Vec<IpAddr>,
     /// The host names of those, in lower case with no trailing dot. An address has none.
     pub api_names: Vec<String>,
+    /// The pods of cluster DNS. They are followed only where pods may dial them in the Service's place.
+    #[serde(skip)]
+    pub dns_endpoints: Vec<IpAddr>,
 
     /// The cloud's metadata and DNS servers. Each agent finds them anew, also without a cluster.
     #[serde(skip)]
@@ -71,6 +74,8 @@ pub struct Discovery {
     pub cluster_dns: Option<IpAddr>,
     /// The hosts by which kubelets reach the API server, in lower case, with their addresses.
     pub control_plane: BTreeMap<String, Vec<IpAddr>>,
+    /// Those in the API server's certificate, of which a kubelet's must be one.
+    pub certified_names: Vec<String>,
 }
 
 impl ClusterView {
@@ -161,6 +166,7 @@ pub enum Update {
     Dialled(Vec<IpAddr>),
     /// The names of those that are given by name.
     DialledNames(Vec<String>),
+    DnsEndpoints(Vec<IpAddr>),
     Condition(Subject, Condition),
     /// To be stored for the next agent.
     Announced(Announced),

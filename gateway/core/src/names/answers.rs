@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use byway_config::{Addressing, Proxies, Route, Server, Via, ids::id_of, matching::is_below};
 use byway_ebpf::{
     address::family,
-    dns::{Answer, PLAIN_VIEW, RECORDS_LEN, RecordSet, rcode, record_type},
+    dns::{Answer, PLAIN_VIEW, RECORDS_LEN, RecordSet, digest, rcode, record_type},
 };
 
 use super::{Leases, Name, NameIndex, Names};
@@ -26,6 +26,8 @@ pub enum Reply {
     NoSuchName,
     /// Nothing is known.
     Failure,
+    /// The response that a server gave leads to no routed name.
+    Unchanged,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -98,7 +100,7 @@ impl Directory<'_> {
                 return resolved;
             }
             Reply::Addresses(told) => told.targets.clone(),
-            Reply::NoSuchName | Reply::Failure => Vec::new(),
+            _ => Vec::new(),
         };
         let mut addresses = self.leases.of(name).to_vec();
         addresses.retain(|address| self.may_forward(route, family::of(*address)));
@@ -118,6 +120,14 @@ impl Directory<'_> {
             has_failed: [family::V4, family::V6]
                 .map(|it| self.may_forward(route, it) && !is_leased(it)),
         })
+    }
+
+    /// The reply that gives a pod the addresses that its own server has just given it.
+    pub fn reply_as_heard(&self, viewer: Option<&Route>, mut told: Told) -> Reply {
+        told.addresses
+            .retain(|it| viewer.is_none_or(|route| self.may_forward(route, family::of(*it))));
+        told.ttl = told.ttl.min(OWN_TTL);
+        Reply::Addresses(told)
     }
 
     fn entry(&self, viewer: Option<&Route>, name: &str) -> Option<&Name> {
@@ -202,10 +212,11 @@ impl Directory<'_> {
             };
             let mut answer = Answer {
                 fresh_until: fresh_until.as_nanos().try_into().unwrap_or(u64::MAX),
+                is_failing: entry.is_failing().into(),
                 ..Answer::zeroed()
             };
             match self.reply(viewer, name) {
-                Reply::Failure => return None,
+                Reply::Failure | Reply::Unchanged => return None,
                 Reply::NoSuchName => answer.rcode = rcode::NO_SUCH_NAME.into(),
                 Reply::Addresses(told) => {
                     (answer.a, answer.aaaa) = (record_set(&told, true), record_set(&told, false))
@@ -257,6 +268,10 @@ fn record_set(told: &Told, is_ipv4: bool) -> RecordSet {
         set.count += 1;
     }
     set.len = bytes.len() as u16;
+    let all = told.addresses.iter().filter(|it| it.is_ipv4() == is_ipv4);
+    set.digest = all
+        .map(|it| digest((*it).into()))
+        .fold(0, u32::wrapping_add);
     set.has_failed = told.has_failed[usize::from(!is_ipv4)].into();
     bytemuck::cast_slice_mut::<u32, u8>(&mut set.bytes)[..bytes.len()].copy_from_slice(&bytes);
     set

@@ -7,7 +7,7 @@ use std::{
 
 use byway_config::{
     Destination, Exit, Route,
-    matching::{Rank, split_key},
+    matching::{Rank, is_below, split_key},
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,8 @@ const MAGIC_DNS: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 100)),
     IpAddr::V6(Ipv6Addr::new(0xfd7a, 0x115c, 0xa1e0, 0, 0, 0, 0, 0x53)),
 ];
+
+const TAILNETS: &str = "ts.net";
 
 /// Routes, each with the exit whose resolver is asked for it. It is empty while none has failed over.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +50,7 @@ impl FailedOver {
             servers: resolver.into_iter().collect(),
             interface: exit.and_then(Exit::device).map(str::to_owned),
             for_other_names: if is_magic_dns { own() } else { Vec::new() },
+            may_not_know_yet: false,
         }
     }
 }
@@ -60,14 +63,23 @@ pub struct Upstream {
     pub interface: Option<String>,
     /// Asked, by any interface, for a name that those say is none of their business.
     pub for_other_names: Vec<SocketAddr>,
+    /// They may be starting, so that a name is not gone when they deny it.
+    pub may_not_know_yet: bool,
 }
 
 impl Upstream {
+    /// The names of a tailnet's machines are never anybody else's business.
+    pub fn may_ask_others(&self, name: &str) -> bool {
+        !self.for_other_names.is_empty()
+            && !is_below(&name.trim_end_matches('.').to_ascii_lowercase(), TAILNETS)
+    }
+
     pub fn plain(servers: Vec<SocketAddr>) -> Self {
         Self {
             servers,
             interface: None,
             for_other_names: Vec::new(),
+            may_not_know_yet: false,
         }
     }
 }

@@ -1,12 +1,18 @@
 //! Finding the routes that match a name.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use byway_config::{
     Addressing, Destination, Mode, Route, Via,
     matching::{Rank, is_below, split_key},
 };
 use foldhash::HashMap;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// What is known of the names that the cluster and the node themselves use.
@@ -21,6 +27,56 @@ pub struct Scope {
     pub exit_hosts: BTreeSet<String>,
     /// False if the agent's resolver is on the node, since its queries would come back to the agent.
     pub answers_host: bool,
+    /// Those of private addresses and of the cluster's.
+    pub own_reverse_zones: BTreeSet<String>,
+    /// By exit.
+    pub resolvers: BTreeMap<String, SocketAddr>,
+}
+
+pub const REVERSE_ZONES: [&str; 2] = ["in-addr.arpa", "ip6.arpa"];
+const PRIVATE: [&str; 8] = [
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "fc00::/7",
+    "fe80::/10",
+];
+
+pub fn own_reverse_zones(cluster: &[IpNet]) -> BTreeSet<String> {
+    let ranges = PRIVATE
+        .into_iter()
+        .flat_map(str::parse)
+        .chain(cluster.iter().copied());
+    let zones = |range: IpNet| {
+        let bits = if range.addr().is_ipv4() { 8 } else { 4 };
+        let parts = range
+            .subnets(range.prefix_len().next_multiple_of(bits))
+            .into_iter()
+            .flatten();
+        parts.map(move |part| {
+            let (mut labels, zone): (Vec<String>, _) = match part.addr() {
+                IpAddr::V4(it) => (
+                    it.octets().map(|it| it.to_string()).into(),
+                    REVERSE_ZONES[0],
+                ),
+                IpAddr::V6(it) => (
+                    format!("{:032x}", it.to_bits())
+                        .chars()
+                        .map(String::from)
+                        .collect(),
+                    REVERSE_ZONES[1],
+                ),
+            };
+            labels.truncate((part.prefix_len() / bits).into());
+            labels
+                .into_iter()
+                .fold(zone.to_owned(), |zone, label| format!("{label}.{zone}"))
+        })
+    };
+    ranges.flat_map(zones).collect()
 }
 
 /// Which routes mention each name and wildcard, by their positions.
@@ -28,12 +84,24 @@ pub struct Scope {
 pub struct Mentions {
     matching: HashMap<Destination, Vec<usize>>,
     excepting: HashMap<Destination, Vec<usize>>,
+    /// A wildcard can take addresses out of these routes' CIDRs only if byway sees them go by.
+    learners: Vec<usize>,
+    /// None, unless one of them has a resolver.
+    default_routes: Vec<usize>,
 }
 
 impl Mentions {
     pub fn of<'a>(routes: impl IntoIterator<Item = &'a Route>) -> Self {
-        let mut mentions = Self::default();
+        let (mut mentions, mut has_resolver) = (Self::default(), false);
         for (position, route) in routes.into_iter().enumerate() {
+            let learns = route.mode == Mode::Enforce
+                && route.except.iter().any(|it| it.wildcard_base().is_some())
+                && route.matches.iter().any(|it| !it.is_name());
+            mentions.learners.extend(learns.then_some(position));
+            if route.is_default_route() {
+                mentions.default_routes.push(position);
+                has_resolver |= route.resolver.is_some();
+            }
             for (listed, by_name) in [
                 (&route.matches, &mut mentions.matching),
                 (&route.except, &mut mentions.excepting),
@@ -43,6 +111,7 @@ impl Mentions {
                 }
             }
         }
+        mentions.default_routes.retain(|_| has_resolver);
         mentions
     }
 }
@@ -104,6 +173,35 @@ impl<'a> NameIndex<'a> {
             .filter_map(|it| self.mentions.excepting.get(&it))
             .flatten()
             .copied()
+    }
+
+    pub fn learners(&self) -> impl Iterator<Item = &'a Route> {
+        self.mentions.learners.iter().map(|it| self.routes[*it])
+    }
+
+    /// The routes that take a pod's whole internet, the strongest first, if any of them takes lookups too.
+    pub fn default_routes(&self) -> Vec<&'a Route> {
+        let everything = Destination::Cidr(IpNet::default());
+        let mut positions = self.mentions.default_routes.clone();
+        positions.sort_by_key(|it| self.strength(*it, Rank::of(self.routes[*it], &everything)));
+        positions.into_iter().map(|it| self.routes[it]).collect()
+    }
+
+    /// Whether a lookup of `name` says something of the world outside the cluster and the node.
+    pub fn is_outside(&self, name: &str) -> bool {
+        let is_in = |zone: &str| name == zone || is_below(name, zone);
+        let is_reverse = REVERSE_ZONES.iter().any(|zone| is_below(name, zone));
+        let is_kept = if is_reverse {
+            self.scope.own_reverse_zones.iter().any(|it| is_in(it))
+        } else {
+            self.is_the_clusters(name)
+        };
+        !is_kept && name.contains('.') && !self.is_needed_by_node(name)
+    }
+
+    /// The API server's name, or that of a proxy or a tunnel's endpoint.
+    pub fn is_needed_by_node(&self, name: &str) -> bool {
+        self.scope.vital.iter().any(|it| it == name) || self.scope.exit_hosts.contains(name)
     }
 
     /// Orders claims, the strongest first.

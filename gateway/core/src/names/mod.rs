@@ -32,7 +32,7 @@ pub use self::{
     answers::{Directory, Reply, Told, addresses_in},
     choice::{FailedOver, Upstream},
     entry::{Learned, Name, Records, Resolution},
-    index::{Mentions, NameIndex, Scope},
+    index::{Mentions, NameIndex, REVERSE_ZONES, Scope, own_reverse_zones},
     leases::{Holder, Leases},
     quota::{MAX_LEARNED, MAX_LEARNED_PER_POD},
     recovery::Remains,
@@ -40,6 +40,8 @@ pub use self::{
 };
 use self::{entry::LATEST_REFRESH, quota::Counts};
 
+/// While tailscaled starts, MagicDNS says of every name that it is none of its business.
+const LONGEST_START: Duration = Duration::from_secs(300);
 /// Names whose answers do not change are refreshed no faster than this, in all.
 const STEADY_REFRESHES_PER_SECOND: u64 = 40;
 
@@ -62,6 +64,9 @@ pub struct Names {
     unsettled: BTreeSet<String>,
     #[serde(skip)]
     changes: Changes,
+    /// Some of `changes` are addresses that a pod is about to be told.
+    #[serde(skip)]
+    has_new_addresses: bool,
 }
 
 /// For each key whose entry has changed, the addresses that it has gained or lost.
@@ -118,11 +123,23 @@ impl Names {
         self.get(key).is_some_and(|it| it.mention.is_target)
     }
 
+    /// Whether the exit's own resolver gave its addresses, and has not disowned it for long since.
+    pub fn is_behind_exit(&self, key: &str, now: Duration) -> bool {
+        let is_recent = |since: Duration| now < since + LONGEST_START;
+        self.get(key)
+            .is_some_and(|it| it.is_behind_exit && it.failing_since.is_none_or(is_recent))
+    }
+
     pub fn is_only_teams(&self, key: &str) -> bool {
         self.get(key).is_some_and(|it| it.mention.is_only_teams)
     }
 
+    pub fn has_new_addresses(&self) -> bool {
+        self.has_new_addresses
+    }
+
     pub fn take_changes(&mut self) -> Changes {
+        self.has_new_addresses = false;
         take(&mut self.changes)
     }
 
@@ -241,6 +258,7 @@ impl Names {
             .retired
             .extend(others.map(|it| (*it, (now + self.grace).as_secs())));
         if !gained.is_empty() {
+            self.has_new_addresses = true;
             self.note_change(key, gained);
         }
     }

@@ -188,9 +188,10 @@ impl Labels {
 
 fn class_of(index: &NameIndex<'_>, key: &str) -> Class {
     let name = split_key(key).0;
+    let is_vital = index.scope.vital.iter().any(|it| it == name);
     let takers = index
         .matching(name)
-        .filter(|(route, _)| index.routes[*route].takes_addresses_of(key));
+        .filter(|(route, _)| !is_vital && index.routes[*route].takes_addresses_of(key));
     let claims =
         takers.map(|(route, by)| Label::Claim(route as u32, Rank::of(index.routes[route], &by)));
     let exception = |route| Label::Exception {

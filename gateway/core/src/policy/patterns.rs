@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use byway_config::{Destination, Host, Mode, Route, Team, Via, ids::id_of, matching::Sender};
+use byway_config::{
+    Destination, Host, Mode, OnFailure, Route, Team, Via, ids::id_of, matching::Sender,
+};
 use byway_ebpf::{
-    dns::{NameKey, PLAIN_VIEW, Pattern},
+    address::family,
+    dns::{EVERY_ROUTE, NameKey, PLAIN_VIEW, Pattern, lookup},
     routing::{Rule, action},
 };
 
@@ -12,7 +15,7 @@ use super::{
     evaluate::Audience,
     plan::{Candidate, Group},
 };
-use crate::names::NameIndex;
+use crate::names::{NameIndex, REVERSE_ZONES};
 
 /// A pattern whose group is not numbered yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,6 +27,8 @@ pub struct NameCoverage {
 pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
     // The namespace, `svc`, and the domain's own.
     let search_labels = 2 + index.scope.cluster_domain.split('.').count() as u16;
+    let everything = Destination::Wildcard(String::new());
+    let takes_lookups = !index.default_routes().is_empty();
     let enforced = index.routes.iter().filter(|it| it.mode == Mode::Enforce);
     let mentioned: BTreeSet<&Destination> = enforced
         .flat_map(|route| {
@@ -39,13 +44,24 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
             let all = route.matches.iter().chain(&route.except);
             all.filter(move |it| it.is_name() && !is_foreign(it))
         })
+        .chain(takes_lookups.then_some(&everything))
         .collect();
-    let has_bare = mentioned.contains(&Destination::Wildcard(String::new()));
-    let exit_hosts = index.scope.exit_hosts.iter().filter(|_| has_bare);
-    let exit_hosts: Vec<Destination> = exit_hosts.cloned().map(Destination::Name).collect();
-    let learners = index.learners();
+    let has_bare = mentioned.contains(&everything);
+    let exit_hosts = index
+        .scope
+        .exit_hosts
+        .iter()
+        .filter(|_| has_bare)
+        .cloned()
+        .map(Destination::Name);
+    let reverse = REVERSE_ZONES
+        .map(str::to_owned)
+        .into_iter()
+        .chain(index.scope.own_reverse_zones.iter().cloned());
+    let reverse = reverse.filter(|_| takes_lookups).map(Destination::Wildcard);
+    let others = Vec::from_iter(exit_hosts.chain(reverse));
     let mut patterns = BTreeMap::new();
-    for destination in mentioned.into_iter().chain(&exit_hosts) {
+    for destination in mentioned.into_iter().chain(&others) {
         // `*` is no label, so it stands for the names that nothing more specific matches.
         let (key, sample, is_bare) = match destination {
             Destination::Cidr(_) => continue,
@@ -55,14 +71,26 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
             }
             Destination::Wildcard(base) => (NameKey::below(base), format!("*.{base}"), false),
         };
+        let excepting = index
+            .excepting(&sample)
+            .next()
+            .map(|it| id_of(&index.routes[it].id));
         let pattern = Pattern {
             is_bare: is_bare.into(),
+            excepted_by: if index.is_needed_by_node(&sample) {
+                EVERY_ROUTE
+            } else {
+                excepting.unwrap_or(0)
+            },
             ..Pattern::default()
         };
-        let views = views(index, &learners, &sample);
+        let views = views(index, &sample);
         patterns.insert(key, NameCoverage { views, pattern });
     }
-    if patterns.values().all(|coverage| coverage.views.is_empty()) {
+    if !patterns
+        .values()
+        .any(|it| it.views.iter().any(Candidate::captures))
+    {
         patterns.clear();
     } else {
         let domain = &index.scope.cluster_domain;
@@ -75,7 +103,7 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
     }
     if index.routes.iter().any(|route| route.from.host != Host::No) || !patterns.is_empty() {
         let mut vital = NameCoverage::default();
-        vital.pattern.is_vital = 1;
+        (vital.pattern.is_vital, vital.pattern.excepted_by) = (1, EVERY_ROUTE);
         for name in &index.scope.vital {
             patterns.insert(NameKey::exact(name), vital.clone());
         }
@@ -83,55 +111,109 @@ pub fn compile(index: &NameIndex<'_>) -> BTreeMap<NameKey, NameCoverage> {
     patterns
 }
 
-/// A wildcard can take addresses out of a CIDR only if byway sees them go by.
-fn learns_exceptions(route: &Route) -> bool {
-    route.mode == Mode::Enforce
-        && route.matches.iter().any(|it| !it.is_name())
-        && route.except.iter().any(|it| it.wildcard_base().is_some())
-}
-
 impl NameIndex<'_> {
-    fn learners(&self) -> Vec<&Route> {
-        let routes = self.routes.iter().copied();
-        routes.filter(|route| learns_exceptions(route)).collect()
+    /// The rule that the kernel has for `audience`'s lookups of `name`.
+    pub fn lookup_rule(&self, name: &str, audience: Audience<'_>) -> Option<Rule> {
+        views(self, name)
+            .iter()
+            .find_map(|view| view.rule_for(view.terms().fate_of(audience)))
     }
 
     /// The view that the kernel would give `sender`, if it would take the query.
     pub fn view_for(&self, name: &str, sender: &Sender) -> Option<u64> {
-        let learners = self.learners();
-        let rule = views(self, &learners, name)
-            .iter()
-            .find_map(|view| view.rule_for(view.terms().fate_of(Audience::Known(sender))))?;
+        let rule = self.lookup_rule(name, Audience::Known(sender))?;
         (rule.action == action::FORWARD).then_some(rule.route)
+    }
+
+    /// The first of a response's names that is routed, with its rule. The question comes first, and
+    /// then its aliases. A route does not take an alias of a name that it excepts.
+    pub fn first_routed<'n>(
+        &self,
+        chain: &'n [String],
+        audience: Audience<'_>,
+    ) -> Option<(&'n String, Rule)> {
+        let mut excepting = BTreeSet::new();
+        for name in chain {
+            let is_meant = |rule: &Rule| {
+                rule.route != 0
+                    && rule.lookup & lookup::ONLY_FORWARDED == 0
+                    && !excepting.contains(&rule.route)
+            };
+            match self.lookup_rule(name, audience).filter(is_meant) {
+                Some(rule) => return (rule.action != action::DIRECT).then_some((name, rule)),
+                None if self.is_needed_by_node(name) => return None,
+                None => excepting.extend(self.excepting(name).map(|it| id_of(&self.routes[it].id))),
+            }
+        }
+        None
     }
 }
 
-fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
+fn views(index: &NameIndex<'_>, sample: &str) -> Group {
     // Such a view is a convenience: with no agent, the query passes.
     let plain = Rule {
         route: PLAIN_VIEW,
         action: action::FORWARD,
         direct_on_failure: 1,
+        lookup: lookup::MAY_PASS,
         ..Rule::default()
     };
     let view = |route: &Route| match &route.via {
-        Via::Direct if route.names_exactly(sample) => Rule::default(),
+        Via::Direct if route.names_exactly(sample) => Rule {
+            route: id_of(&route.id),
+            ..Rule::default()
+        },
         Via::Direct => plain,
         Via::Exits(_) => Rule {
             route: id_of(&route.id),
             action: action::FORWARD,
-            resolves_in_exit: route.resolver.is_some().into(),
+            lookup: if route.resolver.is_some() {
+                lookup::IN_EXIT
+            } else {
+                u8::from(route.may_leave_answer_to_server()) * lookup::MAY_PASS
+            },
             ..Rule::default()
         },
     };
-    let excepting = learners
-        .iter()
+    let excepting = index
+        .learners()
         .filter(|route| route.excepts(sample) && !index.is_the_clusters(sample));
     let viewers = index.viewers(sample).into_iter().map(|it| (it, view(it)));
-    let rules = viewers.chain(excepting.map(|route| (*route, plain)));
+    let resolver_of = |route: &Route| {
+        index
+            .scope
+            .resolvers
+            .get_key_value(route.resolver.as_ref()?)
+    };
+    let forwarded = |route: &Route| match resolver_of(route) {
+        None => Rule::default(),
+        Some((exit, resolver)) => Rule {
+            exits: [id_of(exit), 0, 0, 0],
+            to: resolver.ip().into(),
+            to_port: resolver.port(),
+            route: id_of(&route.id),
+            action: action::FORWARD,
+            direct_on_failure: (route.on_failure == OnFailure::Direct).into(),
+            lookup: lookup::IN_EXIT
+                | lookup::ONLY_FORWARDED
+                | lookup::to_resolver(family::of(resolver.ip())),
+            ..Rule::default()
+        },
+    };
+    let mut default_routes = index.default_routes();
+    default_routes.retain(|route| {
+        route.from.host != Host::Only && !route.excepts(sample) && index.is_outside(sample)
+    });
+    let default_routes = default_routes
+        .into_iter()
+        .map(|route| (route, forwarded(route)));
+    let rules = viewers
+        .chain(excepting.map(|route| (route, plain)))
+        .chain(default_routes);
     let candidate = |(route, rule): (&Route, Rule)| {
         let mut from = route.from.clone();
-        if !index.scope.answers_host {
+        // The node must be able to pull an agent's image while none runs.
+        if !index.scope.answers_host || rule.lookup & lookup::ONLY_FORWARDED != 0 {
             from.host = (from.host != Host::Only).then_some(Host::No)?;
         }
         // A team could name anything, and must not delay other pods' lookups of it.
@@ -146,7 +228,5 @@ fn views(index: &NameIndex<'_>, learners: &[&Route], sample: &str) -> Group {
             rule,
         })
     };
-    let views: Group = rules.filter_map(candidate).collect();
-    let captures = views.iter().any(Candidate::captures);
-    if captures { views } else { Group::new() }
+    rules.filter_map(candidate).collect()
 }

@@ -64,6 +64,7 @@ impl Candidate {
             Fate::Undecided => Some(Rule {
                 route: self.rule.route,
                 action: action::HOLD,
+                lookup: self.rule.lookup,
                 ..Rule::default()
             }),
             Fate::Loses(_) => None,
@@ -336,7 +337,9 @@ impl Plan {
 
     /// Whether some query is answered by byway.
     pub fn answers_names(&self) -> bool {
-        self.patterns.values().any(|it| !it.views.is_empty())
+        self.patterns
+            .values()
+            .any(|it| it.views.iter().any(Candidate::captures))
     }
 
     /// The prefixes for which some route does more than go direct.

@@ -6,14 +6,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    mem::take,
+    mem::{replace, take},
+    net::IpAddr,
     time::Duration,
 };
 
 use byway_config::{Host, matching::Sender};
 use byway_ebpf::{
     address::Address,
-    dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern},
+    dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, Situation},
     routing::{Destination, Exit, ExitKey, Node, Prefix, Rule, RuleKey, Source, Uplink, class},
 };
 use ipnet::IpNet;
@@ -43,6 +44,8 @@ pub enum Write {
     Uplink(u32, Option<Uplink>),
     Node(Box<Node>),
     MasqueradeAddress(Prefix, Option<Address>),
+    Resolver(Prefix, Option<u32>),
+    DnsSituation(Situation),
 }
 
 impl Write {
@@ -61,6 +64,9 @@ pub struct Wanted<'a> {
     pub uplinks: &'a BTreeMap<u32, Uplink>,
     pub node: &'a Node,
     pub masquerade_addresses: &'a BTreeMap<Prefix, Address>,
+    /// Where pods reach the agent's own resolver.
+    pub resolvers: &'a BTreeSet<IpAddr>,
+    pub dns: Situation,
 }
 
 /// A mirror of one set of maps, which start empty.
@@ -83,6 +89,8 @@ pub struct Tables {
     uplinks: Mirror<u32, Uplink>,
     node: Option<Node>,
     masquerade_addresses: Mirror<Prefix, Address>,
+    resolvers: Mirror<Prefix, u32>,
+    dns: Situation,
 }
 
 impl Tables {
@@ -112,6 +120,19 @@ impl Tables {
         let mut writes = self.new_rules(known_groups, known_classes);
         if self.node.replace(*wanted.node).as_ref() != Some(wanted.node) {
             writes.push(Write::Node(Box::new(*wanted.node)));
+        }
+        let resolvers = wanted
+            .resolvers
+            .iter()
+            .map(|it| (Prefix::new(0, *it, 128), 0));
+        let resolvers = self.resolvers.follow(BTreeMap::from_iter(resolvers));
+        writes.extend(
+            resolvers
+                .deleted(Write::Resolver)
+                .chain(resolvers.set(Write::Resolver)),
+        );
+        if replace(&mut self.dns, wanted.dns) != wanted.dns {
+            writes.push(Write::DnsSituation(wanted.dns));
         }
         writes.extend(masquerade.set(Write::MasqueradeAddress));
         writes.extend(masquerade.deleted(Write::MasqueradeAddress));

@@ -62,6 +62,10 @@ impl Cluster {
                 self.announced = Some(announced);
                 return &[StoreCluster];
             }
+            Update::DnsEndpoints(addresses) => {
+                self.view.dns_endpoints = addresses;
+                return &[Judge];
+            }
             Update::Discovery(discovery) => self.view.discovery = discovery,
             Update::NodeRanges(ranges) => self.view.node_ranges = ranges,
             Update::Dialled(addresses) => self.view.api_server = addresses,

@@ -60,14 +60,25 @@ pub struct Query {
     /// The sender's generation.
     pub asker: u32,
     pub view: View,
+    /// If a server has answered it already.
+    pub heard: Option<Heard>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Heard {
+    /// The names to which the response's CNAME records lead, in order.
+    pub aliases: Vec<String>,
+    /// Empty unless the server is the agent's own resolver.
+    pub addresses: Vec<IpAddr>,
+    pub ttl: u32,
 }
 
 /// Whose answer a query gets.
 #[derive(Clone, Copy, Debug)]
 pub enum View {
     Route(u64),
-    /// It came by TCP from this pod, so the kernel has not chosen.
-    OfPod(IpAddr),
+    /// That of the sender with this address, for which the kernel has not chosen.
+    Of(IpAddr),
     ClusterDns,
 }
 
@@ -87,6 +98,8 @@ pub enum Lookup {
     Resolve(String, Lane, Upstream),
     /// The upstream's response goes back to the query's sender as it is.
     Forward(u64, Upstream),
+    /// The same, for a query that no route wants and that came to the agent all the same.
+    Unrouted(u64, Upstream),
 }
 
 /// Each is answered with [`Output::Done`], unless it names another.
@@ -112,6 +125,8 @@ pub enum Effect {
     InformDoor(Box<Policy>),
     /// Of the far ends of these pods' interfaces. [`Output::Addresses`].
     ReadAddresses(Vec<(u32, Peer)>),
+    /// From now on, follow the addresses of its pods.
+    WatchClusterDns,
     /// [`Output::SecurityIdentities`], of these pods.
     ReadCilium(Vec<IpAddr>),
     /// For each address, whether another pod has it already.

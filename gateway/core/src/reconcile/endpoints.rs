@@ -11,13 +11,14 @@ use bytemuck::Zeroable;
 use byway_config::{Config, Exit, problem::Problem};
 use byway_ebpf::{
     address::{Address, family},
+    dns::Situation,
     routing::{Node, Prefix, Uplink},
 };
 
 use crate::endpoints::{
-    devices::{DeviceRoles, Role},
+    devices::{DeviceRoles, HookState, Role},
     identity::{Attachment, Evidence, Identities, PodSource},
-    network::{Framing, Link, LinkKind, Network, Peer, RELAY},
+    network::{Framing, LinkKind, Network, Peer, RELAY},
     pods::Pod,
     source_verification::{Claims, Owners},
 };
@@ -244,7 +245,7 @@ impl Endpoints {
     /// Cilium may masquerade in a program that runs after ours.
     pub fn masquerade_addresses(&self) -> BTreeMap<Prefix, Address> {
         let mut addresses = BTreeMap::new();
-        if self.network.link_named("cilium_host").is_none() {
+        if !self.has_cilium() {
             return addresses;
         }
         let uplinks = self.devices.routed_uplinks(&self.network).into_iter();
@@ -257,11 +258,51 @@ impl Endpoints {
         addresses
     }
 
-    /// An address of the node that `pod` can be sent to.
-    pub fn address_for(&self, pod: IpAddr) -> Option<IpAddr> {
-        let links = self.network.links.values().filter(|link| link.is_up);
-        let mut usable = links.flat_map(Link::usable_addresses).map(|it| it.addr());
-        usable.find(|address| address.is_ipv4() == pod.is_ipv4())
+    /// All of it that does not follow from the routes.
+    pub fn dns_situation(
+        &self,
+        hooks: Option<&HookState>,
+        lacks_pod_egress_hooks: bool,
+    ) -> Situation {
+        let is_pod = |ifindex: &u32| self.devices.roles.get(ifindex) == Some(&Role::Pod);
+        let is_known = |ifindex: &&u32| {
+            !is_pod(ifindex) || hooks.is_none_or(|it| it.complete.contains(ifindex))
+        };
+        let mut situation = Situation {
+            may_skip_pod_egress: (self.has_cilium() || lacks_pod_egress_hooks).into(),
+            lacks_pod_egress_hooks: lacks_pod_egress_hooks.into(),
+            has_dns_proxy: self.has_cilium().into(),
+            newest_link: self
+                .network
+                .links
+                .keys()
+                .rfind(is_known)
+                .copied()
+                .unwrap_or(u32::MAX),
+            ..Situation::default()
+        };
+        let pods = self
+            .devices
+            .with_role(Role::Pod)
+            .filter_map(|it| self.network.links.get(&it));
+        let bridges = pods.filter_map(|pod| self.network.links.get(&pod.controller?));
+        let bridges = BTreeSet::from_iter(
+            bridges
+                .filter(|it| it.kind == LinkKind::Bridge)
+                .map(|it| it.index),
+        );
+        for (place, ifindex) in situation
+            .pod_bridges
+            .iter_mut()
+            .zip(bridges.into_iter().rev())
+        {
+            *place = ifindex;
+        }
+        situation
+    }
+
+    pub fn has_cilium(&self) -> bool {
+        self.network.link_named("cilium_host").is_some()
     }
 
     pub fn name_of(&self, ifindex: u32) -> &str {

@@ -12,6 +12,7 @@ mod endpoints;
 mod name_status;
 mod naming;
 mod planning;
+mod queries;
 mod resolvers;
 mod routing;
 mod schedule;
@@ -25,6 +26,7 @@ use std::{
 };
 
 use byway_config::{LastGood, ids::id_of};
+use byway_ebpf::dns::Situation;
 use ipnet::IpNet;
 
 use self::{
@@ -42,7 +44,8 @@ use self::{
 };
 pub use self::{
     effect::{
-        Document, Effect, Event, FallbackPrefixes, Lane, Lookup, Now, Output, Query, Usage, View,
+        Document, Effect, Event, FallbackPrefixes, Heard, Lane, Lookup, Now, Output, Query, Usage,
+        View,
     },
     status::{Bounds, Interface, Report},
 };
@@ -361,16 +364,26 @@ impl Reconciler {
             }
             CatchUp => return None,
             AdmitQueries => {
-                let lookups =
-                    naming.admit_queries(configuration, &cluster.view, &endpoints.identities, time);
+                let lookups = naming.admit_queries(
+                    configuration,
+                    &cluster.view,
+                    &endpoints.identities,
+                    &self.exits,
+                    time,
+                );
                 let has_granted =
                     naming.grant_to_ready(configuration, &planning.never_captured, time);
-                schedule.mark_if(has_granted, &[UpdateNames]);
+                schedule.mark_if(
+                    has_granted || naming.names.has_new_addresses(),
+                    &[UpdateNames],
+                );
                 Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
             }
             Compile => self.compile(time),
             UpdateNames => Effect::InformOfNames(self.update_plan(false)),
             CountRoutes => Effect::CountRoutes(routes.iter().map(|it| id_of(&it.id)).collect()),
+            WatchClusterDns => (endpoints.has_cilium() && planning.answers_names)
+                .then_some(Effect::WatchClusterDns)?,
             ReadCilium => {
                 let is_needed = routes.iter().any(|it| it.from.tells_pods_apart());
                 let pods = endpoints.owners.iter().filter(|_| is_needed);
@@ -516,9 +529,14 @@ impl Reconciler {
         protected.extend(view.protected());
         let mut cluster = configuration.config.cluster.clone();
         cluster.extend(view.ranges());
+        planning.is_current &= !naming.update_scope(
+            configuration,
+            view,
+            &cluster,
+            &self.endpoints.network,
+            self.health.hosts(),
+        );
         let has_new_bounds = planning.set_bounds(cluster, protected);
-        planning.is_current &=
-            !naming.update_scope(view, &self.endpoints.network, self.health.hosts());
         naming.prepare(&configuration.routes, &planning.never_captured, now);
         Effect::InformRelay {
             config: configuration.config.clone(),
@@ -565,7 +583,9 @@ impl Reconciler {
             // Answers hold only the families that an exit forwards.
             naming.outdate_all();
         }
-        naming.resolvers.follow_exits(configuration, &exits);
+        naming
+            .resolvers
+            .follow_exits(configuration, &exits, &self.health);
         self.exits = exits;
         endpoints.identify(self.cluster.pods(), now.unix_seconds);
 
@@ -617,6 +637,14 @@ impl Reconciler {
             uplinks: &endpoints.uplinks(&configuration.config, self.naming.has_leases()),
             node: &endpoints.node(is_bypassed, lacks_egress_hooks),
             masquerade_addresses: &endpoints.masquerade_addresses(),
+            resolvers: &self
+                .naming
+                .resolvers
+                .addresses_for_pods(&self.cluster.view, &endpoints.network),
+            dns: Situation {
+                has_names: planning.answers_names.into(),
+                ..endpoints.dns_situation(kernel.hooks.as_ref(), lacks_egress_hooks)
+            },
         };
         let writes = kernel.tables.advance(&wanted, now);
         let ends_flows = |write: &Write| {
@@ -644,17 +672,6 @@ impl Reconciler {
 
     pub fn api_servers(&self) -> &[IpAddr] {
         &self.cluster.view.discovery.api_endpoints
-    }
-
-    pub fn generation_of(&self, pod: IpAddr) -> Option<u32> {
-        Some(self.endpoints.owners.of(pod)?.generation)
-    }
-
-    /// Where the agent can serve DNS over TCP to a pod. Only the pod's egress hook can make those
-    /// segments come from its resolver.
-    pub fn tcp_address_for(&self, pod: IpAddr, ifindex: u32) -> Option<IpAddr> {
-        let has_hook = !self.kernel.hooks.as_ref()?.ingress_only.contains(&ifindex);
-        self.endpoints.address_for(pod).filter(|_| has_hook)
     }
 }
 

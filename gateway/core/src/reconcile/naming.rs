@@ -8,13 +8,16 @@ use std::{
 };
 
 use byway_config::{
-    Destination, Route, Server,
+    Destination, Host, Route, Server,
     matching::{any_holds, reserved, split_key},
 };
 use ipnet::IpNet;
 
 use super::{
-    Lane, Lookup, Query, Settings, Usage, View, configuration::Configuration, resolvers::Resolvers,
+    Heard, Lane, Lookup, Query, Settings, Usage,
+    configuration::Configuration,
+    queries::{Course, course},
+    resolvers::Resolvers,
     update,
 };
 use crate::{
@@ -23,7 +26,7 @@ use crate::{
     exits::Exits,
     names::{
         Changes, Demand, Directory, Holder, Leases, NameStore, Names, Record, Remains, Reply,
-        Resolution, Scope, key_of,
+        Resolution, Scope, Told, key_of, own_reverse_zones,
     },
     policy::{
         door::{ChangedName, NameUpdate},
@@ -211,7 +214,12 @@ impl Naming {
             } else {
                 Lane::Teams
             };
-            let upstream = self.resolvers.of_name(&key, &configuration.config, cluster);
+            let upstream = self.resolvers.of_name(
+                &key,
+                self.names.is_behind_exit(&key, now),
+                &configuration.config,
+                cluster,
+            );
             Lookup::Resolve(key, lane, upstream)
         };
         due.into_iter().map(lookup).collect()
@@ -223,6 +231,7 @@ impl Naming {
         configuration: &Configuration,
         cluster: &ClusterView,
         identities: &Identities,
+        exits: &Exits,
         now: Duration,
     ) -> Vec<Lookup> {
         let mut lookups = Vec::new();
@@ -230,22 +239,33 @@ impl Naming {
             return lookups;
         }
         let index = configuration.index(&self.scope);
-        for query in take(&mut self.arrived) {
+        for mut query in take(&mut self.arrived) {
+            let (view, viewer) = match course(&mut query, &index, identities, exits) {
+                Course::Answer(view, viewer) => (view, viewer),
+                Course::Tunnel(route) => {
+                    let upstream = Resolvers::of_default_route(route, &configuration.config, exits);
+                    lookups.push(Lookup::Forward(query.id, upstream));
+                    continue;
+                }
+                Course::Unrouted => {
+                    lookups.push(Lookup::Unrouted(
+                        query.id,
+                        self.resolvers.of_cluster(cluster),
+                    ));
+                    continue;
+                }
+                Course::Settled(reply) => {
+                    self.replies.push((query.id, reply));
+                    continue;
+                }
+            };
             let name = &query.name;
-            let view = match query.view {
-                View::Route(view) => Some(view),
-                View::OfPod(pod) => index.view_for(name, &identities.sender(pod)),
-                View::ClusterDns => None,
-            };
-            let Some((view, viewer)) =
-                view.and_then(|view| Some((view, index.viewer(name, view)?)))
-            else {
-                let upstream = self.resolvers.of_cluster(cluster);
-                lookups.push(Lookup::Forward(query.id, upstream));
-                continue;
-            };
             let key = key_of(viewer, name);
-            let upstream = || self.resolvers.of_name(&key, &configuration.config, cluster);
+            let is_behind_exit = self.names.is_behind_exit(&key, now);
+            let upstream = || {
+                self.resolvers
+                    .of_name(&key, is_behind_exit, &configuration.config, cluster)
+            };
             if !query.wants_addresses {
                 lookups.push(Lookup::Forward(query.id, upstream()));
                 continue;
@@ -264,8 +284,20 @@ impl Naming {
                 lookups.push(Lookup::Resolve(key.clone(), lane, upstream()));
             }
             self.has_new_deadlines = true;
+            // A policy by name has seen these addresses, and the agent's own lookup may bring others.
+            let may_be_heard = viewer.is_none_or(Route::may_leave_answer_to_server);
+            let mut heard = query
+                .heard
+                .take()
+                .filter(|_| may_be_heard)
+                .unwrap_or_default();
+            heard
+                .addresses
+                .retain(|it| self.leases.name_at(*it).is_none());
+            self.names.note_told(&key, &mut heard.addresses, now);
+            query.heard = Some(heard).filter(|it| !it.addresses.is_empty());
             match demand {
-                Demand::Lookup | Demand::Running if !is_in_a_hurry => {
+                Demand::Lookup | Demand::Running if !is_in_a_hurry && query.heard.is_none() => {
                     self.waiting.entry(key).or_default().push((query, view))
                 }
                 _ => self.ready.push((query, view)),
@@ -316,7 +348,9 @@ impl Naming {
     /// Returns whether it changed.
     pub fn update_scope(
         &mut self,
+        configuration: &Configuration,
         cluster: &ClusterView,
+        ranges: &[IpNet],
         network: &Network,
         exit_hosts: BTreeSet<String>,
     ) -> bool {
@@ -325,15 +359,33 @@ impl Naming {
         };
         let servers = self.resolvers.own(cluster);
         let of_kubelets = cluster.discovery.control_plane.keys();
+        let is_taken_from_node = |name: &&String| {
+            let mut routes = configuration
+                .routes
+                .iter()
+                .filter(|it| it.from.host != Host::No);
+            routes.any(|route| route.matches.iter().any(|it| it.covers(name)))
+        };
+        let certified = cluster
+            .discovery
+            .certified_names
+            .iter()
+            .filter(is_taken_from_node);
+        let exits = configuration.config.exits.iter();
         let scope = Scope {
+            resolvers: exits
+                .filter_map(|(name, it)| Some((name.clone(), it.resolver?)))
+                .collect(),
             answers_host: !servers.iter().any(|server| is_local(server.ip())),
             vital: cluster
                 .api_names
                 .iter()
                 .chain(of_kubelets)
+                .chain(certified)
                 .cloned()
                 .collect(),
             exit_hosts,
+            own_reverse_zones: own_reverse_zones(ranges),
             ..self.scope.clone()
         };
         let has_changed = update(&mut self.scope, scope);
@@ -405,8 +457,20 @@ impl Naming {
         let directory = self.directory(configuration, exits);
         let reply = |(query, view): (Query, u64)| {
             let viewer = directory.index.viewer(&query.name, view);
-            let reply = viewer.map_or(Reply::Failure, |viewer| {
-                directory.reply(viewer, &query.name)
+            let reply = viewer.map_or(Reply::Failure, |viewer| match query.heard {
+                Some(Heard { addresses, ttl, .. })
+                    if viewer.is_none_or(Route::may_leave_answer_to_server) =>
+                {
+                    directory.reply_as_heard(
+                        viewer,
+                        Told {
+                            addresses,
+                            ttl,
+                            ..Told::default()
+                        },
+                    )
+                }
+                _ => directory.reply(viewer, &query.name),
             });
             (query.id, reply, key_of(viewer.flatten(), &query.name))
         };

@@ -22,6 +22,8 @@ pub struct Planning {
     /// The prefixes that the tables have yet to follow. `None` for all.
     unwritten: Option<BTreeSet<IpNet>>,
     pub may_end_flows: bool,
+    /// Whether some query is answered by byway.
+    pub answers_names: bool,
 }
 
 impl Planning {
@@ -57,7 +59,7 @@ impl Planning {
         };
         let Some(patch) = replace(&mut self.is_current, true).then(update).flatten() else {
             self.plan = Arc::new(Plan::compile(&inputs));
-            self.unwritten = None;
+            (self.unwritten, self.answers_names) = (None, self.plan.answers_names());
             return None;
         };
         self.may_end_flows |= patch.may_end_flows || (has_new_bounds && !patch.prefixes.is_empty());

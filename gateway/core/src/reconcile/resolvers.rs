@@ -1,20 +1,26 @@
 //! Which resolvers the agent asks.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
-use byway_config::{Config, Host, Route};
+use byway_config::{Config, Exit, Host, Route};
 use byway_ebpf::dns::PORT;
 
 use super::configuration::Configuration;
 use crate::{
     cluster::ClusterView,
     endpoints::network::Network,
-    exits::Exits,
+    exits::{Exits, Health},
     names::{FailedOver, Upstream},
 };
 
 /// Where NodeLocal DNSCache keeps its addresses.
 const NODE_CACHE_DEVICE: &str = "nodelocaldns";
+
+/// The kernel's table has room for 4096 addresses.
+const MOST_ENDPOINTS: usize = 4000;
 
 #[derive(Default)]
 pub struct Resolvers {
@@ -25,6 +31,8 @@ pub struct Resolvers {
     /// NodeLocal DNSCache's address, if it is to be asked first.
     pub node_cache: Option<IpAddr>,
     pub failed_over: FailedOver,
+    /// Those of the exits that are down, or whose tailscaled is not running yet.
+    pub unready_devices: BTreeSet<String>,
 }
 
 impl Resolvers {
@@ -41,8 +49,20 @@ impl Resolvers {
     }
 
     /// Notes the routes that have failed over to another exit with a resolver.
-    pub fn follow_exits(&mut self, configuration: &Configuration, exits: &Exits) {
+    pub fn follow_exits(&mut self, configuration: &Configuration, exits: &Exits, health: &Health) {
         let defined = &configuration.config.exits;
+        let is_starting = |name: &str| {
+            health
+                .results(name)
+                .any(|it| it.facts.login.as_deref().is_some_and(|it| it != "Running"))
+        };
+        let unready = defined
+            .iter()
+            .filter(|(name, _)| exits.get(name, None).is_none() || is_starting(name));
+        self.unready_devices = unready
+            .filter_map(|(_, it)| it.device())
+            .map(str::to_owned)
+            .collect();
         let has_resolver =
             |name: &&String| defined.get(*name).is_some_and(|it| it.resolver.is_some());
         let asked = configuration.routes.iter().filter_map(|route| {
@@ -73,9 +93,60 @@ impl Resolvers {
             .unwrap_or_else(|| self.of_node.clone())
     }
 
-    pub fn of_name(&self, key: &str, config: &Config, view: &ClusterView) -> Upstream {
-        self.failed_over
-            .upstream(key, &config.exits, || self.own(view))
+    pub fn of_name(
+        &self,
+        key: &str,
+        is_behind_exit: bool,
+        config: &Config,
+        view: &ClusterView,
+    ) -> Upstream {
+        let mut upstream = self
+            .failed_over
+            .upstream(key, &config.exits, || self.own(view));
+        let is_unready = upstream
+            .interface
+            .as_ref()
+            .is_some_and(|it| self.unready_devices.contains(it));
+        upstream.may_not_know_yet = is_unready && !upstream.for_other_names.is_empty();
+        upstream
+            .for_other_names
+            .retain(|_| !is_unready && !is_behind_exit);
+        upstream
+    }
+
+    /// With no other resolver to fall back on, since that would be the leak.
+    pub fn of_default_route(route: &Route, config: &Config, exits: &Exits) -> Upstream {
+        let with_resolver =
+            |name: &String| config.exits.get(name).filter(|it| it.resolver.is_some());
+        let serving = exits.serving(route.exits()).and_then(with_resolver);
+        let exit = serving.or_else(|| with_resolver(route.resolver.as_ref()?));
+        Upstream {
+            interface: exit.and_then(Exit::device).map(str::to_owned),
+            ..Upstream::plain(exit.and_then(|it| it.resolver).into_iter().collect())
+        }
+    }
+
+    /// The addresses at which pods reach the agent's own resolver.
+    pub fn addresses_for_pods(&self, view: &ClusterView, network: &Network) -> BTreeSet<IpAddr> {
+        let own = self.own(view).into_iter().filter(|it| it.port() == PORT);
+        let mut addresses = BTreeSet::from_iter(own.map(|it| it.ip()));
+        if view
+            .discovery
+            .cluster_dns
+            .is_some_and(|it| addresses.contains(&it))
+        {
+            let cache = network
+                .link_named(NODE_CACHE_DEVICE)
+                .into_iter()
+                .flat_map(|it| &it.addresses);
+            addresses.extend(
+                cache
+                    .map(|it| it.net.addr())
+                    .filter(|_| self.node_cache.is_some()),
+            );
+            addresses.extend(view.dns_endpoints.iter().take(MOST_ENDPOINTS));
+        }
+        addresses
     }
 
     /// For questions that are the cluster's, and came to the agent all the same.

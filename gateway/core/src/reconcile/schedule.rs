@@ -46,10 +46,11 @@ steps! {
     CatchUp: needs [Load, AssignRoles] then [],
     AdmitQueries: needs [CatchUp] then [WriteAnswers],
     /// Its effect tells the relay of each route before the kernel can hand it a connection.
-    Compile: needs [CatchUp] then [Judge, ReadFirewall, RouteFallback, StoreNames],
+    Compile: needs [CatchUp] then [Judge, ReadFirewall, RouteFallback, StoreNames, WatchClusterDns],
     /// Puts names' changed addresses into the plan, at a cost that follows the change.
     UpdateNames: needs [CatchUp, Compile] then [WriteTables],
     CountRoutes: needs [CatchUp] then [],
+    WatchClusterDns: needs [CatchUp] then [],
     ReadCilium: needs [CatchUp] then [],
     /// Before the tables let an address's next pod in.
     DeleteConntrack: needs [CatchUp] then [],

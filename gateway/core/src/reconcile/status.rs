@@ -200,7 +200,7 @@ fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
     let has_routes = configuration.has_lost_every_route()
         || configuration.routes.iter().any(is_meant_to_capture);
     // A name that does not exist has nothing to leak. One that cannot be resolved may have.
-    let may_leak = || !state.planning.plan.answers_names() || naming.names.has_unresolved_name();
+    let may_leak = || !state.planning.answers_names || naming.names.has_unresolved_name();
     if blockers.is_empty()
         && has_routes
         && unsettled.is_none()

@@ -11,6 +11,7 @@ mod hooks;
 mod idle;
 mod load;
 mod names;
+mod new_names;
 mod paths;
 mod proxy;
 mod relays;
@@ -36,7 +37,7 @@ use turns::Pace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    #[command(flatten, next_help_heading = "Parts [default: all but the last three]")]
+    #[command(flatten, next_help_heading = "Parts [default: all but the last four]")]
     parts: Parts,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = None)]
@@ -44,7 +45,7 @@ struct Options {
     /// How long each path is measured in a round
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..=1000), help_heading = None)]
     milliseconds: u64,
-    /// Divide the sizes in --growth, --scale and --crowd by this, for a quick try
+    /// Divide the sizes in --growth, --scale, --crowd and --new-names by this, for a quick try
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100), help_heading = None)]
     shrink: u32,
     /// With --proxy: over how many idle connections memory is measured
@@ -84,6 +85,9 @@ struct Parts {
     /// DNS lookups
     #[arg(long)]
     names: bool,
+    /// A new name's first lookup among few and among many, and many exact names at rest
+    #[arg(long)]
+    new_names: bool,
     /// The relay of proxy exits, beside redsocks
     #[arg(long)]
     proxy: bool,
@@ -113,6 +117,9 @@ fn main() {
     });
     part(usual || parts.growth, "Growing the configuration", &|| {
         growth::measure(rounds, shrink)
+    });
+    part(parts.new_names, "Learning names", &|| {
+        new_names::measure(shrink)
     });
     part(parts.failover, "Failing over", &|| {
         failover::measure(rounds)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use byway_tests::dns::{ClusterDns, Question, Stub, Tap, addresses_in};
 use byway_tests::lab::addresses::PRIVATE;
-use byway_tests::lab::{Byway, Exit, ExitKind, Family, Lab, PATIENCE, Pod};
+use byway_tests::lab::{Byway, Exit, ExitKind, Family, Lab, PATIENCE, Pod, wait_until};
 use hickory_proto::rr::RecordType;
 
 use crate::paths::kubernetes_node;
@@ -121,9 +121,11 @@ impl Node {
         let stub = Stub::new(&self.pod, ClusterDns::address(Family::V4));
         let tap = Tap::new(&self.dns.pod);
         for query in queries {
-            assert_eq!(addresses_in(&stub.exchange(query)).len(), 1);
-            let by_byway = tap.take(self.pod.address).is_empty();
-            assert_eq!(by_byway, case.is_routed() && self.byway.is_some());
+            // A pod's first queries for a routed name go to its server, for policies by name to see.
+            wait_until("the one to be measured answers", || {
+                assert_eq!(addresses_in(&stub.exchange(query)).len(), 1);
+                tap.take(self.pod.address).is_empty() == (case.is_routed() && self.byway.is_some())
+            });
         }
     }
 

@@ -105,7 +105,8 @@ macro_rules! in_the_guest {
 on_each_network! {
     [
         a_new_pod_is_routed_rightly_from_its_first_packet,
-        replies_to_inbound_connections_keep_their_path,
+        every_lookup_that_leads_to_a_routed_name_is_routed,
+replies_to_inbound_connections_keep_their_path,
         what_the_policy_denies_stays_denied,
         a_forged_address_borrows_no_route,
         with_no_agent_flows_go_on_and_a_missing_hook_opens_no_leak,

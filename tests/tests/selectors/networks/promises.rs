@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use byway_tests::dns::Stub;
+use byway_tests::dns::{Stream, Stub};
 
 use super::*;
 use crate::support::{
@@ -43,6 +43,27 @@ pub fn a_new_pod_is_routed_rightly_from_its_first_packet(Node { scene, other, ..
     let status = scene.byway.status();
     assert!(status.ready && status.problems.is_empty(), "{status:?}");
     scene.assert_no_leak();
+}
+
+pub fn every_lookup_that_leads_to_a_routed_name_is_routed(
+    Node {
+        scene, selected, ..
+    }: &mut Node,
+) {
+    const ALIAS: &str = "alias.example.org";
+    let dns = &scene.lab.dns;
+    dns.alias(ALIAS, VIRTUAL[0]);
+    let virtual_ips = resolve(scene, selected, VIRTUAL[0]);
+    assert_ne!(virtual_ips, SECOND);
+    assert_eq!(resolve(scene, selected, ALIAS), virtual_ips);
+    for (name, expected) in [
+        (ALIAS, virtual_ips),
+        (VIRTUAL[0], virtual_ips),
+        (GIT, PRIVATE),
+    ] {
+        let told = Stream::new(selected, dns.address).resolve(name).unwrap();
+        assert_eq!(told, expected.both().into(), "{name}");
+    }
 }
 
 pub fn replies_to_inbound_connections_keep_their_path(node: &mut Node) {

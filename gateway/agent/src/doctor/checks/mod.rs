@@ -14,7 +14,7 @@ use super::facts::Facts;
 type Check = fn(&Facts, &mut Findings);
 
 /// The agent's own problems come last, so that those which a check words better are left out.
-const CHECKS: [(&str, Check); 11] = [
+const CHECKS: [(&str, Check); 12] = [
     ("kernel", system::kernel),
     ("capabilities", system::capabilities),
     ("bpffs", system::bpffs),
@@ -24,6 +24,7 @@ const CHECKS: [(&str, Check); 11] = [
     ("tunnels", tunnels::check),
     ("ranges", routes::ranges),
     ("exits", routes::exits),
+    ("policies", routes::policies),
     ("config", system::configuration),
     ("agent", system::agent),
 ];

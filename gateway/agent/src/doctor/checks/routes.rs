@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use byway_api::text::some_of;
+use byway_api::{doctor::Grade, text::some_of};
 use byway_config::{Addressing, Destination, ExitKind, Route, Via, problem::Problem};
 use byway_core::{
     codes,
@@ -13,7 +13,10 @@ use byway_core::{
 };
 use ipnet::IpNet;
 
-use crate::doctor::{checks::Findings, facts::Facts};
+use crate::{
+    doctor::{checks::Findings, facts::Facts},
+    views::policy_by_name,
+};
 
 const RENUMBER: &str = "renumber one side, or reach the far side by name with `address: virtual`";
 
@@ -34,6 +37,19 @@ pub fn ranges(facts: &Facts, found: &mut Findings) {
         found.add(problem, "see `ip route`");
     }
     found.otherwise_ok("routes and exits keep clear of the node's and the cluster's addresses");
+}
+
+/// byway cannot see the policies, so this is advice and never a warning.
+pub fn policies(facts: &Facts, found: &mut Findings) {
+    for route in &facts.defined.routes {
+        let rows = facts.names.iter().filter(|row| row.route == route.id);
+        let told = rows.flat_map(|row| row.addresses.iter().copied());
+        if let Some(advice) = policy_by_name::advice(route, &facts.agent.setup.virtual_pools, told)
+        {
+            found.note(Grade::Ok, advice);
+        }
+    }
+    found.otherwise_ok("no route hides its answers from a policy by name");
 }
 
 fn routes_against_the_cluster(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut Findings) {

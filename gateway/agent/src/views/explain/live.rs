@@ -10,12 +10,12 @@ use byway_api::{
     basis::{Bounds, Definitions},
     events::{self, EventRow},
     explain::{Dns, ExitState, Explanation, LastFailure, Origin},
-    report::Report,
+    report::{Report, Setup},
 };
 use byway_config::{
     Protocol, Route, Server,
     ids::id_of,
-    matching::{Sender, split_key},
+    matching::{Sender, key, split_key},
 };
 use byway_core::{
     codes,
@@ -41,7 +41,7 @@ use jiff::Timestamp;
 use super::{Destination, Source, about, conclude, host_and_port, rank};
 use crate::{
     resolver::Resolver,
-    views::{Node, events::recent_refusals},
+    views::{Node, events::recent_refusals, policy_by_name},
 };
 
 struct Live<'a> {
@@ -220,6 +220,19 @@ impl Live<'_> {
             _ => address.filter(|_| it.verdict == Verdict::Carried),
         };
         it.last_failure = self.last_failure(&it)?;
+        if let Some((dns, route)) = it
+            .dns
+            .as_ref()
+            .filter(|dns| dns.by_byway && !it.source.host)
+            .zip(winner)
+        {
+            let pools = self.node.state.read::<Setup>()?.virtual_pools;
+            it.notes.extend(policy_by_name::advice(
+                route,
+                &pools,
+                dns.addresses.iter().copied(),
+            ));
+        }
         if is_forecast && !is_unresolved {
             let note = "no pod has asked for this name yet, so this is what the agent would put in the kernel";
             it.notes.push(note.to_owned());
@@ -307,11 +320,21 @@ impl Live<'_> {
         let index = NameIndex::new(&here, &[], &self.bounds.scope);
         let view = index.view_for(name, sender);
         let viewer = view.and_then(|view| index.viewer(name, view)).flatten();
+        let tunnel = index
+            .default_routes()
+            .into_iter()
+            .find(|it| Some(id_of(&it.id)) == view);
         let mut is_forecast = false;
         let found = match view.zip(viewer) {
-            None => self.resolve(name, &self.bounds.cluster_dns).await,
+            None => {
+                self.resolve(
+                    &key(name, tunnel.and_then(|it| it.resolver.as_deref())),
+                    &self.bounds.cluster_dns,
+                )
+                .await
+            }
             Some((view, route)) => match self.kernel.answer(view, name)? {
-                Some(answer) if answer.rcode == u64::from(rcode::NO_SUCH_NAME) => {
+                Some(answer) if answer.rcode == u32::from(rcode::NO_SUCH_NAME) => {
                     Err(no_such_name())
                 }
                 Some(answer) => some(addresses_in(&answer)),

@@ -238,7 +238,10 @@ impl<'a> World<'a> {
                 _ if is_only_this_name => {}
                 _ => {
                     let is_taken = |key: &String| {
-                        matched.covers(split_key(key).0) && route.takes_addresses_of(key)
+                        let name = split_key(key).0;
+                        matched.covers(name)
+                            && route.takes_addresses_of(key)
+                            && !self.scope.vital.iter().any(|it| it == name)
                     };
                     let is_target = attempt.names.contains_key(&route.targets_key())
                         || (!route.is_virtual()

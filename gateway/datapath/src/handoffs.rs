@@ -1,4 +1,4 @@
-//! The queries that the kernel hands to the agent.
+//! The DNS messages that the kernel hands to the agent.
 
 use std::{
     io,
@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
-use byway_ebpf::dns::{LIVENESS_SOCKET, Miss};
+use byway_ebpf::dns::{Handoff, LIVENESS_SOCKET};
 use rustix::net::{AddressFamily, SocketType, bind, socket, sockopt};
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -29,9 +29,9 @@ impl LivenessSocket {
     }
 }
 
-pub struct Misses(AsyncFd<RingBuf<MapData>>);
+pub struct Handoffs(AsyncFd<RingBuf<MapData>>);
 
-impl Misses {
+impl Handoffs {
     pub(super) fn new(map: Map) -> Result<Self> {
         // SAFETY: the ring owns its descriptor, and keeps it for as long as it lives.
         let ring =
@@ -40,19 +40,22 @@ impl Misses {
     }
 
     /// Waits for some. Those that the caller has no time for stay in the ring, which bounds them.
-    pub async fn next(&mut self) -> io::Result<Vec<Miss>> {
+    pub async fn next(&mut self) -> io::Result<Vec<(Handoff, Vec<u8>)>> {
         const AT_ONCE: usize = 4096;
         let mut ready = self.0.readable_mut().await?;
-        let mut misses = Vec::new();
-        while misses.len() < AT_ONCE {
+        let mut handoffs = Vec::new();
+        while handoffs.len() < AT_ONCE {
             let record = ready.get_inner_mut().next();
-            let Some(record) = record.map(|it| bytemuck::try_pod_read_unaligned::<Miss>(&it))
-            else {
+            let read = |record: &[u8]| {
+                let (head, bytes) = record.split_at_checked(size_of::<Handoff>())?;
+                Some((bytemuck::pod_read_unaligned(head), bytes.to_vec()))
+            };
+            let Some(record) = record.map(|it| read(&it)) else {
                 ready.clear_ready();
                 break;
             };
-            misses.extend(record.ok());
+            handoffs.extend(record);
         }
-        Ok(misses)
+        Ok(handoffs)
     }
 }
