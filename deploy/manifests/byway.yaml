@@ -99,6 +99,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, kube-dns-upstream, rke2-coredns-rke2-coredns, coredns], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kubeadm-config, cilium-config], verbs: [get]}
+  # Beside Cilium, pods may dial the pods of cluster DNS in the Service's place.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---
 # Source: byway/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

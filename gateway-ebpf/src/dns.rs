@@ -233,7 +233,8 @@ pub struct Handoff {
     pub carried: u32,
     /// Where the first of a client's messages starts, or the server's message that is meant.
     pub message_at: u32,
-    pub padding: u32,
+    /// The client is behind a netkit device, on which nothing can be sent in its name.
+    pub is_behind_netkit: u32,
     pub tcp_header: [u64; 8],
 }
 

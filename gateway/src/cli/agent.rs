@@ -72,7 +72,7 @@ pub struct Args {
     /// The range for virtual IPs; may be given once for each IP family [default: 198.18.0.0/15 and fd62:7977:6179::/64]
     #[arg(long, value_name = "CIDR", value_parser = parse_pool)]
     virtual_pool: Vec<IpNet>,
-    /// Keep routing an address for this long after it disappears from its name's DNS answer
+    /// Keep routing an address that has left its name's DNS answer for this long after its last use
     #[arg(long, value_name = "SECONDS", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
     name_grace: u32,
     /// On SIGTERM, give proxied connections this long to end

@@ -363,6 +363,8 @@ fn hand_off(skb: Skb, scratch: &mut Scratch, stream: &Stream, message: u32, kind
     let handoff = &mut scratch.dns.message.handoff;
     (handoff.sequence, handoff.carried, handoff.message_at) =
         (sequence, carried, message.wrapping_sub(sequence));
+    handoff.is_behind_netkit =
+        (scratch.dns.lookup.client.way == way::INTO_POD && skb.ingress_ifindex() == 0).into();
     let header = bytemuck::must_cast_mut::<_, [u8; 64]>(&mut handoff.tcp_header);
     skb.load_some(
         scratch.packet.l4,

@@ -68,7 +68,8 @@ impl Takeover {
     /// For the segment at which the agent takes over. Some servers take it for a fault if a connection
     /// ends with no query, and the client's own may be none of their business.
     pub fn excuse_to_server(&mut self, handoff: &Handoff) -> Option<Vec<u8>> {
-        let header = frame::tcp_header_of(handoff).filter(|it| !it.syn)?;
+        let header =
+            frame::tcp_header_of(handoff).filter(|it| !it.syn && handoff.is_behind_netkit == 0)?;
         let sequence_number = self.received.wrapping_add(handoff.carried);
         let data = if handoff.carried == 0 {
             HARMLESS_QUERY
