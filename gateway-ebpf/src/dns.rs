@@ -29,6 +29,9 @@ pub const LIVENESS_SOCKET: [u8; 4] = [127, 183, 183, 183];
 /// The view that gives a name's own addresses, from the agent's own resolver. Others are routes' ids.
 pub const PLAIN_VIEW: u64 = 1;
 
+/// In a key of `DNS_SERVERS`, in the place of a name's hash.
+pub const ALL_NAMES: u64 = 0;
+
 pub mod record_type {
     pub const A: u16 = 1;
     pub const CNAME: u16 = 5;
@@ -163,6 +166,8 @@ pub mod lookup {
     pub const MAY_PASS: u8 = 2;
     /// No route matches the name. The pod's whole internet goes through the exit, so its lookups do.
     pub const ONLY_FORWARDED: u8 = 4;
+    /// A team's route, which may name anything and so must not hold up a pod that is not identified.
+    pub const NEVER_HOLDS: u8 = 32;
 
     /// The rule's `to` is the exit's resolver, and an address of this family.
     #[inline(always)]
@@ -210,10 +215,12 @@ pub mod handoff {
     pub const RESPONSE: u32 = 3;
     /// The same, where the agent's own resolver has answered a query that the kernel saw.
     pub const TRUSTED_RESPONSE: u32 = 4;
-    /// A client's segment, of a TCP connection that the agent takes over from its server.
-    pub const CLIENT_SEGMENT: u32 = 5;
+    /// The client's segment at which the agent takes a TCP connection over from its server.
+    pub const FIRST_SEGMENT: u32 = 5;
+    /// A later one.
+    pub const CLIENT_SEGMENT: u32 = 6;
     /// A server's segment with a response that leads to a routed name. It has been dropped.
-    pub const SERVER_SEGMENT: u32 = 6;
+    pub const SERVER_SEGMENT: u32 = 7;
 }
 
 /// What the kernel hands to the agent. `len` bytes follow it: a segment's data, or two spare bytes and a

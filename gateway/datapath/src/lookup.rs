@@ -9,9 +9,10 @@ use anyhow::Result;
 use byway_config::Protocol;
 use byway_ebpf::{
     address::{family, protocol},
-    dns::{Answer, AnswerKey, NameKey},
+    dns::{ALL_NAMES, Answer, AnswerKey, NameKey},
     routing::{Destination, Prefix, Rule, RuleKey, action, class},
 };
+use byway_io::clock;
 
 use crate::{
     Inspector, OwnSockets,
@@ -68,6 +69,13 @@ impl Inspector<'_> {
             padding,
             name,
         })
+    }
+
+    /// Whether the pod behind the interface counts as a DNS server, whose queries are left alone.
+    pub fn serves_dns(&self, ifindex: u32) -> Result<bool> {
+        let until: Option<u64> =
+            Hash::new(self.0.open("DNS_SERVERS")?)?.get([ifindex.into(), ALL_NAMES])?;
+        Ok(until.is_some_and(|it| clock::now().as_nanos() < it.into()))
     }
 
     pub fn own_sockets(&self) -> Result<OwnSockets> {

@@ -193,3 +193,30 @@ fn what_another_server_says_of_a_routed_name_is_not_believed() {
     );
     assert_eq!(scene.listed(TARGET).retired, [].into());
 }
+
+/// The uplink's hook then sees the response under another port, and no hook sees it after that.
+#[test]
+fn an_alias_is_routed_behind_a_masquerade_that_changes_ports_with_no_hook_towards_the_pod() {
+    let scene = with_alias(Scene::new()).flags(&["--attach", "tc"]);
+    let mut pod = scene.lab.unplugged_pod();
+    pod.interface = "cali0123456789a".into();
+    pod.plug();
+    scene.lab.node.nft(
+        "table ip scrambling {
+            chain out { type nat hook postrouting priority 90; oifname eth0 ip saddr 10.244.0.0/16 masquerade fully-random; }
+        }",
+    );
+    let scene = scene.start(&[&format!("{}, address: virtual", corp_route())]);
+    scene.byway.wait_for_pod(&pod);
+    let qdiscs = scene
+        .lab
+        .node
+        .run(&format!("tc qdisc show dev {}", pod.interface));
+    assert!(qdiscs.contains("qdisc ingress"), "{qdiscs}");
+    assert_in_pools(
+        &Stub::new(&pod, scene.lab.dns.address).resolve(ALIAS),
+        DEFAULT_POOLS,
+    );
+    scene.lab.node.ip("link add nodelocaldns type bridge");
+    scene.byway.wait_for_code("aliases_unseen");
+}

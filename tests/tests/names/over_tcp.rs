@@ -1,6 +1,9 @@
 //! DNS over TCP.
 
-use std::io::{Read, Write};
+use std::{
+    io::{Read, Write},
+    time::Duration,
+};
 
 use crate::scene::*;
 
@@ -135,4 +138,18 @@ fn what_is_no_dns_passes_port_53_unharmed() {
             assert!(sent == echoed);
         }
     }
+}
+
+#[test]
+fn a_query_that_the_server_has_yet_to_answer_is_not_lost_in_a_takeover() {
+    let scene = running();
+    // Cluster DNS has to ask further for the first name.
+    scene.lab.dns.set_delay(Duration::from_millis(100));
+    let questions = [Question::new(UNROUTED, A), Question::new(VIRTUAL, A)];
+    let first = 2 + questions[0].encode().len();
+    let replies = Stream::new(&scene.pod, ClusterDns::address(V4))
+        .exchange(&questions, first)
+        .unwrap();
+    assert_eq!(addresses_in(&replies[0]), [PUBLIC.of(V4)].into());
+    assert_through(&scene.exit, &scene.pod, &addresses_in(&replies[1]), OTHER);
 }

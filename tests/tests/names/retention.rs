@@ -139,3 +139,17 @@ fn running_out_of_virtual_ips_is_counted_and_shown() {
         scene.warns_of("no virtual IP was free for 2 queries, last for d.corp")
     });
 }
+
+#[test]
+fn real_addresses_stay_routed_when_their_name_moves_to_a_virtual_route() {
+    let virtual_route =
+        |names: &str| format!("name: virtual, match: [{names}], address: virtual, via: tunnel");
+    let scene = Scene::new().start(&[&corp_route(), &virtual_route(UNROUTED)]);
+    assert_eq!(scene.stub().resolve(GIT), set(PRIVATE));
+    scene
+        .byway
+        .apply(&config(&[&virtual_route(&format!("{UNROUTED}, {GIT}"))]));
+    assert_in_pools(&scene.stub().resolve(GIT), DEFAULT_POOLS);
+    assert_through(&scene.exit, &scene.pod, &set(PRIVATE), PRIVATE);
+    scene.assert_no_leak();
+}

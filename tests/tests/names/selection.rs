@@ -90,3 +90,17 @@ fn any_resolver_address_will_do(network: PodNetwork) {
     }
     scene.assert_no_leak();
 }
+
+#[test]
+fn explain_says_when_a_pod_serves_dns() {
+    let scene = Scene::new().start(&[&corp_route()]);
+    assert_eq!(scene.stub().resolve(UNROUTED), set(PUBLIC));
+    for (pod, serves_dns) in [(&scene.pod, false), (&scene.cluster_dns.pod, true)] {
+        let mut explain = scene.byway.command("explain");
+        explain.args([pod.address.v4.to_string(), format!("{GIT}:{PORT}")]);
+        assert_eq!(
+            run(&mut explain, "").contains("this pod serves DNS"),
+            serves_dns
+        );
+    }
+}

@@ -253,3 +253,36 @@ fn a_teams_broken_route_and_unanswered_name_hold_up_nothing_of_the_operators() {
 fn many_teams_with_unanswered_names_hold_up_nothing_of_the_operators() {
     assert_the_operator_is_not_held_up(24, 60);
 }
+
+#[test]
+fn what_a_pod_looks_up_before_it_is_identified_is_routed_if_it_is_the_teams() {
+    let (scene, _) = with_teams();
+    let names = [("a.real.example", PUBLIC), ("a.virtual.example", SECOND)];
+    for (name, server) in names {
+        scene.lab.dns.set(name, &server.both());
+    }
+    scene.edit_as(
+        &scene.blue,
+        &routes(&[
+            "match: a.real.example, via: tunnel",
+            "match: a.virtual.example, address: virtual, via: tunnel",
+        ]),
+    );
+    let [member, stranger] = [(); 2].map(|()| scene.lab.pod());
+    for (name, server) in names {
+        for pod in [&member, &stranger] {
+            scene.byway.wait_for_pod(pod);
+            let told = byway_tests::dns::Stub::new(pod, scene.lab.dns.address).resolve(name);
+            assert_eq!(told, server.both().into(), "{name}");
+        }
+    }
+    let _objects = [(&member, &scene.blue), (&stranger, &scene.green)].map(|(pod, namespace)| {
+        let object = scene.declare(pod, namespace, "git");
+        scene.wait_for_identity(pod, &object);
+        object
+    });
+    for (_, server) in names {
+        scene.assert_routed(&member, server);
+        scene.assert_direct(&stranger, server);
+    }
+}

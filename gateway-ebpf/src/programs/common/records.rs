@@ -98,7 +98,6 @@ pub struct Query {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Lookup {
     pub client: Client,
-    /// For a query.
     pub expires: u64,
     /// Of the name that it asks for, if it is routed and has gone on to the server. Else zero.
     pub passed_hash: u64,
@@ -106,6 +105,9 @@ pub struct Lookup {
     pub streams: [Stream; 2],
     /// Where the server's message ends that the agent is to replace.
     pub held_until: u32,
+    /// How many of the server's messages the client will then have.
+    pub held_count: u32,
+    pub padding: u32,
     /// One of [`stage`].
     pub stage: u32,
 }
@@ -126,6 +128,9 @@ pub struct Stream {
     pub next: u32,
     /// How many bytes of its message came before that, and are in `MESSAGE_HEADS`.
     pub carried: u32,
+    /// How many have gone on.
+    pub messages: u32,
+    pub padding: u32,
 }
 
 #[repr(C)]
@@ -190,6 +195,8 @@ pub struct Walk {
     pub message_len: u32,
     /// One of `dns::response::Verdict`.
     pub verdict: u32,
+    /// How many of the stream have gone on, with those of this segment.
+    pub messages: u64,
 }
 
 #[repr(C)]

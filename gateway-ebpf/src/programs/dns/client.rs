@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// No client waits this long for a response.
-const LIFETIME: u64 = 60 * SECOND;
+pub const LIFETIME: u64 = 60 * SECOND;
 
 #[inline(always)]
 pub fn is_resolver(scratch: &mut Scratch, address: Address) -> bool {
@@ -102,6 +102,30 @@ pub fn datagram_key(client_port: u16, id: u16) -> u64 {
     1 << 48 | u64::from(client_port) << 32 | u64::from(id) << 1
 }
 
+/// A second key, for when the masquerade changes the port too. `start` is that of the question's name.
+#[inline(always)]
+pub fn question_key(id: u16, start: [u16; 3]) -> u64 {
+    bytemuck::must_cast::<_, u64>([id, start[0], start[1], start[2]])
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        | 1 << 63
+}
+
+/// Both keys of the message in this datagram.
+#[inline(always)]
+pub fn datagram_keys(skb: Skb, scratch: &Scratch, client_port: u16) -> Option<[u64; 2]> {
+    let mut words = [0u16; 9];
+    skb.load(scratch.packet.l4 + 8, &mut words).ok()?;
+    let [id, .., a, b, c] = words;
+    Some([datagram_key(client_port, id), question_key(id, [a, b, c])])
+}
+
+/// For a response that needs no check. Only the queries that still wait for one then take up room.
+#[inline(never)]
+pub fn forget(by_port: u64, by_question: u64) {
+    let _ = LOOKUPS.remove(by_port);
+    let _ = LOOKUPS.remove(by_question);
+}
+
 /// The high bits of the client's sequence number tell connections from one port apart.
 #[inline(always)]
 pub fn stream_key(client_port: u16, client_sequence: u32) -> u64 {
@@ -109,8 +133,20 @@ pub fn stream_key(client_port: u16, client_sequence: u32) -> u64 {
 }
 
 #[inline(never)]
-pub fn note_query(scratch: &mut Scratch, id: u16) {
-    scratch.dns.lookup.expires = scratch.now + LIFETIME;
-    scratch.dns.walk.key = datagram_key(scratch.packet.tuple.source_port, id);
-    let _ = LOOKUPS.insert(&scratch.dns.walk.key, &scratch.dns.lookup, 0);
+pub fn note_query(skb: Skb, scratch: &mut Scratch) {
+    let Some([by_port, by_question]) =
+        datagram_keys(skb, scratch, scratch.packet.tuple.source_port)
+    else {
+        return;
+    };
+    let lookup = &mut scratch.dns.lookup;
+    lookup.expires = scratch.now + LIFETIME;
+    let _ = LOOKUPS.insert(by_port, &*lookup, 0);
+    let may_be_masqueraded = lookup.client.asks_resolver == 0 || lookup.passed_hash != 0;
+    if may_be_masqueraded
+        && lookup.client.way == way::INTO_POD
+        && situation(|it| &it.may_skip_pod_egress) != 0
+    {
+        let _ = LOOKUPS.insert(by_question, &*lookup, 0);
+    }
 }

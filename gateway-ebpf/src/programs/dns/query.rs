@@ -67,7 +67,7 @@ pub fn handle(skb: Skb, scratch: &mut Scratch) -> Outcome {
         }
     }
     if scratch.dns.lookup.client.is_checked_early != 0 || scratch.dns.lookup.passed_hash != 0 {
-        client::note_query(scratch, id);
+        client::note_query(skb, scratch);
     }
     Err(Stop::Pass)
 }
@@ -141,7 +141,8 @@ pub fn may_pass(scratch: &Scratch, rule: &Rule) -> bool {
     let client = &scratch.dns.lookup.client;
     rule.lookup & lookup::MAY_PASS != 0
         && client.way == way::INTO_POD
-        && (client.asks_resolver != 0 || situation(|it| &it.has_dns_proxy) != 0)
+        && (client.asks_resolver != 0
+            || (situation(|it| &it.has_dns_proxy) != 0 && scratch.packet.kind == Kind::Udp))
         && situation(|it| &it.lacks_pod_egress_hooks) == 0
 }
 

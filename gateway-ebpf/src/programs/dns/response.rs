@@ -76,15 +76,25 @@ pub fn is_checked_here(skb: Skb, lookup: &Lookup, place: Place) -> bool {
     }
 }
 
+#[inline(always)]
+fn note_for(skb: Skb, scratch: &Scratch, key: u64, place: Place) -> Option<&'static mut Lookup> {
+    entry(LOOKUPS.get_ptr_mut(key))
+        .filter(|it| scratch.now < it.expires && is_checked_here(skb, it, place))
+}
+
 #[inline(never)]
 fn check_datagram(skb: Skb, scratch: &mut Scratch, place: Place, client_port: u16) -> Outcome {
     let start = scratch.packet.l4 + 8;
-    let mut id = 0u16;
-    if skb.load(start, &mut id).is_err() {
+    let Some([by_port, by_question]) = client::datagram_keys(skb, scratch, client_port) else {
         return Ok(());
+    };
+    let mut key = by_port;
+    let mut noted = note_for(skb, scratch, key, place);
+    if noted.is_none() && place == Place::Earlier {
+        key = by_question;
+        noted = note_for(skb, scratch, key, place);
     }
-    let noted = entry(LOOKUPS.get_ptr_mut(client::datagram_key(client_port, id)));
-    match noted.filter(|it| scratch.now < it.expires && is_checked_here(skb, it, place)) {
+    match noted {
         Some(lookup) => scratch::copy(lookup, &mut scratch.dns.lookup),
         None if place == Place::Pod => client::of_receiver(skb, scratch),
         None => return Ok(()),
@@ -98,13 +108,15 @@ fn check_datagram(skb: Skb, scratch: &mut Scratch, place: Place, client_port: u1
         .saturating_sub(PREFIX_LEN as u32);
     scratch.dns.walk.carried = 0;
     let is_for_pod = scratch.dns.lookup.client.way == way::INTO_POD;
-    if !scan::find_routed_name(scratch)
-        || (place == Place::Earlier && is_for_pod && is_for_proxy(skb, scratch))
-    {
+    if !scan::find_routed_name(scratch) {
+        client::forget(by_port, by_question);
+        return Ok(());
+    }
+    if place == Place::Earlier && is_for_pod && is_for_proxy(skb, scratch) {
         return Ok(());
     }
     // Only one response to each passed query is free of charge.
-    if let Some(lookup) = entry(LOOKUPS.get_ptr_mut(client::datagram_key(client_port, id))) {
+    if let Some(lookup) = entry(LOOKUPS.get_ptr_mut(key)) {
         lookup.passed_hash = 0;
     }
     match judge(skb, scratch) {

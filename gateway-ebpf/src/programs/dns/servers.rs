@@ -1,7 +1,7 @@
 //! Pods that serve DNS. Their own queries pass, or the agent's lookups would come back to it.
 
 use aya_ebpf::helpers;
-use byway_ebpf::dns::PORT;
+use byway_ebpf::dns::{ALL_NAMES, PORT};
 
 use crate::common::{
     maps::{DNS_SERVERS, SECOND, entry, now},
@@ -10,8 +10,8 @@ use crate::common::{
     skb::Skb,
 };
 
-// In the place of a name's hash.
-const ALL_NAMES: u64 = 0;
+/// In the place of a name's hash.
+
 const NOT_LISTENING: u64 = 1;
 
 #[inline(always)]

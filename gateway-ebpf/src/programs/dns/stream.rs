@@ -113,6 +113,12 @@ pub fn from_client(skb: Skb, scratch: &mut Scratch) -> Outcome {
         }
         _ => return Err(Stop::Pass),
     };
+    lookup.expires = scratch.now + client::LIFETIME;
+    let mut kind = if is_syn {
+        handoff::FIRST_SEGMENT
+    } else {
+        handoff::CLIENT_SEGMENT
+    };
     if is_syn && is_invited(scratch) {
         lookup.stage = stage::TAKEN_OVER;
     }
@@ -121,10 +127,9 @@ pub fn from_client(skb: Skb, scratch: &mut Scratch) -> Outcome {
     {
         // The message may have gone on when it was sent again, and others after it.
         if lookup.held_until.wrapping_sub(lookup.streams[SERVER].next) as i32 > 0 {
-            lookup.streams[SERVER] = Stream {
-                next: lookup.held_until,
-                carried: 0,
-            };
+            let stream = &mut lookup.streams[SERVER];
+            (stream.next, stream.carried, stream.messages) =
+                (lookup.held_until, 0, lookup.held_count);
         }
         lookup.stage = stage::OPEN;
     }
@@ -147,7 +152,13 @@ pub fn from_client(skb: Skb, scratch: &mut Scratch) -> Outcome {
         {
             return Err(Stop::Pass);
         }
-        lookup.stage = stage::TAKEN_OVER;
+        // The server must first have answered what it was asked. The client sends this segment again.
+        let [asked, answered] = &lookup.streams;
+        if !is_syn && (answered.messages < asked.messages || answered.next != acknowledged(scratch))
+        {
+            return Err(Reason::DnsHeld.into());
+        }
+        (lookup.stage, kind) = (stage::TAKEN_OVER, handoff::FIRST_SEGMENT);
     } else if !has_data && !is_syn && !scratch.packet.has_flag(tcp::FIN) {
         return Err(Stop::Consumed);
     } else if !ask::is_agent_alive(skb, false) {
@@ -155,7 +166,7 @@ pub fn from_client(skb: Skb, scratch: &mut Scratch) -> Outcome {
     }
     let stream = &lookup.streams[CLIENT];
     let message = stream.next.wrapping_sub(stream.carried);
-    hand_off(skb, scratch, stream, message, handoff::CLIENT_SEGMENT)
+    hand_off(skb, scratch, stream, message, kind)
 }
 
 #[inline(always)]
@@ -165,15 +176,30 @@ fn is_invited(scratch: &mut Scratch) -> bool {
     is_current(&TCP_INVITATIONS, &scratch.key)
 }
 
+/// The key alone could be that of an earlier connection, or of another client's.
+#[inline(always)]
+fn is_its_connection(scratch: &Scratch, lookup: &Lookup) -> bool {
+    /// More than a window, or a message that is yet to come whole.
+    const NEAR: u32 = 1 << 17;
+    let distance = acknowledged(scratch).wrapping_sub(lookup.streams[CLIENT].next);
+    scratch.now < lookup.expires && distance.wrapping_add(NEAR) < 2 * NEAR
+}
+
 /// `Ok` if the segment may go on.
 #[inline(never)]
 pub fn from_server(skb: Skb, scratch: &mut Scratch, place: Place, client_port: u16) -> Outcome {
     scratch.dns.walk.key = client::stream_key(client_port, acknowledged(scratch));
     let lookup = match entry(LOOKUPS.get_ptr_mut(&scratch.dns.walk.key)) {
-        Some(it) if response::is_checked_here(skb, it, place) => it,
-        None if place == Place::Pod && starts_a_message(skb, scratch) => {
+        Some(it) if is_its_connection(scratch, it) => {
+            if !response::is_checked_here(skb, it, place) {
+                return Ok(());
+            }
+            it
+        }
+        _ if place == Place::Pod && starts_a_message(skb, scratch) => {
             client::of_receiver(skb, scratch);
-            scratch.dns.lookup.stage = stage::OPEN;
+            (scratch.dns.lookup.stage, scratch.dns.lookup.expires) =
+                (stage::OPEN, scratch.now + client::LIFETIME);
             let Some(lookup) = follow(scratch, true) else {
                 return Ok(());
             };
@@ -183,6 +209,11 @@ pub fn from_server(skb: Skb, scratch: &mut Scratch, place: Place, client_port: u
     };
     if lookup.stage == stage::TAKEN_OVER {
         return Err(Stop::Consumed);
+    }
+    if lookup.stage == stage::OPENING && scratch.packet.has_flag(tcp::SYN) {
+        // With TCP Fast Open, the client sends no more data.
+        (lookup.streams[SERVER].next, lookup.stage) =
+            (sequence_at(scratch, data_start(scratch)), stage::OPEN);
     }
     if lookup.stage == stage::OPENING
         || lookup.client.is_exempt != 0
@@ -200,7 +231,7 @@ pub fn from_server(skb: Skb, scratch: &mut Scratch, place: Place, client_port: u
             let walk = &scratch.dns.walk;
             lookup.held_until =
                 sequence_at(scratch, walk.at).wrapping_add(walk.message_len - walk.carried);
-            lookup.stage = stage::HELD;
+            (lookup.stage, lookup.held_count) = (stage::HELD, walk.messages as u32 + 1);
             return Ok(response::turn_into_failure(
                 skb,
                 scratch,
@@ -212,6 +243,7 @@ pub fn from_server(skb: Skb, scratch: &mut Scratch, place: Place, client_port: u
     let walk = &scratch.dns.walk;
     let message = sequence_at(scratch, walk.at).wrapping_sub(walk.carried);
     (lookup.held_until, lookup.stage) = (message.wrapping_add(walk.message_len), stage::HELD);
+    lookup.held_count = walk.messages as u32 + 1;
     hand_off(
         skb,
         scratch,
@@ -244,6 +276,7 @@ fn walk<const FROM: usize>(
     scratch.dns.walk.end = data_end(skb, scratch);
     let walk = &mut scratch.dns.walk;
     (walk.at, walk.carried, walk.verdict) = (start + known, stream.carried, Verdict::Pass as u32);
+    walk.messages = stream.messages.into();
     if walk.at >= walk.end {
         return Ok(false);
     }
@@ -255,10 +288,11 @@ fn walk<const FROM: usize>(
     let walk = &scratch.dns.walk;
     match walk.verdict {
         it if it == Verdict::Pass as u32 => {
-            *stream = Stream {
-                next: sequence_at(scratch, walk.at),
-                carried: walk.carried,
-            };
+            (stream.next, stream.carried, stream.messages) = (
+                sequence_at(scratch, walk.at),
+                walk.carried,
+                walk.messages as u32,
+            );
             Ok(false)
         }
         it if it == Verdict::ToAgent as u32 => Ok(true),
@@ -312,6 +346,7 @@ extern "C" fn read_message<const FROM: usize>(_: u64, context: &mut Context<'_>)
         return 1;
     }
     (walk.at, walk.carried) = (walk.at + walk.message_len - walk.carried, 0);
+    walk.messages += 1;
     (walk.at >= walk.end).into()
 }
 

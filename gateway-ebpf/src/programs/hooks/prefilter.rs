@@ -1,6 +1,6 @@
 //! Letting most packets that no route matches go on after a look at their headers and at `PREFILTER_BITMAP`.
 //!
-//! Every packet of the node pays for this, so it seldom jumps, and calls no helper but to stamp a DNS query.
+//! Every packet of the node pays for this, so it seldom jumps, and calls a helper only for DNS.
 //! Each function is true only where the hook's full path would do nothing; in any doubt, that path decides.
 
 use byway_ebpf::{
@@ -196,12 +196,36 @@ fn stamps_unrouted_query(skb: Skb, it: &Headers) -> bool {
     is_unrouted
 }
 
-/// For a packet from a DNS server. A name that has a record of the type that was asked for is no alias.
+/// For a packet from a DNS server.
 #[inline(always)]
 fn leads_to_no_routed_name(skb: Skb, it: &Headers) -> bool {
     if has_no_names() {
         return true;
     }
+    if !is_plain_response(skb, it) {
+        return false;
+    }
+    if situation(|it| &it.may_skip_pod_egress) != 0
+        && let Some(message) = skb.window::<18>(it.l4 + 8)
+    {
+        let [id, start @ ..] = [
+            message.number::<0>(),
+            message.number::<12>(),
+            message.number::<14>(),
+            message.number::<16>(),
+        ]
+        .map(u16::to_be);
+        client::forget(
+            client::datagram_key(it.destination_port as u16, id),
+            client::question_key(id, start),
+        );
+    }
+    true
+}
+
+/// A name that has a record of the type that was asked for is no alias.
+#[inline(always)]
+fn is_plain_response(skb: Skb, it: &Headers) -> bool {
     let (name, end) = (it.l4 + QUERY_HEADERS_LEN, end_of_unrouted_name(skb, it.l4));
     // The four counts and the start of the name, and then the type and class.
     let (Some(header), Some(tail)) = (skb.window::<12>(name - 8), skb.window::<4>(end)) else {

@@ -59,10 +59,13 @@ impl Takeover {
         })
     }
 
-    /// Whether the segment is of a later connection between the same ports.
-    pub fn is_superseded_by(&self, handoff: &Handoff) -> bool {
-        frame::tcp_header_of(handoff)
-            .is_some_and(|it| it.syn || self.sent.wrapping_sub(it.acknowledgment_number) > 1 << 20)
+    /// For a segment of a connection that the agent does not know, or has no room for.
+    pub fn reset_for_client(handoff: &Handoff) -> Vec<Vec<u8>> {
+        let header = frame::tcp_header_of(handoff)
+            .map(|it| TcpHeader::new(0, 0, it.acknowledgment_number, 0));
+        header.map_or_else(Vec::new, |it| {
+            frame::segments(&handoff.client, TcpHeader { rst: true, ..it }, &[])
+        })
     }
 
     /// For the segment at which the agent takes over. Some servers take it for a fault if a connection

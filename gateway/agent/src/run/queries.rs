@@ -93,7 +93,7 @@ impl Queries {
             tokio::select! {
                 handoffs = datapath.handoffs.next() => {
                     for (handoff, bytes) in handoffs? {
-                        if handoff.kind == handoff::CLIENT_SEGMENT {
+                        if matches!(handoff.kind, handoff::FIRST_SEGMENT | handoff::CLIENT_SEGMENT) {
                             queries.extend(self.take_segment(&handoff, &bytes, datapath));
                         } else {
                             queries.extend(self.take_message(&handoff, &bytes, datapath));
@@ -167,21 +167,21 @@ impl Queries {
         datapath: &mut Datapath,
     ) -> Vec<Query> {
         let (client, socket) = (handoff.client, socket_of(&handoff.client));
-        if self
-            .takeovers
-            .get(&socket)
-            .is_some_and(|it| it.is_superseded_by(handoff))
-        {
+        let is_first = handoff.kind == handoff::FIRST_SEGMENT;
+        if is_first {
             self.takeovers.remove(&socket);
         }
         let has_room = self.takeovers.len() < MAX_TAKEOVERS;
         let takeover = match (self.takeovers.entry(socket), Takeover::begin(handoff)) {
             (Entry::Occupied(known), _) => known.into_mut(),
-            (Entry::Vacant(place), Some(mut new)) if has_room => {
+            (Entry::Vacant(place), Some(mut new)) if is_first && has_room => {
                 tell_server(&client, new.excuse_to_server(handoff), datapath);
                 place.insert(new)
             }
-            _ => return Vec::new(),
+            _ => {
+                deliver(&client, Takeover::reset_for_client(handoff), datapath);
+                return Vec::new();
+            }
         };
         let (messages, frames) = takeover.take_in(handoff, bytes, clock::now());
         let questions = Vec::from_iter(

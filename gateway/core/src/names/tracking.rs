@@ -7,7 +7,7 @@ use byway_config::{
     matching::{self, FORMERLY_REAL, split_key},
 };
 
-use super::{Learned, MAX_LEARNED_PER_POD, Name, NameIndex, Names, entry::Mention};
+use super::{Learned, MAX_LEARNED_PER_POD, Name, NameIndex, Names, Scope, entry::Mention};
 
 impl Names {
     /// For what no pod has asked for.
@@ -79,33 +79,54 @@ impl Names {
         self.recount();
     }
 
-    /// Keeps routed the real addresses that the routes of `before` told pods, for the names that a
-    /// route has since begun to give virtual IPs for.
-    pub fn keep_real_addresses(&mut self, before: &[Route], index: &NameIndex<'_>, now: Duration) {
-        let (was_virtual, mut was_real): (Vec<Route>, Vec<Route>) =
-            before.iter().cloned().partition(Route::is_virtual);
-        was_real.retain(|it| it.mode == Mode::Enforce);
-        let is_newly_virtual =
-            |route: &Route| route.is_virtual() && was_virtual.iter().all(|it| it.id != route.id);
-        if !index.routes.iter().any(|it| is_newly_virtual(it)) {
+    /// Keeps routed the real addresses that the routes of `before` told pods, for the names that have
+    /// lost such a route and now get virtual IPs.
+    pub fn keep_real_addresses(
+        &mut self,
+        before: &[Route],
+        routes: &[Route],
+        scope: &Scope,
+        now: Duration,
+    ) {
+        let is_real = |route: &Route| !route.is_virtual() && route.mode == Mode::Enforce;
+        if !before.iter().any(is_real) || !routes.iter().any(Route::is_virtual) {
             return;
         }
-        let before = NameIndex::new(&was_real, &[], index.scope);
+        let [before, after] = [before, routes].map(|it| NameIndex::new(it, &[], scope));
         let mut told: BTreeMap<String, Vec<IpAddr>> = BTreeMap::new();
         for (key, entry) in self.iter().filter(|(_, it)| it.address_count() > 0) {
             let name = split_key(key).0;
-            let mut routes = index.routes_for(name).into_iter();
-            if routes.any(|it| is_newly_virtual(index.routes[it]))
-                && !before.routes_for(name).is_empty()
-            {
-                let key = matching::key(name, Some(FORMERLY_REAL));
-                told.entry(key).or_default().extend(entry.routed());
+            let [before, after] = [&before, &after].map(|index| {
+                Vec::from_iter(
+                    index
+                        .routes_for(name)
+                        .into_iter()
+                        .map(|it| index.routes[it]),
+                )
+            });
+            let has_gone = |route: &&Route| {
+                is_real(route) && !after.iter().any(|it| is_real(it) && it.id == route.id)
+            };
+            if before.iter().any(has_gone) && after.iter().any(|it| it.is_virtual()) {
+                told.entry(matching::key(name, Some(FORMERLY_REAL)))
+                    .or_default()
+                    .extend(entry.routed());
             }
         }
         for (key, addresses) in told {
             self.retire(&key, addresses, now);
         }
         self.recount();
+    }
+
+    /// Has routes with virtual IPs take the addresses of `name` too, within the quota of `asker`.
+    pub fn keep_as_real(&mut self, name: &str, asker: u32, now: Duration) {
+        let mut told = Vec::from_iter(self.get(name).into_iter().flat_map(Name::routed));
+        let key = matching::key(name, Some(FORMERLY_REAL));
+        if !told.is_empty() {
+            self.demand(&key, asker, false, now);
+            self.note_told(&key, &mut told, now);
+        }
     }
 
     /// Keeps `addresses` routed for the grace, under a key that is never looked up.

@@ -149,15 +149,19 @@ impl NameIndex<'_> {
     }
 }
 
-fn views(index: &NameIndex<'_>, sample: &str) -> Group {
-    // Such a view is a convenience: with no agent, the query passes.
-    let plain = Rule {
+/// The sender gets the name's own addresses, and the agent learns them. With no agent, the query passes.
+pub(super) fn plain_view() -> Rule {
+    Rule {
         route: PLAIN_VIEW,
         action: action::FORWARD,
         direct_on_failure: 1,
         lookup: lookup::MAY_PASS,
         ..Rule::default()
-    };
+    }
+}
+
+fn views(index: &NameIndex<'_>, sample: &str) -> Group {
+    let plain = plain_view();
     let view = |route: &Route| match &route.via {
         Via::Direct if route.names_exactly(sample) => Rule {
             route: id_of(&route.id),
@@ -204,13 +208,14 @@ fn views(index: &NameIndex<'_>, sample: &str) -> Group {
     default_routes.retain(|route| {
         route.from.host != Host::Only && !route.excepts(sample) && index.is_outside(sample)
     });
+    let is_tunnelled = !default_routes.is_empty();
     let default_routes = default_routes
         .into_iter()
         .map(|route| (route, forwarded(route)));
     let rules = viewers
         .chain(excepting.map(|route| (route, plain)))
         .chain(default_routes);
-    let candidate = |(route, rule): (&Route, Rule)| {
+    let candidate = |(route, mut rule): (&Route, Rule)| {
         let mut from = route.from.clone();
         // The node must be able to pull an agent's image while none runs.
         if !index.scope.answers_host || rule.lookup & lookup::ONLY_FORWARDED != 0 {
@@ -218,7 +223,15 @@ fn views(index: &NameIndex<'_>, sample: &str) -> Group {
         }
         // A team could name anything, and must not delay other pods' lookups of it.
         let is_own = |team: &Team| index.is_in_namespace(sample, &team.namespace);
-        let may_hold = rule.route != PLAIN_VIEW && route.team.as_ref().is_none_or(is_own);
+        let mut may_hold = rule.route != PLAIN_VIEW && route.team.as_ref().is_none_or(is_own);
+        if !may_hold
+            && !is_tunnelled
+            && !route.exits().is_empty()
+            && route.team.is_some()
+            && rule.lookup & lookup::ONLY_FORWARDED == 0
+        {
+            (may_hold, rule.lookup) = (true, rule.lookup | lookup::NEVER_HOLDS);
+        }
         Some(Candidate {
             from,
             ports: Vec::new(),

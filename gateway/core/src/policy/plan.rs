@@ -12,7 +12,7 @@ use byway_config::{
 };
 use byway_ebpf::{
     address::Address,
-    dns::NameKey,
+    dns::{NameKey, lookup},
     routing::{Rule, action},
 };
 use foldhash::HashMap;
@@ -61,6 +61,9 @@ impl Candidate {
     pub fn rule_for(&self, fate: Fate) -> Option<Rule> {
         match fate {
             Fate::Wins => Some(self.rule),
+            Fate::Undecided if self.rule.lookup & lookup::NEVER_HOLDS != 0 => {
+                Some(patterns::plain_view())
+            }
             Fate::Undecided => Some(Rule {
                 route: self.rule.route,
                 action: action::HOLD,

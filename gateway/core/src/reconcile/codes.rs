@@ -17,6 +17,7 @@ byway_config::codes! {
     SHARED_ADDRESS = "shared_address": "Names of two routes resolve to one address",
     VIRTUAL_POOL_FULL = "virtual_pool_full": "No virtual IP is free for a name",
     HOST_LOOKUPS_UNANSWERED = "host_lookups_unanswered": "The node's own lookups are not answered, since the agent's resolver is on the node",
+    ALIASES_UNSEEN = "aliases_unseen": "Some pods lack the hook that would see an alias in the answer of a DNS cache on the node",
     NAME_QUOTA = "name_quota": "A pod has asked for too many names under wildcards",
     ADDRESS_QUOTA = "address_quota": "Names have had too many addresses, so new ones are not told",
     NEEDS_CLUSTER = "needs_cluster": "A route selects pods or nodes, and the agent runs from files",

@@ -432,7 +432,8 @@ impl Reconciler {
             Sweep => Effect::Sweep,
             ExpireNames => Effect::ReadUsage(naming.begin_review(time)?),
             StoreNames => Effect::Store(Document::Names(
-                Some(naming.unstored()).filter(|it| !it.is_empty())?,
+                Some(naming.unstored(schedule.is_failing(StoreNames)))
+                    .filter(|it| !it.is_empty())?,
             )),
             WriteAnswers => {
                 naming.reply_to_ready(configuration, &self.exits);
@@ -485,6 +486,7 @@ impl Reconciler {
                 return schedule.fail(step, why);
             }
         };
+        let was_failing = schedule.is_failing(step);
         schedule.succeed(step);
         match (step, output) {
             (_, Output::Resolvers(servers)) => schedule.mark_if(
@@ -514,7 +516,9 @@ impl Reconciler {
                     .expire(&self.configuration, &self.planning.plan, usage);
                 schedule.mark(&[UpdateNames]);
             }
-            (StoreNames, Output::Done) => self.naming.note_stored(),
+            (StoreNames, Output::Done) => {
+                schedule.mark_if(self.naming.note_stored(was_failing), &[StoreNames])
+            }
             (CheckHooks, Output::Answer(needs_repair)) => schedule.mark_if(needs_repair, &[Hook]),
             (_, Output::Answer(has_chain)) => routing.has_tailscale_firewall = has_chain,
             (DeleteConntrack, Output::Done) => endpoints.released.clear(),
@@ -554,7 +558,7 @@ impl Reconciler {
         let prefixes = self
             .planning
             .follow(&self.configuration, naming, &changed, has_new_bounds);
-        schedule.mark(self.routing.follow_plan(prefixes));
+        schedule.mark(self.routing.follow_plan(prefixes, &self.endpoints.network));
         schedule.mark(&[StoreNames]);
         // Once the agent is ready, news of names can wait for the next tick.
         let may_become_ready =

@@ -100,6 +100,19 @@ pub fn limits(state: &Reconciler, now: Duration) -> Vec<Problem> {
         let fix = "route it by CIDR or with `address: virtual`, or shorten --name-grace";
         problems.push(warning(ADDRESS_QUOTA, message).with_fix(fix));
     }
+    let lacks_hooks = state
+        .kernel
+        .hooks
+        .as_ref()
+        .is_some_and(|it| !it.ingress_only.is_empty());
+    if lacks_hooks
+        && state.planning.answers_names
+        && naming.resolvers.has_node_cache(&state.endpoints.network)
+    {
+        let message = "an alias of a routed name goes direct if the node's DNS cache answers it, since Calico's pods have no hook for packets towards them on this kernel";
+        let fix = "add the aliases to the routes' `match`, or use Linux 6.6 or later";
+        problems.push(warning(ALIASES_UNSEEN, message).with_fix(fix));
+    }
     let owners = &state.endpoints.owners;
     let pod_of = |asker| owners.iter().find(|(_, owner)| owner.generation == asker);
     if let Some((address, _)) = names.over_quota().find_map(pod_of) {

@@ -11,6 +11,7 @@ use byway_config::{
     Destination, Host, Route, Server,
     matching::{any_holds, reserved, split_key},
 };
+use byway_ebpf::dns::PLAIN_VIEW;
 use ipnet::IpNet;
 
 use super::{
@@ -25,8 +26,8 @@ use crate::{
     endpoints::{identity::Identities, network::Network},
     exits::Exits,
     names::{
-        Changes, Demand, Directory, Holder, Leases, NameStore, Names, Record, Remains, Reply,
-        Resolution, Scope, Told, key_of, own_reverse_zones,
+        Changes, Demand, Directory, Holder, Leases, MAX_LEARNED, NameStore, Names, Record, Remains,
+        Reply, Resolution, Scope, Told, key_of, own_reverse_zones,
     },
     policy::{
         door::{ChangedName, NameUpdate},
@@ -34,6 +35,8 @@ use crate::{
         tables::{Tables, Write},
     },
 };
+
+const RECORDS_PER_RETRY: usize = 256;
 
 #[derive(Default)]
 pub struct Changed {
@@ -113,7 +116,7 @@ impl Naming {
             self.names.recover(remains, &routes, &mut self.leases, now);
         }
         self.names
-            .keep_real_addresses(before, &configuration.index(&self.scope), now);
+            .keep_real_addresses(before, &configuration.routes, &self.scope, now);
         self.track(configuration, now);
     }
 
@@ -141,21 +144,43 @@ impl Naming {
         take(&mut self.unplanned)
     }
 
-    /// They stay unstored until [`note_stored`](Self::note_stored).
-    pub fn unstored(&mut self) -> Vec<Record> {
+    /// They stay unstored until [`note_stored`](Self::note_stored). While storing fails, a few will do to try it.
+    pub fn unstored(&mut self, is_failing: bool) -> Vec<Record> {
         self.collect_changes();
+        if self.unstored.names.len() > 2 * MAX_LEARNED {
+            // Names that come and go have no quota. The next agent merely remembers too many.
+            self.unstored
+                .names
+                .retain(|key, _| self.names.get(key).is_some());
+        }
         let leases = self
             .unstored
             .leases
             .iter()
             .map(|it| self.leases.record(*it));
-        leases
-            .chain(self.names.records(&self.unstored.names))
+        let records = leases.chain(self.names.records(&self.unstored.names));
+        records
+            .take(if is_failing {
+                RECORDS_PER_RETRY
+            } else {
+                usize::MAX
+            })
             .collect()
     }
 
-    pub fn note_stored(&mut self) {
-        self.unstored = Changed::default();
+    /// Returns whether any are left.
+    pub fn note_stored(&mut self, was_failing: bool) -> bool {
+        let Changed { names, leases } = &mut self.unstored;
+        for _ in 0..if was_failing {
+            RECORDS_PER_RETRY
+        } else {
+            names.len() + leases.len()
+        } {
+            if leases.pop_first().is_none() {
+                names.pop_first();
+            }
+        }
+        !names.is_empty() || !leases.is_empty()
     }
 
     pub fn directory<'a>(
@@ -320,6 +345,15 @@ impl Naming {
         let mut has_granted = false;
         for (Query { name, asker, .. }, view) in &self.ready {
             let viewer = index.viewer(name, *view).flatten();
+            // A pod that is not identified yet gets real addresses, and may turn out to be the team's.
+            if *view == PLAIN_VIEW
+                && index
+                    .viewers(name)
+                    .iter()
+                    .any(|it| it.is_virtual() && it.team.is_some())
+            {
+                self.names.keep_as_real(name, *asker, now);
+            }
             let Some(route) = viewer.filter(|route| route.is_virtual()) else {
                 continue;
             };

@@ -48,6 +48,10 @@ impl Resolvers {
         self.node_cache = device.and_then(|link| link.source_addresses().next());
     }
 
+    pub fn has_node_cache(&self, network: &Network) -> bool {
+        network.link_named(NODE_CACHE_DEVICE).is_some()
+    }
+
     /// Notes the routes that have failed over to another exit with a resolver.
     pub fn follow_exits(&mut self, configuration: &Configuration, exits: &Exits, health: &Health) {
         let defined = &configuration.config.exits;

@@ -110,13 +110,22 @@ impl Routing {
     }
 
     /// Takes the prefixes that have changed, or `None` for a new plan. Gives the steps that are due.
-    pub fn follow_plan(&mut self, changed: Option<BTreeSet<IpNet>>) -> &'static [Step] {
+    pub fn follow_plan(
+        &mut self,
+        changed: Option<BTreeSet<IpNet>>,
+        network: &Network,
+    ) -> &'static [Step] {
+        let may_begin_to_divert = self.is_diverting()
+            && !self.fallback.as_ref().is_some_and(|it| it.has_diverted)
+            && changed
+                .as_ref()
+                .is_none_or(|it| !cgnat::diverted(network, it).is_empty());
         match (&mut self.fallback, changed) {
             (_, Some(changed)) if changed.is_empty() => return &[],
             (Some(fallback), Some(changed)) => fallback.changed.extend(changed),
             _ => self.fallback = None,
         }
-        if self.is_diverting() && !self.fallback.as_ref().is_some_and(|it| it.has_diverted) {
+        if may_begin_to_divert {
             &[
                 Step::LoosenRpFilter,
                 Step::RouteFallback,
@@ -183,7 +192,10 @@ impl Routing {
             .into_iter()
             .filter(|all| !has_default(&network)[family_of(all)]);
         let is_needed = lacking.any(|all| plan.captured_within(all).next().is_some())
-            || self.diverts(&network, plan);
+            || self
+                .fallback
+                .as_ref()
+                .map_or_else(|| self.diverts(&network, plan), |it| it.has_diverted);
         (!is_needed).then_some(Effect::RemoveFallback(network))
     }
 

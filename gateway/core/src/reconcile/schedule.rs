@@ -119,6 +119,10 @@ impl Schedule {
         }
     }
 
+    pub fn is_failing(&self, step: Step) -> bool {
+        self.failures.contains_key(&step)
+    }
+
     pub fn is_due(&self, step: Step) -> bool {
         self.due.contains(&step)
     }

@@ -1,8 +1,12 @@
 //! Each leaves the node as it found it, so that a guest can run them in a row.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
-use byway_tests::dns::{Stream, Stub};
+use byway_tests::{
+    dns::{Question, Stream, Stub, addresses_in},
+    lab::{Dns, PATIENCE},
+};
+use hickory_proto::rr::RecordType;
 
 use super::*;
 use crate::support::{
@@ -47,7 +51,9 @@ pub fn a_new_pod_is_routed_rightly_from_its_first_packet(Node { scene, other, ..
 
 pub fn every_lookup_that_leads_to_a_routed_name_is_routed(
     Node {
-        scene, selected, ..
+        scene,
+        selected,
+        other,
     }: &mut Node,
 ) {
     const ALIAS: &str = "alias.example.org";
@@ -56,6 +62,26 @@ pub fn every_lookup_that_leads_to_a_routed_name_is_routed(
     let virtual_ips = resolve(scene, selected, VIRTUAL[0]);
     assert_ne!(virtual_ips, SECOND);
     assert_eq!(resolve(scene, selected, ALIAS), virtual_ips);
+    if scene.lab.node.run("ip link").contains("cilium_host") && !vm::is_guest() {
+        // More lookups than the kernel has room to note pass while this one waits for its response.
+        let (slow, busy) = (
+            Stub::new(selected, dns.address),
+            Dns::start(&scene.lab.internet, PUBLIC.at(Family::V4, 53)),
+        );
+        let (query, others) = (
+            Question::new(ALIAS, RecordType::A).encode(),
+            Stub::new(other, busy.address),
+        );
+        dns.set_delay(Duration::from_secs(3));
+        slow.send(&query);
+        wait_until("the query has arrived", || dns.queries_for(ALIAS) > 2);
+        dns.set_delay(Duration::ZERO);
+        for _ in 0..10_000 {
+            others.code("elsewhere.invalid");
+        }
+        let reply = Stub::check(&query, &slow.receive(PATIENCE).expect("a reply"));
+        assert_eq!(addresses_in(&reply), [virtual_ips.of(Family::V4)].into());
+    }
     for (name, expected) in [
         (ALIAS, virtual_ips),
         (VIRTUAL[0], virtual_ips),

@@ -233,6 +233,12 @@ impl Live<'_> {
                 dns.addresses.iter().copied(),
             ));
         }
+        if it.dns.as_ref().is_some_and(|dns| dns.by_byway)
+            && self.kernel.serves_dns(from.ifindex)?
+        {
+            let note = "this pod serves DNS, so byway leaves its lookups alone, and what it dials by a wildcard or a virtual IP can go direct; route it by CIDR or by exact name";
+            it.notes.push(note.to_owned());
+        }
         if is_forecast && !is_unresolved {
             let note = "no pod has asked for this name yet, so this is what the agent would put in the kernel";
             it.notes.push(note.to_owned());
