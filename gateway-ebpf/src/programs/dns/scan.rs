@@ -69,7 +69,11 @@ pub fn has_read_every_answer(scratch: &Scratch) -> bool {
 scratch::verified_once! {
     /// Reads the first `walk.read_len` bytes of the message. Returns whether it has found a routed
     /// name, which is then in `query.key`.
-    pub fn find_routed_name(scratch: &mut Scratch) -> bool {
+    pub fn find_routed_name(_scratch: &mut Scratch) -> bool {
+        // The same memory. Linux 6.1 takes no map's key from a global function's argument.
+        let Some(scratch) = Scratch::of_last_hook() else {
+            return false;
+        };
         if read_question(scratch, RESPONSE) {
             let kind = query::kind(&scratch.query);
             if query::leads_to_address(kind) || matches!(kind, record_type::SRV | record_type::MX) {

@@ -11,7 +11,6 @@ use crate::common::{
 };
 
 /// In the place of a name's hash.
-
 const NOT_LISTENING: u64 = 1;
 
 #[inline(always)]
