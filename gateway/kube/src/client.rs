@@ -8,12 +8,12 @@ use byway_core::cluster::Condition;
 use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Client, Config, Resource,
-    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+    config::{Kubeconfig, KubeconfigError},
 };
 use tokio::time::timeout;
 
-use crate::proxy;
 pub(crate) use crate::proxy::host_of;
+use crate::{kubeconfig, proxy};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Short enough that an edit applies within a minute of the end of an outage that swallows packets.
@@ -50,9 +50,7 @@ async fn config_of(choice: &Choice) -> Result<Config> {
                 );
                 file.current_context = Some(context.clone());
             }
-            let own_proxy = proxy_url_in(&file);
-            let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-            (config.context("cannot use the kubeconfig")?, own_proxy)
+            kubeconfig::settings(file).context("cannot use the kubeconfig")?
         }
         // Other errors are left out, since they may quote the file, and so a token.
         Err(error) if choice.kubeconfig.is_some() || choice.context.is_some() => match error {
@@ -77,14 +75,6 @@ async fn config_of(choice: &Choice) -> Result<Config> {
         .headers
         .push((hyper::header::USER_AGENT, user_agent.try_into()?));
     Ok(config)
-}
-
-fn proxy_url_in(file: &Kubeconfig) -> Option<String> {
-    let current = file.current_context.as_ref()?;
-    let context = file.contexts.iter().find(|it| it.name == *current)?;
-    let name = &context.context.as_ref()?.cluster;
-    let cluster = file.clusters.iter().find(|it| it.name == *name)?;
-    cluster.cluster.as_ref()?.proxy_url.clone()
 }
 
 /// A client that is made anew after a failure, which follows rotated credentials and authorities.

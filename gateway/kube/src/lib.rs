@@ -9,6 +9,7 @@ mod certificate;
 pub mod client;
 mod discovery;
 pub mod events;
+mod kubeconfig;
 pub mod leases;
 mod node_ranges;
 mod objects;

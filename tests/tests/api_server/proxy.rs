@@ -1,6 +1,6 @@
 //! Reaching the API server through tinyproxy.
 
-use byway_tests::in_cluster;
+use byway_tests::in_cluster::{self, NAMESPACE};
 use byway_tests::lab::addresses::{NODE, PUBLIC, PUBLIC_NET};
 use byway_tests::lab::{Counter, Family, Server, wait_until};
 use byway_tests::proxies::{HTTP_PORT, tinyproxy};
@@ -38,4 +38,13 @@ pub fn https_proxy_is_used_and_never_captured_unless_no_proxy_says_otherwise(sce
         assert!(!byway.log().contains(PASSWORD));
         byway.stop();
     }
+
+    // With a kubeconfig, kube itself would read the variable.
+    let mut byway = scene.cluster.byway(&scene.lab, NAMESPACE);
+    byway.launcher.extend([
+        format!("HTTPS_PROXY={address}"),
+        format!("NO_PROXY={},<local>,", NODE.v4),
+    ]);
+    byway.start();
+    byway.stop();
 }
