@@ -1,6 +1,8 @@
 use std::{net::SocketAddr, time::Duration};
 
-use byway_core::exits::wireguard::{Changes, Device, Dialler, Key, Liveness, PeerState, Tunnel};
+use byway_core::exits::wireguard::{
+    Changes, Device, Dialler, Key, Liveness, PeerState, SourcePort, Tunnel,
+};
 
 use crate::{file, key, tunnel};
 
@@ -127,4 +129,20 @@ fn a_peer_follows_its_name_and_tries_each_address_while_silent() {
         Some(at(3)),
         "a new device"
     );
+}
+
+#[test]
+fn the_source_port_changes_only_while_all_is_silent_and_each_has_its_turn() {
+    let mut port = SourcePort::default();
+    let steps = [
+        (true, 0),
+        (true, 20),
+        (false, 100),
+        (true, 101),
+        (true, 120),
+        (true, 130),
+    ];
+    let changes =
+        steps.map(|(is_silent, at)| port.needs_changing(is_silent, Duration::from_secs(at)));
+    assert_eq!(changes, [false, false, false, true, false, true]);
 }

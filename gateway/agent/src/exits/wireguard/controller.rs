@@ -268,10 +268,14 @@ impl Controller {
             Some(mtu) => mtu,
             None => *(self.default_mtu).insert(default_mtu(&tools.links.0.network().await?)),
         };
-        let changes = device.changes_for(tunnel, |peer, current| {
+        let mut changes = device.changes_for(tunnel, |peer, current| {
             let addresses = self.endpoints.addresses_of(peer.endpoint.as_ref()?);
             self.peers.move_to(peer, addresses, current)
         });
+        if tunnel.listen_port == 0 && self.peers.needs_new_port(device) {
+            // The kernel picks one.
+            changes.listen_port = Some(0);
+        }
         if changes != Changes::default() {
             tools.kernel.change(self.device(), changes).await?;
         }

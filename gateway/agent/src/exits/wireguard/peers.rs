@@ -7,7 +7,7 @@ use byway_core::{
     codes::{self, warning},
     exits::{
         CheckResult,
-        wireguard::{Device, Dialler, Key, Liveness, Peer, PeerState},
+        wireguard::{Device, Dialler, Key, Liveness, Peer, PeerState, SourcePort},
     },
 };
 use byway_io::clock;
@@ -20,6 +20,7 @@ const MEMORY: Duration = Duration::from_secs(300);
 pub struct Peers {
     liveness: BTreeMap<Key, Liveness>,
     diallers: BTreeMap<Key, Dialler>,
+    source_port: SourcePort,
     /// The last handshake of a device that the last agent had found down.
     down_since: Option<i64>,
     unsendable: Option<u64>,
@@ -63,6 +64,12 @@ impl Peers {
         let is_silent = self.is_silent(&peer.public_key);
         let dialler = self.diallers.entry(peer.public_key.clone()).or_default();
         dialler.move_to(addresses, current, is_silent, clock::now())
+    }
+
+    pub fn needs_new_port(&mut self, device: &Device) -> bool {
+        let are_all_silent = device.peers.iter().all(|it| self.is_silent(&it.public_key));
+        self.source_port
+            .needs_changing(are_all_silent, clock::now())
     }
 
     fn is_silent(&self, key: &Key) -> bool {

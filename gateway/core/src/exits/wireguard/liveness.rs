@@ -97,3 +97,23 @@ impl Dialler {
         Some(next)
     }
 }
+
+/// Time for five handshakes, and for more than one of a peer's addresses.
+const PORT_TURN: Duration = Duration::from_secs(27);
+
+/// A router on the way may have come to drop the tunnel's source port, and only that.
+#[derive(Debug, Default)]
+pub struct SourcePort {
+    chosen_at: Option<Duration>,
+}
+
+impl SourcePort {
+    pub fn needs_changing(&mut self, are_all_silent: bool, now: Duration) -> bool {
+        let chosen_at = self.chosen_at.get_or_insert(now);
+        let has_had_its_turn = are_all_silent && now >= *chosen_at + PORT_TURN;
+        if has_had_its_turn {
+            *chosen_at = now;
+        }
+        has_had_its_turn
+    }
+}

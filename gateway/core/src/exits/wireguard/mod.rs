@@ -13,7 +13,7 @@ pub use self::{
     claims::{Demand, Demands, Holder, Holders},
     device::{Changes, Device, PeerChange, PeerState, default_mtu, is_device_name},
     key::{Key, KeyId},
-    liveness::{Dialler, Liveness},
+    liveness::{Dialler, Liveness, SourcePort},
     pool::{Entry, Held, Pool, outdated},
     quick::{Endpoint, Flaw, Peer, Tunnel},
 };
