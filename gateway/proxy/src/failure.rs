@@ -33,6 +33,8 @@ pub enum Fault {
     Ended(End),
     /// With words that complete "it sent".
     Malformed(End, &'static str),
+    /// Its message does not fit the pod's share of the relay's memory.
+    NoRoom,
 }
 
 impl Fault {
@@ -44,6 +46,10 @@ impl Fault {
                 (Cause::BadRequest, format!("the pod sent {what}"))
             }
             Self::Malformed(_, what) => (Cause::ProxyError, format!("the proxy sent {what}")),
+            Self::NoRoom => (
+                Cause::NoSlot,
+                "the pod has used up its share of the relay's memory for HTTP heads".to_owned(),
+            ),
             Self::Ended(_) => (
                 Cause::ProxyError,
                 "the proxy hung up before it had answered".to_owned(),

@@ -16,12 +16,14 @@ use tokio::{
 };
 
 use crate::{
-    End, Fault, Stream, lock, splice,
+    End, Fault, Stream, limits, lock, splice,
     stream::{CHUNK, discard},
 };
 
 /// As a length: up to the FIN, which the caller then passes on.
 pub(super) const ALL: u64 = u64::MAX;
+/// Enough to find out that the other end takes no more.
+const SHORTEST_READ: usize = 256;
 /// A connection that outlasts this gets keepalive towards the proxy.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
 /// How long a reset waits for a peer that has stopped reading what came before it.
@@ -78,7 +80,13 @@ pub(super) async fn copy(from: &Stream, to: &Stream, length: u64) -> Result<u64,
     let (mut copied, mut is_bulk) = (0, false);
     while copied < length {
         let most = usize::try_from(length - copied).unwrap_or(usize::MAX);
-        match poll_fn(|cx| poll_copy(cx, from, to, most, length == ALL, &mut is_bulk)).await? {
+        let step = poll_fn(|cx| {
+            let moved = poll_copy(cx, from, to, most, length == ALL, &mut is_bulk);
+            // What is left over cannot be refused, so `poll_copy` keeps it small.
+            let _ = from.count_memory(&lock(&from.unread), 0);
+            moved
+        });
+        match step.await? {
             0 => break,
             moved => {
                 copied += moved as u64;
@@ -116,6 +124,10 @@ fn poll_copy(
         discard(&mut unread, sent);
         return Poll::Ready(Ok(sent));
     }
+    let most = match limits::is_memory_scarce() {
+        true => most.min(splice::room_in(to.tcp()).max(SHORTEST_READ)),
+        false => most,
+    };
     let waker = cx.waker().clone();
     // Holds the last segment back, so that the FIN goes with it.
     flags.set(SendFlags::MORE, is_last && from.has_finished());

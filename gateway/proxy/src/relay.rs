@@ -22,8 +22,9 @@ use tokio::{
 };
 
 use crate::{
-    Endpoint, Input, Node, Stream, lock,
-    slots::{self, Slot, Slots},
+    Endpoint, Input, Node, Stream,
+    limits::{self, Limits},
+    lock,
     upstream::Upstream,
 };
 
@@ -40,7 +41,7 @@ struct Shared {
     environment: watch::Sender<Environment>,
     input: watch::Sender<Input>,
     is_stopping: watch::Sender<bool>,
-    slots: Slots,
+    limits: Limits,
     stats: Mutex<Stats>,
     stats_due: Notify,
 }
@@ -66,7 +67,6 @@ pub struct Registration {
 
 impl Relay {
     pub fn start(node: Arc<dyn Node>) -> Result<Self> {
-        slots::raise_descriptor_limit();
         Ok(Self(Arc::new(Shared {
             node,
             runtime: Thread::Relay.handle()?,
@@ -74,7 +74,7 @@ impl Relay {
             environment: watch::Sender::default(),
             input: watch::Sender::default(),
             is_stopping: watch::Sender::default(),
-            slots: Slots::default(),
+            limits: Limits::new(),
             stats: Mutex::default(),
             stats_due: Notify::new(),
         })))
@@ -108,9 +108,12 @@ impl Relay {
         (self.0.input).send_if_modified(|old| std::mem::replace(old, new) != *old);
     }
 
-    /// `pod` is its generation.
-    pub(crate) fn slot(&self, pod: u32) -> Result<Slot, Failure> {
-        self.0.slots.take(pod, slots::capacity)
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    pub fn has_freed_memory(&self) -> bool {
+        self.0.limits.has_freed_memory()
     }
 
     pub(crate) fn node(&self) -> &dyn Node {
@@ -152,8 +155,8 @@ impl Relay {
 
     pub fn stats(&self) -> Stats {
         Stats {
-            open: self.0.slots.in_use(),
-            slots: self.0.slots.resize(slots::capacity()),
+            open: self.0.limits.slots.in_use(),
+            slots: self.0.limits.slots.resize(limits::most_slots()),
             ..lock(&self.0.stats).clone()
         }
     }
@@ -176,14 +179,14 @@ impl Relay {
     pub async fn drain(&self, most: Duration) {
         self.0.is_stopping.send_replace(true);
         let deadline = Instant::now() + most;
-        if let open @ 1.. = self.0.slots.in_use() {
+        if let open @ 1.. = self.0.limits.slots.in_use() {
             let seconds = most.as_secs();
             tracing::info!("giving {open} proxied connections up to {seconds} s to end");
         }
-        while self.0.slots.in_use() > 0 && Instant::now() < deadline {
+        while self.0.limits.slots.in_use() > 0 && Instant::now() < deadline {
             sleep(Duration::from_millis(20)).await;
         }
-        if let open @ 1.. = self.0.slots.in_use() {
+        if let open @ 1.. = self.0.limits.slots.in_use() {
             tracing::warn!("resetting {open} proxied connections; --drain gives them longer");
         }
     }

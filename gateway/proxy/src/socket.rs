@@ -52,6 +52,12 @@ impl Socket {
         }
     }
 
+    /// False once the peer's FIN has come, whether or not it has been read.
+    pub fn is_established(&self) -> bool {
+        const TCP_ESTABLISHED: u8 = 1;
+        option(&self.0, libc::IPPROTO_TCP, libc::TCP_INFO, &mut [0]) == Some(&[TCP_ESTABLISHED])
+    }
+
     pub fn shut_down(&self) -> io::Result<()> {
         SockRef::from(&*self.0).shutdown(Shutdown::Write)
     }

@@ -39,9 +39,7 @@ pub(super) fn transfer(
     let Some(pipe) = PIPE.take().or_else(Pipe::new) else {
         return Ok(0);
     };
-    let (size, queued) = send_buffer(to.tcp());
-    // What the send buffer will take, less a margin for the kernel's own accounting.
-    let budget = most.min(TURN).min(size.saturating_sub(queued) / 8 * 7);
+    let budget = most.min(TURN).min(room_in(to.tcp()));
     let mut moved = 0;
     while budget - moved >= CHUNK {
         let wanted = budget - moved;
@@ -80,6 +78,12 @@ impl Pipe {
             writer,
         })
     }
+}
+
+/// What the send buffer will take, less a margin for the kernel's own accounting.
+pub(super) fn room_in(tcp: &TcpStream) -> usize {
+    let (size, queued) = send_buffer(tcp);
+    size.saturating_sub(queued) / 8 * 7
 }
 
 /// The buffer's size, and how much of it holds what the peer has not acknowledged.

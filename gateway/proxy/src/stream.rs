@@ -21,12 +21,14 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::{End, Fault, lock, socket::Socket};
+use crate::{End, Fault, limits, lock, shares::Share, socket::Socket};
 
 /// One TLS record.
 pub(super) const CHUNK: usize = 16 * 1024;
 /// Squid's own limit on a head.
 pub(super) const LONGEST_MESSAGE: usize = 64 * 1024;
+/// So that a proxy's answer is read whatever else the pod holds.
+const ALWAYS_ROOM: usize = 1024;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10))
@@ -46,6 +48,18 @@ pub struct Stream {
     tls: Option<Box<Mutex<TlsStream<Socket>>>>,
     /// Taken from the kernel, and not yet passed on.
     pub(super) unread: Mutex<Vec<u8>>,
+    account: Mutex<Account>,
+}
+
+/// What a stream counts against its pod.
+#[derive(Default)]
+struct Account {
+    memory: Option<Share>,
+    /// The longest since the last exchange. Its reader holds it parsed, and written anew.
+    message_len: usize,
+    /// Towards a proxy.
+    port: Option<Share>,
+    has_closed_first: bool,
 }
 
 /// An accepted socket inherits these from its listener.
@@ -76,6 +90,25 @@ impl Stream {
             socket: Socket(Arc::new(tcp)),
             tls: None,
             unread: Mutex::default(),
+            account: Mutex::default(),
+        }
+    }
+
+    pub(super) fn hold_port(&self, port: Option<Share>) {
+        lock(&self.account).port = port;
+    }
+
+    /// Counts `unread`, and a message that has just been read, against the pod.
+    pub(super) fn count_memory(&self, unread: &Vec<u8>, message_len: usize) -> Result<(), Fault> {
+        let account = &mut *lock(&self.account);
+        account.message_len = account.message_len.max(message_len);
+        let bytes = unread.capacity() + 2 * account.message_len;
+        if account.memory.is_none() && bytes > 0 {
+            account.memory = limits::memory_share();
+        }
+        match account.memory.as_mut().map(|it| it.resize(bytes as u64)) {
+            Some(Err(_)) if bytes > ALWAYS_ROOM => Err(Fault::NoRoom),
+            _ => Ok(()),
         }
     }
 
@@ -119,11 +152,12 @@ impl Stream {
                     && let Some((message, length)) = parse(&unread).map_err(malformed)?
                 {
                     discard(&mut unread, length);
-                    return Poll::Ready(Ok(message));
+                    return Poll::Ready(self.count_memory(&unread, length).map(|()| message));
                 }
                 if unread.len() >= LONGEST_MESSAGE {
                     return Poll::Ready(Err(malformed("a head of more than 64 KiB")));
                 }
+                self.count_memory(&unread, 0)?;
                 let keep = |bytes: &[u8]| {
                     unread.extend_from_slice(bytes);
                     bytes.len()
@@ -138,6 +172,7 @@ impl Stream {
 
     /// Waits for a byte, and leaves it to be read.
     pub(super) async fn has_data(&self) -> Result<(), Fault> {
+        lock(&self.account).message_len = 0;
         self.read(|_| Ok(Some(((), 0)))).await
     }
 
@@ -175,6 +210,9 @@ impl Stream {
     }
 
     pub(super) async fn finish_writing(&self) -> Result<(), Fault> {
+        if self.end == End::Upstream && self.socket.is_established() {
+            lock(&self.account).has_closed_first = true;
+        }
         let sent = poll_fn(|cx| match &self.tls {
             Some(tls) => Pin::new(&mut *lock(tls)).poll_shutdown(cx),
             None => Poll::Ready(self.socket.shut_down()),
@@ -192,6 +230,10 @@ impl Stream {
 
     pub fn allow_orderly_close(&self) {
         let _ = SockRef::from(self.tcp()).set_linger(None);
+        let account = &mut *lock(&self.account);
+        if let Some(port) = account.port.take_if(|_| account.has_closed_first) {
+            port.give_back_after(limits::TIME_WAIT_SECONDS);
+        }
     }
 
     fn pending_error(&self, otherwise: io::Error) -> io::Error {

@@ -16,12 +16,12 @@ const LATE_SNIFF_TIME: Duration = Duration::from_secs(30);
 
 /// Serves the connection in a task of its own, or resets it at once.
 pub fn admit(relay: &Relay, client: Stream, relayed: Relayed) {
-    let slot = match relay.slot(relayed.generation) {
+    let slot = match relay.limits().slot(relayed.generation) {
         Ok(slot) => slot,
         Err(failure) => return relay.record(attempt_of(relayed), failure),
     };
-    let relay = relay.clone();
-    tokio::spawn(async move {
+    let (limits, relay) = (relay.limits(), relay.clone());
+    limits.spawn_for(relayed.generation, async move {
         let served = match Endpoint::new(relayed.server.clone(), relayed.port) {
             Ok(to) => serve(&relay, &client, &relayed.exit, to).await,
             Err(failure) => Err(failure),

@@ -18,8 +18,8 @@ use tokio::{
 };
 
 use crate::{
-    End, Endpoint, Fault, Node, Stream, connect, credentials::Credentials, dialler::Dialler, lock,
-    socks,
+    End, Endpoint, Fault, Node, Stream, connect, credentials::Credentials, dialler::Dialler,
+    limits, lock, shares::Pool, socks,
 };
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -61,6 +61,7 @@ pub struct Upstream {
     /// When it was last checked because of a silent request.
     checked_at: Mutex<Option<Instant>>,
     dialler: Dialler,
+    ports: Pool,
 }
 
 impl Upstream {
@@ -74,6 +75,7 @@ impl Upstream {
             answered_at: Mutex::default(),
             checked_at: Mutex::default(),
             dialler: Dialler::new(node),
+            ports: Pool::default(),
         }
     }
 
@@ -197,10 +199,12 @@ impl Upstream {
     /// A connection to the proxy itself, on which nothing has been asked yet.
     pub async fn dial(&self) -> Result<Stream, Failure> {
         let access = self.wait_for_access().await?;
+        let port = limits::port(&self.ports, &access.addresses)?;
         let connected = timeout(CONNECT_TIME, self.dialler.connect(&access.addresses)).await;
         let tcp =
             (connected.map_err(|_| self.no_answer())?).map_err(|error| self.classify(&error))?;
         let stream = Stream::tuned(End::Upstream, tcp);
+        stream.hold_port(port);
         let Some(config) = access.tls.clone() else {
             return Ok(stream);
         };

@@ -12,5 +12,6 @@ mod load;
 mod nodes;
 mod plain_http;
 mod secrets;
+mod shares;
 mod stopping;
 mod streams;

@@ -72,7 +72,7 @@ impl Door {
         let Some(pod) = sequence.and_then(|it| (self.pod_of)(peer, it)) else {
             return self.report_refusal(Denial::NotAPod, peer, None);
         };
-        let Ok(slot) = self.relay.slot(pod) else {
+        let Ok(slot) = self.relay.limits().slot(pod) else {
             return self.report_refusal(Denial::NoSlot, peer, None);
         };
         let session = Session {
@@ -82,7 +82,7 @@ impl Door {
             peer,
             pod,
         };
-        tokio::spawn(async move {
+        self.relay.limits().spawn_for(pod, async move {
             session.serve().await;
             drop(slot);
         });
