@@ -7,16 +7,20 @@ use bytemuck::{Pod, Zeroable};
 use crate::address::Address;
 
 pub mod operation {
-    /// Frees the expired flows among `count` slots.
+    /// Frees the expired flows among `count` slots, and fails if one is left that needs a reset.
     pub const SWEEP: u32 = 0;
-    /// Ends one flow, and resets its sender.
+    /// Ends one flow, and resets both of its ends.
     pub const END: u32 = 1;
-    /// Gives one flow a new next hop.
+    /// Gives one flow a new next hop, and the device in `count`.
     pub const REPOINT: u32 = 2;
     /// Makes the packet that the command follows arrive at the interface in `slot`.
     pub const RECEIVE: u32 = 3;
     /// Sends that packet, a DNS response, by that interface and the [way](crate::dns::way) in `count`.
     pub const RESPOND: u32 = 4;
+    /// As [`END`], if the flow has expired.
+    pub const EXPIRE: u32 = 5;
+    /// As [`END`], and frees it without asking whether its sender is gone.
+    pub const FORGET: u32 = 6;
 }
 
 /// It is the end of the packet that the program is run on.

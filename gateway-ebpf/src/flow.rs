@@ -47,9 +47,14 @@ pub mod seen {
 }
 
 pub mod flag {
-    /// The flow events needs no word of its end.
+    /// The flow events need no word of its end.
     pub const END_IS_TOLD: u8 = 1;
+    /// Its route had another exit, or `onFailure: direct`, when it opened.
+    pub const HAS_BACKUP: u8 = 2;
 }
+
+/// The exit of a flow that has ended, and is kept until its sender's socket is known to be gone.
+pub const NO_EXIT: u32 = u32::MAX;
 
 /// Generations below [`FIRST_POD`](generation::FIRST_POD) name senders that are not one pod.
 pub mod generation {
@@ -97,8 +102,8 @@ pub struct Flow {
     pub back: Traffic,
     /// The sender's latest acknowledgement: the sequence number at which it accepts a reset.
     pub last_ack: u32,
-    /// The acknowledgement that covers the sender's FIN.
-    pub fin_end: u32,
+    /// The sequence number after all that the sender has sent, its FIN included.
+    pub sent_end: u32,
     /// As the sender wrote it.
     pub original: Tuple,
     /// As it enters the exit.
@@ -113,8 +118,9 @@ pub struct Flow {
     pub first_sequence: u32,
     /// Its place in `FLOW_COUNTS`. Zero in a flow from before that map, which counts for nobody.
     pub holder: u32,
-    /// Zero, and free for later use without a new format.
-    pub reserved: [u32; 2],
+    /// The server's counterparts of `last_ack` and `sent_end`. In all four, zero means "not known".
+    pub server_ack: u32,
+    pub server_end: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,6 +169,27 @@ impl Flow {
         let was_accepted = self.received & (seen::ACK | seen::RESET) == seen::ACK;
         let was_established = self.sent & seen::ACK != 0 || was_accepted;
         was_established && self.sent & seen::RESET == 0 && !self.closed_in_order()
+    }
+
+    /// Such a flow is not freed when it expires, since only the agent can reset its two ends.
+    #[inline(always)]
+    pub fn needs_reset(&self) -> bool {
+        self.sender_may_continue() && self.received & seen::RESET == 0
+    }
+
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.exit_ifindex == NO_EXIT
+    }
+
+    /// Whether it is worth keeping through an outage of its exit.
+    #[inline(always)]
+    pub fn is_established(&self) -> bool {
+        match self.original.protocol {
+            protocol::TCP => self.needs_reset(),
+            protocol::UDP => self.received != 0,
+            _ => false,
+        }
     }
 }
 
@@ -234,11 +261,12 @@ mod tests {
         }
         assert_eq!(FORMAT, 1);
         assert_eq!(
-            offsets!(Flow: state expires exit_ifindex delivery sent received out back last_ack fin_end
-                original translated next_hop origin route exit opened first_sequence holder),
+            offsets!(Flow: state expires exit_ifindex delivery sent received out back last_ack sent_end
+                original translated next_hop origin route exit opened first_sequence holder
+                server_ack server_end),
             [
                 0, 8, 16, 20, 21, 22, 24, 40, 56, 60, 64, 104, 144, 160, 184, 192, 200, 208, 212,
-                224
+                216, 220, 224
             ]
         );
         assert_eq!(

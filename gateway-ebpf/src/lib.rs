@@ -13,6 +13,7 @@ pub mod reason;
 pub mod relay;
 pub mod routing;
 pub mod settings;
+pub mod tcp;
 
 /// Raise it when the key or value of a map that agents hand on changes, and they start afresh.
 pub const KEPT_LAYOUT: u32 = 1;

@@ -40,7 +40,7 @@ reasons! {
     NoFreePort "no_free_port" "No source port is free for that server and port.",
     FlowGone "flow_gone" "The connection's flow has expired or was ended.",
     NoRoute "no_route" "No route takes the packet, and the node has no default route.",
-    StrayFragment "stray_fragment" "A fragment arrived without the first fragment of its datagram.",
+    StrayFragment "stray_fragment" "A fragment arrived before the first fragment of its datagram, or without it.",
     Malformed "malformed" "The headers of a packet to a routed address cannot be read.",
     TtlExpired "ttl_expired" "A reply's TTL ran out before it reached the pod.",
     KernelRefused "kernel_refused" "The kernel could not change the packet, perhaps for lack of memory.",
@@ -54,4 +54,7 @@ reasons! {
     StaleConntrack "stale_conntrack" "A SYN passed the firewall on the conntrack entry of an earlier pod with that address.",
     DnsUnroutable "dns_unroutable" "A lookup led to a routed name, and only the agent, which is down, could have routed it.",
     DnsHeld "dns_held" "A segment of DNS over TCP came while an earlier one was missing or with the agent.",
+    ExitMissing "exit_missing" "The device of the flow's exit is gone, and the connection waits for its return.",
+    OtherProtocol "other_protocol" "A route takes the whole destination, and byway forwards only TCP, UDP and ping.",
+    OtherPort "other_port" "A UDP server answered from another port than the one that was dialled, as TFTP does.",
 }

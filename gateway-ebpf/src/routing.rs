@@ -201,7 +201,8 @@ pub struct Uplink {
     pub is_exclusive: u8,
     /// It leads to the agent's relay.
     pub is_relay: u8,
-    pub is_xfrm: u16,
+    pub is_xfrm: u8,
+    pub is_exit: u8,
     /// For the fallback device: the index of Tailscale's, or zero.
     pub replies_to: u32,
 }
@@ -215,6 +216,7 @@ impl Uplink {
         is_exclusive: 0,
         is_relay: 0,
         is_xfrm: 0,
+        is_exit: 0,
         replies_to: 0,
     };
 }

@@ -22,3 +22,6 @@ pub struct Settings {
 
 pub const FIRST_PORT: u32 = 1024;
 pub const ALL_PORTS: u32 = 65536 - FIRST_PORT;
+
+/// After this long with no heartbeat, an agent counts as frozen.
+pub const FROZEN_AFTER_SECONDS: u64 = 10;

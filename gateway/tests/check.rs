@@ -214,3 +214,29 @@ fn with_a_namespace_the_configmaps_of_others_are_teams() {
     assert!(printed.contains("are in 2 namespaces"), "{printed}");
     assert_eq!(directory.check(&["--namespace", "By Way", "-"], "").0, 2);
 }
+
+#[test]
+fn many_routes_within_many_others_are_refused_and_many_within_a_few_are_not() {
+    let directory = Directory::new();
+    let verdict = |inner: u32, outer: u32| {
+        let host = |n: u32| {
+            format!(
+                "- {{match: 10.1.{}.{}, ports: 65000, via: t}}\n",
+                n / 256,
+                n % 256
+            )
+        };
+        let range = |n: u32| format!("- {{match: 10.1.0.0/16, ports: {}, via: t}}\n", 2 * n + 1);
+        let routes: String = (0..inner).map(host).chain((0..outer).map(range)).collect();
+        directory.write(
+            "routes",
+            format!("exits: {{t: {{interface: tun0}}}}\nroutes:\n{routes}"),
+        );
+        directory.verdict("routes")
+    };
+    let refused = verdict(600, 600);
+    assert_eq!(refused["ok"], false);
+    assert_eq!(refused["problems"][0]["code"], "too_much_overlap");
+    assert_eq!(verdict(3000, 4)["ok"], true);
+    assert_eq!(verdict(100, 100)["ok"], true);
+}

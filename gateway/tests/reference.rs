@@ -184,9 +184,12 @@ fn answer_to(reason: Reason) -> &'static str {
         | ShareUsed | NoFreePort | FlowGone => "A refusal",
         DnsUnroutable => "SERVFAIL, or a refusal",
         TooBig => "An ICMP error with the MTU",
+        OtherProtocol => "An ICMP \"protocol unreachable\" error",
         NoRoute => "An ICMP \"no route\" error",
         UnidentifiedPod | UplinkUnhooked | PodUnhooked | StaleConntrack | DnsFlood | DnsHeld
-        | StrayFragment | Malformed | TtlExpired | KernelRefused => "Nothing",
+        | ExitMissing | OtherPort | StrayFragment | Malformed | TtlExpired | KernelRefused => {
+            "Nothing"
+        }
     }
 }
 

@@ -7,6 +7,10 @@ use byway_tests::lab::{
     Byway, Counter, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, bpf,
 };
 use byway_tests::vm::{self, Kernel};
+use nix::{
+    sched::{CpuSet, sched_setaffinity},
+    unistd::Pid,
+};
 
 const PORT: u16 = 7;
 const BEHIND_IPSEC: Dual = PRIVATE.sibling(9);
@@ -22,6 +26,26 @@ fn linux_6_1_carries_traffic_with_classic_tc() {
 #[test]
 fn linux_6_12_carries_traffic_with_tcx() {
     vm::test_on(Kernel::Linux6_12, || carries_traffic("tcx"));
+}
+
+#[test]
+#[ignore = "a guest with so many processors takes minutes"]
+fn an_lru_map_holds_its_entries_with_many_processors() {
+    if !vm::is_guest() {
+        return vm::rerun_test(Kernel::Linux6_12, None, &[(vm::CPUS, "24")]);
+    }
+    const ENTRIES: usize = 4096;
+    let lab = Lab::default();
+    let byway = lab.agent("routes: []");
+    let map = bpf::PinnedMap::open(&lab.node, &byway.pin_dir.join("kept-1/FRAGMENTS"));
+    for number in 0..ENTRIES {
+        // Each takes its reserve of free entries, and all but the last leave it unused.
+        let mut cpus = CpuSet::new();
+        cpus.set(number.min(23)).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &cpus).unwrap();
+        map.set(&number.to_ne_bytes().repeat(5), &[0; 16]);
+    }
+    assert_eq!(map.keys().len(), ENTRIES);
 }
 
 fn carries_traffic(attach: &str) {

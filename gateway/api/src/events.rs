@@ -87,9 +87,9 @@ impl EventRow {
     /// The host's name, or else its address, with the port.
     pub fn receiver(&self) -> String {
         match (&self.host, self.protocol) {
-            (Some(host), Protocol::Ping) => host.clone(),
+            (Some(host), Protocol::Ping | Protocol::Other) => host.clone(),
             (Some(host), _) => format!("{host}:{}", self.destination.port()),
-            (None, Protocol::Ping) => self.destination.ip().to_string(),
+            (None, Protocol::Ping | Protocol::Other) => self.destination.ip().to_string(),
             (None, _) => self.destination.to_string(),
         }
     }
@@ -102,6 +102,6 @@ pub fn egress_rule(protocol: Protocol, destination: SocketAddr) -> String {
         Protocol::Tcp => format!("TCP port {port} to {address}"),
         Protocol::Udp => format!("UDP port {port} to {address}"),
         // A NetworkPolicy has no word for ICMP.
-        Protocol::Ping => format!("every protocol to {address}"),
+        Protocol::Ping | Protocol::Other => format!("every protocol to {address}"),
     }
 }

@@ -61,5 +61,7 @@ stored! {
 pub struct NodeChanges {
     pub pin_dir: Option<PathBuf>,
     pub added_clsact: BTreeSet<u32>,
+    /// The ids of the programs that agents have attached by tcx, and that may still be there.
+    pub programs: BTreeSet<u32>,
     pub rp_filter_before: BTreeMap<u32, u32>,
 }

@@ -132,6 +132,8 @@ pub enum Protocol {
     Tcp,
     Udp,
     Ping,
+    /// Such as SCTP. Only a refused packet has it.
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -277,14 +279,15 @@ impl Protocol {
         match number {
             6 => Self::Tcp,
             17 => Self::Udp,
-            _ => Self::Ping,
+            1 => Self::Ping,
+            _ => Self::Other,
         }
     }
 }
 
 impl PortRange {
     pub fn contains(&self, protocol: Protocol, port: u16) -> bool {
-        protocol != Protocol::Ping
+        matches!(protocol, Protocol::Tcp | Protocol::Udp)
             && self.protocol.is_none_or(|only| only == protocol)
             && (self.first..=self.last).contains(&port)
     }

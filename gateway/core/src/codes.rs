@@ -39,6 +39,7 @@ byway_config::codes! {
     LINK_TYPE_UNSUPPORTED = "link_type_unsupported": "An interface has a link type that byway cannot read",
     BLACKHOLE_ROUTE = "blackhole_route": "A blackhole, unreachable or prohibit route covers a routed range",
     ON_LINK_DESTINATION = "on_link_destination": "A routed range lies in the node's own subnet",
+    TOO_MUCH_OVERLAP = "too_much_overlap": "So many routes lie within so many others that the kernel would need too many rules",
     // The API server and the agent's ports
     API_FAILING = "api_failing": "A request to the API server fails",
     API_FORBIDDEN = "api_forbidden": "The agent lacks an RBAC permission",
@@ -72,6 +73,7 @@ byway_config::codes! {
     NODE_UNREADABLE = "node_unreadable": "Part of the node's state cannot be read",
 
     AGENT_STOPPED = "agent_stopped": "An agent ran on this node, and none is running now",
+    AGENT_FROZEN = "agent_frozen": "The agent's process exists, but has done nothing for 10 s",
 }
 
 /// For a problem that is in no file.

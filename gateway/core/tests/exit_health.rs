@@ -43,7 +43,7 @@ impl Node {
             .hear("a", &self.config.exits["a"], check, result)
     }
 
-    fn state(&mut self) -> &'static str {
+    fn judge(&mut self) -> Exits {
         let address = LinkAddress {
             net: "10.0.0.2/32".parse().unwrap(),
             is_usable: true,
@@ -67,11 +67,11 @@ impl Node {
         };
 
         self.health.lapse(self.now);
-        match Exits::judge(&self.config, &mut self.health, &env)
-            .up
-            .values()
-            .next()
-        {
+        Exits::judge(&self.config, &mut self.health, &env)
+    }
+
+    fn state(&mut self) -> &'static str {
+        match self.judge().up.values().next() {
             None => "down",
             Some(exit) if exit.is_held_down != 0 => "returning",
             Some(_) => "up",
@@ -218,4 +218,21 @@ fn an_agent_that_was_kept_from_asking_blames_nobody() {
     schedule.asked(Duration::ZERO);
     schedule.asked(Duration::from_secs(30));
     assert!(!schedule.is_dead(Duration::from_secs(30)));
+}
+
+#[test]
+fn connections_wait_a_minute_for_an_exit_and_not_for_one_that_never_was_up() {
+    let is_awaited = |node: &mut Node| node.judge().awaited.iter().any(|it| it.family == 0);
+    let mut node = Node::new();
+    node.hear(HealthCheck::Probe, Some("no answer"));
+    assert!(!is_awaited(&mut node));
+    for _ in 0..2 {
+        node.hear(HealthCheck::Probe, None);
+        assert!(!is_awaited(&mut node));
+        node.hear(HealthCheck::Probe, Some("no answer"));
+        for (seconds, is_still_awaited) in [(0, true), (60, true), (10, false), (1000, false)] {
+            node.now += Duration::from_secs(seconds);
+            assert_eq!(is_awaited(&mut node), is_still_awaited);
+        }
+    }
 }

@@ -100,7 +100,7 @@ impl Kernel {
         let number = match connection.protocol {
             Protocol::Tcp => protocol::TCP,
             Protocol::Udp => protocol::UDP,
-            Protocol::Ping => protocol::PING,
+            Protocol::Ping | Protocol::Other => protocol::PING,
         };
         let of_class = |class| {
             let by_port = (0..=16).map(|free| {

@@ -14,6 +14,8 @@ use byway_ebpf::{
     flow::{self, Flow, side, slot},
 };
 
+use byway_io::clock;
+
 use crate::{pins::Pins, sys, typed::Plain};
 
 /// Few enough that one run of the control program holds its CPU for well under a millisecond.
@@ -122,6 +124,17 @@ impl FlowTable {
         Ok(())
     }
 
+    /// A failure does not keep the other flows from being visited.
+    pub fn try_for_each(&self, mut visit: impl FnMut(u32, &Flow) -> Result<()>) -> Result<()> {
+        let mut outcome = Ok(());
+        self.for_each(|slot, flow| {
+            if let Err(error) = visit(slot, flow) {
+                outcome = Err(error);
+            }
+        })?;
+        outcome
+    }
+
     /// The slots in use, if finding them by the index is cheaper than reading all.
     fn slots_if_few(&self) -> Result<Option<Vec<u32>>> {
         let (taken, mut slots) = (self.header()?.taken, Vec::new());
@@ -137,7 +150,7 @@ impl FlowTable {
         Ok(Some(slots))
     }
 
-    /// Frees expired flows. While the number of flows stands still, most calls do nothing.
+    /// Frees or resets expired flows. While the number of flows stands still, most calls do nothing.
     pub fn sweep(&mut self, control: &Control) -> Result<()> {
         let taken = self.header()?.taken;
         let is_idle = taken == replace(&mut self.taken_at_last_sweep, taken);
@@ -146,17 +159,25 @@ impl FlowTable {
         if taken == 0 || !is_due {
             return Ok(());
         }
+        let mut has_resets_due = false;
         for slot in (0..self.flows.len()).step_by(SLOTS_PER_SWEEP) {
             let mut command = command(operation::SWEEP, slot);
             command.count = SLOTS_PER_SWEEP as u64;
-            control.run(command, family::V4)?;
+            has_resets_due |= !control.run(command, family::V4)?;
         }
-        Ok(())
+        if !has_resets_due {
+            return Ok(());
+        }
+        let now = clock::now().as_nanos();
+        self.try_for_each(|slot, flow| match u128::from(flow.expires) <= now {
+            true => control.on_flow(command(operation::EXPIRE, slot), flow),
+            false => Ok(()),
+        })
     }
 }
 
 pub fn has_expired(flow: &Flow, now: Duration) -> bool {
-    u128::from(flow.expires) <= now.as_nanos()
+    flow.has_ended() || u128::from(flow.expires) <= now.as_nanos()
 }
 
 pub(super) fn open_sized<K, V>(pins: &Pins, name: &str) -> Result<MapData> {
@@ -195,44 +216,54 @@ impl Control {
     }
 
     pub fn end(&self, slot: u32, flow: &Flow) -> Result<()> {
-        let mut command = command(operation::END, slot);
-        command.opened = flow.opened;
-        self.run(command, flow.original.family)
+        self.on_flow(command(operation::END, slot), flow)
     }
 
-    pub fn repoint(&self, slot: u32, flow: &Flow, next_hop: Address) -> Result<()> {
+    /// Ends a flow whose sender cannot send again, or may go direct.
+    pub fn forget(&self, slot: u32, flow: &Flow) -> Result<()> {
+        self.on_flow(command(operation::FORGET, slot), flow)
+    }
+
+    pub fn repoint(&self, slot: u32, flow: &Flow, ifindex: u32, next_hop: Address) -> Result<()> {
         let mut command = command(operation::REPOINT, slot);
-        (command.opened, command.next_hop) = (flow.opened, next_hop);
-        self.run(command, flow.original.family)
+        (command.count, command.next_hop) = (ifindex.into(), next_hop);
+        self.on_flow(command, flow)
+    }
+
+    /// The program's own result is of no use: it fails when the flow or its pod has already gone.
+    fn on_flow(&self, mut command: Command, flow: &Flow) -> Result<()> {
+        command.opened = flow.opened;
+        self.run(command, flow.original.family).map(drop)
     }
 
     /// Makes an Ethernet frame arrive at an interface.
     pub fn receive(&self, frame: &[u8], ifindex: u32) -> Result<()> {
         self.run_on(frame, command(operation::RECEIVE, ifindex))
+            .map(drop)
     }
 
     /// Sends a DNS client an Ethernet frame from its server.
     pub fn respond(&self, frame: &[u8], client: &Client) -> Result<()> {
         let mut command = command(operation::RESPOND, client.origin.ifindex);
         command.count = client.way.into();
-        self.run_on(frame, command)
+        self.run_on(frame, command).map(drop)
     }
 
     /// On an empty packet, which the program may make into a reset.
-    fn run(&self, command: Command, family: u8) -> Result<()> {
+    fn run(&self, command: Command, family: u8) -> Result<bool> {
         let ethertype: u16 = if family == family::V4 { 0x0800 } else { 0x86dd };
         let mut frame = [0u8; 64];
         frame[12..14].copy_from_slice(&ethertype.to_be_bytes());
         self.run_on(&frame, command)
     }
 
-    /// The program's own result is of no use: it fails when the flow or its pod has already gone.
-    fn run_on(&self, frame: &[u8], command: Command) -> Result<()> {
+    /// Returns whether the program succeeded.
+    fn run_on(&self, frame: &[u8], command: Command) -> Result<bool> {
         let packet = [frame, bytemuck::bytes_of(&command)].concat();
-        self.0.test_run(TestRunOptions {
+        let run = self.0.test_run(TestRunOptions {
             data_in: Some(&packet),
             ..TestRunOptions::new()
         })?;
-        Ok(())
+        Ok(run.return_value == 0)
     }
 }

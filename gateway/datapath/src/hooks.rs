@@ -6,9 +6,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use byway_core::endpoints::{
-    devices::{Attach, HookState, Role},
-    network::{LinkKind, Network},
+use byway_api::stored::NodeChanges;
+use byway_core::{
+    endpoints::{
+        devices::{Attach, HookState, Role},
+        network::{LinkKind, Network},
+    },
+    reconcile::update,
 };
 use byway_io::state::StateDir;
 
@@ -16,7 +20,7 @@ use crate::{
     Pins,
     net::{ClassicTc, Direction, HookPoint, Netlink, Position},
     programs::{FROM_NET, FROM_POD, NETKIT_IN, Programs, TO_NET, TO_POD},
-    tcx,
+    sys, tcx,
     tcx::Point,
 };
 
@@ -24,7 +28,9 @@ use crate::{
 const CNI_TICKS: u8 = 2;
 
 pub struct Hooks {
-    pins: Pins,
+    links: tcx::Links,
+    /// The ids of the programs of this agent and of earlier ones, as stored.
+    known_programs: Option<BTreeSet<u32>>,
     pub attach: Attach,
     has_failures: bool,
     /// What the last pass found or put there, if it used tcx.
@@ -48,7 +54,8 @@ impl Hooks {
             Attach::Tc
         };
         Ok(Self {
-            pins: pins.clone(),
+            links: tcx::Links::new(pins),
+            known_programs: None,
             attach,
             has_failures: false,
             by_tcx: Vec::new(),
@@ -64,7 +71,10 @@ impl Hooks {
             .values_mut()
             .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
         let is_in_place = |&(point, name): &(Point, &str)| tcx::is_first(programs, point, name);
-        self.has_failures || has_young_pods || !self.by_tcx.iter().all(is_in_place)
+        self.has_failures
+            || has_young_pods
+            || !self.by_tcx.iter().all(is_in_place)
+            || !self.links.are_all_pinned()
     }
 
     /// The CNI's bandwidth plugin fails if our qdisc is there before its own. So with classic tc a
@@ -112,7 +122,10 @@ impl Hooks {
                     Ok(it) => classic.ensure(point, it.fd.as_fd(), it.id, name).await,
                     Err(error) => Err(error),
                 },
-                _ => tcx::ensure(&self.pins, programs, point, name).map(|()| Position::First),
+                _ => self
+                    .links
+                    .ensure(programs, point, name)
+                    .map(|()| Position::First),
             };
             match outcome {
                 Ok(Position::First) => {}
@@ -129,13 +142,15 @@ impl Hooks {
             .retain(|it| !found.failures.contains_key(it) && !gone.contains(it));
         if classic.is_none() {
             self.by_tcx = wanted;
+            found.remnants = self.find_remnants(programs, state);
         }
 
         let hooked: BTreeSet<u32> = roles.keys().copied().collect();
         if self.hooked.as_ref() == Some(&hooked) {
             return Ok(found);
         }
-        tcx::remove_except(&self.pins, self.by_tcx.iter().map(|(point, _)| *point))?;
+        self.links
+            .remove_except(self.by_tcx.iter().map(|(point, _)| *point))?;
         let may_have_filters = |ifindex: &u32| match &self.hooked {
             None => classic.is_none() || !hooked.contains(ifindex),
             Some(before) => {
@@ -149,6 +164,27 @@ impl Hooks {
         }
         self.hooked = Some(hooked);
         Ok(found)
+    }
+
+    /// Without `CAP_SYS_ADMIN`, an earlier agent's program can be told only by its stored id.
+    fn find_remnants(&mut self, programs: &Programs, state: &StateDir) -> BTreeSet<u32> {
+        let stored = || state.read::<NodeChanges>().unwrap_or_default().programs;
+        let known = self.known_programs.get_or_insert_with(stored);
+        let (own, mut interfaces) = (programs.ids(), BTreeSet::new());
+        let mut remaining = own.clone();
+        for (point, _) in self.by_tcx.iter().filter(|_| !known.is_subset(&own)) {
+            for id in sys::tcx_programs(*point).unwrap_or_default() {
+                if known.contains(&id) && !own.contains(&id) {
+                    remaining.insert(id);
+                    interfaces.insert(point.ifindex());
+                }
+            }
+        }
+        if update(known, remaining.clone()) {
+            // The loop reports a directory that cannot be written.
+            let _ = state.update(|changes: &mut NodeChanges| changes.programs = remaining);
+        }
+        interfaces
     }
 }
 
@@ -191,7 +227,7 @@ pub async fn remove_hooks(
     netlink: &Netlink,
     state: &StateDir,
 ) -> Result<()> {
-    tcx::remove_except(pins, std::iter::empty())?;
+    tcx::Links::new(pins).remove_except(std::iter::empty())?;
     let everywhere: Vec<u32> = network.links.keys().copied().collect();
     let classic = ClassicTc::read(netlink, state).await?;
     classic.remove(&everywhere).await

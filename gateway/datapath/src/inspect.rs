@@ -1,6 +1,9 @@
 //! Reading the pinned maps, with or without an agent.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use aya::maps::{Array, PerCpuArray};
@@ -12,7 +15,9 @@ use byway_ebpf::{
     routing::{
         Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
     },
+    settings::FROZEN_AFTER_SECONDS,
 };
+use byway_io::clock;
 use ipnet::IpNet;
 
 use crate::{
@@ -41,6 +46,14 @@ impl<'a> Inspector<'a> {
     pub fn flow_count(&self, holder: u32) -> Result<u64> {
         let flow_counts: Array<_, u64> = self.0.open("HOLDINGS")?.try_into()?;
         Ok(flow_counts.get(&holder, 0)?)
+    }
+
+    /// Whether the agent's heartbeat has stopped. An earlier release pins none.
+    pub fn is_agent_frozen(&self) -> bool {
+        let last = || anyhow::Ok(Array::<_, u64>::try_from(self.0.open("HEARTBEAT")?)?.get(&0, 0)?);
+        last().is_ok_and(|at| {
+            clock::now() > Duration::from_nanos(at) + Duration::from_secs(FROZEN_AFTER_SECONDS)
+        })
     }
 
     pub fn flow_events(&self) -> Result<FlowEvents> {

@@ -9,10 +9,12 @@ mod handoffs;
 mod hooks;
 mod inspect;
 mod lookup;
+mod lru;
 pub mod net;
 mod pins;
 mod prefilter;
 mod programs;
+mod recovery;
 mod syn_records;
 mod sys;
 mod tcx;
@@ -56,8 +58,9 @@ pub use self::{
     handoffs::Handoffs,
     hooks::{Hooks, remove_hooks},
     inspect::Inspector,
-    pins::{Pins, is_on_bpffs},
+    pins::{PinLock, Pins, is_on_bpffs},
     programs::Programs,
+    recovery::recover_pins,
     syn_records::SynRecords,
     tcx::{Occupant, is_supported as has_tcx},
 };
@@ -96,6 +99,8 @@ pub struct Datapath {
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
     pub pins: Pins,
+    lock: PinLock,
+    is_published: bool,
     tables: Tables,
     counters: Hash<u64, RouteCounters>,
     /// The keys of `counters`, once they are known.
@@ -122,7 +127,7 @@ struct Tables {
 
 impl Datapath {
     /// Attaches nothing, so a failure leaves an earlier agent's datapath running.
-    pub fn load(pins: &Pins, options: &Options) -> Result<Self> {
+    pub fn load(pins: &Pins, lock: PinLock, options: &Options) -> Result<Self> {
         anyhow::ensure!(
             !OBJECT.is_empty(),
             "this build has no eBPF programs; run `cargo xtask setup build`, and build it again"
@@ -153,6 +158,10 @@ impl Datapath {
         loader
             .map_max_entries("FLOWS", slots_for(max_flows))
             .map_max_entries("FLOW_INDEX", 2 * max_flows + 64);
+        let lru_sizes = lru::sizes(OBJECT)?;
+        for (name, size) in &lru_sizes {
+            loader.map_max_entries(name, *size);
+        }
         if options.door_port.is_none() {
             loader.map_max_entries("SYN_RECORDS", 1);
         }
@@ -203,6 +212,8 @@ impl Datapath {
             tcp_invitations,
             max_flows,
             pins: pins.clone(),
+            lock,
+            is_published: false,
             tables,
             counters: Hash::new(pins.open("ROUTE_COUNTERS")?)?,
             counted: None,
@@ -334,7 +345,36 @@ impl Datapath {
         Pins::replace(&self.pins.path(CONTROL_PROGRAM), |path| {
             self.control.0.pin(path)
         })?;
+        self.is_published = true;
         self.pins.remove_other_layouts()
+    }
+
+    /// Nothing is lost while this agent runs, but the next one and the CLI need the pins.
+    pub fn restore_pins(&mut self) -> Result<()> {
+        if !self.pins.links().exists() {
+            self.pins.prepare()?;
+        }
+        let published = DERIVED_MAPS.into_iter().chain([CONTROL_PROGRAM]);
+        let names = STORED_MAPS.into_iter().chain(KEPT_MAPS);
+        for name in names.chain(published.filter(|_| self.is_published)) {
+            let path = self.pins.path(name);
+            if path.exists() {
+                continue;
+            }
+            anyhow::ensure!(
+                self.lock.try_take()?,
+                "another agent has taken {}; stop one of the two",
+                self.pins.root().display()
+            );
+            self.pins.prepare()?;
+            if name == CONTROL_PROGRAM {
+                Pins::replace(&path, |path| self.control.0.pin(path))?;
+            } else {
+                let map = self.programs.map(name)?;
+                Pins::replace(&path, |path| map.pin(path))?;
+            }
+        }
+        Ok(())
     }
 }
 

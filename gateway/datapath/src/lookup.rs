@@ -36,7 +36,7 @@ impl Inspector<'_> {
             let number = match protocol {
                 Protocol::Tcp => protocol::TCP,
                 Protocol::Udp => protocol::UDP,
-                Protocol::Ping => protocol::PING,
+                Protocol::Ping | Protocol::Other => protocol::PING,
             };
             let of = |class| rules.get(RuleKey::new(RuleKey::ONE_PORT, group, class, number, port));
             let mut rule = match of(class)? {

@@ -1,7 +1,9 @@
 //! The pin directory: what keeps the datapath alive with no agent.
 
 use std::{
-    fs, io,
+    fs::{self, File, TryLockError},
+    io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -31,7 +33,8 @@ pub const KEPT_MAPS: [&str; 17] = [
     "JOURNAL_STATE",
 ];
 /// Each agent fills its own, and pins them for the CLI to read.
-pub const DERIVED_MAPS: [&str; 9] = [
+pub const DERIVED_MAPS: [&str; 10] = [
+    "HEARTBEAT",
     "DESTINATIONS",
     "RULES",
     "PATTERNS",
@@ -46,6 +49,40 @@ pub const CONTROL_PROGRAM: &str = "byway_control";
 
 const KEPT_PREFIX: &str = "kept-";
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+/// The right to change the pins. The kernel releases it when the process ends.
+pub struct PinLock {
+    pins: Pins,
+    /// A removed one stays locked until its replacement is, since another agent may be waiting for it.
+    directories: Vec<File>,
+}
+
+impl PinLock {
+    pub fn new(pins: &Pins) -> Self {
+        let (pins, directories) = (pins.clone(), Vec::new());
+        Self { pins, directories }
+    }
+
+    /// False while another process has it.
+    pub fn try_take(&mut self) -> Result<bool> {
+        let root = &self.pins.root;
+        loop {
+            if let Some(directory) = self.directories.last() {
+                match directory.try_lock() {
+                    Err(TryLockError::WouldBlock) => return Ok(false),
+                    locked => locked.with_context(|| format!("cannot lock {}", root.display()))?,
+                }
+                let identity = |it: fs::Metadata| (it.dev(), it.ino());
+                if fs::metadata(root).map(identity).ok() == Some(identity(directory.metadata()?)) {
+                    self.directories.drain(..self.directories.len() - 1);
+                    return Ok(true);
+                }
+            }
+            self.pins.prepare()?;
+            self.directories.push(File::open(root)?);
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Pins {

@@ -1,7 +1,7 @@
 //! Loading the programs into the kernel.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::fd::{AsFd, OwnedFd},
     path::Path,
@@ -61,6 +61,10 @@ impl Programs {
         let control = SchedClassifier::from_pin(scratch)?;
         fs::remove_file(scratch)?;
         Ok(Control(control))
+    }
+
+    pub(super) fn ids(&self) -> BTreeSet<u32> {
+        self.copies.values().flatten().map(|copy| copy.id).collect()
     }
 
     pub(super) fn is_copy_of(&self, name: &str, id: u32) -> bool {

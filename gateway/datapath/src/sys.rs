@@ -110,6 +110,27 @@ impl Link {
 
     /// The id of its program, unless it is detached or its interface is gone.
     pub fn attached_program(&self) -> io::Result<Option<u32>> {
+        Ok(self.attachment()?.map(|(_, program)| program))
+    }
+
+    /// The links of every kind on this machine, or none without `CAP_SYS_ADMIN`.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let by_id = |command, id| {
+            let mut attr = zeroed();
+            attr.__bindgen_anon_6.__bindgen_anon_1.start_id = id;
+            // SAFETY: there is no address, and the field that is read is an integer.
+            unsafe { Some((bpf(command, &mut attr).ok()?, attr.__bindgen_anon_6.next_id)) }
+        };
+        let next = move |id: &u32| Some(by_id(bpf_cmd::BPF_LINK_GET_NEXT_ID, *id)?.1);
+        std::iter::successors(next(&0), next).filter_map(move |id| {
+            let (fd, _) = by_id(bpf_cmd::BPF_LINK_GET_FD_BY_ID, id)?;
+            // SAFETY: that call returns a descriptor that nothing else owns.
+            Some(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+        })
+    }
+
+    /// Its hook and its program's id, if it is a tcx or netkit link that is attached.
+    pub fn attachment(&self) -> io::Result<Option<(Point, u32)>> {
         let mut attr = zeroed();
         attr.info.bpf_fd = raw(&self.0);
         attr.info.info_len = size_of::<bpf_link_info>() as u32;
@@ -119,7 +140,18 @@ impl Link {
             attr.info.info = &raw mut info as u64;
             bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attr)?;
             // A netkit link's has the same layout.
-            Ok((info.__bindgen_anon_1.tcx.ifindex != 0).then_some(info.prog_id))
+            let (ifindex, kind) = (
+                info.__bindgen_anon_1.tcx.ifindex,
+                info.__bindgen_anon_1.tcx.attach_type,
+            );
+            let [ingress, egress] = [Direction::Ingress, Direction::Egress]
+                .map(|direction| Point::Tc(HookPoint { ifindex, direction }));
+            let point = [ingress, egress, Point::NetkitPeer(ifindex)]
+                .into_iter()
+                .find(|it| it.attach_type() == kind);
+            Ok(point
+                .filter(|_| ifindex != 0)
+                .map(|point| (point, info.prog_id)))
         }
     }
 

@@ -1,6 +1,11 @@
 //! Hooks as pinned tcx links, on Linux 6.6 and later, and as netkit's links, which work alike.
 
-use std::{collections::BTreeSet, fs, os::fd::AsFd, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::fd::AsFd,
+    path::PathBuf,
+};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -36,43 +41,84 @@ pub fn is_supported() -> bool {
     sys::tcx_programs(Point::Tc(LOOPBACK)).is_ok()
 }
 
-fn pin_path(pins: &Pins, point: Point) -> PathBuf {
+pub fn pin_path(pins: &Pins, point: Point) -> PathBuf {
     pins.links().join(match point {
         Point::Tc(point) => format!("{}-{}", point.ifindex, point.direction),
         Point::NetkitPeer(ifindex) => format!("{ifindex}-netkit"),
     })
 }
 
-/// Only its pin holds a link, so one that is there is pinned.
 pub fn is_first(programs: &Programs, point: Point, name: &str) -> bool {
     let attached = sys::tcx_programs(point);
     attached.is_ok_and(|ids| ids.first().is_some_and(|id| programs.is_copy_of(name, *id)))
 }
 
-/// Makes `name` the first program on the hook, with no moment in which none of ours is there.
-pub fn ensure(
-    pins: &Pins,
-    programs: &mut Programs,
-    point: Point,
-    name: &'static str,
-) -> Result<()> {
-    if is_first(programs, point, name) {
-        return Ok(());
+/// The agent holds its links too, so that removing their pins detaches nothing.
+pub struct Links {
+    pins: Pins,
+    held: BTreeMap<PathBuf, Link>,
+}
+
+impl Links {
+    pub fn new(pins: &Pins) -> Self {
+        let (pins, held) = (pins.clone(), BTreeMap::new());
+        Self { pins, held }
     }
-    let attached = sys::tcx_programs(point)?;
-    let first = attached.first().copied();
-    let path = pin_path(pins, point);
-    let program = programs.other_than(name, &attached)?.fd.as_fd();
-    let old = Link::from_pin(&path).ok();
-    if let Some(old) = &old
-        && first.is_some()
-        && old.attached_program()? == first
-    {
-        return Ok(old.swap_program(program)?);
+
+    pub fn are_all_pinned(&self) -> bool {
+        pins::entries(&self.pins.links()).is_ok_and(|pinned| pinned.len() >= self.held.len())
     }
-    let new = Link::attach_first(program, point)?;
-    Pins::replace(&path, |path| new.pin(path))?;
-    Ok(old.map_or(Ok(()), |old| old.detach())?)
+
+    /// Makes `name` the first program on the hook, with no moment in which none of ours is there.
+    pub fn ensure(
+        &mut self,
+        programs: &mut Programs,
+        point: Point,
+        name: &'static str,
+    ) -> Result<()> {
+        let path = pin_path(&self.pins, point);
+        if !self.held.contains_key(&path)
+            && let Ok(link) = Link::from_pin(&path)
+        {
+            self.held.insert(path.clone(), link);
+        }
+        let mut needs_pin = !path.exists();
+        if !is_first(programs, point, name) {
+            let attached = sys::tcx_programs(point)?;
+            let first = attached.first().copied();
+            let program = programs.other_than(name, &attached)?.fd.as_fd();
+            match self.held.get(&path) {
+                Some(old) if first.is_some() && old.attached_program()? == first => {
+                    old.swap_program(program)?
+                }
+                _ => {
+                    let new = Link::attach_first(program, point)?;
+                    Pins::replace(&path, |path| new.pin(path))?;
+                    needs_pin = false;
+                    self.held
+                        .insert(path.clone(), new)
+                        .map_or(Ok(()), |old| old.detach())?;
+                }
+            }
+        }
+        if let Some(link) = self.held.get(&path).filter(|_| needs_pin) {
+            // The hook works without its pin, and the next tick tries again.
+            let _ = link.pin(&path);
+        }
+        Ok(())
+    }
+
+    pub fn remove_except(&mut self, wanted: impl Iterator<Item = Point>) -> Result<()> {
+        let wanted: BTreeSet<_> = wanted.map(|point| pin_path(&self.pins, point)).collect();
+        self.held.retain(|path, _| wanted.contains(path));
+        for path in pins::entries(&self.pins.links())? {
+            if !wanted.contains(&path) {
+                Link::from_pin(&path)?.detach()?;
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn occupants(pins: &Pins, point: HookPoint) -> Result<Vec<Occupant>> {
@@ -89,15 +135,4 @@ pub fn occupants(pins: &Pins, point: HookPoint) -> Result<Vec<Occupant>> {
         false => Occupant::Program { id },
     };
     Ok(ids.into_iter().map(occupant).collect())
-}
-
-pub fn remove_except(pins: &Pins, wanted: impl Iterator<Item = Point>) -> Result<()> {
-    let wanted: BTreeSet<_> = wanted.map(|point| pin_path(pins, point)).collect();
-    for path in pins::entries(&pins.links())? {
-        if !wanted.contains(&path) {
-            Link::from_pin(&path)?.detach()?;
-            fs::remove_file(path)?;
-        }
-    }
-    Ok(())
 }

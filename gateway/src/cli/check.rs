@@ -16,7 +16,10 @@ use byway_config::{
     self, Exit, Loaded, Route, Standing,
     problem::{Problem, Severity},
 };
-use byway_core::codes::{self, warning};
+use byway_core::{
+    codes::{self, warning},
+    policy::plan::Plan,
+};
 use serde::Serialize;
 
 use super::output::{self, Format};
@@ -50,6 +53,7 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     if args.namespace.is_none() {
         problems.extend(several_namespaces(accepted.keys()));
     }
+    problems.extend(Plan::of_configuration(&config).overlap.problem());
     let ok = !problems.iter().any(Problem::is_error);
     if ok && config.routes.is_empty() {
         let fix = "they go under `routes`, in a file or in a labelled ConfigMap (of a directory, \

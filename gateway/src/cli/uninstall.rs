@@ -3,7 +3,7 @@
 use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
-use byway_datapath::is_on_bpffs;
+use byway_datapath::{Pins, is_on_bpffs, recover_pins};
 use byway_kube::uninstall::{Nodes, Outcome, clean_nodes};
 use clap::value_parser;
 use rustix::mount::{MountFlags, mount};
@@ -83,5 +83,9 @@ pub fn mount_bpffs(at: &Path) -> Result<ExitCode> {
             )
         })?;
     }
+    // The agent lacks the privilege for this.
+    let pins = Pins::new(&at.join("byway"));
+    pins.prepare()?;
+    recover_pins(&pins)?;
     Ok(ExitCode::SUCCESS)
 }

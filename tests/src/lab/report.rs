@@ -93,6 +93,7 @@ pub struct Exit {
 
 #[derive(Debug, Deserialize)]
 pub struct Flow {
+    pub expires_in_seconds: u64,
     pub protocol: String,
     pub source: SocketAddr,
     pub destination: SocketAddr,

@@ -22,6 +22,8 @@ use crate::lab::Host;
 
 const IN_GUEST: &str = "BYWAY_IN_GUEST";
 const EXIT_MARK: &str = "guest program exited with ";
+/// Among a guest's variables, it sets how many processors the guest has.
+pub const CPUS: &str = "BYWAY_GUEST_CPUS";
 const MEMORY: &str = "2G";
 // These end a guest that hangs.
 pub(crate) const TEST_LIMIT: &str = "15m";
@@ -105,6 +107,9 @@ pub(crate) fn boot(
     let log = File::create(&host_log)?;
     let _files = FileServer::start(&tools, &socket, log.try_clone()?)?;
 
+    let cpus = command
+        .get_envs()
+        .find_map(|(name, value)| value.filter(|_| name == CPUS));
     let card = [
         "-netdev",
         "tap,id=wire,ifname=guest,script=no,downscript=no",
@@ -130,11 +135,11 @@ pub(crate) fn boot(
             "tcg",
             "-cpu",
             "qemu64,+rdrand",
-            "-smp",
-            "2",
             "-m",
             MEMORY,
+            "-smp",
         ])
+        .arg(cpus.unwrap_or("2".as_ref()))
         .args(["-machine", "q35,memory-backend=ram", "-object"])
         .arg(format!(
             "memory-backend-memfd,id=ram,share=on,size={MEMORY}"

@@ -2,14 +2,6 @@
 
 use crate::support::*;
 
-#[track_caller]
-fn wait_until_down(scene: &Scene) {
-    wait_until("the exit is down", || {
-        let exits = scene.byway.exits();
-        exits.iter().any(|exit| exit.name == "tunnel" && !exit.up)
-    });
-}
-
 #[test]
 fn a_tunnel_may_come_late_vanish_and_return_changed() {
     let mut scene = Scene::new(Routed, WireGuard);
@@ -24,15 +16,14 @@ fn a_tunnel_may_come_late_vanish_and_return_changed() {
     let [tcp4, udp4, tcp6, udp6] = scene.connect_all();
 
     scene.exit.delete();
-    assert_reset_while_idle(&tcp4);
-    assert_reset_while_idle(&tcp6);
-    assert_refused(udp4.echo(1));
     scene.assert_refuses();
 
     scene.exit.address = scene.exit.address.sibling(77);
     scene.exit.mtu = 1380;
     scene.exit.create();
     assert_ne!(scene.byway.wait_for_exit(&scene.exit).index, first.index);
+    assert_reset_while_idle(&tcp4);
+    assert_reset_while_idle(&tcp6);
     scene.assert_carries(&scene.pod);
     udp4.echo(1350).unwrap();
     udp6.echo(1330).unwrap();
@@ -64,7 +55,7 @@ fn an_exit_without_carrier_is_down() {
     let scene = Scene::running(Ethernet);
     let far = scene.exit.far_device();
     scene.exit.router.ip(&format!("link set dev {far} down"));
-    wait_until_down(&scene);
+    scene.wait_until_down();
     scene.assert_refuses();
     scene.assert_no_leak();
 }
@@ -94,7 +85,7 @@ fn the_first_healthy_exit_is_used_and_open_flows_keep_theirs() {
     scene.assert_carries(&scene.pod);
 
     scene.exit.delete();
-    wait_until_down(&scene);
+    scene.wait_until_down();
     let on_spare = families_and_transports().map(|(family, transport)| {
         through(&spare, &scene.pod, transport, PRIVATE.at(family, PORT))
     });
@@ -126,7 +117,7 @@ fn on_failure_direct_goes_direct_only_while_the_exit_is_down() {
     assert_tunnelled(&scene);
 
     scene.exit.delete();
-    wait_until_down(&scene);
+    scene.wait_until_down();
     scene.assert_internet_works();
     let opened_meanwhile = direct(&scene.pod, Tcp, PUBLIC.at(V4, PORT));
 

@@ -83,7 +83,7 @@ fn idle_flows_expire_and_busy_ones_stay() {
     }
     for (connection, (_, transport)) in idle.iter().zip(families_and_transports()) {
         match transport {
-            Tcp => assert_refused(connection.echo(1)),
+            Tcp => assert_reset_while_idle(connection),
             Udp => connection.echo(1).unwrap(),
         }
     }

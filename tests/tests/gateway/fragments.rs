@@ -103,3 +103,30 @@ fn a_fragment_with_no_first_one_goes_nowhere() {
     assert_eq!(arrived.packets(), 0);
     scene.assert_no_leak();
 }
+
+#[test]
+fn a_datagram_whose_first_fragment_comes_last_is_counted() {
+    let scene = Scene::running(Ethernet);
+    let connection = scene.connect(V4, Udp);
+    let Seen { from, to, .. } = connection.seen;
+    for (count, sender, whole) in [
+        (
+            1,
+            &*scene.pod,
+            Packet::udp(connection.local(), to, &[0; 24]),
+        ),
+        (2, &scene.exit.servers, Packet::udp(to, from, &[0; 24])),
+    ] {
+        let (mut header, datagram) = Ipv4Header::from_slice(&whole.0).unwrap();
+        (header.identification, header.dont_fragment) = (7, false);
+        for (half, bytes) in datagram.chunks(16).enumerate().rev() {
+            header.more_fragments = half == 0;
+            header.fragment_offset = IpFragOffset::try_new(2 * half as u16).unwrap();
+            Packet([&header.to_bytes()[..], bytes].concat()).send_from(sender);
+        }
+        wait_until("it is counted", || {
+            scene.byway.drops("stray_fragment") == count
+        });
+    }
+    scene.assert_no_leak();
+}

@@ -88,7 +88,7 @@ fn ports_avoid_the_ephemeral_range_and_the_nodes_sockets() {
 }
 
 #[test]
-fn with_no_port_left_new_flows_are_refused_and_open_ones_stay() {
+fn a_pod_with_no_port_left_is_refused_and_others_are_not() {
     let scene = scene_with_few_ports();
     let open = scene.connect(V4, Udp);
     let server = open.seen.to;
@@ -104,7 +104,7 @@ fn with_no_port_left_new_flows_are_refused_and_open_ones_stay() {
     let ports = BTreeSet::from_iter(flows.iter().map(|flow| flow.translated_source.port()));
     assert_eq!(ports.len(), flows.len());
     assert!(
-        ports.len() > LEFT_OVER.len() * 99 / 100,
+        ports.len() > LEFT_OVER.len() / 8 * 7 * 99 / 100,
         "only {} ports were used",
         ports.len()
     );
@@ -113,6 +113,16 @@ fn with_no_port_left_new_flows_are_refused_and_open_ones_stay() {
     assert!(is_refusal(&refusal), "{refusal}");
     open.echo(100).unwrap();
     scene.connect(V4, Tcp);
+    let other = scene.another_pod();
+    for _ in 0..100 {
+        through(&scene.exit, &other, Udp, server);
+    }
+
+    // Long before those flows expire, their ports go to new ones.
+    wait_until("the first pod has ports again", || {
+        (0..20).all(|_| scene.pod.connect(Udp, server).is_ok())
+    });
+    assert!(scene.byway.flows().len() > LEFT_OVER.len() / 2);
     scene.assert_no_leak();
 }
 

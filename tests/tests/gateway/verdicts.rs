@@ -220,7 +220,7 @@ fn probe(sender: &Host, source_port: u16, connection: &Trial) -> bool {
                 .send(b"probe")
                 .and_then(|_| socket.read_exact(&mut [0]))
         }
-        Protocol::Ping => {
+        Protocol::Ping | Protocol::Other => {
             let ping = Ping::new(sender, to.ip());
             SockRef::from(&ping.socket).bind(&from.into()).unwrap();
             ping.exchange(8)

@@ -99,3 +99,20 @@ fn at_the_deadline_what_is_still_open_is_reset() {
     assert_eq!(rest(&client), reset_after(""));
     wait_until("the proxy is reset", || resets.packets() > 0);
 }
+
+#[test]
+fn a_frozen_agent_counts_as_down() {
+    let (mut scene, puppet) = Scene::with_puppet();
+    let to = scene.address(API, 443);
+    scene.byway.process().freeze();
+    wait_until("status says so", || {
+        scene.byway.status().is_blocked_by("agent_frozen", "")
+    });
+    assert!(!scene.byway.exits()[0].up);
+    wait_until("connections are refused", || {
+        http::connect(&scene.pod, to).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+    });
+    scene.byway.process().thaw();
+    wait_until("it is ready", || scene.byway.is_ready());
+    drop(puppet);
+}

@@ -216,7 +216,8 @@ pub fn the_endpoint_follows_its_name(scene: &Scene) {
 }
 
 pub fn a_dead_peer_takes_it_down_until_it_is_back(scene: &Scene) {
-    let router = &scene.far.router;
+    let (router, port) = (&scene.far.router, scene.show("listen-port"));
+    let port = port.split_whitespace().last().expect("a port");
     router.nft(
         "table inet dead { chain c { type filter hook input priority 0; udp dport 51820 drop; }; }",
     );
@@ -233,8 +234,13 @@ pub fn a_dead_peer_takes_it_down_until_it_is_back(scene: &Scene) {
         refused.expect_err("refused").kind(),
         std::io::ErrorKind::ConnectionRefused
     );
+    // It can only come back from another port.
+    router.nft(&format!(
+        "table inet blocked {{ chain c {{ type filter hook input priority 0; udp sport {port} drop; }}; }}"
+    ));
     router.nft("delete table inet dead");
     scene.carries();
+    router.nft("delete table inet blocked");
 }
 
 pub fn a_deleted_device_is_made_again(scene: &Scene) {

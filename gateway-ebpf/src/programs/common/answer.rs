@@ -1,5 +1,7 @@
 //! Turning a packet into the TCP reset or ICMP error that answers it.
 
+use core::mem::offset_of;
+
 use byway_ebpf::{
     address::{Tuple, family, protocol},
     reason::Reason,
@@ -20,6 +22,7 @@ pub enum Answer {
     Refusal,
     TooBig,
     NoRoute,
+    NoProtocol,
     /// To a SYN: a reset that acknowledges nothing. conntrack ends its entry, and the sender ignores it.
     EndEntry,
 }
@@ -29,8 +32,10 @@ pub enum Answer {
 #[inline(never)]
 pub fn turn_into(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(), Reason> {
     let packet = &scratch.packet;
-    if !matches!(packet.kind, Kind::Tcp | Kind::Udp | Kind::EchoRequest)
-        || packet.has_flag(tcp::RST)
+    if !matches!(
+        packet.kind,
+        Kind::Tcp | Kind::Udp | Kind::EchoRequest | Kind::OtherProtocol
+    ) || packet.has_flag(tcp::RST)
     {
         return Err(Reason::Malformed);
     }
@@ -110,13 +115,17 @@ fn write_icmp_error(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(
         (Answer::Refusal | Answer::EndEntry, true) => (3, 3),
         (Answer::TooBig, true) => (3, 4),
         (Answer::NoRoute, true) => (3, 0),
+        (Answer::NoProtocol, true) => (3, 2),
         (Answer::Refusal | Answer::EndEntry, false) => (1, 4),
         (Answer::TooBig, false) => (2, 0),
         (Answer::NoRoute, false) => (1, 0),
+        (Answer::NoProtocol, false) => (4, 1),
     };
     scratch.buffer.words[0] = u32::from_ne_bytes([message, code, 0, 0]);
     if answer == Answer::TooBig {
         scratch.buffer.words[1] = scratch.mtu.to_be();
+    } else if answer == Answer::NoProtocol && !is_v4 {
+        scratch.buffer.words[1] = (offset_of!(Ipv6, next_header) as u32).to_be();
     }
     scratch.target.protocol = if is_v4 { ICMP_V4 } else { ICMP_V6 };
     replace(skb, &mut scratch.buffer, &scratch.target, l3, 8 + quote_len)

@@ -3,11 +3,20 @@
 use aya_ebpf::{bindings::BPF_F_CURRENT_NETNS, helpers};
 use byway_ebpf::dns::LIVENESS_SOCKET;
 
-use super::{maps::setting, skb::Skb};
+use super::{
+    maps::{HEARTBEAT, SECOND, entry, now, setting},
+    skb::Skb,
+};
 
-/// The agent's socket goes the moment that it dies.
+/// The agent's socket goes the moment that it dies, and its heartbeat stops if it hangs.
 #[inline(never)]
-pub fn is_lit(skb: Skb) -> bool {
+pub fn is_agent_alive(skb: Skb, patience_seconds: u64) -> bool {
+    let is_recent = |beat: &mut u64| now() <= *beat + patience_seconds * SECOND;
+    entry(HEARTBEAT.get_ptr_mut(0)).is_some_and(is_recent) && is_lit(skb)
+}
+
+#[inline(always)]
+fn is_lit(skb: Skb) -> bool {
     let liveness_socket = u32::from_ne_bytes(LIVENESS_SOCKET);
     let mut lookup = [
         liveness_socket,

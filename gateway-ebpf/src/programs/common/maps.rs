@@ -123,6 +123,9 @@ static mut DNS_SITUATION: [u64; size_of::<Situation>() / 8] = [0; size_of::<Situ
 /// The virtual IP of each first packet that is in the stack with its true address.
 #[map]
 pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entries(1024, 0);
+/// The slots of the latest UDP flows, by their replies' tuples less the server's port.
+#[map]
+pub static NEW_UDP_FLOWS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(2048, 0);
 /// The generation of the pod behind each SYN record.
 #[map]
 pub static SYN_RECORDS: LruHashMap<SynRecord, u32> = LruHashMap::with_max_entries(8192, 0);
@@ -156,7 +159,7 @@ pub static ADMISSIONS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(819
 /// TCP flows that ended while their sender may still speak.
 #[map]
 pub static ENDED: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(16384, 0);
-/// The exit by which a late packet with this tuple may come.
+/// The exit by which a late packet with this tuple may come, or one between these two addresses has come.
 #[map(name = "STRAYS")]
 pub static LATE_REPLIES: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(8192, 0);
 /// Until when a tuple keeps its path, above all as the reply to an inbound datagram.

@@ -1,6 +1,7 @@
 //! Reading a packet's headers.
 
 use bytemuck::{Pod, Zeroable};
+pub use byway_ebpf::tcp;
 use byway_ebpf::{
     address::{Address, Tuple, family, protocol},
     reason::Reason,
@@ -8,13 +9,7 @@ use byway_ebpf::{
 
 use super::{checksum::Sum, scratch::Scratch, skb::Skb};
 
-pub mod tcp {
-    pub const FIN: u8 = 0x01;
-    pub const SYN: u8 = 0x02;
-    pub const RST: u8 = 0x04;
-    pub const ACK: u8 = 0x10;
-}
-
+const IGMP: u8 = 2;
 pub const ICMP_V4: u8 = 1;
 pub const ICMP_V6: u8 = 58;
 pub const DONT_FRAGMENT: u16 = 0x4000;
@@ -32,6 +27,8 @@ pub enum Kind {
     EchoReply,
     IcmpError,
     LaterFragment,
+    /// Such as SCTP, GRE or ESP. A route can only refuse it.
+    OtherProtocol,
 }
 
 #[repr(C)]
@@ -118,7 +115,10 @@ impl Packet {
     /// Whether it could be the first packet of a connection.
     #[inline(always)]
     pub fn may_open(&self) -> bool {
-        matches!(self.kind, Kind::Udp | Kind::EchoRequest) || self.is_syn()
+        matches!(
+            self.kind,
+            Kind::Udp | Kind::EchoRequest | Kind::OtherProtocol
+        ) || self.is_syn()
     }
 
     #[inline(always)]
@@ -136,6 +136,16 @@ impl Packet {
     pub fn segments_ip_header_len(&self) -> u32 {
         let is_jumbo = !self.is_v4() && self.ipv6.payload_len == 0 && self.ipv6.next_header == 0;
         self.l4 - self.l3 - 8 * u32::from(is_jumbo)
+    }
+
+    #[inline(always)]
+    pub fn segment(&self, skb: Skb) -> tcp::Segment {
+        tcp::Segment {
+            flags: self.transport.flags,
+            sequence: u32::from_be(self.transport.sequence),
+            end: self.sequence_end(skb),
+            ack: u32::from_be(self.transport.ack),
+        }
     }
 
     /// The sequence number that follows this TCP segment.
@@ -161,7 +171,7 @@ pub fn parse(skb: Skb, scratch: &mut Scratch, l3: u32) -> Result<(), Reason> {
         let quotes_a_flow = read(skb, &mut scratch.quoted, scratch.packet.l4 + 8, true).is_ok()
             && !matches!(
                 scratch.quoted.kind,
-                Kind::Other | Kind::IcmpError | Kind::LaterFragment
+                Kind::Other | Kind::IcmpError | Kind::LaterFragment | Kind::OtherProtocol
             )
             && scratch.quoted.tuple.source == scratch.packet.tuple.destination;
         if !quotes_a_flow {
@@ -276,7 +286,11 @@ fn read_transport(skb: Skb, packet: &mut Packet, is_quoted: bool) -> Result<(), 
             };
         }
         found if found == icmp => return read_icmp(skb, packet),
-        _ => return Ok(()),
+        IGMP => return Ok(()),
+        _ => {
+            packet.kind = Kind::OtherProtocol;
+            return Ok(());
+        }
     }
     packet.tuple.source_port = u16::from_be(packet.transport.source_port);
     packet.tuple.destination_port = u16::from_be(packet.transport.destination_port);
@@ -296,6 +310,8 @@ fn read_icmp(skb: Skb, packet: &mut Packet) -> Result<(), Reason> {
             (packet.kind, packet.tuple.destination_port) = (Kind::EchoReply, id)
         }
         (true, 3 | 11 | 12) | (false, 1..=4) => packet.kind = Kind::IcmpError,
+        // The other requests: for a timestamp, information or an address mask.
+        (true, 13 | 15 | 17) => (packet.kind, packet.tuple.protocol) = (Kind::OtherProtocol, 0),
         _ => {}
     }
     Ok(())

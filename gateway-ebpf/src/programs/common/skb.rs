@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use bytemuck::Pod;
 use byway_ebpf::{
-    address::{Address, family},
+    address::{Address, Tuple, family},
     flow::Origin,
     reason::Reason,
 };
@@ -441,20 +441,37 @@ impl Skb {
     /// Whether the node would forward a packet for `address`, which is then not its own.
     #[inline(always)]
     pub fn forwards_to(self, address: Address, buffer: &mut Buffer) -> bool {
+        !(bindings::BPF_FIB_LKUP_RET_BLACKHOLE..=bindings::BPF_FIB_LKUP_RET_FWD_DISABLED)
+            .contains(&self.look_up_route(&Address::default(), &address, buffer))
+    }
+
+    /// The device by which the node would forward such a packet, or zero.
+    #[inline(always)]
+    pub fn way_out(self, tuple: &Tuple, buffer: &mut Buffer) -> u32 {
+        match self.look_up_route(&tuple.source, &tuple.destination, buffer) {
+            bindings::BPF_FIB_LKUP_RET_SUCCESS
+            | bindings::BPF_FIB_LKUP_RET_NO_NEIGH
+            | bindings::BPF_FIB_LKUP_RET_FRAG_NEEDED => buffer.words[2],
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_route(self, source: &Address, destination: &Address, buffer: &mut Buffer) -> u32 {
         const LEN: usize = size_of::<bindings::bpf_fib_lookup>();
         buffer.clear();
         let lookup = &mut buffer.words;
         assert!(LEN <= size_of_val(lookup));
-        // The family is the first byte, the device the third word, and the destination starts at the ninth.
+        // The family is the first byte, the device the third word, and the addresses start at the fifth.
         lookup[0] = u32::from_ne_bytes([self.address_family() as u8, 0, 0, 0]);
         lookup[2] = self.ifindex();
-        [lookup[8], lookup[9], lookup[10], lookup[11]] = bytemuck::must_cast(address);
+        [lookup[4], lookup[5], lookup[6], lookup[7]] = bytemuck::must_cast(*source);
+        [lookup[8], lookup[9], lookup[10], lookup[11]] = bytemuck::must_cast(*destination);
         // SAFETY: the helper reads and writes `LEN` bytes of the buffer.
         let status = unsafe {
             helpers::bpf_fib_lookup(self.0.cast(), lookup.as_mut_ptr().cast(), LEN as i32, 0)
         };
-        !(bindings::BPF_FIB_LKUP_RET_BLACKHOLE..=bindings::BPF_FIB_LKUP_RET_FWD_DISABLED)
-            .contains(&(status as u32))
+        status as u32
     }
 
     /// `None` if the device is gone, which the kernel knows even when the agent is dead.

@@ -3,11 +3,11 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use byway_ebpf::{
     address::{Tuple, protocol},
-    flow::{Flow, FlowTable, Phase, delivery, flag, holder, seen, side, slot},
+    flow::{Flow, FlowTable, NO_EXIT, Phase, delivery, flag, holder, seen, side, slot},
     reason::Reason,
 };
 
-use super::{flow_cache, late_replies, ports};
+use super::{flow_cache, late_replies, other_ports, ports};
 use crate::common::{
     atomic, flow_events,
     maps::{
@@ -23,6 +23,12 @@ use crate::common::{
 
 /// At most four in five slots are taken, so this many probes all fail less than once in 10^12.
 const SLOT_PROBES: u32 = 128;
+/// As in conntrack, UDP is a stream only if it goes on for longer than this.
+const EXCHANGE: u64 = 2 * SECOND;
+/// After this much silence, a UDP exchange may lose its port to a flow that finds no other.
+const EXCHANGE_OVER: u64 = 10 * SECOND;
+/// Until the agent asks again whether an ended flow's sender is gone.
+const ASK_AGAIN: u64 = 60 * SECOND;
 
 #[inline(always)]
 pub fn at(slot: u32) -> Option<&'static mut Flow> {
@@ -64,7 +70,7 @@ pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
     if !same_ports || flow.state == slot::FREE {
         return None;
     }
-    if now() >= flow.expires {
+    if now() >= flow.expires && !flow.needs_reset() {
         release(flow, slot);
         return None;
     }
@@ -76,7 +82,10 @@ pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
 #[inline(always)]
 pub fn exit_of(key: &Tuple) -> u32 {
     match slot_of(key).and_then(at) {
-        Some(flow) if matches!(flow.delivery, delivery::LAYER3 | delivery::ETHERNET) => {
+        Some(flow)
+            if matches!(flow.delivery, delivery::LAYER3 | delivery::ETHERNET)
+                && !flow.has_ended() =>
+        {
             flow.exit_ifindex
         }
         _ => 0,
@@ -119,10 +128,27 @@ pub fn refresh(flow: &mut Flow, now: u64) {
             flow_events::closed(flow);
             setting!(tcp_idle_seconds).min(5)
         }
-        (protocol::UDP, Phase::Open) => setting!(udp_idle_seconds),
-        _ => setting!(udp_idle_seconds).min(30),
+        (protocol::UDP, Phase::Open) if now > flow.opened + EXCHANGE => setting!(udp_idle_seconds),
+        _ => exchange_idle_seconds(),
     };
     flow.expires = now + u64::from(seconds) * SECOND;
+}
+
+#[inline(always)]
+fn exchange_idle_seconds() -> u32 {
+    setting!(udp_idle_seconds).min(30)
+}
+
+/// Whether `flow` was a short UDP exchange, whose answer would not go to a stranger if `heir` had its port.
+#[inline(always)]
+pub fn is_finished_exchange(flow: &Flow, heir: &Flow) -> bool {
+    let last_packet = flow
+        .expires
+        .wrapping_sub(u64::from(exchange_idle_seconds()) * SECOND);
+    flow.original.protocol == protocol::UDP
+        && last_packet <= flow.opened + EXCHANGE
+        && now() >= last_packet + EXCHANGE_OVER
+        && (flow.received != 0 || flow.holder == heir.holder)
 }
 
 /// Makes `scratch.draft` a live flow with a source port of its own, and leaves its place in `scratch.slot`.
@@ -148,7 +174,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     let flow = at(scratch.slot).ok_or_else(why_no_slot)?;
 
     scratch.draft.state = slot::BUSY;
-    scratch.draft.flags = flag::END_IS_TOLD;
+    scratch.draft.flags |= flag::END_IS_TOLD;
     scratch.draft.opened = now();
     scratch.draft.first_sequence = scratch.packet.transport.sequence;
     scratch.draft.expires = scratch.draft.opened + SECOND;
@@ -174,6 +200,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.flows, 1);
     }
+    other_ports::expect(scratch);
     flow_events::opened(flow);
     verdict::log(skb, &flow.original, None);
     Ok(())
@@ -228,8 +255,33 @@ fn why_no_slot() -> Reason {
 
 #[inline(always)]
 pub fn release_if_expired(flow: &mut Flow, slot: u32) {
-    if flow.state == slot::LIVE && now() >= flow.expires {
+    if flow.state == slot::LIVE && now() >= flow.expires && !flow.needs_reset() {
         release(flow, slot);
+    }
+}
+
+/// A pod may miss its reset and send again at any time. `ENDED` forgets, so such a flow keeps its slot
+/// and refuses all, until the pod itself answers with a reset.
+#[inline(never)]
+pub fn end(flow: &mut Flow, slot: u32) {
+    if !flow.needs_reset() || flow.original.side != side::POD {
+        return release(flow, slot);
+    }
+    flow_events::closed(flow);
+    expect_late_replies(flow);
+    (flow.exit_ifindex, flow.expires) = (NO_EXIT, now() + ASK_AGAIN);
+}
+
+#[inline(always)]
+fn expect_late_replies(flow: &Flow) {
+    let server_has_finished =
+        flow.received & (seen::FIN_ACK | seen::RESET) != 0 && flow.phase() == Phase::Closed;
+    let has_exits_address = match flow.delivery {
+        delivery::IN_PLACE => flow.translated.source != flow.original.source,
+        delivery => delivery != delivery::RELAY,
+    };
+    if has_exits_address && !server_has_finished && !flow.has_ended() {
+        late_replies::expect(&flow.translated.reversed(side::REPLY), &flow.exit_ifindex);
     }
 }
 
@@ -240,21 +292,12 @@ pub fn release(flow: &mut Flow, slot: u32) {
     }
     flow_events::closed(flow);
     // Before the key goes, so that no segment finds neither.
-    if flow.sender_may_continue() {
+    if flow.sender_may_continue() || flow.has_ended() {
         let _ = ENDED.insert(&flow.original, &flow.route, 0);
     }
     unindex(&flow.original, slot);
-    let reply = flow.translated.reversed(side::REPLY);
-    let server_has_finished =
-        flow.received & (seen::FIN_ACK | seen::RESET) != 0 && flow.phase() == Phase::Closed;
-    let has_exits_address = match flow.delivery {
-        delivery::IN_PLACE => flow.translated.source != flow.original.source,
-        delivery => delivery != delivery::RELAY,
-    };
-    if has_exits_address && !server_has_finished {
-        late_replies::expect(&reply, &flow.exit_ifindex);
-    }
-    unindex(&reply, slot);
+    expect_late_replies(flow);
+    unindex(&flow.translated.reversed(side::REPLY), slot);
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.out.packets, flow.out.packets);
         atomic::add(&mut counters.out.bytes, flow.out.bytes);

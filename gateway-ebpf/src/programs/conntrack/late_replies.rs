@@ -7,11 +7,15 @@
 use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
 
 use super::flows;
-use crate::common::{
-    maps::{LATE_REPLIES, OWN_SOCKETS, entry},
-    packet::{Kind, tcp},
-    scratch::Scratch,
-    skb::{Skb, tag},
+use crate::{
+    common::{
+        maps::{LATE_REPLIES, OWN_SOCKETS, entry},
+        packet::{Kind, tcp},
+        scratch,
+        scratch::Scratch,
+        skb::{Skb, tag},
+    },
+    policy::route,
 };
 
 /// `reply` is the tuple of what may still come in by that exit.
@@ -29,6 +33,37 @@ pub fn expect_if_the_agents(skb: Skb, scratch: &mut Scratch) {
     }
 }
 
+/// For a packet that has no flow. The node answers it at once, so this note cannot be evicted first.
+#[inline(never)]
+pub fn note_arrival(skb: Skb, scratch: &mut Scratch) {
+    let device = scratch.device;
+    // The node's own traffic on an Ethernet device may rightly come and go by different ones.
+    let is_tunnel = device.link_header_len == 0 || device.is_xfrm != 0;
+    if device.is_exit == 0 || !(is_tunnel || route::covers(scratch, scratch.packet.tuple.source)) {
+        return;
+    }
+    scratch::copy(&scratch.packet.tuple, &mut scratch.key);
+    keep_only_addresses(&mut scratch.key);
+    if noted_exit(&scratch.key) != skb.ifindex() {
+        expect(&scratch.key, &skb.ifindex());
+    }
+}
+
+#[inline(always)]
+fn keep_only_addresses(key: &mut Tuple) {
+    (
+        key.source_port,
+        key.destination_port,
+        key.protocol,
+        key.side,
+    ) = (0, 0, 0, side::REPLY);
+}
+
+#[inline(always)]
+fn noted_exit(key: &Tuple) -> u32 {
+    entry(LATE_REPLIES.get_ptr_mut(key)).map_or(0, |exit| *exit)
+}
+
 /// For every other packet that the node itself sends.
 #[inline(never)]
 pub fn guard(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
@@ -41,12 +76,14 @@ pub fn guard(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     } else {
         return Ok(());
     }
-    let noted = entry(LATE_REPLIES.get_ptr_mut(&scratch.key)).map_or(0, |exit| *exit);
-    let exit = if noted == 0 {
-        flows::exit_of(&scratch.key)
-    } else {
-        noted
-    };
+    let mut exit = flows::exit_of(&scratch.key);
+    if exit == 0 {
+        exit = noted_exit(&scratch.key);
+    }
+    if exit == 0 {
+        keep_only_addresses(&mut scratch.key);
+        exit = noted_exit(&scratch.key);
+    }
     match exit {
         0 => {}
         exit if exit != skb.ifindex() => return Err(Reason::FlowGone),

@@ -4,6 +4,7 @@ pub mod flow_cache;
 pub mod flows;
 pub mod inbound;
 pub mod late_replies;
+pub mod other_ports;
 pub mod ports;
 pub mod stale_entries;
 pub mod stamp;

@@ -6,7 +6,7 @@ use aya_ebpf::{
 };
 use byway_ebpf::{
     address::{Tuple, family, protocol},
-    flow::side,
+    flow::{Flow, side},
     settings::{ALL_PORTS, FIRST_PORT},
 };
 
@@ -20,6 +20,8 @@ use crate::common::{
 };
 
 const PROBES: u32 = 1024;
+/// After this many, free ports count as scarce.
+const PATIENT_PROBES: u64 = 16;
 const CLOSING_SECONDS: u32 = 60;
 
 struct Search<'a> {
@@ -38,9 +40,16 @@ pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
 
 extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
     let scratch = &mut *search.scratch;
-    scratch.key.destination_port = candidate(&scratch.draft.original, attempt);
-    let is_taken = flows::find(&scratch.key, &mut 0).is_some()
-        || entry(NODE_PORTS.get_ptr_mut(&scratch.key)).is_some_and(|port| now() < port.expires)
+    scratch.key.destination_port = candidate(&scratch.draft, attempt);
+    let mut slot = 0;
+    if let Some(holder) = flows::find(&scratch.key, &mut slot) {
+        if attempt < PATIENT_PROBES || !flows::is_finished_exchange(holder, &scratch.draft) {
+            return 0;
+        }
+        flows::release(holder, slot);
+    }
+    let is_taken = entry(NODE_PORTS.get_ptr_mut(&scratch.key))
+        .is_some_and(|port| now() < port.expires)
         || node_has_socket(search.skb, scratch)
         || FLOW_INDEX
             .insert(&scratch.key, &scratch.slot, BPF_NOEXIST.into())
@@ -56,19 +65,29 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
 /// just when the pod reuses one, which its TIME_WAIT handling expects. Later choices are
 /// scattered: with a common stride, the ports in use would form runs longer than the search.
 #[inline(always)]
-fn candidate(original: &Tuple, attempt: u64) -> u16 {
-    let skipped = u32::from(setting!(skipped_ports_len));
+fn candidate(draft: &Flow, attempt: u64) -> u16 {
+    let (original, skipped) = (&draft.original, u32::from(setting!(skipped_ports_len)));
     let start = (original.source.0 ^ original.source.1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
     let first = start + u64::from(original.source_port);
     let scatter = ((first << 10 | attempt) * attempt).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let position = first + ((scatter ^ scatter >> 32) & 0xffff_ffff);
-    let choices = u64::from(ALL_PORTS - skipped);
-    let port = FIRST_PORT + position.checked_rem(choices).unwrap_or(0) as u32;
+    let choices = u64::from((ALL_PORTS - skipped) / 8 * 7);
+    let choice = position.checked_rem(choices).unwrap_or(0) as u32;
+    let port = FIRST_PORT + share_of(draft.holder, choice);
     (if port < setting!(skipped_ports_first).into() {
         port
     } else {
         port + skipped
     }) as u16
+}
+
+/// A sender may use seven of each eight ports. Each leaves out different ones, so none can take all of another's.
+#[inline(always)]
+fn share_of(holder: u32, choice: u32) -> u32 {
+    let (group, place) = (choice / 7, choice % 7);
+    let mixed = (u64::from(holder) << 16 | u64::from(group)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let left_out = ((mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 61) as u32;
+    group * 8 + (left_out + 1 + place) % 8
 }
 
 /// Whether a packet with the tuple `scratch.key` would reach one of the node's sockets.

@@ -4,11 +4,12 @@ use aya_ebpf::helpers;
 use byway_ebpf::{
     dns::{Handoff, handoff},
     reason::Reason,
+    settings::FROZEN_AFTER_SECONDS,
 };
 
 use crate::common::{
     liveness_socket,
-    maps::{HANDOFF_BUDGETS, HANDOFFS, HEARTBEAT, SECOND, entry, now},
+    maps::{HANDOFF_BUDGETS, HANDOFFS, SECOND, entry},
     records::{HEAD_LEN, PREFIX_LEN, READ_LEN},
     scratch,
     scratch::Scratch,
@@ -19,15 +20,10 @@ use crate::common::{
 const COST: u64 = SECOND / 2000;
 const BURST: u64 = 2048 * COST;
 
-/// A dead agent has no liveness socket, and a hung one no heartbeat. A slow one is given longer when the
-/// kernel has no answer of its own.
+/// A slow agent is given longer when the kernel has no answer of its own.
 #[inline(always)]
 pub fn is_agent_alive(skb: Skb, has_answer: bool) -> bool {
-    let patience = if has_answer { 2 * SECOND } else { 10 * SECOND };
-    if entry(HEARTBEAT.get_ptr_mut(0)).is_none_or(|beat| *beat + patience < now()) {
-        return false;
-    }
-    liveness_socket::is_lit(skb)
+    liveness_socket::is_agent_alive(skb, if has_answer { 2 } else { FROZEN_AFTER_SECONDS })
 }
 
 /// Puts the packet's bytes from `from` to `end` after the first `kept` of the message, as far as they fit.

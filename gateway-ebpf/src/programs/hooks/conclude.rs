@@ -67,9 +67,12 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
         Reason::StaleConntrack => Answer::EndEntry,
         Reason::TooBig => Answer::TooBig,
         Reason::NoRoute => Answer::NoRoute,
+        Reason::OtherProtocol => Answer::NoProtocol,
         Reason::UnidentifiedPod
         | Reason::UplinkUnhooked
         | Reason::PodUnhooked
+        | Reason::ExitMissing
+        | Reason::OtherPort
         | Reason::StrayFragment
         | Reason::DnsFlood
         | Reason::DnsHeld

@@ -11,6 +11,7 @@ use byway_ebpf::{
 use crate::{
     common::{
         answer,
+        maps::now,
         packet::tcp,
         scratch,
         scratch::Scratch,
@@ -37,25 +38,37 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
         return skb.send_copy(command.slot, direction);
     }
     if command.operation == operation::SWEEP {
-        repeat(command.count as u32, &mut command.slot, sweep);
-        return Ok(());
+        let mut progress = [command.slot, 0];
+        repeat(command.count as u32, &mut progress, sweep);
+        return (progress[1] == 0).then_some(()).ok_or(Reason::FlowGone);
     }
     let flow = flows::at(command.slot)
         .filter(|flow| flow.state == slot::LIVE && flow.opened == command.opened)
         .ok_or(Reason::FlowGone)?;
-    if command.operation == operation::REPOINT {
-        flow.next_hop = command.next_hop;
-        return Ok(());
+    match command.operation {
+        operation::REPOINT if flow.has_ended() => Ok(()),
+        operation::REPOINT => {
+            flow.next_hop = command.next_hop;
+            if flow.exit_ifindex != command.count as u32 {
+                flow.exit_ifindex = command.count as u32;
+                flows::refresh(flow, now());
+            }
+            Ok(())
+        }
+        operation::EXPIRE if now() < flow.expires => Ok(()),
+        operation => end(skb, flow, command.slot, operation == operation::FORGET),
     }
-    end(skb, flow, command.slot)
 }
 
-extern "C" fn sweep(index: u64, first: &mut u32) -> u64 {
+extern "C" fn sweep(index: u64, [first, needs_agent]: &mut [u32; 2]) -> u64 {
     let slot = first.wrapping_add(index as u32);
     let Some(flow) = flows::at(slot) else {
         return 1;
     };
     flows::release_if_expired(flow, slot);
+    if flow.state == slot::LIVE && now() >= flow.expires {
+        *needs_agent = 1;
+    }
     // The flows may be older than the map of ports.
     if flow.state == slot::LIVE && flow.original.side == side::POD {
         stamp::note_port(flow.original.destination_port, stamp::ROUND_THE_STACK);
@@ -63,32 +76,59 @@ extern "C" fn sweep(index: u64, first: &mut u32) -> u64 {
     0
 }
 
-/// An idle sender would wait for ever, so it is sent a reset, made from the command's packet.
+/// Idle ends would wait for ever, so each is sent a reset, made from the command's packet.
 #[inline(always)]
-fn end(skb: Skb, flow: &mut Flow, slot: u32) -> Result<(), Reason> {
+fn end(skb: Skb, flow: &mut Flow, slot: u32, is_final: bool) -> Result<(), Reason> {
     let scratch = Scratch::for_control().ok_or(Reason::KernelRefused)?;
     scratch::copy(flow, &mut scratch.draft);
-    flows::release(flow, slot);
+    if is_final {
+        flows::release(flow, slot);
+    } else {
+        flows::end(flow, slot);
+    }
     if !scratch.draft.sender_may_continue() {
         return Ok(());
     }
-    let told = reset_sender(skb, scratch);
-    if scratch.draft.delivery == delivery::RELAY {
-        provoke_relay(skb, scratch)?;
+    let is_kept = flow.state == slot::LIVE && flow.has_ended();
+    let (expected, ack) = (scratch.draft.last_ack, scratch.draft.server_ack);
+    let told = send_to_sender(skb, scratch, expected, 0, answer::RESET);
+    if is_kept {
+        // A keepalive. A socket that is gone answers it with a reset, which frees the flow.
+        let _ = send_to_sender(skb, scratch, expected.wrapping_sub(1), ack, tcp::ACK);
+    }
+    match scratch.draft.delivery {
+        _ if scratch.draft.has_ended() || scratch.draft.is_direct() => {}
+        delivery::RELAY => provoke_relay(skb, scratch)?,
+        _ => reset_server(skb, scratch)?,
     }
     told
 }
 
 #[inline(never)]
-fn reset_sender(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+fn reset_server(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let sequence = scratch.draft.server_ack;
+    scratch::copy(&scratch.draft.translated, &mut scratch.target);
+    answer::write_segment(skb, scratch, ETHERNET_LEN, [sequence, 0], tcp::RST)?;
+    // With no destination address, the node's stack drops it if the exit has lost its hook.
+    skb.store(0, &[0u32; 3])?;
+    let (tag, direction) = match scratch.draft.delivery {
+        delivery::LAYER3 => (tag::JUDGED, 0),
+        _ => (tag::JUDGED - tag::HAIRPIN, BPF_F_INGRESS),
+    };
+    skb.set_tag(tag);
+    skb.send_copy(scratch.draft.exit_ifindex, direction)
+}
+
+#[inline(never)]
+fn send_to_sender(
+    skb: Skb,
+    scratch: &mut Scratch,
+    sequence: u32,
+    ack: u32,
+    flags: u8,
+) -> Result<(), Reason> {
     scratch.target = scratch.draft.original.reversed(side::REPLY);
-    answer::write_segment(
-        skb,
-        scratch,
-        ETHERNET_LEN,
-        [scratch.draft.last_ack, 0],
-        answer::RESET,
-    )?;
+    answer::write_segment(skb, scratch, ETHERNET_LEN, [sequence, ack], flags)?;
     let origin = &scratch.draft.origin;
     skb.store(0, &origin.macs)?;
     let direction = if scratch.draft.original.side == side::POD {

@@ -15,7 +15,7 @@ use crate::{
         skb::{ETHERNET_LEN, Skb, tag},
         verdict::{Outcome, Stop},
     },
-    conntrack::{flows, inbound},
+    conntrack::{flows, inbound, late_replies, other_ports},
     dns,
     dns::response::Place,
     nat::{forward, hairpin, later_fragments},
@@ -45,7 +45,7 @@ pub fn from_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
     }
     let flow = match scratch.packet.kind {
         _ if scratch.device.has_flows == 0 => None,
-        Kind::Other | Kind::EchoRequest => None,
+        Kind::Other | Kind::OtherProtocol | Kind::EchoRequest => None,
         Kind::LaterFragment => {
             later_fragments::follow_first(skb, scratch)?;
             flows::at(scratch.slot)
@@ -67,6 +67,8 @@ pub fn from_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
             Err(Reason::FlowGone.into())
         }
         _ => {
+            late_replies::note_arrival(skb, scratch);
+            other_ports::count(scratch);
             inbound::record(scratch, side::STACK);
             Err(Stop::Pass)
         }
@@ -81,18 +83,10 @@ fn hand_back(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> Outcome {
     if goes_round_stack && packet.ttl <= 1 {
         return Err(Reason::TtlExpired.into());
     }
-    // A server that goes on after a reset did not mean it, or did not send it.
-    let kept = if packet.kind == Kind::Tcp {
-        !seen::RESET
-    } else {
-        !0
-    };
-    flow.received = flow.received & kept | forward::progress(packet);
-    if flow.sent & seen::FIN != 0
-        && packet.has_flag(tcp::ACK)
-        && u32::from_be(packet.transport.ack) == flow.fin_end
-    {
-        flow.received |= seen::FIN_ACK;
+    match packet.kind {
+        Kind::Tcp => flow.track_received(&packet.segment(skb)),
+        Kind::IcmpError => {}
+        _ => flow.received |= seen::PACKET,
     }
     flows::refresh(flow, scratch.now);
     if packet.has_flag(tcp::SYN) {

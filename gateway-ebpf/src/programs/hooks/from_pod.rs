@@ -103,7 +103,7 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     if let Some(flow) = own {
         if flows::is_superseded(flow, &scratch.packet) {
             flows::release(flow, scratch.slot);
-        } else if forward::has_exit(skb, scratch, flow) {
+        } else if forward::has_exit(skb, scratch, flow)? {
             return Ok(());
         }
     }
@@ -180,7 +180,7 @@ fn guard_stack_flow(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     {
         let class = verified_source(skb, scratch).map_or(class::UNIDENTIFIED, |it| it.class);
         if stamp::may_be_a_flows(scratch, class) {
-            return hook_probe::check_uplinks(skb);
+            return hook_probe::check_uplinks(skb, scratch);
         }
     }
     Ok(())
@@ -188,9 +188,9 @@ fn guard_stack_flow(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
 
 /// Lets a first packet into the stack, unless it must not go direct and no uplink would stop it.
 #[inline(always)]
-fn let_in(skb: Skb, scratch: &Scratch, class: u32) -> Outcome {
+fn let_in(skb: Skb, scratch: &mut Scratch, class: u32) -> Outcome {
     if route::must_not_go_direct(scratch, class) {
-        hook_probe::check_uplinks(skb)?;
+        hook_probe::check_uplinks(skb, scratch)?;
     }
     Err(Stop::Pass)
 }

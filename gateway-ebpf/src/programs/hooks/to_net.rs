@@ -146,7 +146,7 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
             || (is_covered && has_other_owner(flow, scratch, sender))
         {
             flows::release(flow, scratch.slot);
-        } else if forward::has_exit(skb, scratch, flow) {
+        } else if forward::has_exit(skb, scratch, flow)? {
             return Ok(());
         }
     }

@@ -1,16 +1,18 @@
 //! Sending a flow's packet into its exit.
 
 use byway_ebpf::{
-    flow::{Flow, Traffic, delivery, seen},
+    flow::{Flow, Traffic, delivery, flag, seen},
     reason::Reason,
     relay,
+    settings::FROZEN_AFTER_SECONDS,
 };
 
 use super::{fragment, hairpin, mss, rewrite};
 use crate::{
     common::{
-        atomic,
-        packet::{Kind, Packet, tcp},
+        atomic, liveness_socket,
+        maps::SECOND,
+        packet::{Kind, tcp},
         scratch,
         scratch::Scratch,
         skb::{Skb, tag},
@@ -21,15 +23,51 @@ use crate::{
 
 pub const RELAY_MACS: [u32; 3] = bytemuck::must_cast([relay::MAC; 2]);
 
-/// Whether the flow's exit still exists. If not, the flow ends here, with or without an agent.
+/// With no agent, a connection waits this long for its exit's device to come back.
+const LONGEST_OUTAGE: u64 = 90 * SECOND;
+
+/// Whether the flow's exit still exists. If not, the flow is gone and the packet may open another.
 #[inline(always)]
-pub fn has_exit(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> bool {
-    let mtu = skb.mtu_of(flow.exit_ifindex);
-    match mtu {
-        Some(mtu) => scratch.mtu = mtu,
-        None => flows::release(flow, scratch.slot),
+pub fn has_exit(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> Result<bool, Stop> {
+    let Some(mtu) = skb.mtu_of(flow.exit_ifindex) else {
+        return wait_or_end(skb, scratch, flow).map(|()| false);
+    };
+    scratch.mtu = mtu;
+    Ok(true)
+}
+
+#[inline(never)]
+fn wait_or_end(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> Outcome {
+    if flow.has_ended() {
+        if scratch.packet.has_flag(tcp::RST) {
+            flow.track_sent(&scratch.packet.segment(skb));
+        }
+        if flow.needs_reset() {
+            return Err(Reason::FlowGone.into());
+        }
+    } else if may_wait(skb, flow) {
+        flow.expires = flow.expires.min(scratch.now + LONGEST_OUTAGE);
+        if scratch.now < flow.expires {
+            scratch.route = flow.route;
+            return Err(Reason::ExitMissing.into());
+        }
     }
-    mtu.is_some()
+    let is_last_word = flow.has_ended();
+    flows::end(flow, scratch.slot);
+    match (is_last_word, scratch.packet.may_open()) {
+        (true, _) => Err(Stop::Consumed),
+        (false, true) => Ok(()),
+        (false, false) => Err(Reason::FlowGone.into()),
+    }
+}
+
+/// The backup may be down too, which a running agent sees to. UDP loses nothing by trying it.
+#[inline(always)]
+fn may_wait(skb: Skb, flow: &Flow) -> bool {
+    flow.is_established()
+        && !flow.is_direct()
+        && (flow.flags & flag::HAS_BACKUP == 0
+            || (flow.is_tcp() && liveness_socket::is_agent_alive(skb, FROZEN_AFTER_SECONDS)))
 }
 
 /// Makes the flow that `scratch.draft` describes, ready for [`send`].
@@ -37,11 +75,9 @@ pub fn has_exit(skb: Skb, scratch: &mut Scratch, flow: &mut Flow) -> bool {
 pub fn open(skb: Skb, scratch: &mut Scratch) -> Outcome {
     flows::open(skb, scratch)?;
     let flow = flows::at(scratch.slot).ok_or(Reason::TableFull)?;
-    if has_exit(skb, scratch, flow) {
-        Ok(())
-    } else {
-        Err(Reason::ExitDown.into())
-    }
+    // Its exit was there a moment ago.
+    scratch.mtu = skb.mtu_of(flow.exit_ifindex).ok_or(Reason::ExitDown)?;
+    Ok(())
 }
 
 /// Sends the packet by the flow in `scratch.slot`, which [`has_exit`]. `hops` is 1 where the stack has
@@ -50,12 +86,10 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Outcome {
 pub fn send(skb: Skb, scratch: &mut Scratch, hops: u8) -> Outcome {
     let flow = flows::at(scratch.slot).ok_or(Reason::FlowGone)?;
     scratch.route = flow.route;
-    flow.sent |= progress(&scratch.packet);
-    if scratch.packet.has_flag(tcp::ACK) {
-        flow.last_ack = u32::from_be(scratch.packet.transport.ack);
-    }
-    if scratch.packet.has_flag(tcp::FIN) {
-        flow.fin_end = scratch.packet.sequence_end(skb);
+    match scratch.packet.kind {
+        Kind::Tcp => flow.track_sent(&scratch.packet.segment(skb)),
+        Kind::IcmpError => {}
+        _ => flow.sent |= seen::PACKET,
     }
     flows::refresh(flow, scratch.now);
     if flow.delivery == delivery::IN_PLACE {
@@ -125,20 +159,4 @@ pub fn apply_nat(
     atomic::add(&mut traffic.packets, 1);
     atomic::add(&mut traffic.bytes, (skb.len() - scratch.packet.l3).into());
     rewrite::apply_nat(skb, scratch, hops)
-}
-
-/// What the packet shows of its direction, as bits of [`seen`].
-#[inline(always)]
-pub fn progress(packet: &Packet) -> u8 {
-    match packet.kind {
-        Kind::Tcp => {
-            let shows = |flag: u8, bit: u8| u8::from(packet.transport.flags & flag != 0) * bit;
-            seen::PACKET
-                | shows(tcp::ACK, seen::ACK)
-                | shows(tcp::FIN, seen::FIN)
-                | shows(tcp::RST, seen::RESET)
-        }
-        Kind::IcmpError => 0,
-        _ => seen::PACKET,
-    }
 }

@@ -2,13 +2,14 @@
 
 use byway_ebpf::{flow::slot, reason::Reason};
 
-use super::{direct, forward};
+use super::direct;
 use crate::{
     common::{
         maps::{FRAGMENTS, SECOND, entry, now},
         records::{Datagram, Fate},
         scratch::{NO_SLOT, Scratch},
         skb::Skb,
+        verdict,
         verdict::{Outcome, Stop},
     },
     conntrack::flows,
@@ -17,6 +18,8 @@ use crate::{
 const LIFETIME: u64 = 5 * SECOND;
 /// In the place of a slot: the first fragment was given its virtual IP's true address.
 const READDRESSED: u32 = NO_SLOT - 1;
+/// Or a later fragment came before the first, and went into the stack.
+const EARLY: u32 = NO_SLOT - 2;
 
 #[inline(always)]
 fn datagram(skb: Skb, scratch: &Scratch) -> Datagram {
@@ -37,6 +40,14 @@ pub fn record(skb: Skb, scratch: &Scratch, was_dropped: bool) {
         (_, true) => READDRESSED,
         _ => NO_SLOT,
     };
+    if scratch.is_forwarded && fate(skb, scratch).is_some_and(|fate| fate.slot == EARLY) {
+        verdict::discard(Reason::StrayFragment);
+    }
+    note(skb, scratch, slot, was_dropped);
+}
+
+#[inline(never)]
+fn note(skb: Skb, scratch: &Scratch, slot: u32, was_dropped: bool) {
     let fate = Fate {
         recorded: now(),
         slot,
@@ -59,7 +70,10 @@ pub fn first_was_seen(skb: Skb, scratch: &Scratch) -> bool {
 /// Finds the flow that forwarded the first fragment of this one's datagram, if one did.
 #[inline(always)]
 pub fn follow_first(skb: Skb, scratch: &mut Scratch) -> Outcome {
-    let fate = fate(skb, scratch).ok_or(Stop::Pass)?;
+    let Some(fate) = fate(skb, scratch) else {
+        note(skb, scratch, EARLY, false);
+        return Err(Stop::Pass);
+    };
     if fate.was_dropped != 0 {
         return Err(Reason::StrayFragment.into());
     }
@@ -69,9 +83,7 @@ pub fn follow_first(skb: Skb, scratch: &mut Scratch) -> Outcome {
     scratch.slot = fate.slot;
     let flow = flows::at(fate.slot).ok_or(Stop::Pass)?;
     let is_same_flow = flow.state == slot::LIVE && flow.opened <= fate.recorded;
-    if is_same_flow && forward::has_exit(skb, scratch, flow) {
-        Ok(())
-    } else {
-        Err(Reason::StrayFragment.into())
-    }
+    let mtu = skb.mtu_of(flow.exit_ifindex).filter(|_| is_same_flow);
+    scratch.mtu = mtu.ok_or(Reason::StrayFragment)?;
+    Ok(())
 }

@@ -108,7 +108,7 @@ pub fn rewrite(skb: Skb, packet: &Packet, target: &Tuple, hops: u8) -> Result<()
         Kind::Tcp => (packet.l4 + 16, 0),
         Kind::Udp => (packet.l4 + 6, BPF_F_MARK_MANGLED_0),
         Kind::EchoRequest | Kind::EchoReply | Kind::IcmpError => (packet.l4 + 2, 0),
-        Kind::LaterFragment | Kind::Other => return Ok(()),
+        Kind::LaterFragment | Kind::Other | Kind::OtherProtocol => return Ok(()),
     };
     if has_ports && !ports_follow {
         skb.store(packet.l4, &ports)?;

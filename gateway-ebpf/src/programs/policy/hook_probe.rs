@@ -3,15 +3,16 @@
 //! Another program may remove one while no agent runs, and the packet would then go direct. So the
 //! pod's hook sends each uplink a probe, which the uplink's hook counts and drops before the call
 //! returns. A probe can only be a copy of the packet, and reaches the wire if the hook is missing, so
-//! the packet is zeroed for that long.
+//! the packet is zeroed for that long. An uplink that no agent has seen has no hook either.
 
 use aya_ebpf::bindings::TC_ACT_SHOT;
 use byway_ebpf::{reason::Reason, routing::MAX_ROUTED_UPLINKS};
 
 use crate::common::{
-    maps::{PROBES_SEEN, SAVED_BYTES, entry, node},
+    maps::{PROBES_SEEN, SAVED_BYTES, UPLINKS, entry, node, situation},
     records::CHUNK_LEN,
     scratch,
+    scratch::Scratch,
     skb::{Skb, repeat, tag},
 };
 
@@ -32,8 +33,11 @@ pub fn answer() -> i32 {
 }
 
 #[inline(never)]
-pub fn check_uplinks(skb: Skb) -> Result<(), Reason> {
-    if node().is_some_and(|node| node.is_bypassed != 0) {
+pub fn check_uplinks(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let way_out = skb.way_out(&scratch.packet.tuple, &mut scratch.buffer);
+    let is_unknown =
+        way_out > situation(|it| &it.newest_link) && UPLINKS.get_ptr(way_out).is_none();
+    if is_unknown || node().is_some_and(|node| node.is_bypassed != 0) {
         return Err(Reason::UplinkUnhooked);
     }
     let (chunks, own_tag) = (skb.len().div_ceil(CHUNK_LEN as u32), skb.tag());

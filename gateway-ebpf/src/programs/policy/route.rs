@@ -2,11 +2,12 @@
 
 use byway_ebpf::{
     address::{Address, Tuple, protocol},
-    flow::delivery,
+    flow::{delivery, flag},
     prefilter,
     reason::Reason,
     relay::{self, host},
     routing::{Exit, ExitKey, Prefix, Rule, RuleKey, USE_TICK, action, class},
+    settings::FROZEN_AFTER_SECONDS,
 };
 
 use super::observe;
@@ -78,7 +79,7 @@ pub fn choose(skb: Skb, scratch: &mut Scratch, class: u32, has_ticket: bool) -> 
     let Some(rule) = rule_for(scratch, scratch.destination.group, class) else {
         return Err(Stop::Pass);
     };
-    if rule.observer != 0 {
+    if rule.observer != 0 && scratch.packet.kind != Kind::OtherProtocol {
         let tuple = if has_ticket {
             &scratch.ticket.tuple
         } else {
@@ -91,12 +92,11 @@ pub fn choose(skb: Skb, scratch: &mut Scratch, class: u32, has_ticket: bool) -> 
         action::REFUSE_NOT_ALLOWED => Reason::NotAllowed,
         action::FORWARD if pick_exit(skb, scratch, rule) => {
             scratch.route = rule.route;
-            let is_forwarded =
-                scratch.draft.delivery != delivery::RELAY || scratch.packet.kind == Kind::Tcp;
-            return if is_forwarded {
-                Ok(())
-            } else {
-                Err(Reason::ProxyTcpOnly.into())
+            return match scratch.packet.kind {
+                Kind::Tcp => Ok(()),
+                Kind::OtherProtocol => Err(Reason::OtherProtocol.into()),
+                _ if scratch.draft.delivery == delivery::RELAY => Err(Reason::ProxyTcpOnly.into()),
+                _ => Ok(()),
             };
         }
         action::FORWARD => Reason::ExitDown,
@@ -118,6 +118,9 @@ fn go_direct(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> Outcome {
         return Err(Stop::Pass);
     }
     scratch.route = rule.route;
+    if scratch.packet.kind == Kind::OtherProtocol {
+        return Err(Reason::OtherProtocol.into());
+    }
     if rule.has_true_address == 0 {
         return Err(Reason::NoTarget.into());
     }
@@ -145,7 +148,7 @@ fn best_exit(skb: Skb, scratch: &Scratch, rule: &Rule) -> u64 {
 #[inline(always)]
 fn can_take(skb: Skb, exit: &Exit, rule: &Rule) -> bool {
     let is_fit = if exit.delivery == delivery::RELAY {
-        liveness_socket::is_lit(skb)
+        liveness_socket::is_agent_alive(skb, FROZEN_AFTER_SECONDS)
     } else {
         rule.needs_proxy == 0
     };
@@ -180,6 +183,9 @@ pub fn pick_exit(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> bool {
     start_draft(scratch, exit.ifindex, exit.delivery);
     let draft = &mut scratch.draft;
     (draft.route, draft.exit) = (rule.route, id);
+    if rule.exits[1] | u64::from(rule.direct_on_failure) != 0 {
+        draft.flags = flag::HAS_BACKUP;
+    }
     draft.translated.source = exit.address;
     if !rule.to.is_unset() {
         draft.translated.destination = rule.to;
@@ -213,5 +219,5 @@ pub fn start_draft(scratch: &mut Scratch, exit_ifindex: u32, delivery: u8) {
     let draft = &mut scratch.draft;
     (draft.original, draft.translated) = (scratch.packet.tuple, scratch.packet.tuple);
     (draft.exit_ifindex, draft.delivery) = (exit_ifindex, delivery);
-    (draft.route, draft.exit) = (0, 0);
+    (draft.route, draft.exit, draft.flags) = (0, 0, 0);
 }

@@ -63,6 +63,7 @@ pub fn identify(skb: Skb, scratch: &mut Scratch) -> Sender {
         || skb.socket_mark() != 0
         || OWN_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
         || is_overlay(scratch)
+        || is_ip_tunnel(scratch)
         || is_wireguard(skb, scratch);
     if is_exempt {
         Sender::Exempt
@@ -75,6 +76,12 @@ pub fn identify(skb: Skb, scratch: &mut Scratch) -> Sender {
 fn is_overlay(scratch: &Scratch) -> bool {
     let [a, b, c] = OVERLAY_PORTS.map(|port| port == scratch.packet.tuple.destination_port);
     scratch.packet.kind == Kind::Udp && (a || b || c)
+}
+
+/// IP in IP in either family, GRE, ESP or AH.
+#[inline(always)]
+fn is_ip_tunnel(scratch: &Scratch) -> bool {
+    matches!(scratch.packet.tuple.protocol, 4 | 41 | 47 | 50 | 51)
 }
 
 /// Known by its message type, three zero bytes, and its length or the empty half of its counter.

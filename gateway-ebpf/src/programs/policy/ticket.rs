@@ -3,6 +3,7 @@
 //! The ticket's number travels as the packet's hash. The number alone proves nothing, since other
 //! packets carry arbitrary hashes: it must match a pending entry.
 
+use aya_ebpf::bindings::BPF_NOEXIST;
 use byway_ebpf::address::{Address, Tuple};
 
 use crate::common::{
@@ -28,12 +29,18 @@ pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
     let number = number_of(ticket);
     skb.set_hash(number);
     let ticket = &scratch.ticket;
-    match entry(TICKETS.get_ptr_mut(number)) {
+    // Two CPUs may come here at once with a flow's first datagrams, and each needs a use.
+    let mut pending = entry(TICKETS.get_ptr_mut(number));
+    if pending.is_none() && TICKETS.insert(number, ticket, BPF_NOEXIST.into()).is_err() {
+        pending = entry(TICKETS.get_ptr_mut(number));
+    }
+    match pending {
         Some(pending) if is_same_flow(pending, ticket) => {
-            let is_waiting = pending.uses as i64 > 0;
-            let has_expired = now() >= pending.expires;
-            if has_expired {
-                pending.uses = 0;
+            let (expires, unused) = (pending.expires, pending.uses);
+            let is_waiting = unused as i64 > 0;
+            let has_expired = now() >= expires;
+            if has_expired && atomic::exchange(&mut pending.expires, expires, ticket.expires) {
+                atomic::add(&mut pending.uses, unused.wrapping_neg());
             }
             pending.purpose = ticket.purpose;
             atomic::add(&mut pending.uses, 1);
@@ -46,7 +53,8 @@ pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
                 flow_events::blocked(scratch);
             }
         }
-        _ => drop(TICKETS.insert(number, ticket, 0)),
+        Some(_) => drop(TICKETS.insert(number, ticket, 0)),
+        None => {}
     }
     if is_logged {
         flow_events::waiting(scratch);

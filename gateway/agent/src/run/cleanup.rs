@@ -9,9 +9,9 @@ use byway_core::{
     exits::{CHART_TAILSCALE_DEVICE, TAILSCALE_DEVICE},
 };
 use byway_datapath::{
-    Control, FlowTable, Pins, net,
+    Control, FlowTable, PinLock, Pins, net,
     net::{Fallback, Netlink, WireGuardLinks},
-    remove_hooks,
+    recover_pins, remove_hooks,
 };
 use byway_io::state::StateDir;
 
@@ -30,6 +30,15 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
             "the agent's hooks are pinned in {}: give that --pin-dir, with the node's BPF filesystem mounted",
             used.display()
         );
+    }
+    let mut pin_lock = PinLock::new(pins);
+    if pins.check_filesystem().is_ok() {
+        ensure!(
+            pin_lock.try_take()?,
+            "an agent is running with {}; stop it first, or it would put everything back",
+            pins.root().display()
+        );
+        recover_pins(pins)?;
     }
     let netlink = Netlink::connect()?;
     let network = netlink.network().await?;
@@ -59,6 +68,6 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
 /// Their senders would hang otherwise. Flows of a format that this release cannot read are just removed.
 fn reset_flows(pins: &Pins) {
     if let (Ok(flows), Ok(control)) = (FlowTable::open(pins), Control::from_pin(pins)) {
-        let _ = flows.for_each(|slot, flow| drop(control.end(slot, flow)));
+        let _ = flows.for_each(|slot, flow| drop(control.forget(slot, flow)));
     }
 }

@@ -211,6 +211,7 @@ impl Effects {
                 datapath.beat(clock::now())?;
                 datapath.take_over_flows()?;
             }
+            Effect::RestorePins => datapath.restore_pins()?,
             Effect::Publish => datapath.publish()?,
             Effect::Revalidate(revalidation) => revalidate(datapath, &revalidation)?,
             Effect::LoosenRpFilter(devices, network) => {
@@ -221,7 +222,7 @@ impl Effects {
             }
             Effect::RemoveFallback(network) => Fallback(netlink).remove(&network).await?,
             Effect::Sweep => {
-                if take(&mut self.has_garbage) {
+                if take(&mut self.has_garbage) | proxies.relay.has_freed_memory() {
                     heap::trim();
                 }
                 self.lookups.tidy();
@@ -265,17 +266,17 @@ impl Effects {
 }
 
 fn revalidate(datapath: &Datapath, revalidation: &Revalidation) -> Result<()> {
-    let mut outcome = Ok(());
-    datapath.flows.for_each(|slot, flow| {
-        let done = match revalidation.decide(flow) {
-            Decision::Keep => return,
-            Decision::End => datapath.control.end(slot, flow),
-            Decision::Repoint(next_hop) => datapath.control.repoint(slot, flow, next_hop),
-        };
-        if done.is_err() {
-            outcome = done;
-        }
-    })?;
+    let control = &datapath.control;
+    let outcome = datapath
+        .flows
+        .try_for_each(|slot, flow| match revalidation.decide(flow) {
+            Decision::Keep => Ok(()),
+            Decision::End => control.end(slot, flow),
+            Decision::Forget => control.forget(slot, flow),
+            Decision::Repoint { ifindex, next_hop } => {
+                control.repoint(slot, flow, ifindex, next_hop)
+            }
+        });
     outcome.context("cannot end a flow that no route sends any more")
 }
 

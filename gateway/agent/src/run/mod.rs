@@ -9,18 +9,22 @@ mod queries;
 mod relay;
 mod store;
 
-use std::{cell::OnceCell, iter, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
+use std::{
+    cell::OnceCell,
+    iter,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    pin::pin,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use byway_core::{
     endpoints::devices::Attach,
     reconcile::{Event, Now, Reconciler, Settings},
 };
-use byway_datapath::{Datapath, Pins, net};
-use byway_io::{
-    clock,
-    state::{Lock, StateDir},
-};
+use byway_datapath::{Datapath, PinLock, Pins, net, recover_pins};
+use byway_io::{clock, state::StateDir};
 use byway_proxy::Relay;
 use ipnet::IpNet;
 use tokio::{
@@ -93,7 +97,13 @@ async fn serve(
     let health = Health::default();
     let node = Node::new(state.clone(), pins.clone());
     let mut admin = Admin::spawn(&options.admin, node, health.clone())?;
-    let _ownership = take_ownership(&state, &health).await?;
+    let _ownership = wait_for(state.path(), &health, || state.try_own()).await?;
+    let mut pin_lock = PinLock::new(&pins);
+    wait_for(pins.root(), &health, || {
+        Ok(pin_lock.try_take()?.then_some(()))
+    })
+    .await?;
+    recover_pins(&pins).context("cannot pin what an earlier agent left")?;
     let network = net::Watcher::subscribe().context("cannot follow the node's network")?;
     let (events, mut inbox) = mpsc::unbounded_channel();
     follow_files(&options, events.clone())?;
@@ -110,7 +120,7 @@ async fn serve(
     };
     let namespace = cluster.as_ref().map(|it| it.home.namespace.clone());
     admin.take_namespace(namespace.clone())?;
-    let datapath = Datapath::load(&pins, &options.datapath)?;
+    let datapath = Datapath::load(&pins, pin_lock, &options.datapath)?;
     inherited.owners = datapath.inherited_owners()?;
     let max_flows = [options.datapath.max_flows, datapath.max_flows];
     let known = &inherited.health;
@@ -166,14 +176,18 @@ fn now() -> Now {
 }
 
 /// During a rollout the old agent may still be running.
-async fn take_ownership(state: &StateDir, health: &Health) -> Result<Lock> {
+async fn wait_for<T>(
+    directory: &Path,
+    health: &Health,
+    mut try_lock: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
     let blocker = [format!(
         "waiting for the other agent that uses {} to stop",
-        state.path().display()
+        directory.display()
     )];
     let mut has_said_so = false;
     loop {
-        if let Some(lock) = state.try_own()? {
+        if let Some(lock) = try_lock()? {
             return Ok(lock);
         }
         if !std::mem::replace(&mut has_said_so, true) {

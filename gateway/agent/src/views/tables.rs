@@ -40,6 +40,12 @@ pub fn status(node: &Node) -> Result<Status> {
         report = report.blocked_by(vec![
             problem.with_fix("give the --pin-dir that the agent uses"),
         ]);
+    } else if report.blockers.is_empty() && Inspector::open(&node.pins)?.is_agent_frozen() {
+        let message = "the agent is frozen; the kernel carries on with its last routes";
+        let fix = "look for a CPU limit or a lack of memory, or restart it";
+        report = report.blocked_by(vec![
+            codes::error(codes::AGENT_FROZEN, message).with_fix(fix),
+        ]);
     }
     let ready = report.blockers.is_empty();
     let stats: Stats = node.state.read()?;
@@ -97,7 +103,7 @@ pub async fn exits(node: &Node) -> Result<Vec<ExitRow>> {
     let mut held = kernel.exits()?;
     held.sort_by_key(|(key, _)| *key);
     let health: Health = node.state.read()?;
-    let has_relay = node.state.is_agent_running();
+    let has_relay = node.state.is_agent_running() && !kernel.is_agent_frozen();
     let mut rows = Vec::new();
     for (name, exit) in node.state.read::<Definitions>()?.exits {
         let id = id_of(&name);

@@ -339,4 +339,6 @@ pub struct HookState {
     pub outranked: BTreeSet<u32>,
     /// The pods that do without their egress hook.
     pub ingress_only: BTreeSet<u32>,
+    /// The interfaces that still have a program of an earlier agent.
+    pub remnants: BTreeSet<u32>,
 }

@@ -14,6 +14,8 @@ const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(60);
 /// An exit that fails again within this time of being trusted waits twice as long.
 const FLAP_WINDOW: Duration = Duration::from_secs(60);
+/// For this long, the connections of an exit that is down are kept if they have nowhere else to go.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(65);
 /// How long a new agent goes by the last one's results.
 const INHERITED_FOR: Duration = Duration::from_secs(10);
 
@@ -113,6 +115,17 @@ struct Record {
     problem: Option<Problem>,
     #[serde(rename = "probation")]
     hold_down: Duration,
+    /// By IP family. A tunnel gets its addresses one at a time.
+    #[serde(skip)]
+    outages: [Outage; 2],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Outage {
+    #[default]
+    None,
+    ShortUntil(Duration),
+    Long,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,13 +208,37 @@ impl Health {
         matches!(record.state, State::HeldDown(_))
     }
 
-    /// Ends hold-downs, and drops the last agent's results that no health check has renewed. Returns
-    /// whether there were any of either.
+    /// Notes whether the exit forwards that family, and returns whether it has only just ceased to.
+    pub(super) fn is_awaited(
+        &mut self,
+        name: &str,
+        family: u8,
+        is_up: bool,
+        now: Duration,
+    ) -> bool {
+        let record = self.exits.entry(name.to_owned()).or_default();
+        let outage = &mut record.outages[usize::from(family)];
+        *outage = match *outage {
+            _ if is_up => Outage::None,
+            _ if record.state == State::NeverUp => Outage::Long,
+            Outage::None => Outage::ShortUntil(now + LONGEST_OUTAGE),
+            going_on => going_on,
+        };
+        matches!(outage, Outage::ShortUntil(_))
+    }
+
+    /// Ends hold-downs and the wait for exits, and drops the last agent's results that no health check
+    /// has renewed. Returns whether there were any.
     pub fn lapse(&mut self, now: Duration) -> bool {
         let mut has_changed = false;
         for record in self.exits.values_mut() {
             if matches!(record.state, State::HeldDown(until) if until <= now) {
                 (record.state, has_changed) = (State::Trusted(Some(now)), true);
+            }
+            for outage in &mut record.outages {
+                if matches!(*outage, Outage::ShortUntil(until) if until <= now) {
+                    (*outage, has_changed) = (Outage::Long, true);
+                }
             }
             for (check, _) in record.inherited.extract_if(.., |_, until| *until <= now) {
                 has_changed |= record.results.remove(&check).is_some();

@@ -7,7 +7,12 @@ mod schedule;
 pub mod tailscale;
 pub mod wireguard;
 
-use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use byway_config::{Config, ExitKind, ids::id_of, matching::enclosing, problem::Problem};
 use byway_ebpf::{
@@ -31,6 +36,8 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exits {
     pub up: BTreeMap<ExitKey, Exit>,
+    /// Those that have been down so briefly that their connections may wait for them.
+    pub awaited: BTreeSet<ExitKey>,
     /// For Ethernet-like exits. An unset address means that the prefix is on the link.
     pub next_hops: BTreeMap<Prefix, Address>,
     pub problems: Vec<Problem>,
@@ -111,6 +118,12 @@ impl Exits {
                 }
                 (Ok(link), ExitKind::Proxy(_)) => exits.add_proxy(name, link, env, is_held_down),
                 (Err(cause), _) => warn(" is down", &cause),
+            }
+            for family in [family::V4, family::V6] {
+                let key = exit_key(name, family);
+                if health.is_awaited(name, family, exits.up.contains_key(&key), env.now) {
+                    exits.awaited.insert(key);
+                }
             }
         }
         exits

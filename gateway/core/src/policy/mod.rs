@@ -5,6 +5,7 @@ pub mod evaluate;
 mod flatten;
 pub mod labels;
 mod mirror;
+mod overlap;
 pub mod patterns;
 pub mod plan;
 pub mod relay;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use byway_config::{
-    Mode, OnFailure, PortRange, Route, Selector, Server, Via,
+    Config, Mode, OnFailure, PortRange, Route, Selector, Server, Via,
     ids::id_of,
     matching::{Answers, any_holds, longest_prefix, reserved, split_key},
 };
@@ -22,11 +22,12 @@ use super::{
     evaluate::{Fate, Terms},
     flatten,
     labels::Labels,
+    overlap::Overlap,
     patterns,
     patterns::NameCoverage,
     rules, virtual_ips,
 };
-use crate::names::{Changes, Leases, NameIndex, Names};
+use crate::names::{Changes, Leases, NameIndex, Names, Scope};
 
 const _: () = assert!(byway_config::MAX_VIA == byway_ebpf::routing::MAX_VIA);
 
@@ -100,6 +101,7 @@ pub struct Plan {
     pub patterns: BTreeMap<NameKey, NameCoverage>,
     /// The teams whose routes are refused for needing more than [`MAX_TEAM_RULES`].
     pub over_budget: BTreeSet<String>,
+    pub overlap: Overlap,
     /// By virtual IP.
     pub true_addresses: BTreeMap<IpAddr, IpAddr>,
     pub labels: Labels,
@@ -107,7 +109,8 @@ pub struct Plan {
     pub(super) targets: Answers,
     /// For IPv6, then for IPv4.
     known_groups: [HashMap<Vec<Member>, usize>; 2],
-    pub(super) virtual_groups: BTreeMap<Group, usize>,
+    /// The groups that are more than their members: those of virtual IPs, and those that were cut.
+    pub(super) interned: BTreeMap<Group, usize>,
     /// Past this many groups, most of which are then unused, it is compiled anew.
     most_groups: usize,
 }
@@ -161,6 +164,17 @@ impl Plan {
         plan
     }
 
+    /// With no node, so that no name has an address.
+    pub fn of_configuration(config: &Config) -> Self {
+        Self::compile(&Inputs {
+            index: &NameIndex::new(&config.routes, &[], &Scope::default()),
+            names: &Names::default(),
+            leases: &Leases::default(),
+            cluster: &config.cluster,
+            protected: &BTreeSet::new(),
+        })
+    }
+
     /// Takes in changed names, changed leases and `inputs.protected`, at a cost that follows the
     /// change. The other inputs must be as they were. After `None`, it must be compiled anew.
     pub fn update(
@@ -205,6 +219,7 @@ impl Plan {
             }
         }
         let (mut patch, known_groups) = (Patch::default(), self.groups.len());
+        let was_cut = self.overlap.first_cut.is_some();
         for region in regions {
             let before = self.coverage_of(region.addr()).group;
             self.flatten_anew(region, inputs, &mut patch);
@@ -237,7 +252,10 @@ impl Plan {
             .iter()
             .flatten()
             .any(|it| it.team.is_some());
-        (!bears_on_budget && self.groups.len() <= self.most_groups).then_some(patch)
+        // Groups that are out of use count towards the overlap, until it is compiled anew.
+        let is_newly_cut = self.overlap.first_cut.is_some() && !was_cut;
+        (!bears_on_budget && !is_newly_cut && self.groups.len() <= self.most_groups)
+            .then_some(patch)
     }
 
     fn flatten_anew(&mut self, region: IpNet, inputs: &Inputs<'_>, patch: &mut Patch) {
@@ -272,6 +290,10 @@ impl Plan {
                         let of = |member: &Member| {
                             candidate(routes[member.route], is_ipv4, *member, targets, inputs)
                         };
+                        if let Some((kept, refusal)) = self.overlap.cut(members, routes) {
+                            let group = kept.iter().map(of).chain([refusal]).collect();
+                            return intern(&mut self.groups, &mut self.interned, group);
+                        }
                         known.insert(members.to_vec(), self.groups.len());
                         self.groups.push(members.iter().map(of).collect());
                         self.groups.len() - 1
@@ -354,6 +376,17 @@ impl Plan {
             .filter(move |(_, coverage)| coverage.group.is_some_and(|group| captures[group]))
             .map(|(prefix, _)| *prefix)
     }
+}
+
+pub(super) fn intern(
+    groups: &mut Vec<Group>,
+    interned: &mut BTreeMap<Group, usize>,
+    group: Group,
+) -> usize {
+    *interned.entry(group).or_insert_with_key(|group| {
+        groups.push(group.clone());
+        groups.len() - 1
+    })
 }
 
 fn targets_of(inputs: &Inputs<'_>) -> Answers {

@@ -13,26 +13,40 @@ use super::{
     evaluate::{Audience, Fate, Selection},
     plan::Plan,
 };
-use crate::{endpoints::identity::PodSource, exits::Exits};
+use crate::{
+    endpoints::{identity::PodSource, network::Network},
+    exits::Exits,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
     Keep,
-    /// Its pod or exit is gone, or no route sends it there any more.
+    /// Its exit is gone, or no route sends it there any more.
     End,
-    /// The exit's routes now lead by this next hop.
-    Repoint(Address),
+    /// Its pod is gone.
+    Forget,
+    /// The exit's routes now lead by this next hop, or the exit has come back as another device.
+    Repoint {
+        ifindex: u32,
+        next_hop: Address,
+    },
 }
 
 pub struct Revalidation {
     plan: Arc<Plan>,
     exits: Exits,
+    network: Arc<Network>,
     /// By generation.
     senders: BTreeMap<u32, Option<Sender>>,
 }
 
 impl Revalidation {
-    pub fn new(plan: Arc<Plan>, exits: Exits, sources: Vec<PodSource>) -> Self {
+    pub fn new(
+        plan: Arc<Plan>,
+        exits: Exits,
+        network: Arc<Network>,
+        sources: Vec<PodSource>,
+    ) -> Self {
         let pods = sources
             .into_iter()
             .map(|source| (source.generation, Some(source.sender)));
@@ -43,6 +57,7 @@ impl Revalidation {
         Self {
             plan,
             exits,
+            network,
             senders: pods.chain(others).collect(),
         }
     }
@@ -52,9 +67,9 @@ impl Revalidation {
             return Decision::Keep;
         }
         let Some(sender) = self.senders.get(&flow.origin.generation) else {
-            return Decision::End;
+            return Decision::Forget;
         };
-        if flow.is_direct() {
+        if flow.is_direct() || flow.has_ended() {
             return Decision::Keep;
         }
         let dialled = flow.original.receiver();
@@ -64,37 +79,64 @@ impl Revalidation {
             .map_or(Audience::Unidentified, Audience::Known);
         let mut selection = Selection::new(audience, protocol, dialled.port());
         // Not knowing the pod is no reason to cut its connection: any route that may be its own will do.
-        let is_still_sent = self.plan.candidates(dialled.ip()).iter().any(|candidate| {
-            !matches!(selection.judge(&candidate.terms()), Fate::Loses(_))
-                && self.leads_to_exit(&candidate.rule, flow)
-        });
-        if !is_still_sent {
-            return Decision::End;
+        let candidates = self.plan.candidates(dialled.ip()).iter();
+        let rules = candidates.filter(|it| !matches!(selection.judge(&it.terms()), Fate::Loses(_)));
+        let mut may_wait = false;
+        for rule in rules.map(|candidate| &candidate.rule) {
+            if let Some(exit) = self.exit_for(rule, flow) {
+                return self.follow(exit, flow);
+            }
+            may_wait |= self.may_wait(rule, flow);
         }
-        let server = flow.translated.receiver().ip();
-        let next_hop = self.exits.next_hop(flow.exit_ifindex, server);
-        if flow.delivery == delivery::ETHERNET && next_hop != flow.next_hop {
-            Decision::Repoint(next_hop)
-        } else {
+        if may_wait {
             Decision::Keep
+        } else {
+            Decision::End
+        }
+    }
+
+    fn follow(&self, exit: &Exit, flow: &Flow) -> Decision {
+        let ifindex = exit.ifindex;
+        let next_hop = match flow.delivery {
+            delivery::ETHERNET => self
+                .exits
+                .next_hop(ifindex, flow.translated.receiver().ip()),
+            _ => flow.next_hop,
+        };
+        if (ifindex, next_hop) == (flow.exit_ifindex, flow.next_hop) {
+            Decision::Keep
+        } else {
+            Decision::Repoint { ifindex, next_hop }
         }
     }
 
     /// By device and address, so that renaming an exit cuts nothing. Proxies share both.
-    fn leads_to_exit(&self, rule: &Rule, flow: &Flow) -> bool {
-        let family = flow.original.family.into();
-        let up = |exit: &u64| {
-            self.exits.up.get(&ExitKey {
-                exit: *exit,
-                family,
-            })
-        };
-        let is_its_device = |exit: &&Exit| exit.ifindex == flow.exit_ifindex;
-        if flow.delivery == delivery::RELAY {
-            return rule.exits.contains(&flow.exit)
-                && up(&flow.exit).filter(is_its_device).is_some();
-        }
-        let mut exits = rule.exits.iter().filter_map(up).filter(is_its_device);
-        exits.any(|exit| exit.address == flow.translated.source)
+    fn exit_for(&self, rule: &Rule, flow: &Flow) -> Option<&Exit> {
+        let has_lost_its_device = !self.network.links.contains_key(&flow.exit_ifindex);
+        rule.exits.iter().find_map(|&id| {
+            let exit = self.exits.up.get(&key_of(id, flow))?;
+            let (is_its_exit, is_its_device) = (id == flow.exit, exit.ifindex == flow.exit_ifindex);
+            let is_back = is_its_exit && has_lost_its_device && exit.delivery == flow.delivery;
+            let fits = match flow.delivery {
+                delivery::RELAY => is_its_exit && is_its_device,
+                _ => exit.address == flow.translated.source && (is_its_device || is_back),
+            };
+            fits.then_some(exit)
+        })
     }
+
+    /// Whether its exit may yet come back, and a new connection would fare no better.
+    fn may_wait(&self, rule: &Rule, flow: &Flow) -> bool {
+        let is_up = |id: &u64| self.exits.up.contains_key(&key_of(*id, flow));
+        flow.is_established()
+            && rule.exits.contains(&flow.exit)
+            && self.exits.awaited.contains(&key_of(flow.exit, flow))
+            && rule.direct_on_failure == 0
+            && !rule.exits.iter().any(is_up)
+    }
+}
+
+fn key_of(exit: u64, flow: &Flow) -> ExitKey {
+    let family = flow.original.family.into();
+    ExitKey { exit, family }
 }

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use byway_config::{Addressing, Host, Route, Selector};
 use byway_ebpf::routing::{Rule, action};
 
-use super::plan::{Candidate, Coverage, Group, Inputs, Member, Plan, candidate, is_never_captured};
+use super::plan::{
+    Candidate, Coverage, Group, Inputs, Member, Plan, candidate, intern, is_never_captured,
+};
 
 /// Returns false for one that is never captured.
 pub fn add(plan: &mut Plan, virtual_ip: IpAddr, name: &str, inputs: &Inputs<'_>) -> bool {
@@ -15,13 +17,7 @@ pub fn add(plan: &mut Plan, virtual_ip: IpAddr, name: &str, inputs: &Inputs<'_>)
     let (candidates, true_address) = group(plan, virtual_ip, name, inputs);
     let is_selective = |it: &Candidate| it.from.tells_pods_apart() || it.is_observer;
     let identify = candidates.iter().any(is_selective);
-    let group = *plan
-        .virtual_groups
-        .entry(candidates)
-        .or_insert_with_key(|candidates| {
-            plan.groups.push(candidates.clone());
-            plan.groups.len() - 1
-        });
+    let group = intern(&mut plan.groups, &mut plan.interned, candidates);
     let coverage = Coverage {
         group: Some(group),
         identify,

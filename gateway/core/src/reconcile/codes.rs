@@ -9,6 +9,7 @@ byway_config::codes! {
     CILIUM_UNREADABLE = "cilium_unreadable": "One of Cilium's maps cannot be read",
     HOOK_FAILED = "hook_failed": "An interface cannot be hooked",
     HOOK_OUTRANKED = "hook_outranked": "Another tc filter runs before byway's",
+    PINS_HIDDEN = "pins_hidden": "An earlier agent's programs are still attached, and this one cannot reach their pins",
     UPLINK_UNKNOWN = "uplink_unknown": "No interface seems to lead out of the node",
     NODE_BYPASSED = "node_bypassed": "Pods' traffic can leave without passing the node's stack",
     NOTHING_CAPTURED = "nothing_captured": "There are no routes, or none of them captures an address",

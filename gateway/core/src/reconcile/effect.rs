@@ -138,6 +138,8 @@ pub enum Effect {
     Write(Vec<Write>),
     /// Those writes, a heartbeat, and keeping the earlier agent's flows in the prefilter.
     TakeOver(Vec<Write>),
+    /// Pins the maps again whose pins someone has removed.
+    RestorePins,
     /// [`Output::Answer`]: whether a hook needs repair.
     CheckHooks,
     /// [`Output::Hooks`].

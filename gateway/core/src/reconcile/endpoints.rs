@@ -206,6 +206,7 @@ impl Endpoints {
                     .into(),
                 is_relay: (role == Role::Exit && link.name == RELAY.near).into(),
                 is_xfrm: (link.kind == LinkKind::Xfrm).into(),
+                is_exit: (role == Role::Exit).into(),
                 replies_to: if role == Role::Fallback { tailscale } else { 0 },
             };
             Some((*ifindex, uplink))

@@ -255,6 +255,7 @@ impl Reconciler {
         schedule.mark(&[
             ReadResolvers,
             ReadCilium,
+            RestorePins,
             CheckHooks,
             TidyRules,
             CheckRelayInput,
@@ -399,6 +400,7 @@ impl Reconciler {
                 &self.exits,
                 &mut kernel.tables,
             )),
+            RestorePins => Effect::RestorePins,
             CheckHooks => Effect::CheckHooks,
             Hook => Effect::Hook {
                 roles: endpoints.devices.roles.clone(),
@@ -413,6 +415,7 @@ impl Reconciler {
             Revalidate => Effect::Revalidate(Revalidation::new(
                 planning.plan.clone(),
                 self.exits.clone(),
+                network,
                 endpoints.sources(),
             )),
             RetireRelay if has_proxies => return None,
@@ -590,6 +593,8 @@ impl Reconciler {
         naming
             .resolvers
             .follow_exits(configuration, &exits, &self.health);
+        self.schedule
+            .mark_if(exits.awaited != self.exits.awaited, &[Revalidate]);
         self.exits = exits;
         endpoints.identify(self.cluster.pods(), now.unix_seconds);
 

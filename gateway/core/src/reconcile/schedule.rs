@@ -59,6 +59,7 @@ steps! {
     WriteTables: needs [CatchUp, Compile, UpdateNames, Judge] then [WriteAnswers],
     /// The last of what new programs need before they replace an earlier agent's.
     TakeOver: needs [CatchUp, WriteTables] then [],
+    RestorePins: needs [TakeOver] then [],
     CheckHooks: needs [TakeOver] then [],
     Hook: needs [TakeOver] then [],
     Publish: needs [Hook] then [Report],

@@ -181,6 +181,19 @@ fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
     for (name, why) in hook_failures(state, false) {
         blockers.push(error(HOOK_FAILED, format!("cannot hook {name}: {why}")));
     }
+    if let Some(ifindex) = state
+        .kernel
+        .hooks
+        .as_ref()
+        .and_then(|it| it.remnants.first())
+    {
+        let message = format!(
+            "an earlier agent's programs on {} drop routed connections, and their pins are hidden",
+            state.endpoints.name_of(*ifindex)
+        );
+        let fix = "set the chart's mountBpffs=true, or start the agent once with CAP_SYS_ADMIN";
+        blockers.push(error(PINS_HIDDEN, message).with_fix(fix));
+    }
     if !state.endpoints.devices.has_way_out() {
         let message = "found no interface by which traffic leaves the node";
         blockers.push(error(UPLINK_UNKNOWN, message).with_fix("name it with --uplink"));
@@ -235,6 +248,7 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
     problems.extend(state.cluster.contact.problems());
     problems.extend(selector_problems(state, now));
     problems.extend(name_status::limits(state, now.monotonic));
+    problems.extend(state.planning.plan.overlap.problem());
     for team in &state.planning.plan.over_budget {
         let message = format!(
             "the routes of namespace {team} need more than {MAX_TEAM_RULES} kernel rules, \
@@ -253,6 +267,7 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
             format!("another tc filter on {name} has priority 1 and can keep packets from byway");
         problems.push(warning(HOOK_OUTRANKED, message).with_fix("give it a later priority"));
     }
+
     let [wanted, actual] = state.settings.max_flows;
     if wanted != actual {
         let fix = format!("--max-flows {wanted} applies after `byway cleanup` or a reboot");

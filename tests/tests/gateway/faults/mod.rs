@@ -7,7 +7,7 @@ mod traffic;
 mod usage;
 
 use std::{
-    env, thread,
+    env, fs, thread,
     time::{Duration, Instant},
 };
 
@@ -26,22 +26,26 @@ const SLACK_KIB: u64 = 2048;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Edit,
+    StrayResets,
     RestartApiServer,
     RecreateTunnel,
     RecreatePod,
     RemovePodHooks,
     RemoveExitHooks,
     RemoveUplinkHooks,
+    RemovePins,
     KillInEdit,
     KillInStart,
     KillAndRecreate,
 }
 
-const FAULTS: [Fault; 8] = {
+const FAULTS: [Fault; 10] = {
     use Fault::*;
     [
         Edit,
         Edit,
+        StrayResets,
+        RemovePins,
         RestartApiServer,
         RecreateTunnel,
         RecreatePod,
@@ -104,6 +108,12 @@ fn a_seeded_run_corrupts_nothing_leaks_nothing_and_leaves_nothing() {
         let errors = host.run("nstat --ignore --noupdate *CsumErrors");
         assert!(!errors.contains("CsumErrors"), "{}: {errors}", host.name());
     }
+    // A short run shares its machine with other tests.
+    assert!(
+        half.is_zero() || run.slowest_repair < Duration::from_secs(2),
+        "{:?}",
+        run.slowest_repair
+    );
     println!(
         "{} faults, {} MB checked, the slowest repair of a hook {:.2?}, memory from {memory} to {memory_after} KiB, {after:?}",
         run.faults,
@@ -166,7 +176,12 @@ impl Run {
         loads.iter().for_each(Checked::advance);
         let is_harmless = matches!(
             fault,
-            Edit | RestartApiServer | RecreatePod | KillInEdit | KillInStart
+            Edit | StrayResets
+                | RemovePins
+                | RestartApiServer
+                | RecreatePod
+                | KillInEdit
+                | KillInStart
         );
         let unbroken =
             is_harmless.then(|| load::Load::numbered_stream(&self.scene.connect(V4, Udp)));
@@ -188,6 +203,23 @@ impl Run {
                 wait_until("the edit is in force", || {
                     self.scene.byway.status().revision > before
                 });
+            }
+            Fault::StrayResets => {
+                let (scene, family) = (&self.scene, Family::BOTH[self.random.usize(..2)]);
+                let connection = scene.connect(family, Tcp);
+                send_stray_resets(&scene.pod, &scene.exit.servers, &connection);
+                connection.echo(100).unwrap();
+                assert_eq!(scene.flow_of(&connection).state, "open");
+            }
+            Fault::RemovePins => {
+                let (node, pins) = (&self.scene.lab.node, &self.scene.byway.pin_dir.clone());
+                let links =
+                    || node.enter(|| fs::read_dir(pins.join("links")).map_or(0, Iterator::count));
+                let before = links();
+                self.scene.byway.process().freeze();
+                node.run(&format!("rm -r {}", pins.display()));
+                self.scene.byway.process().thaw();
+                wait_until("the pins are back", || links() == before);
             }
             Fault::RestartApiServer => {
                 self.cluster.kill_api_server();

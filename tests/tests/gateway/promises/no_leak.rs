@@ -135,8 +135,12 @@ fn with_the_agent_killed(network: PodNetwork, attach: &str) {
     scene.exit.delete();
     load.advance();
     scene.assert_refuses();
-    for connection in open {
-        assert_refused(connection.echo(1));
+    for connection in &open {
+        let before = scene.byway.drops("exit_missing");
+        connection.socket.send(b"secret").unwrap();
+        wait_until("it is dropped", || {
+            scene.byway.drops("exit_missing") > before
+        });
     }
     for (family, transport) in families_and_transports() {
         assert_refused(unattached.connect(transport, PRIVATE.at(family, PORT)));
@@ -155,8 +159,21 @@ fn with_the_agent_killed_and_then_the_tunnel_deleted_with_classic_tc() {
 }
 
 #[test]
-fn by_an_uplink_that_appears_later() {
-    let scene = Scene::running(WireGuard);
+fn by_an_uplink_that_appears_while_no_agent_runs() {
+    let mut scene = Scene::running(WireGuard);
+    scene.byway.kill();
+    add_uplink(&scene);
+    let waiting = knock(&scene.pod, Tcp, PRIVATE.at(V4, PORT));
+    scene.wait_for_drop("uplink_unhooked");
+    scene.byway.start();
+    wait_until("the retried SYN gets through", || {
+        waiting.peer_addr().is_ok()
+    });
+    scene.assert_no_leak();
+}
+
+/// `eth1`, to which the node routes the private range.
+fn add_uplink(scene: &Scene) {
     let (node, internet) = (&scene.lab.node, &scene.lab.internet);
     let (near, far) = (NODE.sibling(12), INTERNET.sibling(11));
     node.wire("eth1", internet, "node1");
@@ -168,6 +185,12 @@ fn by_an_uplink_that_appears_later() {
         "address add {} peer {} dev eth1\nlink set eth1 up\nroute add {} via {1}",
         near.v4, far.v4, PRIVATE_NET.v4
     ));
+}
+
+#[test]
+fn by_an_uplink_that_appears_later() {
+    let scene = Scene::running(WireGuard);
+    add_uplink(&scene);
     wait_until("eth1 is an uplink", || {
         let interfaces = scene.byway.status().interfaces;
         interfaces
@@ -190,6 +213,8 @@ fn the_nodes_answer_to_a_late_packet_does_not_take_the_default_route() {
             Tcp => server.accept().unwrap(),
             Udp => (server.try_clone().unwrap(), server.peek_sender().unwrap()),
         };
+        // The server misses the reset that ends its flow, and so sends on.
+        firewall(&scene.exit.servers, "input", PRIVATE, "tcp flags rst drop");
         scene
             .byway
             .apply(&config(&["match: 100.64.9.9, via: tunnel"]));

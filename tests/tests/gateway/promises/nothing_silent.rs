@@ -162,12 +162,12 @@ fn a_segment_of_an_ended_flow_is_counted_as_flow_gone() {
     scene.byway.apply(&config(&[&other]));
     wait_until("the flows are ended", || scene.byway.flows().is_empty());
     scene.pod.nft("delete table inet firewall");
-    assert_eq!(scene.byway.drops("flow_gone"), 0);
+    let before = scene.byway.drops("flow_gone");
 
     for connection in &open {
         assert_refused(connection.echo(1));
     }
-    assert_eq!(scene.byway.drops("flow_gone"), 2);
+    assert_eq!(scene.byway.drops("flow_gone"), before + 2);
     scene.assert_no_leak();
 }
 

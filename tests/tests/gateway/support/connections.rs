@@ -59,11 +59,23 @@ pub fn assert_refused<T: Debug>(outcome: io::Result<T>) {
 /// The client, which sends nothing, is told that its connection is gone.
 #[track_caller]
 pub fn assert_reset_while_idle(connection: &Connection) {
-    let outcome = (&connection.socket).read(&mut [0]);
+    assert_reset(&connection.socket);
+}
+
+#[track_caller]
+pub fn assert_reset(mut socket: &Socket) {
+    let outcome = socket.read(&mut [0]);
     assert_eq!(
         outcome.map_err(|error| error.kind()),
         Err(ErrorKind::ConnectionReset)
     );
+}
+
+/// Sends each end a reset in the other's name, which it ignores.
+pub fn send_stray_resets(sender: &Host, server: &Host, connection: &Connection) {
+    let Seen { from, to, .. } = connection.seen;
+    packet::Packet::stray_reset(connection.local(), to).send_from(sender);
+    packet::Packet::stray_reset(to, from).send_from(server);
 }
 
 /// Sends a connection's first packet, and does not wait for an answer.

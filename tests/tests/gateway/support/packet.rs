@@ -6,8 +6,8 @@ use std::{
 };
 
 use etherparse::{
-    LaxNetSlice, LaxSlicedPacket, PacketBuilder, TcpOptionElement, TransportSlice,
-    checksum::Sum16BitWords,
+    IpHeaders, LaxNetSlice, LaxSlicedPacket, PacketBuilder, PacketBuilderStep, TcpOptionElement,
+    TransportSlice, checksum::Sum16BitWords,
 };
 use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use socket2::{Domain, Protocol};
@@ -52,24 +52,31 @@ impl Capture {
     }
 }
 
+fn ip_header(from: SocketAddr, to: SocketAddr) -> PacketBuilderStep<IpHeaders> {
+    match (from.ip(), to.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), 64),
+        (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), 64),
+        _ => panic!("{from} and {to} differ in family"),
+    }
+}
+
 /// An IP packet, possibly cut short.
 #[derive(Debug)]
 pub struct Packet(pub Vec<u8>);
 
 impl Packet {
     pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Self {
-        let ip = match (from.ip(), to.ip()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => {
-                PacketBuilder::ipv4(from.octets(), to.octets(), 64)
-            }
-            (IpAddr::V6(from), IpAddr::V6(to)) => {
-                PacketBuilder::ipv6(from.octets(), to.octets(), 64)
-            }
-            _ => panic!("{from} and {to} differ in family"),
-        };
         let mut bytes = Vec::new();
-        let udp = ip.udp(from.port(), to.port());
+        let udp = ip_header(from, to).udp(from.port(), to.port());
         udp.write(&mut bytes, payload).unwrap();
+        Self(bytes)
+    }
+
+    /// With numbers that are all but surely outside the connection's windows.
+    pub fn stray_reset(from: SocketAddr, to: SocketAddr) -> Self {
+        let mut bytes = Vec::new();
+        let tcp = ip_header(from, to).tcp(from.port(), to.port(), 12_345, 0);
+        tcp.rst().ack(54_321).write(&mut bytes, &[]).unwrap();
         Self(bytes)
     }
 

@@ -72,6 +72,27 @@ impl Scene {
         families_and_transports().map(|(family, transport)| self.connect(family, transport))
     }
 
+    /// Both sockets of a TCP connection from the pod, through the exit.
+    pub fn both_ends(&self, family: Family) -> [Socket; 2] {
+        let listener = bind(&self.exit.servers, Type::STREAM, PRIVATE.at(family, 0));
+        listener.listen(1).unwrap();
+        let client = self.pod.socket(family, Type::STREAM, None);
+        client.connect(&listener.local_addr().unwrap()).unwrap();
+        [client, listener.accept().unwrap().0]
+    }
+
+    pub fn kernel_map(&self, pin: &str) -> bpf::PinnedMap {
+        bpf::PinnedMap::open(&self.lab.node, &self.byway.pin_dir.join(pin))
+    }
+
+    #[track_caller]
+    pub fn wait_until_down(&self) {
+        wait_until("the exit is down", || {
+            let exits = self.byway.exits();
+            exits.iter().any(|exit| exit.name == "tunnel" && !exit.up)
+        });
+    }
+
     /// The flow that comes from `source`.
     pub fn find_flow(&self, transport: Transport, source: SocketAddr) -> Option<Flow> {
         let protocol = format!("{transport:?}").to_lowercase();
