@@ -42,6 +42,7 @@ metadata:
     app.kubernetes.io/instance: "byway"
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: ["byway"], verbs: [get]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [crd.projectcalico.org, projectcalico.org], resources: [ippools], verbs: [list]}
   - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
@@ -80,6 +81,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To tell a removal from a restart.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [byway], verbs: [get]}
   # In a large cluster, one agent publishes the nodes' addresses in these.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
   - apiGroups: [coordination.k8s.io]
@@ -187,9 +190,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A surge pod would wait for the old agent's lock, and the old pod for it to be ready.
-      maxSurge: 0
-      maxUnavailable: 10%
+      maxSurge: 10%
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -198,7 +200,7 @@ spec:
         app.kubernetes.io/component: agent
     spec:
       serviceAccountName: byway
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 3660
       hostNetwork: true
       enableServiceLinks: false
       priorityClassName: "system-node-critical"
@@ -222,6 +224,8 @@ spec:
           args:
             - agent
             - --kube
+            - --daemonset=byway
+            - --handover-drain=3600
             - --max-flows=100000
             - "--health-listen=127.0.0.1:9942"
             - --cluster-domain=cluster.local
@@ -229,6 +233,10 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: BYWAY_GENERATION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['pod-template-generation']"}
+            - {name: BYWAY_NRI_DIR, value: /host/opt/nri}
             # Not at /sys/fs/bpf, where the runtimes' default AppArmor profiles forbid writing.
             - {name: BYWAY_PIN_DIR, value: /host/bpf/byway}
           resources:
@@ -254,6 +262,7 @@ spec:
             timeoutSeconds: 5
             periodSeconds: 10
             failureThreshold: 6
+            terminationGracePeriodSeconds: 10
           readinessProbe:
             httpGet:
               host: "127.0.0.1"
@@ -261,15 +270,27 @@ spec:
               path: /readyz
             timeoutSeconds: 5
             periodSeconds: 2
+            # The old agent answers until the new one has the port. By then the new one has taken over, or has ended.
+            initialDelaySeconds: 5
           volumeMounts:
             - {name: bpffs, mountPath: /host/bpf}
             - {name: state, mountPath: /run/byway}
+            - {name: data, mountPath: /var/lib/byway}
+            - {name: opt, mountPath: /host/opt}
+            - {name: nri, mountPath: /run/nri, readOnly: true}
             - {name: cni, mountPath: /var/lib/cni, readOnly: true}
       volumes:
         - name: bpffs
           hostPath: {path: /sys/fs/bpf, type: Directory}
         - name: state
           hostPath: {path: /run/byway, type: DirectoryOrCreate}
+        - name: data
+          hostPath: {path: /var/lib/byway, type: DirectoryOrCreate}
+        # Not /opt/nri, which the kubelet could not make where /opt is read-only.
+        - name: opt
+          hostPath: {path: /opt, type: DirectoryOrCreate}
+        - name: nri
+          hostPath: {path: /run/nri, type: DirectoryOrCreate}
         - name: cni
           hostPath: {path: "/var/lib/cni", type: DirectoryOrCreate}
 

@@ -87,6 +87,20 @@ impl Tuple {
         }
     }
 
+    pub fn tcp(from: SocketAddr, to: SocketAddr, side: u8) -> Self {
+        let (source, destination) = (from.ip().to_canonical(), to.ip().to_canonical());
+        Self {
+            source: source.into(),
+            destination: destination.into(),
+            source_port: from.port(),
+            destination_port: to.port(),
+            protocol: protocol::TCP,
+            family: family::of(source),
+            side,
+            is_for_lookups: 0,
+        }
+    }
+
     pub fn sender(&self) -> SocketAddr {
         SocketAddr::new(self.source.to_ip(self.family), self.source_port)
     }

@@ -25,3 +25,9 @@ pub const ALL_PORTS: u32 = 65536 - FIRST_PORT;
 
 /// After this long with no heartbeat, an agent counts as frozen.
 pub const FROZEN_AFTER_SECONDS: u64 = 10;
+
+/// The keys of `HEARTBEAT`. An agent that hands over goes on relaying after its loop has stopped.
+pub mod duty {
+    pub const LOOP: u32 = 0;
+    pub const RELAY: u32 = 1;
+}

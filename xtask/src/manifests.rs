@@ -47,7 +47,11 @@ fn render(tools: &Tools) -> Result<[(&'static str, String); 2]> {
     let template = |selection: &str| {
         Command::new(tools.join("helm/bin/helm"))
             .args(["template", "byway", "deploy/helm/byway"])
-            .args(["--namespace=byway", selection])
+            .args([
+                "--namespace=byway",
+                "--set=uninstall.renderHook=true",
+                selection,
+            ])
             .current_dir(workspace())
             .read()
             .map(|text| format!("{}\n", text.trim_end()))

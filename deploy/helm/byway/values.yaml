@@ -127,6 +127,17 @@ podLabels: {}
 # How many nodes a rollout updates at once.
 maxUnavailable: 10%
 
+rollout:
+  # Start each node's new agent before its old one stops. The node then needs room for both.
+  surge: true
+  # How long an old agent may then go on serving the proxied connections that it cannot pass on.
+  drainSeconds: 3600
+
+nri:
+  # Install a plugin for the container runtime in `/opt/nri`, which puts the routes in force before the first
+  # pod starts after a reboot. Agents can then write to the node's `/opt`.
+  enabled: true
+
 health:
   # The node's address on which the probes and the metrics are served. If empty, all addresses are used.
   address: 127.0.0.1
@@ -204,6 +215,9 @@ extraArgs: []
 extraEnv: []
 
 uninstall:
+  # Render the clean-up hook also with `helm template`. Set it only if your tool runs `pre-delete` hooks at a
+  # deletion and at no other time, as Argo CD does from 3.3.
+  renderHook: false
   # Also clean the Linux nodes that `nodeSelector` and `affinity` leave out, since they may once have had
   # an agent.
   allNodes: true

@@ -7,11 +7,12 @@ use std::{
     path::PathBuf,
 };
 
-use byway_config::LastGood;
+pub use byway_config::LastGood;
+pub use byway_core::cluster::ClusterView;
 pub use byway_core::names::{Leases, NameStore, Names, Record};
 use byway_core::{
-    cluster::{Announced, ClusterView},
-    endpoints::identity::Identities,
+    cluster::Announced,
+    endpoints::{identity::Identities, pods::Pod},
     exits::Health,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -53,6 +54,8 @@ stored! {
     Definitions: "definitions.json",
     Bounds: "bounds.json",
     Stats: "relay.json",
+    Sandboxes: "sandboxes.json",
+    Standby: "standby.json",
 }
 
 /// What `cleanup` must undo and cannot tell from looking at the node. Each is noted before it is done.
@@ -64,4 +67,22 @@ pub struct NodeChanges {
     /// The ids of the programs that agents have attached by tcx, and that may still be there.
     pub programs: BTreeSet<u32>,
     pub rp_filter_before: BTreeMap<u32, u32>,
+}
+
+/// The pods that the container runtime has told the NRI plugin of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sandboxes {
+    pub pods: Vec<Pod>,
+}
+
+/// How the NRI plugin is to start a standby agent. It is in the data directory.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Standby {
+    /// Those of the last agent. With none, the plugin does nothing.
+    pub arguments: Vec<String>,
+    pub namespace: Option<String>,
+    /// When the plugin first had to start one after that agent, in Unix seconds.
+    pub needed_since: Option<u64>,
 }

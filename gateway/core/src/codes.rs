@@ -46,6 +46,8 @@ byway_config::codes! {
     NODE_NOT_FOUND = "node_not_found": "The cluster has no Node with the agent's node name",
     PORT_UNAVAILABLE = "port_unavailable": "The agent cannot listen on a port of its own",
     CERTIFICATE_UNUSABLE = "certificate_unusable": "The certificate of the metrics and the page cannot be read or used",
+    DATA_DIR_UNWRITABLE = "data_dir_unwritable": "The data directory cannot be written, so the routes would not outlast a reboot",
+    BOOT_UNPROTECTED = "boot_unprotected": "The container runtime will not run byway's NRI plugin, so pods can start before the routes are in force",
     // Only from `check`
     NO_ROUTES = "no_routes": "The files hold no route",
     SEVERAL_NAMESPACES = "several_namespaces": "The ConfigMaps are in several namespaces, and `--namespace` is not given",

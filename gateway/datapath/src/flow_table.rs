@@ -8,7 +8,7 @@ use aya::{
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use byway_ebpf::{
-    address::{Address, Tuple, family, protocol},
+    address::{Address, Tuple, family},
     control::{Command, operation},
     dns::Client,
     flow::{self, Flow, side, slot},
@@ -88,23 +88,12 @@ impl FlowTable {
 
     /// The TCP flow that arrives at `local` from `peer`.
     pub fn arriving(&self, peer: SocketAddr, local: SocketAddr) -> Option<Flow> {
-        let (source, destination) = (local.ip().to_canonical(), peer.ip().to_canonical());
-        let reply = Tuple {
-            source: source.into(),
-            destination: destination.into(),
-            source_port: local.port(),
-            destination_port: peer.port(),
-            protocol: protocol::TCP,
-            family: family::of(source),
-            side: side::REPLY,
-            is_for_lookups: 0,
-        };
+        let reply = Tuple::tcp(local, peer, side::REPLY);
         let slot = self.slots.get(&Plain(reply), 0).ok()?;
         let Plain(flow) = self.flows.get(&slot, 0).ok()?;
         // The slot may have changed hands between the two reads.
         let sender = flow.translated.sender();
-        (flow.state == slot::LIVE && sender == SocketAddr::new(destination, peer.port()))
-            .then_some(flow)
+        (flow.state == slot::LIVE && sender == reply.receiver()).then_some(flow)
     }
 
     /// Visits each flow that holds a slot, also those that have expired.

@@ -15,7 +15,7 @@ use byway_ebpf::{
     routing::{
         Destination, Exit, ExitKey, Node, Observation, Prefix, RouteCounters, Rule, RuleKey, Source,
     },
-    settings::FROZEN_AFTER_SECONDS,
+    settings::{FROZEN_AFTER_SECONDS, duty},
 };
 use byway_io::clock;
 use ipnet::IpNet;
@@ -50,7 +50,9 @@ impl<'a> Inspector<'a> {
 
     /// Whether the agent's heartbeat has stopped. An earlier release pins none.
     pub fn is_agent_frozen(&self) -> bool {
-        let last = || anyhow::Ok(Array::<_, u64>::try_from(self.0.open("HEARTBEAT")?)?.get(&0, 0)?);
+        let last = || {
+            anyhow::Ok(Array::<_, u64>::try_from(self.0.open("HEARTBEAT")?)?.get(&duty::LOOP, 0)?)
+        };
         last().is_ok_and(|at| {
             clock::now() > Duration::from_nanos(at) + Duration::from_secs(FROZEN_AFTER_SECONDS)
         })

@@ -47,7 +47,7 @@ use byway_ebpf::{
         Destination, Exit, ExitKey, Node, Prefix, RouteCounters, Rule, RuleKey, Source, USE_TICK,
         Uplink, socket_use,
     },
-    settings::{ALL_PORTS, FIRST_PORT, Settings},
+    settings::{ALL_PORTS, FIRST_PORT, Settings, duty},
 };
 use byway_io::clock;
 
@@ -100,7 +100,7 @@ pub struct Datapath {
     pub max_flows: u32,
     pub pins: Pins,
     lock: PinLock,
-    is_published: bool,
+    pub is_published: bool,
     tables: Tables,
     counters: Hash<u64, RouteCounters>,
     /// The keys of `counters`, once they are known.
@@ -162,9 +162,7 @@ impl Datapath {
         for (name, size) in &lru_sizes {
             loader.map_max_entries(name, *size);
         }
-        if options.door_port.is_none() {
-            loader.map_max_entries("SYN_RECORDS", 1);
-        }
+
         for name in STORED_MAPS.into_iter().chain(KEPT_MAPS) {
             loader.map_pin_path(name, pins.path(name));
         }
@@ -296,7 +294,26 @@ impl Datapath {
 
     /// Tells the programs that queries handed to the agent will be seen to.
     pub fn beat(&mut self, now: Duration) -> Result<()> {
-        Ok(self.heartbeat.set(0, now.as_nanos() as u64, 0)?)
+        self.heartbeat.set(duty::LOOP, now.as_nanos() as u64, 0)?;
+        self.beat_for_relay(now)
+    }
+
+    pub fn beat_for_relay(&mut self, now: Duration) -> Result<()> {
+        Ok(self.heartbeat.set(duty::RELAY, now.as_nanos() as u64, 0)?)
+    }
+
+    /// Leaves queries to the kernel's own answers, and the pins to the next agent.
+    pub fn step_down(&mut self) -> Result<()> {
+        self.lock.release();
+        Ok(self.heartbeat.set(duty::LOOP, 0, 0)?)
+    }
+
+    /// Has the next segment with each of these tuples reset, unless it belongs to a flow.
+    pub fn refuse_connections(&self, tuples: &[Tuple]) -> Result<()> {
+        let mut ended = Hash::new(self.pins.open("ENDED")?)?;
+        tuples
+            .iter()
+            .try_for_each(|tuple| ended.write(*tuple, Some(0u64)))
     }
 
     /// Has the agent take the TCP connections between the two addresses of a `query`.

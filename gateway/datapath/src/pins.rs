@@ -13,7 +13,8 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 17] = [
+pub const KEPT_MAPS: [&str; 18] = [
+    "SYN_RECORDS",
     "ROUTE_COUNTERS",
     "HOLDINGS",
     "DROPS",
@@ -61,6 +62,10 @@ impl PinLock {
     pub fn new(pins: &Pins) -> Self {
         let (pins, directories) = (pins.clone(), Vec::new());
         Self { pins, directories }
+    }
+
+    pub fn release(&mut self) {
+        self.directories.clear();
     }
 
     /// False while another process has it.

@@ -1,6 +1,8 @@
 //! The plumbing that several crates share: the clock, threads, TLS and the state directory.
 
 pub mod clock;
+pub mod data;
+pub mod descriptors;
 pub mod name_log;
 pub mod runtime;
 pub mod secret_data;

@@ -31,6 +31,8 @@ pub enum Thread {
 type Job = Box<dyn FnOnce() + Send>;
 type Started = (Handle, mpsc::UnboundedSender<Job>);
 
+static STARTED: Mutex<[Option<Started>; 4]> = Mutex::new([const { None }; 4]);
+
 impl Thread {
     pub fn handle(self) -> io::Result<Handle> {
         Ok(self.start()?.0)
@@ -43,8 +45,15 @@ impl Thread {
         sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
+    /// Drops its tasks, and those that it is given later.
+    pub fn stop(self) {
+        let mut all = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, jobs)) = &mut all[self as usize] {
+            *jobs = mpsc::unbounded_channel().0;
+        }
+    }
+
     fn start(self) -> io::Result<Started> {
-        static STARTED: Mutex<[Option<Started>; 4]> = Mutex::new([const { None }; 4]);
         let mut all = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(started) = &all[self as usize] {
             return Ok(started.clone());

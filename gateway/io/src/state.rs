@@ -25,6 +25,9 @@ const SPARE_BYTES: u64 = 16 << 10;
 const OWNER_LOCK: &str = "lock";
 /// Held by an agent once the report is its own.
 const RUNNING_LOCK: &str = "running";
+/// Where a newer agent asks the running one to hand over.
+pub const HANDOVER_SOCKET: &str = "handover";
+pub const STANDBY_LOG: &str = "standby.log";
 
 #[derive(Clone, Debug)]
 pub struct StateDir {
@@ -159,8 +162,9 @@ impl StateDir {
         let files = FILES.iter().map(|file| self.path.join(file));
         let variants = files
             .flat_map(|it| ["new", "damaged", "json", "jsonl"].map(|end| it.with_extension(end)));
-        let locks = [RUNNING_LOCK, OWNER_LOCK].map(|lock| self.path.join(lock));
-        for path in variants.chain(locks).filter(|path| path.exists()) {
+        let others =
+            [HANDOVER_SOCKET, STANDBY_LOG, RUNNING_LOCK, OWNER_LOCK].map(|it| self.path.join(it));
+        for path in variants.chain(others).filter(|path| path.exists()) {
             fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
         }
         let _ = fs::remove_dir(&self.path);

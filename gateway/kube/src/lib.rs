@@ -15,6 +15,7 @@ mod node_ranges;
 mod objects;
 mod pools;
 pub mod proxy;
+pub mod removal;
 pub mod secret;
 mod taint;
 pub mod uninstall;

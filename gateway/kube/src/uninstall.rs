@@ -2,6 +2,7 @@
 //!
 //! A pod cannot tell its DaemonSet's deletion from a rollout, and a crashing agent runs no hook of its
 //! own. So the clean-up is a rollout too, to pods that are ready only once it has succeeded.
+//! It changes only fields that the manifests set, so applying those again undoes all of it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -10,6 +11,7 @@ use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Container, ContainerStatus, Pod, PodSpec},
 };
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{
     Api,
     api::{ListParams, Patch, PatchParams},
@@ -26,6 +28,7 @@ use crate::{
 
 pub(super) const AGENT: &str = "agent";
 const CLEANUP: &str = "cleanup";
+const HEALTH_PORT: i32 = 9942;
 pub(super) const NOT_STOPPED: &str = "its agent's pod has not stopped; is the node down?";
 pub(super) const POLL: Duration = Duration::from_secs(1);
 /// The selectors that say where the image can run at all.
@@ -126,14 +129,19 @@ pub async fn clean_nodes(
 }
 
 /// The agent's container with another command. It keeps the image, mounts and capabilities.
-pub(super) fn in_agents_place(pod: &PodSpec, name: &str, command: &str) -> Option<Container> {
+pub(super) fn in_agents_place(pod: &PodSpec, arguments: &[&str]) -> Option<Container> {
     let is_ours = |container: &&Container| {
         let command = container.args.iter().flatten().next();
-        container.name == AGENT && command.is_some_and(|word| word == "agent" || word == "idle")
+        container.name == AGENT && command.is_some_and(|word| word == "agent" || word == CLEANUP)
     };
     Some(Container {
-        name: name.to_owned(),
-        args: Some(vec![command.to_owned()]),
+        args: Some(
+            [CLEANUP]
+                .iter()
+                .chain(arguments)
+                .map(|it| (*it).to_owned())
+                .collect(),
+        ),
         // With no request, it also fits on a node that is full.
         resources: None,
         liveness_probe: None,
@@ -146,10 +154,25 @@ pub(super) fn in_agents_place(pod: &PodSpec, name: &str, command: &str) -> Optio
 /// A merge patch.
 fn switch_to_cleanup(agents: &DaemonSet, nodes: Nodes) -> Option<Value> {
     let pod = agents.spec.as_ref()?.template.spec.as_ref()?;
-    let mut changes = json!({
-        "initContainers": [in_agents_place(pod, CLEANUP, "cleanup")?],
-        "containers": [in_agents_place(pod, AGENT, "idle")?],
+    let probe = pod
+        .containers
+        .iter()
+        .find(|it| it.name == AGENT)?
+        .readiness_probe
+        .as_ref();
+    let port = match probe.and_then(|it| it.http_get.as_ref()).map(|it| &it.port) {
+        Some(IntOrString::Int(port)) => *port,
+        _ => HEALTH_PORT,
+    };
+    let mut container = json!(in_agents_place(
+        pod,
+        &[&format!("--then-serve=127.0.0.1:{port}")]
+    )?);
+    container["readinessProbe"] = json!({
+        "httpGet": {"host": "127.0.0.1", "port": port, "path": "/readyz"},
+        "periodSeconds": 1,
     });
+    let mut changes = json!({"containers": [container]});
     if nodes == Nodes::All {
         let narrowing = pod.node_selector.iter().flat_map(|labels| labels.keys());
         changes["nodeSelector"] = narrowing
@@ -184,10 +207,17 @@ fn is_rolled_out(set: &DaemonSet) -> bool {
 }
 
 fn unfinished(pod: &Pod) -> Option<Unfinished> {
-    let mut setup = pod.spec.iter().flat_map(|it| &it.init_containers).flatten();
-    let reason = if setup.any(|container| container.name == CLEANUP) {
-        let statuses = pod.status.iter().flat_map(|it| &it.init_container_statuses);
-        why_not_clean(statuses.flatten().next())?
+    let mut containers = pod.spec.iter().flat_map(|it| &it.containers);
+    let reason = if containers.any(|it| {
+        it.args
+            .iter()
+            .flatten()
+            .next()
+            .is_some_and(|word| word == CLEANUP)
+    }) {
+        let statuses = pod.status.iter().flat_map(|it| &it.container_statuses);
+        let status = statuses.flatten().find(|it| it.name == AGENT);
+        why_not_clean(status).filter(|_| !status.is_some_and(|it| it.ready))?
     } else {
         NOT_STOPPED.to_owned()
     };

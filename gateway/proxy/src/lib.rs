@@ -24,6 +24,7 @@ mod socket;
 mod socks;
 mod splice;
 mod stream;
+mod transfer;
 mod transparent;
 pub mod upstream;
 

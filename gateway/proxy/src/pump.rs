@@ -33,6 +33,17 @@ const LINGER_AFTER_FIN: Duration = Duration::from_secs(30);
 
 /// Runs until both directions have ended, or one end breaks. Drop both then: that sends the last FIN, or the reset.
 pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
+    pump_until(client, upstream, pending::<()>())
+        .await
+        .map(drop)
+}
+
+/// Also stops at `interruption`, if both ends are sound. Another pump can then go on from there.
+pub(super) async fn pump_until<T>(
+    client: &Stream,
+    upstream: &Stream,
+    interruption: impl Future<Output = T>,
+) -> Result<Option<T>, Failure> {
     let is_half_closed = AtomicBool::new(false);
     let to_the_end = async |from: &Stream, to: &Stream| {
         copy(from, to, ALL).await?;
@@ -51,18 +62,18 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
             Ok(_) => {
                 client.allow_orderly_close();
                 upstream.allow_orderly_close();
-                return Ok(());
+                return Ok(None);
             }
             Err(fault) => fault,
         },
         // A socket that is not being read, for back-pressure or after its FIN, can break too.
         fault = client.broken() => fault,
         fault = upstream.broken() => fault,
-        fault = async {
+        cause = async {
             sleep(SHORT_LIFE).await;
             upstream.keep_alive();
-            pending().await
-        } => fault,
+            interruption.await
+        } => return Ok(Some(cause)),
     };
     if let Fault::Broken(end, error) = &fault {
         let (from, to) = match end {
@@ -72,7 +83,7 @@ pub async fn pump(client: &Stream, upstream: &Stream) -> Result<(), Failure> {
         let had_finished = error.kind() == ErrorKind::BrokenPipe;
         Box::pin(copy_remainder(from, to, had_finished)).await;
     }
-    fault.failure().map_or(Ok(()), Err)
+    fault.failure().map_or(Ok(None), Err)
 }
 
 /// Passes on `length` bytes, or fewer if a FIN comes first, and says how many.

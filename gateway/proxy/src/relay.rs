@@ -15,16 +15,17 @@ use byway_api::{
 use byway_config::{Config, OnFailure, Proxy, Route};
 use byway_io::{clock, runtime::Thread};
 use tokio::{
+    net::UnixStream,
     runtime::Handle,
-    sync::{Notify, watch},
+    sync::{self, Notify, SetOnce, watch},
     task::JoinHandle,
-    time::{Instant, sleep, timeout},
+    time::{sleep, timeout},
 };
 
 use crate::{
     Endpoint, Input, Node, Stream,
     limits::{self, Limits},
-    lock,
+    lock, transfer,
     upstream::Upstream,
 };
 
@@ -41,6 +42,7 @@ struct Shared {
     environment: watch::Sender<Environment>,
     input: watch::Sender<Input>,
     is_stopping: watch::Sender<bool>,
+    successor: SetOnce<sync::Mutex<UnixStream>>,
     limits: Limits,
     stats: Mutex<Stats>,
     stats_due: Notify,
@@ -74,6 +76,7 @@ impl Relay {
             environment: watch::Sender::default(),
             input: watch::Sender::default(),
             is_stopping: watch::Sender::default(),
+            successor: SetOnce::new(),
             limits: Limits::new(),
             stats: Mutex::default(),
             stats_due: Notify::new(),
@@ -175,19 +178,38 @@ impl Relay {
         let _ = self.0.is_stopping.subscribe().wait_for(|it| *it).await;
     }
 
+    /// From now on, tunnels go to the agent at the other end.
+    pub fn pass_on_to(&self, successor: UnixStream) {
+        let _ = self.0.successor.set(successor.into());
+    }
+
+    pub fn adopt_from(&self, predecessor: UnixStream) {
+        let relay = self.clone();
+        self.spawn(async { drop(transfer::adopt(relay, predecessor).await) });
+    }
+
+    /// Waits until there is one, and then for the caller's turn.
+    pub(crate) async fn successor(&self) -> sync::MutexGuard<'_, UnixStream> {
+        self.0.successor.wait().await.lock().await
+    }
+
     /// Waits for the slots to be given back. Connections that outlast the process are reset.
     pub async fn drain(&self, most: Duration) {
-        self.0.is_stopping.send_replace(true);
-        let deadline = Instant::now() + most;
         if let open @ 1.. = self.0.limits.slots.in_use() {
             let seconds = most.as_secs();
             tracing::info!("giving {open} proxied connections up to {seconds} s to end");
         }
-        while self.0.limits.slots.in_use() > 0 && Instant::now() < deadline {
-            sleep(Duration::from_millis(20)).await;
-        }
-        if let open @ 1.. = self.0.limits.slots.in_use() {
+        if timeout(most, self.drained()).await.is_err() {
+            let open = self.0.limits.slots.in_use();
             tracing::warn!("resetting {open} proxied connections; --drain gives them longer");
+        }
+    }
+
+    /// Stops taking connections, and waits for as long as any is open.
+    pub async fn drained(&self) {
+        self.0.is_stopping.send_replace(true);
+        while self.0.limits.slots.in_use() > 0 {
+            sleep(Duration::from_millis(50)).await;
         }
     }
 

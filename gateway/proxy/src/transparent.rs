@@ -7,7 +7,9 @@ use byway_config::{Scheme, Target};
 use byway_core::policy::relay::Relayed;
 use tokio::time::timeout;
 
-use crate::{Endpoint, Fault, Hop, Relay, Request, Stream, forward::read_request, pump};
+use crate::{
+    Endpoint, Fault, Hop, Relay, Request, Stream, forward::read_request, transfer::pump_or_pass_on,
+};
 
 /// An HTTP client speaks at once. After this, it may be the server that speaks first.
 const SNIFF_TIME: Duration = Duration::from_millis(300);
@@ -23,7 +25,7 @@ pub fn admit(relay: &Relay, client: Stream, relayed: Relayed) {
     let (limits, relay) = (relay.limits(), relay.clone());
     limits.spawn_for(relayed.generation, async move {
         let served = match Endpoint::new(relayed.server.clone(), relayed.port) {
-            Ok(to) => serve(&relay, &client, &relayed.exit, to).await,
+            Ok(to) => serve(&relay, &client, &relayed, to).await,
             Err(failure) => Err(failure),
         };
         if let Err(failure) = served {
@@ -47,14 +49,20 @@ fn attempt_of(relayed: Relayed) -> Attempt {
     }
 }
 
-async fn serve(relay: &Relay, client: &Stream, exit: &str, to: Endpoint) -> Result<(), Failure> {
+async fn serve(
+    relay: &Relay,
+    client: &Stream,
+    relayed: &Relayed,
+    to: Endpoint,
+) -> Result<(), Failure> {
+    let exit = &relayed.exit;
     // Boxed, so that an idle connection does not keep the room that its handshake took.
     let tunnel = tokio::select! {
         tunnel = Box::pin(tunnel(relay, client, exit, &to)) => tunnel?,
         _ = client.broken() => return Ok(()),
     };
     match tunnel {
-        Some(upstream) => pump(client, &upstream).await,
+        Some(upstream) => pump_or_pass_on(relay, client, &upstream, relayed.generation).await,
         None => Box::pin(forward(relay, client, exit, to)).await,
     }
 }

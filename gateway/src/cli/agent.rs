@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    num::NonZeroU64,
     path::PathBuf,
     process::ExitCode,
     time::Duration,
@@ -16,6 +17,7 @@ use byway_agent::{
 use byway_api::text::plain;
 use byway_config::ServiceSettings;
 use byway_core::endpoints::devices::Attach;
+use byway_io::data::DataDir;
 use clap::{
     builder::{PossibleValue, PossibleValuesParser, TypedValueParser},
     value_parser,
@@ -24,7 +26,7 @@ use ipnet::IpNet;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use super::{Node, block_on, output::Format, serving};
+use super::{Node, block_on, output::Format, serving, uninstall};
 
 const DEFAULT_POOLS: [&str; 2] = ["198.18.0.0/15", "fd62:7977:6179::/64"];
 
@@ -78,6 +80,21 @@ pub struct Args {
     /// On SIGTERM, give proxied connections this long to end
     #[arg(long, value_name = "SECONDS", default_value_t = 5)]
     drain: u16,
+    /// Take over from a running agent that has a lower number, instead of waiting for it to stop
+    #[arg(long, env = "BYWAY_GENERATION", value_name = "N", default_value = "1", value_parser = parse_generation)]
+    generation: u64,
+    /// After such a takeover, give this agent's proxied connections this long from SIGTERM to end
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+    handover_drain: u32,
+    /// Install an NRI plugin there, usually /opt/nri, which puts the routes in force when no agent runs
+    #[arg(long, env = "BYWAY_NRI_DIR", value_name = "PATH")]
+    nri_dir: Option<PathBuf>,
+    /// The agents' DaemonSet; an agent that is stopped because that was deleted cleans its node
+    #[arg(long, value_name = "NAME", conflicts_with = "config")]
+    daemonset: Option<String>,
+    /// Run from the last agent's data, until another starts
+    #[arg(long, hide = true)]
+    standby: bool,
     /// Serve the explicit SOCKS5 and HTTP proxy at IP:PORT, or at :PORT on every address
     #[arg(long, value_name = "ADDR")]
     proxy_listen: Option<byway_agent::admin::Listen>,
@@ -107,7 +124,7 @@ pub struct Args {
     log_format: Format,
 }
 
-pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
+pub fn run(mut args: Args, node: Node, data: DataDir) -> Result<ExitCode> {
     // Last good routes are stored by path, which must not depend on how it was typed.
     args.config = args.config.map(std::path::absolute).transpose()?;
     // Libraries stay quiet: their failures reach the report, and their debug lines may hold secrets.
@@ -139,9 +156,20 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
     let is_v4 = |pool: &IpNet| pool.addr().is_ipv4();
     let mut default_pools: Vec<IpNet> = DEFAULT_POOLS.into_iter().flat_map(str::parse).collect();
     default_pools.retain(|pool| args.virtual_pool.iter().all(|it| is_v4(it) != is_v4(pool)));
+    let mut admin = args.serving.into_settings(node_name.clone());
+    if args.standby {
+        // Its probes would be taken for those of the agent's pod.
+        (admin.health_listen, admin.tls) = (None, None);
+        args.generation = run::STANDBY_GENERATION;
+        node.pins
+            .root()
+            .parent()
+            .map(uninstall::mount_bpffs)
+            .transpose()?;
+    }
     let options = Options {
         input: args.config.map_or_else(cluster, Input::Files),
-        admin: args.serving.into_settings(node_name),
+        admin,
         resolver: args.resolver,
         cluster_domain: args.cluster_domain,
         cni_results: args.cni_results,
@@ -155,6 +183,12 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
         name_grace: Duration::from_secs(args.name_grace.into()),
         proxy_listen: args.proxy_listen,
         drain: Duration::from_secs(args.drain.into()),
+        handover_drain: Duration::from_secs(args.handover_drain.into()),
+        generation: args.generation,
+        is_standby: args.standby,
+        data,
+        nri_dir: args.nri_dir,
+        daemonset: args.daemonset,
         attach: args.attach,
         uplinks: args.uplink,
         tailscale_sockets: args.tailscale_socket,
@@ -179,6 +213,18 @@ pub fn run(mut args: Args, node: Node) -> Result<ExitCode> {
 fn host_name() -> String {
     let system = rustix::system::uname();
     system.nodename().to_string_lossy().to_lowercase()
+}
+
+/// The chart gives it a label of the pod, which is empty for a pod that no DaemonSet made.
+fn parse_generation(text: &str) -> Result<u64, &'static str> {
+    let number = if text.is_empty() {
+        Ok(NonZeroU64::MIN)
+    } else {
+        text.parse()
+    };
+    number
+        .map(NonZeroU64::get)
+        .map_err(|_| "give a number from 1 up")
 }
 
 fn parse_exit(text: &str) -> Result<String, String> {

@@ -3,6 +3,7 @@
 mod agent;
 mod bugreport;
 mod check;
+mod cleanup;
 mod completion;
 mod doctor;
 mod examples;
@@ -18,14 +19,21 @@ mod status;
 mod tables;
 mod uninstall;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use byway_agent::views::{self, Node};
 use byway_datapath::Pins;
-use byway_io::{runtime, state::StateDir};
+use byway_io::{data::DataDir, runtime, state::StateDir};
 use clap::{CommandFactory, Parser};
 use output::Format;
+
+const STATE_DIR: &str = "/run/byway";
+const PIN_DIR: &str = "/sys/fs/bpf/byway";
+const DATA_DIR: &str = "/var/lib/byway";
 
 /// A transparent egress gateway for Kubernetes.
 #[derive(Parser)]
@@ -39,7 +47,7 @@ struct Cli {
         long,
         global = true,
         env = "BYWAY_STATE_DIR",
-        default_value = "/run/byway",
+        default_value = STATE_DIR,
         value_name = "PATH"
     )]
     state_dir: PathBuf,
@@ -48,10 +56,14 @@ struct Cli {
         long,
         global = true,
         env = "BYWAY_PIN_DIR",
-        default_value = "/sys/fs/bpf/byway",
+        default_value = PIN_DIR,
         value_name = "PATH"
     )]
     pin_dir: PathBuf,
+    /// Where the agent keeps what must outlast a reboot; by default /var/lib/byway, or with another --state-dir a
+    /// directory inside that
+    #[arg(long, global = true, env = "BYWAY_DATA_DIR", value_name = "PATH")]
+    data_dir: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -79,7 +91,7 @@ enum Command {
     /// Write one archive for a bug report, with no secrets
     Bugreport(bugreport::Args),
     /// Remove everything that byway put on this node, and reset its connections
-    Cleanup,
+    Cleanup(cleanup::Args),
     /// Stop a cluster's agents, and run `cleanup` on every node
     Uninstall(uninstall::Args),
     /// Issue each node its own Tailscale key, from an OAuth client
@@ -94,9 +106,7 @@ enum Command {
         /// Where to write them
         directory: PathBuf,
     },
-    /// Do nothing until SIGTERM
-    #[command(hide = true)]
-    Idle,
+
     /// Mount a BPF filesystem, unless one is there
     #[command(hide = true)]
     MountBpffs { at: PathBuf },
@@ -113,9 +123,12 @@ pub fn run() -> ExitCode {
 
 fn run_byway(cli: Cli) -> Result<ExitCode> {
     let node = Node::new(StateDir::new(&cli.state_dir), Pins::new(&cli.pin_dir));
-    let format = cli.output;
+    let data_dir = cli
+        .data_dir
+        .unwrap_or_else(|| default_data_dir(&cli.state_dir));
+    let (format, data) = (cli.output, DataDir::new(&data_dir));
     match cli.command {
-        Command::Agent(args) => agent::run(*args, node),
+        Command::Agent(args) => agent::run(*args, node, data),
         Command::Check(args) => check::run(&args, format),
         Command::Status => status::run(&node, format),
         Command::Routes => tables::print(&views::routes(&node)?, format),
@@ -125,21 +138,14 @@ fn run_byway(cli: Cli) -> Result<ExitCode> {
         Command::Explain(args) => explain::run(*args, &node, format),
         Command::Doctor(args) => doctor::run(&args, &node, format),
         Command::Bugreport(args) => bugreport::run(args, &node, format),
-        Command::Cleanup => cleanup(&node, format),
+        Command::Cleanup(args) => cleanup::run(args, node, &data, format),
         Command::Keys(args) => keys::run(*args),
         Command::Uninstall(args) => uninstall::run(args, format),
         Command::Completion { shell } => completion::print(shell, Cli::command()),
         Command::Man { directory } => manual::write(&directory, programs::all()),
-        Command::Idle => uninstall::idle(),
+
         Command::MountBpffs { at } => uninstall::mount_bpffs(&at),
     }
-}
-
-fn cleanup(node: &Node, format: Format) -> Result<ExitCode> {
-    block_on(byway_agent::run::cleanup(&node.state, &node.pins))?;
-    let clean = serde_json::json!({"clean": true});
-    output::show(format, &clean, "nothing of byway is left on this node")?;
-    Ok(ExitCode::SUCCESS)
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -148,4 +154,16 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // A lookup of the API server's name may still be waiting for its time-out.
     runtime.shutdown_background();
     outcome
+}
+
+/// Agents with different state directories must not restore each other's routes.
+fn default_data_dir(state_dir: &Path) -> PathBuf {
+    let mut directory = PathBuf::from(DATA_DIR);
+    if state_dir != Path::new(STATE_DIR) {
+        directory.push(format!(
+            "for-{}",
+            state_dir.to_string_lossy().replace('/', "-")
+        ));
+    }
+    directory
 }

@@ -1,4 +1,4 @@
-//! `byway uninstall`, and the two hidden commands that replace a shell in the chart's pods.
+//! `byway uninstall`, and the hidden command that replaces a shell in the chart's pods.
 
 use std::{path::Path, process::ExitCode, time::Duration};
 
@@ -7,7 +7,6 @@ use byway_datapath::{Pins, is_on_bpffs, recover_pins};
 use byway_kube::uninstall::{Nodes, Outcome, clean_nodes};
 use clap::value_parser;
 use rustix::mount::{MountFlags, mount};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     block_on,
@@ -62,14 +61,6 @@ pub fn print(outcome: &Outcome, format: Format) -> Result<()> {
     }
     let (cleaned, nodes) = (outcome.cleaned, outcome.nodes);
     output::print(&format!("nodes cleaned: {cleaned} of {nodes}"))
-}
-
-/// A DaemonSet's pod must stay up to count as done.
-pub fn idle() -> Result<ExitCode> {
-    block_on(async {
-        signal(SignalKind::terminate())?.recv().await;
-        Ok(ExitCode::SUCCESS)
-    })
 }
 
 /// A second mount would hide the pins of the first.

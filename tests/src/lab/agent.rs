@@ -33,6 +33,7 @@ pub struct Byway {
     pub config_file: PathBuf,
     pub state_dir: PathBuf,
     pub pin_dir: PathBuf,
+    pub data_dir: PathBuf,
     /// Added to `byway agent` at its next start.
     pub flags: Vec<String>,
     /// A program and its arguments, such as `env` or `setpriv`, to run every command through.
@@ -55,6 +56,7 @@ impl Byway {
             config_file: config_dir.join("routes.yaml"),
             state_dir: lab.dir().join("state"),
             pin_dir: lab.bpffs().join("byway"),
+            data_dir: lab.dir().join("data"),
             flags,
             launcher: Vec::new(),
             log_file: lab.dir().join("agent.log"),
@@ -69,6 +71,7 @@ impl Byway {
         let own = |what: &str| format!("{}-{what}", node.name());
         byway.state_dir.set_file_name(own("state"));
         byway.pin_dir.set_file_name(own("pins"));
+        byway.data_dir.set_file_name(own("data"));
         byway.log_file.set_file_name(own("agent.log"));
         byway.node = node.clone();
         byway
@@ -86,6 +89,11 @@ impl Byway {
         command.arg(subcommand).env("NO_COLOR", "1");
         command.arg("--state-dir").arg(&self.state_dir);
         command.arg("--pin-dir").arg(&self.pin_dir);
+        // An earlier release has no such flag.
+        if self.binary == binary() {
+            command.arg("--data-dir").arg(&self.data_dir);
+        }
+
         command
     }
 
@@ -131,6 +139,24 @@ impl Byway {
     pub fn stop(&mut self) {
         let status = self.agent.take().expect("a running agent").terminate();
         assert!(status.success(), "the agent ended with {status}");
+    }
+
+    /// Starts an agent beside the running one, and gives that one once it has handed over. The flags must have a higher `--generation`.
+    #[track_caller]
+    pub fn roll_out(&mut self) -> Process {
+        let old = self.agent.take().expect("a running agent");
+        let starts = |byway: &Self| byway.log().matches("handing over").count();
+        let (before, new) = (starts(self), self.spawn_agent());
+        wait_until("the old agent hands over", || starts(self) > before);
+        self.adopt(new);
+        old
+    }
+
+    /// Kills the agent, and takes from it what a reboot would.
+    pub fn lose_memory(&mut self) {
+        self.kill();
+        let (pins, state) = (self.pin_dir.display(), self.state_dir.display());
+        self.node.run(&format!("rm -r {pins} {state}"));
     }
 
     #[track_caller]

@@ -1,11 +1,10 @@
 //! The programs that make a node of the machine, and a cluster of the API server.
 
-use std::fs;
-use std::path::Path;
+use std::{env, fs, path::PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{CLUSTER_DNS, Node, Plan, image};
+use super::{CLUSTER_DNS, Node, image, outcome};
 use crate::kube::NODE_NAME;
 use crate::lab::addresses::{NODE, RESOLVER};
 use crate::lab::find_program;
@@ -14,7 +13,8 @@ const CONTROLLERS: &str = "daemonset,endpointslice,garbagecollector,job,nodelife
                            root-ca-cert-publisher,serviceaccount";
 
 impl Node {
-    pub(super) fn start_controllers(&mut self, authority: &Path) {
+    pub(super) fn start_controllers(&mut self) {
+        let authority = self.cluster.as_ref().expect("a cluster").certificate();
         let shared = [
             format!("--kubeconfig={}", self.kubeconfig.display()),
             "--leader-elect=false".to_owned(),
@@ -43,11 +43,16 @@ impl Node {
             # Lowering the score takes CAP_SYS_RESOURCE, which a sandbox may withhold.
             restrict_oom_score_adj = true
             cni = {{ bin_dir = {plugins:?}, conf_dir = {:?} }}
+            [plugins."io.containerd.nri.v1.nri"]
+            disable = false
             "#,
             image::NAME,
             self.dir.join("cni"),
         );
         self.start_configured("containerd", &config, &[]);
+        self.wait_until("containerd answers", || {
+            outcome(self.machine.command("ctr").arg("version")).is_ok()
+        });
     }
 
     /// Takes effect for new pods. `plugin` is a CNI plugin's configuration without its `ipam`.
@@ -85,14 +90,16 @@ impl Node {
             "clusterDomain": "cluster.local",
             "volumePluginDir": "/var/lib/volume-plugins",
         });
-        let flags = [
-            format!("--kubeconfig={}", self.kubeconfig.display()),
-            format!("--node-ip={}", NODE.v4),
-        ];
+        let pods = match self.cluster {
+            Some(_) => format!("--kubeconfig={}", self.kubeconfig.display()),
+            None => format!("--pod-manifest-path={}/manifests", self.dir.display()),
+        };
+        let flags = [pods, format!("--node-ip={}", NODE.v4)];
         self.start_configured("kubelet", &config.to_string(), &flags);
     }
 
-    pub(super) fn start_kube_proxy(&mut self, plan: &Plan) {
+    pub(super) fn start_kube_proxy(&mut self) {
+        let plan = self.plan;
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
@@ -159,6 +166,12 @@ impl Node {
 
     fn start_daemon(&mut self, program: &'static str, arguments: &[String]) {
         let mut command = self.machine.command(program);
+        if program == "containerd" && self.plan.has_nri {
+            let tools = env::var_os("BYWAY_TOOLS").expect("BYWAY_TOOLS, from `cargo xtask test`");
+            command = self
+                .machine
+                .command(PathBuf::from(tools).join("containerd-1.7/usr/bin/containerd"));
+        }
         command.args(arguments);
         self.daemons
             .push((program, self.host.spawn(program, command)));

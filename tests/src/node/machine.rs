@@ -8,10 +8,11 @@ use std::process::Command;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns};
+use nix::sys::signal::Signal;
 
 use super::cgroup::Cgroup;
 use crate::kube::NODE_NAME;
-use crate::lab::{Host, Process, mount_new, run_line, wait_for};
+use crate::lab::{Host, Process, mount_new, run_line, wait_for, wait_until};
 
 /// kubelet sets these unless they have these values already, and they are the whole machine's.
 const KUBELET_SYSCTLS: [(&str, &str); 6] = [
@@ -23,17 +24,27 @@ const KUBELET_SYSCTLS: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 const NONE: Option<&str> = None;
+/// The next machine with the same folder finds these as they were left.
+const DISK: [&str; 2] = ["/var/lib", "/opt"];
 
 /// Dropping it ends its first process, and with that all the others.
 pub struct Machine {
     host: Host,
     init_id: u32,
-    _init: Process,
+    init: Process,
     cgroup: Cgroup,
 }
 
 impl Machine {
     pub(super) fn start(host: &Host, dir: &Path) -> Self {
+        for folder in DISK
+            .map(|it| on_disk(dir, it))
+            .iter()
+            .filter(|it| !it.exists())
+        {
+            fs::create_dir_all(folder).expect("a mount point");
+            host.enter(|| mount_new("tmpfs", folder));
+        }
         let cgroup = Cgroup::new();
         let mut command = host.command("unshare");
         command.args(["--mount", "--pid", "--uts", "--ipc", "--cgroup"]);
@@ -50,12 +61,12 @@ impl Machine {
         let machine = Self {
             host: host.clone(),
             init_id: init_id.trim().parse().expect("one process id"),
-            _init: init,
+            init,
             cgroup,
         };
         machine.enter(|| {
             shield_global_settings(dir);
-            mount_own_folders();
+            mount_own_folders(dir);
         });
         machine.run(&format!("busybox hostname {NODE_NAME}"));
         machine
@@ -95,6 +106,17 @@ impl Machine {
         })
     }
 
+    /// Ends every process on it.
+    pub(super) fn cut_power(&mut self) {
+        self.init.signal(Signal::SIGKILL);
+        let status = PathBuf::from(format!("/proc/{}/status", self.init_id));
+        // The first process of a namespace is the last to end.
+        wait_until("the node is off", || {
+            self.init.exit_status().is_some()
+                && fs::read_to_string(&status).map_or(true, |it| it.contains("(zombie)"))
+        });
+    }
+
     pub fn mount_bpffs(&self) {
         self.enter(|| mount_new("bpf", "/sys/fs/bpf"));
     }
@@ -111,6 +133,10 @@ impl Machine {
     }
 }
 
+fn on_disk(dir: &Path, folder: &str) -> PathBuf {
+    dir.join(format!("disk{folder}"))
+}
+
 fn shield_global_settings(dir: &Path) {
     for folder in ["/proc/sys/kernel", "/proc/sys/vm", "/proc/sys/fs"] {
         bind(Path::new(folder), folder);
@@ -124,10 +150,12 @@ fn shield_global_settings(dir: &Path) {
     }
 }
 
-fn mount_own_folders() {
+fn mount_own_folders(dir: &Path) {
     // In the node's cgroup namespace, the root of this mount is the node's own cgroup.
     mount_new("cgroup2", "/sys/fs/cgroup");
-    mount_new("tmpfs", "/var/lib");
+    for folder in DISK {
+        bind(&on_disk(dir, folder), folder);
+    }
     mount_new("tmpfs", "/var/log");
     // Shared among the node's containers only: `unshare` has cut the ties to the machine's mounts.
     let shared = MsFlags::MS_REC | MsFlags::MS_SHARED;

@@ -3,6 +3,7 @@
 //! It keeps the lab's uplink and exits, so its pods reach the same internet and the same servers.
 //! It enforces no resource limits: see `cgroup.rs`.
 
+pub mod boot;
 mod cgroup;
 mod daemons;
 pub mod image;
@@ -35,12 +36,15 @@ pub enum Cni {
     Ptp,
 }
 
+#[derive(Clone, Copy)]
 pub struct Plan {
     pub cni: Cni,
     /// kube-proxy's: `iptables` or `nftables`.
     pub proxy_mode: &'static str,
     /// The pods' IPv4 range.
     pub pods: &'static str,
+    /// containerd 1.7 with NRI turned on, in place of 1.6.
+    pub has_nri: bool,
 }
 
 /// Dropped in a panic, it prints the cluster's state and the logs.
@@ -49,35 +53,22 @@ pub struct Node {
     daemons: Vec<(&'static str, Process)>,
     host: Host,
     dir: PathBuf,
+    plan: Plan,
     kubeconfig: PathBuf,
-    _cluster: Cluster,
+    cluster: Option<Cluster>,
 }
 
 impl Node {
     /// A ready node with working cluster DNS, and with no BPF filesystem mounted.
     pub fn start(lab: &Lab, plan: &Plan) -> Self {
-        let dir = lab.dir().join("node");
-        fs::create_dir(&dir).expect("the node's folder");
         let flags = [
             "--allow-privileged",
             "--kubelet-preferred-address-types=InternalIP",
         ];
         let cluster = Cluster::start_with(lab, flags.map(String::from).into());
-        let authority = cluster.certificate();
-        let mut node = Self {
-            machine: Machine::start(&lab.node, &dir),
-            daemons: Vec::new(),
-            host: lab.node.clone(),
-            kubeconfig: cluster.kubeconfig(),
-            _cluster: cluster,
-            dir,
-        };
-        node.start_controllers(&authority);
-        node.prepare_pod_network(plan);
+        let mut node = Self::new(lab, plan, Some(cluster));
+        node.start_controllers();
         node.start_containerd();
-        node.wait_until("containerd answers", || {
-            outcome(node.machine.command("ctr").arg("version")).is_ok()
-        });
         node.import(&image::write(&node.dir));
         node.start_kubelet();
         node.kubectl(&format!(
@@ -87,7 +78,7 @@ impl Node {
         node.wait_until("the node is ready", || {
             node.kubectl("get nodes --no-headers").contains(" Ready")
         });
-        node.start_kube_proxy(plan);
+        node.start_kube_proxy();
         node.start_coredns();
         node.wait_until("cluster DNS answers", || {
             let mut lookup = node.machine.command("busybox");
@@ -99,6 +90,61 @@ impl Node {
             outcome(&mut lookup).is_ok()
         });
         node
+    }
+
+    /// A node with no cluster, on which nothing runs yet.
+    pub fn standalone(lab: &Lab, plan: &Plan) -> Self {
+        Self::new(lab, plan, None)
+    }
+
+    /// Starts a standalone node's containerd and kubelet, with this static pod.
+    pub fn run_static_pod(&mut self, pod: &Value) {
+        self.start_containerd();
+        self.import(&image::write(&self.dir));
+        let manifests = self.dir.join("manifests");
+        fs::create_dir(&manifests).expect("a folder for static pods");
+        fs::write(manifests.join("pod.json"), pod.to_string()).expect("a static pod");
+        self.start_kubelet();
+    }
+
+    fn new(lab: &Lab, plan: &Plan, cluster: Option<Cluster>) -> Self {
+        let dir = lab.dir().join("node");
+        fs::create_dir(&dir).expect("the node's folder");
+        let node = Self {
+            machine: Machine::start(&lab.node, &dir),
+            daemons: Vec::new(),
+            host: lab.node.clone(),
+            plan: *plan,
+            kubeconfig: cluster
+                .as_ref()
+                .map(Cluster::kubeconfig)
+                .unwrap_or_default(),
+            cluster,
+            dir,
+        };
+        node.prepare_pod_network(plan);
+        node
+    }
+
+    /// Ends all that runs on the node, and keeps only its disk. Its devices and firewall rules stay.
+    pub fn reboot(&mut self) {
+        let pods = self.host.run("ip -brief link show type veth");
+        let devices = pods.lines().filter_map(|it| it.split('@').next());
+        self.machine.cut_power();
+        self.daemons.clear();
+        for device in devices.filter(|it| it.starts_with("veth")) {
+            // It may have gone with its pod.
+            let _ = outcome(self.host.command("ip").args(["link", "delete", device]));
+        }
+        self.host
+            .run("rm -rf /run/byway /run/containerd /run/netns /run/nri");
+        self.host.run("conntrack --flush");
+        self.machine = Machine::start(&self.host, &self.dir);
+        self.machine.mount_bpffs();
+        self.start_controllers();
+        self.start_containerd();
+        self.start_kubelet();
+        self.start_kube_proxy();
     }
 
     fn prepare_pod_network(&self, plan: &Plan) {

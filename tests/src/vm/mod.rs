@@ -24,6 +24,8 @@ const IN_GUEST: &str = "BYWAY_IN_GUEST";
 const EXIT_MARK: &str = "guest program exited with ";
 /// Among a guest's variables, it sets how many processors the guest has.
 pub const CPUS: &str = "BYWAY_GUEST_CPUS";
+/// Among a guest's variables, it names the file that is the guest's `/dev/vda`.
+pub const DISK: &str = "BYWAY_GUEST_DISK";
 const MEMORY: &str = "2G";
 // These end a guest that hangs.
 pub(crate) const TEST_LIMIT: &str = "15m";
@@ -107,9 +109,17 @@ pub(crate) fn boot(
     let log = File::create(&host_log)?;
     let _files = FileServer::start(&tools, &socket, log.try_clone()?)?;
 
-    let cpus = command
-        .get_envs()
-        .find_map(|(name, value)| value.filter(|_| name == CPUS));
+    let setting = |wanted| {
+        command
+            .get_envs()
+            .find_map(|(name, value)| value.filter(|_| name == wanted))
+    };
+    let disk = setting(DISK).map(|file| {
+        [
+            "-drive".to_owned(),
+            format!("if=virtio,format=raw,file={}", file.display()),
+        ]
+    });
     let card = [
         "-netdev",
         "tap,id=wire,ifname=guest,script=no,downscript=no",
@@ -139,7 +149,8 @@ pub(crate) fn boot(
             MEMORY,
             "-smp",
         ])
-        .arg(cpus.unwrap_or("2".as_ref()))
+        .arg(setting(CPUS).unwrap_or("2".as_ref()))
+        .args(disk.into_iter().flatten())
         .args(["-machine", "q35,memory-backend=ram", "-object"])
         .arg(format!(
             "memory-backend-memfd,id=ram,share=on,size={MEMORY}"
@@ -215,7 +226,7 @@ fn job(image: &kernel::Image, command: &Command) -> Result<String> {
          /usr/bin/env {line} </dev/null\n\
          printf '\\n{EXIT_MARK}%s\\n' $?\n\
          stty sane # returns once the console has sent everything\n\
-         /run/busybox reboot -f\n"
+         /run/busybox reboot -nf # like a power cut, it writes nothing back\n"
     ))
 }
 

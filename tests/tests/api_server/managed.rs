@@ -33,7 +33,8 @@ pub fn scene_with_gkes_admission() -> Scene {
     )])
 }
 
-fn install(scene: &Scene, values: Value) {
+fn install(scene: &Scene, mut values: Value) {
+    values["uninstall"]["renderHook"] = json!(true);
     scene.cluster.apply_text(&render(values).unwrap());
 }
 

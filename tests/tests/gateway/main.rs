@@ -24,6 +24,7 @@ mod other_protocols;
 mod outages;
 mod pins;
 mod promises;
+mod reboots;
 mod resets;
 mod senders;
 mod sizes;

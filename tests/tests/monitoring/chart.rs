@@ -29,7 +29,7 @@ fn nothing_is_opened_or_added_unless_it_is_asked_for() {
         "--tls-secret=byway-tls",
         "--log-format=json",
         r#"[secrets], resourceNames: ["byway-tls"]"#,
-        "{name: metrics, containerPort: 9942}",
+        r#"replacement: "$1:9942""#,
         "kind: PodMonitor",
         "release: stack",
         "scheme: https",

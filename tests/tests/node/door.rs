@@ -1,7 +1,6 @@
 //! The door, behind the chart's Service.
 
 use byway_tests::git;
-use serde_json::json;
 
 use crate::scene::Scene;
 
@@ -11,12 +10,7 @@ pub fn git_clones_through_the_service(scene: &Scene) {
     let node = &scene.node;
     let routes =
         "routes: {match: git.example.com, from: {namespaces: web}, via: tailnet, door: true}";
-    node.apply(&json!({
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {"namespace": "byway", "name": "door", "labels": {"byway/routes": "true"}},
-        "data": {"routes.yaml": routes},
-    }));
+    scene.apply_routes("door", routes);
     let script = format!(
         r#"cd $(mktemp -dp /)
         export GIT_SSH_COMMAND='ssh -o ProxyCommand="nc.openbsd -X 5 -x byway.byway:1055 %h %p"'

@@ -13,7 +13,7 @@ use crate::scene::{AGENT_PODS, Scene};
 
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// Leaves the processors to the rollout.
-const PACE: Duration = Duration::from_millis(20);
+pub const PACE: Duration = Duration::from_millis(20);
 
 pub fn pod_security_is_explained(scene: &Scene) {
     scene.node.create_namespace("byway");
@@ -63,6 +63,9 @@ pub fn a_tainted_node_with_no_bpffs_is_mended(scene: &Scene) {
     let taints = format!("get node {NODE_NAME} -o jsonpath={{.spec.taints[*].key}}");
     assert_eq!(node.kubectl(&taints), "other");
     assert!(node.machine.path("/sys/fs/bpf/byway/flows").exists());
+    let problems = scene.status().problems;
+    let has_no_nri = problems.iter().any(|it| it.code == "boot_unprotected");
+    assert!(has_no_nri, "{problems:?}");
     node.kubectl("-n ci delete pod held-back");
     scene.wait_until_routed(&scene.selected);
 }

@@ -5,10 +5,12 @@
 extern crate byway_tests;
 
 mod door;
+mod gitops;
 mod install;
 mod plugin;
 mod privilege;
 mod proxy;
+mod reboot;
 mod scene;
 mod traffic;
 mod uninstall;
@@ -34,6 +36,7 @@ scenarios! {
         install::an_upgrade_loses_nothing after [one_install_and_one_configmap],
         door::git_clones_through_the_service after [an_upgrade_loses_nothing],
         proxy::a_pod_reaches_a_name_that_only_the_proxy_knows after [one_install_and_one_configmap],
+        proxy::an_upgrade_breaks_no_proxied_connection after [an_upgrade_loses_nothing],
         install::deleting_the_agents_pod_removes_nothing after [one_install_and_one_configmap],
         uninstall::helm_leaves_nothing after [one_install_and_one_configmap],
         install::plain_manifests_work after [helm_leaves_nothing],
@@ -50,6 +53,10 @@ scenarios! {
         plugin::cleans_a_node_whose_agent_crashes after [a_tainted_node_with_no_bpffs_is_mended],
         uninstall::helm_leaves_nothing_after_a_crash_and_a_narrowed_selector
             after [a_tainted_node_with_no_bpffs_is_mended],
+        gitops::the_guides_commands_install_and_remove
+            after [helm_leaves_nothing_after_a_crash_and_a_narrowed_selector],
+        gitops::a_node_that_had_no_agent_is_cleaned_without_the_daemonset
+            after [the_guides_commands_install_and_remove],
     }
 }
 
@@ -58,6 +65,7 @@ fn bridged() -> Scene {
         cni: Cni::Bridge,
         proxy_mode: "iptables",
         pods: "10.244.1.0/24",
+        has_nri: true,
     });
     scene.node.machine.mount_bpffs();
     scene.untouched = Untouched::note(&scene);
@@ -69,6 +77,7 @@ fn routed_inside_the_tailnets_range() -> Scene {
         cni: Cni::Ptp,
         proxy_mode: "nftables",
         pods: "100.96.0.0/24",
+        has_nri: false,
     });
     scene.untouched = Untouched::note(&scene);
     scene

@@ -22,7 +22,7 @@ fn command(scene: &Scene, arguments: &str) -> Command {
     kubectl
 }
 
-fn byway(scene: &Scene, arguments: &str) -> Printed {
+pub fn byway(scene: &Scene, arguments: &str) -> Printed {
     Printed::of(command(scene, arguments))
 }
 
@@ -130,7 +130,7 @@ pub fn cleans_a_node_whose_agent_crashes(scene: &Scene) {
     upgrade("--set=extraArgs={--no-such-flag}");
     node.wait_until("status names the crash", || {
         let words = [NODE_NAME, "not running", "--no-such-flag"];
-        has_line(&byway(scene, "status").stdout, &words)
+        has_line(&byway(scene, "status").stderr, &words)
     });
     assert!(scene.is_routed(&scene.selected));
 
@@ -145,7 +145,9 @@ pub fn cleans_a_node_whose_agent_crashes(scene: &Scene) {
     // A mended agent stays off until the node is resumed as cleanup said.
     upgrade("--set-json=extraArgs=[]");
     node.kubectl("-n byway rollout status daemonset/byway --timeout=180s");
-    assert_eq!(node.kubectl("-n byway get pods -o name"), "");
+    node.wait_until("no pod is left", || {
+        node.kubectl("-n byway get pods -o name").is_empty()
+    });
     byway(scene, "status")
         .exits_with(1)
         .shows(&[NODE_NAME, "paused"]);

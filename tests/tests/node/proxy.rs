@@ -1,11 +1,14 @@
 //! A proxy exit, with the privileges that the chart gives the agent.
 
-use byway_tests::lab::Server;
-use byway_tests::lab::addresses::PRIVATE;
-use byway_tests::proxies::{API, Site, SquidRules};
-use serde_json::json;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::thread;
 
-use crate::scene::Scene;
+use byway_tests::lab::addresses::PRIVATE;
+use byway_tests::lab::{Family, PATIENCE, Server, Transport};
+use byway_tests::proxies::{API, Site, SquidRules};
+
+use crate::{install::PACE, scene::Scene};
 
 pub fn a_pod_reaches_a_name_that_only_the_proxy_knows(scene: &Scene) {
     let (node, site) = (&scene.node, Site::new(&scene.lab, 1));
@@ -18,17 +21,69 @@ pub fn a_pod_reaches_a_name_that_only_the_proxy_knows(scene: &Scene) {
         "exits: {{corp: {{proxy: '{}'}}}}\nroutes: {{match: {API}, via: corp}}",
         site.http_url()
     );
-    node.apply(&json!({
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {"namespace": "byway", "name": "proxy", "labels": {"byway/routes": "true"}},
-        "data": {"routes.yaml": routes},
-    }));
+    scene.apply_routes("proxy", &routes);
     let script = format!("nc.openbsd -w 1 {API} 443 </dev/null");
     node.wait_until("the server greets the pod", || {
         let heard = node.exec(&scene.outsider, &script);
         heard.is_ok_and(|it| it.contains(site.host.name()))
     });
     squid.wait_for_request(&format!("CONNECT {API}:443 200"));
+    node.kubectl("-n byway delete configmap proxy");
+}
+
+/// The chart must have `door.enabled`.
+pub fn an_upgrade_breaks_no_proxied_connection(scene: &Scene) {
+    let (node, pod, site) = (&scene.node, &scene.outsider, Site::new(&scene.lab, 2));
+    let server = PRIVATE.sibling(30);
+    let _server = Server::start(&site.host, server, 443);
+    let _squid = site.squid(SquidRules::default());
+    let (to, url) = (server.at(Family::V4, 443), site.http_url());
+    scene.apply_routes(
+        "proxy",
+        &format!(
+            "exits: {{corp: {{proxy: '{url}'}}}}\nroutes: {{match: {}, via: corp, door: true}}",
+            server.v4
+        ),
+    );
+    let open = || pod.connect(Transport::Tcp, to);
+    let door = node.kubectl("-n byway get service byway -o jsonpath={.spec.clusterIP}:1055");
+    let through_the_door = || {
+        let mut stream = pod.enter(|| TcpStream::connect(&door)).expect("the door");
+        stream.set_read_timeout(Some(PATIENCE)).expect("a timeout");
+        write!(stream, "CONNECT {to} HTTP/1.1\r\n\r\n").expect("a request");
+        let answer = BufReader::new(stream)
+            .lines()
+            .next()
+            .expect("an answer")
+            .expect("a line");
+        assert!(answer.contains(" 200 "), "{answer}");
+    };
+    let download = node.wait_for("the route is in force", || open().ok());
+    assert_eq!(download.seen.host, site.host.name());
+    let leaked = scene.lab.leaked();
+
+    thread::scope(|scope| {
+        let upgrade = scope.spawn(|| {
+            scene
+                .helm(
+                    "upgrade",
+                    &["--reuse-values", "--set=podAnnotations.again=yes"],
+                )
+                .expect("helm upgrade");
+            scene.wait_for_rollout();
+        });
+        while !upgrade.is_finished() {
+            download.echo(20_000).expect("the download");
+            open().expect("a new connection");
+            through_the_door();
+            thread::sleep(PACE);
+        }
+    });
+
+    download
+        .echo(20_000)
+        .expect("the download, with the old agent gone");
+    through_the_door();
+    assert_eq!(scene.lab.leaked(), leaked);
     node.kubectl("-n byway delete configmap proxy");
 }

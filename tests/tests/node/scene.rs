@@ -113,6 +113,8 @@ impl Scene {
             let status = "-n byway rollout status daemonset/byway --timeout=5s";
             self.node.try_kubectl(status).is_ok()
         });
+        self.node
+            .wait_until("the old agent has gone", || self.agent_pods().len() == 1);
     }
 
     /// The agent's folder in the node's `/proc`.
@@ -120,11 +122,27 @@ impl Scene {
         self.node.machine.process_with("cmdline", "--kube")
     }
 
+    /// The newest.
     pub fn agent_pod(&self) -> Value {
-        let pods = self
-            .node
-            .kubectl(&format!("-n byway get pods {AGENT_PODS} -o json"));
-        serde_json::from_str::<Value>(&pods).expect("a list of pods")["items"][0].clone()
+        self.agent_pods().pop().unwrap_or_default()
+    }
+
+    pub fn agent_pods(&self) -> Vec<Value> {
+        let query =
+            format!("-n byway get pods {AGENT_PODS} --sort-by=.metadata.creationTimestamp -o json");
+        let mut list: Value =
+            serde_json::from_str(&self.node.kubectl(&query)).expect("a list of pods");
+        serde_json::from_value(list["items"].take()).expect("pods")
+    }
+
+    /// A ConfigMap in byway's namespace.
+    pub fn apply_routes(&self, name: &str, routes: &str) {
+        self.node.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"namespace": "byway", "name": name, "labels": {"byway/routes": "true"}},
+            "data": {"routes.yaml": routes},
+        }));
     }
 
     #[track_caller]

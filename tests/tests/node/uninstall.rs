@@ -36,7 +36,7 @@ impl Untouched {
             let lines = machine.run(command);
             facts.extend(lines.lines().map(|line| format!("{command}: {line}")));
         }
-        for folder in ["/sys/fs/bpf", "/run/byway"] {
+        for folder in ["/sys/fs/bpf", "/run/byway", "/var/lib/byway", "/opt"] {
             let entries = fs::read_dir(machine.path(folder)).into_iter().flatten();
             let names = entries.flatten().map(|entry| entry.file_name());
             // The kernel itself may put `maps.debug` and `progs.debug` in a new BPF filesystem.
@@ -100,7 +100,7 @@ pub fn plain_manifests_leave_nothing(scene: &Scene) {
     });
 }
 
-fn nothing_is_left_after(scene: &Scene, uninstall: impl FnOnce()) {
+pub fn nothing_is_left_after(scene: &Scene, uninstall: impl FnOnce()) {
     let (node, untouched) = (&scene.node, &scene.untouched);
     let objects = kernel_objects(scene);
     assert!(

@@ -140,7 +140,7 @@ fn clones_through_a_tunnel(binary: &Path) {
     let config = lab.dir().join("routes.yaml");
     fs::write(&config, CONFIG).expect("a configuration");
     // With the checkout and the build out of sight, and with the default folders.
-    for folder in [dist::target(), checkout("")] {
+    for folder in [dist::target(), checkout(""), "/var/lib".into()] {
         run(
             lab.node
                 .command("mount")

@@ -192,7 +192,7 @@ fn values_reach_the_pods() {
         (json!({"image": {"tag": "edge"}}), "localhost/byway:edge", 2),
         (json!({"tolerations": []}), r#"key: "byway/not-ready""#, 2),
     ] {
-        let rendered = render(values).expect(text);
+        let rendered = render(with_hook(values)).expect(text);
         assert_eq!(
             rendered.matches(text).count(),
             times,
@@ -213,7 +213,7 @@ fn values_that_an_earlier_release_lacks_have_their_defaults() {
 fn every_pod_tolerates_the_chosen_taint() {
     let tailscale = json!({"enabled": true, "oauthSecret": "oauth", "tags": ["tag:k8s"]});
     let values = json!({"taint": {"key": "example.com/wait"}, "tailscale": tailscale});
-    let rendered = render(values).expect("a chart");
+    let rendered = render(with_hook(values)).expect("a chart");
     let toleration = r#"{key: "example.com/wait", operator: Exists}"#;
     let pods = rendered.matches("serviceAccountName:").count();
     assert_eq!((pods, rendered.matches(toleration).count()), (4, 4));
@@ -229,4 +229,16 @@ pub fn valid_routes(manifests: &str) -> usize {
     let report: Value = serde_json::from_str(&report).expect(&report);
     assert_eq!(report["problems"], json!([]));
     report["routes"].as_array().expect("a list of routes").len()
+}
+
+fn with_hook(mut values: serde_json::Value) -> serde_json::Value {
+    values["uninstall"]["renderHook"] = json!(true);
+    values
+}
+
+#[test]
+fn with_no_cluster_nothing_is_rendered_that_would_uninstall() {
+    let has_job = |values| render(values).expect("a chart").contains("kind: Job");
+    assert!(!has_job(json!({})));
+    assert!(has_job(with_hook(json!({}))));
 }

@@ -1,6 +1,11 @@
 //! With the agent dead or stopping, proxied routes are refused and never leak.
 
-use std::io::ErrorKind;
+use std::{
+    io::{ErrorKind, Read, Write},
+    net::Shutdown,
+    thread,
+    time::Duration,
+};
 
 use byway_tests::{
     http,
@@ -115,4 +120,60 @@ fn a_frozen_agent_counts_as_down() {
     scene.byway.process().thaw();
     wait_until("it is ready", || scene.byway.is_ready());
     drop(puppet);
+}
+
+#[test]
+fn a_newer_agent_takes_over_and_no_connection_fails() {
+    // Squid does not pass half-closes on.
+    let (mut scene, _dante, server) = Scene::with_real(Real::Dante);
+    let (client, far) = scene.reach(&server);
+    client.shutdown(Shutdown::Write).unwrap();
+    let (stalled, mut writer) = scene.reach(&server);
+    writer
+        .set_write_timeout(Some(Duration::from_millis(300)))
+        .unwrap();
+    let (bytes, mut sent) = (Vec::from_iter((0..251).cycle().take(64 << 20)), 0);
+    while let Ok(count @ 1..) = writer.write(&bytes[sent..]) {
+        sent += count;
+    }
+    let (pod, to) = ((*scene.pod).clone(), scene.address(API, 443));
+    scene.byway.flags.push("--generation=2".to_owned());
+    let mut old = thread::scope(|scope| {
+        let rollout = scope.spawn(|| {
+            let mut old = scene.byway.roll_out();
+            old.signal(Signal::SIGTERM);
+            old
+        });
+        while !rollout.is_finished() {
+            let client = http::connect(&pod, to).unwrap();
+            send(&server.accept(), "!");
+            expect(&client, "!");
+        }
+        rollout.join().unwrap()
+    });
+    scene.reach(&server);
+    assert!(wait_for("the old agent ends", || old.exit_status()).success());
+
+    // Nothing was lost of what was on its way, and a tunnel that is half closed stays so.
+    let mut received = vec![0; sent];
+    (&stalled).read_exact(&mut received).unwrap();
+    assert!(received == bytes[..sent]);
+    send(&far, "still there");
+    drop(far);
+    assert_eq!(rest(&client), finished("still there"));
+    assert_eq!(scene.lab.leaked(), 0);
+}
+
+#[test]
+fn an_older_agent_waits_for_a_newer_one() {
+    let (mut scene, _dante, server) = with_drain("1");
+    scene.byway.flags.push("--generation=2".to_owned());
+    scene.byway.start();
+    scene.byway.flags.pop();
+    let _older = scene.byway.spawn_agent();
+    wait_until("it waits", || {
+        scene.byway.log().contains("waiting for the other agent")
+    });
+    scene.reach(&server);
+    assert!(!scene.byway.log().contains("handing over"));
 }

@@ -48,6 +48,7 @@ impl OnNode {
         tailnet.accept_only(KEY);
         let _server = Server::start(&tailnet.peer, tailnet.peer_address, PORT);
         let plan = Plan {
+            has_nri: false,
             cni: Cni::Ptp,
             proxy_mode: "nftables",
             pods: "10.244.1.0/24",

@@ -1,12 +1,13 @@
 //! Packages from the distribution: installed, or only unpacked where that would start a service.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 
-use crate::process::{Run, announce, env_as_root, find_program, require_root};
+use crate::process::{Run, announce, env_as_root, find_program, is_root, require_root};
 use crate::tools::{Tools, remove_folder};
 
 pub fn install(packages: &[&str]) -> Result<()> {
@@ -131,4 +132,15 @@ mod tests {
                     Conf libwrap0 (7.6.q-32 Debian:12/oldstable [amd64])\n";
         assert_eq!(super::shared_libraries(plan), ["libwrap0"]);
     }
+}
+
+/// mmdebstrap reaches any release of Debian from any distribution, and leaves apt's sources alone.
+pub fn extract(release: &str, packages: &str, folder: &Path) -> Result<()> {
+    install(&["mmdebstrap", "debian-archive-keyring", "gpg"])?;
+    let mode = if is_root() { "root" } else { "chrootless" };
+    Command::new("mmdebstrap")
+        .args(["--mode", mode, "--variant=extract", "--architectures=amd64"])
+        .args(["--include", packages, release])
+        .arg(folder)
+        .run()
 }

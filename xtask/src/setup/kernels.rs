@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::apt;
-use crate::process::{Run, announce, is_root};
+use crate::process::{Run, announce};
 use crate::tools::Tools;
 
 /// Debian 12's metapackages for the newest revisions of Linux 6.1 and 6.12.
@@ -35,19 +35,12 @@ pub fn provide(tools: &Tools) -> Result<()> {
         .map(drop)
 }
 
-/// mmdebstrap reaches Debian 12's archive from any distribution, and leaves apt's sources alone.
 fn unpack_kernels(tools: &Tools, folder: &Path) -> Result<()> {
-    apt::install(&["mmdebstrap", "debian-archive-keyring", "gpg"])?;
     announce(&format!(
         "Unpacking Debian's 6.1 and 6.12 kernels into {}",
         folder.display()
     ));
-    let mode = if is_root() { "root" } else { "chrootless" };
-    Command::new("mmdebstrap")
-        .args(["--mode", mode, "--variant=extract", "--architectures=amd64"])
-        .args(["--include", KERNELS, "bookworm"])
-        .arg(folder)
-        .run()?;
+    apt::extract("bookworm", KERNELS, folder)?;
     for modules in fs::read_dir(folder.join("lib/modules"))? {
         Command::new("depmod")
             .env("PATH", tools.search_path())

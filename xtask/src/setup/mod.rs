@@ -137,6 +137,10 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
             }
             Need::Node => {
                 apt::unpack(tools, &CONTAINERS)?;
+                // Debian 12's has no NRI.
+                tools.install_once("containerd-1.7", "trixie", |folder| {
+                    apt::extract("trixie", "containerd", folder)
+                })?;
                 conda::provide(tools, "node", &NODE, conda::Dependencies::Skip)?;
                 provide_coredns(tools)?;
             }

@@ -5,6 +5,10 @@
 {{- end -}}
 {{- $health := .Values.health -}}
 {{- $tailscale := .Values.tailscale | default dict -}}
+{{- $rollout := .Values.rollout | default dict -}}
+{{- $surge := dig "surge" true $rollout -}}
+{{- $drain := int (dig "drainSeconds" 3600 $rollout) -}}
+{{- $nri := dig "enabled" true (.Values.nri | default dict) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -20,9 +24,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A surge pod would wait for the old agent's lock, and the old pod for it to be ready.
-      maxSurge: 0
-      maxUnavailable: {{ .Values.maxUnavailable }}
+      maxSurge: {{ ternary .Values.maxUnavailable 0 $surge }}
+      maxUnavailable: {{ ternary 0 .Values.maxUnavailable $surge }}
   template:
     metadata:
       labels:
@@ -37,7 +40,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "byway.name" . }}
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: {{ add $drain 60 }}
       {{- include "byway.placement" . | nindent 6 }}
       {{- with .Values.nodeSelector }}
       nodeSelector:
@@ -70,6 +73,8 @@ spec:
           args:
             - agent
             - --kube
+            - --daemonset={{ include "byway.name" . }}
+            - --handover-drain={{ $drain }}
             - --max-flows={{ int .Values.maxFlows }}
             - {{ printf (ternary "--health-listen=[%s]:%d" "--health-listen=%s:%d" (contains ":" $health.address)) $health.address (int $health.port) | quote }}
             {{- if .Values.teams.enabled }}
@@ -100,14 +105,16 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          {{- if dig "podMonitor" "enabled" false (.Values.metrics | default dict) }}
-          ports:
-            - {name: metrics, containerPort: {{ int $health.port }}}
-          {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: BYWAY_GENERATION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['pod-template-generation']"}
+            {{- if $nri }}
+            - {name: BYWAY_NRI_DIR, value: /host/opt/nri}
+            {{- end }}
             # Not at /sys/fs/bpf, where the runtimes' default AppArmor profiles forbid writing.
             - {name: BYWAY_PIN_DIR, value: /host/bpf/byway}
             {{- with .Values.extraEnv }}
@@ -134,12 +141,22 @@ spec:
             {{- include "byway.probe" (dict "health" $health "path" "/healthz") | nindent 12 }}
             periodSeconds: 10
             failureThreshold: 6
+            terminationGracePeriodSeconds: 10
           readinessProbe:
             {{- include "byway.probe" (dict "health" $health "path" "/readyz") | nindent 12 }}
             periodSeconds: 2
+            {{- if $surge }}
+            # The old agent answers until the new one has the port. By then the new one has taken over, or has ended.
+            initialDelaySeconds: 5
+            {{- end }}
           volumeMounts:
             - {name: bpffs, mountPath: /host/bpf}
             - {name: state, mountPath: /run/byway}
+            - {name: data, mountPath: /var/lib/byway}
+            {{- if $nri }}
+            - {name: opt, mountPath: /host/opt}
+            - {name: nri, mountPath: /run/nri, readOnly: true}
+            {{- end }}
             {{- if $tailscale.enabled }}
             - {name: tailscale, mountPath: /run/byway-tailscale, readOnly: true}
             {{- end }}
@@ -154,6 +171,15 @@ spec:
           hostPath: {path: /sys/fs/bpf, type: Directory}
         - name: state
           hostPath: {path: /run/byway, type: DirectoryOrCreate}
+        - name: data
+          hostPath: {path: /var/lib/byway, type: DirectoryOrCreate}
+        {{- if $nri }}
+        # Not /opt/nri, which the kubelet could not make where /opt is read-only.
+        - name: opt
+          hostPath: {path: /opt, type: DirectoryOrCreate}
+        - name: nri
+          hostPath: {path: /run/nri, type: DirectoryOrCreate}
+        {{- end }}
         {{- if $tailscale.enabled }}
         - name: tailscale
           hostPath: {path: /run/byway-tailscale, type: DirectoryOrCreate}

@@ -10,6 +10,8 @@ spec:
   # An agent serves only the pods of its own node.
   internalTrafficPolicy: Local
   ipFamilyPolicy: PreferDualStack
+  # In a rollout two pods have one address, and kube-proxy may go by the one that is not ready.
+  publishNotReadyAddresses: true
   selector:
     {{- include "byway.labels" . | nindent 4 }}
     app.kubernetes.io/component: agent

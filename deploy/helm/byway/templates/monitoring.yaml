@@ -31,7 +31,8 @@ spec:
       {{- include "byway.labels" . | nindent 6 }}
       app.kubernetes.io/component: agent
   podMetricsEndpoints:
-    - port: metrics
+    # A declared port would be a host port, which keeps a new agent's pod off the node during a rollout.
+    - path: /metrics
       {{- with $monitor.interval }}
       interval: {{ quote . }}
       {{- end }}
@@ -41,6 +42,9 @@ spec:
         {{- toYaml $monitor.tlsConfig | nindent 8 }}
       {{- end }}
       relabelings:
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_name], regex: agent}
+        - {action: replace, targetLabel: __address__, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", replacement: "$1:{{ int .Values.health.port }}"}
+        - {action: replace, targetLabel: __address__, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", replacement: "[$1]:{{ int .Values.health.port }}"}
         - {action: replace, targetLabel: job, replacement: byway}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
 {{- end }}

@@ -19,6 +19,7 @@ metadata:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ quote .Release.Namespace }}], verbs: [get]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [crd.projectcalico.org, projectcalico.org], resources: [ippools], verbs: [list]}
   - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
@@ -49,6 +50,8 @@ metadata:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
   {{- include "byway.routeRules" . | nindent 2 }}
+  # To tell a removal from a restart.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [get]}
   # In a large cluster, one agent publishes the nodes' addresses in these.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
   - apiGroups: [coordination.k8s.io]

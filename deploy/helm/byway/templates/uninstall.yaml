@@ -11,6 +11,8 @@ annotations:
   helm.sh/hook-weight: {{ quote .weight }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end -}}
+{{- /* `helm template` sees no cluster, and whatever applies its output would run the job at once. */ -}}
+{{- if or .Values.uninstall.renderHook (lookup "v1" "Namespace" "" "kube-system") }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -80,3 +82,4 @@ spec:
           resources:
             requests: {cpu: 10m, memory: 32Mi}
           {{- include "byway.unprivileged" . | nindent 10 }}
+{{- end }}

@@ -97,9 +97,9 @@ pub static ANSWERS: HashMap<AnswerKey, Answer> =
     HashMap::with_max_entries(MAX_ANSWERS, BPF_F_NO_PREALLOC);
 #[map]
 pub static HANDOFFS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
-/// When the agent's loop last turned.
+/// When the agent last said that it serves each of its [duties](byway_ebpf::settings::duty).
 #[map]
-pub static HEARTBEAT: Array<u64> = Array::with_max_entries(1, 0);
+pub static HEARTBEAT: Array<u64> = Array::with_max_entries(2, 0);
 #[map]
 pub static HANDOFF_BUDGETS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(2048, 0);
 /// Until when the agent takes a pod's TCP connections to a server, after it sent a truncated answer.
@@ -126,9 +126,7 @@ pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entrie
 /// The slots of the latest UDP flows, by their replies' tuples less the server's port.
 #[map]
 pub static NEW_UDP_FLOWS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(2048, 0);
-/// The generation of the pod behind each SYN record.
-#[map]
-pub static SYN_RECORDS: LruHashMap<SynRecord, u32> = LruHashMap::with_max_entries(8192, 0);
+
 #[map]
 pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
 /// The packet's bytes, while it serves as a probe.
@@ -178,6 +176,9 @@ pub static DNS_SERVERS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries
 pub static FLOW_EVENTS: Array<Event> = Array::with_max_entries(PLACES, 0);
 #[map(name = "JOURNAL_STATE")]
 pub static FLOW_EVENTS_STATE: Array<u64> = Array::with_max_entries(STATE_ENTRIES, 0);
+/// The generation of the pod behind each SYN record.
+#[map]
+pub static SYN_RECORDS: LruHashMap<SynRecord, u32> = LruHashMap::with_max_entries(8192, 0);
 /// The cookies of the agent's own sockets.
 #[map]
 pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);

@@ -4,7 +4,7 @@ use aya_ebpf::helpers;
 use byway_ebpf::{
     dns::{Handoff, handoff},
     reason::Reason,
-    settings::FROZEN_AFTER_SECONDS,
+    settings::{FROZEN_AFTER_SECONDS, duty},
 };
 
 use crate::common::{
@@ -23,7 +23,11 @@ const BURST: u64 = 2048 * COST;
 /// A slow agent is given longer when the kernel has no answer of its own.
 #[inline(always)]
 pub fn is_agent_alive(skb: Skb, has_answer: bool) -> bool {
-    liveness_socket::is_agent_alive(skb, if has_answer { 2 } else { FROZEN_AFTER_SECONDS })
+    liveness_socket::is_agent_alive(
+        skb,
+        duty::LOOP,
+        if has_answer { 2 } else { FROZEN_AFTER_SECONDS },
+    )
 }
 
 /// Puts the packet's bytes from `from` to `end` after the first `kept` of the message, as far as they fit.

@@ -4,7 +4,7 @@ use byway_ebpf::{
     flow::{Flow, Traffic, delivery, flag, seen},
     reason::Reason,
     relay,
-    settings::FROZEN_AFTER_SECONDS,
+    settings::{FROZEN_AFTER_SECONDS, duty},
 };
 
 use super::{fragment, hairpin, mss, rewrite};
@@ -67,7 +67,8 @@ fn may_wait(skb: Skb, flow: &Flow) -> bool {
     flow.is_established()
         && !flow.is_direct()
         && (flow.flags & flag::HAS_BACKUP == 0
-            || (flow.is_tcp() && liveness_socket::is_agent_alive(skb, FROZEN_AFTER_SECONDS)))
+            || (flow.is_tcp()
+                && liveness_socket::is_agent_alive(skb, duty::LOOP, FROZEN_AFTER_SECONDS)))
 }
 
 /// Makes the flow that `scratch.draft` describes, ready for [`send`].

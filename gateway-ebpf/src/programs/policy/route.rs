@@ -7,7 +7,7 @@ use byway_ebpf::{
     reason::Reason,
     relay::{self, host},
     routing::{Exit, ExitKey, Prefix, Rule, RuleKey, USE_TICK, action, class},
-    settings::FROZEN_AFTER_SECONDS,
+    settings::{FROZEN_AFTER_SECONDS, duty},
 };
 
 use super::observe;
@@ -148,7 +148,7 @@ fn best_exit(skb: Skb, scratch: &Scratch, rule: &Rule) -> u64 {
 #[inline(always)]
 fn can_take(skb: Skb, exit: &Exit, rule: &Rule) -> bool {
     let is_fit = if exit.delivery == delivery::RELAY {
-        liveness_socket::is_agent_alive(skb, FROZEN_AFTER_SECONDS)
+        liveness_socket::is_agent_alive(skb, duty::RELAY, FROZEN_AFTER_SECONDS)
     } else {
         rule.needs_proxy == 0
     };

@@ -37,6 +37,13 @@ impl Listen {
         }
     }
 
+    pub fn is_that_of(self, listener: &TcpListener) -> bool {
+        listener.local_addr().is_ok_and(|bound| match self {
+            Self::At(address) => bound == address,
+            Self::Everywhere { port } => bound.ip().is_unspecified() && bound.port() == port,
+        })
+    }
+
     /// `None` while another process holds the port.
     pub fn bind(self) -> io::Result<Option<TcpListener>> {
         let bound = match self {

@@ -46,7 +46,7 @@ const RETRY: Duration = Duration::from_millis(100);
 const HANDOVER: Duration = Duration::from_secs(3);
 const FLOW_LISTINGS_AT_ONCE: usize = 2;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Settings {
     pub node_name: String,
     pub health_listen: Option<Listen>,

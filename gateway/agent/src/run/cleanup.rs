@@ -1,6 +1,6 @@
 //! Taking off the node all that an agent put on it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use byway_api::stored::NodeChanges;
@@ -13,10 +13,32 @@ use byway_datapath::{
     net::{Fallback, Netlink, WireGuardLinks},
     recover_pins, remove_hooks,
 };
-use byway_io::state::StateDir;
+use byway_io::{data::DataDir, state::StateDir};
+use tokio::time::{Instant, sleep};
 
-pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
-    let _ownership = state.try_own()?.with_context(|| {
+use super::handover::{self, STANDBY_GENERATION};
+use crate::nri;
+
+const STANDBY_STOPS_WITHIN: Duration = Duration::from_secs(10);
+
+pub async fn cleanup(
+    state: &StateDir,
+    pins: &Pins,
+    data: &DataDir,
+    nri_dir: Option<&Path>,
+) -> Result<()> {
+    let mut ownership = state.try_own()?;
+    // Only a standby is older than this.
+    if ownership.is_none()
+        && let Some(_standby) = handover::request(state, STANDBY_GENERATION + 1).await
+    {
+        let deadline = Instant::now() + STANDBY_STOPS_WITHIN;
+        while ownership.is_none() && Instant::now() < deadline {
+            sleep(Duration::from_millis(20)).await;
+            ownership = state.try_own()?;
+        }
+    }
+    let _ownership = ownership.with_context(|| {
         format!(
             "an agent is running with {}; stop it first, or it would put everything back",
             state.path().display()
@@ -40,6 +62,11 @@ pub async fn cleanup(state: &StateDir, pins: &Pins) -> Result<()> {
         );
         recover_pins(pins)?;
     }
+    // First, so that no new pod brings the routes back.
+    if let Some(directory) = nri_dir {
+        nri::remove(directory)?;
+    }
+    data.remove_all()?;
     let netlink = Netlink::connect()?;
     let network = netlink.network().await?;
     Fallback(&netlink)

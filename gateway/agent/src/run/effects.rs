@@ -16,7 +16,7 @@ use byway_datapath::{
     net::{self, Fallback, Netlink, Watcher},
 };
 use byway_ebpf::flow::Flow;
-use byway_io::{clock, name_log::NameLog, state::StateDir};
+use byway_io::{clock, name_log::NameLog, runtime::Thread, state::StateDir};
 use tokio::{
     sync::watch,
     task::{JoinHandle, spawn_blocking},
@@ -32,7 +32,7 @@ use crate::{
 };
 
 pub struct Effects {
-    datapath: Datapath,
+    pub datapath: Datapath,
     pub hooks: Hooks,
     netlink: Netlink,
     network: Watcher,
@@ -49,18 +49,25 @@ pub struct Effects {
     has_garbage: bool,
 }
 
+/// While it exists, an agent that has stepped down still takes proxied connections.
+pub struct Relaying {
+    pub datapath: Datapath,
+    _proxies: Proxies,
+    _watched_exits: watch::Sender<Option<BTreeMap<String, Exit>>>,
+}
+
 impl Effects {
     pub fn start(
         options: &Options,
         state: &StateDir,
-        datapath: Datapath,
+        (datapath, proxies): (Datapath, Proxies),
         network: Watcher,
         cluster: Option<byway_kube::Cluster>,
         earlier: &Health,
         events: Events,
     ) -> Result<Self> {
         let home = cluster.as_ref().map(|it| it.home.clone());
-        let proxies = Proxies::start(options.proxy_listen, &datapath)?;
+
         let watched_exits = watch::Sender::new(None);
         let lookups = Lookups::new(datapath.own_sockets.clone(), events.clone());
         let context = Context {
@@ -89,6 +96,17 @@ impl Effects {
             proxies,
             lookups,
             watched_exits,
+        })
+    }
+
+    /// Stops all that changes the node or the cluster, and keeps what relaying needs.
+    pub fn step_down(mut self) -> Result<Relaying> {
+        Thread::Sources.stop();
+        self.datapath.step_down()?;
+        Ok(Relaying {
+            datapath: self.datapath,
+            _proxies: self.proxies,
+            _watched_exits: self.watched_exits,
         })
     }
 
@@ -214,6 +232,7 @@ impl Effects {
             Effect::RestorePins => datapath.restore_pins()?,
             Effect::Publish => datapath.publish()?,
             Effect::Revalidate(revalidation) => revalidate(datapath, &revalidation)?,
+            Effect::EndEarlyConnections(routes) => conntrack::early::end(&routes, datapath).await?,
             Effect::LoosenRpFilter(devices, network) => {
                 net::loosen_only(&devices, &network, netlink, state).await?
             }

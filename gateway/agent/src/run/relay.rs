@@ -37,6 +37,8 @@ const BETWEEN_WRITES: Duration = Duration::from_millis(100);
 pub struct Proxies {
     pub relay: Relay,
     door: Option<Arc<Door>>,
+    /// For the next agent.
+    pub door_listener: Option<TcpListener>,
     listener: Option<Listener>,
     directory: watch::Sender<Directory>,
     arrivals: Arrivals,
@@ -87,16 +89,27 @@ impl Arrivals {
 }
 
 impl Proxies {
-    pub fn start(door: Option<Listen>, datapath: &Datapath) -> Result<Self> {
+    /// `inherited` is the last agent's listener for the explicit proxy.
+    pub fn start(
+        door: Option<Listen>,
+        mut inherited: Option<TcpListener>,
+        datapath: &Datapath,
+    ) -> Result<Self> {
+        let mut door_listener = None;
         let relay = Relay::start(Arc::new(Sockets(datapath.own_sockets.clone())))?;
-        let open = |listen: Listen| {
+
+        let mut open = |listen: Listen| {
             ensure!(
                 listen.port() != 0,
                 "pods could not know its port; give one, such as 1055"
             );
-            let listener = listen
-                .bind()?
-                .context("another process holds that port; stop it, or give another")?;
+            let listener = match inherited.take().filter(|it| listen.is_that_of(it)) {
+                Some(listener) => listener,
+                None => listen
+                    .bind()?
+                    .context("another process holds that port; stop it, or give another")?,
+            };
+            door_listener = Some(listener.try_clone()?);
             let records = datapath.syn_records.clone();
             let pod_of = Box::new(move |peer, sequence| records.who(peer, sequence));
             Ok(Door::open(listener, relay.clone(), pod_of)?)
@@ -110,6 +123,7 @@ impl Proxies {
         };
         Ok(Self {
             door: door.transpose()?,
+            door_listener,
             relay,
             listener: None,
             arrivals,

@@ -19,6 +19,12 @@ use crate::sources::cloud;
 /// Reads what the last agent left, and says that this one is starting. With the API server down,
 /// an agent carries on from what the last one saw.
 pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherited> {
+    let is_restored = options.data.restore(state).unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        false
+    });
+    let has_datapath = pins.are_in_use()?;
+    let has_rebooted = is_restored && !has_datapath;
     let report: Report = state.read_or_set_aside();
     let setup = Setup {
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -36,6 +42,9 @@ pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherit
     let (mut view, mut contact) = (ClusterView::default(), Contact::default());
     if let Input::Cluster(settings) = &options.input {
         view = state.read_or_set_aside();
+        if has_rebooted {
+            view.forget_pod_addresses();
+        }
         view.take_service_settings(settings.services.as_ref());
         contact = Contact::resume(
             report.last_sync_at,
@@ -45,7 +54,8 @@ pub fn begin(options: &Options, state: &StateDir, pins: &Pins) -> Result<Inherit
     }
     view.cloud_services = cloud::service_addresses();
     Ok(Inherited {
-        has_datapath: pins.are_in_use()?,
+        has_datapath,
+        has_rebooted,
         last_good: state.read_or_set_aside(),
         names: NameLog::new(state).read_or_set_aside(),
         remains: Inspector::open(pins)

@@ -4,5 +4,6 @@ pub mod cloud;
 pub mod cni;
 pub mod file_watch;
 pub mod files;
+pub mod sandboxes;
 pub mod secrets;
 mod watch;

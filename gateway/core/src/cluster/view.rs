@@ -102,6 +102,13 @@ impl ClusterView {
         subject
     }
 
+    /// After a boot, other pods may have those addresses.
+    pub fn forget_pod_addresses(&mut self) {
+        for pod in self.pods.iter_mut().flatten() {
+            (pod.addresses, pod.network_ready_at) = (Vec::new(), None);
+        }
+    }
+
     /// This agent's flags count, and not those of the one that stored the view.
     pub fn take_service_settings(&mut self, settings: Option<&ServiceSettings>) {
         match settings {

@@ -1,17 +1,22 @@
 //! What a change means for the flows that are open.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use byway_config::{Protocol, matching::Sender};
 use byway_ebpf::{
     address::Address,
     flow::{Flow, delivery, generation},
-    routing::{Exit, ExitKey, Rule},
+    routing::{Exit, ExitKey, Rule, action},
 };
 
 use super::{
     evaluate::{Audience, Fate, Selection},
     plan::Plan,
+    rules::rule_in,
 };
 use crate::{
     endpoints::{identity::PodSource, network::Network},
@@ -93,6 +98,29 @@ impl Revalidation {
         } else {
             Decision::End
         }
+    }
+
+    /// Whether a TCP connection between these two would now take an exit or be refused.
+    pub fn must_not_go_direct(&self, source: IpAddr, destination: SocketAddr) -> bool {
+        let is_it = |sender: &&Sender| match sender {
+            Sender::Pod { address } | Sender::KnownPod { address, .. } => *address == source,
+            Sender::Host => self.network.own_addresses().any(|own| own == source),
+        };
+        let candidates = self.plan.candidates(destination.ip());
+        let mut senders = self
+            .senders
+            .values()
+            .flatten()
+            .take_while(|_| !candidates.is_empty());
+        senders.find(is_it).is_some_and(|sender| {
+            let rule = rule_in(
+                candidates,
+                Audience::Known(sender),
+                Protocol::Tcp,
+                destination.port(),
+            );
+            !matches!(rule.action, action::DIRECT | action::HOLD) && rule.direct_on_failure == 0
+        })
     }
 
     fn follow(&self, exit: &Exit, flow: &Flow) -> Decision {

@@ -2,6 +2,7 @@
 
 byway_config::codes! {
     STARTING = "starting": "The agent has yet to read its configuration, list the cluster's objects, resolve a name or attach its programs",
+    STANDING_BY = "standing_by": "The NRI plugin has started a standby, since no agent is running",
     KERNEL_REFUSED = "kernel_refused": "The agent cannot read the node's network, or change the kernel's tables, hooks or routes",
     STATE_UNWRITABLE = "state_unwritable": "The state directory is full or cannot be written",
     RELAY_UNAVAILABLE = "relay_unavailable": "The relay's device or port cannot be made",

@@ -46,6 +46,8 @@ pub enum Event {
     Checked(Box<CheckReport>),
     /// What is wrong with the HTTP server.
     Serving(Vec<Problem>),
+    /// What keeps the routes from outlasting a reboot.
+    Persistence(Vec<Problem>),
     NetworkChanged,
 }
 
@@ -152,6 +154,8 @@ pub enum Effect {
     /// Makes these tables the ones that the CLI reads.
     Publish,
     Revalidate(Revalidation),
+    /// Those that went direct after a boot, before the routes were in force.
+    EndEarlyConnections(Revalidation),
     /// [`Output::NetworkChanged`], which not every kernel announces.
     AddAltName(Box<Link>, &'static str),
     /// [`Output::Answer`]: whether the node's firewall has this chain.

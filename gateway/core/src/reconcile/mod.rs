@@ -83,6 +83,8 @@ pub struct Settings {
     pub name_grace: Duration,
     pub uplinks: Vec<String>,
     pub has_door: bool,
+    /// It stands in for an agent that is not running, and has no API server.
+    pub is_standby: bool,
     pub attach: Attach,
     /// As asked for, and as the flow table has it.
     pub max_flows: [u32; 2],
@@ -92,6 +94,8 @@ pub struct Settings {
 #[derive(Default)]
 pub struct Inherited {
     pub has_datapath: bool,
+    /// The routes are from before a boot, so no connection is older than they are.
+    pub has_rebooted: bool,
     pub owners: Owners,
     pub last_good: LastGood,
     pub view: ClusterView,
@@ -126,7 +130,8 @@ pub struct Reconciler {
 #[derive(Default)]
 struct Kernel {
     has_earlier_datapath: bool,
-
+    /// Until the agent is ready, it may not know every pod and address that is routed.
+    may_have_early_connections: bool,
     tables: Tables,
     /// `None` until this agent's programs are attached.
     hooks: Option<HookState>,
@@ -151,6 +156,7 @@ impl Reconciler {
             StoreBounds,
             Report,
         ]);
+        schedule.mark_if(inherited.has_rebooted, &[EndEarlyConnections]);
         Self {
             schedule,
             running: None,
@@ -170,6 +176,7 @@ impl Reconciler {
             planning: Planning::default(),
             kernel: Kernel {
                 has_earlier_datapath: inherited.has_datapath,
+                may_have_early_connections: inherited.has_rebooted,
                 ..Kernel::default()
             },
             status: Status::resume(inherited.revision),
@@ -220,6 +227,7 @@ impl Reconciler {
                 schedule.mark(&[StoreHealth]);
             }
             Event::Serving(problems) => self.status.serving_problems = problems,
+            Event::Persistence(problems) => self.status.persistence_problems = problems,
             Event::NetworkChanged => schedule.mark(&[ReadNetwork]),
         }
     }
@@ -412,12 +420,8 @@ impl Reconciler {
                 let lookups = naming.due_lookups(configuration, &cluster.view, time);
                 Effect::LookUp(Some(lookups).filter(|it| !it.is_empty())?)
             }
-            Revalidate => Effect::Revalidate(Revalidation::new(
-                planning.plan.clone(),
-                self.exits.clone(),
-                network,
-                endpoints.sources(),
-            )),
+            Revalidate => Effect::Revalidate(self.revalidation()),
+            EndEarlyConnections => Effect::EndEarlyConnections(self.revalidation()),
             RetireRelay if has_proxies => return None,
             RetireRelay => routing.retire_relay(network)?,
             NameTailscale => routing::name_tailscale(&network)?,
@@ -463,6 +467,9 @@ impl Reconciler {
             Report => {
                 let report = status::renew(self, now)?;
                 self.schedule.mark(&[StoreReport]);
+                let knows_all =
+                    report.blockers.is_empty() && take(&mut self.kernel.may_have_early_connections);
+                self.schedule.mark_if(knows_all, &[EndEarlyConnections]);
                 Effect::Report(report)
             }
             StoreReport => Effect::Store(Document::Report(self.status.report.clone())),
@@ -527,6 +534,11 @@ impl Reconciler {
             (DeleteConntrack, Output::Done) => endpoints.released.clear(),
             (_, Output::Done) => {}
         }
+    }
+
+    fn revalidation(&self) -> Revalidation {
+        let (plan, network) = (self.planning.plan.clone(), self.endpoints.network.clone());
+        Revalidation::new(plan, self.exits.clone(), network, self.endpoints.sources())
     }
 
     fn compile(&mut self, now: Duration) -> Effect {

@@ -66,6 +66,7 @@ steps! {
     /// After the hooks: a DNS pod that got our query before its hook would have its own answered by us.
     StartLookups: needs [Load, AssignRoles] then [],
     Revalidate: needs [Publish, Compile, UpdateNames, Judge, WriteTables] then [],
+    EndEarlyConnections: needs [Publish, Compile, UpdateNames, Judge, WriteTables] then [],
     /// The resets of the last proxy's flows go by its device.
     RetireRelay: needs [Publish, WriteTables, Revalidate] then [],
     NameTailscale: needs [Publish, ReadNetwork] then [],

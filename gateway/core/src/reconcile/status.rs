@@ -70,6 +70,7 @@ pub struct Status {
     pub bounds: Bounds,
     pub revision: u64,
     pub serving_problems: Vec<Problem>,
+    pub persistence_problems: Vec<Problem>,
     /// Those that take a pass over every destination. Kept while only time passes.
     pub destination_problems: Option<Vec<Problem>>,
 }
@@ -163,10 +164,15 @@ fn failure(step: Step, why: &str) -> (Problem, bool) {
 
 fn add_blockers(state: &Reconciler, blockers: &mut Vec<Problem>) {
     let (configuration, naming) = (&state.configuration, &state.naming);
-    if !configuration.is_synced {
-        blockers.push(error(STARTING, "the configuration has not been read yet"));
+    if state.settings.is_standby {
+        let message = "no agent is running, and a standby keeps its last routes in force";
+        blockers.push(error(STANDING_BY, message).with_fix("look at the agent's pod"));
+    } else {
+        if !configuration.is_synced {
+            blockers.push(error(STARTING, "the configuration has not been read yet"));
+        }
+        blockers.extend(state.cluster.blockers().map(|it| error(STARTING, it)));
     }
-    blockers.extend(state.cluster.blockers().map(|it| error(STARTING, it)));
     let unsettled = naming.names.unsettled();
     // Once ready, an edit that brings a new name is no reason to stop being so.
     if let Some(name) = &unsettled
@@ -240,6 +246,7 @@ fn problems(state: &Reconciler, now: Now) -> Vec<Problem> {
     let found = [
         &configuration.problems,
         &status.serving_problems,
+        &status.persistence_problems,
         &state.exits.problems,
         &endpoints.devices.problems,
     ];

@@ -18,6 +18,8 @@ pub struct NodeList {
     pub members: Vec<Member>,
     /// Why nodes with no agent may be missing.
     pub gap: Option<String>,
+    /// New agents that do not run, on nodes where an older one still does.
+    pub failed_successors: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -76,8 +78,22 @@ impl AgentsClient {
         }
         // Of a node's pods, the last wins: the newest of those that run.
         pods.sort_by_key(|pod| (trouble(pod).is_none(), pod.creation_timestamp()));
-        for pod in &pods {
-            agents.extend(node_of(pod).map(|node| (node.clone(), Ok(Agent::of(pod)))));
+        let mut failed_successors = Vec::new();
+        for (node, agent) in pods
+            .iter()
+            .filter_map(|pod| Some((node_of(pod)?, Agent::of(pod))))
+        {
+            let is_running = agent.trouble.is_none();
+            if let Some(Ok(Agent {
+                pod,
+                trouble: Some(why),
+                ..
+            })) = agents.insert(node.clone(), Ok(agent))
+                && is_running
+                && (only.is_empty() || only.contains(node))
+            {
+                failed_successors.push(format!("{node} has a second pod, {pod}, and {why}"));
+            }
         }
         for node in only {
             if !agents.contains_key(node) {
@@ -90,6 +106,7 @@ impl AgentsClient {
         Ok(NodeList {
             members: agents.into_iter().map(member).collect(),
             gap: gap.filter(|_| only.is_empty()),
+            failed_successors,
         })
     }
 

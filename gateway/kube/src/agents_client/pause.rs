@@ -22,7 +22,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    AT_ONCE, AgentsClient, Failure, PAUSED,
+    AT_ONCE, AgentsClient, Failure, PAUSED, USUAL_NAMESPACE,
     node_list::{no_such_node, status_of},
 };
 use crate::{
@@ -55,15 +55,26 @@ struct Cleaning<'a> {
 
 impl AgentsClient {
     /// Cleans the nodes in `only`, or else all that can run the image. Running it again is harmless.
+    /// Also says whether there is a DaemonSet, from which the nodes are then paused.
     pub async fn pause(
         &self,
         only: &[String],
         image: Option<String>,
         time_limit: Duration,
-    ) -> Result<Outcome> {
+    ) -> Result<(Outcome, bool)> {
         let is_agents = |set: &DaemonSet| cleaner_like(set, None).is_some();
         let sets = self.find(ALL_OURS, false, is_agents).await?;
-        let set = (sets.first()).with_context(|| self.found_none("DaemonSet of agents"))?;
+        let is_installed = !sets.is_empty();
+        let set = &match (sets.into_iter().next(), &image) {
+            (Some(set), _) => set,
+            (None, Some(_)) => {
+                charts_daemonset(self.namespace.as_deref().unwrap_or(USUAL_NAMESPACE))?
+            }
+            (None, None) => bail!(
+                "{}. To clean nodes after it was deleted, give byway's --image",
+                self.found_none("DaemonSet of agents")
+            ),
+        };
         let namespace = set.namespace().unwrap_or_default();
         let nodes = self.nodes_to_clean(set, only).await?;
         let waiting = |node: &String| (node.clone(), Progress::Waiting(NOT_STOPPED.to_owned()));
@@ -81,10 +92,12 @@ impl AgentsClient {
         };
         (dry_run.await)
             .map_err(|why| anyhow!("nothing was changed, as no pod can be made to clean: {why}"))?;
-        self.exclude_paused_nodes(set, &namespace).await?;
-        self.label(&nodes).await.with_context(|| {
-            format!("no node was cleaned, and those labelled {PAUSED} have no agent")
-        })?;
+        if is_installed {
+            self.exclude_paused_nodes(set, &namespace).await?;
+            self.label(&nodes).await.with_context(|| {
+                format!("no node was cleaned, and those labelled {PAUSED} have no agent")
+            })?;
+        }
 
         let deadline = Instant::now() + time_limit;
         // The API server may be back before the time is up.
@@ -106,13 +119,14 @@ impl AgentsClient {
             (tidied.err()).map(|why| format!("cannot remove the pods that cleaned: {why}")),
             (released.err()).map(|why| format!("cannot free the nodes' WireGuard keys: {why}")),
         ];
-        Ok(Outcome {
+        let outcome = Outcome {
             finished: unfinished.is_empty(),
             nodes: nodes.len(),
             cleaned: cleaned.len(),
             unfinished,
             warnings: leftovers.into_iter().flatten().collect(),
-        })
+        };
+        Ok((outcome, is_installed))
     }
 
     async fn nodes_to_clean(&self, set: &DaemonSet, only: &[String]) -> Result<Vec<String>> {
@@ -269,11 +283,43 @@ fn spec_of(set: &DaemonSet) -> Option<&PodSpec> {
     set.spec.as_ref()?.template.spec.as_ref()
 }
 
+/// As much of the chart's as a clean-up needs.
+fn charts_daemonset(namespace: &str) -> Result<DaemonSet> {
+    let directories = [
+        ("bpffs", "/sys/fs/bpf", "/host/bpf"),
+        ("state", "/run/byway", "/run/byway"),
+        ("data", "/var/lib/byway", "/var/lib/byway"),
+        ("opt", "/opt", "/opt"),
+    ];
+    let volume = |(name, path, _)| json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}});
+    let set = json!({
+        "metadata": {"namespace": namespace, "name": NAME.1},
+        "spec": {"selector": {}, "template": {"spec": {
+            "hostNetwork": true,
+            "automountServiceAccountToken": false,
+            "nodeSelector": {"kubernetes.io/os": "linux"},
+            "volumes": directories.map(volume),
+            "containers": [{
+                "name": AGENT,
+                "args": ["agent"],
+                "env": [
+                    {"name": "BYWAY_PIN_DIR", "value": "/host/bpf/byway"},
+                    {"name": "BYWAY_NRI_DIR", "value": "/opt/nri"},
+                ],
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "securityContext": {"runAsUser": 0, "capabilities": {"drop": ["ALL"], "add": ["BPF", "NET_ADMIN", "PERFMON"]}},
+                "volumeMounts": directories.map(|(name, _, path)| json!({"name": name, "mountPath": path})),
+            }],
+        }}},
+    });
+    Ok(serde_json::from_value(set)?)
+}
+
 /// `None` unless `set` is the agents'.
 fn cleaner_like(set: &DaemonSet, image: Option<String>) -> Option<Pod> {
     let (template, spec) = (&set.spec.as_ref()?.template, spec_of(set)?);
     // Under the agent's name, by which the template's annotations may know it.
-    let mut container = in_agents_place(spec, AGENT, "cleanup")?;
+    let mut container = in_agents_place(spec, &[])?;
     container.image = image.or(container.image);
     let labels = [NAME, (COMPONENT, CLEANUP)];
     Some(Pod {

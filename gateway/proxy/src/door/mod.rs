@@ -48,11 +48,14 @@ impl Door {
             permits: Mutex::default(),
             logged_at: Mutex::default(),
         });
-        door.relay.spawn(door.clone().listen(listener));
+        door.relay
+            .spawn(door.clone().listen(listener, door.policy.subscribe()));
         Ok(door)
     }
 
-    async fn listen(self: Arc<Self>, listener: TcpListener) {
+    async fn listen(self: Arc<Self>, listener: TcpListener, mut policy: watch::Receiver<Policy>) {
+        // Until then every client would be refused. They wait, or the last agent serves them.
+        let _ = policy.changed().await;
         let mut acceptor = match Acceptor::new(listener) {
             Ok(acceptor) => acceptor,
             Err(error) => return tracing::error!("cannot start the explicit proxy: {error}"),

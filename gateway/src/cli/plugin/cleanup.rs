@@ -17,7 +17,7 @@ pub struct Args {
     /// Clean every node, instead of those given with --node
     #[arg(long)]
     pub all_nodes: bool,
-    /// The image to clean with, if the agents' own cannot run
+    /// The image to clean with, if the agents' own cannot run or their DaemonSet is gone
     #[arg(long)]
     image: Option<String>,
     /// How long to wait for the nodes
@@ -28,7 +28,7 @@ pub struct Args {
 pub async fn run(cluster: &Cluster, args: Args) -> Result<ExitCode> {
     let only = &cluster.only;
     let timeout = Duration::from_secs(args.timeout.into());
-    let outcome = cluster.client.pause(only, args.image, timeout).await?;
+    let (outcome, is_paused) = cluster.client.pause(only, args.image, timeout).await?;
     uninstall::print(&outcome, cluster.format)?;
     let nodes = if args.all_nodes {
         "--all".to_owned()
@@ -38,7 +38,9 @@ pub async fn run(cluster: &Cluster, args: Args) -> Result<ExitCode> {
     output::warn(
         "routed traffic now goes direct, and no exit is exclusive: every pod there can enter a tunnel that is up",
     );
-    eprintln!("byway stays off until you run: kubectl label node {nodes} {PAUSED}-");
+    if is_paused {
+        eprintln!("byway stays off until you run: kubectl label node {nodes} {PAUSED}-");
+    }
     if outcome.finished {
         return Ok(ExitCode::SUCCESS);
     }

@@ -43,7 +43,9 @@ pub struct Unanswered {
 impl Cluster {
     pub async fn members(&self) -> Result<Vec<Member>> {
         let node_list = self.client.node_list(&self.only).await?;
-        node_list.gap.iter().for_each(|gap| output::warn(gap));
+        for warning in node_list.gap.iter().chain(&node_list.failed_successors) {
+            output::warn(warning);
+        }
         Ok(node_list.members)
     }
 

@@ -37,6 +37,8 @@ enum Fault {
     KillInEdit,
     KillInStart,
     KillAndRecreate,
+    Rollout,
+    Reboot,
 }
 
 const FAULTS: [Fault; 10] = {
@@ -54,7 +56,9 @@ const FAULTS: [Fault; 10] = {
         RemoveUplinkHooks,
     ]
 };
-const KILLS: [Fault; 3] = [
+const KILLS: [Fault; 5] = [
+    Fault::Rollout,
+    Fault::Reboot,
     Fault::KillInEdit,
     Fault::KillInStart,
     Fault::KillAndRecreate,
@@ -69,6 +73,7 @@ struct Run {
     slowest_repair: Duration,
     faults: u32,
     checked_bytes: u64,
+    generation: u32,
 }
 
 #[test]
@@ -141,6 +146,7 @@ impl Run {
             slowest_repair: Duration::ZERO,
             faults: 0,
             checked_bytes: 0,
+            generation: 1,
         }
     }
 
@@ -159,6 +165,9 @@ impl Run {
     fn undergo(&mut self, fault: Fault) {
         use Fault::*;
         println!("{fault:?}");
+        if fault == Reboot {
+            self.reboot();
+        }
         let senders = [&self.scene.pod, &self.fickle];
         let loads = senders
             .into_iter()
@@ -182,6 +191,7 @@ impl Run {
                 | RecreatePod
                 | KillInEdit
                 | KillInStart
+                | Rollout
         );
         let unbroken =
             is_harmless.then(|| load::Load::numbered_stream(&self.scene.connect(V4, Udp)));
@@ -253,6 +263,17 @@ impl Run {
                 drop(starting);
                 self.scene.byway.start();
             }
+            Fault::Rollout => {
+                self.generation += 1;
+                let byway = &mut self.scene.byway;
+                byway.flags.retain(|it| !it.starts_with("--generation"));
+                byway
+                    .flags
+                    .push(format!("--generation={}", self.generation));
+                assert!(byway.roll_out().terminate().success());
+            }
+            // No connection outlasts one, so the traffic starts after it.
+            Fault::Reboot => {}
             Fault::KillAndRecreate => {
                 self.scene.byway.kill();
                 self.cause(Fault::RecreateTunnel);
@@ -260,6 +281,34 @@ impl Run {
                 self.scene.byway.start();
             }
         }
+    }
+
+    fn reboot(&mut self) {
+        for pod in [&self.scene.pod, &self.fickle] {
+            wait_until("the pod's connections have ended", || {
+                pod.run("ss -Htn").is_empty()
+            });
+        }
+        // Pods send nothing until the routes are in force. `tests/node` has the plugin that sees to that.
+        let (node, data) = (self.scene.lab.node.clone(), &self.scene.byway.data_dir);
+        wait_until("the routes are on the disk", || {
+            data.join("last-good.json").exists()
+        });
+        self.cluster.kill_api_server();
+        firewall(&node, "forward", PRIVATE, "drop");
+        self.scene.byway.lose_memory();
+        node.run("conntrack --flush");
+        let agent = self.scene.byway.spawn_agent();
+        let hook = Hook::new(&node, "eth0", Direction::Egress);
+        wait_until("the routes are back", || {
+            self.scene.byway.status().running
+                && self.scene.byway.status().revision > 0
+                && hook.programs().unwrap().len() == 1
+        });
+        node.nft("delete table inet firewall");
+        self.scene.assert_carries(&self.scene.pod);
+        self.cluster.start_api_server();
+        self.scene.byway.adopt(agent);
     }
 
     /// It picks the moment of a fault, and waits for nothing.

@@ -14,7 +14,8 @@ use netlink_packet_core::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
     conntrack::{
-        ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
+        ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Status,
+        Tuple,
     },
 };
 use netlink_proto::{
@@ -45,6 +46,9 @@ pub fn has_entries() -> bool {
 pub struct Entry {
     pub original: Ends,
     pub reply: Ends,
+    is_tcp: bool,
+    /// It is read though the request filters by it, since a kernel ignores a filter that it does not know.
+    has_reply: bool,
     /// What tells the kernel this entry from all others, also from a later one with its tuple.
     key: Vec<Attribute>,
 }
@@ -99,7 +103,7 @@ impl Ctnetlink {
                 _ => {}
             }
             let keep = |attributes| {
-                let entry = unreplied_entry(attributes);
+                let entry = entry_of(attributes).filter(|it| !it.has_reply);
                 let entry = entry.filter(|it| sources.contains(&it.original.source.ip()));
                 entries.extend(entry.filter(&is_wanted));
             };
@@ -109,6 +113,21 @@ impl Ctnetlink {
                 attributes: filter,
             };
             self.request(family, message, NLM_F_DUMP, keep).await?;
+        }
+        Ok(entries)
+    }
+
+    /// The wanted entries of TCP connections that have seen a reply.
+    pub async fn established(&self, is_wanted: impl Fn(&Entry) -> bool) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for family in [Family::IPv4, Family::IPv6] {
+            let keep = |attributes| {
+                entries.extend(
+                    entry_of(attributes).filter(|it| it.is_tcp && it.has_reply && is_wanted(it)),
+                )
+            };
+            self.request(family, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, keep)
+                .await?;
         }
         Ok(entries)
     }
@@ -172,15 +191,19 @@ fn nest(kind: u16, inner: impl Emitable) -> DefaultNla {
     DefaultNla::new(kind | NLA_F_NESTED, value)
 }
 
-/// Reads the status too, since a kernel ignores a filter that it does not know.
-fn unreplied_entry(attributes: Vec<Attribute>) -> Option<Entry> {
+fn entry_of(attributes: Vec<Attribute>) -> Option<Entry> {
     let (mut original, mut reply, mut key) = (None, None, Vec::new());
+    let (mut is_tcp, mut has_reply) = (false, false);
     for attribute in attributes {
         match &attribute {
-            Attribute::CtaStatus(status) if status.contains(Status::SeenReply) => return None,
+            Attribute::CtaStatus(status) => has_reply = status.contains(Status::SeenReply),
             Attribute::CtaTupleReply(tuple) => reply = ends_of(tuple, true),
             Attribute::CtaTupleOrig(tuple) => {
                 original = ends_of(tuple, false);
+                let tcp = ProtoTuple::Protocol(Protocol::Tcp);
+                is_tcp = tuple
+                    .iter()
+                    .any(|it| matches!(it, Tuple::Proto(fields) if fields.contains(&tcp)));
                 key.push(attribute);
             }
             Attribute::Other(it) if matches!(it.kind(), CTA_ID | CTA_ZONE) => key.push(attribute),
@@ -191,6 +214,8 @@ fn unreplied_entry(attributes: Vec<Attribute>) -> Option<Entry> {
     Some(Entry {
         original: original?,
         reply: reply?,
+        is_tcp,
+        has_reply,
         key,
     })
 }

@@ -5,6 +5,7 @@
 //! that verdict to the next pod with the same address and source port.
 
 mod ctnetlink;
+pub mod early;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -42,19 +43,23 @@ pub async fn delete_unreplied(
     // A new pod may have begun a stack flow already, whose reply needs its entry.
     let is_held = |entry: &Entry| sources.get(&entry.original.source.ip()) == Some(&true);
     if entries.iter().any(is_held) {
-        let mut awaited = BTreeSet::new();
-        flows.for_each(|_, flow| {
-            if flow.original.side == side::STACK {
-                awaited.insert((flow.original.receiver(), flow.original.sender()));
-            }
-        })?;
-        entries.retain(|entry| {
-            !is_held(entry) || !awaited.contains(&(entry.reply.source, entry.reply.destination))
-        });
+        let is_stack_flow = stack_flows(flows)?;
+        entries.retain(|entry| !is_held(entry) || !is_stack_flow(entry));
     }
     for entry in entries {
         let deleted = conntrack.delete(entry).await;
         deleted.context("cannot delete a conntrack entry")?;
     }
     Ok(())
+}
+
+/// Says whether an entry is that of a flow whose packets go through the stack.
+fn stack_flows(flows: &FlowTable) -> Result<impl Fn(&Entry) -> bool> {
+    let mut replies = BTreeSet::new();
+    flows.for_each(|_, flow| {
+        if flow.original.side == side::STACK {
+            replies.insert((flow.original.receiver(), flow.original.sender()));
+        }
+    })?;
+    Ok(move |entry: &Entry| replies.contains(&(entry.reply.source, entry.reply.destination)))
 }

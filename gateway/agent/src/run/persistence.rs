@@ -1,0 +1,126 @@
+//! Keeping the data directory and the NRI plugin current, beside the loop.
+
+use std::{
+    env,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::Result;
+use byway_api::stored::Standby;
+use byway_core::{
+    codes::{self, warning},
+    reconcile::{Event, update},
+};
+use byway_io::{
+    data::{DataDir, Saved},
+    state::StateDir,
+};
+use tokio::{
+    task::{JoinHandle, spawn_blocking},
+    time::sleep,
+};
+
+use super::{Events, Options};
+use crate::nri;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// Many names that keep changing are copied less often.
+const BYTES_PER_SECOND: usize = 100_000;
+
+/// Dropping it copies the last changes.
+pub struct Persistence {
+    copier: Arc<Copier>,
+    task: JoinHandle<()>,
+}
+
+struct Copier {
+    state: StateDir,
+    data: DataDir,
+    saved: Mutex<Saved>,
+}
+
+impl Copier {
+    fn save(&self) -> Result<usize> {
+        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
+        self.data.save(&self.state, &mut saved)
+    }
+
+    fn install(&self, directory: Option<PathBuf>, namespace: Option<String>) -> Result<()> {
+        let Some(directory) = directory else {
+            // A plugin that an earlier agent installed then does nothing.
+            let _ = self.data.remove::<Standby>();
+            return Ok(());
+        };
+        nri::install(&directory)?;
+        let arguments = env::args_os()
+            .skip(1)
+            .map(|it| it.to_string_lossy().into_owned())
+            .collect();
+        self.data.write(&Standby {
+            arguments,
+            namespace,
+            needed_since: None,
+        })
+    }
+}
+
+impl Persistence {
+    pub fn start(
+        options: &Options,
+        state: &StateDir,
+        namespace: Option<String>,
+        events: Events,
+    ) -> Self {
+        let copier = Arc::new(Copier {
+            state: state.clone(),
+            data: options.data.clone(),
+            saved: Mutex::default(),
+        });
+        let (own, directory, is_standby) =
+            (copier.clone(), options.nri_dir.clone(), options.is_standby);
+        let task = tokio::spawn(async move {
+            let (installer, wants_plugin) = (own.clone(), directory.is_some() && !is_standby);
+            let installed = match is_standby {
+                true => Ok(()),
+                false => off_the_loop(move || installer.install(directory, namespace)).await,
+            };
+            let mut reported = Vec::new();
+            loop {
+                let saver = own.clone();
+                let saved = off_the_loop(move || saver.save()).await;
+                let mut problems = Vec::from_iter(saved.as_ref().err().map(|error| {
+                    let message = format!("{error:#}, so the routes would not outlast a reboot");
+                    warning(codes::DATA_DIR_UNWRITABLE, message).with_fix(
+                        "mount a directory of the node's disk there, or give another --data-dir",
+                    )
+                }));
+                problems.extend(
+                    wants_plugin
+                        .then(|| nri::problem(&installed, &own.state))
+                        .flatten(),
+                );
+                if update(&mut reported, problems.clone()) {
+                    let _ = events.send(Event::Persistence(problems));
+                }
+                let pace = saved.unwrap_or(0) / BYTES_PER_SECOND;
+                sleep(INTERVAL.max(Duration::from_secs(pace as u64))).await;
+            }
+        });
+        Self { copier, task }
+    }
+}
+
+impl Drop for Persistence {
+    fn drop(&mut self) {
+        self.task.abort();
+        let _ = self.copier.save();
+    }
+}
+
+async fn off_the_loop<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    spawn_blocking(job).await?
+}
