@@ -121,6 +121,17 @@ fn apt_get() -> Command {
     command
 }
 
+/// mmdebstrap reaches any release of Debian from any distribution, and leaves apt's sources alone.
+pub fn extract(release: &str, packages: &str, folder: &Path) -> Result<()> {
+    install(&["mmdebstrap", "debian-archive-keyring", "gpg"])?;
+    let mode = if is_root() { "root" } else { "chrootless" };
+    Command::new("mmdebstrap")
+        .args(["--mode", mode, "--variant=extract", "--architectures=amd64"])
+        .args(["--include", packages, release])
+        .arg(folder)
+        .run()
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
@@ -132,15 +143,4 @@ mod tests {
                     Conf libwrap0 (7.6.q-32 Debian:12/oldstable [amd64])\n";
         assert_eq!(super::shared_libraries(plan), ["libwrap0"]);
     }
-}
-
-/// mmdebstrap reaches any release of Debian from any distribution, and leaves apt's sources alone.
-pub fn extract(release: &str, packages: &str, folder: &Path) -> Result<()> {
-    install(&["mmdebstrap", "debian-archive-keyring", "gpg"])?;
-    let mode = if is_root() { "root" } else { "chrootless" };
-    Command::new("mmdebstrap")
-        .args(["--mode", mode, "--variant=extract", "--architectures=amd64"])
-        .args(["--include", packages, release])
-        .arg(folder)
-        .run()
 }
