@@ -25,7 +25,7 @@ use tokio::{
 use crate::{
     Endpoint, Input, Node, Stream,
     limits::{self, Limits},
-    lock, transfer,
+    lock,
     upstream::Upstream,
 };
 
@@ -181,11 +181,6 @@ impl Relay {
     /// From now on, tunnels go to the agent at the other end.
     pub fn pass_on_to(&self, successor: UnixStream) {
         let _ = self.0.successor.set(successor.into());
-    }
-
-    pub fn adopt_from(&self, predecessor: UnixStream) {
-        let relay = self.clone();
-        self.spawn(async { drop(transfer::adopt(relay, predecessor).await) });
     }
 
     /// Waits until there is one, and then for the caller's turn.

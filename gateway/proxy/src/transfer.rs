@@ -56,8 +56,15 @@ async fn send(successor: &mut UnixStream, ends: [&Stream; 2], pod: u32) -> io::R
     successor.write_all(&message).await
 }
 
+impl Relay {
+    pub fn adopt_from(&self, predecessor: UnixStream) {
+        let relay = self.clone();
+        self.spawn(async { drop(adopt(relay, predecessor).await) });
+    }
+}
+
 /// Serves the tunnels that the last agent sends, and returns when that has gone.
-pub(crate) async fn adopt(relay: Relay, mut predecessor: UnixStream) -> io::Result<()> {
+async fn adopt(relay: Relay, mut predecessor: UnixStream) -> io::Result<()> {
     loop {
         let sockets = <[OwnedFd; 2]>::try_from(descriptors::receive(&predecessor).await?);
         let pod = predecessor.read_u32().await?;
