@@ -185,8 +185,8 @@ fn a_code_and_a_fix_are_stored_beside_the_text_that_earlier_releases_read() {
         stored["exits"]["a"]["testimonies"]["probe"]["trouble"],
         text
     );
-    let read: Health = serde_json::from_value(stored).unwrap();
-    assert_eq!(read, node.health);
+    let read: Health = serde_json::from_value(stored.clone()).unwrap();
+    assert_eq!(serde_json::to_value(&read).unwrap(), stored);
     assert_eq!(read.why_down("a").unwrap().fix.as_deref(), Some("wait"));
 }
 
