@@ -32,6 +32,18 @@ metadata:
     app.kubernetes.io/name: byway
     app.kubernetes.io/instance: "byway"
 ---
+# Source: byway/templates/gateway-key.yaml
+apiVersion: v1
+kind: Secret
+metadata:
+  name: byway-gateway
+  namespace: "byway"
+  labels:
+    app.kubernetes.io/name: byway
+    app.kubernetes.io/instance: "byway"
+type: Opaque
+
+---
 # Source: byway/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -81,6 +93,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # The key of gateway exits, which the first gateway fills in.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [byway-gateway], verbs: [get, list, watch, update]}
   # To tell a removal from a restart.
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [byway], verbs: [get]}
   # In a large cluster, one agent publishes the nodes' addresses in these.

@@ -21,6 +21,8 @@ pub mod operation {
     pub const EXPIRE: u32 = 5;
     /// As [`END`], and frees it without asking whether its sender is gone.
     pub const FORGET: u32 = 6;
+    /// Has that packet make the flow at its gateway, by way of the device in `count`.
+    pub const BIND: u32 = 7;
 }
 
 /// It is the end of the packet that the program is run on.

@@ -17,6 +17,15 @@ pub mod side {
     pub const STACK: u8 = 1;
     /// At an exit, coming back.
     pub const REPLY: u8 = 2;
+    /// Coming back from a gateway.
+    pub const FROM_GATEWAY: u8 = 3;
+    /// At a gateway, from another node.
+    pub const REMOTE: u8 = 4;
+
+    #[inline(always)]
+    pub fn is_reply(side: u8) -> bool {
+        side & REPLY != 0
+    }
 }
 
 pub mod slot {
@@ -34,6 +43,8 @@ pub mod delivery {
     pub const IN_PLACE: u8 = 2;
     /// To the agent's relay. The flow's `next_hop` is the address that it was meant for.
     pub const RELAY: u8 = 3;
+    /// Wrapped, to a gateway. The flow's `next_hop` is a [`Binding`](crate::gateway::Binding).
+    pub const GATEWAY: u8 = 4;
 }
 
 /// What one direction of a flow has shown.

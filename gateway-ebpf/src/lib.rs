@@ -8,6 +8,7 @@ pub mod control;
 pub mod dns;
 pub mod flow;
 pub mod flow_events;
+pub mod gateway;
 pub mod prefilter;
 pub mod reason;
 pub mod relay;

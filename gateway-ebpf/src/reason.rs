@@ -57,4 +57,6 @@ reasons! {
     ExitMissing "exit_missing" "The device of the flow's exit is gone, and the connection waits for its return.",
     OtherProtocol "other_protocol" "A route takes the whole destination, and byway forwards only TCP, UDP and ping.",
     OtherPort "other_port" "A UDP server answered from another port than the one that was dialled, as TFTP does.",
+    GatewayForged "gateway_forged" "A packet for the gateways' port lacks the token of this cluster's agents.",
+    GatewayUnready "gateway_unready" "A node sent this one a packet for an exit or an address that it does not serve.",
 }

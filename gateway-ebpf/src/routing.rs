@@ -205,6 +205,10 @@ pub struct Uplink {
     pub is_exit: u8,
     /// For the fallback device: the index of Tailscale's, or zero.
     pub replies_to: u32,
+    /// For a gateway exit's own device: that exit's [short id](crate::gateway::short_id).
+    pub gateway_exit: u32,
+    /// Other nodes' flows leave by it.
+    pub serves_nodes: u32,
 }
 
 impl Uplink {
@@ -218,6 +222,8 @@ impl Uplink {
         is_xfrm: 0,
         is_exit: 0,
         replies_to: 0,
+        gateway_exit: 0,
+        serves_nodes: 0,
     };
 }
 

@@ -187,9 +187,8 @@ fn answer_to(reason: Reason) -> &'static str {
         OtherProtocol => "An ICMP \"protocol unreachable\" error",
         NoRoute => "An ICMP \"no route\" error",
         UnidentifiedPod | UplinkUnhooked | PodUnhooked | StaleConntrack | DnsFlood | DnsHeld
-        | ExitMissing | OtherPort | StrayFragment | Malformed | TtlExpired | KernelRefused => {
-            "Nothing"
-        }
+        | GatewayForged | GatewayUnready | ExitMissing | OtherPort | StrayFragment | Malformed
+        | TtlExpired | KernelRefused => "Nothing",
     }
 }
 

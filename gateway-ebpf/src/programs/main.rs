@@ -10,6 +10,7 @@
 mod common;
 mod conntrack;
 mod dns;
+mod gateway;
 mod hooks;
 mod nat;
 mod policy;
@@ -23,9 +24,10 @@ use crate::{
         skb::{Skb, tag},
         verdict::{NEXT, Outcome},
     },
+    gateway::neighbours,
     hooks::{
         conclude::{Hook, conclude},
-        control, from_net, from_pod, prefilter, to_net, to_pod,
+        control, from_net, from_pod, prefilter, to_gateway, to_net, to_pod,
     },
     policy::hook_probe,
 };
@@ -83,8 +85,24 @@ fn byway_to_net(context: TcContext) -> i32 {
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
     hook(&context, prefilter::passes_from_net, |skb| {
+        if skb.ethertype() == neighbours::ETHERTYPE_ARP.to_be().into() {
+            return neighbours::arp(skb).unwrap_or(NEXT);
+        }
         run(skb, Hook::Reply, from_net::from_net)
     })
+}
+
+/// Egress of a gateway exit's own device.
+#[classifier]
+fn byway_to_gateway(context: TcContext) -> i32 {
+    let skb = Skb::from(&context);
+    if skb.tag() == tag::PROBE {
+        return hook_probe::answer();
+    }
+    match to_net::fragment_as_tagged(skb) {
+        None | Some(NEXT) => run(skb, Hook::Gateway, to_gateway::to_gateway),
+        Some(dropped) => dropped,
+    }
 }
 
 /// Never attached: the agent runs it.

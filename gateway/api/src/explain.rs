@@ -39,6 +39,9 @@ pub struct Explanation {
     pub server: Option<String>,
     /// What the server sees. Unknown behind a proxy.
     pub source_address: Option<IpAddr>,
+    /// With a gateway exit: each node from which the connection may leave, with what the server then sees.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gateways: Vec<Departure>,
     /// The destination as a pod's NetworkPolicy sees it. Absent where byway makes no flow.
     pub policy_address: Option<IpAddr>,
     pub last_failure: Option<LastFailure>,
@@ -88,9 +91,18 @@ pub struct ExitState {
     pub name: String,
     pub interface: Option<String>,
     pub proxy: Option<String>,
+    /// The selector of its gateways.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<String>,
     /// Absent if it is not known.
     pub up: Option<bool>,
     pub why_down: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Departure {
+    pub node: String,
+    pub address: IpAddr,
 }
 
 /// Of such a connection, though it should be forwarded. The reason is as in `flows -f`.
@@ -114,6 +126,7 @@ impl ExitState {
         Self {
             name: name.to_owned(),
             interface: exit.and_then(Exit::device).map(str::to_owned),
+            gateway: exit.and_then(|it| Some(it.gateway()?.nodes.to_string())),
             proxy: exit.and_then(|it| Some(it.proxy()?.to_string())),
             ..Self::default()
         }
@@ -177,11 +190,15 @@ fn lines(it: &Explanation) -> Vec<(&'static str, String)> {
     if let Some(server) = &it.server {
         let source = match it.source_address {
             Some(address) => address.to_string(),
+            None if !it.gateways.is_empty() => "its gateway's address".to_owned(),
             None if it.is_proxied() => "the proxy's address".to_owned(),
             None => "the exit's address".to_owned(),
         };
         let text = format!("{server}, which sees {source} as the source");
         lines.push(("server", text));
+    }
+    for Departure { node, address } in &it.gateways {
+        lines.push(("gateway", format!("{node}, from {address}")));
     }
     if let Some((address, protocol)) = it.policy_address.zip(it.protocol) {
         let rule = egress_rule(protocol, (address, it.port).into());
@@ -217,7 +234,15 @@ fn written(route: &RouteMatch) -> String {
 }
 
 fn health(exit: &ExitState, used: Option<&String>) -> String {
-    let way = exit.proxy.as_ref().or(exit.interface.as_ref());
+    let gateways = exit
+        .gateway
+        .as_ref()
+        .map(|it| format!("gateways with {it}"));
+    let way = exit
+        .proxy
+        .as_ref()
+        .or(gateways.as_ref())
+        .or(exit.interface.as_ref());
     let way = way.map_or("-", String::as_str);
     let state = match (exit.up, &exit.why_down) {
         (_, Some(why)) => format!("down: {why}"),

@@ -83,6 +83,8 @@ pub struct Standby {
     /// Those of the last agent. With none, the plugin does nothing.
     pub arguments: Vec<String>,
     pub namespace: Option<String>,
+    /// Which that agent may have had from its environment.
+    pub node_name: String,
     /// When the plugin first had to start one after that agent, in Unix seconds.
     pub needed_since: Option<u64>,
 }

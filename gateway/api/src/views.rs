@@ -11,7 +11,10 @@ use byway_config::{
     Addressing, LabelSelector, Mode, OnFailure, Protocol, Route, Selector, Server, Standing, Via,
     problem::{Place, Problem},
 };
-use byway_core::{endpoints::devices::Role, exits::Facts};
+use byway_core::{
+    endpoints::devices::Role,
+    exits::{Facts, gateway},
+};
 use byway_ebpf::flow::Traffic;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -136,6 +139,9 @@ pub struct ExitRow {
     pub addresses: Vec<IpAddr>,
     /// How many are open.
     pub flows: u64,
+    /// How many this node forwards as one of its gateways.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forwarded: Option<u64>,
 }
 
 impl ExitRow {
@@ -147,9 +153,13 @@ impl ExitRow {
         }
     }
 
-    /// Its proxy's URL, or else its interface.
-    pub fn way(&self) -> &str {
-        self.proxy.as_deref().unwrap_or(&self.interface)
+    /// Its proxy's URL, its gateways in use, or else its interface.
+    pub fn way(&self) -> String {
+        let gateways = self.facts.gateway.as_ref().map(gateway::Facts::way);
+        self.proxy
+            .clone()
+            .or(gateways)
+            .unwrap_or_else(|| self.interface.clone())
     }
 }
 
@@ -186,6 +196,9 @@ pub struct FlowRow {
     pub host: Option<String>,
     pub translated_source: SocketAddr,
     pub translated_destination: SocketAddr,
+    /// The node from which it leaves, with a gateway exit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<String>,
     /// Empty for a connection of the node's own that only had to change its port.
     pub route: String,
     pub exit: String,

@@ -1,12 +1,15 @@
 //! An exit, after it has been read and checked.
 
-use std::{fmt, net::SocketAddr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use derive_more::Display;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Server, Target, problem::Place};
+use crate::{LabelSelector, Server, Target, problem::Place};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
@@ -30,6 +33,12 @@ pub struct Exit {
     pub probe: Option<Target>,
     #[serde(default)]
     pub exclusive: bool,
+    /// The addresses that servers are to see. Empty: those of the device.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub source: Vec<IpAddr>,
+    /// It is a gateway exit's tunnel, which an election keeps to one node.
+    #[serde(skip)]
+    pub is_elected: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +52,16 @@ pub enum ExitKind {
         source: SecretSource,
     },
     Proxy(Proxy),
+    Gateway(Gateway),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gateway {
+    pub nodes: LabelSelector,
+    /// The one that byway makes on every node.
+    pub device: String,
+    /// An interface or a WireGuard tunnel on the gateways. `None`: their default uplink.
+    pub tunnel: Option<Box<ExitKind>>,
 }
 
 /// How format 1 stores an [`ExitKind`].
@@ -52,10 +71,15 @@ struct StoredKind {
     interface: String,
     wireguard: Option<SecretSource>,
     proxy: Option<Proxy>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gateway: Option<Gateway>,
 }
 
 impl From<StoredKind> for ExitKind {
     fn from(stored: StoredKind) -> Self {
+        if let Some(gateway) = stored.gateway {
+            return Self::Gateway(gateway);
+        }
         match (stored.proxy, stored.wireguard, stored.interface) {
             (Some(proxy), ..) => Self::Proxy(proxy),
             (None, Some(source), device) => Self::WireGuard { device, source },
@@ -66,7 +90,10 @@ impl From<StoredKind> for ExitKind {
 
 impl From<ExitKind> for StoredKind {
     fn from(kind: ExitKind) -> Self {
+        let mut gateway = None;
         let (interface, wireguard, proxy) = match kind {
+            // A release with no gateways finds the device to have no address, and refuses.
+            ExitKind::Gateway(it) => (gateway.insert(it).device.clone(), None, None),
             ExitKind::Interface(device) => (device, None, None),
             ExitKind::WireGuard { device, source } => (device, Some(source), None),
             ExitKind::Proxy(proxy) => (String::new(), None, Some(proxy)),
@@ -75,6 +102,7 @@ impl From<ExitKind> for StoredKind {
             interface,
             wireguard,
             proxy,
+            gateway,
         }
     }
 }
@@ -119,14 +147,41 @@ impl Exit {
     pub fn device(&self) -> Option<&str> {
         match &self.kind {
             ExitKind::Interface(device) | ExitKind::WireGuard { device, .. } => Some(device),
+            ExitKind::Gateway(gateway) => Some(&gateway.device),
             ExitKind::Proxy(_) => None,
+        }
+    }
+
+    pub fn gateway(&self) -> Option<&Gateway> {
+        match &self.kind {
+            ExitKind::Gateway(gateway) => Some(gateway),
+            _ => None,
+        }
+    }
+
+    /// A gateway exit's interface or WireGuard tunnel, as an exit of the gateway itself.
+    pub fn tunnel_on_gateway(&self) -> Option<Self> {
+        Some(Self {
+            kind: *self.gateway()?.tunnel.clone()?,
+            probe: None,
+            is_elected: true,
+            ..self.clone()
+        })
+    }
+
+    /// Where its wg-quick files are, here or on its gateways.
+    pub fn wireguard(&self) -> Option<&SecretSource> {
+        let tunnel = self.gateway().and_then(|it| it.tunnel.as_deref());
+        match tunnel.unwrap_or(&self.kind) {
+            ExitKind::WireGuard { source, .. } => Some(source),
+            _ => None,
         }
     }
 
     pub fn proxy(&self) -> Option<&Proxy> {
         match &self.kind {
             ExitKind::Proxy(proxy) => Some(proxy),
-            ExitKind::Interface(_) | ExitKind::WireGuard { .. } => None,
+            _ => None,
         }
     }
 
@@ -139,7 +194,12 @@ impl Exit {
 
     /// Whether what is known of the health of one holds for the other.
     pub fn is_same_way(&self, other: &Self) -> bool {
-        (&self.kind, &self.probe) == (&other.kind, &other.probe)
+        // Its connections outlast a change of its nodes.
+        let is_same_kind = match self.gateway().zip(other.gateway()) {
+            Some((own, other)) => own.tunnel == other.tunnel,
+            None => self.kind == other.kind,
+        };
+        is_same_kind && self.probe == other.probe
     }
 }
 

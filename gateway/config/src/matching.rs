@@ -90,6 +90,13 @@ impl Selector {
         }
     }
 
+    /// For a pod that has no address yet.
+    pub fn may_select(&self, namespace: &str, labels: &BTreeMap<String, String>) -> bool {
+        self.host != Host::Only
+            && (self.namespaces.is_empty() || self.namespaces.iter().any(|it| it == namespace))
+            && self.labels.matches(labels)
+    }
+
     pub fn needs_identity(&self) -> bool {
         self.host != Host::Only && !(self.namespaces.is_empty() && self.labels.is_empty())
     }

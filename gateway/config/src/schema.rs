@@ -50,7 +50,7 @@ pub const DOCUMENT: Mapping = mapping! { "a mapping with `routes`, `exits` or `c
     cluster: Any(&Is("cidr")),
 };
 
-/// An exit has exactly one of these fields.
+/// An exit has exactly one of these fields, or with `gateway` at most one.
 pub const EXIT_KINDS: [&str; 3] = ["interface", "wireguard", "proxy"];
 
 pub const EXIT: Mapping = mapping! { "an exit, such as `{interface: tailscale0}`":
@@ -60,6 +60,12 @@ pub const EXIT: Mapping = mapping! { "an exit, such as `{interface: tailscale0}`
     wireguard: Is("secretSource"),
     /// An HTTP, HTTPS or SOCKS5 proxy's URL, with no password in it. Default ports: 80, 443 and 1080.
     proxy: Is("proxyUrl"),
+    /// The nodes from which the traffic leaves, by label. An `interface` or `wireguard` is then on those nodes
+    /// alone. Needs `--kube`.
+    gateway: Is("labelSelector"),
+    /// The addresses that servers see. On gateways, one that no node holds moves between them. Default: the
+    /// device's own.
+    source: Many(&Is("address")),
     /// For the proxy: a Secret with the keys username and password, or a file with user:password.
     credentials: Is("secretSource"),
     /// For an https proxy: ca.crt, and tls.crt with tls.key for a client certificate.

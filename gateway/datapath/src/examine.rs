@@ -9,6 +9,7 @@ use crate::{
     OBJECT, Pins, Programs,
     hooks::is_gone,
     net::{ClassicTc, HookPoint},
+    programs::TO_GATEWAY,
     tcx::{self, Occupant},
     typed::Plain,
 };
@@ -26,7 +27,7 @@ pub fn try_loading() -> Result<()> {
         .override_global(aya_log::LEVEL, &0_u8, true)
         .map_max_entries("FLOWS", slots)
         .load(OBJECT)?;
-    Programs::load(ebpf).map(drop)
+    Programs::load(ebpf)?.other_than(TO_GATEWAY, &[]).map(drop)
 }
 
 /// In the order in which they run. `None` if the interface has gone.

@@ -10,7 +10,7 @@ use aya::{
 use byway_ebpf::{
     address::{Address, Tuple, family},
     control::{Command, operation},
-    dns::Client,
+    dns::{Client, way},
     flow::{self, Flow, side, slot},
 };
 
@@ -96,8 +96,17 @@ impl FlowTable {
         (flow.state == slot::LIVE && sender == reply.receiver()).then_some(flow)
     }
 
-    /// Visits each flow that holds a slot, also those that have expired.
+    /// Visits each flow of this node's own senders that holds a slot, also those that have expired.
     pub fn for_each(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<()> {
+        self.for_all(|slot, flow| {
+            if !flow.is_remote() {
+                visit(slot, flow);
+            }
+        })
+    }
+
+    /// Also those that it forwards as a gateway.
+    pub fn for_all(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<()> {
         let mut visit_live = |slot: &u32, flow: &Flow| {
             if flow.state == slot::LIVE {
                 visit(*slot, flow);
@@ -113,10 +122,10 @@ impl FlowTable {
         Ok(())
     }
 
-    /// A failure does not keep the other flows from being visited.
+    /// As [`for_all`](Self::for_all). A failure does not keep the other flows from being visited.
     pub fn try_for_each(&self, mut visit: impl FnMut(u32, &Flow) -> Result<()>) -> Result<()> {
         let mut outcome = Ok(());
-        self.for_each(|slot, flow| {
+        self.for_all(|slot, flow| {
             if let Err(error) = visit(slot, flow) {
                 outcome = Err(error);
             }
@@ -131,7 +140,7 @@ impl FlowTable {
             return Ok(None);
         }
         let note =
-            |key: &Tuple, slot: &u32| slots.extend((key.side == side::REPLY).then_some(*slot));
+            |key: &Tuple, slot: &u32| slots.extend(side::is_reply(key.side).then_some(*slot));
         if taken > 0 {
             // SAFETY: `open` has checked the sizes of the key and the value.
             unsafe { sys::for_each_entry(self.index.fd().as_fd(), note) }?;
@@ -229,6 +238,20 @@ impl Control {
     pub fn receive(&self, frame: &[u8], ifindex: u32) -> Result<()> {
         self.run_on(frame, command(operation::RECEIVE, ifindex))
             .map(drop)
+    }
+
+    /// Sends an Ethernet frame out of an interface.
+    pub fn transmit(&self, frame: &[u8], ifindex: u32) -> Result<()> {
+        let mut command = command(operation::RESPOND, ifindex);
+        command.count = way::OUTBOUND.into();
+        self.run_on(frame, command).map(drop)
+    }
+
+    /// Has the flow's gateway make its own. `frame` is an empty packet of the flow, after NAT.
+    pub fn bind(&self, frame: &[u8], slot: u32, flow: &Flow) -> Result<()> {
+        let mut command = command(operation::BIND, slot);
+        (command.count, command.opened) = (flow.exit_ifindex.into(), flow.opened);
+        self.run_on(frame, command).map(drop)
     }
 
     /// Sends a DNS client an Ethernet frame from its server.

@@ -19,7 +19,7 @@ use byway_io::state::StateDir;
 use crate::{
     Pins,
     net::{ClassicTc, Direction, HookPoint, Netlink, Position},
-    programs::{FROM_NET, FROM_POD, NETKIT_IN, Programs, TO_NET, TO_POD},
+    programs::{FROM_NET, FROM_POD, NETKIT_IN, Programs, TO_GATEWAY, TO_NET, TO_POD},
     sys, tcx,
     tcx::Point,
 };
@@ -115,7 +115,7 @@ impl Hooks {
             let link = network.links.get(&ifindex);
             self.attach == Attach::Tcx && link.is_some_and(|link| link.kind == LinkKind::Netkit)
         };
-        let (wanted, mut gone) = (wanted_hooks(roles, is_netkit), Vec::new());
+        let (wanted, mut gone) = (wanted_hooks(roles, network, is_netkit), Vec::new());
         for &(point, name) in &wanted {
             let outcome = match (&mut classic, point) {
                 (Some(classic), Point::Tc(point)) => match programs.other_than(name, &[]) {
@@ -197,6 +197,7 @@ pub(super) fn is_gone(error: &anyhow::Error) -> bool {
 /// Replies must have a way back before anything is forwarded, and tickets a reader before any is issued.
 fn wanted_hooks(
     roles: &BTreeMap<u32, Role>,
+    network: &Network,
     is_netkit: impl Fn(u32) -> bool,
 ) -> Vec<(Point, &'static str)> {
     let mut hooks = Vec::new();
@@ -211,7 +212,10 @@ fn wanted_hooks(
             .filter(|(_, role)| (**role == Role::Pod) == for_pods);
         for (&ifindex, _) in interfaces {
             let point = Point::Tc(HookPoint { ifindex, direction });
-            if name == FROM_POD && is_netkit(ifindex) {
+            let link = network.links.get(&ifindex);
+            if name == TO_NET && link.is_some_and(|it| it.gateway_exit().is_some()) {
+                hooks.push((point, TO_GATEWAY));
+            } else if name == FROM_POD && is_netkit(ifindex) {
                 hooks.extend([(point, NETKIT_IN), (Point::NetkitPeer(ifindex), name)]);
             } else {
                 hooks.push((point, name));

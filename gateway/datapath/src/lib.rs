@@ -5,6 +5,7 @@ mod debug_log;
 mod examine;
 mod flow_events;
 mod flow_table;
+mod gateways;
 mod handoffs;
 mod hooks;
 mod inspect;
@@ -55,6 +56,7 @@ pub use self::{
     cilium::Cilium,
     examine::{occupants, try_loading},
     flow_table::{Control, FlowTable, has_expired},
+    gateways::{GatewayEntries, GatewayTables},
     handoffs::Handoffs,
     hooks::{Hooks, remove_hooks},
     inspect::Inspector,
@@ -217,6 +219,11 @@ impl Datapath {
             counted: None,
             backlog: VecDeque::new(),
         })
+    }
+
+    pub fn gateway_tables(&mut self) -> Result<GatewayTables> {
+        let control = programs::share(&mut self.control.0, &self.pins.path("staged-control"))?;
+        GatewayTables::open(&self.pins, control)
     }
 
     /// Pods keep their generations, or their flows would be taken for those of pods that are gone.

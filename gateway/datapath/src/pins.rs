@@ -13,7 +13,11 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 18] = [
+pub const KEPT_MAPS: [&str; 22] = [
+    "GATEWAY_EXITS",
+    "GATEWAY_PATHS",
+    "GATEWAY_SERVICES",
+    "MOVABLE_ADDRESSES",
     "SYN_RECORDS",
     "ROUTE_COUNTERS",
     "HOLDINGS",

@@ -57,7 +57,7 @@ impl PrefilterBitmap {
     fn take_in_keys<V: Pod>(&mut self, pins: &Pins, name: &str) -> Result<()> {
         let map = open_sized::<Tuple, V>(pins, name)?;
         let take_in = |key: &Tuple, _: &V| {
-            if key.side != side::REPLY {
+            if matches!(key.side, side::POD | side::STACK) {
                 let bit = prefilter::block_of(key.family, key.destination);
                 self.set(bit..bit + 1);
             }

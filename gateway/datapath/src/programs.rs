@@ -25,6 +25,8 @@ pub const TO_POD: &str = "byway_to_pod";
 pub const NETKIT_IN: &str = "byway_netkit_in";
 pub const FROM_NET: &str = "byway_from_net";
 pub const TO_NET: &str = "byway_to_net";
+/// Loaded only once there is a gateway exit.
+pub const TO_GATEWAY: &str = "byway_to_gateway";
 
 pub struct Loaded {
     pub fd: OwnedFd,
@@ -54,13 +56,8 @@ impl Programs {
             .with_context(|| format!("the programs have no map {name}"))
     }
 
-    /// aya lends a program out only by reference, or by way of a pin.
     pub(super) fn control(&mut self, scratch: &Path) -> Result<Control> {
-        let program = self.load_copy(CONTROL_PROGRAM)?;
-        Pins::replace(scratch, |path| program.pin(path))?;
-        let control = SchedClassifier::from_pin(scratch)?;
-        fs::remove_file(scratch)?;
-        Ok(Control(control))
+        share(self.load_copy(CONTROL_PROGRAM)?, scratch)
     }
 
     pub(super) fn ids(&self) -> BTreeSet<u32> {
@@ -107,6 +104,14 @@ impl Programs {
         );
         Ok(program)
     }
+}
+
+/// aya lends a program out only by reference, or by way of a pin.
+pub(super) fn share(program: &mut SchedClassifier, scratch: &Path) -> Result<Control> {
+    Pins::replace(scratch, |path| program.pin(path))?;
+    let control = SchedClassifier::from_pin(scratch)?;
+    fs::remove_file(scratch)?;
+    Ok(Control(control))
 }
 
 /// The verifier's log runs to megabytes, and its verdict is at the end.

@@ -9,6 +9,7 @@ mod certificate;
 pub mod client;
 mod discovery;
 pub mod events;
+pub mod gateways;
 mod kubeconfig;
 pub mod leases;
 mod node_ranges;

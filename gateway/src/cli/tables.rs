@@ -77,7 +77,7 @@ impl Row for ExitRow {
     fn cells(&self) -> Vec<String> {
         vec![
             self.name.clone(),
-            self.way().to_owned(),
+            self.way(),
             self.state().to_owned(),
             some_of(&self.addresses),
             some_of(self.mtu.as_slice()),
@@ -143,7 +143,9 @@ impl Row for FlowRow {
             named(self.destination, self.host.as_deref()),
             format!("{}{to}", self.translated_source),
             self.route.clone(),
-            self.exit.clone(),
+            self.gateway
+                .as_ref()
+                .map_or(self.exit.clone(), |it| format!("{} at {it}", self.exit)),
             match &self.failure {
                 Some(failure) => format!("{}: {}", self.state, failure.headline()),
                 None => self.state.clone(),
@@ -170,9 +172,15 @@ fn detail(row: &ExitRow) -> String {
         facts.key_file.as_ref().map(|file| format!("key {file}")),
         (facts.last_handshake_at)
             .map(|at| format!("handshake {} s ago", now.saturating_sub(at).max(0))),
+        row.forwarded.map(|count| format!("forwards {count} flows")),
         row.why_down.clone(),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let gateways = facts.gateway.iter().flat_map(|it| &it.gateways);
+    let gateways = gateways.map(|it| format!("{} {}", it.member.node, it.state));
+    gateways
+        .chain(parts.into_iter().flatten())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn named(end: SocketAddr, name: Option<&str>) -> String {

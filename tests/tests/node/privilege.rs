@@ -34,8 +34,9 @@ pub fn the_agent_has_only_what_the_chart_lists(scene: &Scene) {
     let rights = scene
         .node
         .kubectl(&format!("-n byway auth can-i --list {AS_AGENT}"));
+    let mut secrets = rights.lines().filter(|it| it.starts_with("secrets"));
     assert!(
-        rights.contains("configmaps") && !rights.contains("secrets"),
+        rights.contains("configmaps") && secrets.all(|it| it.contains("[byway-gateway]")),
         "{rights}"
     );
 

@@ -50,6 +50,8 @@ metadata:
     {{- include "byway.labels" . | nindent 4 }}
 rules:
   {{- include "byway.routeRules" . | nindent 2 }}
+  # The key of gateway exits, which the first gateway fills in.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [byway-gateway], verbs: [get, list, watch, update]}
   # To tell a removal from a restart.
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [get]}
   # In a large cluster, one agent publishes the nodes' addresses in these.

@@ -34,7 +34,7 @@ pub fn turn_into(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(), 
     let packet = &scratch.packet;
     if !matches!(
         packet.kind,
-        Kind::Tcp | Kind::Udp | Kind::EchoRequest | Kind::OtherProtocol
+        Kind::Tcp | Kind::Udp | Kind::EchoRequest | Kind::EchoReply | Kind::OtherProtocol
     ) || packet.has_flag(tcp::RST)
     {
         return Err(Reason::Malformed);
@@ -133,7 +133,13 @@ fn write_icmp_error(skb: Skb, scratch: &mut Scratch, answer: Answer) -> Result<(
 
 /// Replaces everything from `l3` on by an IP header and the first `len` bytes of the buffer.
 #[inline(never)]
-fn replace(skb: Skb, buffer: &mut Buffer, tuple: &Tuple, l3: u32, len: u32) -> Result<(), Reason> {
+pub fn replace(
+    skb: Skb,
+    buffer: &mut Buffer,
+    tuple: &Tuple,
+    l3: u32,
+    len: u32,
+) -> Result<(), Reason> {
     let mut sum = Sum::of(&buffer.words);
     if tuple.protocol != ICMP_V4 {
         sum = sum.plus_pseudo_header(tuple, len);

@@ -43,6 +43,10 @@ fn write(ring: Ring, kind: u8, tuple: &Tuple, fill: impl FnOnce(&mut Event)) {
 
 #[inline(always)]
 pub fn opened(flow: &mut Flow) {
+    // Its own node tells of it.
+    if flow.is_remote() {
+        return;
+    }
     flow.flags &= !flag::END_IS_TOLD;
     if is_watched() {
         write_flow(flow, kind::OPENED);

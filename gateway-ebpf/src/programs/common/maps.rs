@@ -14,6 +14,7 @@ use byway_ebpf::{
     dns::{Answer, AnswerKey, MAX_ANSWERS, NameKey, Pattern, Situation},
     flow::{Flow, FlowTable, HOLDERS},
     flow_events::{Event, PLACES, STATE_ENTRIES},
+    gateway::{self, AddressKey, MovableAddress, Path, Service},
     prefilter,
     reason::MAX_REASONS,
     relay::SynRecord,
@@ -179,6 +180,18 @@ pub static FLOW_EVENTS_STATE: Array<u64> = Array::with_max_entries(STATE_ENTRIES
 /// The generation of the pod behind each SYN record.
 #[map]
 pub static SYN_RECORDS: LruHashMap<SynRecord, u32> = LruHashMap::with_max_entries(8192, 0);
+#[map]
+pub static GATEWAY_EXITS: HashMap<u32, gateway::Exit> =
+    HashMap::with_max_entries(1024, BPF_F_NO_PREALLOC);
+#[map]
+pub static GATEWAY_PATHS: HashMap<AddressKey, Path> =
+    HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
+#[map]
+pub static GATEWAY_SERVICES: HashMap<u32, Service> =
+    HashMap::with_max_entries(1024, BPF_F_NO_PREALLOC);
+#[map]
+pub static MOVABLE_ADDRESSES: HashMap<AddressKey, MovableAddress> =
+    HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
 /// The cookies of the agent's own sockets.
 #[map]
 pub static OWN_SOCKETS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);

@@ -5,6 +5,7 @@ use byway_ebpf::{
     address::{Address, Tuple},
     dns::{AnswerKey, Client, Handoff, OPT_ROOM, Pattern},
     flow::Origin,
+    gateway::{AddressKey, Header},
 };
 
 use super::packet::{Ipv4, Ipv6};
@@ -28,6 +29,31 @@ pub mod purpose {
     pub const REPLY: u64 = 1;
     /// It is for a virtual IP, and has the [true address](crate::nat::direct) in its place.
     pub const READDRESSED: u64 = 2;
+}
+
+/// The headers in front of a packet between nodes, but for the first.
+#[repr(C)]
+pub struct Wrapping {
+    pub udp: [u16; 4],
+    pub header: Header,
+    pub source: Address,
+    pub destination: Address,
+    pub key: AddressKey,
+    /// Of those two addresses.
+    pub family: u32,
+    /// The device by which it has come. Zero for this node's own.
+    pub arrived_by: u32,
+    pub macs: [u32; 3],
+}
+
+/// Where a flow's source port may lie.
+#[repr(C)]
+pub struct Ports {
+    /// To be tried first, or zero.
+    pub wanted: u16,
+    pub first: u16,
+    /// Zero: among those that the node's own sockets leave.
+    pub len: u32,
 }
 
 /// By a byte of a tuple's hash: more of that hash, and the slot.

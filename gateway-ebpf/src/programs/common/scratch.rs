@@ -13,7 +13,7 @@ use byway_ebpf::{
 use super::{
     maps::{SCRATCH, entry, now},
     packet::Packet,
-    records::{Buffer, Dns, FlowCache, Query, Ticket},
+    records::{Buffer, Dns, FlowCache, Ports, Query, Ticket, Wrapping},
 };
 
 pub const NO_SLOT: u32 = u32::MAX;
@@ -51,6 +51,8 @@ pub struct Scratch {
     /// Outlasts the packet.
     pub flow_cache: FlowCache,
     pub buffer: Buffer,
+    pub ports: Ports,
+    pub wrapping: Wrapping,
     pub query: Query,
     pub dns: Dns,
 }

@@ -4,7 +4,9 @@ use core::{ffi::c_long, mem::offset_of, ptr};
 
 use aya_ebpf::{
     bindings::{
-        self, __sk_buff, bpf_adj_room_mode::BPF_ADJ_ROOM_NET, bpf_hdr_start_off::BPF_HDR_START_NET,
+        self, __sk_buff,
+        bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET},
+        bpf_hdr_start_off::BPF_HDR_START_NET,
     },
     helpers,
     programs::TcContext,
@@ -24,6 +26,17 @@ pub const ETHERTYPE_V6: u16 = 0x86dd;
 const AF_INET: u32 = 2;
 const AF_INET6: u32 = 10;
 
+/// As on the wire.
+#[inline(always)]
+pub fn ethertype_of(family: u8) -> u16 {
+    (if family == family::V4 {
+        ETHERTYPE_V4
+    } else {
+        ETHERTYPE_V6
+    })
+    .to_be()
+}
+
 /// Tags for our own later hooks, kept in `tc_index`. They avoid its low byte, which Cilium uses.
 pub mod tag {
     pub const NONE: u32 = 0;
@@ -39,6 +52,8 @@ pub mod tag {
     pub const FOR_POD: u32 = 0xbb00;
     /// byway's own DNS message, which no hook is to check.
     pub const OWN_DNS: u32 = 0xbc00;
+    /// From another node, for the program on a gateway exit's device.
+    pub const WRAPPED: u32 = 0xbd00;
     /// Taken off [`JUDGED`] or [`OVERSIZE`] for the length of a [`hairpin`](crate::nat::hairpin).
     pub const HAIRPIN: u32 = 0x200;
 }
@@ -180,6 +195,23 @@ impl Skb {
     pub fn set_tag(self, tag: u32) {
         // SAFETY: the context is valid while the program runs, and tc programs may write this field.
         unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, tag) }
+    }
+
+    /// A word that stays with the packet from one of our hooks to the next.
+    #[inline(always)]
+    pub fn note<const AT: usize>(self) -> u32 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { ptr::read_volatile(&raw const (*self.0).cb[AT]) }
+    }
+
+    #[inline(always)]
+    pub fn set_notes(self, [a, b, c]: [u32; 3]) {
+        // SAFETY: the context is valid while the program runs, and tc programs may write this field.
+        unsafe {
+            ptr::write_volatile(&raw mut (*self.0).cb[0], a);
+            ptr::write_volatile(&raw mut (*self.0).cb[1], b);
+            ptr::write_volatile(&raw mut (*self.0).cb[2], c);
+        }
     }
 
     /// A tag from another network namespace says nothing about this one.
@@ -349,6 +381,24 @@ impl Skb {
             BPF_ADJ_ROOM_NET,
             0
         )))
+    }
+
+    /// Makes or takes room in front of the IP header. Segments keep their size.
+    #[inline(always)]
+    pub fn adjust_front(self, len: i32, flags: u32) -> Result<(), Reason> {
+        let flags = flags | bindings::BPF_F_ADJ_ROOM_FIXED_GSO;
+        changed(call!(bpf_skb_adjust_room(
+            self,
+            len,
+            BPF_ADJ_ROOM_MAC,
+            flags.into()
+        )))
+    }
+
+    /// Resizes the IP header to that of the other family.
+    #[inline(always)]
+    pub fn change_family(self, to: u8) -> Result<(), Reason> {
+        changed(call!(bpf_skb_change_proto(self, ethertype_of(to), 0)))
     }
 
     /// Writes an Ethernet header, first making room if the packet has none.

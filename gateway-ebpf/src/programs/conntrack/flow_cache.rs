@@ -17,8 +17,8 @@ pub fn recall(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
         return None;
     }
     let flow = flows::at(slot)?;
-    let differences = if side == side::REPLY {
-        differences(tuple, &flow.translated.reversed(side))
+    let differences = if side::is_reply(side) {
+        differences(tuple, &flow.translated.reversed(flow.reply_side()))
     } else {
         differences(tuple, &flow.original)
     };

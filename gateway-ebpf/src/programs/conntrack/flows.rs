@@ -62,7 +62,7 @@ pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
     let flow = at(slot)?;
     // Another CPU may have given the slot to a new flow since the lookup. One that is only being
     // freed still serves: its segments would otherwise pass for those of an older connection.
-    let same_ports = if key.side == side::REPLY {
+    let same_ports = if side::is_reply(key.side) {
         flow.translated.source_port == key.destination_port
     } else {
         flow.original.source_port == key.source_port
@@ -166,6 +166,10 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         scratch.ticket.origin.ifindex
     } else if scratch.draft.original.side == side::POD {
         skb.ifindex()
+    } else if scratch.draft.is_remote() {
+        (scratch.draft.original.source.0 ^ scratch.draft.original.source.1)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            .rotate_left(32) as u32
     } else {
         skb.ingress_ifindex()
     });
@@ -278,7 +282,7 @@ fn expect_late_replies(flow: &Flow) {
         flow.received & (seen::FIN_ACK | seen::RESET) != 0 && flow.phase() == Phase::Closed;
     let has_exits_address = match flow.delivery {
         delivery::IN_PLACE => flow.translated.source != flow.original.source,
-        delivery => delivery != delivery::RELAY,
+        delivery => delivery < delivery::RELAY,
     };
     if has_exits_address && !server_has_finished && !flow.has_ended() {
         late_replies::expect(&flow.translated.reversed(side::REPLY), &flow.exit_ifindex);
@@ -292,12 +296,12 @@ pub fn release(flow: &mut Flow, slot: u32) {
     }
     flow_events::closed(flow);
     // Before the key goes, so that no segment finds neither.
-    if flow.sender_may_continue() || flow.has_ended() {
+    if (flow.sender_may_continue() || flow.has_ended()) && !flow.is_remote() {
         let _ = ENDED.insert(&flow.original, &flow.route, 0);
     }
     unindex(&flow.original, slot);
     expect_late_replies(flow);
-    unindex(&flow.translated.reversed(side::REPLY), slot);
+    unindex(&flow.translated.reversed(flow.reply_side()), slot);
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.out.packets, flow.out.packets);
         atomic::add(&mut counters.out.bytes, flow.out.bytes);

@@ -6,7 +6,7 @@ use aya_ebpf::{
 };
 use byway_ebpf::{
     address::{Tuple, family, protocol},
-    flow::{Flow, side},
+    flow::{Flow, delivery},
     settings::{ALL_PORTS, FIRST_PORT},
 };
 
@@ -14,7 +14,7 @@ use super::flows;
 use crate::common::{
     maps::{FLOW_INDEX, NODE_PORTS, SECOND, entry, now, setting},
     packet::{Packet, tcp},
-    records::NodePort,
+    records::{NodePort, Ports},
     scratch::Scratch,
     skb::{Skb, repeat},
 };
@@ -30,9 +30,22 @@ struct Search<'a> {
 }
 
 /// Finds a source port for `scratch.draft`, and enters the reply's key for `scratch.slot`.
+/// For a remote flow, the caller has filled in `scratch.ports`.
 #[inline(always)]
 pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
-    scratch.key = scratch.draft.translated.reversed(side::REPLY);
+    scratch.key = scratch
+        .draft
+        .translated
+        .reversed(scratch.draft.reply_side());
+    if !scratch.draft.is_remote() {
+        // Only a gateway sees these ports, so the node's sockets are no concern.
+        let len = ALL_PORTS * u32::from(scratch.draft.delivery == delivery::GATEWAY);
+        scratch.ports = Ports {
+            wanted: 0,
+            first: FIRST_PORT as u16,
+            len,
+        };
+    }
     scratch.draft.translated.source_port = 0;
     repeat(PROBES, &mut Search { skb, scratch }, probe);
     scratch.draft.translated.source_port != 0
@@ -40,7 +53,10 @@ pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
 
 extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
     let scratch = &mut *search.scratch;
-    scratch.key.destination_port = candidate(&scratch.draft, attempt);
+    scratch.key.destination_port = match scratch.ports.wanted {
+        wanted @ 1.. if attempt == 0 => wanted,
+        _ => candidate(&scratch.draft, &scratch.ports, attempt),
+    };
     let mut slot = 0;
     if let Some(holder) = flows::find(&scratch.key, &mut slot) {
         if attempt < PATIENT_PROBES || !flows::is_finished_exchange(holder, &scratch.draft) {
@@ -50,7 +66,7 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
     }
     let is_taken = entry(NODE_PORTS.get_ptr_mut(&scratch.key))
         .is_some_and(|port| now() < port.expires)
-        || node_has_socket(search.skb, scratch)
+        || (scratch.ports.len == 0 && node_has_socket(search.skb, scratch))
         || FLOW_INDEX
             .insert(&scratch.key, &scratch.slot, BPF_NOEXIST.into())
             .is_err();
@@ -65,15 +81,30 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
 /// just when the pod reuses one, which its TIME_WAIT handling expects. Later choices are
 /// scattered: with a common stride, the ports in use would form runs longer than the search.
 #[inline(always)]
-fn candidate(draft: &Flow, attempt: u64) -> u16 {
-    let (original, skipped) = (&draft.original, u32::from(setting!(skipped_ports_len)));
+fn candidate(draft: &Flow, ports: &Ports, attempt: u64) -> u16 {
+    let original = &draft.original;
+    let skipped = if ports.len == 0 {
+        u32::from(setting!(skipped_ports_len))
+    } else {
+        0
+    };
+    let len = if ports.len == 0 {
+        ALL_PORTS - skipped
+    } else {
+        ports.len
+    };
     let start = (original.source.0 ^ original.source.1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
     let first = start + u64::from(original.source_port);
     let scatter = ((first << 10 | attempt) * attempt).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let position = first + ((scatter ^ scatter >> 32) & 0xffff_ffff);
-    let choices = u64::from((ALL_PORTS - skipped) / 8 * 7);
-    let choice = position.checked_rem(choices).unwrap_or(0) as u32;
-    let port = FIRST_PORT + share_of(draft.holder, choice);
+    let among = |choices: u32| position.checked_rem(choices.into()).unwrap_or(0) as u32;
+    // A whole node may need them all.
+    let offset = if draft.is_remote() {
+        among(len)
+    } else {
+        share_of(draft.holder, among(len / 8 * 7))
+    };
+    let port = u32::from(ports.first) + offset;
     (if port < setting!(skipped_ports_first).into() {
         port
     } else {

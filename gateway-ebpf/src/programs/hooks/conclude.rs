@@ -20,9 +20,10 @@ use crate::{
 pub enum Hook {
     Pod,
     Uplink,
-    /// Packets on their way in. Only the relay's are ever answered.
+    /// Packets on their way in. Only the relay's are refused with an answer.
     Reply,
     ToPod,
+    Gateway,
 }
 
 #[inline(always)]
@@ -73,6 +74,8 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
         | Reason::PodUnhooked
         | Reason::ExitMissing
         | Reason::OtherPort
+        | Reason::GatewayForged
+        | Reason::GatewayUnready
         | Reason::StrayFragment
         | Reason::DnsFlood
         | Reason::DnsHeld
@@ -83,8 +86,8 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
     let dropped = discard(reason);
     let is_answered = match hook {
         Hook::Pod | Hook::Uplink => true,
-        Hook::Reply => scratch.device.is_relay != 0,
-        Hook::ToPod => false,
+        Hook::Reply => scratch.device.is_relay != 0 || reason == Reason::TooBig,
+        Hook::ToPod | Hook::Gateway => false,
     };
     if !is_answered || answer::turn_into(skb, scratch, answer).is_err() {
         return dropped;
@@ -103,7 +106,7 @@ pub fn send_back(skb: Skb, hook: Hook) {
         }
         Hook::Pod => skb.redirect_to_peer(skb.ifindex()),
         // Back in through the stack, which undoes its own NAT.
-        Hook::Uplink | Hook::ToPod => skb.redirect(skb.ifindex(), BPF_F_INGRESS),
+        Hook::Uplink | Hook::ToPod | Hook::Gateway => skb.redirect(skb.ifindex(), BPF_F_INGRESS),
         Hook::Reply => {
             skb.set_tag(tag::JUDGED);
             skb.redirect(skb.ifindex(), 0);

@@ -5,6 +5,7 @@ use byway_ebpf::{
     control::{Command, operation},
     dns::way,
     flow::{Flow, delivery, side, slot},
+    gateway::kind,
     reason::Reason,
 };
 
@@ -18,7 +19,7 @@ use crate::{
         skb::{ETHERNET_LEN, Skb, repeat, tag},
     },
     conntrack::{flows, stamp},
-    nat::forward::RELAY_MACS,
+    nat::forward::{self, RELAY_MACS},
 };
 
 #[inline(always)]
@@ -36,6 +37,12 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
         };
         skb.set_tag(tag);
         return skb.send_copy(command.slot, direction);
+    }
+    if command.operation == operation::BIND {
+        skb.resize(packet_len)?;
+        skb.set_notes([kind::BIND.into(), command.slot, command.opened as u32]);
+        skb.set_tag(tag::JUDGED);
+        return skb.send_copy(command.count as u32, 0);
     }
     if command.operation == operation::SWEEP {
         let mut progress = [command.slot, 0];
@@ -86,7 +93,8 @@ fn end(skb: Skb, flow: &mut Flow, slot: u32, is_final: bool) -> Result<(), Reaso
     } else {
         flows::end(flow, slot);
     }
-    if !scratch.draft.sender_may_continue() {
+    // A remote flow's own node resets its ends.
+    if !scratch.draft.sender_may_continue() || scratch.draft.is_remote() {
         return Ok(());
     }
     let is_kept = flow.state == slot::LIVE && flow.has_ended();
@@ -99,7 +107,10 @@ fn end(skb: Skb, flow: &mut Flow, slot: u32, is_final: bool) -> Result<(), Reaso
     match scratch.draft.delivery {
         _ if scratch.draft.has_ended() || scratch.draft.is_direct() => {}
         delivery::RELAY => provoke_relay(skb, scratch)?,
-        _ => reset_server(skb, scratch)?,
+        _ => {
+            forward::note_flow(skb, kind::OUT, &scratch.draft, slot);
+            reset_server(skb, scratch)?
+        }
     }
     told
 }

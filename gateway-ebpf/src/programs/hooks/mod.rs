@@ -5,5 +5,6 @@ pub mod control;
 pub mod from_net;
 pub mod from_pod;
 pub mod prefilter;
+pub mod to_gateway;
 pub mod to_net;
 pub mod to_pod;

@@ -6,7 +6,7 @@
 use byway_ebpf::{
     address::{family, protocol},
     dns::{PORT, record_type},
-    prefilter,
+    gateway, prefilter,
     relay::DOOR_SERVICE_PORT,
 };
 
@@ -114,7 +114,8 @@ pub fn passes_from_net(skb: Skb) -> bool {
                 prefilter_bit(prefilter::device(skb.ifindex()))
                     | prefilter_bit(it.source_block) & it.is_udp,
                 0,
-            ) && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
+            ) && unequal(it.destination_port, gateway::PORT.into())
+                && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
         },
     )
 }

@@ -2,6 +2,7 @@
 
 use byway_ebpf::{
     flow::{Flow, Traffic, delivery, flag, seen},
+    gateway::kind,
     reason::Reason,
     relay,
     settings::{FROZEN_AFTER_SECONDS, duty},
@@ -114,8 +115,13 @@ pub fn send(skb: Skb, scratch: &mut Scratch, hops: u8) -> Outcome {
             if scratch.packet.l3 == 0 {
                 skb.set_ethernet_header(0, &[0; 3])?;
             }
-            if hops == 0 {
+            if flow.delivery == delivery::GATEWAY {
+                note_flow(skb, kind::OUT, flow, scratch.slot);
+            }
+            if hops == 0 && !flow.is_remote() {
                 hairpin::begin(skb, flow.exit_ifindex);
+            } else if flow.delivery == delivery::GATEWAY {
+                skb.redirect(flow.exit_ifindex, 0);
             } else {
                 skb.redirect_to_neighbour(flow.exit_ifindex, flow.next_hop);
             }
@@ -124,9 +130,15 @@ pub fn send(skb: Skb, scratch: &mut Scratch, hops: u8) -> Outcome {
     Ok(())
 }
 
+/// Tells the program on a gateway exit's device what to wrap the packet as.
+#[inline(always)]
+pub fn note_flow(skb: Skb, kind: u8, flow: &Flow, slot: u32) {
+    skb.set_notes([kind.into(), slot, flow.opened as u32]);
+}
+
 /// A redirect skips the kernel's MTU check, so this is it.
 #[inline(always)]
-fn fit_exit(skb: Skb, scratch: &mut Scratch, flow: &Flow) -> Result<(), Reason> {
+pub fn fit_exit(skb: Skb, scratch: &mut Scratch, flow: &Flow) -> Result<(), Reason> {
     let packet = &scratch.packet;
     let len = match skb.gso_size() {
         0 => skb.len() - packet.l3,
@@ -139,7 +151,7 @@ fn fit_exit(skb: Skb, scratch: &mut Scratch, flow: &Flow) -> Result<(), Reason> 
     match fragment::fitness(skb, packet) {
         fragment::Fitness::Fragmentable => skb.set_tag(tag::OVERSIZE),
         // A tunnel takes it whole, and its own transport is fragmented.
-        fragment::Fitness::OnlyWhole if flow.delivery == delivery::LAYER3 => {}
+        fragment::Fitness::OnlyWhole if flow.delivery == delivery::LAYER3 && !flow.is_remote() => {}
         _ => return Err(Reason::TooBig),
     }
     Ok(())

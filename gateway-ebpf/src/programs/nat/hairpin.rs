@@ -30,6 +30,9 @@ pub fn is_on_one(tag: u32) -> bool {
 #[inline(never)]
 pub fn end(skb: Skb, scratch: &mut Scratch, tag: u32) {
     skb.set_tag(tag + tag::HAIRPIN);
+    if scratch.device.gateway_exit != 0 {
+        return skb.redirect(skb.ifindex(), 0);
+    }
     let next_hop = route::next_hop(scratch, skb.ifindex(), scratch.packet.tuple.destination);
     skb.redirect_to_neighbour(skb.ifindex(), next_hop);
 }

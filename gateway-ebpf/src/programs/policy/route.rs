@@ -3,6 +3,7 @@
 use byway_ebpf::{
     address::{Address, Tuple, protocol},
     flow::{delivery, flag},
+    gateway::{self, MAX_GATEWAYS},
     prefilter,
     reason::Reason,
     relay::{self, host},
@@ -13,7 +14,7 @@ use byway_ebpf::{
 use super::observe;
 use crate::common::{
     liveness_socket, maps,
-    maps::{EXITS, entry},
+    maps::{EXITS, GATEWAY_EXITS, entry},
     packet::Kind,
     scratch,
     scratch::Scratch,
@@ -201,8 +202,27 @@ pub fn pick_exit(skb: Skb, scratch: &mut Scratch, rule: &Rule) -> bool {
     } else if draft.delivery == delivery::ETHERNET {
         scratch.draft.next_hop =
             next_hop(scratch, exit.ifindex, scratch.draft.translated.destination);
+    } else if draft.delivery == delivery::GATEWAY {
+        return pick_gateway(scratch);
     }
     true
+}
+
+/// Gives `scratch.draft` one of its exit's egress addresses, each of which leads to one gateway.
+#[inline(never)]
+pub fn pick_gateway(scratch: &mut Scratch) -> bool {
+    let draft = &mut scratch.draft;
+    let Some(exit) = entry(GATEWAY_EXITS.get_ptr_mut(gateway::short_id(draft.exit))) else {
+        return false;
+    };
+    // Not at random, so that two CPUs with the same first packet agree.
+    let [a, b, c, d, rest] = *bytemuck::must_cast_ref::<_, [u64; 5]>(&draft.original);
+    let hash = (a ^ b ^ c ^ d ^ rest << 16).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
+    let family = scratch::index_below::<2>(draft.original.family.into());
+    let count = u64::from(exit.counts[family]);
+    let choice = scratch::index_below::<MAX_GATEWAYS>(((hash * count) >> 16) as u32);
+    (draft.translated.source, draft.next_hop) = (exit.choices[family][choice], Address::default());
+    count != 0
 }
 
 /// The gateway by which an Ethernet exit reaches `destination`, or else that itself.

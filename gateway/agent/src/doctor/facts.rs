@@ -262,7 +262,9 @@ fn exits_by_device(
     for (name, exit) in &config.exits {
         if let ExitKind::Interface(device) = &exit.kind {
             let link = network.link_named(device).into_iter();
-            let addresses = link.flat_map(Link::source_addresses).collect();
+            let addresses = link
+                .flat_map(|it| byway_core::exits::sources(exit, it, network))
+                .collect();
             let state = health.why_down(name).map_or(Ok(addresses), Err);
             exits.insert(name.clone(), state);
         }

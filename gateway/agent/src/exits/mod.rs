@@ -4,6 +4,7 @@
 
 #![allow(clippy::result_large_err, reason = "an exit seldom fails")]
 
+pub mod gateway;
 mod interface;
 mod probe;
 pub mod proxy;
@@ -40,10 +41,20 @@ pub struct Context {
 }
 
 /// `earlier` is what the last agent knew.
-pub fn spawn(context: Context, tunnels: wireguard::Settings, earlier: Health) -> Result<()> {
-    wireguard::spawn(context.clone(), tunnels, earlier)?;
+pub fn spawn(
+    context: Context,
+    tunnels: wireguard::Settings,
+    gateways: gateway::Setup,
+    earlier: Health,
+) -> Result<()> {
+    let (gateways, of_devices) = gateway::Gateways::new(&context, tunnels.home.clone(), gateways);
+    wireguard::spawn(of_devices.clone(), tunnels, earlier.clone())?;
     Ok(Thread::Checks.run(async move || {
-        tokio::join!(context.check_each_exit(), interface::watch(&context));
+        tokio::join!(
+            context.check_each_exit(),
+            interface::watch(&of_devices),
+            gateways.keep(&context, &earlier)
+        );
     })?)
 }
 
@@ -64,6 +75,8 @@ impl Context {
                 probe::watch(self, name, exit, device).await
             }
             ExitKind::Proxy(proxy) => proxy::keep(self, name, exit, proxy).await,
+            // All of them are kept together.
+            ExitKind::Gateway(_) => {}
         }
     }
 

@@ -125,6 +125,14 @@ async fn connect(context: &Context, interface: &str, server: SocketAddr) -> Resu
     socket.connect(server).await.map(drop).map_err(unanswered)
 }
 
+/// Whether `address` answers a ping through that device.
+pub async fn answers(context: &Context, interface: &str, address: IpAddr) -> bool {
+    matches!(
+        timeout(PROBE_TIMEOUT, ping(context, interface, address)).await,
+        Ok(Ok(()))
+    )
+}
+
 async fn ping(context: &Context, interface: &str, address: IpAddr) -> Result<(), Failure> {
     let (domain, protocol, request, reply) = match address {
         IpAddr::V4(_) => (Domain::IPV4, Protocol::ICMPV4, 8, 0),

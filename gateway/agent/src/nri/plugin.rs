@@ -20,7 +20,7 @@ use byway_api::{
     report::Report,
     stored::{Sandboxes, Standby},
 };
-use byway_config::{Mode, Route, Selector, Via, matching::Sender};
+use byway_config::{Mode, Route, Via};
 use byway_core::endpoints::pods::Pod;
 use byway_io::{clock, data::DataDir, state::STANDBY_LOG};
 use prost::Message;
@@ -257,19 +257,10 @@ impl Plugin {
     }
 
     fn may_be_routed(&self, pod: &Pod) -> bool {
-        let sender = Sender::KnownPod {
-            address: [0; 4].into(),
-            namespace: pod.namespace.clone(),
-            labels: pod.labels.clone(),
-        };
         let selects = |route: &Route| {
-            let any_address = Selector {
-                cidrs: Vec::new(),
-                ..route.from.clone()
-            };
             route.mode == Mode::Enforce
                 && route.via != Via::Direct
-                && any_address.selects(&sender) == Some(true)
+                && route.from.may_select(&pod.namespace, &pod.labels)
         };
         self.data
             .read::<Definitions>()
@@ -298,6 +289,7 @@ impl Plugin {
             .arg("--standby");
         command
             .env_clear()
+            .env("NODE_NAME", &standby.node_name)
             .stdin(Stdio::null())
             .stderr(File::create(state.path().join(STANDBY_LOG))?);
         self.standby = Some(command.spawn()?);

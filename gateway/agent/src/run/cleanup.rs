@@ -79,6 +79,13 @@ pub async fn cleanup(
     remove_hooks(pins, &network, &netlink, state).await?;
     reset_flows(pins);
     netlink.remove_pair(&network, RELAY).await?;
+    for link in network
+        .links
+        .values()
+        .filter(|it| it.gateway_exit().is_some())
+    {
+        netlink.remove_gateway(link).await?;
+    }
     net::loosen_only(&BTreeSet::new(), &network, &netlink, state).await?;
     if let Some(device) = network.link_named(CHART_TAILSCALE_DEVICE)
         && device.is_named(TAILSCALE_DEVICE)

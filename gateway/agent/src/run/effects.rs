@@ -7,7 +7,7 @@ use byway_api::text::plain;
 use byway_config::{Exit, problem::Problem};
 use byway_core::{
     endpoints::network::FALLBACK_PAIR,
-    exits::Health,
+    exits::{Health, gateway::Surroundings},
     policy::revalidate::{Decision, Revalidation},
     reconcile::{Effect, Event, Lookup, Output, Report, Usage, update},
 };
@@ -26,7 +26,7 @@ use super::{
     Events, Options, conntrack, heap, lookups::Lookups, queries::Queries, relay::Proxies, store,
 };
 use crate::{
-    exits::{self, Context, wireguard},
+    exits::{self, Context, gateway, wireguard},
     resolver,
     sources::secrets::Secrets,
 };
@@ -44,6 +44,7 @@ pub struct Effects {
     lookups: Lookups,
     queries: Queries,
     watched_exits: watch::Sender<Option<BTreeMap<String, Exit>>>,
+    surroundings: watch::Sender<Option<Surroundings>>,
     logged: Report,
     /// A plan has been compiled since the heap was last trimmed.
     has_garbage: bool,
@@ -60,7 +61,7 @@ impl Effects {
     pub fn start(
         options: &Options,
         state: &StateDir,
-        (datapath, proxies): (Datapath, Proxies),
+        (mut datapath, proxies): (Datapath, Proxies),
         network: Watcher,
         cluster: Option<byway_kube::Cluster>,
         earlier: &Health,
@@ -80,7 +81,13 @@ impl Effects {
         };
         let resolver = options.resolver;
         let tunnels = wireguard::Settings { home, resolver };
-        exits::spawn(context, tunnels, earlier.clone())?;
+        let surroundings = watch::Sender::new(None);
+        let gateways = gateway::Setup {
+            tables: datapath.gateway_tables()?,
+            node: options.input.node_name(),
+            surroundings: surroundings.subscribe(),
+        };
+        exits::spawn(context, tunnels, gateways, earlier.clone())?;
         Ok(Self {
             hooks: Hooks::new(&datapath.pins, options.attach)?,
             netlink: Netlink::connect()?,
@@ -96,6 +103,7 @@ impl Effects {
             proxies,
             lookups,
             watched_exits,
+            surroundings,
         })
     }
 
@@ -127,6 +135,20 @@ impl Effects {
             }
             Effect::ReadNetwork => return self.network.read(netlink).await.map(Output::Network),
             Effect::ProvideRelay(network) => return proxies.provide(netlink, &network).await,
+            Effect::ProvideGateways(network, mtus) => {
+                if netlink.provide_gateways(&network, &mtus).await? {
+                    return Ok(Output::NetworkChanged);
+                }
+            }
+            Effect::RetireGateways(links) => {
+                for link in &links {
+                    netlink.remove_gateway(link).await?;
+                }
+                return Ok(Output::NetworkChanged);
+            }
+            Effect::InformGateways(surroundings) => {
+                self.surroundings.send_replace(Some(surroundings));
+            }
             Effect::CheckRelayInput(network, families) => {
                 let blocked = proxies.check_input(&network, &families, &datapath.control);
                 return Ok(Output::BlockedFamilies(blocked));

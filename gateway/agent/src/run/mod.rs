@@ -54,6 +54,16 @@ pub enum Input {
     Cluster(byway_kube::Settings),
 }
 
+impl Input {
+    /// Empty with no cluster.
+    fn node_name(&self) -> String {
+        match self {
+            Self::Cluster(settings) => settings.node_name.clone(),
+            Self::Files(_) => String::new(),
+        }
+    }
+}
+
 pub struct Options {
     pub input: Input,
     pub resolver: Option<SocketAddr>,

@@ -47,7 +47,12 @@ impl Copier {
         self.data.save(&self.state, &mut saved)
     }
 
-    fn install(&self, directory: Option<PathBuf>, namespace: Option<String>) -> Result<()> {
+    fn install(
+        &self,
+        directory: Option<PathBuf>,
+        namespace: Option<String>,
+        node_name: String,
+    ) -> Result<()> {
         let Some(directory) = directory else {
             // A plugin that an earlier agent installed then does nothing.
             let _ = self.data.remove::<Standby>();
@@ -61,6 +66,7 @@ impl Copier {
         self.data.write(&Standby {
             arguments,
             namespace,
+            node_name,
             needed_since: None,
         })
     }
@@ -80,11 +86,14 @@ impl Persistence {
         });
         let (own, directory, is_standby) =
             (copier.clone(), options.nri_dir.clone(), options.is_standby);
+        let node_name = options.input.node_name();
         let task = tokio::spawn(async move {
             let (installer, wants_plugin) = (own.clone(), directory.is_some() && !is_standby);
             let installed = match is_standby {
                 true => Ok(()),
-                false => off_the_loop(move || installer.install(directory, namespace)).await,
+                false => {
+                    off_the_loop(move || installer.install(directory, namespace, node_name)).await
+                }
             };
             let mut reported = Vec::new();
             loop {

@@ -15,6 +15,7 @@ use byway_api::{
     views::{FlowRow, Volume},
 };
 use byway_config::Protocol;
+use byway_core::exits::Health;
 use byway_datapath::{Inspector, has_expired};
 use byway_ebpf::{
     flow::{Flow, Phase, generation, side},
@@ -54,6 +55,14 @@ pub fn flows(node: &Node) -> Result<Vec<FlowRow>> {
             });
         }
     }
+    let health: Health = node.state.read()?;
+    let gateways = BTreeMap::from_iter(health.gateways());
+    for row in &mut rows {
+        let facts = gateways.get(&row.exit);
+        row.gateway = facts
+            .and_then(|it| it.gateway_of(row.translated_source.ip()))
+            .map(str::to_owned);
+    }
     add_failures(&mut rows, node.state.read()?, &name_cache);
     rows.sort_by(|a, b| {
         (&a.route, a.source, a.destination).cmp(&(&b.route, b.source, b.destination))
@@ -89,6 +98,7 @@ fn add_failures(rows: &mut Vec<FlowRow>, stats: Stats, name_cache: &NameCache) {
             pod: name_cache.pod(generation::UNIDENTIFIED, source.ip()),
             host: failed.attempt.name().map(str::to_owned),
             translated_source: source,
+            gateway: None,
             translated_destination: destination,
             route: failed.attempt.route.clone(),
             exit: failed.attempt.exit.clone(),
@@ -118,7 +128,8 @@ fn row_of(flow: &Flow, name_cache: &NameCache, now: Duration) -> FlowRow {
         destination,
         pod: name_cache.pod(flow.origin.generation, source.ip()),
         host: name_cache.host(destination.ip(), &route),
-        translated_source: flow.translated.sender(),
+        translated_source: flow.seen_source(),
+        gateway: None,
         translated_destination: flow.translated.receiver(),
         route,
         exit: name_cache.label(flow.exit),
@@ -145,6 +156,8 @@ pub struct FlowStats {
     pub max_flows: u32,
     pub routes: BTreeMap<u64, RouteStats>,
     pub open_by_exit: BTreeMap<u64, u64>,
+    /// Those that this node forwards as a gateway, by the exit's short id.
+    pub remote_by_exit: BTreeMap<u32, u64>,
 }
 
 #[derive(Default)]
@@ -168,9 +181,16 @@ impl FlowStats {
             stats.counters = counters;
             stats.volume.add(counters.out, counters.back);
         }
-        flows.for_each(|_, flow| {
+        flows.for_all(|_, flow| {
             let open = u64::from(!has_expired(flow, now));
             flow_stats.open += open;
+            if flow.is_remote() {
+                *flow_stats
+                    .remote_by_exit
+                    .entry(flow.exit as u32)
+                    .or_default() += open;
+                return;
+            }
             *flow_stats.open_by_exit.entry(flow.exit).or_default() += open;
             if let Some(stats) = flow_stats.routes.get_mut(&flow.route) {
                 stats.open += open;

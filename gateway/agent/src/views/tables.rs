@@ -12,7 +12,7 @@ use byway_api::{
 use byway_config::{Addressing, Server, ids::id_of, matching::key, problem::Problem};
 use byway_core::{
     codes::{self, warning},
-    exits::Health,
+    exits::{Health, gateway},
     names::addresses_in,
 };
 use byway_datapath::{Inspector, net::Netlink};
@@ -123,23 +123,32 @@ pub async fn exits(node: &Node) -> Result<Vec<ExitRow>> {
                 health.why_down(&name).or(Some(gone))
             }
         };
+        let facts = health.facts(&name);
+        let own = families
+            .iter()
+            .filter(|(_, it)| !is_proxy && !it.address.is_unset());
+        let own = own.map(|(key, exit)| exit.address.to_ip(key.family as u8));
+        let of_gateways = facts.gateway.iter().flat_map(|it| &it.addresses).copied();
+        let addresses = own
+            .chain(of_gateways.filter(|_| problem.is_none()))
+            .collect();
         rows.push(ExitRow {
             up: problem.is_none(),
             why_down: problem.as_ref().map(Problem::text),
             problem,
             held_down: families.iter().any(|(_, exit)| exit.is_held_down != 0),
-            facts: health.facts(&name),
+            facts,
+            forwarded: flow_stats
+                .remote_by_exit
+                .get(&gateway::id_of(&name))
+                .copied(),
             name,
             interface: exit.device().unwrap_or_default().to_owned(),
             proxy: exit.proxy().map(ToString::to_string),
             exclusive: exit.exclusive,
             index,
             mtu: link.map(|link| link.mtu).filter(|_| !is_proxy),
-            addresses: families
-                .iter()
-                .filter(|_| !is_proxy)
-                .map(|(key, exit)| exit.address.to_ip(key.family as u8))
-                .collect(),
+            addresses,
             flows: flow_stats.open_by_exit.get(&id).copied().unwrap_or(0),
         });
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Config, ExitKind, Host, Mode, PortRange, Protocol, Proxies, Route, report::Report};
+use crate::{Config, Host, Mode, PortRange, Protocol, Proxies, Route, report::Report};
 
 pub fn check_route(route: &Route, report: &mut Report) {
     let id = &route.id;
@@ -37,7 +37,7 @@ pub fn check_route(route: &Route, report: &mut Report) {
 pub fn check_shared_keys(config: &Config, report: &mut Report) {
     let mut users = BTreeMap::new();
     for (name, exit) in &config.exits {
-        if let ExitKind::WireGuard { source, .. } = &exit.kind
+        if let Some(source) = exit.wireguard()
             && let Some(other) = users.insert(source, name)
         {
             let message = diagnostic!(

@@ -1,5 +1,8 @@
 //! The `exits` section.
 
+use std::net::IpAddr;
+
+use byway_ebpf::gateway::{self, MAX_ADDRESSES};
 use ipnet::IpNet;
 
 use super::{
@@ -10,7 +13,7 @@ use super::{
     secret, selector,
 };
 use crate::{
-    Diagnostic, Exit, ExitKind, Proxy, Scheme, Server, Target,
+    Diagnostic, Exit, ExitKind, Gateway, Proxy, Scheme, Server, Target,
     ids::id_of,
     problem::Place,
     schema::{EXIT, EXIT_KINDS},
@@ -54,6 +57,7 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
     } else {
         reader.fields(node, &EXIT)
     };
+    let gateway = fields.meant("gateway");
     let mut kinds = EXIT_KINDS.to_vec();
     kinds.retain(|kind| fields.get(kind).is_some());
     if let [first, second, ..] = kinds[..] {
@@ -62,9 +66,9 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
             "keep one, or make two exits and list both in `via`"
         );
         reader.error(key, why);
-    } else if kinds.is_empty() && reader.errors == errors_before {
+    } else if kinds.is_empty() && gateway.is_none() && reader.errors == errors_before {
         let why = diagnostic!(
-            MISSING_FIELD: "this exit has no {}", one_of(&EXIT_KINDS);
+            MISSING_FIELD: "this exit has no {}", one_of(&[&EXIT_KINDS[..], &["gateway"]].concat());
             "give it one, as in `interface: tailscale0`"
         );
         reader.error(key, why);
@@ -98,8 +102,16 @@ fn read(reader: &mut Reader, name: &str, key: &Node, node: &Node) -> Option<Exit
     }
     if kinds.contains(&"proxy") {
         read_proxy(reader, &fields, &mut exit);
-    } else if !kinds.is_empty() {
+    } else if !kinds.is_empty() || gateway.is_some() {
         read_device(reader, name, &fields, &mut exit);
+        exit.source = read_source(reader, &fields);
+        if let Some(node) = gateway {
+            exit.kind = ExitKind::Gateway(Gateway {
+                nodes: selector::gateways(reader, node),
+                device: format!("bygw{:08x}", short_id(name)),
+                tunnel: (!kinds.is_empty()).then(|| Box::new(exit.kind.clone())),
+            });
+        }
     }
     (reader.errors == errors_before).then_some(exit)
 }
@@ -130,7 +142,44 @@ fn read_device(reader: &mut Reader, name: &str, fields: &Fields, exit: &mut Exit
     exit.exclusive = reader.optional(fields, "exclusive", flag).unwrap_or(is_own);
 }
 
+fn read_source(reader: &mut Reader, fields: &Fields) -> Vec<IpAddr> {
+    let Some(node) = fields.meant("source") else {
+        return Vec::new();
+    };
+    if !node.has_items() {
+        let why = diagnostic!(EMPTY_FIELD: "`source` is empty"; "fill it in, or remove it for the device's own address");
+        reader.error(node, why);
+    }
+    let addresses = reader.list("source", node, source_address);
+    if addresses.len() > MAX_ADDRESSES {
+        let why = invalid!("`source` has more than {MAX_ADDRESSES} addresses"; "share them out among several exits");
+        reader.error(node, why);
+    }
+    addresses
+}
+
+fn source_address(text: &str) -> Result<IpAddr, Diagnostic> {
+    let range = address::cidr(text)?;
+    let address = range.addr();
+    if range != address.into()
+        || address.is_loopback()
+        || address.is_unspecified()
+        || address.is_multicast()
+    {
+        return Err(
+            invalid!("{} is not an address to send from", quote(text); "write one address with no length, such as 203.0.113.10"),
+        );
+    }
+    Ok(address)
+}
+
 fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
+    for field in ["gateway", "source"] {
+        if let Some(node) = fields.get(field) {
+            let why = diagnostic!(CONFLICTING_FIELDS: "`{field}` does not go with `proxy`, whose own address servers see"; "remove it");
+            reader.error(node, why);
+        }
+    }
     let url = reader.optional(fields, "proxy", proxy::url);
     let [credentials, tls] = [
         ("credentials", "`username` and `password`"),
@@ -174,8 +223,11 @@ fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
 
 /// The device that byway makes for the `wireguard` exit `name`.
 pub fn wireguard_device(name: &str) -> String {
-    let id = id_of(name);
-    format!("bywg{:08x}", (id ^ (id >> 32)) as u32)
+    format!("bywg{:08x}", short_id(name))
+}
+
+fn short_id(name: &str) -> u32 {
+    gateway::short_id(id_of(name))
 }
 
 fn probe_by_device(text: &str) -> Result<Target, Diagnostic> {

@@ -82,6 +82,15 @@ pub fn nodes(reader: &mut Reader, node: &Node) -> LabelSelector {
     labels(reader, "nodes", node)
 }
 
+pub fn gateways(reader: &mut Reader, node: &Node) -> LabelSelector {
+    if is_blank(node) || !node.has_items() {
+        let why = diagnostic!(EMPTY_FIELD: "`gateway` is empty"; "select the nodes by label, as in `gateway: role=egress`");
+        reader.error(node, why);
+        return LabelSelector::default();
+    }
+    labels(reader, "gateway", node)
+}
+
 /// The value of a field that narrows down the pods.
 fn of_pods<'n>(
     reader: &mut Reader,

@@ -43,6 +43,22 @@ fn a_wireguard_exit_has_a_device_of_its_own_and_is_exclusive() {
 }
 
 #[test]
+fn a_gateway_exit_may_have_addresses_and_a_tunnel() {
+    let exit = valid("gateway: {role: egress}, source: [192.0.2.7, '2001:db8::7']");
+    assert_eq!(exit.device(), Some("bygw2961e24b"));
+    assert_eq!(exit.gateway().unwrap().nodes.to_string(), "role=egress");
+    assert_eq!(format!("{:?}", exit.source), "[192.0.2.7, 2001:db8::7]");
+    assert_eq!(exit.tunnel_on_gateway(), None);
+    for (fields, device) in [
+        ("interface: wg0", "wg0"),
+        ("wireguard: {secret: a}", "bywg2961e24b"),
+    ] {
+        let tunnel = valid(&format!("gateway: a=b, {fields}")).tunnel_on_gateway();
+        assert_eq!(tunnel.unwrap().device(), Some(device));
+    }
+}
+
+#[test]
 fn a_proxy_s_url_is_read() {
     for (written, meant) in [
         ("http://proxy.corp", "http://proxy.corp:80"),
@@ -84,7 +100,7 @@ fn mistakes_break_the_exit_and_name_the_fix() {
     for (fields, part) in [
         (
             "probe: 10.0.0.1",
-            "has no `interface`, `wireguard` or `proxy`",
+            "has no `interface`, `wireguard`, `proxy` or `gateway`",
         ),
         (
             "interface: a, proxy: 'http://p'",
@@ -109,6 +125,25 @@ fn mistakes_break_the_exit_and_name_the_fix() {
         ("wireguard: {file: ~/wg0.conf}", "write it in full"),
         ("proxy: 'proxy.corp:3128'", "start it with `http://`"),
         ("proxy: 'socks4://p'", "unknown kind"),
+        ("gateway: {}", "`gateway: role=egress`"),
+        (
+            "gateway: a=b, proxy: 'http://p'",
+            "does not go with `proxy`",
+        ),
+        (
+            "source: 192.0.2.1, proxy: 'http://p'",
+            "does not go with `proxy`",
+        ),
+        ("gateway: a=b, source: []", "`source` is empty"),
+        (
+            "gateway: a=b, source: 192.0.2.0/24",
+            "one address with no length",
+        ),
+        ("gateway: a=b, source: '::'", "not an address to send from"),
+        (
+            "gateway: a=b, source: ['1::1', '1::2', '1::3', '1::4', '1::5', '1::6', '1::7', '1::8', '1::9']",
+            "more than 8 addresses",
+        ),
         ("proxy: 'http://bob:x@p'", "`credentials: {secret: NAME}`"),
         ("proxy: 'http://wpad/wpad.dat'", "PAC"),
         ("proxy: 'http://fd00::1:80'", "in brackets"),

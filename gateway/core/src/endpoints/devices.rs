@@ -207,7 +207,8 @@ impl Classifier<'_> {
                 return (link.name == pair.near).then_some(role);
             }
         }
-        if self.is_exit(link) {
+        // A former exit's keeps its hooks until its flows have been reset.
+        if self.is_exit(link) || link.gateway_exit().is_some() {
             return Some(Role::Exit);
         }
         if let Some(controller) = self.controller(link) {

@@ -6,10 +6,10 @@ use ipnet::IpNet;
 
 /// A veth pair that byway makes.
 #[derive(Clone, Copy, Debug)]
-pub struct OwnPair {
+pub struct OwnPair<'a> {
     /// The end that gets the hooks.
-    pub near: &'static str,
-    pub far: &'static str,
+    pub near: &'a str,
+    pub far: &'a str,
 }
 
 /// The fallback device, for first packets that would otherwise reach no uplink hook.
@@ -57,6 +57,8 @@ pub struct Link {
     /// Set up, and with a carrier.
     pub is_up: bool,
     pub mtu: u32,
+    /// Zeros on a device that has none.
+    pub mac: [u8; 6],
     /// The bridge or bond that it is a port of.
     pub controller: Option<u32>,
     /// A veth's other end, if that is in another network namespace.
@@ -125,7 +127,17 @@ impl Link {
     }
 
     pub fn is_exclusive_to(&self, exit: &byway_config::Exit) -> bool {
-        exit.exclusive && exit.device().is_some_and(|it| self.is_named(it))
+        let is_its = |exit: &byway_config::Exit| exit.device().is_some_and(|it| self.is_named(it));
+        exit.exclusive && (is_its(exit) || exit.tunnel_on_gateway().as_ref().is_some_and(is_its))
+    }
+
+    /// If it is a gateway exit's own device: that exit's short id.
+    pub fn gateway_exit(&self) -> Option<u32> {
+        let digits = self
+            .name
+            .strip_prefix("bygw")
+            .filter(|it| it.len() == 8 && self.kind == LinkKind::Veth)?;
+        u32::from_str_radix(digits, 16).ok()
     }
 
     pub fn has_address(&self, address: IpAddr) -> bool {

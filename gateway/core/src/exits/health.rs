@@ -8,6 +8,7 @@ use std::{
 use byway_config::{Exit, problem::Problem};
 use serde::{Deserialize, Serialize};
 
+use super::gateway;
 use crate::codes::{self, warning};
 
 const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
@@ -25,7 +26,10 @@ pub enum HealthCheck {
     WireGuard,
     Tailscale,
     Proxy,
+    Gateway,
     Probe,
+    /// Whether the network carries a floating address.
+    Address,
 }
 
 /// The result of one health check of one exit. It is stored and shown, so it holds no secret.
@@ -91,6 +95,8 @@ pub struct Facts {
     pub last_handshake_at: Option<i64>,
     /// The name of the wg-quick file in use.
     pub key_file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<gateway::Facts>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -166,7 +172,7 @@ impl Health {
         }
     }
 
-    /// Returns whether more than facts changed. A result for an earlier definition is ignored.
+    /// Returns whether more changed than what is only shown. A result for an earlier definition is ignored.
     pub fn hear(
         &mut self,
         name: &str,
@@ -181,7 +187,10 @@ impl Health {
         record.inherited.remove(&check);
         let before = record.results.insert(check, result.clone());
         let mut before = before.unwrap_or_default();
-        before.facts = result.facts.clone();
+        before.facts = Facts {
+            gateway: before.facts.gateway,
+            ..result.facts.clone()
+        };
         result != before
     }
 
@@ -279,6 +288,21 @@ impl Health {
         let record = self.exits.get(name)?;
         let text = record.why_down.as_ref()?;
         Some(problem_of(text, record.problem.as_slice()))
+    }
+
+    /// By exit.
+    pub fn gateways(&self) -> impl Iterator<Item = (&String, &gateway::Facts)> {
+        self.exits.iter().filter_map(|(name, record)| {
+            Some((
+                name,
+                record
+                    .results
+                    .get(&HealthCheck::Gateway)?
+                    .facts
+                    .gateway
+                    .as_ref()?,
+            ))
+        })
     }
 
     pub fn facts(&self, name: &str) -> Facts {

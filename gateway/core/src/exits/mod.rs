@@ -2,6 +2,7 @@
 
 #![allow(clippy::result_large_err, reason = "an exit seldom fails")]
 
+pub mod gateway;
 mod health;
 mod schedule;
 pub mod tailscale;
@@ -40,6 +41,10 @@ pub struct Exits {
     pub awaited: BTreeSet<ExitKey>,
     /// For Ethernet-like exits. An unset address means that the prefix is on the link.
     pub next_hops: BTreeMap<Prefix, Address>,
+    /// By a gateway exit's short id: the egress addresses that its flows may keep.
+    pub egress_addresses: BTreeSet<(u32, IpAddr)>,
+    /// The same, for the flows that this node forwards as a gateway.
+    pub served_addresses: BTreeSet<(u32, IpAddr)>,
     pub problems: Vec<Problem>,
 }
 
@@ -66,6 +71,16 @@ impl Environment<'_> {
                 Err(warning(codes::EXIT_NOT_READY, message))
             }),
             ExitKind::Proxy(_) => self.relay(),
+            ExitKind::Gateway(gateway) => {
+                let link = self.network.link_named(&gateway.device);
+                link.filter(|it| it.is_up && (self.is_hooked)(it.index))
+                    .ok_or_else(|| {
+                        warning(
+                            codes::EXIT_NOT_READY,
+                            format!("its device, {}, is not ready", gateway.device),
+                        )
+                    })
+            }
         }
     }
 
@@ -110,14 +125,51 @@ impl Exits {
             for cause in health.results(name).flat_map(|it| &it.warnings) {
                 warn("", cause);
             }
-            let device = health.combine(name, env.device_of(exit));
+            let facts = health
+                .gateways()
+                .find(|it| it.0 == name)
+                .map(|it| it.1.clone());
+            let device = env.device_of(exit).and_then(|link| match exit.gateway() {
+                Some(_) if facts.is_none() => Err(warning(codes::EXIT_NOT_READY, "its gateways have not been asked yet")),
+                None if !exit.source.is_empty() && sources(exit, link, env.network).is_empty() => {
+                    let problem = warning(codes::SOURCE_MISSING, "the node holds none of its `source` addresses");
+                    Err(problem.with_fix("add one to the interface, or give the exit a `gateway`, which can announce it"))
+                }
+                _ => Ok(link),
+            });
+            let device = health.combine(name, device);
             let is_held_down = health.judge(name, device.as_ref().err(), env.now);
             match (device, &exit.kind) {
                 (Ok(link), ExitKind::Interface(_) | ExitKind::WireGuard { .. }) => {
-                    exits.add(name, link, env.network, is_held_down)
+                    exits.add(name, link, sources(exit, link, env.network), is_held_down);
+                    exits.add_next_hops(link, env.network);
+                }
+                (Ok(link), ExitKind::Gateway(_)) => {
+                    for address in facts.iter().flat_map(|it| &it.addresses) {
+                        let exit = Exit {
+                            address: Address::default(),
+                            ifindex: link.index,
+                            delivery: delivery::GATEWAY,
+                            is_held_down: is_held_down.into(),
+                            relay_port: 0,
+                        };
+                        exits.up.insert(exit_key(name, family::of(*address)), exit);
+                    }
                 }
                 (Ok(link), ExitKind::Proxy(_)) => exits.add_proxy(name, link, env, is_held_down),
                 (Err(cause), _) => warn(" is down", &cause),
+            }
+            if let Some(facts) = facts {
+                let with_id = |address: IpAddr| (gateway::id_of(name), address);
+                exits
+                    .egress_addresses
+                    .extend(facts.kept.into_iter().map(with_id));
+                exits
+                    .served_addresses
+                    .extend(facts.served.into_iter().map(with_id));
+                if let Some(link) = facts.device.and_then(|it| env.network.link_named(&it)) {
+                    exits.add_next_hops(link, env.network);
+                }
             }
             for family in [family::V4, family::V6] {
                 let key = exit_key(name, family);
@@ -146,15 +198,8 @@ impl Exits {
         }
     }
 
-    fn add(&mut self, name: &str, link: &Link, network: &Network, is_held_down: bool) {
-        let is_ethernet = link.framing == Framing::Ethernet;
-        let delivery = if is_ethernet {
-            delivery::ETHERNET
-        } else {
-            delivery::LAYER3
-        };
-        let mut addresses: Vec<IpAddr> = link.source_addresses().collect();
-        addresses.sort_by_key(|address| is_link_local(*address));
+    fn add(&mut self, name: &str, link: &Link, addresses: Vec<IpAddr>, is_held_down: bool) {
+        let delivery = delivery_of(link);
         for address in addresses {
             let key = exit_key(name, family::of(address));
             self.up.entry(key).or_insert(Exit {
@@ -165,7 +210,10 @@ impl Exits {
                 relay_port: 0,
             });
         }
-        if !is_ethernet {
+    }
+
+    fn add_next_hops(&mut self, link: &Link, network: &Network) {
+        if link.framing != Framing::Ethernet {
             return;
         }
         let mut routes =
@@ -203,6 +251,27 @@ impl Exits {
         let gateway = found.copied().filter(|gateway| !gateway.is_unset());
         gateway.unwrap_or(destination.into())
     }
+}
+
+fn delivery_of(link: &Link) -> u8 {
+    if link.framing == Framing::Ethernet {
+        delivery::ETHERNET
+    } else {
+        delivery::LAYER3
+    }
+}
+
+/// What the exit may send from by `link`, best first.
+pub fn sources(exit: &byway_config::Exit, link: &Link, network: &Network) -> Vec<IpAddr> {
+    if exit.source.is_empty() {
+        let mut addresses = Vec::from_iter(link.source_addresses());
+        addresses.sort_by_key(|address| is_link_local(*address));
+        return addresses;
+    }
+    let is_held = |it: &IpAddr| {
+        link.tunnel_addresses.contains(it) || network.own_addresses().any(|own| own == *it)
+    };
+    exit.source.iter().copied().filter(is_held).collect()
 }
 
 pub(crate) fn exit_key(name: &str, family: u8) -> ExitKey {

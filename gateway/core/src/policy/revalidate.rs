@@ -10,6 +10,7 @@ use byway_config::{Protocol, matching::Sender};
 use byway_ebpf::{
     address::Address,
     flow::{Flow, delivery, generation},
+    gateway::short_id,
     routing::{Exit, ExitKey, Rule, action},
 };
 
@@ -71,6 +72,23 @@ impl Revalidation {
         if flow.delivery == delivery::IN_PLACE {
             return Decision::Keep;
         }
+        let egress = (short_id(flow.exit), flow.translated.sender().ip());
+        let has_device = self.network.links.contains_key(&flow.exit_ifindex);
+        if flow.is_remote() {
+            return match has_device && self.exits.served_addresses.contains(&egress) {
+                true => self.follow(flow.exit_ifindex, flow),
+                false => Decision::Forget,
+            };
+        }
+        // The agent's own, which no route has sent.
+        if flow.delivery == delivery::GATEWAY && flow.route == 0 {
+            let is_sound = has_device && self.exits.egress_addresses.contains(&egress);
+            return if is_sound {
+                Decision::Keep
+            } else {
+                Decision::End
+            };
+        }
         let Some(sender) = self.senders.get(&flow.origin.generation) else {
             return Decision::Forget;
         };
@@ -89,7 +107,7 @@ impl Revalidation {
         let mut may_wait = false;
         for rule in rules.map(|candidate| &candidate.rule) {
             if let Some(exit) = self.exit_for(rule, flow) {
-                return self.follow(exit, flow);
+                return self.follow(exit.ifindex, flow);
             }
             may_wait |= self.may_wait(rule, flow);
         }
@@ -123,8 +141,7 @@ impl Revalidation {
         })
     }
 
-    fn follow(&self, exit: &Exit, flow: &Flow) -> Decision {
-        let ifindex = exit.ifindex;
+    fn follow(&self, ifindex: u32, flow: &Flow) -> Decision {
         let next_hop = match flow.delivery {
             delivery::ETHERNET => self
                 .exits
@@ -147,6 +164,10 @@ impl Revalidation {
             let is_back = is_its_exit && has_lost_its_device && exit.delivery == flow.delivery;
             let fits = match flow.delivery {
                 delivery::RELAY => is_its_exit && is_its_device,
+                delivery::GATEWAY => {
+                    let egress = (short_id(id), flow.translated.sender().ip());
+                    (is_its_device || is_back) && self.exits.egress_addresses.contains(&egress)
+                }
                 _ => exit.address == flow.translated.source && (is_its_device || is_back),
             };
             fits.then_some(exit)

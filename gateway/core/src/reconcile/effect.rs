@@ -19,7 +19,7 @@ use crate::{
         network::{Link, Network, Peer},
         source_verification::Claims,
     },
-    exits::{CheckReport, Health},
+    exits::{CheckReport, Health, gateway::Surroundings},
     names::{Record, Reply, Resolution, Upstream},
     policy::{
         door::{NameUpdate, Policy},
@@ -114,6 +114,10 @@ pub enum Effect {
     /// [`Output::Relay`] or [`Output::NetworkChanged`].
     ProvideRelay(Arc<Network>),
     RetireRelay(Arc<Network>),
+    /// Gateway exits' own devices, each with its MTU. [`Output::NetworkChanged`] if one was not so.
+    ProvideGateways(Arc<Network>, BTreeMap<String, u32>),
+    RetireGateways(Vec<Link>),
+    InformGateways(Surroundings),
     /// For the IP families that pods have. [`Output::BlockedFamilies`].
     CheckRelayInput(Arc<Network>, BTreeSet<u8>),
     InformRelay {

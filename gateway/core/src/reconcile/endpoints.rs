@@ -15,12 +15,15 @@ use byway_ebpf::{
     routing::{Node, Prefix, Uplink},
 };
 
-use crate::endpoints::{
-    devices::{DeviceRoles, HookState, Role},
-    identity::{Attachment, Evidence, Identities, PodSource},
-    network::{Framing, LinkKind, Network, Peer, RELAY},
-    pods::Pod,
-    source_verification::{Claims, Owners},
+use crate::{
+    endpoints::{
+        devices::{DeviceRoles, HookState, Role},
+        identity::{Attachment, Evidence, Identities, PodSource},
+        network::{Framing, Link, LinkKind, Network, Peer, RELAY},
+        pods::Pod,
+        source_verification::{Claims, Owners},
+    },
+    exits::Health,
 };
 
 /// Nothing tells the node when a pod with no route gets its address, so it asks, less and less often.
@@ -34,6 +37,8 @@ pub struct Endpoints {
     pub network: Arc<Network>,
     pub devices: DeviceRoles,
     pub owners: Owners,
+    /// The devices by which other nodes' flows leave.
+    pub serving: BTreeSet<u32>,
     /// The addresses that have left a pod whose conntrack entries are still to be deleted.
     pub released: BTreeSet<IpAddr>,
     pub identities: Identities,
@@ -60,8 +65,27 @@ impl Endpoints {
     }
 
     /// Returns whether that changes what is never captured.
-    pub fn assign_roles(&mut self, config: &Config, uplinks: &[String]) -> bool {
-        let exits = config.exits.values().filter_map(Exit::device).collect();
+    pub fn assign_roles(&mut self, config: &Config, uplinks: &[String], health: &Health) -> bool {
+        let is_default = |link: &&Link| {
+            self.network
+                .default_routes()
+                .any(|it| it.ifindex == link.index)
+        };
+        let served = health
+            .gateways()
+            .filter_map(|(_, it)| self.network.link_named(it.device.as_ref()?));
+        let served = Vec::from_iter(served);
+        self.serving = served.iter().map(|it| it.index).collect();
+        let tunnels = served
+            .into_iter()
+            .filter(|it| !is_default(it))
+            .map(|it| &*it.name);
+        let exits = config
+            .exits
+            .values()
+            .filter_map(Exit::device)
+            .chain(tunnels)
+            .collect();
         // An uplink stays one when it loses its routes.
         let known = self.devices.with_role(Role::Uplink);
         let known = known.filter_map(|ifindex| self.network.links.get(&ifindex));
@@ -197,7 +221,12 @@ impl Endpoints {
             let is_ethernet = link.framing == Framing::Ethernet;
             let uplink = Uplink {
                 link_header_len: if is_ethernet { 14 } else { 0 },
-                has_flows: (role == Role::Exit || has_virtual_ips).into(),
+                has_flows: (role == Role::Exit
+                    || has_virtual_ips
+                    || self.serving.contains(ifindex))
+                .into(),
+                gateway_exit: link.gateway_exit().unwrap_or(0),
+                serves_nodes: self.serving.contains(ifindex).into(),
                 is_fallback: (role == Role::Fallback).into(),
                 is_exclusive: config
                     .exits

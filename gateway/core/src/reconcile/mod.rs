@@ -9,6 +9,7 @@ pub mod codes;
 mod configuration;
 mod effect;
 mod endpoints;
+mod gateways;
 mod name_status;
 mod naming;
 mod planning;
@@ -222,6 +223,10 @@ impl Reconciler {
                     self.health
                         .hear(&report.exit, &report.about, report.check, report.result);
                 schedule.mark_if(has_changed, &[Judge]);
+                schedule.mark_if(
+                    has_changed && report.about.gateway().is_some(),
+                    &[ProvideGateways, AssignRoles],
+                );
                 let has_other_hosts = self.health.hosts() != self.naming.scope.exit_hosts;
                 schedule.mark_if(has_other_hosts, &[Compile]);
                 schedule.mark(&[StoreHealth]);
@@ -338,6 +343,7 @@ impl Reconciler {
                         Settle,
                         WatchExits,
                         ProvideRelay,
+                        ProvideGateways,
                         AssignRoles,
                         Compile,
                         CountRoutes,
@@ -361,7 +367,7 @@ impl Reconciler {
             ProvideRelay => has_proxies.then_some(Effect::ProvideRelay(network))?,
             AssignRoles => {
                 schedule.mark_if(
-                    endpoints.assign_roles(config, &settings.uplinks),
+                    endpoints.assign_roles(config, &settings.uplinks, &self.health),
                     &[Compile],
                 );
                 naming.resolvers.follow_node(&network, routes);
@@ -422,6 +428,9 @@ impl Reconciler {
             }
             Revalidate => Effect::Revalidate(self.revalidation()),
             EndEarlyConnections => Effect::EndEarlyConnections(self.revalidation()),
+            ProvideGateways => gateways::provide(self)?,
+            RetireGateways => gateways::retire(self)?,
+            InformGateways => gateways::inform(self)?,
             RetireRelay if has_proxies => return None,
             RetireRelay => routing.retire_relay(network)?,
             NameTailscale => routing::name_tailscale(&network)?,
@@ -605,8 +614,17 @@ impl Reconciler {
         naming
             .resolvers
             .follow_exits(configuration, &exits, &self.health);
-        self.schedule
-            .mark_if(exits.awaited != self.exits.awaited, &[Revalidate]);
+        let bears_on_flows = |it: &Exits| {
+            (
+                it.awaited.clone(),
+                it.egress_addresses.clone(),
+                it.served_addresses.clone(),
+            )
+        };
+        self.schedule.mark_if(
+            bears_on_flows(&exits) != bears_on_flows(&self.exits),
+            &[Revalidate],
+        );
         self.exits = exits;
         endpoints.identify(self.cluster.pods(), now.unix_seconds);
 

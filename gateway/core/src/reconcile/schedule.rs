@@ -38,9 +38,10 @@ steps! {
     Settle: needs [Load] then [Compile, StoreNames, CountRevision],
     WatchExits: needs [Load] then [],
     ReadResolvers: needs [] then [],
-    ReadNetwork: needs [] then [ProvideRelay, AssignRoles],
+    ReadNetwork: needs [] then [ProvideRelay, ProvideGateways, AssignRoles],
+    ProvideGateways: needs [Load, ReadNetwork] then [],
     ProvideRelay: needs [Load, ReadNetwork] then [],
-    AssignRoles: needs [Load] then [ReadAddresses, Judge, Hook, NameTailscale, RetireRelay, ReadFirewall],
+    AssignRoles: needs [Load] then [ReadAddresses, Judge, Hook, NameTailscale, RetireRelay, RetireGateways, ReadFirewall],
     ReadAddresses: needs [AssignRoles] then [],
     /// An earlier agent's tables may know routes, addresses and pods that this one has yet to learn.
     CatchUp: needs [Load, AssignRoles] then [],
@@ -55,7 +56,7 @@ steps! {
     /// Before the tables let an address's next pod in.
     DeleteConntrack: needs [CatchUp] then [],
     /// Which exits are up and which pod is which. The explicit proxy learns it before the kernel does.
-    Judge: needs [CatchUp, Compile] then [WriteTables, StoreIdentities, StoreHealth, Report],
+    Judge: needs [CatchUp, Compile] then [WriteTables, InformGateways, StoreIdentities, StoreHealth, Report],
     WriteTables: needs [CatchUp, Compile, UpdateNames, Judge] then [WriteAnswers],
     /// The last of what new programs need before they replace an earlier agent's.
     TakeOver: needs [CatchUp, WriteTables] then [],
@@ -69,6 +70,9 @@ steps! {
     EndEarlyConnections: needs [Publish, Compile, UpdateNames, Judge, WriteTables] then [],
     /// The resets of the last proxy's flows go by its device.
     RetireRelay: needs [Publish, WriteTables, Revalidate] then [],
+    RetireGateways: needs [Publish, WriteTables, Revalidate] then [],
+    /// A gateway says that it is ready only once its hooks and tables are.
+    InformGateways: needs [Publish, AssignRoles, Judge, WriteTables, Hook] then [],
     NameTailscale: needs [Publish, ReadNetwork] then [],
     ReadFirewall: needs [Publish] then [],
     LoosenRpFilter: needs [Publish] then [],

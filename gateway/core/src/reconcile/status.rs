@@ -153,6 +153,7 @@ fn failure(step: Step, why: &str) -> (Problem, bool) {
                 .with_fix("make room in the state directory, and check its permissions")
         }
         ProvideRelay => error(RELAY_UNAVAILABLE, why),
+        ProvideGateways => error(KERNEL_REFUSED, why),
         DeleteConntrack => warning(CONNTRACK_UNREACHABLE, format!("a new pod may inherit the firewall's verdict on the last pod with its address: {why}"))
             .with_fix("load the kernel module nf_conntrack_netlink"),
         ReadCilium => warning(CILIUM_UNREADABLE, format!("{why}, so byway may drop what Cilium's L7 proxy dials, or route a NodePort's UDP replies"))

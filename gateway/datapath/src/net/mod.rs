@@ -5,6 +5,7 @@ mod exit_socket;
 mod fallback;
 mod fdb;
 mod firewall;
+mod gateway_links;
 mod ip_rules;
 mod own_pair;
 mod routes;

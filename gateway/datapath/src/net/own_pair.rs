@@ -24,7 +24,7 @@ const MTU: u32 = 65535;
 
 impl Netlink {
     /// Makes the pair, down, so that its hooks are there before any packet is.
-    pub async fn add_pair(&self, pair: OwnPair) -> Result<()> {
+    pub async fn add_pair(&self, pair: OwnPair<'_>) -> Result<()> {
         let far = LinkUnspec::new_with_name(pair.far).address(relay::MAC.into());
         let far = InfoVeth::Peer(far.mtu(MTU).arp(false).build());
         let near = LinkVeth::new(pair.near, pair.far).address(relay::MAC.into());
@@ -40,7 +40,7 @@ impl Netlink {
         added.with_context(|| format!("cannot make the veth pair {near} and {far}; rename any interface that has one of those names"))
     }
 
-    pub async fn bring_up(&self, network: &Network, pair: OwnPair) -> Result<()> {
+    pub async fn bring_up(&self, network: &Network, pair: OwnPair<'_>) -> Result<()> {
         let ends = network.own_pair(pair).into_iter().flatten();
         for link in ends.rev().filter(|link| !link.is_up) {
             // With no link-local address, it sends no solicitations to be counted as drops.
@@ -59,7 +59,7 @@ impl Netlink {
         Ok(())
     }
 
-    pub async fn remove_pair(&self, network: &Network, pair: OwnPair) -> Result<()> {
+    pub async fn remove_pair(&self, network: &Network, pair: OwnPair<'_>) -> Result<()> {
         let Some([near, _]) = network.own_pair(pair) else {
             return Ok(());
         };

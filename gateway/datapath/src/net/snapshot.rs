@@ -125,6 +125,7 @@ fn link_of(message: LinkMessage) -> Link {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::PropList(properties) => link.alt_names = alt_names_of(properties),
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
             LinkAttribute::Controller(index) => link.controller = Some(index),
             LinkAttribute::Link(index) => peer_index = index,
             LinkAttribute::LinkNetNsId(netns) => peer_netns = Some(netns),

@@ -41,7 +41,7 @@ const LOCAL_TABLE: u32 = 0xb7ba;
 /// Before those of CNIs, which would lead to a pod that has the same address.
 const LOCAL_RULE_PRIORITY: u32 = 7;
 /// Reverse-path filtering refuses everything at a device that has no IPv4 address.
-const PLACEHOLDER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 183, 185, 1));
+pub(super) const PLACEHOLDER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 183, 185, 1));
 
 #[derive(Default)]
 pub struct WireGuardLink {
@@ -142,9 +142,7 @@ impl WireGuardLinks {
             .map(|(_, address)| address.net)
             .partition(|net| net.addr() == PLACEHOLDER);
         if placeholder.is_empty() {
-            let mut message = address_message(link.index, PLACEHOLDER.into());
-            message.header.scope = AddressScope::Host;
-            self.0.create(Message::NewAddress(message)).await?;
+            self.0.add_placeholder(link.index).await?;
         }
         let (mut taken, mut refused, mut rules) = (Vec::new(), Vec::new(), Vec::new());
         for &address in wanted {
@@ -184,15 +182,26 @@ impl WireGuardLinks {
         if address.is_ipv4() {
             return Ok(());
         }
-        let way_in = RouteMessageBuilder::<Ipv6Addr>::new()
-            .output_interface(ifindex)
-            .priority(ifindex)
-            .table_id(TABLE);
-        self.0.create(Message::NewRoute(way_in.build())).await
+        self.0.add_way_in(ifindex).await
     }
 }
 
 impl Netlink {
+    pub(super) async fn add_placeholder(&self, ifindex: u32) -> io::Result<()> {
+        let mut message = address_message(ifindex, PLACEHOLDER.into());
+        message.header.scope = AddressScope::Host;
+        self.create(Message::NewAddress(message)).await
+    }
+
+    /// The IPv6 route that [`way_in_rule`] leads to.
+    pub(super) async fn add_way_in(&self, ifindex: u32) -> io::Result<()> {
+        let way_in = RouteMessageBuilder::<Ipv6Addr>::new()
+            .output_interface(ifindex)
+            .priority(ifindex)
+            .table_id(TABLE);
+        self.create(Message::NewRoute(way_in.build())).await
+    }
+
     /// By the name of the link.
     pub(super) async fn tunnel_addresses(&self) -> io::Result<BTreeMap<String, Vec<IpAddr>>> {
         let is_local = |rule: &IpRule| rule.action == Action::Lookup(LOCAL_TABLE);
@@ -247,12 +256,16 @@ pub(super) fn address_message(ifindex: u32, net: IpNet) -> AddressMessage {
     message
 }
 
+pub(super) fn way_in_rule(name: &str) -> IpRule {
+    IpRule {
+        oif: Some(name.to_owned()),
+        ..IpRule::new(AddressFamily::Inet6, RULE_PRIORITY, Action::Lookup(TABLE))
+    }
+}
+
 fn rules_for(name: &str, address: IpAddr) -> impl Iterator<Item = IpRule> {
     let rule = |priority, table| IpRule::new(family_of(address), priority, Action::Lookup(table));
-    let outbound = address.is_ipv6().then(|| IpRule {
-        oif: Some(name.to_owned()),
-        ..rule(RULE_PRIORITY, TABLE)
-    });
+    let outbound = address.is_ipv6().then(|| way_in_rule(name));
     let inbound = IpRule {
         iif: Some(name.to_owned()),
         to: Some(address.into()),

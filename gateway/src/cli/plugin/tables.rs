@@ -88,6 +88,7 @@ impl Comparable for ExitRow {
             "exclusive": self.exclusive,
             "mtu": self.mtu,
             "login": self.facts.login,
+        "gateways": self.facts.gateway.as_ref().map(|it| Vec::from_iter(it.gateways.iter().map(|it| (&it.member.node, it.state)))),
         })
     }
 
@@ -95,7 +96,15 @@ impl Comparable for ExitRow {
     fn merge(&mut self, other: Self) {
         unite(&mut self.addresses, other.addresses);
         self.flows = self.flows.saturating_add(other.flows);
+        self.forwarded = self
+            .forwarded
+            .into_iter()
+            .chain(other.forwarded)
+            .reduce(u64::saturating_add);
         let (own, other) = (&mut self.facts, other.facts);
+        if let Some((own, other)) = own.gateway.as_mut().zip(other.gateway) {
+            unite(&mut own.addresses, other.addresses);
+        }
         let earlier = |a: Option<i64>, b| a.into_iter().chain(b).min();
         own.key_expires_at = earlier(own.key_expires_at, other.key_expires_at);
         own.last_handshake_at = earlier(own.last_handshake_at, other.last_handshake_at);

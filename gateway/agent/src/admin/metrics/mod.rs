@@ -11,7 +11,10 @@ use byway_api::{
     views::{ExitRow, Status},
 };
 use byway_config::{Standing, ids::id_of, problem::Severity};
-use byway_core::{endpoints::devices::Role, exits::Facts};
+use byway_core::{
+    endpoints::devices::Role,
+    exits::{Facts, gateway::State},
+};
 use hyper::body::Bytes;
 use tokio::sync::Mutex;
 
@@ -187,6 +190,45 @@ fn of_exits(sheet: &mut Sheet, rows: &[ExitRow]) {
         sheet
             .gauge("exit_open_flows", "Flows that are open now, by `exit`.")
             .set(&exit, row.flows);
+    }
+    let gateways = || {
+        rows.iter().flat_map(|row| {
+            row.facts
+                .gateway
+                .iter()
+                .flat_map(|it| &it.gateways)
+                .map(move |it| (&*row.name, it))
+        })
+    };
+    let metric = sheet.gauge(
+        "gateway_up",
+        "1 if the `gateway` of the `exit` answers this node and is ready, otherwise 0.",
+    );
+    for (exit, it) in gateways() {
+        metric.set(
+            &[("exit", exit), ("gateway", &it.member.node)],
+            !matches!(it.state, State::Silent | State::Unready),
+        );
+    }
+    let metric = sheet.gauge("gateway_address_info", "Always 1. Servers see the `address` for this node's flows through that `gateway` of the `exit`.");
+    for (exit, it) in gateways() {
+        for address in &it.addresses {
+            metric.set(
+                &[
+                    ("exit", exit),
+                    ("gateway", &it.member.node),
+                    ("address", &address.to_string()),
+                ],
+                true,
+            );
+        }
+    }
+    let metric = sheet.gauge(
+        "gateway_forwarded_flows",
+        "Flows that this node forwards as a gateway now, by `exit`.",
+    );
+    for row in rows.iter().filter(|it| it.facts.gateway.is_some()) {
+        metric.set(&[("exit", &row.name)], row.forwarded.unwrap_or(0));
     }
     let mut times = |name, help, time: fn(&Facts) -> Option<i64>| {
         let metric = sheet.gauge(name, help);

@@ -200,7 +200,10 @@ fn of_exit(exit: &ExitRow) -> Item {
     Item {
         key: id_of(&exit.name),
         title: exit.name.clone(),
-        detail: format!("{} · {}", exit.state(), exit.way()),
+        detail: match (&exit.facts.gateway, exit.addresses.first()) {
+            (Some(_), Some(address)) => format!("{} · {address} · {}", exit.state(), exit.way()),
+            _ => format!("{} · {}", exit.state(), exit.way()),
+        },
         grade,
         load: Load::default(),
     }

@@ -165,6 +165,7 @@ pub fn exits(facts: &Facts, found: &mut Findings) {
                         "bring the tunnel up with an address, and check its far end and its `probe`"
                     }
                     ExitKind::WireGuard { .. } => "check its wg-quick file, and its peer",
+                    ExitKind::Gateway(_) => "run `byway doctor` on its gateways",
                     ExitKind::Proxy(_) => "check the proxy, and the exit's `credentials` and `tls`",
                 };
                 let message = format!("exit `{name}` is down: {}", cause.message);

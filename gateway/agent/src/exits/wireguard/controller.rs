@@ -92,9 +92,10 @@ impl Controller {
         self.exit.device().unwrap_or_default()
     }
 
-    /// `None` for a file, which is this node's alone.
+    /// `None` for a file, which is this node's alone, and on a gateway, which must take over with no API server.
     pub fn demand(&self) -> Option<Demand> {
-        matches!(self.source, SecretSource::Secret(_)).then(|| self.choices())
+        (matches!(self.source, SecretSource::Secret(_)) && !self.exit.is_elected)
+            .then(|| self.choices())
     }
 
     fn choices(&self) -> Demand {
@@ -214,7 +215,7 @@ impl Controller {
             warning(codes::WIREGUARD_LEASE_FAILED, message)
         });
         result.warnings.extend(api_error.clone());
-        let key = if matches!(self.source, SecretSource::File(_)) {
+        let key = if self.demand().is_none() {
             choices.offered.first().copied()
         } else {
             let verdict = tools.shared.verdicts.borrow().get(&self.name).cloned();

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use byway_api::{
     basis::{Bounds, Definitions},
     events::{self, EventRow},
-    explain::{Dns, ExitState, Explanation, LastFailure, Origin},
+    explain::{Departure, Dns, ExitState, Explanation, LastFailure, Origin},
     report::{Report, Setup},
 };
 use byway_config::{
@@ -183,6 +183,7 @@ impl Live<'_> {
         if let Some(exit) = exit {
             let name = behind.or(destination.server.name());
             describe_path(&mut it, &exit, &rule, winner, name);
+            name_gateways(&mut it, &self.node.state.read()?);
         }
         let mut outcome = Outcome::of(&rule, exit.is_some(), &evaluation.entries);
         let is_unresolved = it.dns.as_ref().is_some_and(|dns| dns.error.is_some());
@@ -523,6 +524,28 @@ fn some(addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>, String> {
         return Err("it has no address of a family that the exit carries".to_owned());
     }
     Ok(addresses)
+}
+
+fn name_gateways(it: &mut Explanation, health: &Health) {
+    let Some(facts) = it.exit.as_ref().and_then(|exit| health.facts(exit).gateway) else {
+        return;
+    };
+    let of_family = facts
+        .addresses
+        .iter()
+        .filter(|own| it.address.is_none_or(|to| to.is_ipv4() == own.is_ipv4()));
+    let departure = |&address| {
+        Some(Departure {
+            node: facts.gateway_of(address)?.to_owned(),
+            address,
+        })
+    };
+    it.gateways = of_family.filter_map(departure).collect();
+    it.source_address = it
+        .gateways
+        .first()
+        .filter(|_| it.gateways.len() == 1)
+        .map(|it| it.address);
 }
 
 fn describe_path(

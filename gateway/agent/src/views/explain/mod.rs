@@ -88,6 +88,7 @@ fn conclude(it: &mut Explanation, mut outcome: Outcome) {
     }
     if outcome.verdict != Verdict::Carried {
         (it.exit, it.server, it.source_address) = (None, None, None);
+        it.gateways.clear();
     }
     (it.verdict, it.cause) = (outcome.verdict, outcome.cause);
     let why = outcome.cause.meaning();

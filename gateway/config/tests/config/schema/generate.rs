@@ -106,6 +106,7 @@ fn definition(name: &str) -> Value {
         "boolean" => json!({"type": "boolean"}),
         "flag" => json!({"type": "boolean", "default": false}),
         "device" => text(r"^[^\s/:*,]{1,15}$", "tailscale0"),
+        "address" => text(r"^[0-9a-fA-F:.]+$", "203.0.113.10"),
         "resolver" => text(&address, "100.100.100.100"),
         "server" => text(r"^[^\s/*,@]+$", "100.64.0.7:22"),
         "proxyUrl" => text(
@@ -189,9 +190,11 @@ fn exit_rules(address: &str) -> Value {
     let has_some =
         |field: &str| json!({"required": [field], "properties": {field: {"minItems": 1}}});
     let kinds = byway_config::wording::one_of(&EXIT_KINDS);
+    let each_kind = EXIT_KINDS.map(|kind| json!({"required": [kind]}));
+    let only_gateway = json!({"required": ["gateway"], "not": {"anyOf": each_kind}});
     json!({
-        "description": format!("A way out of the node, with one of {kinds}."),
-        "oneOf": EXIT_KINDS.map(|kind| json!({"required": [kind]})),
+        "description": format!("A way out of the node, with one of {kinds}, or with `gateway`."),
+        "oneOf": Vec::from_iter(each_kind.iter().chain([&only_gateway])),
         "dependencies": {
             "credentials": ["proxy"],
             "tls": {"required": ["proxy"], "properties": {"proxy": {"pattern": "^https:"}}},
@@ -201,7 +204,7 @@ fn exit_rules(address: &str) -> Value {
             {
                 "if": {"required": ["proxy"]},
                 "then": {
-                    "not": {"required": ["resolver"]},
+                    "not": {"anyOf": (["resolver", "gateway", "source"].map(|it| json!({"required": [it]})))},
                     "properties": {"probe": {"pattern": ":[0-9]+$"}},
                 },
                 "else": {"properties": {"probe": {"pattern": address}}},
