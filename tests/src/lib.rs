@@ -3,6 +3,7 @@
 pub mod chart;
 pub mod dist;
 pub mod dns;
+pub mod gateways;
 pub mod git;
 pub mod harness;
 pub mod http;

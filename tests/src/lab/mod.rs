@@ -70,6 +70,8 @@ pub struct Lab {
     pub node: Host,
     pub internet: Host,
     pub dns: Dns,
+    /// Between the node and the internet, in a lab that has room for more nodes.
+    switch: Option<Host>,
     pod_network: PodNetwork,
     _network_daemons: Vec<Process>,
     leaks: Counter,
@@ -88,32 +90,43 @@ impl Default for Lab {
 impl Lab {
     /// A node and the internet, with no pod and no exit yet.
     pub fn new(pod_network: PodNetwork) -> Self {
+        Self::build(pod_network, false)
+    }
+
+    /// The same with a switch, to which [`neighbour`](Self::neighbour) and [`node`](Self::node) add hosts.
+    pub fn switched(pod_network: PodNetwork) -> Self {
+        Self::build(pod_network, true)
+    }
+
+    fn build(pod_network: PodNetwork, has_switch: bool) -> Self {
         let dir = TempDir::with_prefix("byway-lab-").expect("a temporary folder");
         let mounts = host::Mounts::new(dir.path());
         let node = Host::new("node", &mounts);
         let internet = Host::new("internet", &mounts);
 
-        node.wire("eth0", &internet, "node");
+        let switch = has_switch.then(|| Host::new("switch", &mounts));
+        if let Some(switch) = &switch {
+            switch.ip("link add lan up type bridge mcast_snooping 0");
+            // A switch does not look into packets.
+            let _ = switch
+                .command("sysctl")
+                .args([
+                    "net.bridge.bridge-nf-call-iptables=0",
+                    "net.bridge.bridge-nf-call-ip6tables=0",
+                ])
+                .output();
+            plug(switch, &node, "eth0");
+            plug(switch, &internet, "node");
+        } else {
+            node.wire("eth0", &internet, "node");
+        }
         internet.forward();
         internet.bring_up("node", INTERNET);
         internet.answer_for(PUBLIC_NET);
         let private = format!("ip daddr {}; ip6 daddr {}", PRIVATE_NET.v4, PRIVATE_NET.v6);
         let leaks = Counter::refusing(&internet, &private);
 
-        node.forward();
-        node.bring_up("eth0", NODE);
-        node.route_by_default(INTERNET);
-        node.nft(&format!(
-            "table inet masquerading {{
-                chain postrouting {{
-                    type nat hook postrouting priority srcnat
-                    oifname eth0 ip saddr {} masquerade fully-random
-                    oifname eth0 ip6 saddr {} masquerade fully-random
-                }}
-            }}",
-            POD_NET.v4, POD_NET.v6
-        ));
-        node.wait_for_link("eth0");
+        make_node(&node, NODE);
         internet.wait_for_link("node");
 
         Self {
@@ -121,6 +134,7 @@ impl Lab {
             _network_daemons: pod_network.prepare(&node, &internet),
             node,
             internet,
+            switch,
             pod_network,
             leaks,
             pods_made: AtomicU8::new(0),
@@ -133,6 +147,35 @@ impl Lab {
     /// A host with only a loopback device.
     pub fn host(&self, name: &str) -> Host {
         Host::new(name, &self.mounts)
+    }
+
+    pub fn switch(&self) -> &Host {
+        self.switch.as_ref().expect("a lab with a switch")
+    }
+
+    /// A host on the switch, whose addresses end in `number`.
+    pub fn neighbour(&self, name: &str, number: u8) -> Host {
+        let host = self.host(name);
+        plug(self.switch(), &host, "eth0");
+        host.bring_up("eth0", NODE.sibling(number));
+        host.route_by_default(INTERNET);
+        host.wait_for_link("eth0");
+        host
+    }
+
+    /// The same as a node, with the lab's kind of pod network, which must need no daemon.
+    pub fn node(&self, name: &str, number: u8) -> Host {
+        let node = self.host(name);
+        plug(self.switch(), &node, "eth0");
+        make_node(&node, NODE.sibling(number));
+        assert!(self.pod_network.prepare_node(&node).is_empty());
+        node
+    }
+
+    pub fn pod_on(&self, node: &Host) -> Pod {
+        let pod = self.unplugged_pod().moved_to(node);
+        pod.plug();
+        pod
     }
 
     /// A running pod. The first is 10.244.1.2, the next 10.244.1.3.
@@ -192,4 +235,27 @@ impl Lab {
     pub fn bpffs(&self) -> &Path {
         &self.mounts.bpffs
     }
+}
+
+fn make_node(node: &Host, address: Dual) {
+    node.forward();
+    node.bring_up("eth0", address);
+    node.route_by_default(INTERNET);
+    node.nft(&format!(
+        "table inet masquerading {{
+                chain postrouting {{
+                    type nat hook postrouting priority srcnat
+                    oifname eth0 ip saddr {} masquerade fully-random
+                    oifname eth0 ip6 saddr {} masquerade fully-random
+                }}
+            }}",
+        POD_NET.v4, POD_NET.v6
+    ));
+    node.wait_for_link("eth0");
+}
+
+/// The switch's port has the host's name.
+fn plug(switch: &Host, host: &Host, device: &str) {
+    host.wire(device, switch, host.name());
+    switch.ip(&format!("link set {} master lan up", host.name()));
 }

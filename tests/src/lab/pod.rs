@@ -31,6 +31,13 @@ impl Pod {
         }
     }
 
+    pub(super) fn moved_to(self, node: &Host) -> Self {
+        Self {
+            node: node.clone(),
+            ..self
+        }
+    }
+
     pub fn plug(&self) {
         self.network.plug(&self.node, self);
     }

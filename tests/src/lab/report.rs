@@ -89,6 +89,20 @@ pub struct Exit {
     pub index: Option<u32>,
     pub mtu: Option<u32>,
     pub addresses: Vec<IpAddr>,
+    pub gateway: Option<Gateways>,
+    pub forwarded: Option<u64>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Gateways {
+    pub gateways: Vec<Gateway>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Gateway {
+    pub node: String,
+    pub state: String,
+    pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -99,6 +113,7 @@ pub struct Flow {
     pub destination: SocketAddr,
     pub translated_source: SocketAddr,
     pub translated_destination: SocketAddr,
+    pub gateway: Option<String>,
     pub route: String,
     pub exit: String,
     pub state: String,

@@ -9,8 +9,8 @@ use byway_tests::{
     in_cluster::API_SERVICE,
     kube,
     lab::{
-        Byway, Dual, Exit, ExitKind, Family, Lab, Pod, Server, Transport, addresses::PRIVATE,
-        report, run, wait_for, wait_until,
+        Byway, Dual, Exit, ExitKind, Family, Lab, Pod, PodNetwork, Server, Transport,
+        addresses::PRIVATE, report, run, wait_for, wait_until,
     },
 };
 use serde::de::DeserializeOwned;
@@ -44,7 +44,7 @@ pub struct Scene {
 
 impl Scene {
     pub fn new(kubeconfig: PathBuf) -> Self {
-        let lab = Lab::default();
+        let lab = Lab::switched(PodNetwork::Routed);
         run(
             Command::new("modprobe").args(["-a", "virtio_net", "tun"]),
             "",

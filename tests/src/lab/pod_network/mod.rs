@@ -56,6 +56,16 @@ impl PodNetwork {
 
     /// Gives the daemons that the network needs.
     pub(super) fn prepare(self, node: &Host, internet: &Host) -> Vec<Process> {
+        if self.skips_the_stack() {
+            internet.ip(&format!(
+                "route add {} via {}\nroute add {} via {}",
+                POD_NET.v4, NODE.v4, POD_NET.v6, NODE.v6
+            ));
+        }
+        self.prepare_node(node)
+    }
+
+    pub(super) fn prepare_node(self, node: &Host) -> Vec<Process> {
         match self {
             Routed | Calico | Azure | RoutedNetkit => {}
             Bridged | Gvisor => {
@@ -69,12 +79,6 @@ impl PodNetwork {
                 .nft("add rule inet masquerading postrouting ip saddr 169.254.172.0/22 masquerade"),
             Cilium | CiliumHostRouting | CiliumNetkit => cilium::prepare(node),
             Antrea => return open_vswitch::start(node),
-        }
-        if self.skips_the_stack() {
-            internet.ip(&format!(
-                "route add {} via {}\nroute add {} via {}",
-                POD_NET.v4, NODE.v4, POD_NET.v6, NODE.v6
-            ));
         }
         Vec::new()
     }
