@@ -101,6 +101,21 @@ fn the_benchmark_measures_new_names() {
 }
 
 #[test]
+fn the_benchmark_measures_gateways() {
+    let arguments = ["--gateways", "--rounds", "1", "--milliseconds", "20"];
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_bench"), &arguments, &binary());
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8_lossy(&output.stdout);
+    for (row, count) in [
+        ("byway", 4),
+        ("VXLAN and SNAT", 4),
+        ("The holder loses power", 1),
+    ] {
+        assert_eq!(figures(&text, row).len(), count, "{row} in\n{text}");
+    }
+}
+
+#[test]
 fn the_benchmark_measures_every_relay() {
     let arguments: Vec<_> = "--proxy --rounds 1 --milliseconds 20 --idle 50"
         .split(' ')

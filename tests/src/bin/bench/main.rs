@@ -6,6 +6,7 @@ mod cluster;
 mod crowd;
 mod edits;
 mod failover;
+mod gateways;
 mod growth;
 mod hooks;
 mod idle;
@@ -37,7 +38,7 @@ use turns::Pace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    #[command(flatten, next_help_heading = "Parts [default: all but the last four]")]
+    #[command(flatten, next_help_heading = "Parts [default: all but the last five]")]
     parts: Parts,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = None)]
@@ -94,6 +95,9 @@ struct Parts {
     /// How long new connections take to move to a backup exit
     #[arg(long)]
     failover: bool,
+    /// A gateway exit beside VXLAN and SNAT, and its pauses when the address moves
+    #[arg(long)]
+    gateways: bool,
     /// One agent's load on the API server, with this long an idle time
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(..=3000))]
     api_load: Option<u64>,
@@ -124,6 +128,9 @@ fn main() {
     part(parts.failover, "Failing over", &|| {
         failover::measure(rounds)
     });
+    part(parts.gateways, "Moving a gateway's address", &|| {
+        gateways::measure_pauses(rounds)
+    });
     if let Some(idle) = parts.api_load {
         println!("{}", api_load::measure(Duration::from_secs(idle)));
     }
@@ -146,6 +153,9 @@ fn main() {
     });
     part(usual || parts.names, "Looking up names", &|| {
         names::measure(pace)
+    });
+    part(parts.gateways, "Through a gateway", &|| {
+        gateways::measure(pace)
     });
     part(parts.proxy, "Through proxies", &|| {
         proxy::measure(pace, options.idle)

@@ -189,8 +189,14 @@ fn sidecar() -> Path {
     path.keeping((proxy, lab))
 }
 
-/// A node with the rules that kube-proxy's iptables mode puts in every forwarded packet's way.
 pub fn kubernetes_node() -> Lab {
+    let lab = Lab::default();
+    add_kube_proxy_rules(&lab.node);
+    lab
+}
+
+/// Those that its iptables mode puts in every forwarded packet's way.
+pub fn add_kube_proxy_rules(node: &Host) {
     let mut rules = String::from("*nat\n:KUBE-SERVICES - [0:0]\n-A PREROUTING -j KUBE-SERVICES\n");
     for service in 1..=SERVICES {
         let dialled = format!("-d 10.96.1.{service}/32 -p tcp --dport 80");
@@ -204,7 +210,5 @@ pub fn kubernetes_node() -> Lab {
               -A FORWARD -m conntrack --ctstate INVALID -j DROP\n\
               -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n\
               COMMIT\n";
-    let lab = Lab::default();
-    run(&mut lab.node.command("iptables-restore"), &rules);
-    lab
+    run(&mut node.command("iptables-restore"), &rules);
 }
