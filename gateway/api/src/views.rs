@@ -60,11 +60,20 @@ pub struct RouteRow {
     pub label: RouteLabel,
     /// The prefixes at which the kernel holds the route.
     pub destinations: Vec<IpNet>,
+    /// How many of the node's pods it selects.
+    pub pods: Option<u64>,
     /// How many it has opened.
     pub flows: u64,
     pub refused: u64,
     #[serde(flatten)]
     pub volume: Volume,
+}
+
+impl RouteRow {
+    /// Whether its `from` is meant to pick some pods, and picks none.
+    pub fn selects_no_pod(&self) -> bool {
+        self.label.from.tells_pods_apart() && self.pods == Some(0)
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -26,6 +26,9 @@ pub enum Sender {
         address: IpAddr,
         namespace: String,
         labels: BTreeMap<String, String>,
+        /// This and the next are `None` until the API server has told them.
+        namespace_labels: Option<BTreeMap<String, String>>,
+        service_account: Option<String>,
     },
 }
 
@@ -53,7 +56,11 @@ impl Rank {
             prefix_len,
             has_from: match route.team {
                 // Every route of a team has its namespace.
-                Some(_) => !route.from.labels.is_empty() || !route.from.cidrs.is_empty(),
+                Some(_) => {
+                    !(route.from.labels.is_empty()
+                        && route.from.cidrs.is_empty()
+                        && route.from.service_accounts.is_empty())
+                }
                 None => route.from != Selector::default(),
             },
             is_sound: route.standing != Standing::Broken,
@@ -81,24 +88,60 @@ impl Selector {
         match sender {
             _ if self.host == Host::Only || !is_in_range => Some(false),
             Sender::KnownPod {
-                namespace, labels, ..
-            } => Some(
-                (self.namespaces.is_empty() || self.namespaces.contains(namespace))
-                    && self.labels.matches(labels),
-            ),
+                namespace,
+                labels,
+                namespace_labels,
+                service_account,
+                ..
+            } => {
+                let parts = [
+                    Some(self.may_select(namespace, labels)),
+                    self.takes_namespace(namespace_labels.as_ref()),
+                    self.takes_account(namespace, service_account.as_deref()),
+                ];
+                match parts.contains(&Some(false)) {
+                    true => Some(false),
+                    false => (!parts.contains(&None)).then_some(true),
+                }
+            }
             _ => (!self.needs_identity()).then_some(true),
         }
     }
 
-    /// For a pod that has no address yet.
+    pub fn takes_namespace(&self, labels: Option<&BTreeMap<String, String>>) -> Option<bool> {
+        let selector = &self.namespace_selector;
+        labels
+            .map(|it| selector.matches(it))
+            .or(selector.is_empty().then_some(true))
+    }
+
+    pub fn takes_account(&self, namespace: &str, name: Option<&str>) -> Option<bool> {
+        let accounts = self
+            .service_accounts
+            .iter()
+            .filter_map(|it| it.split_once('/'));
+        let mut names = accounts.filter(|it| it.0 == namespace).map(|it| it.1);
+        match name {
+            _ if self.service_accounts.is_empty() => Some(true),
+            Some(name) => Some(names.any(|it| it == name)),
+            None => names.next().is_none().then_some(false),
+        }
+    }
+
+    /// For a pod of which no more is known.
     pub fn may_select(&self, namespace: &str, labels: &BTreeMap<String, String>) -> bool {
         self.host != Host::Only
             && (self.namespaces.is_empty() || self.namespaces.iter().any(|it| it == namespace))
             && self.labels.matches(labels)
+            && self.takes_account(namespace, None) != Some(false)
     }
 
     pub fn needs_identity(&self) -> bool {
-        self.host != Host::Only && !(self.namespaces.is_empty() && self.labels.is_empty())
+        let takes_all = self.namespaces.is_empty()
+            && self.labels.is_empty()
+            && self.namespace_selector.is_empty()
+            && self.service_accounts.is_empty();
+        self.host != Host::Only && !takes_all
     }
 
     /// Whether it takes some pods and leaves others.

@@ -154,6 +154,11 @@ pub struct Selector {
     pub namespaces: Vec<String>,
     #[serde(default)]
     pub labels: LabelSelector,
+    #[serde(default, skip_serializing_if = "LabelSelector::is_empty")]
+    pub namespace_selector: LabelSelector,
+    /// Each as `namespace/name`, and sorted. Empty: every account.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub service_accounts: Vec<String>,
 }
 
 #[derive(
@@ -301,6 +306,28 @@ impl fmt::Display for Destination {
             Self::Name(name) => f.write_str(name),
             Self::Wildcard(base) if base.is_empty() => f.write_str("*"),
             Self::Wildcard(base) => write!(f, "*.{base}"),
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cidrs = Vec::from_iter(self.cidrs.iter().map(IpNet::to_string));
+        let parts = [
+            ("namespaces", self.namespaces.join(",")),
+            ("namespaceSelector", self.namespace_selector.to_string()),
+            ("serviceAccounts", self.service_accounts.join(",")),
+            ("labels", self.labels.to_string()),
+            ("cidrs", cidrs.join(",")),
+        ];
+        let given = parts.iter().filter(|(_, value)| !value.is_empty());
+        let given =
+            Vec::from_iter(given.map(|(field, value)| format!("{field} {value}"))).join("; ");
+        let pods = if given.is_empty() { "all pods" } else { &given };
+        match self.host {
+            Host::No => f.write_str(pods),
+            Host::Also => write!(f, "{pods}; the node"),
+            Host::Only => f.write_str("the node"),
         }
     }
 }

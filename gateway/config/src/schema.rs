@@ -95,8 +95,8 @@ pub const ROUTE: Mapping = mapping! { "a route, with `match` and `via`":
     except: Any(&Is("destination")),
     /// Such as 22, 443/tcp or 8000-8100/udp. Default: all TCP and UDP, and ping.
     ports: Many(&Is("port")),
-    /// Whose connections the route takes. `namespaces`, `labels` and `cidrs` must all hold, and
-    /// `host` adds to them. Default: every pod.
+    /// Whose connections the route takes. All its parts must hold, and `host` adds to them.
+    /// Default: every pod.
     from: Is("from"),
     /// An address or name to connect to instead, with an optional :port. Not with `via: direct`.
     to: Is("server"),
@@ -119,6 +119,10 @@ pub const ROUTE: Mapping = mapping! { "a route, with `match` and `via`":
 pub const FROM: Mapping = mapping! { "`namespaces`, `labels`, `cidrs` or `host` under `from`":
     /// The pods' namespaces. Needs `--kube`. A team's route always has its own.
     namespaces: Many(&Is("namespace")),
+        /// The pods' namespaces, by label. Needs `--kube`. Not in a team's route.
+    namespaceSelector: Is("labelSelector"),
+    /// The pods' service accounts, as NAMESPACE/NAME, or in a team's route as NAME. Needs `--kube`.
+    serviceAccounts: Many(&Is("serviceAccount")),
     /// The pods, by label. Needs `--kube`.
     labels: Is("labelSelector"),
     /// The pods, by source address.
@@ -126,4 +130,20 @@ pub const FROM: Mapping = mapping! { "`namespaces`, `labels`, `cidrs` or `host` 
     /// `true` adds the node's own processes and hostNetwork pods; `only` takes them alone. Not in a
     /// team's route.
     host: Is("host"),
+};
+
+pub const LABEL_SELECTOR: Mapping = mapping! { "`matchLabels` or `matchExpressions`":
+    /// Labels that must all have these values.
+    matchLabels: Is("labelMap"),
+    /// Requirements that must all hold.
+    matchExpressions: Any(&Is("expression")),
+};
+
+pub const EXPRESSION: Mapping = mapping! { "an expression, such as `{key: tier, operator: Exists}`":
+    /// The label's key.
+    key: Is("labelKey"),
+    /// How the label must relate to `values`.
+    operator: Is("operator"),
+    /// Only with `In` and `NotIn`.
+    values: Any(&Is("labelValue")),
 };

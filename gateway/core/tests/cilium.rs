@@ -12,6 +12,8 @@ fn pod(number: u8, namespace: &str) -> PodSource {
         key: Prefix::host(number.into(), family::V4, address.into()),
         generation: number.into(),
         sender: Sender::KnownPod {
+            namespace_labels: None,
+            service_account: None,
             address,
             namespace: namespace.to_owned(),
             labels: Default::default(),

@@ -59,6 +59,8 @@ fn scope() -> Scope {
 
 fn pod(namespace: &str, app: &str) -> Sender {
     Sender::KnownPod {
+        namespace_labels: None,
+        service_account: None,
         address: [10, 244, 0, 2].into(),
         namespace: namespace.into(),
         labels: [("app".to_owned(), app.to_owned())].into(),

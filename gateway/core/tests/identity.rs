@@ -131,6 +131,8 @@ fn a_known_pod_follows_its_labels_and_outlasts_its_object() {
     node.pods.clear();
     node.look(202);
     let known = Sender::KnownPod {
+        namespace_labels: None,
+        service_account: None,
         address: ADDRESS,
         namespace: "shop".to_owned(),
         labels: [].into(),

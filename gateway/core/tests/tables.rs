@@ -217,6 +217,8 @@ fn address_of(sender: &Sender) -> Option<IpAddr> {
 fn identities(address: IpAddr) -> Vec<Sender> {
     let in_namespace = |namespace: &str| {
         APPS.map(|app| Sender::KnownPod {
+            namespace_labels: None,
+            service_account: None,
             address,
             namespace: namespace.to_owned(),
             labels: app
@@ -288,6 +290,7 @@ fn route() -> impl Strategy<Value = Route> {
             labels: labels.map_or_else(LabelSelector::default, |text| {
                 text.to_owned().try_into().unwrap()
             }),
+            ..Selector::default()
         });
     (
         vec(destination(), 1..3),

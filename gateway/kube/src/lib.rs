@@ -32,7 +32,10 @@ use byway_core::cluster::{
 use byway_io::runtime::Thread;
 use k8s_openapi::api::core::v1 as api;
 use tokio::{
-    sync::{mpsc, watch::Sender},
+    sync::{
+        mpsc,
+        watch::{Receiver, Sender, channel},
+    },
     time::timeout,
 };
 
@@ -61,6 +64,7 @@ pub struct Cluster {
     pub home: leases::Home,
     is_ready: Sender<bool>,
     wants_dns_endpoints: Sender<bool>,
+    wants_namespaces: Sender<bool>,
     verdicts: mpsc::UnboundedSender<Vec<Verdict>>,
 }
 
@@ -79,7 +83,10 @@ impl Cluster {
         let readiness = is_ready.subscribe();
         let wants_dns_endpoints = Sender::new(false);
         let dns_is_wanted = wants_dns_endpoints.subscribe();
+        let (wants_namespaces, namespaces_are_wanted) = channel(false);
         let cluster = Self {
+            wants_namespaces,
+
             wants_dns_endpoints,
             home: leases::Home {
                 namespace: namespace.clone(),
@@ -106,6 +113,7 @@ impl Cluster {
                     &deliver
                 ),
                 services(&settings, &namespace, &known, &deliver),
+                namespaces(namespaces_are_wanted, &known, &deliver),
                 pods(node_name, &known, &deliver),
                 node(node_name, &known, &taints, &deliver),
                 taint::remove_when_ready(&settings, taints.subscribe(), readiness, &deliver),
@@ -123,6 +131,10 @@ impl Cluster {
 
     pub fn follow_dns_endpoints(&self) {
         self.wants_dns_endpoints.send_replace(true);
+    }
+
+    pub fn follow_namespaces(&self) {
+        self.wants_namespaces.send_replace(true);
     }
 
     /// Takes a verdict for every ConfigMap and Service, and makes an Event of each that is new.
@@ -181,6 +193,20 @@ async fn services(settings: &Settings, namespace: &str, known: &ClusterView, del
                 .cloned()
                 .partition(|it| it.namespace == namespace);
             deliver(Update::Watched(Content::Services { own, teams }, version));
+        })
+        .await;
+}
+
+async fn namespaces(mut is_wanted: Receiver<bool>, known: &ClusterView, deliver: Deliver<'_>) {
+    if is_wanted.wait_for(|it| *it).await.is_err() {
+        return;
+    }
+    let scope = kube::core::Request::new("/api/v1/namespaces");
+    let labels =
+        |it: api::Namespace| Some((it.metadata.name?, it.metadata.labels.unwrap_or_default()));
+    Watch::new(Subject::Namespaces, scope, known, deliver)
+        .run(labels, async |all, _| {
+            deliver(Update::Namespaces(all.values().cloned().collect()))
         })
         .await;
 }

@@ -60,8 +60,10 @@ pub fn service(object: api::Service) -> Option<Service> {
 
 pub fn pod(object: api::Pod) -> Option<Pod> {
     let (metadata, status) = (object.metadata, object.status.unwrap_or_default());
-    let is_on_host_network = object.spec.and_then(|spec| spec.host_network) == Some(true);
-    if is_on_host_network || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
+    let spec = object.spec.unwrap_or_default();
+    if spec.host_network == Some(true)
+        || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
+    {
         return None;
     }
     let mirrored = metadata
@@ -75,6 +77,9 @@ pub fn pod(object: api::Pod) -> Option<Pod> {
         namespace: metadata.namespace.unwrap_or_default(),
         name: metadata.name.unwrap_or_default(),
         labels: metadata.labels.unwrap_or_default(),
+        namespace_labels: None,
+        // A static pod has none.
+        service_account: Some(spec.service_account_name.unwrap_or_default()),
         addresses: addresses.filter_map(|it| it.ip.parse().ok()).collect(),
         network_ready_at: network_ready.and_then(|it| Some(it.last_transition_time?.0.as_second())),
         is_terminating: metadata.deletion_timestamp.is_some(),
@@ -152,6 +157,8 @@ mod tests {
             namespace: "a".into(),
             name: "b".into(),
             labels: [("app".into(), "c".into())].into(),
+            namespace_labels: None,
+            service_account: Some(String::new()),
             addresses: vec!["10.0.0.2".parse().unwrap(), "fd00::2".parse().unwrap()],
             network_ready_at: Some(60),
             is_terminating: true,

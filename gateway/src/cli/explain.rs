@@ -30,6 +30,12 @@ pub struct Args {
     /// The pod's labels
     #[arg(long, requires = "config", value_name = "KEY=VALUE,...", value_parser = parse_labels)]
     labels: Option<Labels>,
+    /// The labels of the pod's namespace
+    #[arg(long, requires = "config", value_name = "KEY=VALUE,...", value_parser = parse_labels)]
+    namespace_labels: Option<Labels>,
+    /// The pod's service account, with --config
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    service_account: String,
     /// The pod's address, for routes with `from.cidrs`
     #[arg(long, requires = "config", value_name = "ADDR")]
     pod_address: Option<IpAddr>,
@@ -84,6 +90,8 @@ fn from_files(args: Args) -> Result<Explanation> {
     );
     let given = Assumptions {
         labels: args.labels.unwrap_or_default(),
+        namespace_labels: args.namespace_labels.unwrap_or_default(),
+        service_account: args.service_account,
         pod_address: args.pod_address,
         node_labels: args.node_labels,
         resolves_to: args.resolves_to,

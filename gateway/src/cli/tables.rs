@@ -30,6 +30,8 @@ impl Row for RouteRow {
         "MATCH",
         "IN THE KERNEL",
         "PORTS",
+        "FROM",
+        "PODS",
         "VIA",
         "FLOWS",
         "REFUSED",
@@ -53,6 +55,11 @@ impl Row for RouteRow {
             match &label.ports[..] {
                 [] => "all".to_owned(),
                 ports => some_of(ports),
+            },
+            label.from.to_string(),
+            match self.selects_no_pod() {
+                true => "0 (selects none)".to_owned(),
+                false => some_of(self.pods.as_slice()),
             },
             via,
             self.flows.to_string(),

@@ -67,6 +67,7 @@ pub struct Route {
     pub destinations: Vec<String>,
     pub via: Vec<String>,
     pub standing: String,
+    pub pods: Option<u64>,
     pub flows: u64,
     pub refused: u64,
     #[serde(flatten)]

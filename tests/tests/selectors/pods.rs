@@ -103,6 +103,70 @@ fn selectors_take_their_bridged_pods_and_no_other_can_pass_for_one() {
 }
 
 #[test]
+fn a_namespaces_labels_and_a_service_account_select_pods() {
+    let mut scene = Scene::new(Routed);
+    let (blue, green) = (scene.blue.clone(), scene.green.clone());
+    let route = |name, to, from: &str| {
+        format!(
+            "name: {name}, match: {}, from: {{{from}}}, via: tunnel",
+            list(to)
+        )
+    };
+    scene.start(&config(&[
+        &route(
+            "vpn",
+            PUBLIC,
+            "namespaceSelector: {matchLabels: {vpn: 'true'}}",
+        ),
+        &route(
+            "account",
+            SECOND,
+            &format!("serviceAccounts: [{green}/default, {blue}/other]"),
+        ),
+    ]));
+    let [in_blue, in_green] = [&blue, &green].map(|it| scene.pod(it, "web").0);
+    scene.wait_for_path(&in_blue, PUBLIC, &scene.lab.internet);
+    scene.assert_direct(&in_blue, SECOND);
+    scene.assert_routed(&in_green, SECOND);
+    let table = run(&mut scene.byway.command("routes"), "");
+    assert!(
+        table.contains("namespaceSelector vpn=true") && table.matches("selects none").count() == 1,
+        "{table}"
+    );
+
+    let label = |scene: &Scene, value| {
+        let change = json!({"metadata": {"labels": {"vpn": value}}});
+        scene
+            .api
+            .patch(&format!("/api/v1/namespaces/{blue}"), change);
+    };
+    label(&scene, json!("true"));
+    scene.wait_for_path(&in_blue, PUBLIC, &scene.exit.servers);
+    scene.assert_direct(&in_green, PUBLIC);
+    wait_until("the pod is counted", || {
+        scene.route("vpn").unwrap().pods == Some(1)
+    });
+    let mut explain = scene.byway.command("explain");
+    explain.arg(scene.identity_of(&in_green).unwrap());
+    let said = run(explain.arg(PUBLIC.v4.to_string()), "");
+    assert!(said.contains("do not match `vpn=true`"), "{said}");
+
+    // The next agent knows the labels with no API server.
+    scene.take_api_server_down();
+    scene.byway.stop();
+    let agent = scene.byway.spawn_agent();
+    scene.byway.wait_for_code("api_failing");
+    let open = scene.assert_routed(&in_blue, PUBLIC);
+    scene.assert_direct(&in_green, PUBLIC);
+    scene.restore_api_server();
+    scene.byway.adopt(agent);
+
+    label(&scene, Value::Null);
+    assert_reset_while_idle(&open[0]);
+    scene.assert_direct(&in_blue, PUBLIC);
+}
+
+#[test]
 fn a_label_change_takes_effect_on_new_connections() {
     let mut scene = Scene::new(Routed);
     scene.start(&for_git_pods());

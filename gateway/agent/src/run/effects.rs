@@ -205,6 +205,10 @@ impl Effects {
                 .cluster
                 .iter()
                 .for_each(byway_kube::Cluster::follow_dns_endpoints),
+            Effect::WatchNamespaces => self
+                .cluster
+                .iter()
+                .for_each(byway_kube::Cluster::follow_namespaces),
             Effect::RetireRelay(network) => proxies.retire(netlink, &network).await?,
             Effect::InformRelay {
                 outgoing,

@@ -1,6 +1,6 @@
 //! The node's status, and the routes, exits and names that the kernel holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use byway_api::{
@@ -12,6 +12,7 @@ use byway_api::{
 use byway_config::{Addressing, Server, ids::id_of, matching::key, problem::Problem};
 use byway_core::{
     codes::{self, warning},
+    endpoints::identity::Identities,
     exits::{Health, gateway},
     names::addresses_in,
 };
@@ -78,7 +79,12 @@ pub fn routes(node: &Node) -> Result<Vec<RouteRow>> {
     let mut destinations = Inspector::open(&node.pins)?.destinations()?;
     let Definitions { routes, .. } = node.state.read()?;
     let routes: BTreeMap<_, _> = routes.iter().map(|it| (id_of(&it.id), it)).collect();
+    let identities: Identities = node.state.read()?;
+    // Many routes may share a few selectors.
+    let selectors = BTreeSet::from_iter(routes.values().map(|it| &it.from));
+    let pods = BTreeMap::from_iter(selectors.into_iter().map(|it| (it, identities.count(it))));
     let row = |(route, stats): (&u64, &RouteStats)| RouteRow {
+        pods: routes.get(route).map(|it| pods[&it.from]),
         label: match routes.get(route) {
             Some(&known) => known.into(),
             None => RouteLabel {

@@ -32,6 +32,43 @@ impl LabelSelector {
         }))
     }
 
+    /// One item of `matchExpressions`.
+    pub(crate) fn from_expression(
+        name: &str,
+        operator: &str,
+        values: &[&str],
+    ) -> Result<Self, Diagnostic> {
+        let listed = || values.iter().copied().map(value).collect::<Result<_, _>>();
+        let test = match (operator, values.is_empty()) {
+            ("In", false) => Test::In(listed()?),
+            ("NotIn", false) => Test::NotIn(listed()?),
+            ("Exists", true) => Test::Exists,
+            ("DoesNotExist", true) => Test::Missing,
+            ("In" | "NotIn", true) => {
+                return Err(invalid!("`{operator}` has no `values`"; "list some"));
+            }
+            ("Exists" | "DoesNotExist", false) => {
+                return Err(invalid!("`{operator}` takes no `values`"; "remove them"));
+            }
+            _ => {
+                return Err(
+                    invalid!("unknown operator {}", quote(operator); "use `In`, `NotIn`, `Exists` or `DoesNotExist`"),
+                );
+            }
+        };
+        Self::of(
+            [Ok(Requirement {
+                key: key(name)?,
+                test,
+            })]
+            .into_iter(),
+        )
+    }
+
+    pub(crate) fn all_of(parts: Vec<Self>) -> Result<Self, Diagnostic> {
+        Self::of(parts.into_iter().flat_map(|it| it.0).map(Ok))
+    }
+
     fn of(
         requirements: impl Iterator<Item = Result<Requirement, Diagnostic>>,
     ) -> Result<Self, Diagnostic> {

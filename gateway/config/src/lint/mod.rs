@@ -68,7 +68,11 @@ fn lint_route(
     stray_exceptions(route, report);
     names::check(route, report);
     exits::check_route(route, report);
-    let selectors = [("labels", &route.from.labels), ("nodes", &route.nodes)];
+    let selectors = [
+        ("labels", &route.from.labels),
+        ("namespaceSelector", &route.from.namespace_selector),
+        ("nodes", &route.nodes),
+    ];
     if let Some((field, selector)) = selectors.iter().find(|(_, each)| !each.overlaps(each)) {
         let message = diagnostic!(
             IMPOSSIBLE_SELECTOR: "route `{}`: nothing can match `{field}: {selector}`, since all \

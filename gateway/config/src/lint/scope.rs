@@ -53,7 +53,12 @@ impl<'a> Scope<'a> {
             && (ours.cidrs.is_empty()
                 || theirs.cidrs.is_empty()
                 || theirs.cidrs.iter().any(|net| self.pods.overlap(*net)));
+        let (our_accounts, their_accounts) = (&ours.service_accounts, &theirs.service_accounts);
         let share_identity = ours.labels.overlaps(&theirs.labels)
+            && ours.namespace_selector.overlaps(&theirs.namespace_selector)
+            && (our_accounts.is_empty()
+                || their_accounts.is_empty()
+                || their_accounts.iter().any(|it| self.has_account(it)))
             && (ours.namespaces.is_empty()
                 || theirs.namespaces.is_empty()
                 || theirs.namespaces.iter().any(|it| self.names(it)));
@@ -69,10 +74,17 @@ impl<'a> Scope<'a> {
             !theirs.cidrs.is_empty() && theirs.cidrs.iter().all(|net| self.pods.cover(*net));
         let has_namespaces =
             !theirs.namespaces.is_empty() && theirs.namespaces.iter().all(|it| self.names(it));
+        let has_accounts = !theirs.service_accounts.is_empty()
+            && theirs
+                .service_accounts
+                .iter()
+                .all(|it| self.has_account(it));
         let has_pods = theirs.host == Host::Only
             || (ours.host != Host::Only
                 && (ours.cidrs.is_empty() || has_ranges)
                 && (ours.namespaces.is_empty() || has_namespaces)
+                && (ours.service_accounts.is_empty() || has_accounts)
+                && ours.namespace_selector.covers(&theirs.namespace_selector)
                 && ours.labels.covers(&theirs.labels));
         has_host
             && has_pods
@@ -90,6 +102,14 @@ impl<'a> Scope<'a> {
 
     fn names(&self, namespace: &String) -> bool {
         self.route.from.namespaces.binary_search(namespace).is_ok()
+    }
+
+    fn has_account(&self, account: &String) -> bool {
+        self.route
+            .from
+            .service_accounts
+            .binary_search(account)
+            .is_ok()
     }
 
     fn span_reaching(&self, port: Port) -> Option<(Port, Port)> {

@@ -67,6 +67,8 @@ fn qualifier(route: &Route) -> String {
     [
         &listed(':', &route.ports),
         &listed('@', &route.from.namespaces),
+        &bracketed("@", &route.from.namespace_selector),
+        &listed('@', &route.from.service_accounts).replace('/', ":"),
         &bracketed("", &route.from.labels),
         &listed('@', &route.from.cidrs),
         host,

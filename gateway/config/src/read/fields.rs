@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::reader::Reader;
 use crate::{
     Diagnostic,
-    schema::Mapping,
+    schema::{FROM, Mapping},
     wording::{closest, lookalike, one_of, quote},
     yaml::{Node, Value},
 };
@@ -14,6 +14,8 @@ use crate::{
 pub struct Fields<'n> {
     given: Vec<(&'static str, &'n Node)>,
     misspelt: Vec<(&'static str, &'n Node)>,
+    /// It has a field that resembles none of its own.
+    pub has_unknown: bool,
 }
 
 impl<'n> Fields<'n> {
@@ -94,7 +96,12 @@ impl Reader<'_> {
             if let Some(known) = schema.names().find(|known| *known == name) {
                 fields.given.push((known, value));
             } else {
-                let guess = closest(name, schema.names());
+                // As NetworkPolicy calls it.
+                let is_labels = name == "podSelector" && schema.names().any(|it| it == "labels");
+                let guess = is_labels
+                    .then_some("labels")
+                    .or_else(|| closest(name, schema.names()));
+                fields.has_unknown |= guess.is_none();
                 self.error(key, unknown_field(name, guess, schema));
                 match guess {
                     Some(guess) => fields.misspelt.push((guess, value)),
@@ -122,6 +129,14 @@ fn unknown_field(name: &str, guess: Option<&str>, schema: &Mapping) -> Diagnosti
             "write `credentials: {{secret: NAME}}`, for a Secret with the keys `username` and \
              `password`"
         );
+    }
+    if has("from") && (name == "podSelector" || FROM.names().any(|it| it == name)) {
+        let field = if name == "podSelector" {
+            "labels"
+        } else {
+            name
+        };
+        return diagnostic!(UNKNOWN_FIELD: "a route has no field `{name}`"; "write `from: {{{field}: ...}}`");
     }
     let names = one_of(&Vec::from_iter(schema.names()));
     diagnostic!(

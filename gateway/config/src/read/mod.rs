@@ -4,6 +4,7 @@ mod address;
 mod cache;
 mod exit;
 mod fields;
+mod labels;
 mod manifest;
 mod port;
 mod proxy;

@@ -171,6 +171,12 @@ fn ports(reader: &mut Reader, node: &Node) -> Vec<PortRange> {
         );
         reader.error(node, why);
     }
+    if let Some(item) = node.items().find(|it| matches!(it.value, Value::Map(_))) {
+        let why = diagnostic!(WRONG_TYPE: "a port is not a mapping"; "write `ports: [22, 443/tcp, 8000-8100/udp]`");
+        reader.error(item, why);
+        reader.skip(node);
+        return Vec::new();
+    }
     reader.list("ports", node, port::range)
 }
 

@@ -4,14 +4,15 @@ use std::mem::take;
 
 use super::{
     address,
-    fields::{Fields, Pair},
+    fields::Fields,
+    labels,
     reader::{Reader, boolean},
 };
 use crate::{
     Diagnostic, Host, LabelSelector, Selector,
-    labels::is_dns_word,
+    labels::{is_dns_word, is_subdomain},
     schema::FROM,
-    wording::{lookalike, quote},
+    wording::quote,
     yaml::{Node, Value},
 };
 
@@ -44,7 +45,14 @@ pub fn from(reader: &mut Reader, node: &Node) -> Selector {
         reader.error(node, why);
         selector.host = Host::No;
     }
-    if let Some(node) = of_pods(reader, &fields, "namespaces", selector.host) {
+    let namespaces = of_pods(reader, &fields, "namespaces", selector.host);
+    if let Some(node) = namespaces.filter(|it| matches!(it.value, Value::Map(_))) {
+        let why = diagnostic!(
+            WRONG_TYPE: "`namespaces` takes a list of names";
+            "to select them by label, write `namespaceSelector: {{team: x}}`"
+        );
+        reader.error(node, why);
+    } else if let Some(node) = namespaces {
         selector.namespaces = reader.list("namespaces", node, namespace);
         selector.namespaces.sort();
         // A team's namespace is filled in once its routes are merged.
@@ -61,8 +69,25 @@ pub fn from(reader: &mut Reader, node: &Node) -> Selector {
             reader.error(node, why);
         }
     }
+    if let Some(node) = of_pods(reader, &fields, "namespaceSelector", selector.host) {
+        if reader.team.is_some() {
+            let why = diagnostic!(
+                ADMINISTRATOR_ONLY: "a team's route selects only the pods of its own namespace";
+                "remove `namespaceSelector`"
+            );
+            reader.error(node, why);
+        } else {
+            selector.namespace_selector = labels::read(reader, "namespaceSelector", node);
+        }
+    }
+    if let Some(node) = of_pods(reader, &fields, "serviceAccounts", selector.host) {
+        let team = reader.team;
+        selector.service_accounts =
+            reader.list("serviceAccounts", node, |it| service_account(it, team));
+        selector.service_accounts.sort();
+    }
     if let Some(node) = of_pods(reader, &fields, "labels", selector.host) {
-        selector.labels = labels(reader, "labels", node);
+        selector.labels = labels::read(reader, "labels", node);
     }
     if let Some(node) = of_pods(reader, &fields, "cidrs", selector.host) {
         selector.cidrs = reader.list("cidrs", node, address::cidr);
@@ -79,7 +104,7 @@ pub fn nodes(reader: &mut Reader, node: &Node) -> LabelSelector {
         reader.error(node, why);
         return LabelSelector::default();
     }
-    labels(reader, "nodes", node)
+    labels::read(reader, "nodes", node)
 }
 
 pub fn gateways(reader: &mut Reader, node: &Node) -> LabelSelector {
@@ -88,7 +113,7 @@ pub fn gateways(reader: &mut Reader, node: &Node) -> LabelSelector {
         reader.error(node, why);
         return LabelSelector::default();
     }
-    labels(reader, "gateway", node)
+    labels::read(reader, "gateway", node)
 }
 
 /// The value of a field that narrows down the pods.
@@ -121,52 +146,30 @@ fn is_blank(node: &Node) -> bool {
     node.is_null() || matches!(&node.value, Value::Map(pairs) if pairs.is_empty())
 }
 
-fn labels(reader: &mut Reader, field: &str, node: &Node) -> LabelSelector {
-    let selector = match &node.value {
-        Value::Text(..) => reader.value(field, node, str::parse),
-        Value::Map(_) => label_map(reader, field, node),
-        Value::Invalid(why) => {
-            let mut why = why().about(format!("`{field}`"));
-            why.fix = why
-                .fix
-                .map(|fix| format!("{fix}; a selector that starts with `!` goes in quotes"));
-            reader.error(node, why);
-            None
+/// As `namespace/name`. `team` is the namespace of a bare name.
+fn service_account(text: &str, team: Option<&str>) -> Result<String, Diagnostic> {
+    let (its_namespace, name) = match (text.split_once('/'), team) {
+        (Some((other, _)), Some(own)) if other != own => {
+            return Err(diagnostic!(
+                ADMINISTRATOR_ONLY: "a route in namespace `{own}` cannot select the pods of {}", quote(other);
+                "write the account's name alone"
+            ));
         }
-        Value::Null | Value::List(_) => {
-            let expected = format!("`{field}: app=web,tier!=test` or `{field}: {{app: web}}`");
-            reader.mismatch(node, &expected);
-            None
+        (Some(both), _) => both,
+        (None, Some(own)) => (own, text),
+        (None, None) => {
+            return Err(
+                invalid!("{} has no namespace", quote(text); "write it as in `shop/billing`"),
+            );
         }
     };
-    selector.unwrap_or_default()
-}
-
-fn label_map(reader: &mut Reader, field: &str, node: &Node) -> Option<LabelSelector> {
-    let mut pairs = Vec::new();
-    for Pair { name, key, value } in reader.unique_pairs(node, "labels") {
-        let why = match value.text() {
-            Some(text) => match lookalike(name).or_else(|| lookalike(text)) {
-                Some(cause) => cause,
-                None => {
-                    pairs.push((name, text));
-                    continue;
-                }
-            },
-            None if ["matchLabels", "matchExpressions"].contains(&name) => diagnostic!(
-                WRONG_TYPE: "leave out `{name}`";
-                "write `{field}: {{app: web}}` or `{field}: app in (web,api)`"
-            ),
-            None => diagnostic!(
-                WRONG_TYPE: "{} needs one value", quote(name);
-                "for several, or for any, write `{field}: app in (web,api)` or `{field}: app`"
-            ),
-        };
-        reader.error(key, why.about(format!("`{field}`")));
+    if !is_subdomain(name) {
+        return Err(invalid!(
+            "{} cannot name a service account", quote(name);
+            "use lower-case letters, digits, `-` and `.`, and list each account in full"
+        ));
     }
-    LabelSelector::from_pairs(&pairs)
-        .map_err(|why| reader.error(node, why.about(format!("`{field}`"))))
-        .ok()
+    Ok(format!("{}/{name}", namespace(its_namespace)?))
 }
 
 /// Kubernetes' rule for a namespace's name.

@@ -109,8 +109,18 @@ fn both_accept_and_refuse_the_same() {
         ["from: {namespaces: Argo}", "from: {namespaces: [argo]}"].map(field),
         ["from: {host: always}", "from: {host: only}"].map(field),
         [
+            "from: {labels: {matchLabels: [a]}}",
             "from: {labels: {matchLabels: {a: b}}}",
-            "from: {labels: {a: b}}",
+        ]
+        .map(field),
+        [
+            "nodes: {matchExpressions: [{key: a, operator: Is}]}",
+            "nodes: {matchExpressions: [{key: a, operator: Exists}]}",
+        ]
+        .map(field),
+        [
+            "from: {serviceAccounts: ['a/*']}",
+            "from: {serviceAccounts: [a/b]}",
         ]
         .map(field),
         ["nodes: [a=b]", "nodes: a=b"].map(field),

@@ -1,6 +1,6 @@
 //! Label selectors, `from.namespaces`, `nodes` and `mode`.
 
-use byway_config::{LabelSelector, Mode};
+use byway_config::{LabelSelector, Mode, matching::Sender};
 
 use super::*;
 
@@ -62,7 +62,34 @@ fn a_bad_selector_says_why() {
         ("labels: Example.com/k", "cannot be a label's key"),
         ("labels: a/b/c", "cannot be a label's key"),
         ("labels: {k: [a, b]}", "needs one value"),
-        ("labels: {matchLabels: {k: a}}", "leave out `matchLabels`"),
+        ("labels: {matchLabels: {}}", "has no requirement"),
+        ("labels: {matchLabels: {k: a}, j: b}", "unknown field `j`"),
+        ("labels: {matchExpressions: [{key: k}]}", "one `operator`"),
+        (
+            "labels: {matchExpressions: [{key: k, operator: Gt}]}",
+            "`DoesNotExist`",
+        ),
+        (
+            "labels: {matchExpressions: [{key: k, operator: In}]}",
+            "has no `values`",
+        ),
+        (
+            "labels: {matchExpressions: [{key: k, operator: Exists, values: [a]}]}",
+            "takes no `values`",
+        ),
+        (
+            "podSelector: {matchLabels: {k: a}}",
+            "did you mean `labels`?",
+        ),
+        ("namespaces: {team: x}", "`namespaceSelector: {team: x}`"),
+        ("namespaceSelector: {}", "is empty"),
+        ("serviceAccounts: billing", "`shop/billing`"),
+        ("serviceAccounts: 'shop/*'", "cannot name a service account"),
+        (
+            "labels: k}, ports: [{port: 22}], nodes: {a: b",
+            "`ports: [22, 443/tcp",
+        ),
+        ("labels: k}, podSelector: {a: b", "`from: {labels: ...}`"),
         ("labels: !k ", "goes in quotes"),
         ("labels: {}", "is empty"),
         (&many, "limit of 64 terms"),
@@ -75,6 +102,55 @@ fn a_bad_selector_says_why() {
         )]));
         assert_error(&loaded, part);
         assert_eq!(loaded.config.routes[0].standing, Standing::Broken, "{from}");
+    }
+}
+
+#[test]
+fn every_selector_may_be_a_kubernetes_label_selector() {
+    let written = "{matchLabels: {a: b}, matchExpressions: [{key: c, operator: In, values: [d, e]}, \
+        {key: f, operator: NotIn, values: [g]}, {key: h, operator: Exists}, {key: i, operator: DoesNotExist, values: []}]}";
+    let loaded = read(&format!(
+        "exits: {{t: {{gateway: {written}}}}}
+routes: {{match: a.example, via: t, nodes: {written}, from: {{labels: {written}, namespaceSelector: {written}}}}}"
+    ));
+    assert_eq!(loaded.problems, []);
+    let (route, exit) = (&loaded.config.routes[0], &loaded.config.exits["t"]);
+    for selector in [
+        &route.nodes,
+        &route.from.labels,
+        &route.from.namespace_selector,
+        &exit.gateway().unwrap().nodes,
+    ] {
+        assert_eq!(selector.to_string(), "a=b,c in (d,e),f!=g,h,!i");
+    }
+}
+
+#[test]
+fn what_is_not_known_of_a_pod_decides_nothing() {
+    let loaded = read(&routes(&[
+        "match: a.example, via: t, from: {namespaceSelector: vpn, serviceAccounts: shop/billing}",
+    ]));
+    for (namespace, label, account, expected) in [
+        ("shop", Some("vpn"), Some("billing"), Some(true)),
+        ("shop", Some("other"), None, Some(false)),
+        ("shop", None, Some("other"), Some(false)),
+        ("other", Some("vpn"), Some("billing"), Some(false)),
+        ("other", None, None, Some(false)),
+        ("shop", None, Some("billing"), None),
+        ("shop", Some("vpn"), None, None),
+    ] {
+        let sender = Sender::KnownPod {
+            address: [10, 0, 0, 1].into(),
+            namespace: namespace.into(),
+            labels: [].into(),
+            namespace_labels: label.map(|it| [(it.into(), String::new())].into()),
+            service_account: account.map(String::from),
+        };
+        assert_eq!(
+            loaded.config.routes[0].from.selects(&sender),
+            expected,
+            "{sender:?}"
+        );
     }
 }
 

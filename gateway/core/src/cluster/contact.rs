@@ -21,6 +21,7 @@ pub enum Subject {
     CiliumNodes,
     NodeRanges,
     NodeRangesLeader,
+    Namespaces,
 }
 
 const WATCHES: [Subject; 3] = [Subject::ConfigMaps, Subject::Pods, Subject::Node];
@@ -128,6 +129,7 @@ impl Contact {
                 Subject::NodeRangesLeader => {
                     "write the Leases byway-nodes, so a route may capture a new node's addresses"
                 }
+                                Subject::Namespaces => "follow the Namespaces, so a route with `namespaceSelector` may drop what it matches",
                 Subject::Events => "put Events on the ConfigMaps",
             };
             Some(warning(code, format!("cannot {effect}: {cause}")).with_fix(fix))
@@ -142,6 +144,7 @@ impl fmt::Display for Subject {
             Self::Services => "the ExternalName Services",
             Self::Pods => "this node's pods",
             Self::Node | Self::NodeName => "this Node",
+            Self::Namespaces => "the Namespaces",
             Self::Taint => "the taint",
             Self::Events => "the Events",
             Self::Nodes => "the Nodes",

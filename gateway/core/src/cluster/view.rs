@@ -21,6 +21,9 @@ pub struct ClusterView {
     pub services: Services,
     /// This node's.
     pub pods: Option<Vec<Pod>>,
+    /// Their labels, by name. They are followed once a route selects by them, and stored only with the pods.
+    #[serde(skip)]
+    pub namespaces: Option<Namespaces>,
     /// Empty if the cluster has no such Node.
     pub node: Option<NodeFacts>,
     /// The addresses and pod ranges of all nodes, aggregated.
@@ -41,6 +44,8 @@ pub struct ClusterView {
     /// The resource version at which each watch last changed this view.
     pub versions: BTreeMap<Subject, String>,
 }
+
+pub type Namespaces = BTreeMap<String, BTreeMap<String, String>>;
 
 /// By `namespace/name`.
 pub type ConfigMaps = BTreeMap<String, ConfigMap>;
@@ -90,7 +95,9 @@ impl ClusterView {
                 Subject::Services
             }
             Content::Pods(pods) => {
-                self.pods = Some(pods);
+                let earlier = self.pods.replace(pods);
+                self.complete_pods(&earlier.unwrap_or_default());
+
                 Subject::Pods
             }
             Content::Node(node) => {
@@ -100,6 +107,40 @@ impl ClusterView {
         };
         self.versions.insert(subject, version);
         subject
+    }
+
+    /// Returns whether that changes a pod.
+    pub fn take_namespaces(&mut self, namespaces: Namespaces) -> bool {
+        let earlier = self.pods.clone();
+        self.namespaces = Some(namespaces);
+        self.complete_pods(earlier.as_deref().unwrap_or_default());
+        self.pods != earlier
+    }
+
+    /// What the API server has not told this agent, the pods that the last one stored may.
+    fn complete_pods(&mut self, earlier: &[Pod]) {
+        for pod in self.pods.iter_mut().flatten() {
+            let mut neighbours = earlier.iter().filter(|it| it.namespace == pod.namespace);
+            let same = neighbours.clone().find(|it| it.uid == pod.uid);
+            pod.service_account = pod
+                .service_account
+                .take()
+                .or_else(|| same?.service_account.clone());
+            pod.namespace_labels = match &self.namespaces {
+                Some(all) => all.get(&pod.namespace).cloned(),
+                None => neighbours.find_map(|it| it.namespace_labels.clone()),
+            };
+        }
+    }
+
+    /// Labels that nothing follows would be stale by the time that a route needs them.
+    pub fn forget_unfollowed_labels(&mut self) {
+        if self.namespaces.is_none() {
+            self.pods
+                .iter_mut()
+                .flatten()
+                .for_each(|it| it.namespace_labels = None);
+        }
     }
 
     /// After a boot, other pods may have those addresses.
@@ -174,6 +215,7 @@ pub enum Update {
     /// The names of those that are given by name.
     DialledNames(Vec<String>),
     DnsEndpoints(Vec<IpAddr>),
+    Namespaces(Namespaces),
     Condition(Subject, Condition),
     /// To be stored for the next agent.
     Announced(Announced),

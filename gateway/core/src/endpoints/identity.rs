@@ -6,11 +6,11 @@
 //! All the addresses of one network namespace are one pod's, so the best evidence for any serves all.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     net::IpAddr,
 };
 
-use byway_config::{matching::Sender, problem::Problem};
+use byway_config::{Selector, matching::Sender, problem::Problem};
 use byway_ebpf::routing::Prefix;
 use serde::{Deserialize, Serialize};
 
@@ -183,9 +183,22 @@ impl Identities {
                 address,
                 namespace: pod.namespace.clone(),
                 labels: pod.labels.clone(),
+                namespace_labels: pod.namespace_labels.clone(),
+                service_account: pod.service_account.clone(),
             },
             None => Sender::Pod { address },
         }
+    }
+
+    /// How many of the node's pods `from` selects.
+    pub fn count(&self, from: &Selector) -> u64 {
+        let selected = self
+            .current
+            .iter()
+            .filter(|(address, _)| from.selects(&self.sender(**address)) == Some(true));
+        // A pod may have several interfaces.
+        let pods = selected.map(|(_, it)| it.pod.as_ref().map(|pod| &pod.uid).ok_or(it.generation));
+        BTreeSet::from_iter(pods).len() as u64
     }
 
     /// Pods that byway cannot see, and, if `are_needed`, interfaces whose pod it cannot name.

@@ -13,6 +13,11 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub labels: BTreeMap<String, String>,
+    /// Known only while some route selects by them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_labels: Option<BTreeMap<String, String>>,
+    /// The container runtime does not tell it.
+    pub service_account: Option<String>,
     pub addresses: Vec<IpAddr>,
     /// When `PodReadyToStartContainers` turned true, in Unix seconds.
     pub network_ready_at: Option<i64>,

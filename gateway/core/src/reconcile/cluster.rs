@@ -66,6 +66,14 @@ impl Cluster {
                 self.view.dns_endpoints = addresses;
                 return &[Judge];
             }
+            Update::Namespaces(all) => {
+                let has_changed = self.view.take_namespaces(all);
+                return if has_changed {
+                    &[Judge, StoreCluster]
+                } else {
+                    &[]
+                };
+            }
             Update::Discovery(discovery) => self.view.discovery = discovery,
             Update::NodeRanges(ranges) => self.view.node_ranges = ranges,
             Update::Dialled(addresses) => self.view.api_server = addresses,

@@ -133,6 +133,8 @@ pub enum Effect {
     ReadAddresses(Vec<(u32, Peer)>),
     /// From now on, follow the addresses of its pods.
     WatchClusterDns,
+    /// From now on, follow their labels.
+    WatchNamespaces,
     /// [`Output::SecurityIdentities`], of these pods.
     ReadCilium(Vec<IpAddr>),
     /// For each address, whether another pod has it already.

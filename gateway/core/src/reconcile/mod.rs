@@ -342,6 +342,7 @@ impl Reconciler {
                     schedule.mark(&[
                         Settle,
                         WatchExits,
+                        WatchNamespaces,
                         ProvideRelay,
                         ProvideGateways,
                         AssignRoles,
@@ -362,6 +363,17 @@ impl Reconciler {
                 return None;
             }
             WatchExits => Effect::WatchExits(config.exits.clone()),
+            WatchNamespaces
+                if routes
+                    .iter()
+                    .any(|it| !it.from.namespace_selector.is_empty()) =>
+            {
+                Effect::WatchNamespaces
+            }
+            WatchNamespaces => {
+                cluster.view.forget_unfollowed_labels();
+                return None;
+            }
             ReadResolvers => Effect::ReadResolvers,
             ReadNetwork => Effect::ReadNetwork,
             ProvideRelay => has_proxies.then_some(Effect::ProvideRelay(network))?,

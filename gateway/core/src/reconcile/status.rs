@@ -308,7 +308,8 @@ fn selector_problems(state: &Reconciler, now: Now) -> Vec<Problem> {
         if route.from.needs_identity() {
             let effect = "no pod is identified, so what it matches is dropped";
             return Some(
-                lacks("`namespaces` and `labels` need", effect).with_fix("use `from.cidrs`"),
+                lacks("selecting pods by anything but their address needs", effect)
+                    .with_fix("use `from.cidrs`"),
             );
         }
         (!route.nodes.is_empty())

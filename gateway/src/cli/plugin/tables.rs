@@ -59,6 +59,7 @@ impl Comparable for RouteRow {
 
     fn merge(&mut self, other: Self) {
         unite(&mut self.destinations, other.destinations);
+        self.pods = self.pods.zip(other.pods).map(|(a, b)| a.saturating_add(b));
         for (sum, more) in [
             (&mut self.flows, other.flows),
             (&mut self.refused, other.refused),

@@ -21,6 +21,8 @@ use super::{Destination, Source, about, conclude, host_and_port, rank};
 #[derive(Debug, Default)]
 pub struct Assumptions {
     pub labels: BTreeMap<String, String>,
+    pub namespace_labels: BTreeMap<String, String>,
+    pub service_account: String,
     pub pod_address: Option<IpAddr>,
     /// `None`: every route applies.
     pub node_labels: Option<BTreeMap<String, String>>,
@@ -114,6 +116,11 @@ pub fn suppose(
         "the pod is taken to have no labels; give --labels",
     );
     note(
+        given.namespace_labels.is_empty()
+            && routes().any(|route| !route.from.namespace_selector.is_empty()),
+        "the namespace is taken to have no labels; give --namespace-labels",
+    );
+    note(
         evaluation.is_undecided,
         "give the source as NAMESPACE/POD, with --labels",
     );
@@ -143,6 +150,8 @@ fn sender_of(source: &Source, given: &Assumptions) -> (Origin, Sender) {
             address,
             namespace: namespace.unwrap_or_else(|| "default".to_owned()),
             labels: given.labels.clone(),
+            namespace_labels: Some(given.namespace_labels.clone()),
+            service_account: Some(given.service_account.clone()),
         },
     };
     (origin, sender)

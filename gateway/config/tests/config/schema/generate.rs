@@ -2,7 +2,7 @@
 
 use byway_config::{
     Addressing, MAX_VIA, Mode, OnFailure,
-    schema::{DOCUMENT, EXIT, EXIT_KINDS, FROM, Form, Mapping, ROUTE},
+    schema::{DOCUMENT, EXIT, EXIT_KINDS, EXPRESSION, FROM, Form, LABEL_SELECTOR, Mapping, ROUTE},
 };
 use serde::{
     Deserializer, Serialize,
@@ -150,19 +150,24 @@ fn definition(name: &str) -> Value {
                 "pattern": "^[-A-Za-z0-9_./=!(), ]+$",
                 "examples": ["app in (web,api),tier!=test"],
             },
-            {
-                "description": "Labels that must all have these values.",
-                "type": "object",
-                "minProperties": 1,
-                "propertyNames": {
-                    "pattern": format!("^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{LABEL_WORD}$"),
-                },
-                "additionalProperties": {
-                    "type": ["string", "number", "boolean"],
-                    "pattern": format!("^({LABEL_WORD})?$"),
-                },
-            },
+                        {"allOf": [definition("labelMap")], "minProperties": 1},
+            object(&LABEL_SELECTOR, json!({"description": "A Kubernetes LabelSelector.", "minProperties": 1})),
         ]}),
+        "labelMap" => json!({
+            "type": "object",
+            "propertyNames": definition("labelKey"),
+            "additionalProperties": definition("labelValue"),
+        }),
+        "labelKey" => text(
+            &format!("^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{LABEL_WORD}$"),
+            "app",
+        ),
+        "labelValue" => {
+            json!({"type": ["string", "number", "boolean"], "pattern": format!("^({LABEL_WORD})?$")})
+        }
+        "expression" => object(&EXPRESSION, json!({"required": ["key", "operator"]})),
+        "operator" => json!({"enum": ["In", "NotIn", "Exists", "DoesNotExist"]}),
+        "serviceAccount" => text("^([-a-z0-9]+/)?[-a-z0-9.]+$", "shop/billing"),
         "secretSource" => json!({
             "type": "object",
             "additionalProperties": false,

@@ -74,7 +74,29 @@ fn why_not_selected(from: &Selector, sender: &Sender) -> String {
         Sender::KnownPod { labels, .. } if !from.labels.matches(labels) => {
             format!("its labels do not match `{}`", from.labels)
         }
-        Sender::KnownPod { namespace, .. } => {
+        Sender::KnownPod {
+            namespace,
+            namespace_labels,
+            ..
+        } if from.takes_namespace(namespace_labels.as_ref()) == Some(false) => {
+            format!(
+                "the labels of namespace {namespace} do not match `{}`",
+                from.namespace_selector
+            )
+        }
+        Sender::KnownPod {
+            namespace,
+            service_account,
+            ..
+        } if from.takes_account(namespace, service_account.as_deref()) == Some(false) => {
+            format!(
+                "its service account is not in `serviceAccounts: {}`",
+                listed(&from.service_accounts)
+            )
+        }
+        Sender::KnownPod { namespace, .. }
+            if !from.namespaces.is_empty() && !from.namespaces.contains(namespace) =>
+        {
             let names = listed(&from.namespaces);
             format!("namespace {namespace} is not in `namespaces: {names}`")
         }
