@@ -59,7 +59,7 @@ pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], incomplete: &SourceSe
     let mut rejects: Vec<Route> = broken
         .iter()
         .filter(|entry| !entry.is_passthrough && !kept_ids.contains(&entry.route.id))
-        .map(|entry| rejecting(entry.route.clone()))
+        .map(|entry| rejecting(without_catch_alls(entry)))
         .collect();
     remove_matches(&mut rejects, &held);
 
@@ -90,6 +90,18 @@ pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], incomplete: &SourceSe
     yield_to(&mut stale, routes.iter().filter(|it| it.except.is_empty()));
     routes.append(&mut stale);
     routes
+}
+
+/// A typo in whom a catch-all is for must not cut every pod off.
+fn without_catch_alls(entry: &RouteEntry) -> Route {
+    let is_catch_all = |it: &Destination| {
+        it.wildcard_base() == Some("") || it.cidr().is_some_and(|it| it.prefix_len() < 8)
+    };
+    let mut route = entry.route.clone();
+    route
+        .matches
+        .retain(|it| !(entry.has_unknown_scope && is_catch_all(it)));
+    route
 }
 
 /// The file, ConfigMap or Service. One edit can move a route between a ConfigMap's keys.

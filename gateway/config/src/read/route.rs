@@ -23,6 +23,8 @@ pub struct RouteEntry {
     pub is_broken: bool,
     /// Its author wants its traffic left alone, so it must not reject when it is broken.
     pub is_passthrough: bool,
+    /// It may be meant for fewer pods or nodes than could be read.
+    pub has_unknown_scope: bool,
     pub via_place: Place,
     pub to_place: Place,
     /// Where it says `address: real`, if it does.
@@ -50,8 +52,11 @@ pub fn read(reader: &mut Reader, node: &Node) {
     let except = fields.meant("except");
     let except = except.map(|it| destinations(reader, "except", it));
     let ports = fields.meant("ports").map(|it| ports(reader, it));
+    let errors_before_scope = reader.errors;
     let from = fields.meant("from").map(|it| selector::from(reader, it));
     let nodes = fields.meant("nodes").map(|it| selector::nodes(reader, it));
+    // An unknown field may be a part of `from` that is not indented enough.
+    let has_unknown_scope = reader.errors > errors_before_scope || fields.has_unknown;
     let place = reader.place(node);
     let route = Route {
         id: if name.is_empty() {
@@ -105,6 +110,7 @@ pub fn read(reader: &mut Reader, node: &Node) {
         is_broken: reader.errors > errors_before,
         is_passthrough: route.via == Via::Direct
             || mode.is_some_and(|mode| closest(mode, ["observe"]).is_some()),
+        has_unknown_scope,
         via_place: place_of("via"),
         to_place: place_of("to"),
         real_place: real.map(|node| reader.place(node)),

@@ -40,6 +40,7 @@ pub fn read(service: &Service, settings: &ServiceSettings, report: &mut Report) 
         route,
         is_broken: annotations.is_broken,
         is_passthrough: false,
+        has_unknown_scope: false,
         via_place: annotations.place(via_key),
         real_place: None,
         to_place: annotations.place(to_key),

@@ -155,6 +155,29 @@ fn what_is_not_known_of_a_pod_decides_nothing() {
 }
 
 #[test]
+fn a_new_route_for_unknown_pods_rejects_no_catch_all() {
+    for (typo, rejected) in [
+        ("from: {namespaces: {team: x}}, via: t", 2),
+        ("from: {podSelector: {app: x}}, via: t", 2),
+        ("from: shop, via: t", 2),
+        ("namespaces: [shop], via: t", 2),
+        ("nodes: 'a b', via: t", 2),
+        ("from: {namespaces: shop}, via: [t, direct]", 6),
+    ] {
+        let loaded = read(&routes(&[&format!(
+            "name: vpn, match: [10.0.0.0/8, '*.example', '*', 0.0.0.0/0, 2.0.0.0/7, '::/0'], {typo}"
+        )]));
+        let route = &loaded.config.routes[0];
+        assert_eq!(
+            (route.standing, route.matches.len()),
+            (Standing::Broken, rejected),
+            "{typo}"
+        );
+        assert_eq!(route.matches[0].to_string(), "10.0.0.0/8");
+    }
+}
+
+#[test]
 fn selectors_are_read_and_set_unnamed_routes_apart() {
     let loaded = read(&routes(&[
         "match: a.example, via: t, from: {namespaces: [b, a], labels: {k: a, j: 1}}",
