@@ -1,7 +1,7 @@
 # docs/values.md is generated from this file. Each value has a comment, and a group of values has none.
 
 # Exits and routes, as a map or as YAML text. They become one labelled ConfigMap, which is merged with
-# any others in the release's namespace.
+# any others in the release's namespace. Helm checks a map against byway's schema, and cannot check text.
 config: {}
 
 teams:

@@ -56,6 +56,14 @@ fn wrong_values_are_refused_by_name() {
         (json!({"virtualPools": ["198.18.0.0"]}), "virtualPools"),
         (json!({"config": {"route": []}}), "route"),
         (
+            json!({"config": {"routes": [{"match": "*", "via": "a", "from": {"podSelector": {}}}]}}),
+            "podSelector",
+        ),
+        (
+            json!({"config": {"exits": {"tailnet": {"interfaec": "a"}}}}),
+            "interfaec",
+        ),
+        (
             json!({"seccompProfile": {"type": "Localhost"}}),
             "localhostProfile",
         ),

@@ -10,20 +10,40 @@ use serde_json::Value;
 
 use super::*;
 
-#[test]
-fn the_committed_schema_is_fresh() {
-    let path = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/../../deploy/schema/byway.schema.json"
-    );
-    let fresh = format!("{:#}\n", schema());
+/// `renew` gets the text that is committed.
+fn assert_fresh(path: &str, renew: impl FnOnce(&str) -> String) {
+    let path = format!("{}/../../deploy/{path}", env!("CARGO_MANIFEST_DIR"));
+    let committed = fs::read_to_string(&path).unwrap();
+    let fresh = renew(&committed);
     if env::var_os("BYWAY_UPDATE_DOCS").is_some() {
-        fs::write(path, &fresh).unwrap();
+        return fs::write(path, fresh).unwrap();
     }
     assert!(
-        fs::read_to_string(path).unwrap() == fresh,
+        committed == fresh,
         "{path} is stale; run `BYWAY_UPDATE_DOCS=1 cargo test --test config schema`"
     );
+}
+
+#[test]
+fn the_committed_schema_is_fresh() {
+    assert_fresh("schema/byway.schema.json", |_| format!("{:#}\n", schema()));
+}
+
+#[test]
+fn the_charts_schema_is_fresh() {
+    let mut document = schema();
+    let fields = document.as_object_mut().unwrap();
+    fields.remove("$schema");
+    let mut definitions = fields.remove("definitions").unwrap();
+    // With Tailscale, the chart completes this exit.
+    document["properties"]["exits"]["properties"]["tailnet"] =
+        serde_json::json!({"type": ["object", "null"]});
+    definitions["config"] = document;
+    assert_fresh("helm/byway/values.schema.json", |committed| {
+        let start = "  \"definitions\": ";
+        let old = committed.lines().find(|it| it.starts_with(start)).unwrap();
+        committed.replace(old, &format!("{start}{definitions},"))
+    });
 }
 
 /// Tells whether a YAML text passes the schema.
