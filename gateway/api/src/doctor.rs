@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use byway_config::problem::{Code, Place};
-use serde::Serialize;
+use byway_config::problem::{Code, Place, Problem, Severity};
+use serde::{Deserialize, Serialize};
 
 use crate::text::{counted, plain};
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Diagnosis {
     /// Whether there is no error and no warning.
     pub ok: bool,
@@ -15,7 +15,7 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grade {
     Error,
@@ -25,9 +25,9 @@ pub enum Grade {
     Ok,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Finding {
-    pub check: &'static str,
+    pub check: String,
     pub grade: Grade,
     /// Every error and warning has a code and a fix.
     pub code: Option<Code>,
@@ -35,6 +35,45 @@ pub struct Finding {
     pub place: Place,
     pub message: String,
     pub fix: Option<String>,
+}
+
+impl Diagnosis {
+    pub fn of(mut findings: Vec<Finding>) -> Self {
+        findings.sort_by_key(|finding| finding.grade);
+        Self {
+            ok: !findings.iter().any(|finding| finding.grade.is_problem()),
+            findings,
+        }
+    }
+}
+
+impl Finding {
+    /// `fix` is for a problem that has none of its own.
+    pub fn of(check: &str, problem: Problem, fix: &str) -> Self {
+        Self {
+            check: check.to_owned(),
+            grade: match problem.severity {
+                Severity::Error => Grade::Error,
+                Severity::Warning => Grade::Warning,
+            },
+            code: Some(problem.code),
+            place: problem.place,
+            message: problem.message,
+            fix: problem.fix.or(Some(fix.to_owned())),
+        }
+    }
+
+    /// One that is no problem.
+    pub fn note(check: &str, grade: Grade, message: String) -> Self {
+        Self {
+            check: check.to_owned(),
+            grade,
+            code: None,
+            place: Place::default(),
+            message,
+            fix: None,
+        }
+    }
 }
 
 impl Grade {
@@ -47,7 +86,12 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for it in &self.findings {
             let grade = format!("{:?}", it.grade).to_lowercase();
-            writeln!(f, "{grade:<9}{:<14}{}", it.check, plain(&it.message))?;
+            writeln!(
+                f,
+                "{grade:<9}{:<14}{}",
+                plain(&it.check),
+                plain(&it.message)
+            )?;
             if it.place != Place::default() {
                 writeln!(f, "{:23}in: {}", "", plain(&it.place.to_string()))?;
             }

@@ -29,6 +29,7 @@ use crate::{
 pub struct Status {
     pub running: bool,
     pub ready: bool,
+    pub degraded: bool,
     /// Whether the kernel holds a datapath, with or without an agent.
     pub in_force: bool,
     #[serde(flatten)]
@@ -47,6 +48,14 @@ pub struct Status {
 }
 
 impl Status {
+    pub fn state(&self) -> &'static str {
+        match (self.ready, self.degraded) {
+            (false, _) => "not ready",
+            (true, true) => "degraded",
+            (true, false) => "ready",
+        }
+    }
+
     pub fn interfaces(&self, role: Role) -> Vec<&str> {
         let interfaces = self.report.interfaces.iter().filter(|it| it.role == role);
         interfaces.map(|it| &*it.name).collect()

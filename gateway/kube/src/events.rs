@@ -134,26 +134,32 @@ pub async fn post(
 fn message_of(verdict: &Verdict) -> String {
     let routes = counted(verdict.accepted.routes, "route");
     let exits = counted(verdict.accepted.exits, "exit");
-    let (mut message, command) = match verdict.kind {
+    let (accepted, command) = match verdict.kind {
         Kind::ConfigMap => (format!("{routes} and {exits} accepted"), "check"),
         Kind::Service => (format!("{routes} accepted"), "status"),
     };
+    let (mut lines, mut length) = (Vec::new(), accepted.len());
     for (shown, problem) in verdict.problems.iter().enumerate() {
         let mut problem = problem.clone();
         problem.place.configmap = None;
-        let line = format!("\n{}", plain(&problem.to_string()));
-        let left = verdict.problems.len() - shown;
-        let rest = format!("\n{left} more: see `byway {command}`");
-        let room = MAX_MESSAGE_BYTES.saturating_sub(message.len() + rest.len());
+        let line = plain(&problem.to_string());
+        let rest = format!(
+            "{} more: see `byway {command}`",
+            verdict.problems.len() - shown
+        );
+        let room = MAX_MESSAGE_BYTES.saturating_sub(length + rest.len() + 2);
         if line.len() > room {
-            if shown == 0 {
-                message.push_str(&line[..line.floor_char_boundary(room)]);
-            }
-            return message + &rest;
+            lines.extend((shown == 0).then(|| line[..line.floor_char_boundary(room)].to_owned()));
+            lines.push(rest);
+            break;
         }
-        message.push_str(&line);
+        length += line.len() + 1;
+        lines.push(line);
     }
-    message
+    // `kubectl get events` shows only the first line.
+    let has_errors = verdict.errors().next().is_some();
+    lines.insert(if has_errors { lines.len() } else { 0 }, accepted);
+    lines.join("\n")
 }
 
 #[cfg(test)]
@@ -183,7 +189,7 @@ mod tests {
                 problems: vec![problem; 100],
             });
             assert!(message.len() <= MAX_MESSAGE_BYTES, "{message}");
-            assert!(message.contains("line 1: éé") && message.contains(" more: "));
+            assert!(message.starts_with("error: line 1: éé") && message.contains(" more: "));
         }
     }
 }

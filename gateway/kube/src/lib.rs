@@ -20,6 +20,7 @@ pub mod removal;
 pub mod secret;
 mod taint;
 pub mod uninstall;
+pub mod unlabelled;
 pub mod watch;
 
 use std::{cell::Cell, time::Duration};

@@ -22,8 +22,18 @@ pub fn text(status: &Status) -> String {
     let blockers = report.blockers.iter();
     let mut lines = Vec::from_iter(blockers.map(|it| format!("not ready: {}", plain(it))));
     lines.extend(report.problems.iter().map(output::problem_line));
+    let notes = report.notes.iter();
+    lines.extend(notes.map(|it| plain(&format!("note: {}: {}", it.place, it.text()))));
     if status.ready {
-        lines.push("ready".to_owned());
+        lines.push(match &report.degraded_by[..] {
+            [] => "ready".to_owned(),
+            [only] => format!("ready, but degraded: {}", plain(&only.message)),
+            [first, more @ ..] => format!(
+                "ready, but degraded: {} (and {} more)",
+                plain(&first.message),
+                more.len()
+            ),
+        });
     }
     if let Some(age) = status.last_sync_age_seconds {
         lines.push(format!("synced   {age} s ago"));

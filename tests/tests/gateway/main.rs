@@ -5,6 +5,7 @@ mod support;
 mod carrying;
 mod cleanup;
 mod coexistence;
+mod degraded;
 mod doctor;
 mod edits;
 mod exclusive;

@@ -5,7 +5,7 @@ use byway_tests::lab::{Family, Transport, wait_until};
 use byway_tests::plugin::has_line;
 use serde_json::json;
 
-use crate::scene::{PORT, Scene, account};
+use crate::scene::{NAMESPACE, PORT, Scene, account};
 
 const BOTH: &str = "--node node1 --node node2";
 
@@ -54,7 +54,11 @@ pub fn each_silent_node_is_named_with_its_reason(scene: &Scene) {
         .says(&["no answer from down"])
         .shows(&["routes.yaml/same", "all 2"]);
 
-    scene.byway(&format!("status {BOTH}")).exits_with(0);
+    scene
+        .byway(&format!("status {BOTH}"))
+        .exits_with(1)
+        .shows(&["node2", "degraded"])
+        .shows(&["nodes degraded: 1"]);
     scene
         .byway("status --node node1")
         .exits_with(0)
@@ -71,6 +75,30 @@ pub fn each_silent_node_is_named_with_its_reason(scene: &Scene) {
         .byway("ui --node down")
         .exits_with(1)
         .says(&["no answer from down"]);
+}
+
+pub fn doctor_examines_each_node_and_the_cluster(scene: &Scene) {
+    scene.remove_the_hanging_node();
+    for (name, text) in [
+        ("forgotten", "routes: {match: a.example, via: t}"),
+        ("unrelated", "routes: [{match: {team: a}}]"),
+    ] {
+        let metadata = json!({"namespace": NAMESPACE, "name": name});
+        scene.cluster.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"a": text}}));
+    }
+    let found = scene.byway("doctor").exits_with(1);
+    found
+        .shows(&["error", "exit `tunnel` is down", "(on node2)"])
+        .shows(&["error", "no answer from bare"])
+        .shows(&["kubectl -n egress label --overwrite configmap forgotten byway/routes=true"]);
+    assert!(!found.stdout.contains("unrelated"), "{found:?}");
+    let json = scene.byway("doctor --node node1 -o json").json();
+    assert!(
+        json["nodes"][0]["answer"]
+            .to_string()
+            .contains("ready, at revision"),
+        "{json}"
+    );
 }
 
 pub fn disagreements_are_shown(scene: &Scene) {

@@ -43,11 +43,19 @@ pub fn a_file_carries_both_families_and_leaves_routing_alone(scene: &mut Scene) 
     }
     let before = routing(scene);
     let path = scene.lab.dir().join("office.conf");
-    fs::write(&path, scene.file()).expect("the file");
+    // As MikroTik writes it.
+    let dummy = format!(
+        "[Peer]\nPublicKey = {}8=\nAllowedIPs = 0.0.0.0/32\nEndpoint = {ENDPOINT}:9\n",
+        "/".repeat(42)
+    );
+    fs::write(&path, scene.file() + &dummy).expect("the file");
     let exit = format!("wireguard: {{file: {}}}", path.display());
     scene.byway.write_config(&scene.config(&exit));
     scene.byway.start();
     let first = scene.carries();
+    wait_until("nothing is warned of", || {
+        scene.status().problems.is_empty()
+    });
     assert_eq!(first.mtu, Some(1420));
     assert_eq!(routing(scene), before);
 

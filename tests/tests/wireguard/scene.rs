@@ -137,16 +137,17 @@ impl Scene {
     }
 
     pub fn warns(&self, code: &str) -> bool {
-        self.status().has_code(code)
+        let status = self.status();
+        status.has_code(code) || status.notes.iter().any(|it| it.code == code)
     }
 
     #[track_caller]
     pub fn wait_for_warning(&self, code: &str, words: &str) {
         wait_until(code, || {
-            let problems = self.status().problems;
-            problems
-                .iter()
-                .any(|it| it.code == code && it.message.contains(words))
+            let report::Status {
+                problems, notes, ..
+            } = self.status();
+            (problems.iter().chain(&notes)).any(|it| it.code == code && it.message.contains(words))
         });
     }
 

@@ -20,7 +20,10 @@ use super::{
     metrics, page,
     reply::{self, HTML, JSON, Reply, TEXT},
 };
-use crate::views::{self, Node, events};
+use crate::{
+    doctor,
+    views::{self, Node, events},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Port {
@@ -115,6 +118,12 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
         (true, "routes") => json(shared, |node| async move { views::routes(&node) }).await?,
         (true, "names") => json(shared, |node| async move { views::names(&node) }).await?,
         (true, "exits") => json(shared, |node| async move { views::exits(&node).await }).await?,
+        (true, "doctor") => {
+            let examine = |node: Arc<Node>| async move {
+                Ok(doctor::diagnose(&doctor::gather(&node, None).await))
+            };
+            json(shared, examine).await?
+        }
         (true, "events") => {
             let mut query = form_urlencoded::parse(request.uri.query().unwrap_or("").as_bytes());
             let after = query.find(|(key, _)| key == "after");
@@ -129,7 +138,7 @@ async fn private(request: &Parts, shared: &Arc<Shared>) -> Result<Reply> {
         },
         (true, "flows") => return listing(shared, views::flows).await,
         _ => {
-            let why = "no such page; try /, /metrics, or /v1/ and status, routes, exits, names, flows, events or explain";
+            let why = "no such page; try /, /metrics, or /v1/ and status, routes, exits, names, flows, events, explain or doctor";
             return Ok(reply::error(StatusCode::NOT_FOUND, why));
         }
     };

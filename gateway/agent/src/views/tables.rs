@@ -53,6 +53,8 @@ pub fn status(node: &Node) -> Result<Status> {
     let mut status = Status {
         running,
         ready,
+        degraded: !report.degraded_by.is_empty(),
+
         in_force,
         last_sync_age_seconds: report
             .last_sync_at

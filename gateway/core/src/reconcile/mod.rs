@@ -7,6 +7,7 @@
 mod cluster;
 pub mod codes;
 mod configuration;
+mod degradation;
 mod effect;
 mod endpoints;
 mod gateways;

@@ -32,8 +32,10 @@ pub fn of_routes(state: &Reconciler) -> Vec<Problem> {
             let fix = "give a larger --virtual-pool, outside the cluster's ranges";
             warn(VIRTUAL_POOL_FULL, &message, fix);
         }
-        if !state.naming.scope.answers_host && route.from.host != Host::No && route.matches_names()
-        {
+        // The agent resolves an exact name by itself, and the node's resolver tells the same.
+        let needs_answers = route.matches.iter().any(|it| it.wildcard_base().is_some())
+            || (route.matches_names() && !route.may_leave_answer_to_server());
+        if !state.naming.scope.answers_host && route.from.host != Host::No && needs_answers {
             let message = "the node's own lookups are not answered, since the agent's resolver is on the node";
             let fix = "give another with --resolver";
             warn(HOST_LOOKUPS_UNANSWERED, message, fix);

@@ -5,13 +5,13 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use byway_config::{Mode, Route, Via, problem::Problem};
+use byway_config::{Mode, Route, Via, codes::HOST_LOOKUPS, problem::Problem};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Now, Reconciler, codes::*, name_status, schedule::Step, update};
+use super::{Now, Reconciler, codes::*, degradation, name_status, schedule::Step, update};
 use crate::{
-    codes::{error, warning},
+    codes::{WIREGUARD_SETTING_IGNORED, error, warning},
     endpoints::devices::{Attach, Role},
     names::{FailedOver, Scope},
     policy::plan::MAX_TEAM_RULES,
@@ -24,7 +24,11 @@ pub struct Report {
     pub blockers: Vec<String>,
     /// The same, with their codes and fixes.
     pub blocked_by: Vec<Problem>,
+    /// What keeps some route from working as it is written.
+    pub degraded_by: Vec<Problem>,
     pub problems: Vec<Problem>,
+    /// What a sound set-up may have too.
+    pub notes: Vec<Problem>,
     pub attach: Option<Attach>,
     pub interfaces: Vec<Interface>,
     /// Grows each time changed configuration text is in the kernel.
@@ -128,7 +132,11 @@ pub fn renew(state: &mut Reconciler, now: Now) -> Option<Report> {
     add_blockers(state, &mut blockers);
     problems.sort();
     problems.dedup();
+    let is_note =
+        |it: &mut Problem| it.code == HOST_LOOKUPS || it.code == WIREGUARD_SETTING_IGNORED;
     let report = Report {
+        notes: problems.extract_if(.., is_note).collect(),
+        degraded_by: degradation::causes(state),
         problems,
         attach: Some(state.settings.attach),
         interfaces: interfaces(state),

@@ -151,3 +151,9 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_amneziawg_file_is_named_as_such() {
+    let flaw = Tunnel::parse(b"[Interface]\nAddress = 10.8.0.2/32\nJc = 4\n").unwrap_err();
+    assert_eq!((flaw.line, flaw.message.contains("AmneziaWG")), (3, true));
+}

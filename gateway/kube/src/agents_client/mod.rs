@@ -6,15 +6,16 @@ mod pause;
 
 use std::{collections::BTreeSet, fmt::Debug, time::Duration};
 
-use anyhow::{Result, bail, ensure};
-use k8s_openapi::NamespaceResourceScope;
+use anyhow::{Context, Result, bail, ensure};
+use byway_config::problem::Problem;
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
 use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 pub use self::node_list::{Agent, Member, NodeList};
-use crate::client;
 pub use crate::client::{Choice, Failure};
+use crate::{agents, client, unlabelled};
 
 /// A node that has this label runs no agent.
 pub const PAUSED: &str = "byway/paused";
@@ -108,6 +109,14 @@ impl AgentsClient {
             ),
             None => Ok(Vec::new()),
         }
+    }
+
+    /// Those of byway's own namespace.
+    pub async fn unlabelled_configmaps(&self) -> Result<Vec<Problem>> {
+        let agents = self.find::<Pod>(agents::SELECTOR, false, |_| true).await?;
+        let namespace = agents.first().and_then(Pod::namespace);
+        let namespace = namespace.with_context(|| self.found_none("agent"))?;
+        unlabelled::find(self.client.clone(), &namespace).await
     }
 
     fn found_none(&self, what: &str) -> String {

@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod compare;
+mod doctor;
 mod explain;
 mod flows;
 mod replies;
@@ -56,8 +57,10 @@ pub struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show each node's health, problems first; exits 0 only when all are ready
+    /// Show each node's health, problems first; exits 0 only when all are ready and none is degraded
     Status,
+    /// Run `byway doctor` on every node, and check the cluster as a whole
+    Doctor,
     /// Show the routes with their summed counters, and where nodes disagree
     Routes,
     /// Show the exits, and where nodes disagree
@@ -110,6 +113,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
     block_on(async {
         match cli.command {
             Command::Status => status::run(&cluster.await?).await,
+            Command::Doctor => doctor::run(&cluster.await?).await,
             Command::Routes => tables::run::<RouteRow>(&cluster.await?, "/v1/routes").await,
             Command::Exits => tables::run::<ExitRow>(&cluster.await?, "/v1/exits").await,
             Command::Names => tables::run::<NameRow>(&cluster.await?, "/v1/names").await,

@@ -20,6 +20,7 @@ const HEADER: [&str; 8] = [
 pub async fn run(cluster: &Cluster) -> Result<ExitCode> {
     let replies = cluster.ask_all::<Status>("/v1/status").await?;
     let ready = replies.nodes.iter().filter(|it| it.answer.ready).count();
+    let degraded = replies.nodes.iter().filter(|it| it.answer.degraded).count();
     let all = replies.nodes.len() + replies.unanswered.len();
     match (cluster.format, &replies.nodes[..]) {
         (Format::Json, _) => output::print_json(&replies)?,
@@ -34,9 +35,12 @@ pub async fn run(cluster: &Cluster) -> Result<ExitCode> {
                 output::print_table(&HEADER, nodes.iter().map(cells))?;
             }
             output::print(&format!("nodes ready: {ready} of {all}"))?;
+            if degraded > 0 {
+                output::print(&format!("nodes degraded: {degraded}"))?;
+            }
         }
     }
-    Ok(output::exit_code(ready == all))
+    Ok(output::exit_code(ready == all && degraded == 0))
 }
 
 /// Each once, with the nodes that have it.
@@ -68,7 +72,7 @@ fn cells(node: &Answer<Status>) -> Vec<String> {
     let dropped = status.drops.values().copied().fold(0, u64::saturating_add);
     vec![
         node.node.clone(),
-        if status.ready { "ready" } else { "not ready" }.to_owned(),
+        status.state().to_owned(),
         status.interfaces(Role::Pod).len().to_string(),
         format!("{} of {}", status.flows, status.max_flows),
         dropped.to_string(),

@@ -53,6 +53,12 @@ fn of_agent(sheet: &mut Sheet, status: &Status) {
     sheet
         .gauge("ready", "1 if the agent is ready, otherwise 0.")
         .set(&[], status.ready);
+    sheet
+        .gauge(
+            "degraded",
+            "1 if a route is broken or has no exit up, or a proxy refuses byway, otherwise 0.",
+        )
+        .set(&[], status.degraded);
     for (severity, word) in [(Severity::Error, "error"), (Severity::Warning, "warning")] {
         let problems = report.problems.iter().filter(|it| it.severity == severity);
         sheet

@@ -126,7 +126,7 @@ impl Page {
 
 fn summary(status: &Status) -> Markup {
     html! {
-        span .badge.bad[!status.ready] { @if status.ready { "ready" } @else { "not ready" } }
+        span .badge.bad[!status.ready || status.degraded] { (status.state()) }
         span .quiet {
             @if status.in_force { (status.flows) " of " (status.max_flows) " flows · " }
             @if let Some(age) = status.last_sync_age_seconds { "synced " (age) " s ago · " }

@@ -6,7 +6,7 @@ mod system;
 mod tunnels;
 
 use byway_api::doctor::{Diagnosis, Finding, Grade};
-use byway_config::problem::{Code, Place, Problem, Severity};
+use byway_config::problem::{Code, Problem};
 use byway_core::codes;
 
 use super::facts::Facts;
@@ -49,17 +49,7 @@ impl Findings {
     fn add(&mut self, problem: Problem, fix: &str) {
         let is_same = |it: &Finding| it.message == problem.message && it.place == problem.place;
         if !self.all.iter().any(is_same) {
-            self.all.push(Finding {
-                check: self.check,
-                grade: match problem.severity {
-                    Severity::Error => Grade::Error,
-                    Severity::Warning => Grade::Warning,
-                },
-                code: Some(problem.code),
-                place: problem.place,
-                message: problem.message,
-                fix: problem.fix.or(Some(fix.to_owned())),
-            });
+            self.all.push(Finding::of(self.check, problem, fix));
         }
     }
 
@@ -75,14 +65,7 @@ impl Findings {
     }
 
     fn note(&mut self, grade: Grade, message: String) {
-        self.all.push(Finding {
-            check: self.check,
-            grade,
-            code: None,
-            place: Place::default(),
-            message,
-            fix: None,
-        });
+        self.all.push(Finding::note(self.check, grade, message));
     }
 }
 
@@ -92,10 +75,5 @@ pub fn diagnose(facts: &Facts) -> Diagnosis {
         found.check = name;
         check(facts, &mut found);
     }
-    let mut findings = found.all;
-    findings.sort_by_key(|finding| finding.grade);
-    Diagnosis {
-        ok: !findings.iter().any(|finding| finding.grade.is_problem()),
-        findings,
-    }
+    Diagnosis::of(found.all)
 }

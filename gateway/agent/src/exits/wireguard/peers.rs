@@ -80,9 +80,10 @@ impl Peers {
     pub fn report(&self, device: &Device, result: &mut CheckResult) {
         let handshakes = device.peers.iter().map(|peer| peer.last_handshake_at);
         result.facts.last_handshake_at = handshakes.max().flatten();
-        let silent = (device.peers.iter()).filter(|it| self.is_silent(&it.public_key));
+        let peers = || device.peers.iter().filter(|it| !it.is_dummy());
+        let silent = peers().filter(|it| self.is_silent(&it.public_key));
         let mut problems: Vec<_> = silent.map(problem_of).collect();
-        if problems.len() == device.peers.len() {
+        if problems.len() == peers().count() {
             // The kernel leaves out a peer that has the device's own key.
             let no_peer = match device.private_key {
                 Some(_) => warning(codes::WIREGUARD_FILE_INVALID, "its `PublicKey` is its own")

@@ -34,6 +34,15 @@ pub struct PeerState {
     pub sent: u64,
 }
 
+impl PeerState {
+    /// MikroTik's files have a peer for `0.0.0.0/32`, which only keeps a way through NAT open and never answers.
+    pub fn is_dummy(&self) -> bool {
+        let leads_nowhere =
+            |it: &IpNet| it.addr().is_unspecified() && it.prefix_len() == it.max_prefix_len();
+        !self.allowed_ips.is_empty() && self.allowed_ips.iter().all(leads_nowhere)
+    }
+}
+
 /// `None` leaves a setting alone.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Changes {

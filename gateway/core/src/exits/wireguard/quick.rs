@@ -22,6 +22,10 @@ const INTERFACE_SETTINGS: [&str; 12] = [
     "PreDown",
     "PostDown",
 ];
+const AMNEZIA_SETTINGS: [&str; 16] = [
+    "Jc", "Jmin", "Jmax", "S1", "S2", "S3", "S4", "H1", "H2", "H3", "H4", "I1", "I2", "I3", "I4",
+    "I5",
+];
 const PEER_SETTINGS: [&str; 5] = [
     "PublicKey",
     "PresharedKey",
@@ -132,6 +136,13 @@ impl Reader {
             let mut names = names.iter().copied();
             names.find(|known| known.eq_ignore_ascii_case(name))
         };
+        if among(&AMNEZIA_SETTINGS).is_some() {
+            let message = (
+                "this is an AmneziaWG file, whose protocol the kernel's WireGuard does not speak",
+                "ask for a plain WireGuard file, or run that tunnel yourself and name it with `interface:`",
+            );
+            return flaw(number, message);
+        }
         let Some(name) = among(own) else {
             let fix = match (among(others), closest(name, own.iter().copied())) {
                 (Some(name), _) => {
