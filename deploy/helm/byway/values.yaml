@@ -4,8 +4,12 @@
 # any others in the release's namespace. Helm checks a map against byway's schema, and cannot check text.
 config: {}
 
+routeSets:
+  # Install the definition of the RouteSet resource, and let agents write the Leases that its status needs.
+  enabled: true
+
 teams:
-  # Also read labelled ConfigMaps in other namespaces.
+  # Also read labelled ConfigMaps and RouteSets in other namespaces.
   enabled: false
 
 services:

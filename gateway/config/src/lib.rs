@@ -47,7 +47,7 @@ pub use read::{
 use read::{ParseCache, TeamText, Written};
 use report::Report;
 pub use services::{Service, ServiceSettings, Services};
-pub use source::{Origin, Source};
+pub use source::{Origin, ROUTE_SET_PREFIX, Source};
 
 use crate::problem::Problem;
 

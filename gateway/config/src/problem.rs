@@ -5,6 +5,8 @@ use std::{borrow::Cow, fmt};
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
+use crate::ROUTE_SET_PREFIX;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
 #[display(rename_all = "lowercase")]
@@ -146,6 +148,21 @@ impl From<Shown> for Problem {
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(id) = self
+            .configmap
+            .as_ref()
+            .filter(|it| it.contains(ROUTE_SET_PREFIX))
+        {
+            let id = id.replace(ROUTE_SET_PREFIX, "");
+            // An agent writes each field and each route on a line of its own.
+            return match (&self.file, self.line) {
+                (Some(file), Some(line)) => write!(f, "{file}, RouteSet {id}, line {line}"),
+                (None, Some(1)) => write!(f, "RouteSet {id}, spec.cluster"),
+                (None, Some(2)) => write!(f, "RouteSet {id}, spec.exits"),
+                (None, Some(line @ 4..)) => write!(f, "RouteSet {id}, spec.routes[{}]", line - 4),
+                _ => write!(f, "RouteSet {id}"),
+            };
+        }
         let key_word = self.service.as_ref().map_or("key", |_| "annotation");
         let named = |word, name: &Option<String>| Some(format!("{word} {}", name.as_ref()?));
         let parts = [

@@ -105,6 +105,8 @@ impl Node {
 /// All have one name, as the pods of a StatefulSet do.
 fn pod(uid: &str, network_ready_at: Option<i64>) -> Pod {
     Pod {
+        namespace_labels: None,
+        service_account: None,
         uid: uid.to_owned(),
         namespace: "shop".to_owned(),
         name: "db-0".to_owned(),

@@ -135,7 +135,7 @@ fn message_of(verdict: &Verdict) -> String {
     let routes = counted(verdict.accepted.routes, "route");
     let exits = counted(verdict.accepted.exits, "exit");
     let (accepted, command) = match verdict.kind {
-        Kind::ConfigMap => (format!("{routes} and {exits} accepted"), "check"),
+        Kind::ConfigMap | Kind::RouteSet => (format!("{routes} and {exits} accepted"), "check"),
         Kind::Service => (format!("{routes} accepted"), "status"),
     };
     let (mut lines, mut length) = (Vec::new(), accepted.len());
@@ -187,6 +187,7 @@ mod tests {
                 version: "1".to_owned(),
                 accepted: Default::default(),
                 problems: vec![problem; 100],
+                nodes: Vec::new(),
             });
             assert!(message.len() <= MAX_MESSAGE_BYTES, "{message}");
             assert!(message.starts_with("error: line 1: éé") && message.contains(" more: "));

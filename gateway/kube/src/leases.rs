@@ -254,3 +254,12 @@ fn lease_of(key: KeyId, holder: Holder) -> Lease {
         }),
     }
 }
+
+/// For an uninstall, once the agents have stopped.
+pub(crate) async fn delete_all(client: Client, namespace: &str, label: &str) -> anyhow::Result<()> {
+    let api: Api<Lease> = Api::namespaced(client, namespace);
+    for lease in answer(labelled(&api, label)).await? {
+        answer(api.delete(&lease.name_any(), &DeleteParams::default())).await?;
+    }
+    Ok(())
+}

@@ -17,6 +17,7 @@ mod objects;
 mod pools;
 pub mod proxy;
 pub mod removal;
+mod route_sets;
 pub mod secret;
 mod taint;
 pub mod uninstall;
@@ -28,8 +29,9 @@ use std::{cell::Cell, time::Duration};
 use anyhow::Result;
 use byway_config::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, ServiceSettings};
 use byway_core::cluster::{
-    Announced, ClusterView, Condition, ConfigMaps, Content, Subject, Update, Verdict,
+    Announced, ClusterView, Condition, ConfigMaps, Content, Kind, Subject, Update, Verdict,
 };
+use byway_core::reconcile::Report;
 use byway_io::runtime::Thread;
 use k8s_openapi::api::core::v1 as api;
 use tokio::{
@@ -66,6 +68,7 @@ pub struct Cluster {
     is_ready: Sender<bool>,
     wants_dns_endpoints: Sender<bool>,
     wants_namespaces: Sender<bool>,
+    route_sets: Sender<route_sets::Own>,
     verdicts: mpsc::UnboundedSender<Vec<Verdict>>,
 }
 
@@ -85,7 +88,10 @@ impl Cluster {
         let wants_dns_endpoints = Sender::new(false);
         let dns_is_wanted = wants_dns_endpoints.subscribe();
         let (wants_namespaces, namespaces_are_wanted) = channel(false);
+        let (route_sets, own_route_sets) = channel(route_sets::Own::default());
         let cluster = Self {
+            route_sets,
+
             wants_namespaces,
 
             wants_dns_endpoints,
@@ -98,7 +104,7 @@ impl Cluster {
         };
         let home = cluster.home.clone();
         Thread::Sources.run(async move || {
-            let knows_nodes = Sender::new(false);
+            let (knows_nodes, knows_route_sets) = (Sender::new(false), Sender::new(false));
             let (is_discovered, taints) = (Sender::new(false), Sender::new(Vec::new()));
             let node_name = &settings.node_name;
             tokio::join!(
@@ -110,11 +116,19 @@ impl Cluster {
                     &settings,
                     &namespace,
                     &known,
-                    [&is_discovered, &knows_nodes],
+                    [&is_discovered, &knows_nodes, &knows_route_sets],
                     &deliver
                 ),
                 services(&settings, &namespace, &known, &deliver),
                 namespaces(namespaces_are_wanted, &known, &deliver),
+                route_sets::follow(
+                    &namespace,
+                    settings.teams,
+                    &known,
+                    &knows_route_sets,
+                    &deliver
+                ),
+                route_sets::report(&home, settings.teams, own_route_sets, &deliver),
                 pods(node_name, &known, &deliver),
                 node(node_name, &known, &taints, &deliver),
                 taint::remove_when_ready(&settings, taints.subscribe(), readiness, &deliver),
@@ -125,7 +139,12 @@ impl Cluster {
     }
 
     /// A ready agent takes the not-ready taint off its node.
-    pub fn set_ready(&self, is_ready: bool) {
+    pub fn report(&self, report: &Report) {
+        self.route_sets.send_modify(|it| {
+            it.blocker = report.blocked_by.first().map(|it| it.message.clone());
+            it.degraded_by.clone_from(&report.degraded_by);
+        });
+        let is_ready = report.blockers.is_empty();
         self.is_ready
             .send_if_modified(|was| std::mem::replace(was, is_ready) != is_ready);
     }
@@ -138,8 +157,11 @@ impl Cluster {
         self.wants_namespaces.send_replace(true);
     }
 
-    /// Takes a verdict for every ConfigMap and Service, and makes an Event of each that is new.
-    pub fn announce(&self, verdicts: Vec<Verdict>) {
+    /// Takes a verdict for every object. A RouteSet's goes into its status, and any other that is new makes an Event.
+    pub fn announce(&self, mut verdicts: Vec<Verdict>) {
+        let sets = verdicts.extract_if(.., |it| it.kind == Kind::RouteSet);
+        let sets = sets.map(|it| (it.object.clone(), it)).collect();
+        self.route_sets.send_modify(|it| it.verdicts = sets);
         let _ = self.verdicts.send(verdicts);
     }
 }
@@ -148,7 +170,7 @@ async fn configmaps(
     settings: &Settings,
     namespace: &str,
     known: &ClusterView,
-    awaited: [&Sender<bool>; 2],
+    awaited: [&Sender<bool>; 3],
     deliver: Deliver<'_>,
 ) {
     let scope = if settings.teams {

@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     client::{self, answer},
-    leases, node_ranges,
+    leases, node_ranges, route_sets,
 };
 
 pub(super) const AGENT: &str = "agent";
@@ -121,9 +121,11 @@ pub async fn clean_nodes(
         .await
         .context("cannot remove the Leases of WireGuard keys")?;
     if finished {
-        node_ranges::delete_leases(client.clone(), namespace)
-            .await
-            .context("cannot remove the Leases of the nodes' ranges")?;
+        for label in [node_ranges::LEASE_LABEL, route_sets::LEASE_LABEL] {
+            leases::delete_all(client.clone(), namespace, label)
+                .await
+                .context("cannot remove the agents' Leases")?;
+        }
     }
     Ok(outcome)
 }

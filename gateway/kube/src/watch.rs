@@ -42,7 +42,8 @@ pub struct Watch<'a> {
     fields: Option<String>,
     may_drop_fields: bool,
     is_paged: bool,
-    is_optional: bool,
+    /// The status codes that mean that there are no objects.
+    absent_if: &'static [u16],
     /// The newest version seen. No list may be older, or one API server's stale cache would undo an
     /// edit. `None` asks for the very newest.
     version: Option<String>,
@@ -63,7 +64,7 @@ impl<'a> Watch<'a> {
             fields: None,
             may_drop_fields: false,
             is_paged: false,
-            is_optional: false,
+            absent_if: &[],
             version: Some(ANY_VERSION.to_owned()),
             connection: Connection::default(),
             backoff: Backoff::default(),
@@ -111,7 +112,20 @@ impl<'a> Watch<'a> {
 
     /// A resource that the cluster lacks, or forbids, has no objects.
     pub(crate) fn optional(mut self) -> Self {
-        self.is_optional = true;
+        self.absent_if = &[403, 404];
+        self
+    }
+
+    /// A resource that the cluster lacks has no objects. One that it forbids may have some.
+    pub(crate) fn may_be_missing(mut self) -> Self {
+        self.absent_if = &[404];
+        self
+    }
+
+    pub(crate) fn not_older_than(mut self, version: &str) -> Self {
+        if !version.is_empty() {
+            self.version = Some(version.to_owned());
+        }
         self
     }
 
@@ -131,8 +145,11 @@ impl<'a> Watch<'a> {
                 tracing::info!("picking {} from the whole list: {failure}", self.name);
                 continue;
             }
-            if self.is_optional && failure.is_unavailable() {
-                if known.is_none() {
+            if failure.code.is_some_and(|it| self.absent_if.contains(&it)) {
+                if known
+                    .as_ref()
+                    .is_none_or(|it| failure.code == Some(404) && !it.is_empty())
+                {
                     publish(known.insert(Digests::new()), String::new()).await;
                 }
                 (self.report)(Condition::InSync);

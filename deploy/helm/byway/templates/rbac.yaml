@@ -2,6 +2,8 @@
 {{- define "byway.routeRules" -}}
 - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [egress.byway], resources: [routesets], verbs: [list, watch]}
+- {apiGroups: [egress.byway], resources: [routesets/status], verbs: [patch]}
 {{- end -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -60,6 +62,10 @@ rules:
     resources: [leases]
     resourceNames: [byway-nodes{{ range until 32 }}, byway-nodes-{{ . }}{{ end }}]
     verbs: [create, update]
+  {{- if dig "enabled" true (.Values.routeSets | default dict) }}
+  # Each agent's Lease tells which RouteSets it has in force. RBAC cannot name one for each node.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, patch, delete]}
+  {{- end }}
   {{- with (.Values.tls | default dict).secret }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get, list, watch]}
   {{- end }}

@@ -285,9 +285,7 @@ impl Effects {
                 }
             }
             Effect::Report(report) => {
-                self.cluster
-                    .iter()
-                    .for_each(|it| it.set_ready(report.blockers.is_empty()));
+                self.cluster.iter().for_each(|it| it.report(&report));
                 log_changes(&self.logged, &report);
                 self.logged = report;
             }

@@ -1,11 +1,12 @@
-//! Kubernetes manifests in a file: reads the ConfigMaps that an agent in the cluster would read.
+//! Kubernetes manifests in a file: reads the ConfigMaps and RouteSets that an agent in the cluster would read.
 
 use super::{
-    DOCUMENT, TeamText,
+    DOCUMENT, TeamText, Written,
     fields::Pair,
     reader::{Lines, Reader},
 };
 use crate::{
+    ROUTE_SET_PREFIX,
     problem::Place,
     wording::{closest, quote},
     yaml::{Budget, Node, Style, Value},
@@ -53,7 +54,8 @@ fn object(reader: &mut Reader, node: &Node, budget: &mut Budget) {
         .and_then(|metadata| metadata.get("labels")?.get(CONFIGMAP_LABEL));
     match node.get("kind").and_then(Node::text) {
         Some("ConfigMap") => configmap(reader, node, label, budget),
-        Some("List" | "ConfigMapList") => {
+        Some("RouteSet") => route_set(reader, node),
+        Some("List" | "ConfigMapList" | "RouteSetList") => {
             for item in node.get("items").into_iter().flat_map(Node::items) {
                 object(reader, item, budget);
             }
@@ -125,6 +127,35 @@ fn configmap(reader: &mut Reader, node: &Node, label: Option<&Node>, budget: &mu
             }
         }
     }
+}
+
+/// A team's is only checked by itself, and not against what its exits allow.
+fn route_set(reader: &mut Reader, node: &Node) {
+    let metadata = |field| node.get("metadata")?.get(field)?.text();
+    let Some((name, spec)) = metadata("name").zip(node.get("spec")) else {
+        let why = diagnostic!(INVALID_MANIFEST: "this RouteSet lacks a name or a spec"; "add `metadata.name` and `spec`");
+        return reader.error(node, why);
+    };
+    let namespace = metadata("namespace").map(|it| format!("{it}/"));
+    let id = format!("{}{ROUTE_SET_PREFIX}{name}", namespace.unwrap_or_default());
+    reader.written.configmaps.insert(id.clone());
+    let administrators = reader.written.administrator_namespace.as_deref();
+    let team = metadata("namespace").filter(|its| administrators.is_some_and(|ours| ours != *its));
+    let source = Place {
+        configmap: Some(id),
+        key: Some("spec".to_owned()),
+        ..reader.source.clone()
+    };
+    let mut apart = Written::default();
+    let written = if team.is_some() {
+        &mut apart
+    } else {
+        &mut *reader.written
+    };
+    written.present.add(&source);
+    let mut inner = Reader::new(source, reader.lines, written, reader.report);
+    inner.team = team;
+    super::document(&mut inner, spec);
 }
 
 fn is_labelled(reader: &mut Reader, node: &Node, name: &str, label: Option<&Node>) -> bool {

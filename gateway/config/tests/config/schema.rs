@@ -1,6 +1,7 @@
 //! The JSON Schema for editors, held against the reader.
 
 mod generate;
+mod structural;
 
 use std::{env, fs};
 
@@ -43,6 +44,13 @@ fn the_charts_schema_is_fresh() {
         let start = "  \"definitions\": ";
         let old = committed.lines().find(|it| it.starts_with(start)).unwrap();
         committed.replace(old, &format!("{start}{definitions},"))
+    });
+}
+
+#[test]
+fn the_route_sets_schema_is_fresh() {
+    assert_fresh("helm/byway/files/routeset-spec.json", |_| {
+        format!("{:#}\n", structural::spec())
     });
 }
 

@@ -22,9 +22,17 @@ pub enum Subject {
     NodeRanges,
     NodeRangesLeader,
     Namespaces,
+    RouteSets,
+    RouteSetsState,
+    RouteSetsStatus,
 }
 
-const WATCHES: [Subject; 3] = [Subject::ConfigMaps, Subject::Pods, Subject::Node];
+const WATCHES: [Subject; 4] = [
+    Subject::ConfigMaps,
+    Subject::RouteSets,
+    Subject::Pods,
+    Subject::Node,
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -85,7 +93,9 @@ impl Contact {
         if self.awaited().next().is_some() {
             return self.earlier_agents_sync;
         }
+        // Where they are not installed, they are looked for too seldom to count.
         self.watches()
+            .filter(|subject| *subject != Subject::RouteSets)
             .filter_map(|subject| *self.synced_at.get(&subject)?)
             .min()
     }
@@ -130,6 +140,9 @@ impl Contact {
                     "write the Leases byway-nodes, so a route may capture a new node's addresses"
                 }
                                 Subject::Namespaces => "follow the Namespaces, so a route with `namespaceSelector` may drop what it matches",
+                                Subject::RouteSets => "follow the RouteSets, so changes to them are not seen",
+                Subject::RouteSetsState => "write this node's Lease, so no RouteSet becomes ready",
+                Subject::RouteSetsStatus => "write the RouteSets' status",
                 Subject::Events => "put Events on the ConfigMaps",
             };
             Some(warning(code, format!("cannot {effect}: {cause}")).with_fix(fix))
@@ -145,6 +158,7 @@ impl fmt::Display for Subject {
             Self::Pods => "this node's pods",
             Self::Node | Self::NodeName => "this Node",
             Self::Namespaces => "the Namespaces",
+            Self::RouteSets | Self::RouteSetsState | Self::RouteSetsStatus => "the RouteSets",
             Self::Taint => "the taint",
             Self::Events => "the Events",
             Self::Nodes => "the Nodes",

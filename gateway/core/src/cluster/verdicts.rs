@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use byway_config::{Accepted, ids::id_of, problem::Problem};
+use byway_config::{Accepted, LabelSelector, ids::id_of, problem::Problem};
 use serde::{Deserialize, Serialize};
 
 /// Leaves room for the suffix in an object name's 253 characters.
@@ -11,6 +11,7 @@ const MAX_NAME_PREFIX: usize = 200;
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum Kind {
     ConfigMap,
+    RouteSet,
     Service,
 }
 
@@ -20,11 +21,13 @@ pub struct Verdict {
     /// `namespace/name`.
     pub object: String,
     pub uid: String,
-    /// A ConfigMap's resource version, or a digest of a Service's annotations.
+    /// A ConfigMap's resource version, a RouteSet's generation, or a digest of a Service's annotations.
     pub version: String,
     pub accepted: Accepted,
     /// Errors first.
     pub problems: Vec<Problem>,
+    /// Of a RouteSet: the `nodes` of each of its routes.
+    pub nodes: Vec<LabelSelector>,
 }
 
 /// The results that have an Event, by object. Stored, so that a restart sends nothing.
@@ -71,7 +74,7 @@ impl Verdict {
     /// In [`Announced`].
     pub fn key(&self) -> String {
         match self.kind {
-            Kind::ConfigMap => self.object.clone(),
+            Kind::ConfigMap | Kind::RouteSet => self.object.clone(),
             Kind::Service => format!("Service/{}", self.object),
         }
     }
@@ -102,6 +105,7 @@ mod tests {
             version: version.to_owned(),
             accepted: Accepted::default(),
             problems,
+            nodes: Vec::new(),
         }
     }
 

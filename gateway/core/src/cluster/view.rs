@@ -17,6 +17,7 @@ pub struct ClusterView {
     /// The labelled ConfigMaps of the agent's own namespace.
     pub configmaps: Option<ConfigMaps>,
     pub team_configmaps: ConfigMaps,
+    pub route_sets: RouteSets,
     /// The annotated ExternalName Services.
     pub services: Services,
     /// This node's.
@@ -43,6 +44,22 @@ pub struct ClusterView {
     pub cloud_services: Vec<IpAddr>,
     /// The resource version at which each watch last changed this view.
     pub versions: BTreeMap<Subject, String>,
+}
+
+/// Each as a ConfigMap with one key, and with its generation for a version.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteSets {
+    pub own: ConfigMaps,
+    pub teams: ConfigMaps,
+    /// The resource version. Earlier releases could not read it among the others.
+    pub version: String,
+}
+
+impl RouteSets {
+    pub fn is_empty(&self) -> bool {
+        self.own.is_empty() && self.teams.is_empty()
+    }
 }
 
 pub type Namespaces = BTreeMap<String, BTreeMap<String, String>>;
@@ -159,11 +176,18 @@ impl ClusterView {
     }
 
     pub fn sources(&self) -> Vec<Source> {
-        self.configmaps.iter().flat_map(sources_of).collect()
+        self.configmaps
+            .iter()
+            .chain([&self.route_sets.own])
+            .flat_map(sources_of)
+            .collect()
     }
 
     pub fn team_sources(&self) -> Vec<Source> {
-        sources_of(&self.team_configmaps).collect()
+        [&self.team_configmaps, &self.route_sets.teams]
+            .into_iter()
+            .flat_map(sources_of)
+            .collect()
     }
 
     /// The cluster's Service and pod ranges.
@@ -216,6 +240,7 @@ pub enum Update {
     DialledNames(Vec<String>),
     DnsEndpoints(Vec<IpAddr>),
     Namespaces(Namespaces),
+    RouteSets(RouteSets),
     Condition(Subject, Condition),
     /// To be stored for the next agent.
     Announced(Announced),

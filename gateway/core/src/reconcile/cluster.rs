@@ -74,6 +74,11 @@ impl Cluster {
                     &[]
                 };
             }
+            Update::RouteSets(sets) => {
+                (self.view.route_sets, self.has_new_text) = (sets, true);
+                configuration.take_view(&self.view, false);
+                return &[Load, Announce, StoreCluster];
+            }
             Update::Discovery(discovery) => self.view.discovery = discovery,
             Update::NodeRanges(ranges) => self.view.node_ranges = ranges,
             Update::Dialled(addresses) => self.view.api_server = addresses,
@@ -88,11 +93,27 @@ impl Cluster {
             return None;
         }
         let own = self.view.configmaps.iter().flatten();
-        let verdicts = own.chain(&self.view.team_configmaps).map(|(id, it)| {
+        let configmaps = own
+            .chain(&self.view.team_configmaps)
+            .map(|it| (Kind::ConfigMap, it));
+        let sets = &self.view.route_sets;
+        let sets = sets
+            .own
+            .iter()
+            .chain(&sets.teams)
+            .map(|it| (Kind::RouteSet, it));
+        let verdicts = configmaps.chain(sets).map(|(kind, (id, it))| {
+            let routes = configuration
+                .config
+                .routes
+                .iter()
+                .take_while(|_| kind == Kind::RouteSet);
+            let routes = routes.filter(|it| it.place.configmap.as_ref() == Some(id));
             let problems = configuration.problems.iter();
             let problems = problems.filter(|it| it.place.configmap.as_ref() == Some(id));
             Verdict {
-                kind: Kind::ConfigMap,
+                kind,
+                nodes: routes.map(|it| it.nodes.clone()).collect(),
                 object: id.clone(),
                 uid: it.uid.clone(),
                 version: it.version.clone(),
@@ -138,6 +159,7 @@ fn verdict_on(service: &Service, configuration: &Configuration) -> Verdict {
     let text = Vec::from_iter(annotations.map(|(key, value)| format!("{key}={value}")));
     Verdict {
         kind: Kind::Service,
+        nodes: Vec::new(),
         uid: service.uid.clone(),
         version: id_of(&text.join("\n")).to_string(),
         accepted: Accepted {

@@ -11,16 +11,16 @@ use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
 };
-use kube::{Api, Client, Resource, ResourceExt, api::DeleteParams};
+use kube::{Resource, ResourceExt};
 use tokio::sync::watch::Sender;
 
-use crate::{Deliver, client::answer, leases::labelled, watch::Watch};
+use crate::{Deliver, watch::Watch};
 
 /// A node that joins changes one shard, and only that is sent to every agent. The chart's role names each.
 pub const SHARDS: usize = 32;
 pub const TERM: Duration = Duration::from_secs(60);
 const LEADER: &str = "byway-nodes";
-const LABEL: &str = "byway/node-ranges";
+pub const LABEL: &str = "byway/node-ranges";
 const RANGES_ANNOTATION: &str = "byway/ranges";
 
 /// What matters of either kind of Lease. One that does not exist has no version.
@@ -127,13 +127,4 @@ fn metadata(name: String, version: Option<String>) -> ObjectMeta {
         labels: Some([(LABEL.to_owned(), "true".to_owned())].into()),
         ..ObjectMeta::default()
     }
-}
-
-/// For an uninstall, once the agents have stopped.
-pub async fn delete_all(client: Client, namespace: &str) -> anyhow::Result<()> {
-    let api: Api<Lease> = Api::namespaced(client, namespace);
-    for lease in answer(labelled(&api, LABEL)).await? {
-        answer(api.delete(&lease.name_any(), &DeleteParams::default())).await?;
-    }
-    Ok(())
 }

@@ -16,8 +16,8 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, api::ListParams};
 use tokio::sync::watch::Sender;
 
+pub use self::leases::LABEL as LEASE_LABEL;
 use self::leases::Leases;
-pub use self::leases::delete_all as delete_leases;
 use crate::{Deliver, backoff::Backoff, client::Connection, leases::Home};
 
 /// The most nodes at which each agent watches them all.

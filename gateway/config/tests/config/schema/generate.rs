@@ -81,7 +81,7 @@ fn form(of: &Form) -> Value {
     }
 }
 
-fn definition(name: &str) -> Value {
+pub fn definition(name: &str) -> Value {
     let text = |pattern: &str, example| json!({"type": "string", "pattern": pattern, "examples": [example]});
     let address = format!("^([0-9.]+(:[0-9]+)?|{IPV6}|{BRACKETED}(:[0-9]+)?)$");
     match name {
