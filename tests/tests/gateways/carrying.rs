@@ -181,7 +181,12 @@ fn the_node_its_probe_its_lookups_and_the_explicit_proxy_use_the_gateway_too() {
 #[test]
 fn thirty_five_thousand_flows_to_one_port_from_one_pod_or_from_two_nodes() {
     const FLOWS: u16 = 35_000;
-    let scene = Scene::floating(Routed);
+    let mut scene = Scene::floating(Routed);
+    // A new holder starts with a small range of ports.
+    let first = scene.holder();
+    scene.cut_power(first);
+    wait_until("the other has taken over", || scene.holder() != first);
+    scene.power_on(first);
     let standby = &scene.nodes[3 - scene.holder()];
     let other = scene.lab.pod_on(&standby.host);
     standby.byway.wait_for_pod(&other);

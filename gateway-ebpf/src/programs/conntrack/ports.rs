@@ -7,6 +7,7 @@ use aya_ebpf::{
 use byway_ebpf::{
     address::{Tuple, family, protocol},
     flow::{Flow, delivery},
+    gateway::{FIRST_STEADY_PORT, TAKEOVER_PORTS},
     settings::{ALL_PORTS, FIRST_PORT},
 };
 
@@ -53,6 +54,11 @@ pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
 
 extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
     let scratch = &mut *search.scratch;
+    if attempt == 2 * PATIENT_PROBES && scratch.ports.len == TAKEOVER_PORTS.into() {
+        // They have run out. By then the nodes have told a new holder of most old flows.
+        (scratch.ports.first, scratch.ports.len) =
+            (FIRST_STEADY_PORT, FIRST_STEADY_PORT.wrapping_neg().into());
+    }
     scratch.key.destination_port = match scratch.ports.wanted {
         wanted @ 1.. if attempt == 0 => wanted,
         _ => candidate(&scratch.draft, &scratch.ports, attempt),
