@@ -67,6 +67,8 @@ pub struct Event {
     /// Nanoseconds of the monotonic clock, like `opened` and `expires`.
     pub at: u64,
     pub tuple: Tuple,
+    /// Of a flow that opens or closes: as the server sees it.
+    pub translated: Tuple,
     pub route: u64,
     pub exit: u64,
     pub opened: u64,
@@ -88,7 +90,7 @@ pub struct Event {
 impl Event {
     #[inline(always)]
     pub fn digest(&self) -> u64 {
-        let [words @ .., _seal] = bytemuck::must_cast_ref::<_, [u64; 15]>(self);
+        let [words @ .., _seal] = bytemuck::must_cast_ref::<_, [u64; 20]>(self);
         words.iter().fold(1, |digest: u64, word| {
             (digest ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         })

@@ -208,7 +208,9 @@ fn drop_reasons() {
 /// The monitoring suite checks the page against a real scrape.
 #[test]
 fn metrics() {
-    let source = read("gateway/agent/src/admin/metrics/mod.rs");
+    let source = ["mod", "namespaces"]
+        .map(|it| read(&format!("gateway/agent/src/admin/metrics/{it}.rs")))
+        .concat();
     // Code and string literals alternate.
     let pieces: Vec<&str> = source.split('"').collect();
     let mut rows = Vec::new();

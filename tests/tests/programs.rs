@@ -116,6 +116,18 @@ fn the_benchmark_measures_gateways() {
 }
 
 #[test]
+fn the_benchmark_measures_the_flow_log() {
+    let arguments = ["--flow-log", "--rounds", "1", "--milliseconds", "50"];
+    let output = run_leaving_nothing(env!("CARGO_BIN_EXE_bench"), &arguments, &binary());
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        figures(&text, "no log").len() == 1 && text.contains("events lost"),
+        "{text}"
+    );
+}
+
+#[test]
 fn the_benchmark_measures_every_relay() {
     let arguments: Vec<_> = "--proxy --rounds 1 --milliseconds 20 --idle 50"
         .split(' ')

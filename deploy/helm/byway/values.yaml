@@ -185,6 +185,10 @@ metrics:
     # That ConfigMap's labels. If empty, it gets `grafana_dashboard=1`.
     labels: {}
 
+flowLog:
+  # Write a JSON line to each agent's standard output for every flow that ends or is refused.
+  enabled: false
+
 # The format of the agent's log: `text` or `json`.
 logFormat: text
 

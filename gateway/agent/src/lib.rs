@@ -4,6 +4,7 @@ pub mod admin;
 pub mod bugreport;
 pub mod doctor;
 mod exits;
+mod flow_log;
 pub mod nri;
 pub mod resolver;
 pub mod run;

@@ -59,6 +59,11 @@ pub struct EventRow {
     pub protocol: Protocol,
     pub source: SocketAddr,
     pub destination: SocketAddr,
+    /// These two are as the server sees them. A proxy's connections have neither.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub translated_source: Option<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub translated_destination: Option<SocketAddr>,
     pub pod: Option<String>,
     pub host: Option<String>,
     pub route: String,
@@ -71,7 +76,7 @@ pub struct EventRow {
 }
 
 /// Of a flow that has closed.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub seconds: f64,
     pub bytes_out: u64,

@@ -4,6 +4,7 @@ pub mod basis;
 pub mod doctor;
 pub mod events;
 pub mod explain;
+pub mod flow_log;
 pub mod relay;
 pub mod report;
 pub mod stored;

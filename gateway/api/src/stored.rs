@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     basis::{Bounds, Definitions},
+    flow_log::Progress,
     relay::Stats,
     report::{Report, Setup},
 };
@@ -54,6 +55,7 @@ stored! {
     Definitions: "definitions.json",
     Bounds: "bounds.json",
     Stats: "relay.json",
+        Progress: "flow-log.json",
     Sandboxes: "sandboxes.json",
     Standby: "standby.json",
 }

@@ -35,6 +35,7 @@ byway_config::codes! {
     GATEWAY_UNREADY = "gateway_unready": "A gateway answers, but its device, tunnel or address is not usable",
         AGENT_UNREACHABLE = "agent_unreachable": "A node has no agent, or its agent does not answer",
     ROUTE_SELECTS_NO_POD = "route_selects_no_pod": "A route's `from` selects no pod in the cluster",
+        FLOW_LOG_UNWRITABLE = "flow_log_unwritable": "The flow log cannot be written",
     ADDRESS_IN_USE = "address_in_use": "Another host or exit has a floating address",
     ADDRESS_DROPPED = "address_dropped": "The gateways' network does not carry a floating address",
     EXIT_UNHEALTHY = "exit_unhealthy": "An earlier release found fault with an exit, and stored no code",

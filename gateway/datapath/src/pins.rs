@@ -34,8 +34,8 @@ pub const KEPT_MAPS: [&str; 22] = [
     "OBSERVED",
     "DNS_SERVERS",
     "OWN_SOCKETS",
-    "JOURNAL",
-    "JOURNAL_STATE",
+    "FLOW_EVENTS",
+    "FLOW_EVENTS_STATE",
 ];
 /// Each agent fills its own, and pins them for the CLI to read.
 pub const DERIVED_MAPS: [&str; 10] = [
@@ -189,6 +189,10 @@ impl Pins {
     }
 
     pub fn remove_other_layouts(&self) -> Result<()> {
+        let is_kept = |pin: &PathBuf| KEPT_MAPS.iter().any(|name| pin.ends_with(name));
+        for pin in entries(&self.kept())?.iter().filter(|it| !is_kept(it)) {
+            ignore_missing(fs::remove_file(pin))?;
+        }
         self.remove_kept(|directory| directory != self.kept())
     }
 

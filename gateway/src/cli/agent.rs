@@ -116,6 +116,9 @@ pub struct Args {
     /// Another tailscaled to ask for its login state, besides /var/run/tailscale/tailscaled.sock; may be repeated
     #[arg(long, value_name = "PATH")]
     tailscale_socket: Vec<PathBuf>,
+    /// Append a JSON line to this file for each flow that ends or is refused; - is standard output
+    #[arg(long, value_name = "PATH")]
+    flow_log: Option<PathBuf>,
     /// The log level: error, warn, info or debug; debug also logs each new flow and each drop
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: Level,
@@ -189,6 +192,7 @@ pub fn run(mut args: Args, node: Node, data: DataDir) -> Result<ExitCode> {
         data,
         nri_dir: args.nri_dir,
         daemonset: args.daemonset,
+        flow_log: args.flow_log,
         attach: args.attach,
         uplinks: args.uplink,
         tailscale_sockets: args.tailscale_socket,

@@ -80,7 +80,7 @@ fn wrong_values_are_refused_by_name() {
 fn only_named_secrets_can_be_read() {
     let rules_on_secrets = |values| -> Vec<String> {
         let rendered = render(values).expect("a chart");
-                let rendered = rendered.replace("[secrets], resourceNames: [byway-gateway]", "");
+        let rendered = rendered.replace("[secrets], resourceNames: [byway-gateway]", "");
         let documents = rendered.split("\n---\n");
         documents
             .filter(|it| it.contains("[secrets]"))
@@ -121,6 +121,12 @@ fn each_privilege_has_its_switch() {
         ),
         (json!({"priorityClassQuota": false}), "ResourceQuota", true),
         (json!({"priorityClassName": ""}), "ResourceQuota", true),
+        (json!({"flowLog": {"enabled": true}}), "--flow-log=-", false),
+        (
+            json!({"routeSets": {"enabled": false}}),
+            "CustomResourceDefinition",
+            true,
+        ),
         (json!({"cniDir": ""}), "/var/lib/cni", true),
         (
             json!({"door": {"enabled": true}}),

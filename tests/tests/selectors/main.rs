@@ -8,6 +8,7 @@ extern crate byway_tests;
 mod support;
 
 mod cluster_ranges;
+mod flow_log;
 mod identity;
 mod networks;
 mod pods;

@@ -77,6 +77,9 @@ spec:
             - --handover-drain={{ $drain }}
             - --max-flows={{ int .Values.maxFlows }}
             - {{ printf (ternary "--health-listen=[%s]:%d" "--health-listen=%s:%d" (contains ":" $health.address)) $health.address (int $health.port) | quote }}
+            {{- if (.Values.flowLog | default dict).enabled }}
+            - --flow-log=-
+            {{- end }}
             {{- if .Values.teams.enabled }}
             - --teams
             {{- end }}

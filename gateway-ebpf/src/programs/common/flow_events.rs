@@ -2,7 +2,7 @@
 
 use byway_ebpf::{
     address::Tuple,
-    flow::{Flow, flag, generation},
+    flow::{Flow, delivery, flag, generation},
     flow_events::{ADMISSIONS, Event, FLOWS, REFUSALS, Ring, WATCHED_UNTIL, kind},
     reason::Reason,
 };
@@ -65,8 +65,13 @@ pub fn closed(flow: &mut Flow) {
 }
 
 #[inline(never)]
-fn write_flow(flow: &Flow, kind: u8) {
+fn write_flow(flow: &mut Flow, kind: u8) {
+    let gateways_port = flow.binding().port;
     write(FLOWS, kind, &flow.original, |event| {
+        scratch::copy(&flow.translated, &mut event.translated);
+        if flow.delivery == delivery::GATEWAY {
+            event.translated.source_port = gateways_port;
+        }
         (event.route, event.exit) = (flow.route, flow.exit);
         (event.opened, event.expires) = (flow.opened, flow.expires);
         (event.bytes_out, event.bytes_in) = (flow.out.bytes, flow.back.bytes);

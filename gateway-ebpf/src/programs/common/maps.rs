@@ -173,9 +173,9 @@ pub static OBSERVED: LruHashMap<Tuple, Observation> = LruHashMap::with_max_entri
 /// Until when a pod counts as a DNS server, by its interface and the hash of a name.
 #[map]
 pub static DNS_SERVERS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(4096, 0);
-#[map(name = "JOURNAL")]
+#[map]
 pub static FLOW_EVENTS: Array<Event> = Array::with_max_entries(PLACES, 0);
-#[map(name = "JOURNAL_STATE")]
+#[map]
 pub static FLOW_EVENTS_STATE: Array<u64> = Array::with_max_entries(STATE_ENTRIES, 0);
 /// The generation of the pod behind each SYN record.
 #[map]

@@ -45,6 +45,7 @@ use self::{
 };
 use crate::{
     admin::{self, Admin, Health},
+    flow_log,
     sources::{cni, file_watch, sandboxes},
     views::Node,
 };
@@ -81,6 +82,7 @@ pub struct Options {
     pub data: DataDir,
     pub nri_dir: Option<PathBuf>,
     pub daemonset: Option<String>,
+    pub flow_log: Option<PathBuf>,
     pub proxy_listen: Option<admin::Listen>,
     pub attach: Attach,
     pub uplinks: Vec<String>,
@@ -140,6 +142,13 @@ async fn serve(
     pins: &Pins,
     remains: &Remains,
 ) -> Result<(Successor, Relaying)> {
+    // A standby runs outside the agent's container, so its events wait in the kernel for the next agent.
+    let mut unstarted_log = (!options.is_standby).then(|| options.flow_log.clone());
+    unstarted_log
+        .iter()
+        .flatten()
+        .try_for_each(|path| flow_log::check(path))?;
+    let mut _flow_log = None;
     let health = Health::default();
     let node = Node::new(state.clone(), pins.clone());
     let mut admin = Admin::spawn(&options.admin, node, health.clone())?;
@@ -239,6 +248,10 @@ async fn serve(
         while let Some(effect) = reconciler.poll_effect(now()) {
             let result = effects.perform(effect).await;
             reconciler.complete(result.map_err(|error| format!("{error:#}")), now());
+        }
+        if let Some(path) = unstarted_log.take_if(|_| effects.datapath.is_published) {
+            let node = Node::new(state.clone(), pins.clone());
+            _flow_log = flow_log::start(path, node, options.admin.node_name.clone())?;
         }
         for predecessor in predecessors.extract_if(.., |_| effects.datapath.is_published) {
             predecessor.relieve(relay).await;

@@ -120,12 +120,16 @@ fn row_of_event(event: &Event, name_cache: &NameCache, boot: Timestamp) -> Event
         }
     };
     let route = name_cache.label(event.route);
+    let is_translated =
+        matches!(verdict, Verdict::Opened | Verdict::Closed) && !name_cache.is_proxy(event.exit);
     EventRow {
         time: boot + Duration::from_nanos(event.at),
         verdict,
         protocol,
         source,
         destination,
+        translated_source: is_translated.then(|| event.translated.sender()),
+        translated_destination: is_translated.then(|| event.translated.receiver()),
         pod: name_cache.pod(event.generation, source.ip()),
         host: name_cache.host(destination.ip(), &route),
         route,
@@ -148,6 +152,8 @@ fn row_of_failure(failed: Failed, name_cache: &NameCache) -> EventRow {
         protocol: Protocol::Tcp,
         source: attempt.source,
         destination: attempt.destination,
+        translated_source: None,
+        translated_destination: None,
         pod: name_cache.pod(generation::UNIDENTIFIED, attempt.source.ip()),
         host: attempt.name().map(str::to_owned),
         route: attempt.route,

@@ -156,6 +156,8 @@ pub struct FlowStats {
     pub max_flows: u32,
     pub routes: BTreeMap<u64, RouteStats>,
     pub open_by_exit: BTreeMap<u64, u64>,
+    /// By generation.
+    pub open_by_sender: BTreeMap<u32, u64>,
     /// Those that this node forwards as a gateway, by the exit's short id.
     pub remote_by_exit: BTreeMap<u32, u64>,
 }
@@ -193,6 +195,10 @@ impl FlowStats {
             }
             *flow_stats.open_by_exit.entry(flow.exit).or_default() += open;
             if let Some(stats) = flow_stats.routes.get_mut(&flow.route) {
+                *flow_stats
+                    .open_by_sender
+                    .entry(flow.origin.generation)
+                    .or_default() += open;
                 stats.open += open;
                 stats.volume.add(flow.out, flow.back);
             }

@@ -8,7 +8,10 @@ mod name_cache;
 pub mod policy_by_name;
 mod tables;
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::Result;
 use byway_datapath::{Inspector, Pins};
@@ -27,6 +30,8 @@ pub struct Node {
     pub pins: Pins,
     flow_stats: Cached<FlowStats>,
     name_cache: Cached<NameCache>,
+    /// Of every route and exit so far, by their numbers in the kernel.
+    labels: Mutex<BTreeMap<u64, String>>,
 }
 
 impl Node {
@@ -36,6 +41,7 @@ impl Node {
             pins,
             flow_stats: Cached::default(),
             name_cache: Cached::default(),
+            labels: Mutex::default(),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    sync::PoisonError,
 };
 
 use anyhow::Result;
@@ -15,6 +16,7 @@ use super::{Node, names};
 
 /// How the node's own processes are named among pods, whose names have a slash.
 const HOST: &str = "node";
+const MAX_LABELS: usize = 50_000;
 
 pub struct NameCache {
     pods: Identities,
@@ -42,15 +44,21 @@ impl NameCache {
         let proxies = exits.iter().filter(|(_, exit)| exit.proxy().is_some());
         let proxies = proxies.map(|(name, _)| id_of(name)).collect();
         let labels = routes.into_iter().map(|it| it.id).chain(exits.into_keys());
+        // The flows of a route that was just removed end after it.
+        let mut known = node.labels.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.len() > MAX_LABELS {
+            known.clear();
+        }
+        known.extend(labels.map(|label| (id_of(&label), label)));
         Ok(Self {
             pods: node.state.read()?,
             hosts,
             proxies,
-            labels: labels.map(|label| (id_of(&label), label)).collect(),
+            labels: known.clone(),
         })
     }
 
-    /// A route's id or an exit's name. It is empty for one that has gone.
+    /// A route's id or an exit's name. It is empty for one that went before this process saw it.
     pub fn label(&self, number: u64) -> String {
         self.labels.get(&number).cloned().unwrap_or_default()
     }

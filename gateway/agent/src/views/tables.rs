@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use byway_api::{
     basis::Definitions,
+    flow_log::Progress,
     relay::Stats,
     report::Report,
     views::{ExitRow, NameRow, RouteLabel, RouteRow, Status},
@@ -47,6 +48,16 @@ pub fn status(node: &Node) -> Result<Status> {
         report = report.blocked_by(vec![
             codes::error(codes::AGENT_FROZEN, message).with_fix(fix),
         ]);
+    }
+    if let Some(why) = node.state.read::<Progress>()?.failure {
+        let problem = codes::error(
+            codes::FLOW_LOG_UNWRITABLE,
+            format!("flow records are being lost: {why}"),
+        );
+        report.problems.insert(
+            0,
+            problem.with_fix("make room for the log, and check its path"),
+        );
     }
     let ready = report.blockers.is_empty();
     let stats: Stats = node.state.read()?;

@@ -6,6 +6,7 @@ mod cluster;
 mod crowd;
 mod edits;
 mod failover;
+mod flow_log;
 mod gateways;
 mod growth;
 mod hooks;
@@ -38,7 +39,7 @@ use turns::Pace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    #[command(flatten, next_help_heading = "Parts [default: all but the last five]")]
+    #[command(flatten, next_help_heading = "Parts [default: all but the last six]")]
     parts: Parts,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = None)]
@@ -98,6 +99,9 @@ struct Parts {
     /// A gateway exit beside VXLAN and SNAT, and its pauses when the address moves
     #[arg(long)]
     gateways: bool,
+    /// New connections with the flow log and without
+    #[arg(long)]
+    flow_log: bool,
     /// One agent's load on the API server, with this long an idle time
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(..=3000))]
     api_load: Option<u64>,
@@ -131,6 +135,7 @@ fn main() {
     part(parts.gateways, "Moving a gateway's address", &|| {
         gateways::measure_pauses(rounds)
     });
+    part(parts.flow_log, "Logging flows", &|| flow_log::measure(pace));
     if let Some(idle) = parts.api_load {
         println!("{}", api_load::measure(Duration::from_secs(idle)));
     }

@@ -1,6 +1,7 @@
 //! `/metrics`. No label names a pod, an address or a DNS name that traffic brought.
 
 mod counters;
+mod namespaces;
 mod sheet;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -37,6 +38,7 @@ impl Metrics {
                 of_datapath(&mut sheet, &status);
                 of_relay(&mut sheet, &status);
                 of_routes(&mut sheet, node, &mut *self.counters.lock().await)?;
+                namespaces::add(&mut sheet, node)?;
                 of_exits(&mut sheet, &views::exits(node).await?);
             }
             Ok(sheet.into_text()?.into())
