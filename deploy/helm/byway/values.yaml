@@ -62,6 +62,8 @@ tailscale:
     requests:
       cpu: 25m
       memory: 64Mi
+  # More flags for `tailscale up`. They cannot be used with `oauthSecret`.
+  extraArgs: []
   # Environment variables for tailscaled, such as `HTTPS_PROXY`, or `PORT` for a fixed UDP port.
   extraEnv: []
   # The directory of the socket of a tailscaled that runs on the host, usually `/run/tailscale`. Agents
@@ -97,6 +99,8 @@ image:
   repository: localhost/byway
   # The image's tag. If empty, the chart's `appVersion` is used.
   tag: ""
+  # The image's digest, such as `sha256:...`. It takes precedence over the tag.
+  digest: ""
   # The pull policy for byway's image.
   pullPolicy: IfNotPresent
 # Secrets for pulling the images.
@@ -124,6 +128,8 @@ tolerations:
 priorityClassName: system-node-critical
 # With a `system-` priority class, add the ResourceQuota that GKE requires for it. The quota sets no limit.
 priorityClassQuota: true
+# More labels for every object and pod that the chart creates.
+commonLabels: {}
 # More annotations for the agents' pods.
 podAnnotations: {}
 # More labels for the agents' pods.
@@ -216,6 +222,10 @@ seccompProfile:
 # SELinux options for nodes that enforce it, such as `{type: spc_t}`.
 seLinuxOptions: {}
 
+# More volumes for the agents' pods.
+extraVolumes: []
+# More mounts for the agent's container.
+extraVolumeMounts: []
 # More flags for `byway agent`.
 extraArgs: []
 # Environment variables for the agent, the key controller and the uninstall job, such as `HTTPS_PROXY` and

@@ -77,6 +77,32 @@ fn wrong_values_are_refused_by_name() {
 }
 
 #[test]
+fn a_digest_labels_volumes_and_flags_reach_their_places() {
+    let digest = format!("sha256:{}", "a".repeat(64));
+    let rendered = render(json!({
+        "image": {"digest": digest},
+        "commonLabels": {"team": "net"},
+        "extraVolumes": [{"name": "logs", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "logs", "mountPath": "/logs"}],
+        "tailscale": {"enabled": true, "extraArgs": ["--accept-risk=all"]},
+    }))
+    .expect("a chart");
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered).expect("YAML");
+    for object in &objects {
+        assert_eq!(object["metadata"]["labels"]["team"], "net", "{object}");
+        assert!(!object["spec"]["selector"].to_string().contains("team"), "{object}");
+    }
+    let daemonsets = Vec::from_iter(objects.iter().filter(|it| it["kind"] == "DaemonSet"));
+    let [agent, tailscale] = [0, 1].map(|it| &daemonsets[it]["spec"]["template"]["spec"]);
+    let container = &agent["containers"][0];
+    assert!(container["image"].as_str().unwrap().ends_with(&format!("@{digest}")));
+    for list in [&agent["volumes"], &container["volumeMounts"]] {
+        assert_eq!(list.as_array().unwrap().last().unwrap()["name"], "logs");
+    }
+    assert!(tailscale.to_string().contains("=false --accept-risk=all\""), "{tailscale}");
+}
+
+#[test]
 fn only_named_secrets_can_be_read() {
     let rules_on_secrets = |values| -> Vec<String> {
         let rendered = render(values).expect("a chart");

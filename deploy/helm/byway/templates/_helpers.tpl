@@ -2,13 +2,21 @@
 {{- ternary .Release.Name (printf "%s-byway" .Release.Name) (contains "byway" .Release.Name) | trunc 53 | trimSuffix "-" -}}
 {{- end -}}
 
-{{- define "byway.labels" -}}
+{{- define "byway.selectorLabels" -}}
 app.kubernetes.io/name: byway
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
+{{- define "byway.labels" -}}
+{{- include "byway.selectorLabels" . }}
+{{- with .Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}
+
 {{- define "byway.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $tagged := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ list $tagged .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}

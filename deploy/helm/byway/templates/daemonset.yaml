@@ -19,7 +19,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "byway.labels" . | nindent 6 }}
+      {{- include "byway.selectorLabels" . | nindent 6 }}
       app.kubernetes.io/component: agent
   updateStrategy:
     type: RollingUpdate
@@ -169,6 +169,9 @@ spec:
             {{- if .Values.cniDir }}
             - {name: cni, mountPath: /var/lib/cni, readOnly: true}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: bpffs
           hostPath: {path: /sys/fs/bpf, type: Directory}
@@ -194,4 +197,7 @@ spec:
         {{- with .Values.cniDir }}
         - name: cni
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -13,7 +13,7 @@ spec:
   # In a rollout two pods have one address, and kube-proxy may go by the one that is not ready.
   publishNotReadyAddresses: true
   selector:
-    {{- include "byway.labels" . | nindent 4 }}
+    {{- include "byway.selectorLabels" . | nindent 4 }}
     app.kubernetes.io/component: agent
   ports:
     - name: door

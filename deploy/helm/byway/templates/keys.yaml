@@ -81,7 +81,7 @@ spec:
   replicas: 1
   selector:
     matchLabels:
-      {{- include "byway.labels" . | nindent 6 }}
+      {{- include "byway.selectorLabels" . | nindent 6 }}
       app.kubernetes.io/component: keys
   template:
     metadata:

@@ -28,7 +28,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "byway.labels" . | nindent 6 }}
+      {{- include "byway.selectorLabels" . | nindent 6 }}
       app.kubernetes.io/component: agent
   podMetricsEndpoints:
     # A declared port would be a host port, which keeps a new agent's pod off the node during a rollout.

@@ -75,7 +75,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "byway.labels" . | nindent 6 }}
+      {{- include "byway.selectorLabels" . | nindent 6 }}
       app.kubernetes.io/component: tailscale
   updateStrategy:
     type: RollingUpdate
@@ -130,6 +130,9 @@ spec:
             - {name: TS_BOOT_TIMEOUT, value: 24h}
             - {name: TS_NO_LOGS_NO_SUPPORT, value: {{ not $ts.uploadLogs | quote }}}
             {{- if $ts.oauthSecret }}
+            {{- if $ts.extraArgs }}
+            {{- fail "tailscale.extraArgs does not go with tailscale.oauthSecret, with which `tailscale up` is never run; remove one" }}
+            {{- end }}
             {{- $settings := dict "Version" "alpha0" "ShieldsUp" true "NetfilterMode" "off" "acceptDNS" false "acceptRoutes" (not (not $ts.acceptRoutes)) }}
             {{- with $ts.loginServer }}
             {{- $_ := set $settings "ServerURL" . }}
@@ -149,7 +152,7 @@ spec:
             - {name: TS_AUTH_ONCE, value: "false"}
             - {name: TS_ACCEPT_DNS, value: "false"}
             - {name: TS_HOSTNAME, value: $(NODE_NAME)}
-            - {name: TS_EXTRA_ARGS, value: {{ join " " $flags | quote }}}
+            - {name: TS_EXTRA_ARGS, value: {{ concat $flags ($ts.extraArgs | default list) | join " " | quote }}}
             {{- if $ts.authKeySecret }}
             # containerboot puts this among the arguments of `tailscale up`, so it must not be the key itself.
             - {name: TS_AUTHKEY, value: "file:/var/run/keys/authkey"}
