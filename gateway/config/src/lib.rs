@@ -40,6 +40,7 @@ pub use exit::*;
 pub use labels::{LabelSelector, is_qualified_name};
 pub use last_good::LastGood;
 pub use model::*;
+pub use problem::ROUTE_SET_PREFIX;
 pub use read::{
     CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, check_exit_name, parse_name, parse_namespace,
     parse_target, wireguard_device,
@@ -47,7 +48,7 @@ pub use read::{
 use read::{ParseCache, TeamText, Written};
 use report::Report;
 pub use services::{Service, ServiceSettings, Services};
-pub use source::{Origin, ROUTE_SET_PREFIX, Source};
+pub use source::{Origin, Source};
 
 use crate::problem::Problem;
 

@@ -5,7 +5,8 @@ use std::{borrow::Cow, fmt};
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-use crate::ROUTE_SET_PREFIX;
+/// A RouteSet is read as a ConfigMap whose name starts so. No true one has a capital letter.
+pub const ROUTE_SET_PREFIX: &str = "RouteSet.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]

@@ -4,9 +4,6 @@ use std::{collections::BTreeSet, path::Path};
 
 use crate::{problem::Place, services};
 
-/// A RouteSet is read as a ConfigMap whose name starts so. No true one has a capital letter.
-pub const ROUTE_SET_PREFIX: &str = "RouteSet.";
-
 /// One file, or one key of a ConfigMap.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Source {

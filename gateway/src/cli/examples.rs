@@ -69,6 +69,7 @@ const EXAMPLES: &[(&str, &[Example])] = &[
         ("See whether an edit has reached every node", "kubectl byway routes"),
         ("List only the disagreements", "kubectl byway routes -o json | jq .disagreements"),
     ]),
+    ("kubectl byway doctor", &[("Look for problems on every node", "kubectl byway doctor")]),
     ("kubectl byway exits", &[("See where an exit is down", "kubectl byway exits")]),
     ("kubectl byway names", &[("Compare two nodes' answers", "kubectl byway names --node worker-1 --node worker-2")]),
     ("kubectl byway flows", &[

@@ -30,8 +30,8 @@ pub struct Args {
     /// The pod's labels
     #[arg(long, requires = "config", value_name = "KEY=VALUE,...", value_parser = parse_labels)]
     labels: Option<Labels>,
-    /// The labels of the pod's namespace
-    #[arg(long, requires = "config", value_name = "KEY=VALUE,...", value_parser = parse_labels)]
+    /// The labels of the pod's namespace, written as for --labels
+    #[arg(long, requires = "config", value_name = "LABELS", value_parser = parse_labels)]
     namespace_labels: Option<Labels>,
     /// The pod's service account, with --config
     #[arg(long, value_name = "NAME", default_value = "default")]

@@ -90,16 +90,27 @@ fn a_digest_labels_volumes_and_flags_reach_their_places() {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered).expect("YAML");
     for object in &objects {
         assert_eq!(object["metadata"]["labels"]["team"], "net", "{object}");
-        assert!(!object["spec"]["selector"].to_string().contains("team"), "{object}");
+        assert!(
+            !object["spec"]["selector"].to_string().contains("team"),
+            "{object}"
+        );
     }
     let daemonsets = Vec::from_iter(objects.iter().filter(|it| it["kind"] == "DaemonSet"));
     let [agent, tailscale] = [0, 1].map(|it| &daemonsets[it]["spec"]["template"]["spec"]);
     let container = &agent["containers"][0];
-    assert!(container["image"].as_str().unwrap().ends_with(&format!("@{digest}")));
+    assert!(
+        container["image"]
+            .as_str()
+            .unwrap()
+            .ends_with(&format!("@{digest}"))
+    );
     for list in [&agent["volumes"], &container["volumeMounts"]] {
         assert_eq!(list.as_array().unwrap().last().unwrap()["name"], "logs");
     }
-    assert!(tailscale.to_string().contains("=false --accept-risk=all\""), "{tailscale}");
+    assert!(
+        tailscale.to_string().contains("=false --accept-risk=all\""),
+        "{tailscale}"
+    );
 }
 
 #[test]

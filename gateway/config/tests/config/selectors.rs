@@ -110,11 +110,11 @@ fn every_selector_may_be_a_kubernetes_label_selector() {
     let written = "{matchLabels: {a: b}, matchExpressions: [{key: c, operator: In, values: [d, e]}, \
         {key: f, operator: NotIn, values: [g]}, {key: h, operator: Exists}, {key: i, operator: DoesNotExist, values: []}]}";
     let loaded = read(&format!(
-        "exits: {{t: {{gateway: {written}}}}}
-routes: {{match: a.example, via: t, nodes: {written}, from: {{labels: {written}, namespaceSelector: {written}}}}}"
+        "exits: {{g: {{gateway: {written}}}}}
+routes: {{match: a.example, via: g, nodes: {written}, from: {{labels: {written}, namespaceSelector: {written}}}}}"
     ));
     assert_eq!(loaded.problems, []);
-    let (route, exit) = (&loaded.config.routes[0], &loaded.config.exits["t"]);
+    let (route, exit) = (&loaded.config.routes[0], &loaded.config.exits["g"]);
     for selector in [
         &route.nodes,
         &route.from.labels,

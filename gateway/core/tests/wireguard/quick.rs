@@ -99,7 +99,8 @@ fn a_flaw_has_its_line_and_its_fix() {
         (edit("/24", "/33"), 3, "`Address` is not a list"),
         (edit("Address", "Adress"), 3, "did you mean `Address`"),
         (edit("Address =", "Address"), 3, "`Name = value`"),
-        (edit("[Peer]", "Jc = 4\n[Peer]"), 4, "unknown setting"),
+        (edit("[Peer]", "Colour = 4\n[Peer]"), 4, "unknown setting"),
+        (edit("[Peer]", "Jc = 4\n[Peer]"), 4, "an AmneziaWG file"),
         (edit("[Peer]", "MTU = 9\n[Peer]"), 4, "from 576"),
         (with_ipv6, 1, "1280"),
         (edit("[Peer]", "[Pier]"), 4, "unknown section"),
@@ -150,10 +151,4 @@ proptest! {
             prop_assert!((1..=text.split(|it| *it == b'\n').count()).contains(&flaw.line));
         }
     }
-}
-
-#[test]
-fn an_amneziawg_file_is_named_as_such() {
-    let flaw = Tunnel::parse(b"[Interface]\nAddress = 10.8.0.2/32\nJc = 4\n").unwrap_err();
-    assert_eq!((flaw.line, flaw.message.contains("AmneziaWG")), (3, true));
 }
