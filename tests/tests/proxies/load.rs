@@ -197,15 +197,15 @@ fn with_no_descriptor_left_it_refuses_calmly_and_recovers() {
     };
 
     // One pod gets three quarters.
-    leave_slots(&scene, 100);
-    let tunnels: Vec<_> = (0..75).map(|_| scene.reach(&server)).collect();
+    leave_slots(&scene, 200);
+    let tunnels: Vec<_> = (0..150).map(|_| scene.reach(&server)).collect();
     scene.assert_reset(API, 443);
     scene.wait_for_status("the pod has used up its share of the relay");
     let _other = http::connect(&other, to).unwrap();
     let _asked = server.accept();
 
     // Every slot is taken, and the rest of the agent has its own descriptors still.
-    leave_slots(&scene, 76);
+    leave_slots(&scene, 151);
     scene.assert_reset(API, 443);
     scene.wait_for_status("the relay is full");
     assert_reconciles(&scene, 1);
