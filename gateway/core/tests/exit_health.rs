@@ -236,3 +236,19 @@ fn connections_wait_a_minute_for_an_exit_and_not_for_one_that_never_was_up() {
         }
     }
 }
+
+#[test]
+fn a_login_that_completes_is_news_and_a_handshake_is_not() {
+    let Node {
+        config, mut health, ..
+    } = Node::new();
+    let mut hear = |login: &str, handshake| {
+        let mut result = CheckResult::default();
+        (result.facts.login, result.facts.last_handshake_at) =
+            (Some(login.to_owned()), Some(handshake));
+        health.hear("a", &config.exits["a"], HealthCheck::Tailscale, result)
+    };
+    hear("Starting", 1);
+    assert!(hear("Running", 1));
+    assert!(!hear("Running", 2));
+}

@@ -189,6 +189,8 @@ impl Health {
         let mut before = before.unwrap_or_default();
         before.facts = Facts {
             gateway: before.facts.gateway,
+            // Names fall back on another resolver only once tailscaled is running.
+            login: before.facts.login,
             ..result.facts.clone()
         };
         result != before
