@@ -18,7 +18,8 @@ pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/byway/leases";
 pub fn install(lab: &Lab, more_nodes: &[&str]) -> (Cluster, PathBuf) {
     lab.node.ip(&format!("address add {API_SERVICE}/32 dev lo"));
     let cluster = Cluster::start(lab);
-    let chart = chart::render(json!({"secrets": [SECRET]})).expect("the chart");
+    let chart = chart::render(json!({"secrets": [SECRET], "uninstall": {"renderHook": true}}))
+        .expect("the chart");
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "byway"}});
     let items = more_nodes.iter().map(|name| node(name)).chain([namespace]);
     cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items.collect::<Value>()}));
