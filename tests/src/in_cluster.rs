@@ -83,9 +83,7 @@ pub fn renew_token(lab: &Lab, cluster: &Cluster) -> String {
 
 /// As the token of a pod on [`NODE_NAME`] is, which the chart's admission policy requires.
 pub fn bind_token_to_node(lab: &Lab, cluster: &Cluster) {
-    let token = cluster.kubectl(&format!(
-        "create token byway --namespace {NAMESPACE} --bound-object-kind Node --bound-object-name {NODE_NAME}"
-    ));
+    let token = cluster.kubectl(&format!("create token byway --namespace {NAMESPACE} --bound-object-kind Node --bound-object-name {NODE_NAME}"));
     write_file(lab, "token", token.trim());
 }
 

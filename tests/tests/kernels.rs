@@ -113,9 +113,7 @@ fn carries_traffic(attach: &str) {
 
 /// Its packets are longer than an IPv6 header can say, and have one more header for their length.
 fn big_tcp_passes_a_smaller_mtu(byway: &Byway, pod: &Pod, exit: &Exit) {
-    pod.nft(
-"table ip6 sizes { chain sent { type filter hook output priority 0; meta length > 66000 counter; }; }",
-);
+    pod.nft("table ip6 sizes { chain sent { type filter hook output priority 0; meta length > 66000 counter; }; }");
     pod.ip("link set eth0 gso_max_size 185000");
     // An emulated sender is too slow to fill such packets by itself.
     pod.sysctl("ipv4/tcp_min_tso_segs", "140");

@@ -47,10 +47,7 @@ impl Scene {
         cluster.kubectl(&format!("create namespace {TEAM}"));
         for (namespace, pod) in [(TEAM, &member), ("default", &stranger)] {
             register(&cluster, namespace, pod);
-            pod.set_resolv_conf(&format!(
-                "search {namespace}.svc.{DOMAIN} svc.{DOMAIN} {DOMAIN}\nnameserver {}\noptions ndots:5\n",
-                lab.dns.address.ip()
-            ));
+            pod.set_resolv_conf(&format!("search {namespace}.svc.{DOMAIN} svc.{DOMAIN} {DOMAIN}\nnameserver {}\noptions ndots:5\n", lab.dns.address.ip()));
         }
         let exits = format!(
             "exits: {{tailnet: {{interface: tail0, delegateTo: {TEAM}, allow: {}}}}}",

@@ -94,9 +94,10 @@ impl Programs {
             .program_mut(name)
             .with_context(|| format!("there is no program {name}"))?;
         let program: &mut SchedClassifier = program.try_into()?;
-        program.load().map_err(shorten).with_context(|| {
-            format!("the kernel refused {name}; byway needs Linux 6.1 or later, and CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON")
-        })?;
+        program
+            .load()
+            .map_err(shorten)
+            .with_context(|| format!("the kernel refused {name}; byway needs Linux 6.1 or later, and CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON"))?;
         let instructions = program.info()?.verified_instruction_count();
         tracing::debug!(
             "loaded {name}; the verifier walked {} instructions",

@@ -103,11 +103,11 @@ fn key_pair(data: &SecretData) -> Result<Option<Arc<SingleCertAndKey>>, Diagnost
         }
         (Some(chain), Some(key)) => (certificates_in(CERTIFICATE, chain)?, key),
     };
-    let key = PrivateKeyDer::from_pem_slice(key)
-        .map_err(|_| diagnostic!(SECRET_UNUSABLE: "{KEY} holds no private key"; "give one in PEM, with no passphrase"))?;
-    let key = provider().key_provider.load_private_key(key).map_err(|_| {
-        diagnostic!(SECRET_UNUSABLE: "{KEY} cannot be used"; "give RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519")
-    })?;
+    let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| diagnostic!(SECRET_UNUSABLE: "{KEY} holds no private key"; "give one in PEM, with no passphrase"))?;
+    let key = provider()
+        .key_provider
+        .load_private_key(key)
+        .map_err(|_| diagnostic!(SECRET_UNUSABLE: "{KEY} cannot be used"; "give RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519"))?;
     let pair = CertifiedKey::new(chain, key);
     match pair.keys_match() {
         Ok(()) | Err(rustls::Error::InconsistentKeys(InconsistentKeys::Unknown)) => {

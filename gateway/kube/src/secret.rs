@@ -48,9 +48,11 @@ pub async fn follow(namespace: &str, name: &str, publish: impl Fn(Result<Entries
         }
     };
     let take = async |found: &BTreeMap<_, Entries>, _| {
-        let found = found.values().next().cloned().ok_or_else(|| {
-            diagnostic!(SECRET_UNUSABLE: "Secret {name} does not exist"; "create it in the namespace {namespace}")
-        });
+        let found = found
+            .values()
+            .next()
+            .cloned()
+            .ok_or_else(|| diagnostic!(SECRET_UNUSABLE: "Secret {name} does not exist"; "create it in the namespace {namespace}"));
         listed.replace(Some(found.clone()));
         publish(found);
     };

@@ -21,9 +21,7 @@ pub async fn find(client: Client, namespace: &str) -> anyhow::Result<Vec<Problem
         };
         let message =
             "this ConfigMap has routes or exits, but agents ignore it, since it lacks their label";
-        Problem::warning(codes::IGNORED_CONFIGMAP, place, message).with_fix(format!(
-            "run `kubectl -n {namespace} label --overwrite configmap {name} {CONFIGMAP_LABEL}={CONFIGMAP_LABEL_VALUE}`"
-        ))
+        Problem::warning(codes::IGNORED_CONFIGMAP, place, message).with_fix(format!("run `kubectl -n {namespace} label --overwrite configmap {name} {CONFIGMAP_LABEL}={CONFIGMAP_LABEL_VALUE}`"))
     };
     Ok(listed
         .into_iter()

@@ -61,9 +61,10 @@ impl Pod {
         };
         let on_node = self.network.recorded_interfaces(self).into_iter();
         let interfaces = on_node.map(|name| json!({"name": name})).chain([own]);
-        let ips = self.reported_addresses().into_iter().map(|address| {
-            json!({"address": format!("{address}/{}", if address.is_ipv4() { 24 } else { 64 })})
-        });
+        let ips = self
+            .reported_addresses()
+            .into_iter()
+            .map(|address| json!({"address": format!("{address}/{}", if address.is_ipv4() { 24 } else { 64 })}));
         json!({
             "cniVersion": "1.0.0",
             "interfaces": interfaces.collect::<Value>(),

@@ -110,9 +110,7 @@ impl Site {
 
     /// Drops all that comes for the site, until [`Site::revive`].
     pub fn go_silent(&self) {
-        self.host.nft(
-            "table inet silence { chain arriving { type filter hook input priority 0; iifname eth0 meta l4proto tcp drop; }; }",
-        );
+        self.host.nft("table inet silence { chain arriving { type filter hook input priority 0; iifname eth0 meta l4proto tcp drop; }; }");
     }
 
     pub fn revive(&self) {

@@ -150,9 +150,7 @@ fn knows(byway: &Byway, address: &str) -> bool {
 }
 
 fn leader(scene: &Scene) -> String {
-    scene.cluster.kubectl(&format!(
-        "-n {NAMESPACE} get lease byway-nodes --ignore-not-found -o jsonpath={{.spec.holderIdentity}}"
-    ))
+    scene.cluster.kubectl(&format!("-n {NAMESPACE} get lease byway-nodes --ignore-not-found -o jsonpath={{.spec.holderIdentity}}"))
 }
 
 pub fn in_a_large_cluster_one_agent_watches_the_nodes_for_all(scene: &mut Scene) {
@@ -200,9 +198,9 @@ pub fn in_a_large_cluster_one_agent_watches_the_nodes_for_all(scene: &mut Scene)
 
     // The leader dies. Its Lease is made to look old, to save waiting for that.
     scene.byway.kill();
-    scene.cluster.kubectl(&format!(
-        r#"-n {NAMESPACE} patch lease byway-nodes -p {{"spec":{{"renewTime":"2020-01-01T00:00:00.000000Z"}}}}"#
-    ));
+    scene
+        .cluster
+        .kubectl(&format!(r#"-n {NAMESPACE} patch lease byway-nodes -p {{"spec":{{"renewTime":"2020-01-01T00:00:00.000000Z"}}}}"#));
     join(scene, "172.19.2.2");
     scene.cluster.kubectl("delete node many0");
     wait_until("the follower has taken over", || {
@@ -220,9 +218,9 @@ pub fn an_uninstall_removes_the_leases(scene: &Scene) {
     };
     assert!(leases().contains("byway-nodes-31"));
     // No controller runs here, so say that the rollout has ended.
-    scene.cluster.kubectl(&format!(
-        r#"-n {NAMESPACE} patch daemonset byway --subresource=status -p {{"status":{{"observedGeneration":99}}}}"#
-    ));
+    scene
+        .cluster
+        .kubectl(&format!(r#"-n {NAMESPACE} patch daemonset byway --subresource=status -p {{"status":{{"observedGeneration":99}}}}"#));
     let administrator = scene.cluster.byway(&scene.lab, NAMESPACE);
     run(
         administrator

@@ -131,10 +131,7 @@ fn a_proxy_exit_is_given_the_name() {
     let scene = scene(Routed, Ethernet);
     let site = Site::new(&scene.lab, 1);
     let squid = site.squid(SquidRules::default());
-    let scene = scene.start(&format!(
-        "exits: {{corp: {{proxy: '{}'}}}}\nroutes: {{match: '*.example.net', door: true, via: corp}}",
-        site.http_url()
-    ));
+    let scene = scene.start(&format!("exits: {{corp: {{proxy: '{}'}}}}\nroutes: {{match: '*.example.net', door: true, via: corp}}", site.http_url()));
     let _server = Server::start(&site.host, PRIVATE, 443);
     let _web = Web::start(&site.host, PRIVATE.at(V4, 80));
     socks(&scene.pod, "api.example.net", 443)

@@ -117,10 +117,10 @@ fn doctor_finds_a_blocked_port_an_address_in_use_and_a_network_that_drops_it() {
     assert!(!scene.nodes[0].exit().up);
     scene.lab.internet.ping(FLOATING.v4.into()).unwrap();
 
-    scene.lab.switch().nft(&format!(
-        "table bridge cloud {{ chain forward {{ type filter hook forward priority 0; ip saddr {} drop; }}; }}",
-        FLOATING.v4
-    ));
+    scene
+        .lab
+        .switch()
+        .nft(&format!("table bridge cloud {{ chain forward {{ type filter hook forward priority 0; ip saddr {} drop; }}; }}", FLOATING.v4));
     squatter.ip("address flush dev eth0");
     scene.wait_until_sound();
     let holder = &scene.nodes[scene.holder()];

@@ -187,9 +187,7 @@ fn install_chart(cluster: &Cluster, secret: &str) -> Vec<String> {
         "--filename=-",
     ]);
     run(&mut apply, &manifests.unwrap());
-    let arguments = cluster.kubectl(
-        "get daemonset byway --namespace byway --output jsonpath={.spec.template.spec.containers[0].args[2:]}",
-    );
+    let arguments = cluster.kubectl("get daemonset byway --namespace byway --output jsonpath={.spec.template.spec.containers[0].args[2:]}");
     arguments.split(' ').map(String::from).collect()
 }
 

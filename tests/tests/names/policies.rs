@@ -172,7 +172,10 @@ fn a_pods_forged_response_of_the_resolver_is_not_believed() {
     let resolver = scene.lab.dns.address;
     forger.ip(&format!("address add {} dev lo", resolver.ip()));
     // Without conntrack's help, the node would give the forged datagram another port.
-    scene.lab.node.nft("table ip raw { chain in { type filter hook prerouting priority -300; udp sport 53 iifname != eth0 notrack; }; }");
+    scene
+        .lab
+        .node
+        .nft("table ip raw { chain in { type filter hook prerouting priority -300; udp sport 53 iifname != eth0 notrack; }; }");
     scene.lab.dns.set(BUCKET, &[OTHER.of(V4)]);
     scene.lab.dns.set_delay(Duration::from_millis(1500));
 

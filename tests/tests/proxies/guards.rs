@@ -19,9 +19,10 @@ fn a_forward_deny_rule_holds() {
     let mut scene = Scene::new();
     let _servers = [22, 443].map(|port| Server::start(&scene.site.host, PRIVATE, port));
     let _socks = scene.site.microsocks(None);
-    scene.lab.node.nft(
-        "table inet firewall { chain forward { type filter hook forward priority 0; tcp dport 22 reject with icmpx admin-prohibited; }; }",
-    );
+    scene
+        .lab
+        .node
+        .nft("table inet firewall { chain forward { type filter hook forward priority 0; tcp dport 22 reject with icmpx admin-prohibited; }; }");
     scene.start_with(&scene.site.socks_url(), "");
     let mut denied = crate::scene::resolve(&scene.pod, API, 22);
     denied.extend(Family::BOTH.map(|family| PRIVATE.at(family, 22)));

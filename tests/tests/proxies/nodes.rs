@@ -11,9 +11,7 @@ use crate::scene::{Scene, config, expect, reset_after, rest, send};
 fn bridged_pods_and_the_node_are_forwarded_with_strict_filters_and_a_route_over_the_proxy() {
     let mut scene = Scene::on(PodNetwork::Bridged);
     scene.lab.node.sysctl("ipv4/conf/all/rp_filter", "1");
-    scene.lab.node.nft(
-        "table inet firewall { chain input { type filter hook input priority 0; ct state invalid drop; }; }",
-    );
+    scene.lab.node.nft("table inet firewall { chain input { type filter hook input priority 0; ct state invalid drop; }; }");
     let _server = Server::start(&scene.site.host, PRIVATE, 443);
     let _socks = scene.site.microsocks(None);
     scene.start(&format!(

@@ -175,18 +175,14 @@ impl InRange {
         let scene = Scene::new();
         let node = &scene.lab.node;
         let [pod, unselected] = [CGNAT_POD, Dual::new([100, 96, 2, 2], [0xfd00, 0x96, 2])].map(|address| {
-        let name = format!("cgnat{}", address.v4.octets()[2]);
-        let (pod, gateway) = (scene.lab.host(&name), address.sibling(1).v4);
-        node.wire(&name, &pod, "eth0");
-        let address = address.v4;
-        pod.ip(&format!(
-            "address add {address}/24 dev eth0\nlink set eth0 up\nroute add default via {gateway}"
-        ));
-        node.ip(&format!(
-            "address add {gateway}/32 dev {name}\nlink set {name} up\nroute add {address} dev {name}"
-        ));
-        pod
-    });
+            let name = format!("cgnat{}", address.v4.octets()[2]);
+            let (pod, gateway) = (scene.lab.host(&name), address.sibling(1).v4);
+            node.wire(&name, &pod, "eth0");
+            let address = address.v4;
+            pod.ip(&format!("address add {address}/24 dev eth0\nlink set eth0 up\nroute add default via {gateway}"));
+            node.ip(&format!("address add {gateway}/32 dev {name}\nlink set {name} up\nroute add {address} dev {name}"));
+            pod
+        });
         let daemon = Tailscaled::start(&scene.lab, node, USUAL_SOCKET);
         daemon.up("--accept-routes");
         let office = OFFICE.at(Family::V4, PORT);

@@ -108,9 +108,7 @@ pub fn it_is_exclusive_by_default(scene: &Scene) {
     let stranger = scene.lab.pod();
     scene.byway.wait_for_pod(&stranger);
     node.ip(&format!("route add {} dev {device}", PRIVATE.v4));
-    node.nft(&format!(
-        "table ip into {{ chain c {{ type nat hook postrouting priority srcnat; oifname {device} masquerade; }}; }}"
-    ));
+    node.nft(&format!("table ip into {{ chain c {{ type nat hook postrouting priority srcnat; oifname {device} masquerade; }}; }}"));
     let refused = stranger.connect(Transport::Tcp, PRIVATE.at(Family::V4, PORT));
     refused.expect_err("a pod that no route selects got in");
     wait_until("the refusal is counted", || {
@@ -243,9 +241,7 @@ pub fn a_dead_peer_takes_it_down_until_it_is_back(scene: &Scene) {
         std::io::ErrorKind::ConnectionRefused
     );
     // It can only come back from another port.
-    router.nft(&format!(
-        "table inet blocked {{ chain c {{ type filter hook input priority 0; udp sport {port} drop; }}; }}"
-    ));
+    router.nft(&format!("table inet blocked {{ chain c {{ type filter hook input priority 0; udp sport {port} drop; }}; }}"));
     router.nft("delete table inet dead");
     scene.carries();
     router.nft("delete table inet blocked");

@@ -104,14 +104,8 @@ impl Contact {
         self.conditions.iter().filter_map(|(subject, condition)| {
             let (code, cause, fix) = match condition {
                 Condition::InSync => return None,
-                Condition::Failing(cause) => (
-                    codes::API_FAILING,
-                    cause,
-                    "check the API server, and the node's way to it",
-                ),
-                Condition::Forbidden(cause) => {
-                    (codes::API_FORBIDDEN, cause, "allow it in the agent's role")
-                }
+                Condition::Failing(cause) => (codes::API_FAILING, cause, "check the API server, and the node's way to it"),
+                Condition::Forbidden(cause) => (codes::API_FORBIDDEN, cause, "allow it in the agent's role"),
             };
             let effect = match subject {
                 Subject::NodeName => {
@@ -119,28 +113,16 @@ impl Contact {
                     return Some(warning(codes::NODE_NOT_FOUND, cause).with_fix(fix));
                 }
                 Subject::ConfigMaps => "follow the ConfigMaps, so the last routes stay in force",
-                Subject::Services => {
-                    "follow the ExternalName Services, so changes to them are not seen"
-                }
+                Subject::Services => "follow the ExternalName Services, so changes to them are not seen",
                 Subject::Pods => "follow this node's pods, so new pods and labels are not seen",
                 Subject::Node => "follow this Node, so changes to its labels are not seen",
-                Subject::Taint => {
-                    &format!("remove the taint {} from this Node", self.not_ready_taint)
-                }
-                Subject::Nodes => {
-                    "follow the other Nodes, so a route may capture a new node's addresses"
-                }
-                Subject::CiliumNodes => {
-                    "follow the CiliumNodes, so a route may capture a new node's addresses"
-                }
-                Subject::NodeRanges => {
-                    "follow the Leases byway-nodes, so a route may capture a new node's addresses"
-                }
-                Subject::NodeRangesLeader => {
-                    "write the Leases byway-nodes, so a route may capture a new node's addresses"
-                }
-                                Subject::Namespaces => "follow the Namespaces, so a route with `namespaceSelector` may drop what it matches",
-                                Subject::RouteSets => "follow the RouteSets, so changes to them are not seen",
+                Subject::Taint => &format!("remove the taint {} from this Node", self.not_ready_taint),
+                Subject::Nodes => "follow the other Nodes, so a route may capture a new node's addresses",
+                Subject::CiliumNodes => "follow the CiliumNodes, so a route may capture a new node's addresses",
+                Subject::NodeRanges => "follow the Leases byway-nodes, so a route may capture a new node's addresses",
+                Subject::NodeRangesLeader => "write the Leases byway-nodes, so a route may capture a new node's addresses",
+                Subject::Namespaces => "follow the Namespaces, so a route with `namespaceSelector` may drop what it matches",
+                Subject::RouteSets => "follow the RouteSets, so changes to them are not seen",
                 Subject::RouteSetsState => "write this node's Lease, so no RouteSet becomes ready",
                 Subject::RouteSetsStatus => "write the RouteSets' status",
                 Subject::Events => "put Events on the ConfigMaps",

@@ -228,11 +228,11 @@ impl Identities {
         });
         let unseen = some_of(unseen).map(|pods| {
             let message = format!("pod {pods} has an address that is on no veth or netkit device of this node, as with macvlan or ipvlan: routes may not apply to it");
-warning(codes::POD_INTERFACE_MISSING, message).with_fix("give the pod a veth or netkit interface")
+            warning(codes::POD_INTERFACE_MISSING, message).with_fix("give the pod a veth or netkit interface")
         });
         let unnamed = some_of(unnamed.map(|(address, _)| address.to_string())).map(|addresses| {
             let message = format!("no pod of this node has the address {addresses}, so what it sends to a route with `namespaces` or `labels` is dropped");
-warning(codes::POD_UNIDENTIFIED, message).with_fix("if its interface is not a pod's, give --uplink")
+            warning(codes::POD_UNIDENTIFIED, message).with_fix("if its interface is not a pod's, give --uplink")
         });
         unseen.into_iter().chain(unnamed).collect()
     }

@@ -157,15 +157,12 @@ fn failure(step: Step, why: &str) -> (Problem, bool) {
             return (error(KERNEL_REFUSED, why), true);
         }
         StoreNames | StoreConfiguration | StoreIdentities | StoreCluster | StoreHealth | StoreBounds | StoreReport => {
-            error(STATE_UNWRITABLE, format!("{why}, so the next agent may not know all that this one does"))
-                .with_fix("make room in the state directory, and check its permissions")
+            error(STATE_UNWRITABLE, format!("{why}, so the next agent may not know all that this one does")).with_fix("make room in the state directory, and check its permissions")
         }
         ProvideRelay => error(RELAY_UNAVAILABLE, why),
         ProvideGateways => error(KERNEL_REFUSED, why),
-        DeleteConntrack => warning(CONNTRACK_UNREACHABLE, format!("a new pod may inherit the firewall's verdict on the last pod with its address: {why}"))
-            .with_fix("load the kernel module nf_conntrack_netlink"),
-        ReadCilium => warning(CILIUM_UNREADABLE, format!("{why}, so byway may drop what Cilium's L7 proxy dials, or route a NodePort's UDP replies"))
-            .with_fix("use a byway that knows this release of Cilium"),
+        DeleteConntrack => warning(CONNTRACK_UNREACHABLE, format!("a new pod may inherit the firewall's verdict on the last pod with its address: {why}")).with_fix("load the kernel module nf_conntrack_netlink"),
+        ReadCilium => warning(CILIUM_UNREADABLE, format!("{why}, so byway may drop what Cilium's L7 proxy dials, or route a NodePort's UDP replies")).with_fix("use a byway that knows this release of Cilium"),
         _ => warning(KERNEL_REFUSED, why),
     };
     (problem, false)

@@ -75,9 +75,11 @@ impl WireGuardLinks {
         // It comes up once it has its settings.
         message.header.flags.remove(LinkFlags::Up);
         match self.0.create(Message::NewLink(message)).await {
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => bail!(
-                diagnostic!(WIREGUARD_DEVICE_FAILED: "this kernel has no WireGuard"; "load the `wireguard` module, or run wireguard-go on the node and name its device with `interface:`")
-            ),
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                bail!(
+                    diagnostic!(WIREGUARD_DEVICE_FAILED: "this kernel has no WireGuard"; "load the `wireguard` module, or run wireguard-go on the node and name its device with `interface:`")
+                )
+            }
             added => added.with_context(|| format!("cannot make {name}"))?,
         }
         let link = self.find(name).await?;

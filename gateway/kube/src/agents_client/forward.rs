@@ -78,10 +78,7 @@ impl AgentsClient {
         let mut forward = Forward(opened.map_err(|error| {
             let mut failure = Failure::from(error);
             failure.message = if failure.is_forbidden() {
-                format!(
-                    "{failure}; reading the agents takes `get` and `create` on pods/portforward in the namespace {}",
-                    agent.namespace
-                )
+                format!("{failure}; reading the agents takes `get` and `create` on pods/portforward in the namespace {}", agent.namespace)
             } else {
                 format!("the port-forward failed: {failure}")
             };

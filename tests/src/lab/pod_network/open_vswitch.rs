@@ -26,9 +26,7 @@ pub fn start(node: &Host) -> Vec<Process> {
         node.run(&format!("ls {FOLDER}")).contains("db.sock")
     });
     let switch = node.spawn("ovs-vswitchd", node.command("ovs-vswitchd"));
-    node.run(&format!(
-        "ovs-vsctl add-br {SWITCH} -- add-port {SWITCH} {GATEWAY} -- set interface {GATEWAY} type=internal"
-    ));
+    node.run(&format!("ovs-vsctl add-br {SWITCH} -- add-port {SWITCH} {GATEWAY} -- set interface {GATEWAY} type=internal"));
     // Antrea tracks every connection in the switch.
     for protocol in ["ip", "ipv6"] {
         node.run(&format!(

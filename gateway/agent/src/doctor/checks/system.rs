@@ -41,7 +41,8 @@ pub fn kernel(Facts { system, .. }: &Facts, found: &mut Findings) {
                 lines.drain(1..lines.len() - VERDICT_LINES);
             }
             let cause = lines.join(" / ");
-            found.error(codes::PROGRAMS_REFUSED,
+            found.error(
+                codes::PROGRAMS_REFUSED,
                 format!("Linux {release} refuses byway's programs: {cause}"),
                 "let the container's seccomp and SELinux profiles allow bpf(), and use Linux 6.1 or \
                  later with CONFIG_BPF_SYSCALL and CONFIG_BPF_JIT; if all that holds, report it \
@@ -58,7 +59,8 @@ pub fn kernel(Facts { system, .. }: &Facts, found: &mut Findings) {
 pub fn capabilities(Facts { system, .. }: &Facts, found: &mut Findings) {
     let lacking = lacking(system);
     if !lacking.is_empty() {
-        found.error(codes::CAPABILITIES_MISSING,
+        found.error(
+            codes::CAPABILITIES_MISSING,
             format!("this process lacks {}", lacking.join(", ")),
             "run it as root on the node, or add that to the container's securityContext.capabilities",
         );
@@ -150,10 +152,7 @@ pub fn agent(Facts { agent, unread, .. }: &Facts, found: &mut Findings) {
             "ready, at revision {revision} of the configuration"
         ));
     } else if agent.is_in_force {
-        found.error(codes::AGENT_STOPPED,
-            "no agent is running: the kernel carries on with its last routes, and follows no change",
-            start,
-        );
+        found.error(codes::AGENT_STOPPED, "no agent is running: the kernel carries on with its last routes, and follows no change", start);
     } else if agent.report != Report::default() {
         let message = "an agent has stopped, and nothing is captured";
         found.error(codes::AGENT_STOPPED, message, start);

@@ -77,7 +77,8 @@ fn cilium(facts: &Facts, found: &mut Findings) {
     for tunnel in tunnels(facts, CILIUM_SKIPS).filter(|tunnel| tunnel.mtu < wire.mtu) {
         let Link { name, mtu, .. } = tunnel;
         if has_lowered_ciliums_mtu(facts, tunnel) {
-            found.warning(codes::POD_MTU_LOWERED,
+            found.warning(
+                codes::POD_MTU_LOWERED,
                 format!(
                     "Cilium has taken the MTU of {name}, {mtu}, for the pods though {} has {}: all \
                      their traffic is slower, and larger packets from other nodes' pods can be lost",
@@ -135,21 +136,24 @@ pub fn sizes(facts: &Facts, found: &mut Findings) {
         let is_taken = |mtu: &&u32| could_give(tunnel, **mtu) && !could_give(wire, **mtu);
         let is_explained = has_lowered_ciliums_mtu(facts, tunnel) || is_cluster_path(facts, tunnel);
         if let Some(mtu) = pods.iter().find(is_taken).filter(|_| !is_explained) {
-            found.warning(codes::POD_MTU_LOWERED,
+            found.warning(
+                codes::POD_MTU_LOWERED,
                 format!(
                     "pods have the MTU {mtu} though {} has {}, so the CNI seems to have taken it from \
                      {}, which has {}: all their traffic is slower, and larger packets from other \
                      nodes' pods can be lost",
                     wire.name, wire.mtu, tunnel.name, tunnel.mtu
                 ),
-                &format!( "set the MTU in the CNI's own settings, or limit its devices to {}, then restart \
+                &format!(
+                    "set the MTU in the CNI's own settings, or limit its devices to {}, then restart \
                      the pods; byway fits routed connections to the exit by itself",
                     wire.name
                 ),
             );
         }
         if is_named_exit && tunnel.mtu > wire.mtu.saturating_sub(TUNNEL_OVERHEAD) {
-            found.warning(codes::TUNNEL_MTU_TOO_HIGH,
+            found.warning(
+                codes::TUNNEL_MTU_TOO_HIGH,
                 format!(
                     "{} has the MTU {}, which leaves no room for a tunnel's headers in the {} of {}: \
                      its full packets are fragmented or lost",

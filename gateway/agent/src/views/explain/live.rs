@@ -284,9 +284,9 @@ impl Live<'_> {
                 };
                 // The exact name sorts before those that begin with it.
                 let found = interfaces.filter(|it| it.pod.as_deref().is_some_and(is_meant));
-                let holder = found.min_by_key(|it| &it.pod).ok_or_else(|| {
-                    NotHere(format!("no pod {wanted} is known on this node; ask on the pod's own node, or give its address, or `host` for a hostNetwork pod"))
-                })?;
+                let holder = found
+                    .min_by_key(|it| &it.pod)
+                    .ok_or_else(|| NotHere(format!("no pod {wanted} is known on this node; ask on the pod's own node, or give its address, or `host` for a hostNetwork pod")))?;
                 (holder.pod.clone(), holder.addresses.clone())
             }
         };

@@ -154,9 +154,11 @@ fn place_of(source: &SecretSource, file: &str) -> String {
 impl Entry {
     /// `has_resolver`: whether the exit has taken up what `DNS` means.
     pub fn warnings(&self, has_resolver: bool) -> Vec<Problem> {
-        let dns = self.tunnel.dns.filter(|_| !has_resolver).map(|server| {
-            format!("ignored `DNS`: to resolve the names of this exit's routes there, give the exit `resolver: {server}`")
-        });
+        let dns = self
+            .tunnel
+            .dns
+            .filter(|_| !has_resolver)
+            .map(|server| format!("ignored `DNS`: to resolve the names of this exit's routes there, give the exit `resolver: {server}`"));
         let notes = self.tunnel.ignored.iter().chain(&dns);
         let messages = notes.map(|it| format!("{}: {it}", self.place));
         messages
