@@ -54,6 +54,9 @@ pub struct Route {
     /// Which of the exits in `via` are proxies now.
     #[serde(default)]
     pub proxies: Proxies,
+    /// It is of a Service with the Tailscale operator's annotations, which other namespaces dial too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -301,6 +301,7 @@ fn route() -> impl Strategy<Value = Route> {
         select(&[Mode::Enforce, Mode::Enforce, Mode::Observe][..]),
     )
         .prop_map(|(matches, except, ports, from, is_direct, mode)| Route {
+            is_shared: false,
             id: String::new(),
             name: String::new(),
             place: Default::default(),

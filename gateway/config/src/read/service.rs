@@ -34,6 +34,7 @@ pub fn read(service: &Service, settings: &ServiceSettings, report: &mut Report) 
         ports: annotations.list(PORTS, port::range),
         to,
         via: Via::Exits(via),
+        is_shared: service.tailnet_targets().next().is_some(),
         ..Route::default()
     };
     RouteEntry {

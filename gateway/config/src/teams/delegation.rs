@@ -90,11 +90,11 @@ impl<'a> Delegation<'a> {
         !is_passthrough
     }
 
-    /// The route as it is in force: for this namespace's pods alone, and rejecting no range that is
-    /// not delegated. `None` if nothing is left of it.
+    /// The route as it is in force: for no pods but those that it may serve, and rejecting no range
+    /// that is not delegated. `None` if nothing is left of it.
     pub fn confine(&self, route: &Route) -> Option<Route> {
         let mut route = route.clone().with_exits(|name| self.exit(name));
-        route.from.namespaces = vec![self.namespace.to_owned()];
+        route.from.namespaces = self.served_namespaces(&route);
         route.from.host = Host::No;
         route.door &= self.opens_door(&route);
         if route.standing == Standing::Broken {
@@ -113,6 +113,19 @@ impl<'a> Delegation<'a> {
             allow: self.allow(&route),
         });
         (!route.matches.is_empty()).then_some(route)
+    }
+
+    /// Its own, and for a shared route each other one to which all its exits are delegated.
+    fn served_namespaces(&self, route: &Route) -> Vec<String> {
+        let exits = route
+            .exits()
+            .iter()
+            .filter(|_| route.is_shared)
+            .filter_map(|name| self.exit(name));
+        let delegated = exits.map(|exit| BTreeSet::from_iter(exit.delegate_to.iter().cloned()));
+        let mut served = delegated.reduce(|a, b| &a & &b).unwrap_or_default();
+        served.insert(self.namespace.to_owned());
+        served.into_iter().collect()
     }
 
     fn opens_door(&self, route: &Route) -> bool {

@@ -197,6 +197,30 @@ fn another_namespace_s_service_is_a_team_s() {
 }
 
 #[test]
+fn an_operators_service_serves_every_namespace_that_its_exit_is_delegated_to() {
+    let exits = key(
+        "main",
+        "k",
+        &EXITS.replace("delegateTo: a", "delegateTo: [b, a]"),
+    );
+    for (namespace, annotations, served) in [
+        ("a", &[(FQDN, "db.example")][..], &["a", "b"][..]),
+        ("a", &[TO, VIA], &["a"]),
+        ("c", &[(FQDN, "db.example")], &["c"]),
+    ] {
+        let all = services(vec![service(namespace, "db", annotations)]);
+        let loaded = Loader::default().load(
+            std::slice::from_ref(&exits),
+            &[],
+            &[],
+            &all,
+            &LastGood::default(),
+        );
+        assert_eq!(loaded.config.routes[0].from.namespaces, served);
+    }
+}
+
+#[test]
 fn a_broken_service_keeps_its_route_and_a_deleted_one_does_not() {
     for (namespace, id) in [("byway", "Service/db"), ("a", "a/Service/db")] {
         let good = one(namespace, &[TO, VIA]);
