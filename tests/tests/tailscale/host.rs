@@ -20,6 +20,7 @@ const CGNAT_POD: Dual = Dual::new([100, 96, 1, 2], [0xfd00, 0x96, 1]);
 scenarios! {
     with_the_default_firewall: in_turn(Joined::new) {
         the_clone_magicdns_and_the_subnet_work,
+        explain_says_what_the_tailnet_has_no_route_to,
         both_ways_in_are_open_until_exclusive_closes_the_pods,
         a_restart_refuses_connections_and_then_carries_them,
 going_down_takes_no_name_away_and_leaks_none,
@@ -112,6 +113,26 @@ fn a_restart_refuses_connections_and_then_carries_them(it: &mut Joined) {
     assert_eq!(scene.wait_for_tunnel(byway), *own);
     scene.assert_peer_is_reached(*own);
     scene.assert_subnet_is_reached(*own);
+}
+
+fn explain_says_what_the_tailnet_has_no_route_to(it: &mut Joined) {
+    let Joined { byway, scene, .. } = it;
+    byway.apply(&config(scene, false).replace(OFFICE_NET, "172.30.0.0/16"));
+    for (server, cause) in [
+        (OFFICE.v4.to_string(), "routed"),
+        ("172.30.1.7".into(), "not_in_tailnet"),
+    ] {
+        let mut explain = byway.command("explain");
+        explain.args([
+            &scene.selected.address.v4.to_string(),
+            &server,
+            "-o",
+            "json",
+        ]);
+        let said: Value = serde_json::from_slice(&explain.output().unwrap().stdout).unwrap();
+        assert_eq!(said["cause"], cause, "{said}");
+    }
+    byway.apply(&config(scene, false));
 }
 
 fn going_down_takes_no_name_away_and_leaks_none(it: &mut Joined) {

@@ -197,6 +197,15 @@ impl Live<'_> {
         } else if outcome.verdict == Verdict::Direct && outcome.cause != Cause::NeverCaptured {
             obstacle = self.dead_end(&it, &rule).await?;
         }
+        let server = it.address.map(|dialled| match rule.to.is_unset() {
+            true => dialled,
+            false => rule.to.to_ip(family::of(dialled)),
+        });
+        let is_lacking =
+            |(exit, server): (Exit, _)| self.network.tailnet_lacks(exit.ifindex, server);
+        if outcome.verdict == Verdict::Carried && exit.zip(server).is_some_and(is_lacking) {
+            outcome = Outcome::refused(Cause::NotInTailnet);
+        }
         if obstacle.is_some() {
             outcome.verdict = Verdict::Refused;
         }

@@ -43,6 +43,8 @@ pub enum Cause {
     ProxyTcpOnly,
     ShareUsed,
     UplinkUnhooked,
+    /// tailscaled drops it.
+    NotInTailnet,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

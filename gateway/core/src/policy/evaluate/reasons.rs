@@ -28,6 +28,9 @@ impl Cause {
             Self::TableFull => "the flow table is full; raise --max-flows",
             Self::ShareUsed => "the sender has its share of the flow table; raise --max-flows",
             Self::ProxyTcpOnly => "the exit is a proxy, which carries only TCP",
+            Self::NotInTailnet => {
+                "the tailnet has no route to that address; check that its subnet is advertised and approved, and that this node accepts routes"
+            }
             Self::UplinkUnhooked => {
                 "pods' traffic leaves this node where byway cannot see it; see `byway status`"
             }
