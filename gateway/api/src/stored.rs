@@ -55,7 +55,7 @@ stored! {
     Definitions: "definitions.json",
     Bounds: "bounds.json",
     Stats: "relay.json",
-        Progress: "flow-log.json",
+    Progress: "flow-log.json",
     Sandboxes: "sandboxes.json",
     Standby: "standby.json",
 }

@@ -119,7 +119,7 @@ pub const ROUTE: Mapping = mapping! { "a route, with `match` and `via`":
 pub const FROM: Mapping = mapping! { "`namespaces`, `labels`, `cidrs` or `host` under `from`":
     /// The pods' namespaces. Needs `--kube`. A team's route always has its own.
     namespaces: Many(&Is("namespace")),
-        /// The pods' namespaces, by label. Needs `--kube`. Not in a team's route.
+    /// The pods' namespaces, by label. Needs `--kube`. Not in a team's route.
     namespaceSelector: Is("labelSelector"),
     /// The pods' service accounts, as NAMESPACE/NAME, or in a team's route as NAME. Needs `--kube`.
     serviceAccounts: Many(&Is("serviceAccount")),

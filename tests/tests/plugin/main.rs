@@ -17,7 +17,7 @@ use scene::Scene;
 scenarios! {
     on_a_cluster: in_turn(Scene::new) {
         reading::each_silent_node_is_named_with_its_reason,
-                reading::disagreements_are_shown,
+        reading::disagreements_are_shown,
         reading::doctor_examines_each_node_and_the_cluster,
         reading::explain_asks_the_pods_node,
         reading::flows_are_listed_and_followed,

@@ -23,7 +23,7 @@ scenarios! {
         explain_says_what_the_tailnet_has_no_route_to,
         both_ways_in_are_open_until_exclusive_closes_the_pods,
         a_restart_refuses_connections_and_then_carries_them,
-going_down_takes_no_name_away_and_leaks_none,
+        going_down_takes_no_name_away_and_leaks_none,
         the_tunnel_outlasts_its_coordination_server,
     }
 

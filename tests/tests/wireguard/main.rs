@@ -52,7 +52,7 @@ scenarios! {
             after [a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost],
         device::the_device_and_the_lease_go_with_the_exit
             after [a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost],
-                gateways::the_device_moves_and_its_connections_go_on
+        gateways::the_device_moves_and_its_connections_go_on
             after [a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost],
         device::no_key_shows_and_cleanup_leaves_nothing
             after [a_new_agent_adopts_it_for_a_secret_and_no_packet_is_lost],

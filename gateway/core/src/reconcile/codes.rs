@@ -18,7 +18,7 @@ byway_config::codes! {
     FLOW_TABLE_SIZE_KEPT = "flow_table_size_kept": "The flow table keeps the size that an earlier agent gave it",
     SHARED_ADDRESS = "shared_address": "Names of two routes resolve to one address",
     VIRTUAL_POOL_FULL = "virtual_pool_full": "No virtual IP is free for a name",
-        NO_EXIT_UP = "no_exit_up": "None of a route's exits is up",
+    NO_EXIT_UP = "no_exit_up": "None of a route's exits is up",
     HOST_LOOKUPS_UNANSWERED = "host_lookups_unanswered": "The node's own lookups are not answered, since the agent's resolver is on the node",
     ALIASES_UNSEEN = "aliases_unseen": "Some pods lack the hook that would see an alias in the answer of a DNS cache on the node",
     NAME_QUOTA = "name_quota": "A pod has asked for too many names under wildcards",

@@ -36,7 +36,7 @@ steps! {
     Load: needs [] then [],
     /// Lets go of the routes that an edit removed, once the edit's own names are resolved.
     Settle: needs [Load] then [Compile, StoreNames, CountRevision],
-        WatchExits: needs [Load] then [],
+    WatchExits: needs [Load] then [],
     WatchNamespaces: needs [Load] then [],
     ReadResolvers: needs [] then [],
     ReadNetwork: needs [] then [ProvideRelay, ProvideGateways, AssignRoles],
