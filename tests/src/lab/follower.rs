@@ -15,6 +15,7 @@ pub struct Event {
     pub protocol: String,
     pub source: SocketAddr,
     pub destination: SocketAddr,
+    pub translated_source: Option<SocketAddr>,
     pub pod: Option<String>,
     pub host: Option<String>,
     pub route: String,

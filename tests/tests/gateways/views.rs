@@ -30,6 +30,14 @@ fn each_view_names_the_gateway_and_the_address_and_cleanup_leaves_nothing() {
     let mut scene = scene.start(&config(&source(FLOATING), ""));
     let (byway, gateway) = (&scene.nodes[0].byway, &scene.nodes[scene.holder()]);
     let (name, address) = (&*gateway.name, &*FLOATING.v4.to_string());
+    let follower = byway.follow(&["-o", "json"]);
+    let Connection { socket, seen, .. } = scene.pod.connect(Tcp, PUBLIC.at(V4, PORT)).unwrap();
+    let own = socket.local_addr().unwrap().as_socket().unwrap();
+    drop(socket);
+    assert_eq!(
+        follower.event("closed", own).translated_source,
+        Some(seen.from)
+    );
     let connection = scene.pod.connect(Tcp, PUBLIC.at(V4, PORT)).unwrap();
 
     assert_has(

@@ -68,8 +68,10 @@ fn squids_refusals_are_told_apart_and_no_credential_shows() {
     scene
         .byway
         .wait_for_code_with("proxy_handshake_failed", "refused the user name");
+    assert!(scene.byway.status().degraded);
     scene.credentials("operator:right-s3cret");
     scene.wait_for_no_problem();
+    assert!(!scene.byway.status().degraded);
     scene.connect(API, 443).unwrap();
 
     scene.assert_reset("denied.example.net", 443);
