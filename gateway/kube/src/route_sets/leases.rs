@@ -91,7 +91,12 @@ pub async fn publish_own_state(home: &Home, mut own: Receiver<Own>, deliver: Del
 }
 
 /// Runs `lead` while this agent is the leader, and there is a RouteSet.
-pub async fn run_for_election(home: &Home, mut own: Receiver<Own>, lead: impl AsyncFn()) {
+pub async fn run_for_election(
+    home: &Home,
+    mut own: Receiver<Own>,
+    lead: impl AsyncFn(),
+    deliver: Deliver<'_>,
+) {
     let mut seen = 0;
     while own.wait_for(|it| !it.verdicts.is_empty()).await.is_ok() {
         let now = digest(&own.borrow().verdicts);
@@ -111,6 +116,10 @@ pub async fn run_for_election(home: &Home, mut own: Receiver<Own>, lead: impl As
                 () = lead() => {}
                 () = renew => {}
             }
+            deliver(Update::Condition(
+                Subject::RouteSetsStatus,
+                Condition::InSync,
+            ));
             seen = 0;
             continue;
         }

@@ -109,6 +109,6 @@ pub async fn report(home: &Home, has_teams: bool, own: Receiver<Own>, deliver: D
     let lead = async || status::keep(home, has_teams, own.clone(), deliver).await;
     tokio::select! {
         () = leases::publish_own_state(home, own.clone(), deliver) => {}
-        () = leases::run_for_election(home, own.clone(), lead) => {}
+        () = leases::run_for_election(home, own.clone(), lead, deliver) => {}
     }
 }
