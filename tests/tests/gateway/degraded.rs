@@ -21,7 +21,7 @@ routes: [{{name: git, match: [{}, '*.a.example'], from: {{host: true}}, via: [b,
         http::send(stream, &format!("GET {path}"), "").unwrap().body
     };
     let becomes = |is_degraded: bool| {
-        let metric = format!("byway_degraded {}", u8::from(is_degraded));
+        let metric = format!("\nbyway_degraded {}\n", u8::from(is_degraded));
         wait_until(&metric, || get("/metrics").contains(&metric));
         assert_eq!(byway.status().degraded, is_degraded);
         wait_until("the page agrees", || {
