@@ -114,6 +114,30 @@ fn a_drain_a_removed_label_and_a_rollout_lose_nothing() {
 }
 
 #[test]
+fn after_a_handover_the_old_holder_serves_a_node_that_has_not_heard_of_it() {
+    let mut scene = Scene::floating(Routed);
+    let (open, first) = (scene.open(&scene.pod, FLOATING), scene.holder());
+    scene.nodes[0].byway.kill();
+    scene
+        .cluster
+        .kubectl(&format!("cordon {}", scene.nodes[first].name));
+    let second = &scene.nodes[3 - first];
+    let mac = second.host.read("/sys/class/net/eth0/address");
+    wait_until("the router has the new holder for both addresses", || {
+        let neighbours = scene.lab.internet.run("ip neighbour");
+        let has_moved = |address| {
+            neighbours
+                .lines()
+                .any(|it| it.starts_with(&format!("{address} ")) && it.contains(mac.trim()))
+        };
+        FLOATING.both().into_iter().all(has_moved)
+    });
+    for connection in &open {
+        connection.echo(1000).unwrap();
+    }
+}
+
+#[test]
 fn one_gateway_announces_after_a_partition_even_if_its_rivals_agent_is_dead() {
     let mut scene = Scene::floating(Routed);
     let open = scene.open(&scene.pod, FLOATING);

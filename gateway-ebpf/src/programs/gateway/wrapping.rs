@@ -32,14 +32,15 @@ pub fn wrap(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         BPF_F_ADJ_ROOM_ENCAP_L3_IPV6
     };
     let room = overhead(outer) as i32;
-    let bare_len = skb.len();
+
     if let Err(reason) = skb.adjust_front(room, l3 | BPF_F_ADJ_ROOM_ENCAP_L4_UDP) {
         // A packet that came wrapped over a virtual wire is still marked as a tunnel's. The kernel then
-        // makes the room, and refuses only to mark it again and to change its family.
+        // makes room only if it need not mark it again, and so does not change its family.
         let needs_family = skb.gso_size() != 0 || wrapping.header.kind != kind::BACK;
-        if skb.len() == bare_len || (inner != outer && needs_family) {
+        if inner != outer && needs_family {
             return Err(reason);
         }
+        skb.adjust_front(room, 0)?;
     }
     if inner != outer {
         skb.store(12, &ethertype_of(outer))?;
