@@ -39,7 +39,11 @@ fn each_flow_gets_one_line_through_restarts_and_rotation_or_is_counted_as_lost()
         connection.echo(5000).unwrap();
         let (source, seen) = (connection.local(), connection.seen.from);
         let open = format!("byway_namespace_open_flows{{namespace=\"{}\"}}", scene.blue);
-        wait_until(&open, || metrics(&scene.lab.node).contains(&open));
+        wait_until(&open, || {
+            metrics(&scene.lab.node)
+                .split_once(&open)
+                .is_some_and(|(_, rest)| !rest.starts_with(" 0"))
+        });
         drop(connection);
         let record = record_of(source);
         let expected = json!({

@@ -190,6 +190,13 @@ impl Identities {
         }
     }
 
+    /// That of each address's pod.
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.current
+            .values()
+            .filter_map(|it| Some(&*it.pod.as_ref()?.namespace))
+    }
+
     /// How many of the node's pods `from` selects.
     pub fn count(&self, from: &Selector) -> u64 {
         let selected = self

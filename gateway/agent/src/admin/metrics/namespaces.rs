@@ -12,6 +12,10 @@ use crate::views::Node;
 pub fn add(sheet: &mut Sheet, node: &Node) -> Result<()> {
     let (identities, progress): (Identities, Progress) = (node.state.read()?, node.state.read()?);
     let mut open = BTreeMap::<String, u64>::new();
+    // Traffic alone adds no series.
+    for namespace in identities.namespaces().chain([""]) {
+        bounded(&mut open, namespace);
+    }
     for (generation, count) in &node.flow_stats()?.open_by_sender {
         let namespace = identities.pod_of(*generation).map(|it| &*it.namespace);
         *bounded(&mut open, namespace.unwrap_or_default()) += count;
