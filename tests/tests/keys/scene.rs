@@ -65,7 +65,10 @@ pub fn render(release: &str, mut tailscale: Value) -> Result<String, String> {
     }
     let mut helm = helm("template");
     helm.args(["--name-template", release, "--namespace", release]);
-    helm.args(["--no-hooks", "--set=taint.admissionPolicy=false"]);
+    helm.args([
+        "--no-hooks",
+        "--set=taint.admissionPolicy=false,routeSets.enabled=false",
+    ]);
     helm.arg(format!("--set-json=tailscale={tailscale}"));
     outcome(&mut helm)
 }

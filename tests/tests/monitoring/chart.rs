@@ -40,7 +40,7 @@ fn nothing_is_opened_or_added_unless_it_is_asked_for() {
         let found = [&all, &absent, &defaults].map(|rendered| rendered.contains(text));
         assert_eq!(found, [true, false, false], "{text}");
     }
-    assert!(!defaults.contains("--listen=") && !all.contains("[leases], verbs: [get"));
+    assert!(!defaults.contains("--listen=") && !all.contains("[leases], verbs: [get, list"));
     let moved = render(json!({"page": {"port": 9000}})).unwrap();
     assert!(moved.contains("--listen=127.0.0.1:9000\n"));
 

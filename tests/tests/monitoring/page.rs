@@ -12,7 +12,8 @@ fn the_page_follows_the_node_and_shows_names_as_text() {
     // A proxy in front need not strip its prefix.
     for url in [format!("{LOCAL}/some/prefix/"), format!("{LOCAL}/")] {
         browser.open(&url);
-        assert_eq!(browser.text(".badge"), "ready");
+        // The route `lost` has no exit up.
+        assert_eq!(browser.text(".badge"), "degraded");
         browser.assert_stayed_under(&url);
     }
     browser.wait_for_text("#overview > :first-child", "exit spare is down");
