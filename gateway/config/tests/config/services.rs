@@ -206,7 +206,8 @@ fn an_operators_service_serves_every_namespace_that_its_exit_is_delegated_to() {
     for (namespace, annotations, served) in [
         ("a", &[(FQDN, "db.example")][..], &["a", "b"][..]),
         ("a", &[TO, VIA], &["a"]),
-        ("c", &[(FQDN, "db.example")], &["c"]),
+        // The exit is not delegated to its own namespace.
+        ("c", &[(FQDN, "db.example")], &[]),
     ] {
         let all = services(vec![service(namespace, "db", annotations)]);
         let loaded = Loader::default().load(
@@ -216,7 +217,9 @@ fn an_operators_service_serves_every_namespace_that_its_exit_is_delegated_to() {
             &all,
             &LastGood::default(),
         );
-        assert_eq!(loaded.config.routes[0].from.namespaces, served);
+        let routes = loaded.config.routes.iter();
+        let namespaces = Vec::from_iter(routes.flat_map(|route| &route.from.namespaces));
+        assert_eq!(namespaces, served, "{namespace}: {annotations:?}");
     }
 }
 
