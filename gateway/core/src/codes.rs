@@ -80,6 +80,7 @@ byway_config::codes! {
     MATCH_NEVER_CAPTURED = "match_never_captured": "A route matches only addresses of the node or the cluster",
     MATCH_COVERS_PODS = "match_covers_pods": "A route matches pod addresses that `cluster` does not list",
     TUNNEL_ROUTE_OVERLAP = "tunnel_route_overlap": "A route into a tunnel overlaps the node's network or its pods",
+    EXIT_NODE_TAKES_ALL = "exit_node_takes_all": "A Tailscale exit node gets all of the node's traffic",
     VIRTUAL_POOL_OVERLAP = "virtual_pool_overlap": "The virtual IPs overlap addresses that are in use",
     EXIT_LACKS_FAMILY = "exit_lacks_family": "No exit of a route has an address of a family that it matches",
     STATE_DAMAGED = "state_damaged": "A file of the state directory is damaged",

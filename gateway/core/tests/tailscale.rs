@@ -17,7 +17,7 @@ fn status(state: &str, addresses: &[&str]) -> TailscaleStatus {
         state: state.to_owned(),
         has_device: true,
         addresses: addresses.iter().map(|it| it.parse().unwrap()).collect(),
-        key_expires_at: None,
+        ..TailscaleStatus::default()
     }
 }
 

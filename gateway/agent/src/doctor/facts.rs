@@ -49,6 +49,8 @@ pub struct Facts {
     /// Empty if it could not be read.
     pub(crate) network: Network,
     pub(crate) devices: DeviceRoles,
+    /// The prefixes of tailscaled's routes that the node's ip rules pass over.
+    pub(crate) unused_routes: BTreeSet<IpNet>,
     /// The pod and Service ranges that the API server told the agent.
     pub(crate) cluster_ranges: Vec<IpNet>,
     /// The addresses and pod ranges of its Node.
@@ -135,6 +137,7 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
     let system = system(&node.pins, &agent, &mut unread);
     let network = unread.or_default(async { Netlink::connect()?.network().await }.await);
     let view: ClusterView = unread.or_default(node.state.read());
+    let unused_routes = unread.or_default(unused_routes(&network).await);
     let mut defined: Definitions = unread.or_default(node.state.read());
     let mut devices = assign_roles(&network, &defined, &agent);
     let (mut hooks, mut exits, mut config_problems) = (Vec::new(), BTreeMap::new(), None);
@@ -163,11 +166,35 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
         names,
         network,
         devices,
+        unused_routes,
         cluster_ranges: view.ranges().collect(),
         node_ranges: view.node.map(|node| node.ranges).unwrap_or_default(),
         hooks,
         unread: unread.0,
     }
+}
+
+async fn unused_routes(network: &Network) -> Result<BTreeSet<IpNet>> {
+    let (netlink, mut unused) = (Netlink::connect()?, BTreeSet::new());
+    let tailscale = network.tailscale_device().map(|it| it.index);
+    for route in network
+        .routes
+        .iter()
+        .filter(|it| Some(it.ifindex) == tailscale)
+    {
+        // An address from the documentation's ranges stands for the internet.
+        let address = match route.prefix {
+            IpNet::V4(net) if net.prefix_len() == 0 => [203, 0, 113, 254].into(),
+            IpNet::V6(net) if net.prefix_len() == 0 => {
+                [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1].into()
+            }
+            net => net.hosts().nth(2).unwrap_or(net.addr()),
+        };
+        if netlink.way_out(address).await? != tailscale {
+            unused.insert(route.prefix);
+        }
+    }
+    Ok(unused)
 }
 
 fn system(pins: &Pins, agent: &Agent, unread: &mut Unread) -> System {

@@ -107,6 +107,9 @@ impl Resolver {
 
     /// Also gives whether the response is from the first of the upstream's two kinds of server.
     async fn ask(&self, query: &Query) -> Result<(Message, bool), String> {
+        if let Some(zone) = self.upstream.of_zone(&query.name().to_ascii()) {
+            return Box::pin(Self::new(zone, &self.own_sockets).ask(query)).await;
+        }
         let servers = &self.upstream.servers;
         let mut untried = servers
             .iter()

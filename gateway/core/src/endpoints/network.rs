@@ -178,16 +178,12 @@ impl Network {
         })
     }
 
-    /// Whether `ifindex` is tailscaled's device, and its IPv4 routes leave `address` out.
+    /// Whether `ifindex` is tailscaled's device, and its routes leave `address` out.
     pub fn tailnet_lacks(&self, ifindex: u32, address: IpAddr) -> bool {
-        let covers = |(prefix, target): (&IpNet, &RouteTarget)| {
-            prefix.contains(&address) && *target == RouteTarget::Device(ifindex)
-        };
-        address.is_ipv4()
-            && self
-                .tailscale_device()
-                .is_some_and(|it| it.index == ifindex)
-            && !self.tailscale_routes.iter().any(covers)
+        let covers = |it: &KernelRoute| it.ifindex == ifindex && it.prefix.contains(&address);
+        self.tailscale_device()
+            .is_some_and(|it| it.index == ifindex)
+            && !self.routes.iter().any(covers)
     }
 
     pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {

@@ -97,6 +97,8 @@ pub struct Facts {
     pub key_file: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gateway: Option<gateway::Facts>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub split_dns: super::tailscale::split_dns::Domains,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -191,6 +193,7 @@ impl Health {
             gateway: before.facts.gateway,
             // Names fall back on another resolver only once tailscaled is running.
             login: before.facts.login,
+            split_dns: before.facts.split_dns,
             ..result.facts.clone()
         };
         result != before

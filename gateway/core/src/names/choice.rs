@@ -11,6 +11,8 @@ use byway_config::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::exits::tailscale::split_dns::Zones;
+
 /// Unless tailscaled manages the node's DNS, these know only the tailnet's own names.
 const MAGIC_DNS: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 100)),
@@ -45,13 +47,14 @@ impl FailedOver {
         };
         let exit = exits.get(name);
         let resolver = exit.and_then(|exit| exit.resolver);
-        let is_magic_dns = resolver.is_some_and(|it| MAGIC_DNS.contains(&it.ip()));
-        Upstream {
-            servers: resolver.into_iter().collect(),
+        let mut upstream = Upstream {
             interface: exit.and_then(Exit::device).map(str::to_owned),
-            for_other_names: if is_magic_dns { own() } else { Vec::new() },
-            may_not_know_yet: false,
+            ..Upstream::plain(resolver.into_iter().collect())
+        };
+        if upstream.is_magic_dns() {
+            upstream.for_other_names = own();
         }
+        upstream
     }
 }
 
@@ -65,13 +68,26 @@ pub struct Upstream {
     pub for_other_names: Vec<SocketAddr>,
     /// They may be starting, so that a name is not gone when they deny it.
     pub may_not_know_yet: bool,
+    /// Domains for which others are asked instead.
+    pub zones: Zones,
 }
 
 impl Upstream {
-    /// The names of a tailnet's machines are never anybody else's business.
+    pub fn is_magic_dns(&self) -> bool {
+        self.servers.iter().any(|it| MAGIC_DNS.contains(&it.ip()))
+    }
+
     pub fn may_ask_others(&self, name: &str) -> bool {
-        !self.for_other_names.is_empty()
-            && !is_below(&name.trim_end_matches('.').to_ascii_lowercase(), TAILNETS)
+        !self.for_other_names.is_empty() && outside_tailnets(name).is_some()
+    }
+
+    /// The servers that the tailnet's split DNS names for `name`.
+    pub fn of_zone(&self, name: &str) -> Option<Self> {
+        let zone = self.zones.of(&outside_tailnets(name)?)?;
+        Some(Self {
+            interface: self.interface.clone().filter(|_| zone.is_in_tailnet),
+            ..Self::plain(zone.servers.clone())
+        })
     }
 
     pub fn plain(servers: Vec<SocketAddr>) -> Self {
@@ -80,6 +96,13 @@ impl Upstream {
             interface: None,
             for_other_names: Vec::new(),
             may_not_know_yet: false,
+            zones: Zones::default(),
         }
     }
+}
+
+/// The name in its plain form. Those of a tailnet's machines are never anybody's business but MagicDNS's.
+fn outside_tailnets(name: &str) -> Option<String> {
+    let name = name.trim_end_matches('.').to_ascii_lowercase();
+    (!is_below(&name, TAILNETS)).then_some(name)
 }

@@ -14,6 +14,7 @@ use ipnet::IpNet;
 
 use super::evaluate::{Attempt, Dialled, World, names_at};
 use crate::{
+    exits::tailscale::split_dns::SplitDns,
     exits::{Exits, best_exit},
     names::{FailedOver, Scope},
 };
@@ -344,6 +345,7 @@ pub struct Policy {
     /// The agent's own.
     pub resolvers: Vec<SocketAddr>,
     pub failed_over: FailedOver,
+    pub split_dns: SplitDns,
 }
 
 #[derive(Default)]

@@ -627,6 +627,9 @@ impl Reconciler {
         naming
             .resolvers
             .follow_exits(configuration, &exits, &self.health);
+        naming
+            .resolvers
+            .follow_split_dns(&configuration.config, &self.health, &endpoints.network);
         let bears_on_flows = |it: &Exits| {
             (
                 it.awaited.clone(),
@@ -649,6 +652,7 @@ impl Reconciler {
             resolvers: naming.resolvers.own(view),
             cluster_dns: naming.resolvers.of_cluster(view).servers,
             failed_over: naming.resolvers.failed_over.clone(),
+            split_dns: naming.resolvers.split_dns.clone(),
             namespace: self.settings.namespace.clone(),
         };
         let has_changed = update(&mut self.status.bounds, bounds);
@@ -665,6 +669,7 @@ impl Reconciler {
             senders: sources.map(|it| (it.generation, it.sender)).collect(),
             resolvers: bounds.resolvers.clone(),
             failed_over: bounds.failed_over.clone(),
+            split_dns: bounds.split_dns.clone(),
         })
     }
 

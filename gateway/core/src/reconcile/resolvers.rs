@@ -12,6 +12,7 @@ use super::configuration::Configuration;
 use crate::{
     cluster::ClusterView,
     endpoints::network::Network,
+    exits::tailscale::split_dns::SplitDns,
     exits::{Exits, Health},
     names::{FailedOver, Upstream},
 };
@@ -31,6 +32,7 @@ pub struct Resolvers {
     /// NodeLocal DNSCache's address, if it is to be asked first.
     pub node_cache: Option<IpAddr>,
     pub failed_over: FailedOver,
+    pub split_dns: SplitDns,
     /// Those of the exits that are down, or whose tailscaled is not running yet.
     pub unready_devices: BTreeSet<String>,
 }
@@ -82,6 +84,15 @@ impl Resolvers {
             .collect();
     }
 
+    pub fn follow_split_dns(&mut self, config: &Config, health: &Health, network: &Network) {
+        self.split_dns = SplitDns::default();
+        for (name, exit) in &config.exits {
+            for (device, result) in exit.device().into_iter().cycle().zip(health.results(name)) {
+                self.split_dns.add(device, &result.facts.split_dns, network);
+            }
+        }
+    }
+
     fn cluster_dns(&self, view: &ClusterView) -> Option<Vec<SocketAddr>> {
         let addresses = self
             .node_cache
@@ -115,7 +126,7 @@ impl Resolvers {
         upstream
             .for_other_names
             .retain(|_| !is_unready && !is_behind_exit);
-        upstream
+        self.split_dns.apply(upstream)
     }
 
     /// With no other resolver to fall back on, since that would be the leak.

@@ -13,6 +13,7 @@ use super::{Now, Reconciler, codes::*, degradation, name_status, schedule::Step,
 use crate::{
     codes::{WIREGUARD_SETTING_IGNORED, error, warning},
     endpoints::devices::{Attach, Role},
+    exits::tailscale::split_dns::SplitDns,
     names::{FailedOver, Scope},
     policy::plan::MAX_TEAM_RULES,
 };
@@ -64,6 +65,7 @@ pub struct Bounds {
     /// Those that pods ask.
     pub cluster_dns: Vec<SocketAddr>,
     pub failed_over: FailedOver,
+    pub split_dns: SplitDns,
     /// That of the exits' Secrets.
     pub namespace: Option<String>,
 }

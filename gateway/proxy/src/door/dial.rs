@@ -100,7 +100,9 @@ impl Session {
             let upstream = {
                 let policy = self.door.policy.borrow();
                 let own = || policy.resolvers.clone();
-                policy.failed_over.upstream(&key, &policy.rules.exits, own)
+                policy
+                    .split_dns
+                    .apply(policy.failed_over.upstream(&key, &policy.rules.exits, own))
             };
             let node = self.door.relay.node();
             addresses = node.resolve(upstream, split_key(&key).0).await;

@@ -27,6 +27,7 @@ pub fn ranges(facts: &Facts, found: &mut Findings) {
     let pods: BTreeSet<IpNet> = (facts.devices.pod_ranges.values().flatten().copied()).collect();
     routes_against_the_cluster(facts, &pods, found);
     exits_against_the_node(facts, &pods, found);
+    exit_node(facts, found);
     virtual_ips_against_real_addresses(facts, found);
     let captured = |net: IpNet| {
         routed(facts)
@@ -117,6 +118,40 @@ fn exits_against_the_node(facts: &Facts, pods: &BTreeSet<IpNet>, found: &mut Fin
     }
 }
 
+fn exit_node(facts: &Facts, found: &mut Findings) {
+    let Some(device) = facts.network.tailscale_device() else {
+        return;
+    };
+    let takes_all = |it: &KernelRoute| {
+        it.ifindex == device.index
+            && it.prefix.prefix_len() == 0
+            && !facts.unused_routes.contains(&it.prefix)
+    };
+    if !facts.network.routes.iter().any(takes_all) {
+        return;
+    }
+    let fix = "run `tailscale set --exit-node=` on the node; to give only selected pods an exit node, \
+        let the chart run Tailscale and set tailscale.exitNode";
+    let cause = format!(
+        "Tailscale has an exit node, so the node routes everything into {}",
+        device.name
+    );
+    if facts
+        .defined
+        .exits
+        .values()
+        .any(|it| device.is_exclusive_to(it))
+    {
+        let message = format!(
+            "{cause}, which is exclusive: pods that no route selects are cut off, cluster DNS among them"
+        );
+        found.error(codes::EXIT_NODE_TAKES_ALL, message, fix);
+    } else {
+        let message = format!("{cause}, also for pods that no route selects");
+        found.warning(codes::EXIT_NODE_TAKES_ALL, message, fix);
+    }
+}
+
 fn virtual_ips_against_real_addresses(facts: &Facts, found: &mut Findings) {
     let mut routes = facts.defined.routes.iter();
     if !routes.any(|route| route.address == Addressing::Virtual) {
@@ -143,6 +178,7 @@ fn virtual_ips_against_real_addresses(facts: &Facts, found: &mut Findings) {
 /// Leaves out default routes, also those that a VPN writes as two halves.
 fn specific_routes(facts: &Facts) -> impl Iterator<Item = &KernelRoute> {
     let routes = facts.network.routes.iter();
+    let routes = routes.filter(|it| it.is_main || !facts.unused_routes.contains(&it.prefix));
     routes.filter(|route| route.prefix.prefix_len() > 1 && !is_link_local(route.prefix.addr()))
 }
 

@@ -1,6 +1,7 @@
 //! What a tailscaled's status means for the exit on its device.
 
 pub mod cgnat;
+pub mod split_dns;
 
 use std::net::IpAddr;
 
@@ -26,8 +27,8 @@ const STATES: [&str; 7] = [
     "Starting",
     "Running",
 ];
-const HOW_TO_LOG_IN: &str =
-    "run `tailscale up` on the node, or with the chart see the log of the node's tailscale pod";
+const HOW_TO_LOG_IN: &str = "log in with `tailscale up` on the node; with the chart, store a valid \
+    auth key, or see the log of the node's tailscale pod";
 const HOW_TO_RENEW: &str = "disable key expiry for its device in the tailnet's admin console, or \
     renew the key with `tailscale up --force-reauth`";
 
@@ -40,6 +41,7 @@ pub struct TailscaleStatus {
     pub addresses: Vec<IpAddr>,
     /// In Unix seconds. `None` if the key never expires.
     pub key_expires_at: Option<i64>,
+    pub split_dns: split_dns::Domains,
 }
 
 impl TailscaleStatus {
@@ -100,6 +102,7 @@ impl TailscaleStatus {
             facts: Facts {
                 login: Some(login.unwrap_or("Unknown").to_owned()),
                 key_expires_at: self.key_expires_at,
+                split_dns: self.split_dns.clone(),
                 ..Facts::default()
             },
             ..CheckResult::default()
