@@ -38,7 +38,13 @@ tailscale:
   tags: []
   # The URL of another coordination server, such as Headscale. If empty, Tailscale's own is used.
   loginServer: ""
-  # Accept the tailnet's subnet routes. They take precedence over the node's other kernel routes.
+  # A ConfigMap with the CA of that server, under `ca.crt`.
+  caConfigMap: ""
+  # The name or address of an exit node. Routes `via: tailnet` to public addresses leave by it, and no other
+  # traffic does.
+  exitNode: ""
+  # Offer the tailnet's subnet routes to the node's own processes too, ahead of its other kernel routes.
+  # byway's routes do not need this.
   acceptRoutes: false
   # Fields to add to the exit or to replace, such as `{probe: "100.64.0.7:22"}`. A value of `""` removes
   # a field.
@@ -51,7 +57,7 @@ tailscale:
   # Run tailscaled privileged, for container runtimes that otherwise deny access to `/dev/net/tun`.
   privileged: false
   image:
-    # Tailscale's image. It needs a shell, which the official one has.
+    # Tailscale's image. It needs a shell, `ip` and `iptables-nft`, which the official one has.
     repository: tailscale/tailscale
     # The version of Tailscale.
     tag: v1.102.5

@@ -1,4 +1,4 @@
-//! A real tailnet: a coordination server, and a peer that is also a subnet router.
+//! A real tailnet: a coordination server, and a peer that is also a subnet router and an exit node.
 //!
 //! ```text
 //!  node                   internet                     peer (`git`)             office
@@ -22,7 +22,7 @@ use serde::Deserialize;
 pub use self::{daemon::Tailscaled, pod::TailscalePod};
 use crate::{
     http,
-    lab::{Dual, Family, Host, Lab, Process, addresses::PUBLIC, show_tail, wait_until},
+    lab::{Dns, Dual, Family, Host, Lab, Process, addresses::PUBLIC, show_tail, wait_until},
 };
 
 pub const DEVICE: &str = "tailscale0";
@@ -36,6 +36,9 @@ const COORDINATOR: Dual = PUBLIC.sibling(80);
 /// The internet's end of its link to the peer.
 const PEER_LINK: Dual = Dual::new([203, 0, 113, 1], [0x2001, 0xdb8, 0x113]);
 
+/// What the internet sees of those who use the peer as their exit node.
+pub const EXIT_NODE: Dual = PEER_LINK.sibling(2);
+
 #[derive(Debug, PartialEq, Eq, Deserialize)]
 pub struct Device {
     pub id: String,
@@ -48,6 +51,8 @@ pub struct Tailnet {
     /// In the tailnet.
     pub peer_address: Dual,
     pub office: Host,
+    /// The tailnet's split DNS names it for `office.example`. The peer asks it for every name.
+    pub office_dns: Dns,
     _peers_daemon: Tailscaled,
     coordinator: Option<Process>,
     internet: Host,
@@ -66,21 +71,27 @@ impl Tailnet {
         });
 
         let (peer, office) = (lab.host("git"), lab.host("office"));
-        internet.become_gateway("peer", &peer, PEER_LINK.sibling(2));
+        internet.become_gateway("peer", &peer, EXIT_NODE);
         peer.become_gateway("office", &office, OFFICE);
+        peer.set_resolv_conf(&format!("nameserver {}\n", OFFICE.v4));
+        peer.nft("table inet exit { chain out { type nat hook postrouting priority 100; iifname tailscale0 oifname eth0 masquerade; }; }");
         let daemon = Tailscaled::start(lab, &peer, "/run/peer.sock");
         daemon.up(&format!(
-            "--netfilter-mode=off --advertise-routes={OFFICE_NET}"
+            "--netfilter-mode=off --advertise-exit-node --advertise-routes={OFFICE_NET}"
         ));
         let tailnet = Self {
             peer_address: address_on(&peer).expect("the peer's addresses"),
             _peers_daemon: daemon,
             coordinator: Some(coordinator),
             peer,
+            office_dns: Dns::start(&office, OFFICE.at(Family::V4, 53)),
             office,
             internet,
         };
-        tailnet.ask("POST /lab/route/git", OFFICE_NET);
+        tailnet.ask(
+            "POST /lab/route/git",
+            &format!("{OFFICE_NET} 0.0.0.0/0 ::/0"),
+        );
         tailnet
     }
 

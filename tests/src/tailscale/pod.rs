@@ -173,6 +173,14 @@ impl TailscalePod {
                 files.push((key.clone(), value));
             }
         }
+        if let Some(name) = volume["configMap"]["name"].as_str() {
+            let map: Value = kubectl(format!("get configmap {name} -o json"))
+                .parse()
+                .expect("JSON");
+            for (key, value) in map["data"].as_object().into_iter().flatten() {
+                files.push((key.clone(), text(value).into()));
+            }
+        }
         for source in list(&volume["projected"]["sources"]) {
             let mut add = |path: &Value, content| files.push((text(path).to_owned(), content));
             if let Some(token) = source.get("serviceAccountToken") {

@@ -8,7 +8,7 @@
 //	GET  /lab/devices        the devices, as JSON
 //	POST /lab/approve/HOST   that host's device is approved
 //	POST /lab/expiry/HOST    the body, in Unix seconds, becomes the expiry of that host's key
-//	POST /lab/route/HOST     the body, a CIDR, becomes that host's approved subnet route
+//	POST /lab/route/HOST     the body, CIDRs between spaces, becomes that host's approved routes
 package main
 
 import (
@@ -23,22 +23,25 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"tailscale.com/derp/derpserver"
 	"tailscale.com/net/stunserver"
 	"tailscale.com/tailcfg"
 	"tailscale.com/tstest/integration/testcontrol"
+	"tailscale.com/types/dnstype"
 	"tailscale.com/types/key"
 	"tailscale.com/util/must"
 )
 
 func main() {
 	address := os.Args[1]
+	splitDNS := map[string][]*dnstype.Resolver{"office.example": {{Addr: "172.30.0.7"}}}
 	control := &testcontrol.Server{
 		ExplicitBaseURL: "http://" + address,
 		DERPMap:         serveRelay(address),
-		DNSConfig:       &tailcfg.DNSConfig{Proxied: true, Domains: []string{"lab.ts.net"}},
+		DNSConfig:       &tailcfg.DNSConfig{Proxied: true, Domains: []string{"lab.ts.net"}, Routes: splitDNS},
 		MagicDNSDomain:  "lab.ts.net",
 		AllOnline:       true,
 		TagOwners:       map[string][]string{},
@@ -91,7 +94,11 @@ func main() {
 		control.UpdateNode(node)
 	}))
 	http.Handle("POST /lab/route/{host}", withHost(func(node *tailcfg.Node, body string) {
-		control.SetSubnetRoutes(node.Key, []netip.Prefix{netip.MustParsePrefix(body)})
+		var routes []netip.Prefix
+		for _, route := range strings.Fields(body) {
+			routes = append(routes, netip.MustParsePrefix(route))
+		}
+		control.SetSubnetRoutes(node.Key, routes)
 	}))
 	log.Fatal(http.ListenAndServe(net.JoinHostPort(address, "80"), nil))
 }

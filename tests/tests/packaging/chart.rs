@@ -108,7 +108,7 @@ fn a_digest_labels_volumes_and_flags_reach_their_places() {
         assert_eq!(list.as_array().unwrap().last().unwrap()["name"], "logs");
     }
     assert!(
-        tailscale.to_string().contains("=false --accept-risk=all\""),
+        tailscale.to_string().contains("=off --accept-risk=all\""),
         "{tailscale}"
     );
 }
@@ -279,7 +279,9 @@ pub fn valid_routes(manifests: &str) -> usize {
         manifests,
     );
     let report: Value = serde_json::from_str(&report).expect(&report);
-    assert_eq!(report["problems"], json!([]));
+    // That one only reminds of a limit, which `status` lists as a note.
+    let mut problems = report["problems"].as_array().expect("problems").iter();
+    assert!(problems.all(|it| it["code"] == "host_lookups"), "{report}");
     report["routes"].as_array().expect("a list of routes").len()
 }
 

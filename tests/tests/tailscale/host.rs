@@ -11,7 +11,7 @@ use byway_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::scene::{PORT, Scene, gets_through, tailnet_exit, unix_now};
+use crate::scene::{PORT, Scene, doctors_codes, gets_through, tailnet_exit, unix_now};
 
 const USUAL_SOCKET: &str = "/var/run/tailscale/tailscaled.sock";
 const DAY: u64 = 86_400;
@@ -21,6 +21,7 @@ scenarios! {
     with_the_default_firewall: in_turn(Joined::new) {
         the_clone_magicdns_and_the_subnet_work,
         explain_says_what_the_tailnet_has_no_route_to,
+        the_doctor_finds_an_exit_node_that_was_set_by_hand,
         both_ways_in_are_open_until_exclusive_closes_the_pods,
         a_restart_refuses_connections_and_then_carries_them,
         going_down_takes_no_name_away_and_leaks_none,
@@ -133,6 +134,16 @@ fn explain_says_what_the_tailnet_has_no_route_to(it: &mut Joined) {
         assert_eq!(said["cause"], cause, "{said}");
     }
     byway.apply(&config(scene, false));
+}
+
+fn the_doctor_finds_an_exit_node_that_was_set_by_hand(it: &mut Joined) {
+    let is_found = || doctors_codes(&it.byway).contains(&"exit_node_takes_all".to_owned());
+    it.scene.assert_split_dns_applies();
+    assert!(!is_found());
+    it.daemon.cli("set --exit-node=git");
+    wait_until("the doctor finds it", is_found);
+    it.daemon.cli("set --exit-node=");
+    wait_until("it is gone", || !is_found());
 }
 
 fn going_down_takes_no_name_away_and_leaks_none(it: &mut Joined) {
@@ -396,7 +407,7 @@ impl WithBackup {
 fn a_node_that_never_logged_in_is_reported(it: &WithBackup) {
     it.wait_for_exit(false, "NeedsLogin");
     it.byway
-        .wait_for_code_with("tailscale_logged_out", "run `tailscale up`");
+        .wait_for_code_with("tailscale_logged_out", "log in with `tailscale up`");
 }
 
 fn a_login_with_a_lasting_key_brings_the_exit_up(it: &WithBackup) {

@@ -4,8 +4,10 @@
 extern crate byway_tests;
 
 mod chart;
+mod headscale;
 mod host;
 mod node;
+mod release;
 mod scene;
 mod values;
 

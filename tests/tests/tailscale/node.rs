@@ -119,6 +119,7 @@ fn one_install_works_with_the_pods_privileges(it: &mut OnNode) {
     let status = fs::read_to_string(status).expect("its status");
     assert!(status.contains("CapEff:\t0000000000001000"), "{status}");
     node.kubectl(&format!("-n byway-tailscale get secret {NODE_NAME}"));
+    assert!(!crate::scene::is_open_to(tailnet, &lab.node, own));
     *open = Some(connection);
 }
 
@@ -165,7 +166,8 @@ fn wait_for_rollout(node: &Node, name: &str) {
     node.wait_until(&status, || node.try_kubectl(&status).is_ok());
 }
 
-/// As the official one, it has busybox for a shell. Unlike it, it has no iptables.
+/// As the official one, it has busybox for a shell. Unlike it, it has no iproute2 and no iptables, so
+/// the pod must do without them.
 fn tailscales_image(dir: &Path) -> PathBuf {
     let root = dir.join("image");
     for folder in ["bin", "run", "var"] {
@@ -176,7 +178,9 @@ fn tailscales_image(dir: &Path) -> PathBuf {
         let copy = root.join("bin").join(program);
         fs::copy(find_program(program), copy).expect(program);
     }
-    for applet in ["sh", "grep", "mkdir", "mv", "rm", "sleep", "touch"] {
+    for applet in [
+        "sh", "chmod", "grep", "mkdir", "mv", "rm", "sleep", "tee", "touch",
+    ] {
         symlink("busybox", root.join("bin").join(applet)).expect("a link");
     }
     let settings = json!({"Env": ["PATH=/bin"], "Cmd": ["containerboot"]});

@@ -52,7 +52,7 @@ impl Scene {
     /// For the selected pod: a public name that leads into the tailnet, MagicDNS, and the subnet.
     pub fn routes(&self, via: &[&str]) -> Value {
         let from = self.selected.address.both().map(|it| it.to_string());
-        let matches = [git::NAME, "*.lab.ts.net", OFFICE_NET];
+        let matches = [git::NAME, "*.lab.ts.net", "*.office.example", OFFICE_NET];
         json!([{"match": matches, "from": {"cidrs": from}, "via": via}])
     }
 
@@ -117,6 +117,13 @@ impl Scene {
         connection.echo(300_000).expect("an echo");
     }
 
+    #[track_caller]
+    pub fn assert_split_dns_applies(&self) {
+        let (name, address) = ("wiki.office.example", OFFICE.of(Family::V4));
+        self.tailnet.office_dns.set(name, &[address]);
+        assert_eq!(Client::Glibc.lookup(&self.selected, name), [address].into());
+    }
+
     /// No packet for the tailnet has taken the default route, and no tailscaled has looked for Tailscale's servers.
     #[track_caller]
     pub fn assert_nothing_strayed(&self) {
@@ -137,9 +144,30 @@ impl Scene {
 
     /// Whether the peer can open a connection to a server of the node's.
     pub fn lets_tailnet_in(&self, own: Dual) -> bool {
-        let _server = Server::start(&self.lab.node, own, PORT);
-        gets_through(&self.tailnet.peer, own.at(Family::V4, PORT))
+        is_open_to(&self.tailnet, &self.lab.node, own)
     }
+}
+
+pub fn is_open_to(tailnet: &Tailnet, node: &Host, own: Dual) -> bool {
+    let _server = Server::start(node, own, PORT);
+    std::thread::scope(|scope| {
+        let tries = Family::BOTH
+            .map(|family| scope.spawn(move || gets_through(&tailnet.peer, own.at(family, PORT))));
+        tries.map(|it| it.join().expect("a try")).contains(&true)
+    })
+}
+
+pub fn doctors_codes(byway: &Byway) -> Vec<String> {
+    let output = byway
+        .command("doctor")
+        .args(["-o", "json"])
+        .output()
+        .expect("the doctor");
+    let said: Value = serde_json::from_slice(&output.stdout).expect("JSON");
+    let findings = said["findings"].as_array().expect("findings").iter();
+    findings
+        .filter_map(|it| Some(it["code"].as_str()?.to_owned()))
+        .collect()
 }
 
 /// Gives up sooner than a connection would, since what is dropped never answers.

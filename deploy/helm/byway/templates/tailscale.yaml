@@ -129,11 +129,21 @@ spec:
             # A login or an approval by hand takes longer than the default minute.
             - {name: TS_BOOT_TIMEOUT, value: 24h}
             - {name: TS_NO_LOGS_NO_SUPPORT, value: {{ not $ts.uploadLogs | quote }}}
+            - {name: ACCEPT_ROUTES, value: {{ not (not $ts.acceptRoutes) | quote }}}
+            - {name: EXIT_NODE, value: {{ $ts.exitNode | default "" | quote }}}
+            - {name: LOGIN_SERVER, value: {{ $ts.loginServer | default "" | quote }}}
+            - name: LOGIN_SCRIPT
+              value: |
+                {{- .Files.Get "files/log-in.sh" | trim | nindent 16 }}
+            {{- if $ts.caConfigMap }}
+            # Go reads this besides the image's own CAs.
+            - {name: SSL_CERT_DIR, value: /var/run/ca}
+            {{- end }}
             {{- if $ts.oauthSecret }}
             {{- if $ts.extraArgs }}
             {{- fail "tailscale.extraArgs does not go with tailscale.oauthSecret, with which `tailscale up` is never run; remove one" }}
             {{- end }}
-            {{- $settings := dict "Version" "alpha0" "ShieldsUp" true "NetfilterMode" "off" "acceptDNS" false "acceptRoutes" (not (not $ts.acceptRoutes)) }}
+            {{- $settings := dict "Version" "alpha0" "Locked" false "NetfilterMode" "off" "acceptDNS" false "exitNode" "" }}
             {{- with $ts.loginServer }}
             {{- $_ := set $settings "ServerURL" . }}
             {{- end }}
@@ -141,7 +151,7 @@ spec:
             - {name: KEY_FILE, value: /var/run/keys/$(NODE_NAME)}
             - {name: SETTINGS, value: {{ toJson $settings | quote }}}
             {{- else }}
-            {{- $flags := list "--reset" "--shields-up" "--netfilter-mode=off" (printf "--accept-routes=%t" (not (not $ts.acceptRoutes))) }}
+            {{- $flags := list "--reset" "--netfilter-mode=off" }}
             {{- with $ts.loginServer }}
             {{- $flags = append $flags (print "--login-server=" .) }}
             {{- end }}
@@ -193,6 +203,9 @@ spec:
             {{- if or $ts.authKeySecret $ts.oauthSecret }}
             - {name: keys, mountPath: /var/run/keys, readOnly: true}
             {{- end }}
+            {{- if $ts.caConfigMap }}
+            - {name: ca, mountPath: /var/run/ca, readOnly: true}
+            {{- end }}
       volumes:
         # Without it, containerboot would need CAP_MKNOD to make the device file.
         - name: tun
@@ -213,6 +226,10 @@ spec:
                   items:
                     - path: namespace
                       fieldRef: {fieldPath: "metadata.annotations['byway/state-namespace']"}
+        {{- with $ts.caConfigMap }}
+        - name: ca
+          configMap: {name: {{ . | quote }}}
+        {{- end }}
         {{- if $ts.oauthSecret }}
         - name: keys
           secret: {secretName: {{ $keysSecret }}, optional: true}
