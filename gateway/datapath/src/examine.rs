@@ -26,7 +26,8 @@ pub fn try_loading() -> Result<()> {
         .override_global("SETTINGS", &settings, true)
         .override_global(aya_log::LEVEL, &0_u8, true)
         .map_max_entries("FLOWS", slots)
-        .load(OBJECT)?;
+        .load(OBJECT)
+        .map_err(|error| crate::features::explain(error.into()))?;
     Programs::load(ebpf)?.other_than(TO_GATEWAY, &[]).map(drop)
 }
 

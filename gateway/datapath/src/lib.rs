@@ -3,6 +3,7 @@
 mod cilium;
 mod debug_log;
 mod examine;
+mod features;
 mod flow_events;
 mod flow_table;
 mod gateways;
@@ -168,9 +169,12 @@ impl Datapath {
         for name in STORED_MAPS.into_iter().chain(KEPT_MAPS) {
             loader.map_pin_path(name, pins.path(name));
         }
-        let mut ebpf = loader.load(OBJECT).context(
-            "cannot make the eBPF maps; the agent needs CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON",
-        )?;
+        let mut ebpf = loader
+            .load(OBJECT)
+            .context(
+                "cannot make the eBPF maps; the agent needs CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON",
+            )
+            .map_err(features::explain)?;
         if stored_size.is_none() {
             FlowTable::initialise(pins, max_flows)?;
         }

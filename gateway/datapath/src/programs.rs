@@ -97,7 +97,7 @@ impl Programs {
         program
             .load()
             .map_err(shorten)
-            .with_context(|| format!("the kernel refused {name}; byway needs Linux 6.1 or later, and CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON"))?;
+            .with_context(|| format!("the kernel refused {name}; byway needs Linux 6.1 or later, and CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON")).map_err(crate::features::explain)?;
         let instructions = program.info()?.verified_instruction_count();
         tracing::debug!(
             "loaded {name}; the verifier walked {} instructions",

@@ -29,3 +29,11 @@ pub fn next(counter: &mut u64) -> u64 {
     }
     number
 }
+
+/// Keeps later loads from overtaking earlier ones, which only arm64 would let them do.
+#[inline(always)]
+pub fn order_loads() {
+    if cfg!(bpf_target_arch = "aarch64") {
+        next(&mut 0);
+    }
+}

@@ -221,6 +221,8 @@ pub fn destination(key: &Prefix) -> Option<&'static mut Destination> {
 
 #[inline(always)]
 pub fn rule(key: &RuleKey) -> Option<&'static Rule> {
+    // The agent writes a group's rules before it names the group.
+    super::atomic::order_loads();
     longest_match(&RULES, key)
 }
 

@@ -104,6 +104,8 @@ pub fn is_superseded(flow: &Flow, packet: &Packet) -> bool {
 /// whose flow has ended. The second kind must not leave by the default route.
 #[inline(always)]
 pub fn refuse_if_ended(packet: &Packet) -> Result<(), Reason> {
+    // `release` notes the end before it removes the key.
+    atomic::order_loads();
     if packet.kind == Kind::Tcp && ENDED.get_ptr(&packet.tuple).is_some() {
         return Err(Reason::FlowGone);
     }
