@@ -12,13 +12,20 @@ use crate::lab::run;
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("BYWAY_DIST") {
     Some(chosen) => path::absolute(chosen).expect("the working directory"),
     None => {
-        run(as_builder("cargo").args(["xtask", "dist", "--debug"]), "");
+        run(
+            as_builder("cargo").args(["xtask", "dist", "--debug", "--native"]),
+            "",
+        );
         target().join("dist")
     }
 });
 
 pub fn tarball() -> PathBuf {
-    ending_in(".tar.gz")
+    ending_in(&format!("{}-linux.tar.gz", env::consts::ARCH))
+}
+
+pub fn chart() -> PathBuf {
+    ending_in(".tgz")
 }
 
 pub fn image() -> PathBuf {

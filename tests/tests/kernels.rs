@@ -29,6 +29,33 @@ fn linux_6_12_carries_traffic_with_tcx() {
 }
 
 #[test]
+#[ignore = "needs `cargo xtask setup old-kernel`"]
+fn linux_5_10_is_told_what_it_lacks() {
+    vm::test_on(Kernel::Linux5_10, || {
+        let dir = tempfile::tempdir().expect("a folder");
+        fs::write(dir.path().join("routes.yaml"), "routes: []").expect("a file");
+        for subcommand in ["agent", "doctor"] {
+            let mut byway = std::process::Command::new(byway_tests::lab::binary());
+            let output = byway
+                .args([subcommand, "--config=routes.yaml"])
+                .current_dir(&dir)
+                .output()
+                .expect("byway");
+            let said = String::from_utf8([output.stdout, output.stderr].concat()).expect("text");
+            assert_eq!(output.status.code(), Some(1), "{said}");
+            assert!(
+                said.contains("bpf_check_mtu") && said.contains("bpf_loop"),
+                "{said}"
+            );
+            assert!(
+                said.contains("6.1 or later") && !said.contains("bpf_redirect_peer"),
+                "{said}"
+            );
+        }
+    });
+}
+
+#[test]
 #[ignore = "a guest with so many processors takes minutes"]
 fn an_lru_map_holds_its_entries_with_many_processors() {
     if !vm::is_guest() {

@@ -19,13 +19,16 @@ const USAGE: &str = "\
 Usage: cargo xtask TASK
 
   setup [NEED...]   install tools for: build (the default), lint, lab, coredns, dns, microsocks,
-                    proxies, kube, oldest-kube, helm, node, vm, tailscale, policy, monitoring, all
+                    proxies, kube, oldest-kube, helm, node, vm, old-kernel, arm64, tailscale,
+                    policy, monitoring, all
   lint              rustfmt, clippy and shellcheck, with warnings denied
   test [ARG...]     every test, or those that these arguments of `cargo test` choose
   test --vm         the datapath's tests on Linux 6.1 and 6.12, in qemu
+  test --arm64      the main ones on arm64, in qemu
   demo              a git clone through a tunnel, in a throwaway lab
   bench [ARG...]    byway beside its alternatives; see `bench --help`
-  dist [--debug]    a static binary's tarball and an OCI image, in target/dist
+  dist [--debug] [--native]
+                    tarballs and an image for x86-64 and arm64, and the chart, in target/dist
   manifests [--check]
                     write deploy/manifests from the chart, or only compare
 
@@ -42,11 +45,14 @@ fn main() -> ExitCode {
         },
         ["lint"] => run(tasks::lint),
         ["test", "--vm"] => run(test::run_in_guests),
+        ["test", "--arm64"] => run(test::run_on_arm64),
         ["test", rest @ ..] => run(|tools| test::run(tools, rest)),
         ["demo"] => run(tasks::demo),
         ["bench", rest @ ..] => run(|tools| tasks::bench(tools, rest)),
-        ["dist"] => run(|tools| dist::build(tools, dist::Profile::Release)),
-        ["dist", "--debug"] => run(|tools| dist::build(tools, dist::Profile::Debug)),
+        ["dist", flags @ ..] => match dist::Options::parse(flags) {
+            Some(options) => run(|tools| dist::build(tools, options)),
+            None => wrong_call(),
+        },
         ["manifests"] => run(manifests::write),
         ["manifests", "--check"] => run(manifests::check),
         ["help" | "--help" | "-h"] => {

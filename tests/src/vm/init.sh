@@ -11,6 +11,7 @@ for module in /modules/*; do /busybox insmod "$module"; done
 /busybox mkdir /scratch/upper /scratch/work
 /busybox mount -t overlay -o lowerdir=/host,upperdir=/scratch/upper,workdir=/scratch/work guest /guest
 
+[ ! -e /usr-on-host ] || /busybox mount --bind "/host$(/busybox cat /usr-on-host)" /guest/usr
 /busybox mount -t proc proc /guest/proc
 /busybox mount -t sysfs sysfs /guest/sys
 /busybox mount -t bpf bpf /guest/sys/fs/bpf

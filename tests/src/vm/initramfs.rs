@@ -9,13 +9,17 @@ use anyhow::{Context, Result, ensure};
 
 use super::kernel::Image;
 
-const PACK: &str = "find modules -name '*.xz' -exec ./busybox unxz {} +
-                    find . | ./busybox cpio -o -H newc >../initramfs.cpio";
+const PACK: &str = r#"find modules -name '*.xz' -exec "$0" unxz {} +
+                    find . | "$0" cpio -o -H newc >../initramfs.cpio"#;
 
 pub fn build(scratch: &Path, image: &Image, job: &str) -> Result<PathBuf> {
     let tree = scratch.join("initramfs");
     fs::create_dir_all(tree.join("modules"))?;
-    fs::copy(static_busybox()?, tree.join("busybox"))?;
+    let own = image.usr.as_ref().map(|usr| usr.join("bin/busybox"));
+    fs::copy(own.unwrap_or(static_busybox()?), tree.join("busybox"))?;
+    if let Some(usr) = &image.usr {
+        fs::write(tree.join("usr-on-host"), usr.as_os_str().as_encoded_bytes())?;
+    }
     fs::write(tree.join("job"), job)?;
     fs::write(tree.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(tree.join("init"), Permissions::from_mode(0o755))?;
@@ -27,6 +31,7 @@ pub fn build(scratch: &Path, image: &Image, job: &str) -> Result<PathBuf> {
 
     let packed = Command::new("sh")
         .args(["-ec", PACK])
+        .arg(static_busybox()?)
         .current_dir(&tree)
         .output()?;
     ensure!(

@@ -9,21 +9,31 @@ use anyhow::{Context, Result, ensure};
 /// One of Debian's cloud kernels.
 #[derive(Clone, Copy, Debug)]
 pub enum Kernel {
+    /// Too old.
+    Linux5_10,
     Linux6_1,
     Linux6_12,
+    /// With programs of its own in `/usr`.
+    Arm64,
 }
 
 impl Kernel {
     /// How the kernel's release, as `uname -r` prints it, begins.
     pub fn release_prefix(self) -> &'static str {
         match self {
+            Self::Linux5_10 => "5.10.",
             Self::Linux6_1 => "6.1.",
-            Self::Linux6_12 => "6.12.",
+            Self::Linux6_12 | Self::Arm64 => "6.12.",
         }
     }
 
     pub(super) fn find(self, tools: &Path) -> Result<Image> {
-        let root = tools.join("kernels");
+        let (folder, need) = match self {
+            Self::Linux5_10 => ("old-kernel", "old-kernel"),
+            Self::Arm64 => ("arm64", "arm64"),
+            _ => ("kernels", "vm"),
+        };
+        let root = tools.join(folder);
         let release = fs::read_dir(root.join("lib/modules"))
             .into_iter()
             .flatten()
@@ -31,17 +41,20 @@ impl Kernel {
             .find(|release| release.starts_with(self.release_prefix()))
             .with_context(|| {
                 format!(
-                    "no {self:?} in {}: run `cargo xtask setup vm`",
+                    "no {self:?} in {}: run `cargo xtask setup {need}`",
                     root.display()
                 )
             })?;
-        Ok(Image { root, release })
+        let usr = matches!(self, Self::Arm64).then(|| root.join("usr"));
+        Ok(Image { root, release, usr })
     }
 }
 
 pub(super) struct Image {
     root: PathBuf,
     release: String,
+    /// In place of the host's, for another architecture.
+    pub usr: Option<PathBuf>,
 }
 
 impl Image {

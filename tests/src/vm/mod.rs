@@ -126,9 +126,13 @@ pub(crate) fn boot(
         "-device",
         "virtio-net-pci,netdev=wire,romfile=",
     ];
+    let (program, machine, processor, console) = match kernel {
+        Kernel::Arm64 => ("qemu-system-aarch64", "virt", "neoverse-n1", "ttyAMA0"),
+        _ => ("qemu-system-x86_64", "q35", "qemu64,+rdrand", "ttyS0"),
+    };
     let mut qemu = tap
         .map_or_else(|| Command::new("timeout"), |tap| tap.0.command("timeout"))
-        .args(["--foreground", time_limit, "qemu-system-x86_64"])
+        .args(["--foreground", time_limit, program])
         .args([
             "-nodefaults",
             "-no-reboot",
@@ -140,18 +144,14 @@ pub(crate) fn boot(
             "stdio",
         ])
         // Emulated everywhere, so that a run does not depend on the host's virtualisation.
-        .args([
-            "-accel",
-            "tcg",
-            "-cpu",
-            "qemu64,+rdrand",
-            "-m",
-            MEMORY,
-            "-smp",
-        ])
+        .args(["-accel", "tcg", "-cpu", processor, "-m", MEMORY, "-smp"])
         .arg(setting(CPUS).unwrap_or("2".as_ref()))
         .args(disk.into_iter().flatten())
-        .args(["-machine", "q35,memory-backend=ram", "-object"])
+        .args([
+            "-machine",
+            &format!("{machine},memory-backend=ram"),
+            "-object",
+        ])
         .arg(format!(
             "memory-backend-memfd,id=ram,share=on,size={MEMORY}"
         ))
@@ -169,7 +169,9 @@ pub(crate) fn boot(
         .arg(initramfs)
         .args([
             "-append",
-            "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests",
+            &format!(
+                "console={console} quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests"
+            ),
         ])
         .env(
             "QEMU_MODULE_DIR",

@@ -14,25 +14,41 @@ use crate::support::KERNEL_WIREGUARD;
 const DATAPATH: &str = "carrying:: fragments:: icmp_errors:: sizes:: source_ports:: flows:: senders:: \
                         hooks:: promises::no_harm:: promises::no_leak:: promises::no_way_round_the_firewall::";
 
+const FORWARDING: &str = "carrying:: fragments:: icmp_errors:: sizes:: short_path::";
+
 #[test]
 #[ignore = "emulated, and so slow: run `cargo xtask test --vm`"]
 fn linux_6_1_with_classic_tc() {
-    run_datapath_suite(Kernel::Linux6_1, "hooks::tcx::");
+    run_suite(Kernel::Linux6_1, DATAPATH, "hooks::tcx::");
 }
 
 #[test]
 #[ignore = "emulated, and so slow: run `cargo xtask test --vm`"]
 fn linux_6_12_with_tcx() {
-    run_datapath_suite(Kernel::Linux6_12, "hooks::classic::");
+    run_suite(Kernel::Linux6_12, DATAPATH, "hooks::classic::");
 }
 
-fn run_datapath_suite(kernel: Kernel, other_way_to_attach: &str) {
-    let chosen = env::var("BYWAY_VM_TESTS").unwrap_or_else(|_| DATAPATH.to_owned());
+#[test]
+#[ignore = "emulated, and so slow: run `cargo xtask test --arm64`"]
+fn arm64() {
+    run_suite(Kernel::Arm64, FORWARDING, "hooks::classic::");
+}
+
+fn run_suite(kernel: Kernel, tests: &str, other_way_to_attach: &str) {
+    let chosen = env::var("BYWAY_VM_TESTS").unwrap_or_else(|_| tests.to_owned());
     let mut suite = Command::new("sh");
+    let mut program = env::current_exe().unwrap();
+    if let Kernel::Arm64 = kernel {
+        let built = byway_tests::dist::target().join("aarch64-unknown-linux-gnu/debug");
+        suite
+            .env("BYWAY_BIN", built.join("byway"))
+            .env("PATH", "/usr/sbin:/usr/bin");
+        program = built.join("gateway-suite");
+    }
     // A Kubernetes node loads this module at boot, and Linux never does on demand.
     suite
         .args(["-c", r#"modprobe br_netfilter && exec "$@""#, "sh"])
-        .arg(env::current_exe().unwrap())
+        .arg(program)
         .args(chosen.split_whitespace())
         .env(KERNEL_WIREGUARD, "1");
     suite.args([

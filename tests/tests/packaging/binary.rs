@@ -98,6 +98,15 @@ fn the_image_is_both_an_oci_and_a_docker_archive() {
     }
 }
 
+#[test]
+fn the_packaged_chart_renders_as_its_source_does() {
+    let render = |chart| {
+        byway_tests::chart::render_one(chart, "daemonset.yaml", &Value::Null).expect("a chart")
+    };
+    let (packaged, source) = (dist::chart(), byway_tests::chart::folder());
+    assert_eq!(render(&packaged), render(&source));
+}
+
 /// On the oldest kernel, since newer ones ask for less. `kernels.rs` shows that they are enough.
 #[test]
 fn each_of_the_charts_capabilities_is_needed() {

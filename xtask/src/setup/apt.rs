@@ -123,10 +123,20 @@ fn apt_get() -> Command {
 
 /// mmdebstrap reaches any release of Debian from any distribution, and leaves apt's sources alone.
 pub fn extract(release: &str, packages: &str, folder: &Path) -> Result<()> {
+    extract_for("amd64", release, packages, folder)
+}
+
+pub fn extract_for(architecture: &str, release: &str, packages: &str, folder: &Path) -> Result<()> {
     install(&["mmdebstrap", "debian-archive-keyring", "gpg"])?;
     let mode = if is_root() { "root" } else { "chrootless" };
     Command::new("mmdebstrap")
-        .args(["--mode", mode, "--variant=extract", "--architectures=amd64"])
+        .args([
+            "--mode",
+            mode,
+            "--variant=extract",
+            "--architectures",
+            architecture,
+        ])
         .args(["--include", packages, release])
         .arg(folder)
         .run()

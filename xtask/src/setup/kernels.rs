@@ -1,6 +1,7 @@
 //! qemu, the kernels that the tests boot in it, and the servers that need those kernels.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
@@ -22,6 +23,18 @@ const QEMU: [&str; 5] = [
 /// For the guests, whose kernels have its datapath.
 const OPEN_VSWITCH: [&str; 2] = ["openvswitch-common", "openvswitch-switch"];
 
+const ARM64_BASE: [&str; 9] = [
+    "busybox-static",
+    "coreutils",
+    "dash",
+    "grep",
+    "kmod",
+    "libgcc-s1",
+    "linux-image-cloud-arm64",
+    "mount",
+    "util-linux",
+];
+
 pub fn provide(tools: &Tools) -> Result<()> {
     apt::install(&["kmod"])?;
     apt::unpack(tools, &QEMU)?;
@@ -41,6 +54,42 @@ fn unpack_kernels(tools: &Tools, folder: &Path) -> Result<()> {
         folder.display()
     ));
     apt::extract("bookworm", KERNELS, folder)?;
+    index_modules(tools, folder)
+}
+
+pub fn provide_old(tools: &Tools) -> Result<()> {
+    tools
+        .install_once("old-kernel", "bullseye", |folder| {
+            apt::extract("bullseye", "linux-image-5.10.0-32-cloud-amd64", folder)?;
+            index_modules(tools, folder)
+        })
+        .map(drop)
+}
+
+/// The host's programs cannot run in that guest, so it gets a `/usr` of its own.
+pub fn provide_arm64(tools: &Tools) -> Result<()> {
+    apt::unpack(tools, &["qemu-system-arm"])?;
+    let packages = [&super::LAB_CLIENTS[..], &ARM64_BASE].concat().join(",");
+    tools
+        .install_once("arm64", &packages, |folder| {
+            apt::extract_for("arm64", "trixie", &packages, folder)?;
+            // The packages' scripts would make these.
+            for (link, target) in [
+                ("lib", "usr/lib"),
+                ("usr/bin/nc", "nc.openbsd"),
+                ("usr/sbin/iptables", "iptables-nft"),
+                ("usr/sbin/ip6tables", "ip6tables-nft"),
+            ] {
+                if !folder.join(link).is_symlink() {
+                    symlink(target, folder.join(link))?;
+                }
+            }
+            index_modules(tools, folder)
+        })
+        .map(drop)
+}
+
+fn index_modules(tools: &Tools, folder: &Path) -> Result<()> {
     for modules in fs::read_dir(folder.join("lib/modules"))? {
         Command::new("depmod")
             .env("PATH", tools.search_path())

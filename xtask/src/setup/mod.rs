@@ -15,7 +15,7 @@ mod toolchain;
 use anyhow::Result;
 
 use crate::tools::Tools;
-pub use toolchain::use_pinned_rust;
+pub use toolchain::{aim_at, use_pinned_rust};
 
 const COREDNS: &str = "coredns=1.8.4";
 
@@ -47,7 +47,8 @@ const KUBERNETES: [&str; 2] = ["kubernetes-server=1.34.3", "kubernetes-client=1.
 
 const HELM: [&str; 1] = ["kubernetes-helm=4.2.0"];
 const NODE: [&str; 1] = ["kubernetes-node=1.34.3"];
-const CONTAINERS: [&str; 5] = [
+const CONTAINERS: [&str; 6] = [
+    "docker-registry",
     "busybox-static",
     "containerd",
     "containernetworking-plugins",
@@ -69,6 +70,8 @@ pub enum Need {
     Node,
     Proxies,
     Vm,
+    OldKernel,
+    Arm64,
     Tailscale,
     Policy,
     Monitoring,
@@ -92,12 +95,14 @@ impl Need {
                 "node" => &[Node],
                 "proxies" => &[Microsocks, Proxies],
                 "vm" => &[Vm],
+                "old-kernel" => &[OldKernel],
+                "arm64" => &[Arm64],
                 "tailscale" => &[Tailscale],
                 "policy" => &[Policy],
                 "monitoring" => &[Monitoring],
                 "all" => &[
                     Build, Lint, Lab, CoreDns, Resolvers, Microsocks, Kube, OldestKube, Helm, Node,
-                    Proxies, Vm, Tailscale, Policy, Monitoring,
+                    Proxies, Vm, OldKernel, Arm64, Tailscale, Policy, Monitoring,
                 ],
                 _ => return None,
             });
@@ -147,6 +152,8 @@ pub fn provide(tools: &Tools, needs: &[Need]) -> Result<()> {
             Need::Proxies => apt::unpack(tools, &PROXIES)?,
             Need::Monitoring => monitoring::provide(tools)?,
             Need::Vm => kernels::provide(tools)?,
+            Need::OldKernel => kernels::provide_old(tools)?,
+            Need::Arm64 => kernels::provide_arm64(tools)?,
             Need::Tailscale => tailscale::provide(tools)?,
             Need::Policy => kube_router::provide(tools)?,
         }

@@ -146,6 +146,30 @@ pub fn provide_linker(tools: &Tools) -> Result<()> {
         .run()
 }
 
+/// Makes `cargo` build for another architecture, and returns the target's name.
+pub fn aim_at(architecture: &str, cargo: &mut Command) -> Result<String> {
+    let target = format!("{architecture}-unknown-linux-gnu");
+    let debian = if architecture == "x86_64" {
+        "amd64"
+    } else {
+        "arm64"
+    };
+    let compiler = format!("gcc-{}-linux-gnu", architecture.replace('_', "-"));
+    super::apt::install(&[&compiler, &format!("libc6-dev-{debian}-cross")])?;
+    let linker = format!("target.{target}.linker='{architecture}-linux-gnu-gcc'");
+    cargo.args(["--target", &target, "--config", &linker]);
+    if !Command::new("rustup")
+        .args(["target", "add", &target])
+        .succeeds()
+    {
+        announce(&format!(
+            "rustup could not add {target}, so its standard library is compiled too"
+        ));
+        cargo.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
+    }
+    Ok(target)
+}
+
 pub fn provide_linters() -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !Command::new("cargo")

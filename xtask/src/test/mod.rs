@@ -9,11 +9,11 @@ use std::panic::resume_unwind;
 use std::process::Command;
 use std::{env, fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::process::{Run, announce, is_root, require_root};
-use crate::setup::{Need, provide};
+use crate::setup::{Need, aim_at, provide};
 use crate::tasks::{LAB_PURPOSE, assignments, built, cargo, lab_variables};
 use crate::tools::{Tools, remove_folder};
 use needs::Table;
@@ -35,8 +35,31 @@ pub fn run_in_guests(tools: &Tools) -> Result<()> {
     provide(tools, &[Need::Build])?;
     announce("Building for release, since the guests are slow");
     cargo(tools, "build --locked --release --workspace --bin byway").run()?;
-    let arguments = "--test gateway -- --ignored other_kernels::";
+    let arguments = "--test gateway -- --ignored other_kernels::linux";
     run_on(tools, "release", &Vec::from_iter(arguments.split(' ')))
+}
+
+pub fn run_on_arm64(tools: &Tools) -> Result<()> {
+    require_root(LAB_PURPOSE)?;
+    provide(tools, &[Need::Build, Need::Vm, Need::Arm64])?;
+    announce("Building for arm64");
+    let mut build = cargo(
+        tools,
+        "build --locked --workspace --bin byway --test gateway --message-format=json-render-diagnostics",
+    );
+    let target = aim_at("aarch64", &mut build)?;
+    let printed = build.read()?;
+    let artifacts = printed
+        .lines()
+        .filter_map(|line| line.parse::<Value>().ok());
+    let mut suites = artifacts.filter(|it| it["target"]["kind"][0] == "test");
+    let suite = suites
+        .find_map(|it| Some(it["executable"].as_str()?.to_owned()))
+        .context("the suite was not built")?;
+    // The test that boots the guest finds it there.
+    fs::copy(suite, built(&format!("{target}/debug"), "gateway-suite")?)?;
+    let arguments = "--test gateway -- --ignored other_kernels::arm64";
+    run_on(tools, "debug", &Vec::from_iter(arguments.split(' ')))
 }
 
 /// The tests themselves are a debug build, whichever `profile` the product has.
