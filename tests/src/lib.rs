@@ -5,6 +5,7 @@ pub mod dist;
 pub mod dns;
 pub mod gateways;
 pub mod git;
+pub mod guides;
 pub mod harness;
 pub mod http;
 pub mod in_cluster;

@@ -24,7 +24,7 @@ fn groups_with(program: &str) -> &'static [&'static str] {
         "etcd" | "kube-apiserver" | "kubectl" | "tinyproxy" => &["kube"],
         "kube-apiserver-1.30" => &["oldest-kube"],
         "helm" => &["helm"],
-        "containerd" | "skopeo" => &["node"],
+        "containerd" | "docker-registry" | "skopeo" => &["node"],
         "chromium" | "prometheus" | "promtool" => &["monitoring"],
         "qemu-system-x86_64" | "ovsdb-tool" => &["vm"],
         "kube-router" => &["policy"],

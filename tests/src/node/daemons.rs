@@ -43,16 +43,24 @@ impl Node {
             # Lowering the score takes CAP_SYS_RESOURCE, which a sandbox may withhold.
             restrict_oom_score_adj = true
             cni = {{ bin_dir = {plugins:?}, conf_dir = {:?} }}
+            registry = {{ config_path = {:?} }}
             [plugins."io.containerd.nri.v1.nri"]
             disable = false
             "#,
             image::NAME,
             self.dir.join("cni"),
+            self.dir.join("registries"),
         );
         self.start_configured("containerd", &config, &[]);
         self.wait_until("containerd answers", || {
             outcome(self.machine.command("ctr").arg("version")).is_ok()
         });
+    }
+
+    pub fn trust_registry(&self, name: &str, certificate: &str) {
+        let folder = self.dir.join("registries").join(name);
+        fs::create_dir_all(&folder).expect("a folder for the registry");
+        fs::write(folder.join("ca.crt"), certificate).expect("a certificate");
     }
 
     /// Takes effect for new pods. `plugin` is a CNI plugin's configuration without its `ipam`.

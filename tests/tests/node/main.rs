@@ -6,6 +6,7 @@ extern crate byway_tests;
 
 mod door;
 mod gitops;
+mod guides;
 mod install;
 mod plugin;
 mod privilege;
@@ -36,6 +37,7 @@ scenarios! {
         install::an_upgrade_loses_nothing after [one_install_and_one_configmap],
         door::git_clones_through_the_service after [an_upgrade_loses_nothing],
         proxy::a_pod_reaches_a_name_that_only_the_proxy_knows after [one_install_and_one_configmap],
+        proxy::the_node_pulls_an_image_as_the_recipe_says after [one_install_and_one_configmap],
         proxy::an_upgrade_breaks_no_proxied_connection after [an_upgrade_loses_nothing],
         install::deleting_the_agents_pod_removes_nothing after [one_install_and_one_configmap],
         uninstall::helm_leaves_nothing after [one_install_and_one_configmap],
@@ -57,6 +59,8 @@ scenarios! {
             after [helm_leaves_nothing_after_a_crash_and_a_narrowed_selector],
         gitops::a_node_that_had_no_agent_is_cleaned_without_the_daemonset
             after [the_guides_commands_install_and_remove],
+        guides::the_tutorial_and_the_commands_that_need_an_agent_work
+            after [a_node_that_had_no_agent_is_cleaned_without_the_daemonset],
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::thread;
+use std::{fs, thread};
 
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Family, PATIENCE, Server, Transport};
-use byway_tests::proxies::{API, Site, SquidRules};
+use byway_tests::proxies::{API, Authority, Site, SquidRules};
+use byway_tests::{dist, guides, node::pod};
+use serde_json::{Value, json};
 
 use crate::{install::PACE, scene::Scene};
 
@@ -29,6 +31,71 @@ pub fn a_pod_reaches_a_name_that_only_the_proxy_knows(scene: &Scene) {
     });
     squid.wait_for_request(&format!("CONNECT {API}:443 200"));
     node.kubectl("-n byway delete configmap proxy");
+}
+
+pub fn the_node_pulls_an_image_as_the_recipe_says(scene: &Scene) {
+    const REGISTRY: &str = "registry.example.net";
+    let (node, site, dir) = (
+        &scene.node,
+        Site::new(&scene.lab, 3),
+        scene.lab.dir().join("registry"),
+    );
+    let squid = site.squid(SquidRules {
+        names_only: true,
+        ..SquidRules::default()
+    });
+    let authority = Authority::new("Registry");
+    let pair = authority.issue(REGISTRY);
+    let tls = json!({"certificate": dir.join("tls.crt"), "key": dir.join("tls.key")});
+    let config =
+        json!({"version": 0.1, "storage": {"inmemory": {}}, "http": {"addr": ":443", "tls": tls}});
+    fs::create_dir(&dir).expect("a folder");
+    for (file, text) in [
+        ("tls.crt", pair.certificate),
+        ("tls.key", pair.key),
+        ("config.yml", config.to_string()),
+    ] {
+        fs::write(dir.join(file), text).expect(file);
+    }
+    let mut serve = site.host.command("docker-registry");
+    serve.arg("serve").arg(dir.join("config.yml"));
+    let _registry = site.host.spawn("registry", serve);
+    node.wait_until("the registry listens", || site.host.is_listening(443));
+    let (archive, image) = (dist::image(), format!("{REGISTRY}/byway:1"));
+    site.host.run(&format!(
+        "env NO_PROXY=* skopeo --insecure-policy copy --all --preserve-digests --dest-tls-verify=false oci-archive:{} docker://{image}",
+        archive.display()
+    ));
+    node.trust_registry(REGISTRY, &authority.certificate);
+
+    let recipe = guides::all()
+        .into_iter()
+        .find(|it| it.name == "Image pulls through a proxy");
+    let Some(guides::Step::Yaml(values)) = recipe.expect("the recipe").steps.into_iter().next()
+    else {
+        panic!("the recipe has no values");
+    };
+    let values = values.replace("http://proxy.corp.example.com:3128", &site.http_url());
+    let values: Value = serde_saphyr::from_str(&values).expect("YAML");
+    scene.apply_routes("pulls", &values["config"].to_string());
+    node.wait_until("the node resolves the registry", || {
+        scene
+            .lab
+            .node
+            .command("getent")
+            .args(["ahostsv4", REGISTRY])
+            .output()
+            .is_ok_and(|it| it.status.success())
+    });
+    let mut pod = pod::manifest("web", "pulled", &[]);
+    pod["spec"]["restartPolicy"] = "Never".into();
+    pod["spec"]["containers"] = json!([{"name": "main", "image": image, "imagePullPolicy": "Always", "args": ["--version"]}]);
+    node.apply(&pod);
+    node.wait_until("the pod has run", || {
+        node.kubectl("-n web get pod pulled -o jsonpath={.status.phase}") == "Succeeded"
+    });
+    node.kubectl("-n byway delete configmap pulls");
+    squid.wait_for_request(&format!("CONNECT {REGISTRY}:443 200"));
 }
 
 /// The chart must have `door.enabled`.

@@ -3,3 +3,4 @@
 mod binary;
 mod chart;
 mod docs;
+mod guides;
