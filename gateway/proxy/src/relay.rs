@@ -239,6 +239,10 @@ impl Relay {
 impl Drop for Registration {
     /// The exit's next definition may have taken its place already.
     fn drop(&mut self) {
+        // After a handover, connections that were accepted before it may have yet to dial.
+        if self.relay.0.successor.initialized() {
+            return;
+        }
         let upstreams = &self.relay.0.upstreams;
         upstreams.send_modify(|all| all.retain(|_, it| !Arc::ptr_eq(it, &self.upstream)));
     }

@@ -169,3 +169,32 @@ routes: {match: '*.corp.example.com', door: true, via: [gone, tunnel]}",
     let seen = socks(&scene.pod, "db.corp.example.com", PORT).unwrap().seen;
     assert_eq!(seen.from.ip(), scene.exit.address.of(V4));
 }
+
+#[test]
+fn a_client_that_asks_only_after_a_handover_still_gets_through_a_proxy() {
+    let scene = scene(Routed, Ethernet);
+    let site = Site::new(&scene.lab, 1);
+    let (_proxy, _server) = (
+        site.microsocks(None),
+        Server::start(&site.host, PRIVATE, PORT),
+    );
+    let mut scene = scene.start(&format!(
+        "exits: {{corp: {{proxy: '{}'}}}}\nroutes: [{{match: {}, door: true, via: corp}}]",
+        site.socks_url(),
+        PRIVATE.v4
+    ));
+    let (pod, server) = (scene.pod.clone(), PRIVATE.v4.to_string());
+    let slow = http::connect(&pod, door(V4)).unwrap();
+    // It is accepted after the slow one.
+    wait_until("the exit is up", || socks(&pod, &server, PORT).is_ok());
+    let listeners = |lab: &Lab| lab.node.run("ss -Htln").matches("%byway-relay").count();
+    scene.byway.flags.push("--generation=2".to_owned());
+    let _old = scene.byway.roll_out();
+    wait_until("the old agent takes no more connections", || {
+        listeners(&scene.lab) == 1
+    });
+    assert_eq!(
+        socks_on(slow, &server, PORT).unwrap().seen.host,
+        site.host.name()
+    );
+}
