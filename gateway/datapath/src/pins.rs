@@ -93,6 +93,28 @@ impl PinLock {
     }
 }
 
+/// Tells whether pins may have come or gone, at the cost of a look at their directories alone.
+#[derive(Default)]
+pub struct Changes {
+    seen: Vec<Option<(u64, i64, i64)>>,
+    /// Times are coarse, so a change just after a look can leave one as it was.
+    are_settled: bool,
+}
+
+impl Changes {
+    pub fn may_have_touched(&mut self, directories: &[PathBuf]) -> bool {
+        let stamp = |path| {
+            fs::metadata(path)
+                .ok()
+                .map(|it| (it.ino(), it.mtime(), it.mtime_nsec()))
+        };
+        let stamps = Vec::from_iter(directories.iter().map(stamp));
+        let is_same = stamps == self.seen;
+        self.seen = stamps;
+        !(std::mem::replace(&mut self.are_settled, is_same) && is_same)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Pins {
     root: PathBuf,
@@ -166,9 +188,13 @@ impl Pins {
         Ok(())
     }
 
+    pub fn directories(&self) -> [PathBuf; 4] {
+        [self.stored(), self.kept(), self.derived(), self.links()]
+    }
+
     pub fn prepare(&self) -> Result<()> {
         self.check_filesystem()?;
-        for directory in [self.stored(), self.kept(), self.derived(), self.links()] {
+        for directory in self.directories() {
             fs::create_dir_all(&directory).with_context(|| {
                 format!("cannot make {}; run the agent as root", directory.display())
             })?;

@@ -57,16 +57,27 @@ pub fn is_first(programs: &Programs, point: Point, name: &str) -> bool {
 pub struct Links {
     pins: Pins,
     held: BTreeMap<PathBuf, Link>,
+    changes: pins::Changes,
 }
 
 impl Links {
     pub fn new(pins: &Pins) -> Self {
         let (pins, held) = (pins.clone(), BTreeMap::new());
-        Self { pins, held }
+        Self {
+            pins,
+            held,
+            changes: pins::Changes::default(),
+        }
     }
 
-    pub fn are_all_pinned(&self) -> bool {
-        pins::entries(&self.pins.links()).is_ok_and(|pinned| pinned.len() >= self.held.len())
+    pub fn are_all_pinned(&mut self) -> bool {
+        let links = self.pins.links();
+        let are_pinned = !self.changes.may_have_touched(std::slice::from_ref(&links))
+            || pins::entries(&links).is_ok_and(|pinned| pinned.len() >= self.held.len());
+        if !are_pinned {
+            self.changes = pins::Changes::default();
+        }
+        are_pinned
     }
 
     /// Makes `name` the first program on the hook, with no moment in which none of ours is there.
