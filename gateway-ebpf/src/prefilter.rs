@@ -1,18 +1,68 @@
 //! `PREFILTER_BITMAP`: a bitmap by which a hook tells, with no lookup, that a packet is none of its business.
 //!
-//! A set bit only means "perhaps". It has three parts, for addresses, names and devices.
+//! A set bit only means "perhaps". It has parts for addresses, names and devices. An address is looked up
+//! by its /16, and only if that bit is set, in a Bloom filter of longer prefixes.
 
 use core::ops::Range;
 
-use crate::{address::Address, dns::NameKey, routing::Prefix};
+use crate::{
+    address::{Address, family},
+    dns::NameKey,
+    routing::Prefix,
+};
 
 const FIRST_LABEL: u32 = 2 << 16;
 const LABELS: u32 = 4096;
 const FIRST_DEVICE: u32 = FIRST_LABEL + LABELS;
 const DEVICES: u32 = 4096;
-pub const WORDS: usize = (FIRST_DEVICE + DEVICES).next_power_of_two() as usize / 64;
+/// Set once virtual IPs may go direct, so that an uplink's TCP may belong to a flow.
+pub const HAS_VIRTUAL_IPS: u32 = FIRST_DEVICE + 3 * DEVICES;
+const PREFIXES: u32 = 1 << 18;
+pub const WORDS: usize = 2 * PREFIXES as usize / 64;
 
-/// Set for a /16 that has a prefix in `DESTINATIONS`, or the destination of a flow, open or ended.
+/// Why the hooks must look at an address.
+#[derive(Clone, Copy)]
+pub enum Listing {
+    /// A route covers it, or a flow may lead to it.
+    Routed,
+    /// The pod's hook gives first packets a ticket, since the node may lead them to a routed address.
+    Identified,
+}
+
+/// The lengths of the prefixes in the Bloom filter, by family.
+pub const LENGTHS_V4: [u8; 3] = [16, 24, 32];
+pub const LENGTHS_V6: [u8; 5] = [16, 32, 48, 64, 128];
+
+/// The Bloom filter's bit for the first `len` bits of an address, whose halves are given as numbers.
+#[inline(always)]
+pub fn prefix(listing: Listing, [high, low]: [u64; 2], len: u8) -> u32 {
+    let bits = match len {
+        128 => high ^ low.rotate_left(29),
+        _ => high >> (64 - len),
+    };
+    let salt = u64::from(len) << 56 | (listing as u64) << 55;
+    PREFIXES + ((bits ^ salt).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PREFIXES.ilog2())) as u32
+}
+
+/// At most 256 bits that cover all of `net` that is longer than a /16, or one for each of its blocks.
+pub fn prefixes_of(listing: Listing, net: &Prefix) -> impl Iterator<Item = u32> + use<> {
+    let (lengths, most): (&[u8], u8) = match (net.scope & 1) as u8 {
+        family::V4 => (&LENGTHS_V4, 32),
+        _ => (&LENGTHS_V6, 128),
+    };
+    let own = net.prefix_len().min(most);
+    let fitting = lengths.iter().copied().rfind(|len| *len < own + 8);
+    let len = fitting.unwrap_or(lengths[0]);
+    let spare = len.saturating_sub(own);
+    let address = u128::from_be_bytes(bytemuck::must_cast(net.address));
+    let first = address >> (128 - len) >> spare << spare;
+    (first..=first + ((1 << spare) - 1)).map(move |bits| {
+        let address = bits << (128 - len);
+        prefix(listing, [(address >> 64) as u64, address as u64], len)
+    })
+}
+
+/// Set for a /16 that has a prefix in `DESTINATIONS`, or an address of a flow's server, open or ended.
 #[inline(always)]
 pub fn block(family: u8, first_two_bytes: u16) -> u32 {
     u32::from(family) << 16 | u32::from(first_two_bytes)
@@ -52,10 +102,18 @@ pub fn labels_of(pattern: &NameKey) -> Range<u32> {
     bit..bit + 1
 }
 
-/// Set for an uplink that is not [`PLAIN`](crate::routing::Uplink::PLAIN).
+#[derive(Clone, Copy)]
+pub enum Device {
+    /// It is more than an Ethernet device by which virtual IPs may go direct.
+    NotPlain,
+    Layer3,
+    /// Its replies need the full path: an xfrm interface, or a gateway exit's own device.
+    Special,
+}
+
 #[inline(always)]
-pub fn device(ifindex: u32) -> u32 {
-    FIRST_DEVICE + ifindex % DEVICES
+pub fn device(ifindex: u32, kind: Device) -> u32 {
+    FIRST_DEVICE + kind as u32 * DEVICES + ifindex % DEVICES
 }
 
 #[cfg(test)]
@@ -77,6 +135,37 @@ mod tests {
                     assert_eq!(bits.contains(&block), is_inside, "{address}/{len}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn every_address_of_a_prefix_is_in_the_bloom_filter_and_a_hosts_neighbour_is_not() {
+        for (address, lengths) in [
+            ("100.77.3.4", &LENGTHS_V4[..]),
+            ("fd7a:115c:a1e0:9::7", &LENGTHS_V6),
+        ] {
+            let address: IpAddr = address.parse().unwrap();
+            let (number, most) = (
+                u128::from_be_bytes(bytemuck::must_cast(Address::from(address))),
+                lengths[lengths.len() - 1],
+            );
+            let is_listed = |len, other: u128| {
+                let mut bits = lengths
+                    .iter()
+                    .map(|it| prefix(Listing::Routed, [(other >> 64) as u64, other as u64], *it));
+
+                bits.any(|bit| {
+                    prefixes_of(Listing::Routed, &Prefix::new(0, address, len)).any(|it| it == bit)
+                })
+            };
+            for len in 0..=most {
+                let rest =
+                    u128::MAX.checked_shr(len.into()).unwrap_or(0) >> (128 - most) << (128 - most);
+                for other in [number, number | rest, number & !rest] {
+                    assert!(is_listed(len, other), "{address}/{len}: {other:x}");
+                }
+            }
+            assert!(!is_listed(most, number ^ 1 << (128 - most)));
         }
     }
 

@@ -17,7 +17,9 @@ pub struct Settings {
     pub agent_port: u16,
     /// Of `--proxy-listen`, or zero.
     pub door_port: u16,
-    pub padding: [u16; 2],
+    /// Zero while debugging, so that the full path can be tried alone.
+    pub has_short_path: u16,
+    pub padding: u16,
 }
 
 pub const FIRST_PORT: u32 = 1024;

@@ -47,6 +47,19 @@ fn advance(known: &mut u32, number: u32) {
 /// A receiver takes a reset only at the very number that it expects (RFC 5961). That is its latest
 /// acknowledgement, or the end of data that it has yet to acknowledge.
 impl Flow {
+    /// For a plain acknowledgement on an open connection.
+    #[inline(always)]
+    pub fn track_steady_sent(&mut self, segment: &Segment) {
+        advance(&mut self.sent_end, segment.end);
+        advance(&mut self.last_ack, segment.ack);
+    }
+
+    #[inline(always)]
+    pub fn track_steady_received(&mut self, segment: &Segment) {
+        advance(&mut self.server_end, segment.end);
+        advance(&mut self.server_ack, segment.ack);
+    }
+
     #[inline(always)]
     pub fn track_sent(&mut self, segment: &Segment) {
         if segment.has(RST) {

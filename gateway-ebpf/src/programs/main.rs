@@ -20,6 +20,7 @@ use aya_ebpf::{bindings::TC_ACT_REDIRECT, macros::classifier, programs::TcContex
 use crate::{
     common::{
         likely,
+        maps::setting,
         scratch::Scratch,
         skb::{Skb, tag},
         verdict::{NEXT, Outcome},
@@ -27,7 +28,9 @@ use crate::{
     gateway::neighbours,
     hooks::{
         conclude::{Hook, conclude},
-        control, from_net, from_pod, prefilter, to_gateway, to_net, to_pod,
+        control, from_net, from_pod, prefilter,
+        short_path::{self, UNDECIDED},
+        to_gateway, to_net, to_pod,
     },
     policy::hook_probe,
 };
@@ -35,12 +38,17 @@ use crate::{
 /// Ingress of a pod's veth, or the pod's end of a netkit device.
 #[classifier]
 fn byway_from_pod(context: TcContext) -> i32 {
-    hook(&context, prefilter::passes_from_pod, |skb| {
-        hand_to_pod(skb).unwrap_or_else(|| {
-            skb.clear_foreign_tag();
-            run(skb, Hook::Pod, from_pod::from_pod)
-        })
-    })
+    hook(
+        &context,
+        prefilter::passes_from_pod,
+        short_path::from_pod,
+        |skb| {
+            hand_to_pod(skb).unwrap_or_else(|| {
+                skb.clear_foreign_tag();
+                run(skb, Hook::Pod, from_pod::from_pod)
+            })
+        },
+    )
 }
 
 /// Ingress of a pod's netkit device, whose own hook cannot hand a packet back.
@@ -62,9 +70,12 @@ fn hand_to_pod(skb: Skb) -> Option<i32> {
 /// Egress of a pod's interface.
 #[classifier]
 fn byway_to_pod(context: TcContext) -> i32 {
-    hook(&context, prefilter::passes_to_pod, |skb| {
-        run(skb, Hook::ToPod, to_pod::to_pod)
-    })
+    hook(
+        &context,
+        prefilter::passes_to_pod,
+        |_| UNDECIDED,
+        |skb| run(skb, Hook::ToPod, to_pod::to_pod),
+    )
 }
 
 /// Egress of every uplink and exit.
@@ -73,23 +84,34 @@ fn byway_to_net(context: TcContext) -> i32 {
     if !likely::unequal(Skb::from(&context).tag().into(), tag::JUDGED.into()) {
         return NEXT;
     }
-    hook(&context, prefilter::passes_to_net, |skb| {
-        if skb.tag() == tag::PROBE {
-            return hook_probe::answer();
-        }
-        to_net::fragment_as_tagged(skb).unwrap_or_else(|| run(skb, Hook::Uplink, to_net::to_net))
-    })
+    hook(
+        &context,
+        prefilter::passes_to_net,
+        short_path::to_net,
+        |skb| {
+            if skb.tag() == tag::PROBE {
+                return hook_probe::answer();
+            }
+            to_net::fragment_as_tagged(skb)
+                .unwrap_or_else(|| run(skb, Hook::Uplink, to_net::to_net))
+        },
+    )
 }
 
 /// Ingress of every uplink and exit.
 #[classifier]
 fn byway_from_net(context: TcContext) -> i32 {
-    hook(&context, prefilter::passes_from_net, |skb| {
-        if skb.ethertype() == neighbours::ETHERTYPE_ARP.to_be().into() {
-            return neighbours::arp(skb).unwrap_or(NEXT);
-        }
-        run(skb, Hook::Reply, from_net::from_net)
-    })
+    hook(
+        &context,
+        prefilter::passes_from_net,
+        short_path::from_net,
+        |skb| {
+            if skb.ethertype() == neighbours::ETHERTYPE_ARP.to_be().into() {
+                return neighbours::arp(skb).unwrap_or(NEXT);
+            }
+            run(skb, Hook::Reply, from_net::from_net)
+        },
+    )
 }
 
 /// Egress of a gateway exit's own device.
@@ -112,7 +134,12 @@ fn byway_control(context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn hook(context: &TcContext, passes: fn(Skb) -> bool, full_path: impl Fn(Skb) -> i32) -> i32 {
+fn hook(
+    context: &TcContext,
+    passes: fn(Skb) -> bool,
+    short_path: fn(Skb) -> i32,
+    full_path: impl Fn(Skb) -> i32,
+) -> i32 {
     /// Apart, so that the prefilter is a few lines of cache and saves no registers.
     #[inline(never)]
     fn apart(skb: Skb, full_path: impl Fn(Skb) -> i32) -> i32 {
@@ -120,9 +147,17 @@ fn hook(context: &TcContext, passes: fn(Skb) -> bool, full_path: impl Fn(Skb) ->
     }
     let skb = Skb::from(context);
     if passes(skb) {
-        NEXT
+        return NEXT;
+    }
+    let verdict = if setting!(has_short_path) != 0 {
+        short_path(skb)
     } else {
+        UNDECIDED
+    };
+    if verdict == UNDECIDED {
         apart(skb, full_path)
+    } else {
+        verdict
     }
 }
 

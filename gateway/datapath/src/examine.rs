@@ -19,6 +19,7 @@ pub fn try_loading() -> Result<()> {
     let slots = slots_for(1024);
     let settings = Plain(Settings {
         slots,
+        has_short_path: 1,
         ..Settings::zeroed()
     });
     let ebpf = EbpfLoader::new()

@@ -103,6 +103,7 @@ pub struct Datapath {
     pub max_flows: u32,
     pub pins: Pins,
     lock: PinLock,
+    pin_changes: pins::Changes,
     pub is_published: bool,
     tables: Tables,
     counters: Hash<u64, RouteCounters>,
@@ -148,7 +149,8 @@ impl Datapath {
             skipped_ports_len: skipped.len() as u16,
             agent_port: liveness_socket.port()?,
             door_port: options.door_port.unwrap_or_default(),
-            padding: [0; 2],
+            has_short_path: (!options.debug).into(),
+            padding: 0,
         });
         let log_level: u8 = if options.debug { u8::MAX } else { 0 };
 
@@ -203,6 +205,7 @@ impl Datapath {
         let heartbeat = map("HEARTBEAT")?.try_into()?;
         let cilium = Cilium::new(pins, [map("CILIUM_CT4")?, map("CILIUM_CT6")?])?;
         let mut programs = Programs::load(ebpf)?;
+        sys::page_out(OBJECT);
         Ok(Self {
             control: programs.control(&pins.path("staged-control"))?,
             programs,
@@ -217,6 +220,7 @@ impl Datapath {
             max_flows,
             pins: pins.clone(),
             lock,
+            pin_changes: pins::Changes::default(),
             is_published: false,
             tables,
             counters: Hash::new(pins.open("ROUTE_COUNTERS")?)?,
@@ -379,6 +383,14 @@ impl Datapath {
 
     /// Nothing is lost while this agent runs, but the next one and the CLI need the pins.
     pub fn restore_pins(&mut self) -> Result<()> {
+        if !self.pin_changes.may_have_touched(&self.pins.directories()) {
+            return Ok(());
+        }
+        self.pin_missing()
+            .inspect_err(|_| self.pin_changes = pins::Changes::default())
+    }
+
+    fn pin_missing(&mut self) -> Result<()> {
         if !self.pins.links().exists() {
             self.pins.prepare()?;
         }

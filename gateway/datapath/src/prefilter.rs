@@ -6,7 +6,12 @@ use anyhow::Result;
 use aya::maps::{Array, Map, MapData};
 use bytemuck::Pod;
 use byway_core::policy::tables::Write;
-use byway_ebpf::{address::Tuple, flow::side, prefilter, routing::Uplink};
+use byway_ebpf::{
+    address::{Address, Tuple},
+    flow::side,
+    prefilter::{self, Device, Listing},
+    routing::{Prefix, Uplink},
+};
 
 use crate::{flow_table::open_sized, pins::Pins, sys};
 
@@ -30,20 +35,59 @@ impl PrefilterBitmap {
     pub fn prepare_for<'a>(&mut self, writes: impl IntoIterator<Item = &'a Write>) -> Result<()> {
         for write in writes {
             match write {
-                Write::Destination(prefix, Some(it)) if it.group != 0 || it.identify != 0 => {
-                    self.set(prefilter::blocks_of(prefix))
+                Write::Destination(prefix, Some(it)) => {
+                    if it.group != 0 {
+                        self.list(Listing::Routed, prefix);
+                    } else if it.identify != 0 {
+                        self.list(Listing::Identified, prefix);
+                    }
+                    if !it.true_address.is_unset() {
+                        self.list_host((prefix.scope & 1) as u8, it.true_address);
+                    }
                 }
                 Write::Pattern(name, Some(it)) if it.group != 0 => {
                     self.set(prefilter::labels_of(name))
                 }
-                Write::Uplink(ifindex, Some(it)) if *it != Uplink::PLAIN => {
-                    let bit = prefilter::device(*ifindex);
-                    self.set(bit..bit + 1)
-                }
+                Write::Uplink(ifindex, Some(it)) => self.describe(*ifindex, it),
                 _ => {}
             }
         }
         self.write()
+    }
+
+    fn describe(&mut self, ifindex: u32, uplink: &Uplink) {
+        let is_plain = Uplink {
+            has_flows: 0,
+            ..*uplink
+        } == Uplink::PLAIN;
+        let device = |kind| prefilter::device(ifindex, kind);
+        for (bit, applies) in [
+            (device(Device::NotPlain), !is_plain),
+            (device(Device::Layer3), uplink.link_header_len == 0),
+            (
+                device(Device::Special),
+                uplink.is_xfrm != 0 || uplink.gateway_exit != 0,
+            ),
+            (
+                prefilter::HAS_VIRTUAL_IPS,
+                is_plain && uplink.has_flows != 0,
+            ),
+        ] {
+            if applies {
+                self.set(bit..bit + 1);
+            }
+        }
+    }
+
+    fn list(&mut self, listing: Listing, prefix: &Prefix) {
+        self.set(prefilter::blocks_of(prefix));
+        for bit in prefilter::prefixes_of(listing, prefix) {
+            self.set(bit..bit + 1);
+        }
+    }
+
+    fn list_host(&mut self, family: u8, address: Address) {
+        self.list(Listing::Routed, &Prefix::host(0, family, address));
     }
 
     /// An earlier agent's flows may have no route any more, and must not go direct for that.
@@ -56,11 +100,10 @@ impl PrefilterBitmap {
 
     fn take_in_keys<V: Pod>(&mut self, pins: &Pins, name: &str) -> Result<()> {
         let map = open_sized::<Tuple, V>(pins, name)?;
-        let take_in = |key: &Tuple, _: &V| {
-            if matches!(key.side, side::POD | side::STACK) {
-                let bit = prefilter::block_of(key.family, key.destination);
-                self.set(bit..bit + 1);
-            }
+        let take_in = |key: &Tuple, _: &V| match key.side {
+            side::POD | side::STACK => self.list_host(key.family, key.destination),
+            side::REPLY => self.list_host(key.family, key.source),
+            _ => {}
         };
         // SAFETY: `open_sized` has checked the sizes of the key and the value.
         Ok(unsafe { sys::for_each_entry(map.fd().as_fd(), take_in) }?)

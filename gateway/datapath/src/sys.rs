@@ -223,3 +223,19 @@ pub unsafe fn for_each_entry<K: Pod, V: Pod>(
         attr.batch.in_batch = cursor;
     }
 }
+
+/// Takes the pages of `bytes` out of the process's resident memory. They come back when they are read.
+pub fn page_out(bytes: &'static [u8]) {
+    let page = rustix::param::page_size();
+    let rest = bytes
+        .get(bytes.as_ptr().align_offset(page)..)
+        .unwrap_or_default();
+    // SAFETY: the range is mapped, and this advice changes no content.
+    unsafe {
+        libc::madvise(
+            rest.as_ptr().cast_mut().cast(),
+            rest.len() / page * page,
+            libc::MADV_PAGEOUT,
+        )
+    };
+}

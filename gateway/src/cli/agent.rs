@@ -119,7 +119,7 @@ pub struct Args {
     /// Append a JSON line to this file for each flow that ends or is refused; - is standard output
     #[arg(long, value_name = "PATH")]
     flow_log: Option<PathBuf>,
-    /// The log level: error, warn, info or debug; debug also logs each new flow and each drop
+    /// The log level: error, warn, info or debug; debug also logs each new flow and each drop, and slows packets down
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: Level,
     /// How to write the log, which goes to stderr

@@ -139,7 +139,7 @@ fn held(process: u32, id: &str, wanted: &str) -> BTreeMap<u64, u64> {
         .collect()
 }
 
-fn field(info: &str, name: &str) -> Option<u64> {
+pub(super) fn field(info: &str, name: &str) -> Option<u64> {
     let value = info
         .lines()
         .find_map(|it| it.strip_prefix(name)?.strip_prefix(':'));

@@ -26,6 +26,7 @@ mod counter;
 mod dns;
 mod exit;
 mod follower;
+pub mod frame;
 mod host;
 mod ipsec;
 mod pod;

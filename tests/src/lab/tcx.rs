@@ -122,25 +122,15 @@ impl Hook {
         })
     }
 
-    /// Runs the first program `times` times on `frame`, which goes nowhere, as if that had reached
-    /// the node by `arrived_by`. Gives each run's verdict and nanoseconds.
-    pub fn try_frame(&self, frame: &[u8], arrived_by: u32, times: usize) -> Vec<(i32, u32)> {
+    /// It stays loaded for as long as the result lives.
+    pub fn first_program(&self) -> Program {
         let id = self.programs().unwrap()[0].program;
         // SAFETY: the command takes no pointer, and returns a new descriptor.
-        let program = unsafe { OwnedFd::from_raw_fd(bpf(PROG_GET_FD_BY_ID, &mut [id]).unwrap()) };
-        // The start of `struct __sk_buff`.
-        let context = [0, 0, 0, 0, 0, 0, 0, 0, 0, arrived_by, self.index];
-        let run = |_| {
-            let mut test = [0; 16];
-            test[0] = program.as_raw_fd().cast_unsigned();
-            (test[2], test[10]) = (frame.len() as u32, size_of_val(&context) as u32);
-            test[4..6].copy_from_slice(&words(frame.as_ptr()));
-            test[12..14].copy_from_slice(&words(context.as_ptr()));
-            // SAFETY: the kernel only reads `frame` and `context`, whose sizes it is given.
-            unsafe { bpf(PROG_TEST_RUN, &mut test) }.unwrap();
-            (test[1].cast_signed(), test[9])
-        };
-        self.host.enter(|| (0..times).map(run).collect())
+        let fd = unsafe { OwnedFd::from_raw_fd(bpf(PROG_GET_FD_BY_ID, &mut [id]).unwrap()) };
+        Program {
+            fd,
+            index: self.index,
+        }
     }
 
     fn change(&self, command: u32, program: &OwnedFd, flags: u32) {
@@ -149,5 +139,51 @@ impl Hook {
         // SAFETY: attaching and detaching take no pointer.
         let outcome = self.host.enter(|| unsafe { bpf(command, &mut attributes) });
         outcome.unwrap();
+    }
+}
+
+/// A hook's program, to run on frames that then go nowhere.
+pub struct Program {
+    fd: OwnedFd,
+    index: u32,
+}
+
+#[derive(Debug)]
+pub struct Trial {
+    pub verdict: i32,
+    pub nanoseconds: u32,
+    pub frame: Vec<u8>,
+}
+
+impl Program {
+    /// As if `frame` had reached the node by `arrived_by`. The calling thread must be inside the hook's host.
+    pub fn try_frame(&self, frame: &[u8], arrived_by: u32, segment_size: u32) -> Trial {
+        // `struct __sk_buff`, up to `gso_size`.
+        let mut context = [0; 45];
+        (context[9], context[10], context[44]) = (arrived_by, self.index, segment_size);
+        let (mut test, mut after) = ([0; 16], vec![0; frame.len() + 256]);
+        test[0] = self.fd.as_raw_fd().cast_unsigned();
+        (test[2], test[3], test[10]) = (
+            frame.len() as u32,
+            after.len() as u32,
+            size_of_val(&context) as u32,
+        );
+        test[4..6].copy_from_slice(&words(frame.as_ptr()));
+        test[6..8].copy_from_slice(&words(after.as_mut_ptr()));
+        test[12..14].copy_from_slice(&words(context.as_ptr()));
+        // SAFETY: the kernel reads `frame` and `context` and writes `after`, and is given the size of each.
+        unsafe { bpf(PROG_TEST_RUN, &mut test) }.unwrap();
+        after.truncate(test[3] as usize);
+        Trial {
+            verdict: test[1].cast_signed(),
+            nanoseconds: test[9],
+            frame: after,
+        }
+    }
+
+    /// How many instructions the verifier walked.
+    pub fn size(&self) -> u64 {
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.fd.as_raw_fd()));
+        super::bpf::field(&info.unwrap(), "verified_insns").unwrap()
     }
 }

@@ -28,6 +28,7 @@ mod promises;
 mod reboots;
 mod resets;
 mod senders;
+mod short_path;
 mod sizes;
 mod source_ports;
 mod targets;

@@ -38,6 +38,39 @@ fn it_may_start_with_a_fragment_and_outlasts_an_edit() {
     }
 }
 
+/// As kube-proxy does with a load balancer's address.
+#[test]
+fn it_follows_the_node_to_another_server_and_outlasts_the_agent() {
+    let (mut scene, addresses, _server) = with_virtual_ips();
+    let backend = PUBLIC.sibling(77);
+    let _backend = Server::start(&scene.lab.internet, backend, UNLISTED_PORT + 1);
+    for (kind, old, new) in [
+        ("ip", PUBLIC.of(V4), backend.at(V4, UNLISTED_PORT + 1)),
+        ("ip6", PUBLIC.of(V6), backend.at(V6, UNLISTED_PORT + 1)),
+    ] {
+        scene.lab.node.nft(&format!(
+            "table {kind} balancer {{ chain first {{ type nat hook prerouting priority dstnat; \
+             {kind} daddr {old} tcp dport {UNLISTED_PORT} dnat to {new}; }}; }}"
+        ));
+    }
+    let connect = |address: &IpAddr| {
+        scene
+            .pod
+            .connect(Tcp, SocketAddr::new(*address, UNLISTED_PORT))
+            .unwrap()
+    };
+    let open = Vec::from_iter(addresses.iter().map(connect));
+    scene.byway.stop();
+    scene.byway.start();
+    for connection in open {
+        assert_eq!(
+            connection.seen.to.ip(),
+            backend.of(Family::of(connection.local().ip()))
+        );
+        connection.echo(100_000).unwrap();
+    }
+}
+
 #[test]
 fn the_firewalls_refusal_of_the_true_address_reaches_the_pod() {
     let (scene, addresses, _server) = with_virtual_ips();

@@ -41,7 +41,8 @@ static SETTINGS: Global<Settings> = Global::new(Settings {
     skipped_ports_len: 0,
     agent_port: 0,
     door_port: 0,
-    padding: [0; 2],
+    has_short_path: 0,
+    padding: 0,
 });
 
 /// Reads one field of [`Settings`].

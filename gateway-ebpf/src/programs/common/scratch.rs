@@ -11,9 +11,10 @@ use byway_ebpf::{
 };
 
 use super::{
-    maps::{SCRATCH, entry, now},
+    maps::{SCRATCH, entry},
     packet::Packet,
     records::{Buffer, Dns, FlowCache, Ports, Query, Ticket, Wrapping},
+    tick::Tick,
 };
 
 pub const NO_SLOT: u32 = u32::MAX;
@@ -48,7 +49,9 @@ pub struct Scratch {
     pub mtu: u32,
     /// When the packet came.
     pub now: u64,
-    /// Outlasts the packet.
+    /// These three outlast the packet.
+    pub tick: Tick,
+    pub last_new_slot: u32,
     pub flow_cache: FlowCache,
     pub buffer: Buffer,
     pub ports: Ports,
@@ -62,7 +65,7 @@ impl Scratch {
     pub fn for_hook() -> Option<&'static mut Self> {
         let scratch = Self::of_last_hook()?;
         scratch.route = 0;
-        scratch.now = now();
+        scratch.now = scratch.tick.now();
         scratch.slot = NO_SLOT;
         (
             scratch.is_forwarded,

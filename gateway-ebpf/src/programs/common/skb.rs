@@ -81,6 +81,33 @@ impl<const LEN: usize> Window<LEN> {
         unsafe { self.0.add(AT).read_volatile() }
     }
 
+    /// The four bytes at four times `index`, as they lie. Zero beyond the window.
+    #[inline(always)]
+    pub fn word(self, index: usize) -> u32 {
+        let mut word = 0u64;
+        macro_rules! load {
+            ($($index:literal)*) => {
+                match index {
+                    $($index if 4 * index + 4 <= LEN => {
+                        // SAFETY: the guard keeps it inside the window, and the load may be unaligned.
+                        unsafe {
+                            core::arch::asm!(
+                                "{word} = *(u32 *)({start} + {at})",
+                                word = lateout(reg) word,
+                                start = in(reg) self.0,
+                                at = const 4 * $index,
+                                options(readonly, nostack),
+                            );
+                        }
+                    })*
+                    _ => {}
+                }
+            };
+        }
+        load!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
+        word as u32
+    }
+
     /// Two bytes in network order.
     #[inline(always)]
     pub fn number<const AT: usize>(self) -> u16 {
@@ -284,20 +311,12 @@ impl Skb {
         into: &mut T,
     ) -> Result<(), Reason> {
         const { assert!(size_of::<T>() == LEN) };
-        let Some(Window(start)) = self.window::<LEN>(offset) else {
+        let Some(window) = self.window::<LEN>(offset) else {
             return self.load(offset, into);
         };
         let words: &mut [u32] = bytemuck::must_cast_slice_mut(core::slice::from_mut(into));
         for (index, word) in words.iter_mut().enumerate() {
-            // SAFETY: the word lies before the packet's end, and the load may be unaligned.
-            unsafe {
-                core::arch::asm!(
-                    "{word} = *(u32 *)({from} + 0)",
-                    word = lateout(reg) *word,
-                    from = in(reg) start.wrapping_add(4 * index),
-                    options(readonly, nostack),
-                );
-            }
+            *word = window.word(index);
         }
         Ok(())
     }
@@ -331,6 +350,16 @@ impl Skb {
         self.store_with(
             offset,
             bytemuck::bytes_of(value),
+            bindings::BPF_F_RECOMPUTE_CSUM,
+        )
+    }
+
+    /// As [`store_summed`](Self::store_summed).
+    #[inline(always)]
+    pub fn store_words(self, offset: u32, words: &[u32]) -> Result<(), Reason> {
+        self.store_with(
+            offset,
+            bytemuck::must_cast_slice(words),
             bindings::BPF_F_RECOMPUTE_CSUM,
         )
     }

@@ -6,34 +6,37 @@ use byway_ebpf::{
 };
 
 use super::flows;
-use crate::common::{scratch, scratch::Scratch};
+use crate::common::{records::FlowCache, scratch};
 
-/// The live flow of the packet's tuple. An entry is only a guess, which the flow itself must confirm.
-#[inline(always)]
-pub fn recall(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
-    let (tuple, hash) = (&scratch.packet.tuple, hash_of(&scratch.packet.tuple));
-    let [noted, slot] = scratch.flow_cache.0[scratch::byte_index(hash >> 24)];
-    if noted != hash {
-        return None;
+impl FlowCache {
+    /// The live flow of `tuple`, and its slot. An entry is only a guess, which the flow itself must confirm.
+    #[inline(always)]
+    pub fn recall(&self, tuple: &Tuple, now: u64) -> Option<(&'static mut Flow, u32)> {
+        let hash = hash_of(tuple);
+        let [noted, slot] = self.0[scratch::byte_index(hash >> 24)];
+        if noted != hash {
+            return None;
+        }
+        Some((confirmed(slot, tuple, now)?, slot))
     }
+
+    #[inline(always)]
+    pub fn record(&mut self, tuple: &Tuple, slot: u32) {
+        let hash = hash_of(tuple);
+        self.0[scratch::byte_index(hash >> 24)] = [hash, slot];
+    }
+}
+
+/// The flow in `slot`, if it is live and that of `tuple`.
+#[inline(always)]
+pub fn confirmed(slot: u32, tuple: &Tuple, now: u64) -> Option<&'static mut Flow> {
     let flow = flows::at(slot)?;
-    let differences = if side::is_reply(side) {
+    let differences = if side::is_reply(tuple.side) {
         differences(tuple, &flow.translated.reversed(flow.reply_side()))
     } else {
         differences(tuple, &flow.original)
     };
-    if differences != 0 || flow.state != slot::LIVE || scratch.now >= flow.expires {
-        return None;
-    }
-    scratch.slot = slot;
-    Some(flow)
-}
-
-/// That the packet's flow is in `scratch.slot`.
-#[inline(always)]
-pub fn record(scratch: &mut Scratch) {
-    let hash = hash_of(&scratch.packet.tuple);
-    scratch.flow_cache.0[scratch::byte_index(hash >> 24)] = [hash, scratch.slot];
+    (differences | (flow.state ^ slot::LIVE) == 0 && now < flow.expires).then_some(flow)
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use super::{flow_cache, late_replies, other_ports, ports};
+use super::{late_replies, other_ports, ports};
 use crate::common::{
     atomic, flow_events,
     maps::{
@@ -36,7 +36,7 @@ pub fn at(slot: u32) -> Option<&'static mut Flow> {
 }
 
 #[inline(always)]
-fn slot_of(key: &Tuple) -> Option<u32> {
+pub fn slot_of(key: &Tuple) -> Option<u32> {
     entry(FLOW_INDEX.get_ptr_mut(key)).copied()
 }
 
@@ -48,11 +48,18 @@ pub fn of_packet(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
         scratch.key = scratch.quoted.tuple.reversed(side);
         return find(&scratch.key, &mut scratch.slot);
     }
-    flow_cache::recall(scratch, side).or_else(|| {
-        let flow = find(&scratch.packet.tuple, &mut scratch.slot)?;
-        flow_cache::record(scratch);
-        Some(flow)
-    })
+    if let Some((flow, slot)) = scratch
+        .flow_cache
+        .recall(&scratch.packet.tuple, scratch.now)
+    {
+        scratch.slot = slot;
+        return Some(flow);
+    }
+    let flow = find(&scratch.packet.tuple, &mut scratch.slot)?;
+    scratch
+        .flow_cache
+        .record(&scratch.packet.tuple, scratch.slot);
+    Some(flow)
 }
 
 /// The flow under `key`, unless it has expired. Its place goes into `found_at`.
@@ -104,12 +111,18 @@ pub fn is_superseded(flow: &Flow, packet: &Packet) -> bool {
 /// whose flow has ended. The second kind must not leave by the default route.
 #[inline(always)]
 pub fn refuse_if_ended(packet: &Packet) -> Result<(), Reason> {
-    // `release` notes the end before it removes the key.
-    atomic::order_loads();
-    if packet.kind == Kind::Tcp && ENDED.get_ptr(&packet.tuple).is_some() {
+    if packet.kind == Kind::Tcp && has_ended(&packet.tuple) {
         return Err(Reason::FlowGone);
     }
     Ok(())
+}
+
+/// For a tuple that the index does not have.
+#[inline(always)]
+pub fn has_ended(tuple: &Tuple) -> bool {
+    // `release` notes the end before it removes the key.
+    atomic::order_loads();
+    ENDED.get_ptr(tuple).is_some()
 }
 
 #[inline(always)]
@@ -130,10 +143,20 @@ pub fn refresh(flow: &mut Flow, now: u64) {
             flow_events::closed(flow);
             setting!(tcp_idle_seconds).min(5)
         }
-        (protocol::UDP, Phase::Open) if now > flow.opened + EXCHANGE => setting!(udp_idle_seconds),
+        (protocol::UDP, Phase::Open) => udp_idle_seconds(flow, now),
         _ => exchange_idle_seconds(),
     };
     flow.expires = now + u64::from(seconds) * SECOND;
+}
+
+/// For a flow that has had an answer.
+#[inline(always)]
+pub fn udp_idle_seconds(flow: &Flow, now: u64) -> u32 {
+    if now > flow.opened + EXCHANGE {
+        setting!(udp_idle_seconds)
+    } else {
+        exchange_idle_seconds()
+    }
 }
 
 #[inline(always)]
@@ -220,8 +243,12 @@ fn is_same_connection(flow: &Flow, scratch: &Scratch) -> bool {
 }
 
 /// Expired flows are freed on the way, so the table renews itself with no agent.
-extern "C" fn probe_slot(_: u64, scratch: &mut &mut Scratch) -> u64 {
-    let slot = ((u64::from(random()) * u64::from(setting!(slots))) >> 32) as u32;
+extern "C" fn probe_slot(attempt: u64, scratch: &mut &mut Scratch) -> u64 {
+    // The processor has most likely fetched the next slot already.
+    let mut slot = scratch.last_new_slot.wrapping_add(1);
+    if attempt != 0 || slot >= setting!(slots) {
+        slot = ((u64::from(random()) * u64::from(setting!(slots))) >> 32) as u32;
+    }
     let (Some(flow), Some(table), Some(held)) = (at(slot), table(), flow_count(&scratch.draft))
     else {
         return 1;
@@ -235,7 +262,7 @@ extern "C" fn probe_slot(_: u64, scratch: &mut &mut Scratch) -> u64 {
     }
     atomic::add(&mut table.taken, 1);
     atomic::add(held, 1);
-    scratch.slot = slot;
+    (scratch.slot, scratch.last_new_slot) = (slot, slot);
     1
 }
 

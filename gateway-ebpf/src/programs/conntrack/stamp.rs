@@ -88,6 +88,11 @@ pub fn has_port_gone(scratch: &Scratch, way: u8) -> bool {
         Kind::IcmpError => scratch.quoted.tuple.source_port,
         _ => scratch.packet.tuple.destination_port,
     };
+    is_noted(port, way)
+}
+
+#[inline(always)]
+pub fn is_noted(port: u16, way: u8) -> bool {
     ways_of(port).is_some_and(|ways| *ways & way != 0)
 }
 

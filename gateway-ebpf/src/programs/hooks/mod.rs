@@ -5,6 +5,7 @@ pub mod control;
 pub mod from_net;
 pub mod from_pod;
 pub mod prefilter;
+pub mod short_path;
 pub mod to_gateway;
 pub mod to_net;
 pub mod to_pod;

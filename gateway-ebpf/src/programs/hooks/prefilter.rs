@@ -6,7 +6,8 @@
 use byway_ebpf::{
     address::{family, protocol},
     dns::{PORT, record_type},
-    gateway, prefilter,
+    gateway,
+    prefilter::{self, Device, Listing},
     relay::DOOR_SERVICE_PORT,
 };
 
@@ -17,8 +18,9 @@ use crate::{
         packet::{DONT_FRAGMENT, tcp},
         skb::{ETHERNET_LEN, ETHERTYPE_V4, ETHERTYPE_V6, Skb, tag},
     },
-    conntrack::stamp,
+    conntrack::{ports, stamp},
     dns::{client, servers},
+    nat::direct,
 };
 
 const DNS: u64 = PORT as u64;
@@ -29,6 +31,7 @@ const QUERY_HEADERS_LEN: u32 = 8 + 12;
 
 /// A TCP or UDP packet in an Ethernet frame, with no IP option and no tag, and not a fragment.
 struct Headers {
+    family: u8,
     source_block: u32,
     destination_block: u32,
     source_port: u64,
@@ -46,6 +49,72 @@ impl Headers {
     fn is_reset(&self) -> u64 {
         u64::from(self.flags / tcp::RST) & !self.is_udp & 1
     }
+
+    /// One or zero.
+    #[inline(always)]
+    fn is_syn(&self) -> u64 {
+        u64::from(self.flags / tcp::SYN) & !self.is_udp & 1
+    }
+
+    #[inline(always)]
+    fn may_open(&self) -> bool {
+        self.is_udp | u64::from(self.flags & tcp::SYN) != 0
+    }
+
+    /// Asks the Bloom filter. The two addresses end where the transport header starts.
+    #[inline(always)]
+    fn lists(&self, skb: Skb, end: End, listing: Listing) -> bool {
+        if self.family == family::V4 {
+            lists_v4(skb, self.l4 - 4 * end as u32, listing)
+        } else {
+            lists_v6(skb, self.l4 - 16 * end as u32, listing)
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    Destination = 1,
+    Source = 2,
+}
+
+#[inline(always)]
+fn lists_v4(skb: Skb, at: u32, listing: Listing) -> bool {
+    skb.window::<4>(at).is_none_or(|it| {
+        let address = [u64::from(u32::from_be(it.word(0))) << 32, 0];
+        let has = |len| prefilter_bit(prefilter::prefix(listing, address, len)) != 0;
+        let [a, b, c] = prefilter::LENGTHS_V4;
+        has(a) || has(b) || has(c)
+    })
+}
+
+#[inline(never)]
+fn lists_v6(skb: Skb, at: u32, listing: Listing) -> bool {
+    skb.window::<16>(at).is_none_or(|it| {
+        let half = |first| {
+            u64::from(u32::from_be(it.word(first))) << 32
+                | u64::from(u32::from_be(it.word(first + 1)))
+        };
+        let address = [half(0), half(2)];
+        let has = |len| prefilter_bit(prefilter::prefix(listing, address, len)) != 0;
+        let [a, b, c, d, e] = prefilter::LENGTHS_V6;
+        has(c) || has(e) || has(a) || has(b) || has(d)
+    })
+}
+
+/// For a pod's packet into a /16 that has a routed prefix, or one whose first packets get tickets.
+#[inline(always)]
+fn passes_on_a_closer_look(skb: Skb, it: &Headers) -> bool {
+    if stamp::all_until() != 0 || it.lists(skb, End::Destination, Listing::Routed) {
+        return false;
+    }
+    if !it.lists(skb, End::Destination, Listing::Identified) {
+        return true;
+    }
+    if !it.may_open() {
+        stamp::set(skb, (it.source_port ^ it.destination_port) as u16);
+    }
+    !it.may_open() && it.destination_port != DNS
 }
 
 #[inline(always)]
@@ -59,7 +128,8 @@ pub fn passes_from_pod(skb: Skb) -> bool {
                 unequal(it.destination_port, door.into())
                     && unequal(it.destination_port, DOOR_SERVICE_PORT.into())
             };
-            equal(prefilter_bit(it.destination_block) | stamp::all_until(), 0)
+            (equal(prefilter_bit(it.destination_block) | stamp::all_until(), 0)
+                || passes_on_a_closer_look(skb, &it))
                 && (door == 0 || misses_door())
                 && (unequal(it.source_port, DNS)
                     || (it.is_udp != 0
@@ -76,10 +146,11 @@ pub fn passes_to_pod(skb: Skb) -> bool {
         skb,
         #[inline(always)]
         |it| {
-            equal(
+            (equal(
                 prefilter_bit(it.source_block) & it.is_udp | it.is_reset(),
                 0,
-            ) && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
+            ) || (it.is_reset() == 0 && !it.lists(skb, End::Source, Listing::Routed)))
+                && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
                 && (unequal(it.destination_port, DNS)
                     || (servers::was_just_seen(skb)
                         && (was_seen(skb) || !client::may_be_local(skb))))
@@ -93,11 +164,18 @@ pub fn passes_to_net(skb: Skb) -> bool {
         skb,
         #[inline(always)]
         |it| {
-            equal(
-                prefilter_bit(prefilter::device(skb.ifindex()))
-                    | prefilter_bit(it.destination_block),
+            let is_special = prefilter_bit(prefilter::device(skb.ifindex(), Device::NotPlain));
+            let readdressing = direct::readdressing_until();
+            // Flows must keep off the ports of such connections, whose server may be listed later.
+            let may_take_a_port = prefilter_bit(prefilter::HAS_VIRTUAL_IPS) & it.is_syn();
+            (equal(
+                is_special | readdressing | may_take_a_port | prefilter_bit(it.destination_block),
                 0,
-            ) && (equal(it.is_reset(), 0) || skb.ingress_ifindex() != 0)
+            ) || ((may_take_a_port == 0 || !ports::is_shared(it.source_port as u16))
+                && is_special | direct::has_unlisted_server() == 0
+                && (readdressing == 0 || !it.may_open())
+                && !it.lists(skb, End::Destination, Listing::Routed)))
+                && (equal(it.is_reset(), 0) || skb.ingress_ifindex() != 0)
                 && (unequal(it.destination_port, DNS)
                     || (skb.ingress_ifindex() != 0 && was_seen(skb)))
         },
@@ -110,11 +188,13 @@ pub fn passes_from_net(skb: Skb) -> bool {
         skb,
         #[inline(always)]
         |it| {
-            equal(
-                prefilter_bit(prefilter::device(skb.ifindex()))
-                    | prefilter_bit(it.source_block) & it.is_udp,
-                0,
-            ) && unequal(it.destination_port, gateway::PORT.into())
+            let is_special = prefilter_bit(prefilter::device(skb.ifindex(), Device::NotPlain))
+                | direct::has_unlisted_server();
+            (equal(is_special | prefilter_bit(it.source_block), 0)
+                || (is_special == 0
+                    && (it.is_udp | prefilter_bit(prefilter::HAS_VIRTUAL_IPS) == 0
+                        || !it.lists(skb, End::Source, Listing::Routed))))
+                && unequal(it.destination_port, gateway::PORT.into())
                 && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
         },
     )
@@ -162,6 +242,7 @@ fn transport(
     let expected = u64::from(protocol::TCP) + is_udp * u64::from(protocol::UDP - protocol::TCP);
     equal(protocol.into(), expected)
         && passes(Headers {
+            family: u8::from(ip_header_len != 20),
             source_block,
             destination_block,
             source_port: header.number::<0>().into(),

@@ -45,6 +45,7 @@ pub fn to_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
         return Err(Stop::Pass);
     }
     scratch.device = device(skb);
+    direct::end_readdressing_if_over(scratch.now);
     let found = match packet::parse(skb, scratch, scratch.device.link_header_len.into()) {
         Ok(()) => {
             if dns::query::is_for_server(skb, &scratch.packet)

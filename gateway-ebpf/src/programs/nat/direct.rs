@@ -14,7 +14,8 @@ use byway_ebpf::{
 use super::rewrite;
 use crate::{
     common::{
-        maps::{MASQUERADE_ADDRESSES, READDRESSED, entry, true_address},
+        atomic,
+        maps::{MASQUERADE_ADDRESSES, READDRESSED, SECOND, entry, true_address},
         packet::{Kind, tcp},
         scratch,
         scratch::Scratch,
@@ -24,6 +25,49 @@ use crate::{
     policy::route,
 };
 
+/// The prefilter lists true addresses, but the node may lead one elsewhere, as it does a Service's. So
+/// until this time, the uplinks look at every first packet. [`FOR_EVER`] once such a flow has opened.
+#[unsafe(link_section = ".data.direct")]
+#[unsafe(no_mangle)]
+static mut READDRESSING_UNTIL: u64 = 0;
+const FOR_EVER: u64 = u64::MAX;
+
+#[inline(always)]
+pub fn readdressing_until() -> u64 {
+    // SAFETY: the word is aligned, and any value that another CPU writes is valid.
+    unsafe { (&raw const READDRESSING_UNTIL).read_volatile() }
+}
+
+/// One or zero.
+#[inline(always)]
+pub fn has_unlisted_server() -> u64 {
+    readdressing_until() >> 63
+}
+
+/// False if another CPU has changed it since it was `old`.
+#[inline(always)]
+fn move_deadline(old: u64, new: u64) -> bool {
+    entry(Some(&raw mut READDRESSING_UNTIL)).is_some_and(|word| atomic::exchange(word, old, new))
+}
+
+#[inline(never)]
+fn put_off_deadline(until: u64) {
+    for _ in 0..3 {
+        let old = readdressing_until();
+        if old >= until || move_deadline(old, until) {
+            return;
+        }
+    }
+}
+
+#[inline(always)]
+pub fn end_readdressing_if_over(now: u64) {
+    let until = readdressing_until();
+    if (1..now).contains(&until) {
+        move_deadline(until, 0);
+    }
+}
+
 /// At the pod's hook, for the first packet and its later fragments.
 #[inline(never)]
 pub fn to_true_address(skb: Skb, scratch: &mut Scratch) -> Outcome {
@@ -32,6 +76,7 @@ pub fn to_true_address(skb: Skb, scratch: &mut Scratch) -> Outcome {
     scratch.target.destination = *address.ok_or(Reason::NoTarget)?;
     rewrite::rewrite(skb, &scratch.packet, &scratch.target, 0)?;
     scratch.is_readdressed = true;
+    put_off_deadline(scratch.now + 2 * SECOND);
     let _ = READDRESSED.insert(&scratch.target, &scratch.packet.tuple.destination, 0);
     Err(Stop::Pass)
 }
@@ -61,6 +106,9 @@ pub fn restore_in_refusal(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason>
 pub fn draft_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     if scratch.device.is_fallback != 0 || scratch.device.is_exclusive != 0 {
         return Err(Stop::Pass);
+    }
+    if true_address(&scratch.ticket.tuple) != Some(&scratch.packet.tuple.destination) {
+        put_off_deadline(FOR_EVER);
     }
     let delivery = if scratch.device.link_header_len == 0 {
         delivery::LAYER3

@@ -124,6 +124,10 @@ pub fn redeem(skb: Skb, scratch: &mut Scratch) -> bool {
     atomic::add(&mut pending.uses, 1u64.wrapping_neg());
     scratch.ticket = *pending;
     scratch.has_ticket = true;
+    // The next ticket then gets this entry, which is in the processor's cache. Another datagram may need it.
+    if scratch.packet.is_syn() && scratch.ticket.uses == 0 {
+        let _ = TICKETS.remove(skb.hash());
+    }
     flow_events::admitted(scratch);
     skb.clear_hash();
     true
