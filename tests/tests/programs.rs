@@ -60,17 +60,23 @@ fn the_benchmark_measures_every_path() {
     let text = String::from_utf8_lossy(&output.stdout);
     for (path, measures) in [
         ("bare wire", 5),
+        ("the floor", 5),
         ("byway", 5),
         ("iptables masquerade", 5),
         ("proxy pod with DNAT", 5),
-        ("SOCKS5 sidecar", 4),
+        ("SOCKS5 sidecar", 3),
+        ("the floor, IPv6", 4),
+        ("iptables masquerade, IPv6", 4),
+        ("byway's scaling against the floor's", 3),
+        ("1,024 at once", 3),
+        ("the floor there", 4),
         ("wireguard-go", 4),
         ("Tailscale", 4),
-        ("usual", 4),
-        ("worst case", 4),
-        ("empty programs", 4),
-        ("`from_pod`, carried", 2),
-        ("`to_pod`, unrouted", 2),
+        ("one route", 4),
+        ("an exit on the uplink", 4),
+        ("no programs", 4),
+        ("`from_pod`, routed", 4),
+        ("`to_pod`, unrouted", 4),
         ("1,000 destinations, 2 pods, 2,500 flows", 5),
         ("10 × 100, 10", 7),
         ("350 at once", 3),
@@ -81,7 +87,13 @@ fn the_benchmark_measures_every_path() {
         ("unrouted, 32 at a time", 3),
         ("unrouted, a socket each", 3),
     ] {
-        assert_eq!(figures(&text, path).len(), measures, "{path} in\n{text}");
+        let (_, from_paths) = text.split_once("| Path |").unwrap();
+        let table = if from_paths.contains(&format!("| {path} |")) {
+            from_paths
+        } else {
+            &text
+        };
+        assert_eq!(figures(table, path).len(), measures, "{path} in\n{text}");
     }
     let chart = fs::read_to_string(chart).unwrap();
     assert!(

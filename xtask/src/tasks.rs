@@ -41,7 +41,7 @@ pub fn lint(tools: &Tools) -> Result<()> {
     announce("clippy, on the eBPF programs");
     cargo(
         tools,
-        "clippy --locked --package byway-ebpf --features programs --bin byway-programs",
+        "clippy --locked --package byway-ebpf --package byway-floor --features programs --bins",
     )
     .args([
         "--target",
@@ -77,6 +77,9 @@ pub fn bench(tools: &Tools, arguments: &[&str]) -> Result<()> {
             Need::Tailscale,
         ],
     )?;
+    if arguments.contains(&"--netkit") {
+        provide(tools, &[Need::Vm])?;
+    }
     announce("Building for release");
     cargo(
         tools,

@@ -9,17 +9,18 @@ use crate::load::Measure;
 use crate::table::{median, quotients};
 use crate::turns::Row;
 
-const COLOURS: [RGBColor; 4] = [
+const COLOURS: [RGBColor; 5] = [
     RGBColor(0x09, 0x69, 0xda),
+    RGBColor(0x9c, 0xc7, 0xf5),
     RGBColor(0x57, 0x60, 0x6a),
     RGBColor(0x9a, 0xa4, 0xaf),
     RGBColor(0xd0, 0xd7, 0xde),
 ];
-const BAR: f64 = 0.2;
+const BAR: f64 = 0.18;
 
 /// Each of the other rows as a share of the first.
 pub fn draw(file: &Path, measures: &[Measure], rows: &[Row]) -> Result<()> {
-    let page = SVGBackend::new(file, (900, 380)).into_drawing_area();
+    let page = SVGBackend::new(file, (1000, 400)).into_drawing_area();
     page.fill(&WHITE)?;
     let font = |size| ("sans-serif", size);
     let mut chart = ChartBuilder::on(&page)
@@ -30,7 +31,7 @@ pub fn draw(file: &Path, measures: &[Measure], rows: &[Row]) -> Result<()> {
         .margin(12)
         .x_label_area_size(28)
         .y_label_area_size(44)
-        .build_cartesian_2d(-0.5..measures.len() as f64 - 0.5, 0.0..1.4)?;
+        .build_cartesian_2d(-0.5..measures.len() as f64 - 0.5, 0.0..1.5)?;
     let heading = |x: &f64| measures[x.round() as usize].heading().to_owned();
     chart
         .configure_mesh()
@@ -45,7 +46,7 @@ pub fn draw(file: &Path, measures: &[Measure], rows: &[Row]) -> Result<()> {
         let bars: Vec<(f64, f64)> = columns
             .filter(|(_, (rates, _))| !rates.is_empty())
             .map(|(column, (rates, limit))| {
-                let left = column as f64 + (place as f64 - 2.0) * BAR;
+                let left = column as f64 + (place as f64 - 2.5) * BAR;
                 (left, median(&quotients(rates, limit)))
             })
             .collect();
@@ -57,7 +58,7 @@ pub fn draw(file: &Path, measures: &[Measure], rows: &[Row]) -> Result<()> {
             .label(row.name)
             .legend(move |(x, y)| Rectangle::new([(x, y - 5), (x + 14, y + 5)], colour.filled()));
         let figure = |&(x, share): &(f64, f64)| {
-            EmptyElement::at((x, share)) + Text::new(format!("{share:.2}"), (3, -14), font(15))
+            EmptyElement::at((x, share)) + Text::new(format!("{share:.2}"), (1, -14), font(14))
         };
         chart.draw_series(bars.iter().map(figure))?;
     }

@@ -7,13 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use byway_tests::lab::addresses::ANY;
-use byway_tests::lab::{Family, bind};
+use byway_tests::lab::bind;
 use nix::sys::prctl;
 use socket2::{SockRef, Type};
 
 use crate::paths::Path;
 
-const DATAGRAM: [u8; 64] = [0; 64];
+pub const DATAGRAM: [u8; 64] = [0; 64];
 /// Few enough for the receiver's buffer to hold.
 const DATAGRAMS_PER_BURST: usize = 32;
 const LOST_AFTER: Duration = Duration::from_millis(100);
@@ -91,7 +91,7 @@ fn with_server(
     serve: fn(TcpStream) -> io::Result<()>,
     client: impl FnOnce() -> io::Result<f64> + Send,
 ) -> io::Result<f64> {
-    let socket = bind(&path.server, Type::STREAM, ANY.at(Family::V4, port));
+    let socket = bind(&path.server, Type::STREAM, ANY.at(path.family(), port));
     socket.set_tcp_nodelay(true)?;
     socket.listen(128)?;
     let listener = TcpListener::from(socket);
@@ -110,7 +110,7 @@ fn with_server(
 }
 
 /// Repeats `step` for `span`, and gives the sum of its results per second.
-fn per_second(span: Duration, mut step: impl FnMut() -> io::Result<usize>) -> io::Result<f64> {
+pub fn per_second(span: Duration, mut step: impl FnMut() -> io::Result<usize>) -> io::Result<f64> {
     let (start, mut total) = (Instant::now(), 0);
     loop {
         total += step()?;
@@ -156,34 +156,59 @@ fn answer_once(mut stream: TcpStream) -> io::Result<()> {
     stream.write_all(&byte)
 }
 
-/// One thread sends and receives by turns, so that the scheduler does not decide what is lost.
 fn datagrams(path: &Path, port: u16, span: Duration) -> io::Result<f64> {
-    let receiver = UdpSocket::from(bind(
+    let [sender, receiver] = datagram_flow(path, port)?;
+    per_second(span, || burst(&sender, &receiver))
+}
+
+/// The client's socket and the server's, each connected to the other.
+pub fn datagram_flow(path: &Path, port: u16) -> io::Result<[UdpSocket; 2]> {
+    let server = UdpSocket::from(bind(
         &path.server,
         Type::DGRAM,
         SocketAddr::new(path.server_address, port),
     ));
-    let sender = UdpSocket::from(path.client.socket(Family::V4, Type::DGRAM, None));
-    sender.connect((path.target, port))?;
+    let client = UdpSocket::from(path.client.socket(path.family(), Type::DGRAM, None));
+    client.connect((path.target, port))?;
     // One answer makes the flow an established one to conntrack.
-    let mut buffer = DATAGRAM;
-    sender.send(&DATAGRAM)?;
-    receiver.send_to(&DATAGRAM, receiver.recv_from(&mut buffer)?.1)?;
-    sender.recv(&mut buffer)?;
+    client.send(&DATAGRAM)?;
+    server.connect(server.recv_from(&mut [0])?.1)?;
+    server.send(&DATAGRAM)?;
+    client.recv(&mut [0])?;
+    for socket in [&client, &server] {
+        socket.set_read_timeout(Some(LOST_AFTER))?;
+    }
+    Ok([client, server])
+}
 
-    receiver.set_read_timeout(Some(LOST_AFTER))?;
-    per_second(span, || {
-        for _ in 0..DATAGRAMS_PER_BURST {
-            sender.send(&DATAGRAM)?;
+/// One thread sends and receives by turns, so that the scheduler does not decide what is lost.
+pub fn burst(sender: &UdpSocket, receiver: &UdpSocket) -> io::Result<usize> {
+    for _ in 0..DATAGRAMS_PER_BURST {
+        sender.send(&DATAGRAM)?;
+    }
+    let mut buffer = DATAGRAM;
+    for arrived in 0..DATAGRAMS_PER_BURST {
+        match receiver.recv(&mut buffer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(arrived),
+            received => drop(received?),
         }
-        for arrived in 0..DATAGRAMS_PER_BURST {
-            match receiver.recv(&mut buffer) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(arrived),
-                received => drop(received?),
-            }
-        }
-        Ok(DATAGRAMS_PER_BURST)
-    })
+    }
+    Ok(DATAGRAMS_PER_BURST)
+}
+
+/// Of each round trip, in microseconds.
+pub fn latencies(path: &Path, port: u16, span: Duration) -> io::Result<Vec<f64>> {
+    let mut times = Vec::new();
+    with_server(path, port, echo, || {
+        let stream = path.connect(port)?;
+        per_second(span, || {
+            let start = Instant::now();
+            exchange_byte(&stream)?;
+            times.push(start.elapsed().as_secs_f64() * 1e6);
+            Ok(1)
+        })
+    })?;
+    Ok(times)
 }
 
 fn throughput(mut stream: TcpStream, span: Duration) -> io::Result<f64> {

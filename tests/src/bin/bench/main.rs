@@ -1,11 +1,14 @@
 //! `cargo xtask bench`: byway beside its alternatives. docs/performance.md gives the method.
 
 mod api_load;
+mod busy;
 mod chart;
 mod cluster;
+mod cores;
 mod crowd;
 mod edits;
 mod failover;
+mod floor;
 mod flow_log;
 mod gateways;
 mod growth;
@@ -30,8 +33,7 @@ use std::time::Duration;
 
 use byway_tests::scratch;
 use clap::Parser;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use turns::Pace;
 
@@ -39,7 +41,7 @@ use turns::Pace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    #[command(flatten, next_help_heading = "Parts [default: all but the last six]")]
+    #[command(flatten, next_help_heading = "Parts [default: all but the last seven]")]
     parts: Parts,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = None)]
@@ -47,7 +49,7 @@ struct Options {
     /// How long each path is measured in a round
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u64).range(1..=1000), help_heading = None)]
     milliseconds: u64,
-    /// Divide the sizes in --growth, --scale, --crowd and --new-names by this, for a quick try
+    /// Divide the sizes in --growth, --scale, --busy, --crowd and --new-names by this, for a quick try
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100), help_heading = None)]
     shrink: u32,
     /// With --proxy: over how many idle connections memory is measured
@@ -66,9 +68,15 @@ struct Parts {
     /// The agent's start, edits, memory and idle time, at 1, 10 and 100 times a usual size
     #[arg(long)]
     growth: bool,
-    /// byway beside bare wire, masquerade, a proxy pod and a sidecar
+    /// byway beside bare wire, the floor, masquerade, a proxy pod and a sidecar
     #[arg(long)]
     paths: bool,
+    /// Two cores against one, and latency under load
+    #[arg(long)]
+    cores: bool,
+    /// Packets spread over many flows, beside masquerade
+    #[arg(long)]
+    busy: bool,
     /// A pod beside the node itself, through WireGuard and Tailscale
     #[arg(long)]
     tunnels: bool,
@@ -90,6 +98,9 @@ struct Parts {
     /// A new name's first lookup among few and among many, and many exact names at rest
     #[arg(long)]
     new_names: bool,
+    /// A netkit pod beside masquerade, in an emulated guest
+    #[arg(long)]
+    netkit: bool,
     /// The relay of proxy exits, beside redsocks
     #[arg(long)]
     proxy: bool,
@@ -120,6 +131,8 @@ fn main() {
         }
     };
     scratch::keep_in_memory();
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).expect("the limit of open files");
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).expect("a higher limit");
     part(usual || parts.edits, "Editing a ConfigMap", &|| {
         edits::measure(rounds)
     });
@@ -139,7 +152,19 @@ fn main() {
     if let Some(idle) = parts.api_load {
         println!("{}", api_load::measure(Duration::from_secs(idle)));
     }
-    pin_to_one_core();
+    part(usual || parts.cores, "On two cores", &|| {
+        cores::measure(pace)
+    });
+    part(parts.netkit, "On netkit", &|| {
+        if byway_tests::vm::is_guest() {
+            cores::pin_to(0);
+        }
+        paths::measure_on_netkit(pace)
+    });
+    cores::pin_to(cores::allowed().pop().expect("a core"));
+    part(usual || parts.busy, "Many busy flows", &|| {
+        busy::measure(pace, shrink)
+    });
     part(usual || parts.paths, "Comparing paths", &|| {
         paths::measure(pace, options.chart.as_deref())
     });
@@ -170,16 +195,6 @@ fn main() {
         options.milliseconds,
         machine()
     );
-}
-
-/// Threads and programs started later inherit the core, so a rate reflects the whole path's cost.
-fn pin_to_one_core() {
-    let this = Pid::from_raw(0);
-    let allowed = sched_getaffinity(this).expect("the allowed cores");
-    let last = (0..CpuSet::count()).rfind(|core| allowed.is_set(*core) == Ok(true));
-    let mut one = CpuSet::new();
-    one.set(last.expect("a core")).expect("a valid core");
-    sched_setaffinity(this, &one).expect("pinning to a core");
 }
 
 fn machine() -> String {

@@ -2,24 +2,25 @@
 //! as an ideal tunnel:
 //!
 //! ```text
-//! bare wire            client ═══ server
-//! byway, masquerade    pod ── node ═══ server
-//! proxy pod            pod ── node ── proxy pod ═══ server
-//! SOCKS5 sidecar       pod (client ── microsocks) ═══ server
+//! bare wire                   client ═══ server
+//! floor, byway, masquerade    pod ── node ═══ server
+//! proxy pod                   pod ── node ── proxy pod ═══ server
+//! SOCKS5 sidecar              pod (client ── microsocks) ═══ server
 //! ```
 
 use std::any::Any;
 use std::fmt::Write;
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::{env, io, process::Command};
 
 use byway_tests::lab::addresses::{PRIVATE, PRIVATE_NET};
-use byway_tests::lab::{Byway, Dual, Host, Lab, PATIENCE, Process, run, wait_until};
+use byway_tests::lab::{Byway, Dual, Host, Lab, PATIENCE, PodNetwork, Process, run, wait_until};
+use byway_tests::vm::{self, Kernel};
 use socket2::{Domain, Socket, Type};
 
 use crate::load::Measure;
 use crate::turns::{self, Pace};
-use crate::{chart, socks, table};
+use crate::{chart, floor, socks, table};
 
 pub const SERVER: IpAddr = IpAddr::V4(PRIVATE.v4);
 /// The near end of the tunnel. The server has no route to anything else.
@@ -44,29 +45,79 @@ pub struct Path {
 }
 
 pub fn measure(pace: Pace, chart: Option<&std::path::Path>) -> String {
-    let lab = kubernetes_node();
-    let pod = lab.pod();
-    let ours = Path::new("byway", &lab, &pod, &lab.node);
-    let byway = lab.agent(&one_route());
-    byway.wait_for_pod(&pod);
-    let paths = [bare_wire(), ours, masquerade(), proxy_pod(), sidecar()];
+    let (ours, byway) = byway(kubernetes_node(), &[]);
+    let mut paths = [
+        bare_wire(),
+        ours,
+        floor(),
+        masquerade(kubernetes_node()),
+        proxy_pod(),
+        sidecar(),
+    ];
     let rows = turns::take(&paths.each_ref(), &Measure::ALL, pace);
-    check_use(&byway);
     if let Some(file) = chart {
         chart::draw(file, &Measure::ALL, &rows).expect("drawing the chart");
     }
     let others = rows.iter().filter(|row| row.name != rows[1].name);
-    let ratios: String = others
+    let mut ratios: String = others
         .map(|row| table::ratios(row.name, &rows[1], row))
         .collect();
+
+    for path in &mut paths {
+        (path.target, path.server_address) = (PRIVATE.v6.into(), PRIVATE.v6.into());
+    }
+    let [_, ours, floor, masquerade, ..] = &paths;
+    let over_ipv6 = turns::take(&[ours, floor, masquerade], &Measure::ALL, pace);
+    for row in &over_ipv6[1..] {
+        ratios += &table::ratios(&format!("{}, IPv6", row.name), &over_ipv6[0], row);
+    }
+    check_use(&byway);
     let head = table::head("byway against", &Measure::ALL);
     format!("{}\n{head}{ratios}", table::medians(&Measure::ALL, &rows))
 }
 
+/// This kernel may have no netkit, so the program runs again in a guest.
+pub fn measure_on_netkit(pace: Pace) -> String {
+    if !vm::is_guest() {
+        let mut again = Command::new(env::current_exe().expect("this program's path"));
+        let (rounds, span) = (pace.rounds.to_string(), pace.span.as_millis().to_string());
+        again.args(["--netkit", "--rounds", &rounds, "--milliseconds", &span]);
+        let outcome = vm::run(Kernel::Linux6_12, &again, |_| {}).expect("a guest");
+        assert_eq!(outcome.exit_code, 0, "{}", outcome.console);
+        let table = outcome.console.lines().filter(|line| line.starts_with('|'));
+        return table.map(|line| line.to_owned() + "\n").collect();
+    }
+    let node = || {
+        let lab = Lab::new(PodNetwork::RoutedNetkit);
+        add_kube_proxy_rules(&lab.node);
+        lab
+    };
+    let (ours, byway) = byway(node(), &[]);
+    let rows = turns::take(&[&ours, &masquerade(node())], &Measure::TO_ONE_SERVER, pace);
+    check_use(&byway);
+    table::head("byway against", &Measure::TO_ONE_SERVER)
+        + &table::ratios("iptables masquerade, netkit", &rows[0], &rows[1])
+}
+
+pub fn byway(lab: Lab, flags: &[&str]) -> (Path, Byway) {
+    let pod = lab.pod();
+    let path = Path::new("byway", &lab, &pod, &lab.node);
+    let byway = lab.agent_with(&one_route(), flags);
+    byway.wait_for_pod(&pod);
+    (path.keeping(lab), byway)
+}
+
+pub fn floor() -> Path {
+    let lab = kubernetes_node();
+    let pod = lab.pod();
+    let path = Path::new("the floor", &lab, &pod, &lab.node);
+    path.keeping((floor::attach(&lab.node, &pod, TUNNEL, PRIVATE), lab))
+}
+
 pub fn one_route() -> String {
     format!(
-        "{EXITS}routes: [{{match: {}, via: tunnel}}]\n",
-        PRIVATE_NET.v4
+        "{EXITS}routes: [{{match: [{}, '{}'], via: tunnel}}]\n",
+        PRIVATE_NET.v4, PRIVATE_NET.v6
     )
 }
 
@@ -79,8 +130,17 @@ pub fn check_use(byway: &Byway) {
 }
 
 impl Path {
-    pub fn carries_udp(&self) -> bool {
-        !self.is_socks
+    /// microsocks has no UDP, and a buffer so small that its throughput says nothing about sidecars.
+    pub fn allows(&self, measure: Measure) -> bool {
+        match measure {
+            Measure::Datagrams | Measure::Throughput => !self.is_socks,
+            Measure::ConnectionsAfar => self.target.is_ipv4(),
+            _ => true,
+        }
+    }
+
+    pub fn family(&self) -> byway_tests::lab::Family {
+        byway_tests::lab::Family::of(self.target)
     }
 
     /// Connects to the server. The calling thread must be inside the client's host.
@@ -89,7 +149,7 @@ impl Path {
     }
 
     pub fn connect_to(&self, target: SocketAddr) -> io::Result<TcpStream> {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        let socket = Socket::new(Domain::for_address(target), Type::STREAM, None)?;
         socket.set_tcp_nodelay(true)?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
@@ -147,9 +207,11 @@ fn bare_wire() -> Path {
     Path::new("bare wire", &lab, &client, &client).keeping(lab)
 }
 
-fn masquerade() -> Path {
-    let lab = kubernetes_node();
+pub fn masquerade(lab: Lab) -> Path {
     lab.node.run(MASQUERADE);
+    lab.node.run(&MASQUERADE.replace("iptables", "ip6tables"));
+    // Many flows wait long for their turns.
+    lab.node.sysctl("netfilter/nf_conntrack_udp_timeout", "120");
     Path::new("iptables masquerade", &lab, &lab.pod(), &lab.node).keeping(lab)
 }
 
@@ -197,18 +259,24 @@ pub fn kubernetes_node() -> Lab {
 
 /// Those that its iptables mode puts in every forwarded packet's way.
 pub fn add_kube_proxy_rules(node: &Host) {
-    let mut rules = String::from("*nat\n:KUBE-SERVICES - [0:0]\n-A PREROUTING -j KUBE-SERVICES\n");
-    for service in 1..=SERVICES {
-        let dialled = format!("-d 10.96.1.{service}/32 -p tcp --dport 80");
-        writeln!(
-            rules,
-            "-A KUBE-SERVICES {dialled} -j DNAT --to-destination 10.244.2.{service}"
-        )
-        .expect("writing to a string");
+    for (program, services, pods) in [
+        ("iptables-restore", "10.96.1.", "10.244.2."),
+        ("ip6tables-restore", "fd00:96::1:", "fd00:244:2::"),
+    ] {
+        let mut rules =
+            String::from("*nat\n:KUBE-SERVICES - [0:0]\n-A PREROUTING -j KUBE-SERVICES\n");
+        for service in 1..=SERVICES {
+            let dialled = format!("-d {services}{service} -p tcp --dport 80");
+            writeln!(
+                rules,
+                "-A KUBE-SERVICES {dialled} -j DNAT --to-destination {pods}{service}"
+            )
+            .expect("writing to a string");
+        }
+        rules += "COMMIT\n*filter\n\
+                  -A FORWARD -m conntrack --ctstate INVALID -j DROP\n\
+                  -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n\
+                  COMMIT\n";
+        run(&mut node.command(program), &rules);
     }
-    rules += "COMMIT\n*filter\n\
-              -A FORWARD -m conntrack --ctstate INVALID -j DROP\n\
-              -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n\
-              COMMIT\n";
-    run(&mut node.command("iptables-restore"), &rules);
 }

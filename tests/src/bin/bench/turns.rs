@@ -41,7 +41,7 @@ pub fn take(paths: &[&Path], measures: &[Measure], pace: Pace) -> Vec<Row> {
             // Each path takes its turn at going first.
             for index in (turn..turn + paths.len()).map(|it| it % paths.len()) {
                 let path = paths[index];
-                if measure != Measure::Datagrams || path.carries_udp() {
+                if path.allows(measure) {
                     let rate = measure.rate(path, fresh_port(), pace.span / TURNS);
                     rows[index].samples[column].extend((turn > 0).then_some(rate));
                 }

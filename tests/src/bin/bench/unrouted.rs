@@ -1,4 +1,4 @@
-//! A pod's traffic to the internet, on a node with byway and on one without.
+//! A pod's traffic to the internet, on a node with byway and on one whose hooks have empty programs.
 
 use byway_tests::lab::addresses::{PUBLIC, PUBLIC_NET};
 use byway_tests::lab::tcx::{Direction, Hook, Verdict};
@@ -29,27 +29,52 @@ pub fn measure(pace: Pace) -> String {
             for lab in &labs {
                 lab.node.run("conntrack --flush");
             }
-            let remove = install(&labs[tested], &pods[tested]);
+            let removals = [
+                install(&labs[tested], &pods[tested]),
+                empty_programs(&labs[1 - tested], &pods[1 - tested]),
+            ];
             let rows = turns::take(
                 &[&path(label, tested), &path("none", 1 - tested)],
                 &MEASURES,
                 pace,
             );
-            remove();
+            removals.into_iter().for_each(|remove| remove());
             let columns = rows[0].samples.iter().zip(&rows[1].samples);
             Vec::from_iter(columns.map(|(with, without)| quotients(with, without)))
         });
         line(label, first.iter().zip(&second).map(|(a, b)| crossed(a, b)))
     };
-    // A route to a neighbour of the server, and a stand-in address, each defeat the hooks' first glance.
-    let worst = format!(
-        "{EXITS}routes: [{{match: [{}, git.example.com], except: {}, address: virtual, via: tunnel}}]",
-        PUBLIC_NET.v4, PUBLIC.v4
-    );
-    head("Unrouted traffic, against no hooks", &MEASURES)
-        + &row("usual", &|lab, pod| byway(lab, pod, &one_route()))
-        + &row("worst case", &|lab, pod| byway(lab, pod, &worst))
-        + &row("empty programs", &empty_programs)
+    let with = |route: String| {
+        move |lab: &Lab, pod: &Pod| {
+            byway(
+                lab,
+                pod,
+                &format!("{EXITS}routes: [{{{route}, via: tunnel}}]"),
+            )
+        }
+    };
+    let others = PUBLIC.sibling(99).v4;
+    head("Unrouted traffic, against empty programs", &MEASURES)
+        + &row("one route", &|lab, pod| byway(lab, pod, &one_route()))
+        + &row(
+            "a virtual IP for the server's neighbour",
+            &with("match: git.example.com, address: virtual".into()),
+        )
+        + &row(
+            "other pods' route to the server",
+            &with(format!(
+                "match: {}, from: {{cidrs: {others}}}",
+                PUBLIC_NET.v4
+            )),
+        )
+        + &row("an exit on the uplink", &|lab, pod| {
+            byway(
+                lab,
+                pod,
+                &one_route().replace("interface: tunnel", "interface: eth0"),
+            )
+        })
+        + &row("no programs", &|_, _| Box::new(|| {}))
 }
 
 fn byway(lab: &Lab, pod: &Pod, config: &str) -> Box<dyn FnOnce()> {

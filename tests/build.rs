@@ -1,0 +1,6 @@
+#[path = "../gateway-ebpf/compile.rs"]
+mod compile;
+
+fn main() {
+    compile::compile("byway-floor", "floor", &["floor"]);
+}
