@@ -67,7 +67,7 @@ fn rewrite_address<const WORDS: usize>(
         };
         let place = (ip + address) as *mut u32;
         let old: [u32; WORDS] = core::array::from_fn(|index| place.add(index).read_volatile());
-        let target = targets.get(&old)?;
+        let target = targets.get(old)?;
         let mut change = 0;
         for (index, (old, new)) in old.into_iter().zip(target.address).enumerate() {
             place.add(index).write_volatile(new);

@@ -58,7 +58,7 @@ pub fn dispatch<H: Handler>(skb: Skb, l3: u32) -> Option<i32> {
 }
 
 impl<const LEN: usize> Plain<LEN> {
-    pub const IS_TCP: bool = LEN % 20 == 0;
+    pub const IS_TCP: bool = LEN.is_multiple_of(20);
     const IS_V4: bool = LEN <= 40;
     const PROTOCOL: u8 = if Self::IS_TCP {
         protocol::TCP

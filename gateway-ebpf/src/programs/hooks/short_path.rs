@@ -137,7 +137,10 @@ impl Handler for FromPod {
         );
         Some(verdict(sent.and_then(|()| {
             match way {
-                delivery::ETHERNET => return Ok(skb.redirect_to_neighbour(exit, flow.next_hop)),
+                delivery::ETHERNET => {
+                    skb.redirect_to_neighbour(exit, flow.next_hop);
+                    return Ok(());
+                }
                 delivery::RELAY => skb.set_ethernet_header(ETHERNET_LEN, &RELAY_MACS)?,
                 delivery::GATEWAY => forward::note_flow(skb, kind::OUT, flow, slot),
                 _ => {}
