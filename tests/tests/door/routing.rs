@@ -187,11 +187,18 @@ fn a_client_that_asks_only_after_a_handover_still_gets_through_a_proxy() {
     let slow = http::connect(&pod, door(V4)).unwrap();
     // It is accepted after the slow one.
     wait_until("the exit is up", || socks(&pod, &server, PORT).is_ok());
-    let listeners = |lab: &Lab| lab.node.run("ss -Htln").matches("%byway-relay").count();
+    let agent = format!("pid={},", scene.byway.process().id());
+    let has_relay = |lab: &Lab| {
+        let listeners = lab.node.run("ss -Htlnp");
+        listeners
+            .lines()
+            .any(|it| it.contains("%byway-relay") && it.contains(&agent))
+    };
+    assert!(has_relay(&scene.lab));
     scene.byway.flags.push("--generation=2".to_owned());
     let _old = scene.byway.roll_out();
     wait_until("the old agent takes no more connections", || {
-        listeners(&scene.lab) == 1
+        !has_relay(&scene.lab)
     });
     assert_eq!(
         socks_on(slow, &server, PORT).unwrap().seen.host,
