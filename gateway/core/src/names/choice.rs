@@ -11,7 +11,7 @@ use byway_config::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::exits::tailscale::split_dns::Zones;
+use crate::exits::tailscale::split_dns::{SplitDns, Zones};
 
 /// Unless tailscaled manages the node's DNS, these know only the tailnet's own names.
 const MAGIC_DNS: [IpAddr; 2] = [
@@ -73,8 +73,18 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn is_magic_dns(&self) -> bool {
+    fn is_magic_dns(&self) -> bool {
         self.servers.iter().any(|it| MAGIC_DNS.contains(&it.ip()))
+    }
+
+    /// Only an exit whose resolver is MagicDNS gets it.
+    pub fn with_split_dns(mut self, split_dns: &SplitDns) -> Self {
+        let device = self.interface.as_ref().filter(|_| self.is_magic_dns());
+        self.zones = device
+            .and_then(|it| split_dns.of(it))
+            .cloned()
+            .unwrap_or_default();
+        self
     }
 
     pub fn may_ask_others(&self, name: &str) -> bool {

@@ -126,7 +126,7 @@ impl Resolvers {
         upstream
             .for_other_names
             .retain(|_| !is_unready && !is_behind_exit);
-        self.split_dns.apply(upstream)
+        upstream.with_split_dns(&self.split_dns)
     }
 
     /// With no other resolver to fall back on, since that would be the leak.

@@ -100,9 +100,8 @@ impl Session {
             let upstream = {
                 let policy = self.door.policy.borrow();
                 let own = || policy.resolvers.clone();
-                policy
-                    .split_dns
-                    .apply(policy.failed_over.upstream(&key, &policy.rules.exits, own))
+                let upstream = policy.failed_over.upstream(&key, &policy.rules.exits, own);
+                upstream.with_split_dns(&policy.split_dns)
             };
             let node = self.door.relay.node();
             addresses = node.resolve(upstream, split_key(&key).0).await;

@@ -395,7 +395,10 @@ impl Live<'_> {
             .failed_over
             .upstream(key, &self.definitions.exits, own);
         let own_sockets = self.kernel.own_sockets().map_err(|it| format!("{it:#}"))?;
-        let resolver = Resolver::new(self.bounds.split_dns.apply(upstream), &own_sockets);
+        let resolver = Resolver::new(
+            upstream.with_split_dns(&self.bounds.split_dns),
+            &own_sockets,
+        );
         let resolution = resolver.resolve(name).await;
         let records = || resolution.iter().flatten();
         let addresses: Vec<IpAddr> = records().flat_map(|it| it.addresses.clone()).collect();

@@ -6,10 +6,7 @@ use std::{collections::BTreeMap, iter::successors, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    endpoints::network::{Link, Network},
-    names::Upstream,
-};
+use crate::endpoints::network::{Link, Network};
 
 /// Each domain's servers. One with none is left to MagicDNS, though it may lie below another.
 pub type Domains = BTreeMap<String, Vec<SocketAddr>>;
@@ -52,17 +49,8 @@ impl SplitDns {
         }
     }
 
-    /// Only an exit whose resolver is MagicDNS gets it.
-    pub fn apply(&self, mut upstream: Upstream) -> Upstream {
-        let device = upstream
-            .interface
-            .as_ref()
-            .filter(|_| upstream.is_magic_dns());
-        upstream.zones = device
-            .and_then(|it| self.0.get(it))
-            .cloned()
-            .unwrap_or_default();
-        upstream
+    pub fn of(&self, device: &str) -> Option<&Zones> {
+        self.0.get(device)
     }
 }
 
