@@ -42,10 +42,11 @@ pub use run::{Run, at_once, in_turn};
 /// must have passed on the same fixture. They run even if a filter leaves them out.
 #[macro_export]
 macro_rules! scenarios {
-    (@alone $test:ident) => {
+    (@alone $test:ident $is_ignored:literal) => {
         $crate::harness::inventory::submit!($crate::harness::Group {
             path: concat!(module_path!(), "::", stringify!($test)),
             scenarios: &[$crate::harness::Scenario { suffix: "", after: &[] }],
+            is_ignored: $is_ignored,
             play: |run| $crate::harness::in_turn(run, || (), &[|()| $test()]),
         });
     };
@@ -58,6 +59,7 @@ macro_rules! scenarios {
                 suffix: concat!($("::", stringify!($part)),+),
                 after: &[$($(stringify!($earlier)),+)?],
             }),+],
+            is_ignored: false,
             play: |run| {
                 $crate::harness::$manner(run, $($argument,)* &[$(|it| $($part)::+(it)),+])
             },
@@ -69,6 +71,7 @@ pub struct Group {
     /// Starts with the suite's name.
     pub path: &'static str,
     pub scenarios: &'static [Scenario],
+    pub is_ignored: bool,
     pub play: fn(&Run),
 }
 
@@ -104,7 +107,8 @@ pub fn main() -> ExitCode {
     let (mut trials, mut runs) = (Vec::new(), Vec::new());
     for group in groups {
         let is_wanted = |index: &usize| {
-            let trial = Trial::test(group.name_of(*index), || Ok(()));
+            let trial =
+                Trial::test(group.name_of(*index), || Ok(())).with_ignored_flag(group.is_ignored);
             !(arguments.list || arguments.is_filtered_out(&trial) || arguments.is_ignored(&trial))
         };
         let all = 0..group.scenarios.len();
@@ -112,6 +116,7 @@ pub fn main() -> ExitCode {
         trials.extend(all.map(|index| {
             let run = Arc::clone(&run);
             Trial::test(group.name_of(index), move || Ok(run.verdict(index)?))
+                .with_ignored_flag(group.is_ignored)
         }));
         runs.push(run);
     }

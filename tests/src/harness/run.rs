@@ -186,6 +186,7 @@ mod tests {
     }
 
     static GROUP: Group = Group {
+        is_ignored: false,
         path: "suite::group",
         scenarios: &[
             scenario("::a", &[]),

@@ -36,7 +36,11 @@ pub fn the_tutorial_and_the_commands_that_need_an_agent_work(scene: &Scene) {
             Step::Command(it) if guides::needs_an_agent(&it) => eventually(&it),
             Step::Command(it) if it.starts_with("helm uninstall") => {
                 let agent = scene.agent_pod()["metadata"]["name"].clone();
-                for command in commands_for_agents() {
+                for mut command in commands_for_agents() {
+                    // This node has no NRI, so the doctor rightly exits with 1.
+                    if command.ends_with(" doctor") {
+                        command = format!("found=$({command} || true); [[ $found == *NRI* ]]");
+                    }
                     eventually(
                         &command
                             .replace("worker-1", NODE_NAME)

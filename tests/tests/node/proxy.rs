@@ -7,7 +7,11 @@ use std::{fs, thread};
 use byway_tests::lab::addresses::PRIVATE;
 use byway_tests::lab::{Family, PATIENCE, Server, Transport};
 use byway_tests::proxies::{API, Authority, Site, SquidRules};
-use byway_tests::{dist, guides, node::pod};
+use byway_tests::{
+    guides,
+    lab::find_program,
+    node::{image, pod},
+};
 use serde_json::{Value, json};
 
 use crate::{install::PACE, scene::Scene};
@@ -61,9 +65,12 @@ pub fn the_node_pulls_an_image_as_the_recipe_says(scene: &Scene) {
     serve.arg("serve").arg(dir.join("config.yml"));
     let _registry = site.host.spawn("registry", serve);
     node.wait_until("the registry listens", || site.host.is_listening(443));
-    let (archive, image) = (dist::image(), format!("{REGISTRY}/byway:1"));
+    let image = format!("{REGISTRY}/small:1");
+    fs::create_dir(dir.join("image")).expect("a folder");
+    fs::copy(find_program("busybox"), dir.join("image/busybox")).expect("a copy of busybox");
+    let archive = image::pack(&dir, &image, &json!({"Cmd": ["/busybox", "true"]}));
     site.host.run(&format!(
-        "env NO_PROXY=* skopeo --insecure-policy copy --all --preserve-digests --dest-tls-verify=false oci-archive:{} docker://{image}",
+        "env NO_PROXY=* skopeo --insecure-policy copy --dest-tls-verify=false docker-archive:{} docker://{image}",
         archive.display()
     ));
     node.trust_registry(REGISTRY, &authority.certificate);
@@ -89,7 +96,8 @@ pub fn the_node_pulls_an_image_as_the_recipe_says(scene: &Scene) {
     });
     let mut pod = pod::manifest("web", "pulled", &[]);
     pod["spec"]["restartPolicy"] = "Never".into();
-    pod["spec"]["containers"] = json!([{"name": "main", "image": image, "imagePullPolicy": "Always", "args": ["--version"]}]);
+    pod["spec"]["containers"] =
+        json!([{"name": "main", "image": image, "imagePullPolicy": "Always"}]);
     node.apply(&pod);
     node.wait_until("the pod has run", || {
         node.kubectl("-n web get pod pulled -o jsonpath={.status.phase}") == "Succeeded"
