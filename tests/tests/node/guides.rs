@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs};
 use byway_tests::{
     guides::{self, Step},
     kube::NODE_NAME,
-    node::{outcome, pod},
+    node::outcome,
     plugin,
 };
 
@@ -15,8 +15,7 @@ pub fn the_tutorial_and_the_commands_that_need_an_agent_work(scene: &Scene) {
     let (node, dir) = (&scene.node, scene.lab.dir().join("reader"));
     guides::prepare(&dir);
     node.kubectl("-n byway delete configmap git --ignore-not-found");
-    node.create_namespace("argocd");
-    node.apply(&pod::manifest("argocd", "repo-server", &[]));
+
     let attempt = |command: &str| {
         let mut shell = node.client("bash");
         plugin::install(scene.lab.dir(), &mut shell);
@@ -28,7 +27,11 @@ pub fn the_tutorial_and_the_commands_that_need_an_agent_work(scene: &Scene) {
         )
     };
     // A reader is slower than a node.
-    let eventually = |command: &str| node.wait_until(command, || attempt(command).is_ok());
+    let eventually = |command: &str| {
+        if byway_tests::lab::eventually(|| attempt(command).ok()).is_none() {
+            attempt(command).expect(command);
+        }
+    };
     for step in guides::of("tutorial.md").steps {
         match step {
             Step::Yaml(text) => fs::write(dir.join("routes.yaml"), text).expect("a file"),
@@ -44,6 +47,7 @@ pub fn the_tutorial_and_the_commands_that_need_an_agent_work(scene: &Scene) {
                     eventually(
                         &command
                             .replace("worker-1", NODE_NAME)
+                            .replace("argocd/repo-server", "ci/selected")
                             .replace("AGENT_POD", &agent.to_string()),
                     );
                 }
