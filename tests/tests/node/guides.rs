@@ -47,6 +47,7 @@ pub fn the_tutorial_and_the_commands_that_need_an_agent_work(scene: &Scene) {
                     eventually(
                         &command
                             .replace("worker-1", NODE_NAME)
+                            .replace("argocd/argocd-repo-server", "ci/selected")
                             .replace("argocd/repo-server", "ci/selected")
                             .replace("AGENT_POD", &agent.to_string()),
                     );
