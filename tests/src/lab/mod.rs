@@ -62,7 +62,7 @@ pub use self::{
     process::{Process, Worker, find_program, run, run_line},
     server::{Seen, Server},
     shown::all_that_shows,
-    traffic::{Connection, Ping, Transport, bind, echo},
+    traffic::{Connection, Listener, Ping, Transport, bind, echo},
     wait::{PATIENCE, eventually, wait_for, wait_until},
 };
 pub(crate) use self::{host::mount_new, process::show_tail};

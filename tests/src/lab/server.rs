@@ -2,14 +2,14 @@
 
 use std::{
     io::{self, Write},
-    net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
+    net::{SocketAddr, TcpStream, UdpSocket},
     thread,
 };
 
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, Type};
 
-use super::{Dual, Family, Host, Worker, bind};
+use super::{Dual, Family, Host, Listener, Worker, bind};
 
 /// The one datagram that is answered with a [`Seen`] instead of its echo.
 pub(super) const WHO: &[u8] = b"who?";
@@ -41,10 +41,8 @@ impl Server {
 }
 
 fn serve_tcp(host: &Host, to: SocketAddr) -> Worker {
-    let socket = bind(host, Type::STREAM, to);
-    socket.listen(1024).expect("listening");
     let name = host.name().to_owned();
-    Worker::on_readable(TcpListener::from(socket), move |listener| {
+    Worker::on_readable(Listener::new(host, to), move |listener| {
         if let Ok((stream, from)) = listener.accept() {
             let greeting = greeting(&name, from, to);
             thread::spawn(move || greet_and_echo(&stream, &greeting));

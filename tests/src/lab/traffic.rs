@@ -2,13 +2,14 @@
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
-    net::{IpAddr, SocketAddr, TcpStream, UdpSocket},
+    net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    os::fd::{AsFd, BorrowedFd},
     thread,
 };
 
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, SockRef, Socket, Type};
 
-use super::{Family, Host, Seen, server::WHO, wait::patience};
+use super::{Family, Host, Seen, server::WHO, wait::patience, wait_for};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -31,10 +32,53 @@ impl Transport {
 #[track_caller]
 pub fn bind(host: &Host, kind: Type, address: SocketAddr) -> Socket {
     let socket = host.socket(Family::of(address.ip()), kind, None);
-    if let Err(error) = socket.bind(&address.into()) {
-        panic!("binding {address} in {}: {error}", host.name());
-    }
+    bind_when_free(&socket, address);
     socket
+}
+
+/// While another test starts a program, the child holds a copy of every socket, also of one that
+/// has just been dropped.
+#[track_caller]
+fn bind_when_free(socket: &Socket, address: SocketAddr) {
+    let bound = wait_for(&format!("{address} is free"), || {
+        let bound = socket.bind(&address.into());
+        let is_taken = bound
+            .as_ref()
+            .is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse);
+        (!is_taken).then_some(bound)
+    });
+    bound.unwrap_or_else(|error| panic!("binding {address}: {error}"));
+}
+
+/// A TCP listener that refuses connections from the moment it is dropped, whoever holds a copy.
+pub struct Listener(TcpListener);
+
+impl Listener {
+    #[track_caller]
+    pub fn new(host: &Host, address: SocketAddr) -> Self {
+        let socket = host.socket(Family::of(address.ip()), Type::STREAM, None);
+        // An earlier server may have left connections on the port.
+        socket.set_reuse_address(true).expect("a socket option");
+        bind_when_free(&socket, address);
+        socket.listen(i32::MAX).expect("listening");
+        Self(socket.into())
+    }
+
+    pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        self.0.accept()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = SockRef::from(&self.0).shutdown(Shutdown::Read);
+    }
 }
 
 impl Host {

@@ -2,23 +2,16 @@
 
 use std::{
     io::{self, Read},
-    net::{SocketAddr, TcpListener, TcpStream},
+    net::{SocketAddr, TcpStream},
 };
 
-use socket2::Type;
+use crate::lab::{Host, Listener, Worker};
 
-use crate::lab::{Family, Host, Worker};
-
-pub struct Puppet(TcpListener);
+pub struct Puppet(Listener);
 
 impl Puppet {
     pub fn listen(host: &Host, at: SocketAddr) -> Self {
-        let socket = host.socket(Family::of(at.ip()), Type::STREAM, None);
-        // A real proxy may have left connections on the port.
-        socket.set_reuse_address(true).expect("a socket option");
-        socket.bind(&at.into()).expect("a free port");
-        socket.listen(i32::MAX).expect("listening");
-        Self(socket.into())
+        Self(Listener::new(host, at))
     }
 
     /// As a load balancer does that has no live proxy.

@@ -77,11 +77,8 @@ fn a_stalled_proxy_costs_little_and_its_connections_are_reset() {
     assert_reconciles(&scene, 1);
     let each = memory(&mut scene.byway).saturating_sub(before) / 1000;
     assert!(each < 32, "{each} KiB for each");
-    assert_eq!(
-        scene.json("status")["relayed"],
-        1000,
-        "that was after the stall"
-    );
+    // They still wait, so all that was measured in the stall.
+    scene.wait_for_relayed(1000);
     for client in &waiting {
         client
             .set_read_timeout(Some(byway_tests::lab::PATIENCE))

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     sync::Arc,
     thread,
 };
@@ -16,7 +16,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn start(host: &Host, address: SocketAddr, api: &Arc<ControlPlane>) -> Self {
-        let listener = host.enter(|| TcpListener::bind(address)).unwrap();
+        let listener = Listener::new(host, address);
         let (api, mut open) = (Arc::clone(api), Vec::new());
         let worker = Worker::on_readable(listener, move |listener| {
             let (near, _) = listener.accept().unwrap();
