@@ -187,6 +187,8 @@ async fn serve(
     }
     admin.take_namespace(namespace.clone())?;
     let datapath = Datapath::load(pins, pin_lock, &options.datapath)?;
+    // Linking the programs takes four times the memory that the agent runs in.
+    heap::trim();
     inherited.owners = datapath.inherited_owners()?;
     let max_flows = [options.datapath.max_flows, datapath.max_flows];
     let known = &inherited.health;
