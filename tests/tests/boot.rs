@@ -90,5 +90,5 @@ fn a_guest_that_lost_power_routes_its_first_pod() {
         first_connection(&node, "first"),
         tunnel.address.v4.to_string()
     );
-    assert_eq!(lab.leaked(), 0);
+    lab.assert_no_leak();
 }

@@ -124,7 +124,7 @@ fn carries_traffic(attach: &str) {
         assert_eq!(own.seen.from.ip(), ipsec.address.of(family));
     }
     big_tcp_passes_a_smaller_mtu(&byway, &pod, &tunnel);
-    assert_eq!(lab.leaked(), 0);
+    lab.assert_no_leak();
 
     byway.stop();
     byway.cleanup();

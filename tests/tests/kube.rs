@@ -260,7 +260,7 @@ fn a_broken_edit_keeps_the_last_good_route_across_a_restart() {
             .iter()
             .all(|problem| problem.configmap.is_none())
     });
-    assert_eq!(node.lab.leaked(), 0);
+    node.lab.assert_no_leak();
 }
 
 #[test]
@@ -280,7 +280,7 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
         status.running && status.has_code("api_failing")
     });
     node.assert_routed(PRIVATE);
-    assert_eq!(node.lab.leaked(), 0);
+    node.lab.assert_no_leak();
 
     node.cluster.start_api_server();
     node.byway.adopt(agent);

@@ -180,7 +180,7 @@ fn a_typo_is_refused_and_the_status_tells_where_a_route_is_not_in_force() {
     fleet.pod.connect(Tcp, PRIVATE.at(V4, 80)).unwrap();
     fleet.cluster.start_api_server();
     fleet.nodes[0].byway.adopt(agent);
-    assert_eq!(fleet.lab.leaked(), 0);
+    fleet.lab.assert_no_leak();
     fleet
         .cluster
         .kubectl("delete routesets --all --all-namespaces");

@@ -227,6 +227,16 @@ impl Lab {
         self.leaks.packets()
     }
 
+    #[track_caller]
+    pub fn assert_no_leak(&self) {
+        let count = self.leaked();
+        assert!(
+            count == 0,
+            "{count} packets left by the default route:\n{}",
+            self.leaks.describe()
+        );
+    }
+
     /// A folder that this process and every host see, removed with the lab.
     pub fn dir(&self) -> &Path {
         self.dir.path()

@@ -23,7 +23,7 @@ fn pods_reach_the_internet_masqueraded_and_each_other_directly() {
                 assert_eq!(inside.unwrap().seen.from.ip(), pod.address.of(family));
             }
         }
-        assert_eq!(lab.leaked(), 0);
+        lab.assert_no_leak();
     }
 }
 

@@ -40,5 +40,5 @@ fn pods_on_other_nodes_use_the_gateways_interface() {
     scene.nodes[1].byway.wait_for_code("gateway_unready");
     wait_until("the exit is down", || !scene.nodes[1].exit().up);
     assert!(is_refused(far.connect(Tcp, PRIVATE.at(V4, PORT))));
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }

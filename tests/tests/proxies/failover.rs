@@ -58,7 +58,7 @@ fn a_dead_proxy_gives_way_to_the_next_then_to_a_tunnel_and_comes_back() {
     wait_for_way(&scene, "behind-tunnel");
     scene.site.revive();
     wait_for_way(&scene, "site1");
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }
 
 #[test]

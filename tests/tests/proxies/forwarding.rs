@@ -94,7 +94,7 @@ routes:
     }
     let aliased = scene.connect("alias.example.com", 8022).unwrap();
     assert_eq!(aliased.seen.to, PRIVATE.at(Family::V4, 22));
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }
 
 #[test]
@@ -138,5 +138,5 @@ fn udp_is_refused_at_once() {
         let error = scene.pod.connect(Transport::Udp, to).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::ConnectionRefused, "{to}");
     }
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }

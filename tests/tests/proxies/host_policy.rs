@@ -64,7 +64,7 @@ fn with_backup(test: impl FnOnce(&Scene)) {
     let exits = format!("corp: {{proxy: '{url}'}}, tunnel: {{interface: tunnel}}");
     scene.start(&config(&exits, "corp, tunnel"));
     test(&scene);
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }
 
 fn explain(scene: &Scene, family: Family) -> String {

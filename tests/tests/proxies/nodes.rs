@@ -28,7 +28,7 @@ routes: [{{match: [{}, '{}', 10.99.0.0/16], from: {{host: true}}, via: corp}}]",
             connection.echo(300_000).unwrap();
         }
     }
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }
 
 #[test]

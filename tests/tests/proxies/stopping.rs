@@ -32,7 +32,7 @@ fn with_the_agent_dead_connections_are_reset_and_new_ones_refused() {
             ErrorKind::ConnectionRefused
         );
     }
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
     scene.byway.start();
     scene.reach(&server);
 }
@@ -91,7 +91,7 @@ fn on_sigterm_open_connections_drain_while_the_next_agent_takes_over() {
     assert_eq!(old.exit_status(), None);
     drop(client);
     assert!(wait_for("the old agent ends", || old.exit_status()).success());
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn a_newer_agent_takes_over_and_no_connection_fails() {
     send(&far, "still there");
     drop(far);
     assert_eq!(rest(&client), finished("still there"));
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 }
 
 #[test]

@@ -127,7 +127,7 @@ impl Scene {
     /// No packet for the tailnet has taken the default route, and no tailscaled has looked for Tailscale's servers.
     #[track_caller]
     pub fn assert_nothing_strayed(&self) {
-        assert_eq!(self.lab.leaked(), 0);
+        self.lab.assert_no_leak();
         for name in ["controlplane.tailscale.com", "log.tailscale.com"] {
             assert_eq!(self.lab.dns.queries_for(name), 0, "{name}");
         }

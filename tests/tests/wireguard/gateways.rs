@@ -72,7 +72,7 @@ pub fn the_device_moves_and_its_connections_go_on(scene: &mut Scene) {
     for connection in &open {
         connection.echo(20_000).expect("an open connection");
     }
-    assert_eq!(scene.lab.leaked(), 0);
+    scene.lab.assert_no_leak();
 
     other.stop();
     other.cleanup();

@@ -245,7 +245,7 @@ impl Scene {
                 connection.echo(length).expect(&case);
             }
         }
-        assert_eq!(self.lab.leaked(), 0);
+        self.lab.assert_no_leak();
         exit
     }
 }

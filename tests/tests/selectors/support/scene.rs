@@ -293,7 +293,7 @@ impl Scene {
 
     #[track_caller]
     pub fn assert_no_leak(&self) {
-        assert_eq!(self.lab.leaked(), 0, "packets left by the default route");
+        self.lab.assert_no_leak();
     }
 }
 
