@@ -161,3 +161,73 @@ fn a_packet_with_one_hop_left_expires_at_the_node() {
     }
     scene.assert_no_leak();
 }
+
+/// The host never gets a whole datagram, and says so to its sender three seconds later.
+fn lose_later_fragments(host: &Host) {
+    host.sysctl("ipv4/ipfrag_time", "3");
+    host.sysctl("ipv6/ip6frag_time", "3");
+    host.nft(
+        "table inet lossy {
+            chain arriving {
+                type filter hook prerouting priority -500
+                ip frag-off & 0x1fff != 0 drop
+                frag frag-off != 0 drop
+            }
+        }",
+    );
+}
+
+#[test]
+fn a_pods_error_that_comes_after_its_flow_has_ended_goes_nowhere() {
+    let scene = Scene::new(Routed, Ethernet).flags(&["--udp-idle=1"]);
+    add_service(&scene.lab.node, PRIVATE);
+    let scene = scene.start(&(cluster() + &private_route("via: tunnel")));
+    lose_later_fragments(&scene.pod);
+    for family in Family::BOTH {
+        for to in [PRIVATE, SERVICE] {
+            let socket = scene.pod.socket(family, Type::DGRAM, None);
+            socket
+                .send_to(&[0; 4000], &to.at(family, PORT).into())
+                .unwrap();
+        }
+        Ping::new(&scene.pod, PRIVATE.of(family))
+            .send(4000)
+            .unwrap();
+    }
+    wait_until("each is dropped, or leaks", || {
+        scene.byway.drops("flow_gone") + scene.lab.leaked() >= 6
+    });
+    scene.assert_no_leak();
+}
+
+#[test]
+fn a_pods_error_about_what_came_directly_goes_back_directly() {
+    let scene = Scene::new(Routed, Ethernet);
+    let (selected, other) = (scene.pod.address, scene.lab.pod());
+    let (to, from) = (list(PUBLIC), list(selected));
+    let scene = scene.start(&config(&[&format!(
+        "match: {to}, from: {{cidrs: {from}}}, via: tunnel"
+    )]));
+    let internet = &scene.lab.internet;
+    let timeouts = Counter::new(
+        internet,
+        "icmp type time-exceeded; icmpv6 type time-exceeded",
+    );
+    lose_later_fragments(&other);
+    for family in Family::BOTH {
+        let socket = other.socket(family, Type::DGRAM, None);
+        socket
+            .send_to(&[0; 4000], &PUBLIC.at(family, PORT).into())
+            .unwrap();
+
+        let (pod, node) = (selected.of(family), NODE.of(family));
+        internet.ip(&format!("route replace {pod} via {node}"));
+        let caller = bind(internet, Type::DGRAM, PUBLIC.at(family, 0));
+        caller
+            .connect(&selected.at(family, CLOSED_PORT).into())
+            .unwrap();
+        let refusal = echo(&caller, 8).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+    }
+    wait_until("the other pod's errors arrive", || timeouts.packets() == 2);
+}

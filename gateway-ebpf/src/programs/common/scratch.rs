@@ -12,7 +12,7 @@ use byway_ebpf::{
 
 use super::{
     maps::{SCRATCH, entry},
-    packet::Packet,
+    packet::{Kind, Packet},
     records::{Buffer, Dns, FlowCache, Ports, Query, Ticket, Wrapping},
     tick::Tick,
 };
@@ -80,6 +80,16 @@ impl Scratch {
     #[inline(always)]
     pub fn of_last_hook() -> Option<&'static mut Self> {
         entry(SCRATCH.get_ptr_mut(0))
+    }
+
+    /// The protocol and port that the packet is for. An ICMP error is for those that its quote came from.
+    #[inline(always)]
+    pub fn servers_port(&self) -> (u8, u16) {
+        let (own, quoted) = (&self.packet.tuple, &self.quoted.tuple);
+        match self.packet.kind {
+            Kind::IcmpError => (quoted.protocol, quoted.source_port),
+            _ => (own.protocol, own.destination_port),
+        }
     }
 
     /// Hooks can interrupt the control program, so it has memory of its own.

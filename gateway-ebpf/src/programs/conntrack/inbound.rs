@@ -52,27 +52,24 @@ pub fn remember(tuple: &Tuple) {
     }
 }
 
-/// For a pod's packet. Cilium's BPF host routing delivers past the hook on the pod's interface, so
-/// the uplink's notes count too.
-#[inline(always)]
+/// For a pod's datagram, whose tuple is in `scratch.target`. Cilium's BPF host routing delivers past
+/// the hook on the pod's interface, so the uplink's notes count too.
+#[inline(never)]
 pub fn is_reply(scratch: &mut Scratch) -> Reply {
-    if scratch.packet.kind != Kind::Udp {
-        return Reply::No;
-    }
-    scratch::copy(&scratch.packet.tuple, &mut scratch.key);
+    scratch::copy(&scratch.target, &mut scratch.key);
     scratch.key.side = side::STACK;
-    if keeps_its_path(&scratch.packet.tuple) || keeps_its_path(&scratch.key) {
+    if keeps_its_path(&scratch.target) || keeps_its_path(&scratch.key) {
         return Reply::Yes;
     }
     forget_source(&mut scratch.key);
     if !is_current(&INBOUND, &scratch.key) {
         return Reply::No;
     }
-    if !cilium::has_delivered(&scratch.packet.tuple, &mut scratch.buffer) {
+    if !cilium::has_delivered(&scratch.target, &mut scratch.buffer) {
         return Reply::Perhaps;
     }
     // Cilium may undo the NodePort's DNAT only after the uplink's hook.
-    scratch::copy(&scratch.packet.tuple, &mut scratch.key);
+    scratch::copy(&scratch.target, &mut scratch.key);
     scratch.key.side = side::STACK;
     remember(&scratch.key);
     Reply::Yes

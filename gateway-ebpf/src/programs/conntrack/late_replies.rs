@@ -1,4 +1,4 @@
-//! Keeping the node's answers to late packets off its ordinary routes.
+//! Keeping answers to late packets off the node's ordinary routes.
 //!
 //! A packet for a flow that has ended, or for a probe that has given up, reaches the node's stack.
 //! So does one for an open flow whose exit has no hook. The stack answers with a reset or an ICMP
@@ -6,7 +6,7 @@
 
 use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
 
-use super::flows;
+use super::{flows, inbound, inbound::Reply};
 use crate::{
     common::{
         maps::{LATE_REPLIES, OWN_SOCKETS, entry},
@@ -91,4 +91,31 @@ pub fn guard(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         _ => skb.set_tag(tag::JUDGED),
     }
     Ok(())
+}
+
+/// For a pod's ICMP error that has no flow. A pod gives up on a datagram's fragments only after a
+/// minute, and by then the flow that brought them may have ended.
+#[inline(never)]
+pub fn guard_pods_error(scratch: &mut Scratch, class: u32) -> Result<(), Reason> {
+    if !route::covers(scratch, scratch.packet.tuple.destination)
+        || !route::must_not_go_direct(scratch, class)
+    {
+        return Ok(());
+    }
+    let side = scratch.packet.tuple.side;
+    scratch.target = scratch.quoted.tuple.reversed(side);
+    let had_flow = match scratch.quoted.kind {
+        Kind::Tcp => flows::has_ended(&scratch.target),
+        Kind::Udp => match inbound::is_reply(scratch) {
+            // At an uplink, the CNI's masquerade may still be to come.
+            Reply::Perhaps => side == side::POD,
+            reply => reply == Reply::No,
+        },
+        kind => kind == Kind::EchoReply,
+    };
+    if had_flow {
+        Err(Reason::FlowGone)
+    } else {
+        Ok(())
+    }
 }

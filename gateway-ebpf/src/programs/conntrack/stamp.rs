@@ -13,7 +13,6 @@ use super::inbound;
 use crate::{
     common::{
         maps::{FLOW_PORTS, SECOND, entry},
-        packet::Kind,
         scratch,
         scratch::Scratch,
         skb::Skb,
@@ -81,14 +80,10 @@ pub fn note_port(port: u16, way: u8) {
     }
 }
 
-/// Whether a flow to the packet's port has gone that way. An ICMP error counts as the packet that it is about.
+/// Whether a flow to the packet's port has gone that way.
 #[inline(always)]
 pub fn has_port_gone(scratch: &Scratch, way: u8) -> bool {
-    let port = match scratch.packet.kind {
-        Kind::IcmpError => scratch.quoted.tuple.source_port,
-        _ => scratch.packet.tuple.destination_port,
-    };
-    is_noted(port, way)
+    is_noted(scratch.servers_port().1, way)
 }
 
 #[inline(always)]
@@ -113,20 +108,11 @@ pub fn check(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         inbound::remember(&scratch.packet.tuple);
         return Ok(());
     }
-    if !may_be_a_flows(scratch, class::UNIDENTIFIED)
+    if !route::must_not_go_direct(scratch, class::UNIDENTIFIED)
         || inbound::keeps_its_path(&scratch.packet.tuple)
     {
         return Ok(());
     }
     set_all_until(scratch.now + 10 * SECOND);
     Err(Reason::PodUnhooked)
-}
-
-/// For a packet to an address that a route covers.
-#[inline(always)]
-pub fn may_be_a_flows(scratch: &Scratch, class: u32) -> bool {
-    match scratch.packet.kind {
-        Kind::IcmpError => scratch.destination.captures_pods != 0,
-        _ => route::must_not_go_direct(scratch, class),
-    }
 }

@@ -14,11 +14,12 @@ use crate::{
         packet,
         packet::Kind,
         records::{CHUNK_LEN, CHUNKS, purpose},
+        scratch,
         scratch::Scratch,
         skb::{ETHERNET_LEN, Skb},
         verdict::{Outcome, Stop},
     },
-    conntrack::{flows, inbound, inbound::Reply, stamp},
+    conntrack::{flows, inbound, inbound::Reply, late_replies, stamp},
     dns,
     dns::response::Place,
     nat::{direct, forward, later_fragments},
@@ -109,6 +110,11 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     }
     if !scratch.packet.may_open() {
         flows::refuse_if_ended(&scratch.packet)?;
+        if scratch.packet.kind == Kind::IcmpError
+            && let Some(source) = verified_source(skb, scratch)
+        {
+            late_replies::guard_pods_error(scratch, source.class)?;
+        }
         guard_stack_flow(skb, scratch)?;
         stamp::apply(skb, scratch);
         if flow_events::is_watched()
@@ -139,10 +145,13 @@ fn admit(skb: Skb, scratch: &mut Scratch) -> Outcome {
     skb.describe_origin(&mut scratch.ticket.origin, source.generation, ETHERNET_LEN);
 
     // The node may have masqueraded an inbound datagram, and then only its own note can tell.
-    let reply = if is_covered {
-        inbound::is_reply(scratch)
-    } else {
-        Reply::Yes
+    let reply = match (is_covered, scratch.packet.kind) {
+        (false, _) => Reply::Yes,
+        (true, Kind::Udp) => {
+            scratch::copy(&scratch.packet.tuple, &mut scratch.target);
+            inbound::is_reply(scratch)
+        }
+        (true, _) => Reply::No,
     };
     if reply == Reply::Yes {
         guard_stack_flow(skb, scratch)?;
@@ -179,7 +188,7 @@ fn guard_stack_flow(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         && route::covers(scratch, scratch.packet.tuple.destination)
     {
         let class = verified_source(skb, scratch).map_or(class::UNIDENTIFIED, |it| it.class);
-        if stamp::may_be_a_flows(scratch, class) {
+        if route::must_not_go_direct(scratch, class) {
             return hook_probe::check_uplinks(skb, scratch);
         }
     }

@@ -155,6 +155,9 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
         flows::forget_ended(&scratch.packet);
     } else {
         flows::refuse_if_ended(&scratch.packet)?;
+        if scratch.packet.kind == Kind::IcmpError && sender::is_pod(skb, scratch) {
+            late_replies::guard_pods_error(scratch, class::UNIDENTIFIED)?;
+        }
         stamp::check(skb, scratch)?;
     }
     if scratch.packet.is_syn() && matches!(sender, Sender::Pod | Sender::UnidentifiedPod) {

@@ -50,14 +50,8 @@ fn look_up(scratch: &mut Scratch) {
 /// The rule for the packet's port.
 #[inline(always)]
 pub fn rule_for(scratch: &Scratch, group: u32, class: u32) -> Option<&'static Rule> {
-    let tuple = &scratch.packet.tuple;
-    let mut key = RuleKey::new(
-        RuleKey::ONE_PORT,
-        group,
-        class,
-        tuple.protocol,
-        tuple.destination_port,
-    );
+    let (protocol, port) = scratch.servers_port();
+    let mut key = RuleKey::new(RuleKey::ONE_PORT, group, class, protocol, port);
     let own = maps::rule(&key);
     if own.is_some() || class == class::HOST {
         return own;

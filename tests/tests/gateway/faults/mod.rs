@@ -132,6 +132,12 @@ impl Run {
         let mut scene = Scene::new(Routed, WireGuard);
         let (cluster, fickle) = (Cluster::start(&scene.lab), scene.lab.pod());
         scene.exit.servers.disable_offloads("eth0");
+        // Lost fragments draw errors. The pod's then come after the flow's end, and the node's before
+        // a reboot, which would empty its queues.
+        for (host, seconds) in [(&*scene.pod, "6"), (&scene.lab.node, "1")] {
+            host.sysctl("ipv4/ipfrag_time", seconds);
+            host.sysctl("ipv6/ip6frag_time", seconds);
+        }
         scene.byway = cluster.byway(&scene.lab, "default");
         let mut scene = scene.flags(&["--udp-idle=4", "--tcp-idle=4", "--max-flows=4096"]);
         cluster.apply_routes("default", "routes", &[("routes", &routes(&[]))]);
