@@ -218,6 +218,23 @@ fn an_address_outlasts_its_route_and_not_its_interface() {
 }
 
 #[test]
+fn the_nodes_address_is_no_pods_even_if_its_route_was_read_first() {
+    let mut node = Node::default();
+    let pod = node.link("veth1", LinkKind::Veth, None, None);
+    node.route("fd00::1/128", pod, None);
+    node.route("fd00::2/128", pod, None);
+    let mut owners = Owners::resume(BTreeMap::new(), 0);
+    owners.update(&node.devices(), &NONE, &NONE);
+
+    node.0.links.get_mut(&pod).unwrap().addresses = vec![LinkAddress {
+        net: "fd00::1/128".parse().unwrap(),
+        is_usable: true,
+    }];
+    owners.update(&node.devices(), &NONE, &NONE);
+    assert_eq!(holders(&owners), [(ip("fd00::2"), pod)]);
+}
+
+#[test]
 fn with_no_route_the_runtime_outweighs_what_a_namespace_shows() {
     let mut node = Node::default();
     let [pod, forger] = ["lxc1", "lxc2"].map(|name| node.link(name, LinkKind::Netkit, None, None));

@@ -1,6 +1,9 @@
 //! Which of the node's interfaces lead to pods, and which lead out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use byway_config::problem::Problem;
 use ipnet::IpNet;
@@ -28,6 +31,8 @@ pub struct DeviceRoles {
     pub roles: BTreeMap<u32, Role>,
     /// For each pod's interface, what the node routes to it or to its bridge. It may be nothing.
     pub pod_ranges: BTreeMap<u32, Vec<IpNet>>,
+    /// The node's own addresses on those interfaces.
+    pub node_ends: BTreeSet<(u32, IpAddr)>,
     /// The node's and its pods' addresses, and its tunnels' far ends.
     pub protected: BTreeSet<IpNet>,
     /// An uplink that is a port of Open vSwitch while pods are too, so that their packets may never
@@ -76,6 +81,8 @@ impl DeviceRoles {
                 let mut ranges = classifier.on_link(link.controller.unwrap_or(link.index));
                 ranges.retain(|range| !is_own_host_route(link, range));
                 devices.pod_ranges.insert(link.index, ranges);
+                let own = link.addresses.iter().map(|it| (link.index, it.net.addr()));
+                devices.node_ends.extend(own);
             }
             if role == Some(Role::Pod) || classifier.faces_pods(link) {
                 devices.protected.extend(classifier.on_link(link.index));

@@ -92,8 +92,10 @@ impl Owners {
             let is_outweighed = (authorities.into_iter().flat_map(BTreeMap::values))
                 .any(|other| other > own.unwrap_or(&Authority::Namespace));
             let record = recorded.get(&owner.ifindex).map_or(&[][..], Vec::as_slice);
-            let is_contradicted =
-                own.is_none() && has_family_of(address, record) && !record.contains(address);
+            // The route to a new address of the node's may be read before the address is.
+            let is_the_nodes = devices.node_ends.contains(&(owner.ifindex, *address));
+            let is_contradicted = own.is_none()
+                && (is_the_nodes || (has_family_of(address, record) && !record.contains(address)));
             devices.pod_ranges.contains_key(&owner.ifindex) && !is_outweighed && !is_contradicted
         });
         for (address, authorities) in claimants {
