@@ -25,6 +25,7 @@ use crate::{
         skb::{Skb, tag},
         verdict::{NEXT, Outcome},
     },
+    conntrack::pass_cache,
     gateway::neighbours,
     hooks::{
         conclude::{Hook, conclude},
@@ -73,7 +74,7 @@ fn byway_to_pod(context: TcContext) -> i32 {
     hook(
         &context,
         prefilter::passes_to_pod,
-        |_| UNDECIDED,
+        short_path::to_pod,
         |skb| run(skb, Hook::ToPod, to_pod::to_pod),
     )
 }
@@ -166,6 +167,7 @@ fn run(skb: Skb, hook: Hook, handle: fn(Skb, &mut Scratch) -> Outcome) -> i32 {
     let Some(scratch) = skb.is_ip().then(Scratch::for_hook).flatten() else {
         return NEXT;
     };
+    pass_cache::note_arrival(skb, scratch);
     let outcome = handle(skb, scratch);
     conclude(skb, scratch, hook, outcome)
 }

@@ -23,6 +23,7 @@ mod never_captured;
 mod other_kernels;
 mod other_protocols;
 mod outages;
+mod pass_cache;
 mod pins;
 mod promises;
 mod reboots;

@@ -60,6 +60,28 @@ pub struct Ports {
 #[repr(C)]
 pub struct FlowCache(pub [[u32; 2]; 256]);
 
+/// An entry of the [pass cache](crate::conntrack::pass_cache).
+#[repr(C)]
+pub struct Pass {
+    pub tuple: Tuple,
+    /// The hook's, and the one by which the packet came to the node.
+    pub devices: u64,
+    pub epoch: u64,
+    pub hash_before: u32,
+    pub hash_after: u32,
+    pub is_judged: u64,
+}
+
+pub const PASSES: usize = 128;
+
+/// What that cache needs to know of the packet as it came to the hook.
+#[repr(C)]
+pub struct Arrival {
+    pub epoch: u64,
+    pub hash: u32,
+    pub may_repeat: u32,
+}
+
 #[repr(C)]
 pub struct Datagram {
     pub source: Address,

@@ -13,7 +13,7 @@ use byway_ebpf::{
 use super::{
     maps::{SCRATCH, entry},
     packet::{Kind, Packet},
-    records::{Buffer, Dns, FlowCache, Ports, Query, Ticket, Wrapping},
+    records::{Arrival, Buffer, Dns, FlowCache, PASSES, Pass, Ports, Query, Ticket, Wrapping},
     tick::Tick,
 };
 
@@ -49,10 +49,12 @@ pub struct Scratch {
     pub mtu: u32,
     /// When the packet came.
     pub now: u64,
-    /// These three outlast the packet.
+    pub arrival: Arrival,
+    /// These four outlast the packet.
     pub tick: Tick,
     pub last_new_slot: u32,
     pub flow_cache: FlowCache,
+    pub passes: [Pass; PASSES],
     pub buffer: Buffer,
     pub ports: Ports,
     pub wrapping: Wrapping,

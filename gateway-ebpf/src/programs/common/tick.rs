@@ -31,6 +31,11 @@ impl Tick {
         self.now
     }
 
+    #[inline(always)]
+    pub fn number(&self) -> u64 {
+        self.jiffies
+    }
+
     /// False also if the device is gone.
     #[inline(always)]
     pub fn fits(&mut self, skb: Skb, exit: u32, len: u32) -> bool {

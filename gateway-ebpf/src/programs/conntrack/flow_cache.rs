@@ -40,7 +40,7 @@ pub fn confirmed(slot: u32, tuple: &Tuple, now: u64) -> Option<&'static mut Flow
 }
 
 #[inline(always)]
-fn hash_of(tuple: &Tuple) -> u32 {
+pub fn hash_of(tuple: &Tuple) -> u32 {
     let [a, b, c, d, rest] = *bytemuck::must_cast_ref::<_, [u64; 5]>(tuple);
     let folded = (a ^ b).rotate_left(32) ^ (c ^ d).rotate_left(16) ^ rest;
     (folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
@@ -48,7 +48,7 @@ fn hash_of(tuple: &Tuple) -> u32 {
 
 /// With no branch, so that the verifier has one path to walk.
 #[inline(always)]
-fn differences(a: &Tuple, b: &Tuple) -> u64 {
+pub fn differences(a: &Tuple, b: &Tuple) -> u64 {
     let [a, b] = [a, b].map(bytemuck::must_cast_ref::<_, [u64; 5]>);
     (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | (a[4] ^ b[4])
 }

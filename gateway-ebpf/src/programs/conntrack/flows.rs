@@ -7,7 +7,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use super::{late_replies, other_ports, ports};
+use super::{late_replies, other_ports, pass_cache, ports};
 use crate::common::{
     atomic, flow_events,
     maps::{
@@ -226,6 +226,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
             Err(Reason::TableFull)
         };
     }
+    pass_cache::invalidate();
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.flows, 1);
     }

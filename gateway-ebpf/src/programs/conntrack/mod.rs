@@ -5,6 +5,7 @@ pub mod flows;
 pub mod inbound;
 pub mod late_replies;
 pub mod other_ports;
+pub mod pass_cache;
 pub mod ports;
 pub mod stale_entries;
 pub mod stamp;

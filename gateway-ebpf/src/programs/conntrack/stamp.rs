@@ -27,7 +27,7 @@ const INVERSE: u32 = 0x0e8b_2f51;
 const _: () = assert!(SPREAD.wrapping_mul(INVERSE) == 1);
 
 /// Until when pods' hooks stamp every packet, or zero.
-#[unsafe(link_section = ".data.stamp")]
+#[unsafe(link_section = ".data.state")]
 #[unsafe(no_mangle)]
 static mut STAMP_ALL_UNTIL: u64 = 0;
 

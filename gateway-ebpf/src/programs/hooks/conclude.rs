@@ -1,18 +1,19 @@
 //! From what a hook decided to what the kernel is told. Every drop passes through here.
 
 use aya_ebpf::bindings::{BPF_F_INGRESS, TC_ACT_REDIRECT};
-use byway_ebpf::reason::Reason;
+use byway_ebpf::{flow::side, reason::Reason};
 
 use crate::{
     common::{
         answer,
         answer::Answer,
         atomic, flow_events,
-        maps::{ROUTE_COUNTERS, entry},
+        maps::{ROUTE_COUNTERS, entry, setting},
         scratch::Scratch,
         skb::{Skb, tag},
         verdict::{NEXT, Outcome, Stop, discard, log},
     },
+    conntrack::pass_cache,
     nat::later_fragments,
 };
 
@@ -26,6 +27,18 @@ pub enum Hook {
     Gateway,
 }
 
+impl Hook {
+    /// Of its entries in the pass cache.
+    #[inline(always)]
+    pub fn side(self) -> u8 {
+        match self {
+            Self::Pod => side::POD,
+            Self::Reply => side::REPLY,
+            Self::Uplink | Self::ToPod | Self::Gateway => side::STACK,
+        }
+    }
+}
+
 #[inline(always)]
 pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -> i32 {
     if scratch.packet.is_first_fragment {
@@ -33,7 +46,12 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
     }
     let reason = match outcome {
         Ok(()) => return TC_ACT_REDIRECT,
-        Err(Stop::Pass) => return NEXT,
+        Err(Stop::Pass) => {
+            if setting!(has_short_path) != 0 {
+                pass_cache::record_if_plain(skb, scratch, hook.side());
+            }
+            return NEXT;
+        }
         Err(Stop::Consumed) => {
             // Nowhere. A drop would reach a local sender as an error.
             skb.redirect(0, 0);

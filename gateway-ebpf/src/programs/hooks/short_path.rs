@@ -1,12 +1,12 @@
 //! The short path, for the [plain](crate::common::plain) packets of a known flow that goes round the stack.
 //!
 //! It does just what the full path would, and changes nothing before it knows that it can. It also lets
-//! a TCP segment pass that belongs to no flow, although a route covers its address.
+//! packets with no flow pass, if the [`pass_cache`] or a look at the flow table settles them.
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use byway_ebpf::{
     address::Tuple,
-    flow::{Flow, Traffic, delivery, seen, side},
+    flow::{Flow, delivery, seen, side},
     gateway::{self, kind},
     prefilter::{self, Device},
     reason::Reason,
@@ -18,12 +18,11 @@ use crate::{
         likely::equal,
         maps::{SECOND, prefilter_bit, setting},
         plain::{self, Handler, Plain},
-        records::FlowCache,
         scratch::{self, Scratch},
         skb::{ETHERNET_LEN, Skb, tag},
         verdict::{NEXT, discard},
     },
-    conntrack::{flow_cache, flows, ports, stamp},
+    conntrack::{flow_cache, flows, pass_cache, ports, stamp},
     nat::forward::{self, RELAY_MACS},
 };
 
@@ -37,23 +36,30 @@ pub fn from_pod(skb: Skb) -> i32 {
 
 #[inline(never)]
 pub fn from_net(skb: Skb) -> i32 {
+    on_uplink::<FromNet>(skb)
+}
+
+#[inline(never)]
+pub fn to_net(skb: Skb) -> i32 {
+    on_uplink::<ToNet>(skb)
+}
+
+#[inline(never)]
+pub fn to_pod(skb: Skb) -> i32 {
+    plain::dispatch::<ToPod>(skb, ETHERNET_LEN).unwrap_or(UNDECIDED)
+}
+
+#[inline(always)]
+fn on_uplink<H: Handler>(skb: Skb) -> i32 {
     if !equal(
         device_bit(skb, Device::Special) | u64::from(skb.vlan_present()),
         0,
     ) {
         return UNDECIDED;
     }
-    // A guess, which the flow must confirm.
+    // A guess, which a flow or an entry of the pass cache must confirm.
     let l3 = (device_bit(skb, Device::Layer3) as u32 ^ 1) * ETHERNET_LEN;
-    plain::dispatch::<FromNet>(skb, l3).unwrap_or(UNDECIDED)
-}
-
-#[inline(never)]
-pub fn to_net(skb: Skb) -> i32 {
-    if device_bit(skb, Device::NotPlain) != 0 {
-        return UNDECIDED;
-    }
-    plain::dispatch::<ToNet>(skb, ETHERNET_LEN).unwrap_or(UNDECIDED)
+    plain::dispatch::<H>(skb, l3).unwrap_or(UNDECIDED)
 }
 
 #[inline(always)]
@@ -63,20 +69,26 @@ fn device_bit(skb: Skb, kind: Device) -> u64 {
 
 enum Found {
     Flow(&'static mut Flow, u32),
+    Pass,
     Nothing,
 }
 
 /// `None` for a flow that has expired, or is changing hands.
 #[inline(always)]
 fn find<const LEN: usize>(
-    cache: &mut FlowCache,
+    skb: Skb,
+    scratch: &mut Scratch,
     packet: Plain<LEN>,
     side: u8,
     now: u64,
 ) -> Option<Found> {
-    if let Some((flow, slot)) = cache.recall(&packet.tuple(side), now) {
+    if let Some((flow, slot)) = scratch.flow_cache.recall(&packet.tuple(side), now) {
         return Some(Found::Flow(flow, slot));
     }
+    if pass_cache::repeat(skb, scratch, &packet.tuple(side)) {
+        return Some(Found::Pass);
+    }
+    pass_cache::note_arrival(skb, scratch);
     // Read anew, so that only this path puts it on the stack.
     let Some(slot) = flows::slot_of(&packet.tuple(side)) else {
         return Some(Found::Nothing);
@@ -88,7 +100,7 @@ fn find<const LEN: usize>(
     }
     let tuple = packet.tuple(side);
     let flow = flow_cache::confirmed(slot, &tuple, now)?;
-    cache.record(&tuple, slot);
+    scratch.flow_cache.record(&tuple, slot);
     Some(Found::Flow(flow, slot))
 }
 
@@ -97,13 +109,15 @@ struct FromPod;
 impl Handler for FromPod {
     #[inline(always)]
     fn handle<const LEN: usize>(skb: Skb, packet: Plain<LEN>) -> Option<i32> {
-        let Scratch {
-            tick, flow_cache, ..
-        } = Scratch::of_last_hook()?;
-        let now = tick.now();
-        let Found::Flow(flow, slot) = find(flow_cache, packet, side::POD, now)? else {
-            return (Plain::<LEN>::IS_TCP && passes_with_a_stamp(skb, &packet.tuple(side::POD)))
-                .then_some(NEXT);
+        let scratch = Scratch::of_last_hook()?;
+        let now = scratch.tick.now();
+        let (flow, slot) = match find(skb, scratch, packet, side::POD, now)? {
+            Found::Flow(flow, slot) => (flow, slot),
+            Found::Pass => return Some(NEXT),
+            Found::Nothing if Plain::<LEN>::IS_TCP => {
+                return pass_with_a_stamp(skb, scratch, &packet.tuple(side::POD)).then_some(NEXT);
+            }
+            Found::Nothing => return None,
         };
         let (exit, way) = (flow.exit_ifindex, flow.delivery);
         if !equal(flow.origin.ifindex.into(), skb.ifindex().into()) || way == delivery::IN_PLACE {
@@ -115,19 +129,10 @@ impl Handler for FromPod {
             0 => len,
             segment => packet.headers_len() + segment,
         };
-        if !tick.fits(skb, exit, on_the_wire) {
+        if !scratch.tick.fits(skb, exit, on_the_wire) {
             return None;
         }
-        if !Plain::<LEN>::IS_TCP {
-            note_datagram(flow, true, now);
-        } else if is_steady(flow, packet) {
-            flow.track_steady_sent(&packet.segment(len, false));
-            keep_for(flow, now, setting!(tcp_idle_seconds));
-        } else {
-            flow.track_sent(&packet.segment(len, packet.is_fin()));
-            refresh(flow, now);
-        }
-        count(&mut flow.out, len);
+        track::<LEN, true>(flow, packet, len, now);
         skb.set_tag(tag::JUDGED);
         let to = &flow.translated;
         let sent = packet.rewrite(
@@ -151,14 +156,15 @@ impl Handler for FromPod {
     }
 }
 
-#[inline(always)]
-fn passes_with_a_stamp(skb: Skb, tuple: &Tuple) -> bool {
+#[inline(never)]
+fn pass_with_a_stamp(skb: Skb, scratch: &mut Scratch, tuple: &Tuple) -> bool {
     let passes = stamp::all_until() == 0
         && !flows::has_ended(tuple)
         && !stamp::is_noted(tuple.destination_port, stamp::THROUGH_THE_STACK)
         && !flow_events::is_watched();
     if passes {
         stamp::set(skb, tuple.source_port ^ tuple.destination_port);
+        pass_cache::record(skb, scratch, tuple);
     }
     passes
 }
@@ -168,16 +174,19 @@ struct FromNet;
 impl Handler for FromNet {
     #[inline(always)]
     fn handle<const LEN: usize>(skb: Skb, packet: Plain<LEN>) -> Option<i32> {
-        let Scratch {
-            tick, flow_cache, ..
-        } = Scratch::of_last_hook()?;
-        let now = tick.now();
+        let scratch = Scratch::of_last_hook()?;
+        let now = scratch.tick.now();
         if packet.tuple(side::REPLY).destination_port == gateway::PORT {
             return None;
         }
-        let Found::Flow(flow, _) = find(flow_cache, packet, side::REPLY, now)? else {
-            return (Plain::<LEN>::IS_TCP && device_bit(skb, Device::NotPlain) == 0)
-                .then_some(NEXT);
+        let flow = match find(skb, scratch, packet, side::REPLY, now)? {
+            Found::Flow(flow, _) => flow,
+            Found::Pass => return Some(NEXT),
+            Found::Nothing if Plain::<LEN>::IS_TCP && device_bit(skb, Device::NotPlain) == 0 => {
+                pass_cache::record(skb, scratch, &packet.tuple(side::REPLY));
+                return Some(NEXT);
+            }
+            Found::Nothing => return None,
         };
         let is_layer3 = flow.delivery == delivery::LAYER3;
         let oddities = flow.exit_ifindex ^ skb.ifindex()
@@ -187,16 +196,7 @@ impl Handler for FromNet {
             return None;
         }
         let len = skb.len() - packet.l3;
-        if !Plain::<LEN>::IS_TCP {
-            note_datagram(flow, false, now);
-        } else if is_steady(flow, packet) {
-            flow.track_steady_received(&packet.segment(len, false));
-            keep_for(flow, now, setting!(tcp_idle_seconds));
-        } else {
-            flow.track_received(&packet.segment(len, packet.is_fin()));
-            refresh(flow, now);
-        }
-        count(&mut flow.back, len);
+        track::<LEN, false>(flow, packet, len, now);
         let to = &flow.original;
         let sent = packet.rewrite(
             skb,
@@ -216,16 +216,77 @@ struct ToNet;
 impl Handler for ToNet {
     #[inline(always)]
     fn handle<const LEN: usize>(skb: Skb, packet: Plain<LEN>) -> Option<i32> {
-        let tuple = packet.tuple(side::STACK);
-        let passes = Plain::<LEN>::IS_TCP
-            && stamp::is_on(skb)
-            && stamp::all_until() == 0
-            && (prefilter_bit(prefilter::HAS_VIRTUAL_IPS) == 0
-                || !ports::is_shared(tuple.source_port))
-            && flows::slot_of(&tuple).is_none()
-            && !flows::has_ended(&tuple);
-        passes.then_some(NEXT)
+        let scratch = Scratch::of_last_hook()?;
+        scratch.tick.now();
+        // A FIN shortens the time for which flows keep off the connection's port.
+        if !packet.is_fin() && pass_cache::repeat(skb, scratch, &packet.tuple(side::STACK)) {
+            return Some(NEXT);
+        }
+        (Plain::<LEN>::IS_TCP && pass_by_its_stamp(skb, scratch, &packet.tuple(side::STACK)))
+            .then_some(NEXT)
     }
+}
+
+#[inline(never)]
+fn pass_by_its_stamp(skb: Skb, scratch: &mut Scratch, tuple: &Tuple) -> bool {
+    pass_cache::note_arrival(skb, scratch);
+    let passes = stamp::is_on(skb)
+        && device_bit(skb, Device::NotPlain) | stamp::all_until() == 0
+        && (prefilter_bit(prefilter::HAS_VIRTUAL_IPS) == 0 || !ports::is_shared(tuple.source_port))
+        && flows::slot_of(tuple).is_none()
+        && !flows::has_ended(tuple);
+    if passes {
+        pass_cache::record(skb, scratch, tuple);
+    }
+    passes
+}
+
+struct ToPod;
+
+impl Handler for ToPod {
+    #[inline(always)]
+    fn handle<const LEN: usize>(skb: Skb, packet: Plain<LEN>) -> Option<i32> {
+        let scratch = Scratch::of_last_hook()?;
+        scratch.tick.now();
+        (!Plain::<LEN>::IS_TCP && pass_cache::repeat(skb, scratch, &packet.tuple(side::STACK)))
+            .then_some(NEXT)
+    }
+}
+
+/// Follows the connection's state, puts off its expiry, and counts the packet.
+#[inline(always)]
+fn track<const LEN: usize, const IS_SENT: bool>(
+    flow: &mut Flow,
+    packet: Plain<LEN>,
+    len: u32,
+    now: u64,
+) {
+    if !Plain::<LEN>::IS_TCP {
+        note_datagram(flow, IS_SENT, now);
+    } else if is_steady(flow, packet) {
+        let track = if IS_SENT {
+            Flow::track_steady_sent
+        } else {
+            Flow::track_steady_received
+        };
+        track(flow, &packet.segment(len, false));
+        keep_for(flow, now, setting!(tcp_idle_seconds));
+    } else {
+        let track = if IS_SENT {
+            Flow::track_sent
+        } else {
+            Flow::track_received
+        };
+        track(flow, &packet.segment(len, packet.is_fin()));
+        refresh(flow, now);
+    }
+    let traffic = if IS_SENT {
+        &mut flow.out
+    } else {
+        &mut flow.back
+    };
+    atomic::add(&mut traffic.packets, 1);
+    atomic::add(&mut traffic.bytes, len.into());
 }
 
 /// Whether the connection is open, and the segment leaves it so.
@@ -263,12 +324,6 @@ fn keep_for(flow: &mut Flow, now: u64, seconds: u32) {
 #[inline(never)]
 fn refresh(flow: &mut Flow, now: u64) {
     flows::refresh(flow, now);
-}
-
-#[inline(always)]
-fn count(traffic: &mut Traffic, len: u32) {
-    atomic::add(&mut traffic.packets, 1);
-    atomic::add(&mut traffic.bytes, len.into());
 }
 
 #[inline(always)]

@@ -22,12 +22,13 @@ use crate::{
         skb::Skb,
         verdict::{Outcome, Stop},
     },
+    conntrack::pass_cache,
     policy::route,
 };
 
 /// The prefilter lists true addresses, but the node may lead one elsewhere, as it does a Service's. So
 /// until this time, the uplinks look at every first packet. [`FOR_EVER`] once such a flow has opened.
-#[unsafe(link_section = ".data.direct")]
+#[unsafe(link_section = ".data.state")]
 #[unsafe(no_mangle)]
 static mut READDRESSING_UNTIL: u64 = 0;
 const FOR_EVER: u64 = u64::MAX;
@@ -76,6 +77,7 @@ pub fn to_true_address(skb: Skb, scratch: &mut Scratch) -> Outcome {
     scratch.target.destination = *address.ok_or(Reason::NoTarget)?;
     rewrite::rewrite(skb, &scratch.packet, &scratch.target, 0)?;
     scratch.is_readdressed = true;
+    pass_cache::exclude(scratch);
     put_off_deadline(scratch.now + 2 * SECOND);
     let _ = READDRESSED.insert(&scratch.target, &scratch.packet.tuple.destination, 0);
     Err(Stop::Pass)

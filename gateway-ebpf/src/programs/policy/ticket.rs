@@ -9,23 +9,31 @@ use byway_ebpf::address::{Address, Tuple};
 use crate::common::{
     atomic, flow_events,
     maps::{ADMISSIONS, SECOND, TICKETS, entry, is_current, now, setting},
+    packet::Kind,
     records::{Ticket, purpose},
     scratch::Scratch,
     skb::Skb,
 };
+use crate::conntrack::pass_cache;
 
 /// Long enough for a firewall that decides in user space, and short of a second.
 const LIFETIME: u64 = SECOND * 9 / 10;
+/// For datagrams that no route takes. Those that follow get the number from the pass cache.
+const MANY_USES: u64 = 1 << 30;
 
 /// Stamps the packet. `scratch.ticket` holds its origin.
 #[inline(never)]
 pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
     let is_logged = scratch.route != 0 || purpose == purpose::READDRESSED;
+    if is_logged {
+        pass_cache::exclude(scratch);
+    }
+    let is_reusable = !is_logged && scratch.packet.kind == Kind::Udp;
     let ticket = &mut scratch.ticket;
     ticket.tuple = scratch.packet.tuple;
     ticket.purpose = purpose;
     ticket.expires = now() + LIFETIME;
-    ticket.uses = 1;
+    ticket.uses = if is_reusable { MANY_USES } else { 1 };
     let number = number_of(ticket);
     skb.set_hash(number);
     let ticket = &scratch.ticket;
@@ -35,9 +43,12 @@ pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
         pending = entry(TICKETS.get_ptr_mut(number));
     }
     match pending {
+        Some(pending) if is_reusable && is_same_flow(pending, ticket) => {
+            (pending.purpose, pending.uses, pending.expires) = (purpose, MANY_USES, ticket.expires);
+        }
         Some(pending) if is_same_flow(pending, ticket) => {
             let (expires, unused) = (pending.expires, pending.uses);
-            let is_waiting = unused as i64 > 0;
+            let is_waiting = (1..MANY_USES / 2).contains(&unused);
             let has_expired = now() >= expires;
             if has_expired && atomic::exchange(&mut pending.expires, expires, ticket.expires) {
                 atomic::add(&mut pending.uses, unused.wrapping_neg());
