@@ -183,6 +183,23 @@ fn a_pods_error_that_comes_after_its_flow_has_ended_goes_nowhere() {
     add_service(&scene.lab.node, PRIVATE);
     let scene = scene.start(&(cluster() + &private_route("via: tunnel")));
     lose_later_fragments(&scene.pod);
+    // A late datagram from the server does not make the errors pass for answers to direct ones.
+    firewall(
+        &scene.lab.node,
+        "input",
+        scene.exit.address,
+        "meta l4proto udp drop",
+    );
+    let late = Worker::repeat({
+        let (servers, exit) = (scene.exit.servers.clone(), scene.exit.address);
+        move || {
+            for family in Family::BOTH {
+                Packet::udp(PRIVATE.at(family, PORT), exit.at(family, 9), b"late")
+                    .send_from(&servers);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+    });
     for family in Family::BOTH {
         for to in [PRIVATE, SERVICE] {
             let socket = scene.pod.socket(family, Type::DGRAM, None);
@@ -197,6 +214,7 @@ fn a_pods_error_that_comes_after_its_flow_has_ended_goes_nowhere() {
     wait_until("each is dropped, or leaks", || {
         scene.byway.drops("flow_gone") + scene.lab.leaked() >= 6
     });
+    drop(late);
     scene.assert_no_leak();
 }
 
@@ -219,6 +237,7 @@ fn a_pods_error_about_what_came_directly_goes_back_directly() {
         socket
             .send_to(&[0; 4000], &PUBLIC.at(family, PORT).into())
             .unwrap();
+        Ping::new(&other, PUBLIC.of(family)).send(4000).unwrap();
 
         let (pod, node) = (selected.of(family), NODE.of(family));
         internet.ip(&format!("route replace {pod} via {node}"));
@@ -229,5 +248,5 @@ fn a_pods_error_about_what_came_directly_goes_back_directly() {
         let refusal = echo(&caller, 8).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
     }
-    wait_until("the other pod's errors arrive", || timeouts.packets() == 2);
+    wait_until("the other pod's errors arrive", || timeouts.packets() == 4);
 }

@@ -112,6 +112,12 @@ impl Packet {
             && self.transport.flags & (tcp::SYN | tcp::ACK | tcp::RST) == tcp::SYN
     }
 
+    /// For an ICMP error, whose type and code lie where a source port would.
+    #[inline(always)]
+    pub fn is_reassembly_timeout(&self) -> bool {
+        self.transport.source_port.to_ne_bytes() == [if self.is_v4() { 11 } else { 3 }, 1]
+    }
+
     /// Whether it could be the first packet of a connection.
     #[inline(always)]
     pub fn may_open(&self) -> bool {

@@ -17,7 +17,7 @@ pub struct Ticket {
     pub tuple: Tuple,
     pub origin: Origin,
     pub expires: u64,
-    /// One for each stamped packet that has not reached an uplink.
+    /// One for each stamped packet that has not reached an uplink, or very many for unrouted datagrams.
     pub uses: u64,
     /// One of [`purpose`].
     pub purpose: u64,

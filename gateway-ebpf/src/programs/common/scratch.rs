@@ -84,6 +84,12 @@ impl Scratch {
         entry(SCRATCH.get_ptr_mut(0))
     }
 
+    /// Keeps the packet out of the pass cache, since each like it needs the full path.
+    #[inline(always)]
+    pub fn never_repeat(&mut self) {
+        self.arrival.may_repeat = 0;
+    }
+
     /// The protocol and port that the packet is for. An ICMP error is for those that its quote came from.
     #[inline(always)]
     pub fn servers_port(&self) -> (u8, u16) {

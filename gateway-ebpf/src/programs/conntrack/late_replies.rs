@@ -4,12 +4,17 @@
 //! So does one for an open flow whose exit has no hook. The stack answers with a reset or an ICMP
 //! error, and may have no route back into the exit.
 
-use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
+use byway_ebpf::{
+    address::{Address, Tuple},
+    flow::side,
+    reason::Reason,
+    routing::Prefix,
+};
 
-use super::{flows, inbound, inbound::Reply};
+use super::{flows, inbound, inbound::Reply, stamp};
 use crate::{
     common::{
-        maps::{LATE_REPLIES, OWN_SOCKETS, entry},
+        maps::{LATE_REPLIES, MASQUERADE_ADDRESSES, OWN_SOCKETS, entry},
         packet::{Kind, tcp},
         scratch,
         scratch::Scratch,
@@ -42,6 +47,7 @@ pub fn note_arrival(skb: Skb, scratch: &mut Scratch) {
     if device.is_exit == 0 || !(is_tunnel || route::covers(scratch, scratch.packet.tuple.source)) {
         return;
     }
+    scratch.never_repeat();
     scratch::copy(&scratch.packet.tuple, &mut scratch.key);
     keep_only_addresses(&mut scratch.key);
     if noted_exit(&scratch.key) != skb.ifindex() {
@@ -96,7 +102,7 @@ pub fn guard(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
 /// For a pod's ICMP error that has no flow. A pod gives up on a datagram's fragments only after a
 /// minute, and by then the flow that brought them may have ended.
 #[inline(never)]
-pub fn guard_pods_error(scratch: &mut Scratch, class: u32) -> Result<(), Reason> {
+pub fn guard_pods_error(skb: Skb, scratch: &mut Scratch, class: u32) -> Result<(), Reason> {
     if !route::covers(scratch, scratch.packet.tuple.destination)
         || !route::must_not_go_direct(scratch, class)
     {
@@ -104,18 +110,34 @@ pub fn guard_pods_error(scratch: &mut Scratch, class: u32) -> Result<(), Reason>
     }
     let side = scratch.packet.tuple.side;
     scratch.target = scratch.quoted.tuple.reversed(side);
+    let is_at_pod = side == side::POD;
     let had_flow = match scratch.quoted.kind {
-        Kind::Tcp => flows::has_ended(&scratch.target),
+        // A flow that closed in order leaves no record, and only a timeout comes that late.
+        Kind::Tcp => {
+            flows::has_ended(&scratch.target)
+                || (is_at_pod && scratch.packet.is_reassembly_timeout())
+        }
         Kind::Udp => match inbound::is_reply(scratch) {
-            // At an uplink, the CNI's masquerade may still be to come.
-            Reply::Perhaps => side == side::POD,
+            Reply::Perhaps => is_at_pod || !is_masqueraded_later(skb, scratch),
             reply => reply == Reply::No,
         },
-        kind => kind == Kind::EchoReply,
+        // A stamp means that the pod's own hook has judged it, which knows the pod.
+        kind => kind == Kind::EchoReply && (is_at_pod || !stamp::is_on(skb)),
     };
     if had_flow {
         Err(Reason::FlowGone)
     } else {
         Ok(())
     }
+}
+
+/// The error then does not have the addresses yet with which its datagram came.
+#[inline(always)]
+fn is_masqueraded_later(skb: Skb, scratch: &mut Scratch) -> bool {
+    scratch.prefix = Prefix::host(
+        skb.ifindex(),
+        scratch.packet.tuple.family,
+        Address::default(),
+    );
+    MASQUERADE_ADDRESSES.get_ptr(&scratch.prefix).is_some()
 }

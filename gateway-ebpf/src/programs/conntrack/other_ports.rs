@@ -5,7 +5,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use super::{flows, pass_cache};
+use super::flows;
 use crate::common::{
     maps::{NEW_UDP_FLOWS, entry},
     packet::Kind,
@@ -39,6 +39,6 @@ pub fn count(scratch: &mut Scratch) {
             && flow.translated.source_port == scratch.key.destination_port
     }) {
         verdict::discard(Reason::OtherPort);
-        pass_cache::exclude(scratch);
+        scratch.never_repeat();
     }
 }

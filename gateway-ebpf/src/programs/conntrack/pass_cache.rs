@@ -24,7 +24,8 @@ static mut FLOWS_OPENED: u64 = 0;
 #[inline(always)]
 pub fn invalidate() {
     if let Some(count) = entry(Some(&raw mut FLOWS_OPENED)) {
-        atomic::add(count, 1);
+        // Unlike a plain addition, this is a barrier.
+        atomic::next(count);
     }
 }
 
@@ -55,12 +56,6 @@ pub fn note_arrival(skb: Skb, scratch: &mut Scratch) {
         may_repeat: (skb.tag() & !0xff == tag::NONE).into(),
     };
     atomic::order_loads();
-}
-
-/// For a packet whose like must each take the full path.
-#[inline(always)]
-pub fn exclude(scratch: &mut Scratch) {
-    scratch.arrival.may_repeat = 0;
 }
 
 /// Whether the packet may pass. It then has the hash and the tag that the last one got.

@@ -109,6 +109,7 @@ pub fn take_if_movable(skb: Skb, scratch: &mut Scratch) -> Outcome {
         return neighbours::discovery(skb, scratch);
     }
     if !is_for_this_host(skb) {
+        scratch.never_repeat();
         return Err(Stop::Pass);
     }
     let tuple = &scratch.packet.tuple;

@@ -1,4 +1,4 @@
-//! From what a hook decided to what the kernel is told. Every drop passes through here.
+//! From what a hook decided to what the kernel is told.
 
 use aya_ebpf::bindings::{BPF_F_INGRESS, TC_ACT_REDIRECT};
 use byway_ebpf::{flow::side, reason::Reason};

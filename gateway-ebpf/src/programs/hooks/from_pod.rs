@@ -110,10 +110,9 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     }
     if !scratch.packet.may_open() {
         flows::refuse_if_ended(&scratch.packet)?;
-        if scratch.packet.kind == Kind::IcmpError
-            && let Some(source) = verified_source(skb, scratch)
-        {
-            late_replies::guard_pods_error(scratch, source.class)?;
+        if scratch.packet.kind == Kind::IcmpError {
+            let class = class_of(skb, scratch);
+            late_replies::guard_pods_error(skb, scratch, class)?;
         }
         guard_stack_flow(skb, scratch)?;
         stamp::apply(skb, scratch);
@@ -187,7 +186,7 @@ fn guard_stack_flow(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         && skb.len() <= CHUNKS * CHUNK_LEN as u32
         && route::covers(scratch, scratch.packet.tuple.destination)
     {
-        let class = verified_source(skb, scratch).map_or(class::UNIDENTIFIED, |it| it.class);
+        let class = class_of(skb, scratch);
         if route::must_not_go_direct(scratch, class) {
             return hook_probe::check_uplinks(skb, scratch);
         }
@@ -202,4 +201,9 @@ fn let_in(skb: Skb, scratch: &mut Scratch, class: u32) -> Outcome {
         hook_probe::check_uplinks(skb, scratch)?;
     }
     Err(Stop::Pass)
+}
+
+#[inline(always)]
+fn class_of(skb: Skb, scratch: &mut Scratch) -> u32 {
+    verified_source(skb, scratch).map_or(class::UNIDENTIFIED, |it| it.class)
 }

@@ -1,7 +1,7 @@
 //! Letting most packets that no route matches go on after a look at their headers and at `PREFILTER_BITMAP`.
 //!
-//! Every packet of the node pays for this, so it seldom jumps, and calls a helper only for DNS.
-//! Each function is true only where the hook's full path would do nothing; in any doubt, that path decides.
+//! Every packet of the node pays for this, so it seldom jumps, and calls a helper only for DNS or a stamp.
+//! Each function is true only where the hook's full path would do nothing else; in any doubt, that path decides.
 
 use byway_ebpf::{
     address::{family, protocol},

@@ -156,7 +156,7 @@ fn find_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
     } else {
         flows::refuse_if_ended(&scratch.packet)?;
         if scratch.packet.kind == Kind::IcmpError && sender::is_pod(skb, scratch) {
-            late_replies::guard_pods_error(scratch, class::UNIDENTIFIED)?;
+            late_replies::guard_pods_error(skb, scratch, class::UNIDENTIFIED)?;
         }
         stamp::check(skb, scratch)?;
     }

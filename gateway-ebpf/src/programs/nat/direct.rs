@@ -22,7 +22,6 @@ use crate::{
         skb::Skb,
         verdict::{Outcome, Stop},
     },
-    conntrack::pass_cache,
     policy::route,
 };
 
@@ -77,7 +76,7 @@ pub fn to_true_address(skb: Skb, scratch: &mut Scratch) -> Outcome {
     scratch.target.destination = *address.ok_or(Reason::NoTarget)?;
     rewrite::rewrite(skb, &scratch.packet, &scratch.target, 0)?;
     scratch.is_readdressed = true;
-    pass_cache::exclude(scratch);
+    scratch.never_repeat();
     put_off_deadline(scratch.now + 2 * SECOND);
     let _ = READDRESSED.insert(&scratch.target, &scratch.packet.tuple.destination, 0);
     Err(Stop::Pass)

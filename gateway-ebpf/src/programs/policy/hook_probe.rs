@@ -15,7 +15,6 @@ use crate::common::{
     scratch::Scratch,
     skb::{Skb, repeat, tag},
 };
-use crate::conntrack::pass_cache;
 
 static ZEROS: [u8; CHUNK_LEN] = [0; CHUNK_LEN];
 
@@ -35,7 +34,7 @@ pub fn answer() -> i32 {
 
 #[inline(never)]
 pub fn check_uplinks(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
-    pass_cache::exclude(scratch);
+    scratch.never_repeat();
     let way_out = skb.way_out(&scratch.packet.tuple, &mut scratch.buffer);
     let is_unknown =
         way_out > situation(|it| &it.newest_link) && UPLINKS.get_ptr(way_out).is_none();

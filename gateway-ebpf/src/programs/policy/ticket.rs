@@ -14,7 +14,6 @@ use crate::common::{
     scratch::Scratch,
     skb::Skb,
 };
-use crate::conntrack::pass_cache;
 
 /// Long enough for a firewall that decides in user space, and short of a second.
 const LIFETIME: u64 = SECOND * 9 / 10;
@@ -26,7 +25,7 @@ const MANY_USES: u64 = 1 << 30;
 pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
     let is_logged = scratch.route != 0 || purpose == purpose::READDRESSED;
     if is_logged {
-        pass_cache::exclude(scratch);
+        scratch.never_repeat();
     }
     let is_reusable = !is_logged && scratch.packet.kind == Kind::Udp;
     let ticket = &mut scratch.ticket;
@@ -49,7 +48,7 @@ pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
         Some(pending) if is_same_flow(pending, ticket) => {
             let (expires, unused) = (pending.expires, pending.uses);
             let is_waiting = (1..MANY_USES / 2).contains(&unused);
-            let has_expired = now() >= expires;
+            let has_expired = now() >= expires || unused as i64 >= MANY_USES as i64 / 2;
             if has_expired && atomic::exchange(&mut pending.expires, expires, ticket.expires) {
                 atomic::add(&mut pending.uses, unused.wrapping_neg());
             }
