@@ -113,7 +113,7 @@ async fn read_into(discovery: &mut Discovery) -> Result<(), Failure> {
     }
     discovery
         .control_plane
-        .retain(|host, _| control_plane.contains(host));
+        .retain(|host, _| control_plane.is_empty() || control_plane.contains(host));
     for host in control_plane {
         let found = timeout(LOOKUP_TIME, dialled(&[&host])).await.ok().flatten();
         let known = discovery.control_plane.entry(host).or_default();
