@@ -62,8 +62,11 @@ pub struct Controller {
 fn follow_members(selector: LabelSelector, has_news: Arc<Notify>) -> watch::Receiver<Listing> {
     let (sender, receiver) = watch::channel(None);
     let _ = Thread::Sources.run(async move || {
-        let publish = |listed| {
-            sender.send_replace(Some(listed));
+        let publish = |listed: Result<_, _>| {
+            // An unchanged list is not sent again, so an error must not take its place.
+            if listed.is_ok() || !matches!(*sender.borrow(), Some(Ok(_))) {
+                sender.send_replace(Some(listed));
+            }
             has_news.notify_one();
         };
         tokio::select! {
