@@ -196,7 +196,11 @@ async fn delete(api: &Api<Lease>, lease: &Lease) -> kube::Result<()> {
         resource_version: lease.resource_version(),
         uid: lease.uid(),
     });
-    match api.delete(&lease.name_any(), &unchanged).await {
+    delete_if_there(api, lease, &unchanged).await
+}
+
+async fn delete_if_there(api: &Api<Lease>, lease: &Lease, how: &DeleteParams) -> kube::Result<()> {
+    match api.delete(&lease.name_any(), how).await {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
         deleted => deleted.map(drop),
     }
@@ -259,7 +263,7 @@ fn lease_of(key: KeyId, holder: Holder) -> Lease {
 pub(crate) async fn delete_all(client: Client, namespace: &str, label: &str) -> anyhow::Result<()> {
     let api: Api<Lease> = Api::namespaced(client, namespace);
     for lease in answer(labelled(&api, label)).await? {
-        answer(api.delete(&lease.name_any(), &DeleteParams::default())).await?;
+        answer(delete_if_there(&api, &lease, &DeleteParams::default())).await?;
     }
     Ok(())
 }
