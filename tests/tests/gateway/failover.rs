@@ -166,8 +166,9 @@ fn a_new_agent_does_not_go_back_to_a_dead_exit() {
 #[test]
 fn taking_a_wrong_probe_away_brings_the_exit_back() {
     let two = TwoExits::with_backup(WireGuard, &PRIVATE.at(V4, 1).to_string());
-    let down = two.wait_for("the exit is down", |exit| !exit.up);
-    assert!(down.why_down.unwrap().contains("Connection refused"));
+    two.wait_for("the probe is refused", |exit| {
+        !exit.up && (exit.why_down.as_ref()).is_some_and(|it| it.contains("Connection refused"))
+    });
     two.scene
         .byway
         .apply(&private_route("via: [tunnel, spare]"));
@@ -179,7 +180,7 @@ fn the_probed_server_is_never_handed_a_connection() {
     let two = TwoExits::with_backup(Ethernet, &tcp_probe());
     let filter = format!("tcp dport {PROBED_PORT} tcp flags rst");
     let ended = arrivals(&two.scene.exit.servers, PRIVATE, &filter);
-    wait_until("a probe has ended", || ended.packets() > 0);
+    wait_until("three probes have ended", || ended.packets() >= 3);
     let mut accepted = 0;
     while two.probed.accept().err().map(|it| it.kind()) != Some(ErrorKind::WouldBlock) {
         accepted += 1;

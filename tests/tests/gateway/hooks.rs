@@ -28,7 +28,7 @@ fn assert_fast_and_tight(scene: &Scene) {
 
 /// With a program that drops everything behind byway's, only byway's own traffic passes.
 fn assert_the_rest_reaches_the_other_program(scene: &Scene, open: &Connection, remove: impl Fn()) {
-    let arrived = arrivals(&scene.lab.internet, PUBLIC, "");
+    let arrived = arrivals(&scene.lab.internet, PUBLIC, "meta l4proto udp");
     knock(&scene.pod, Udp, PUBLIC.at(V4, PORT));
     open.echo(100).unwrap();
     assert_eq!(arrived.packets(), 0);

@@ -14,6 +14,7 @@ fn running() -> Scene {
     scene.lab.dns.set("*.corp.example.com", &PUBLIC.both());
     let scene = scene.start(&[&corp_route()]);
     scene.assert_routed(KNOWN, OTHER, &scene.exit);
+    scene.listed(KNOWN);
     scene
 }
 
@@ -42,6 +43,7 @@ fn known_names_resolve_and_unknown_ones_fail_with_the_agent_killed() {
     let many: Vec<_> = (1..=200).map(|host| [100, 64, 9, host].into()).collect();
     scene.lab.dns.set("many.corp.example.com", &many);
     scene.stub().ask("many.corp.example.com", A);
+    scene.listed("many.corp.example.com");
 
     scene.byway.kill();
     // One try: a query left for the dead agent would never be answered.

@@ -40,7 +40,7 @@ fn the_backups_resolver_is_asked_while_the_backup_serves() {
             .byway
             .exits()
             .iter()
-            .any(|it| it.name == "tunnel" && it.problem.is_some())
+            .any(|it| it.name == "tunnel" && it.problem.is_some() && it.index.is_none())
     });
     scene.assert_routed("after.corp.example.com", OTHER, &spare);
     assert_eq!(

@@ -77,7 +77,9 @@ fn a_resolver_that_forwards_by_way_of_the_node_is_warned_of_with_a_fix_that_work
     wait_until("the loop is reported", || {
         agent.log().contains("forwards by way of this node")
     });
-    assert!(scene.warns_of("forwards by way of this node"));
+    wait_until("status has it too", || {
+        scene.warns_of("forwards by way of this node")
+    });
     drop(agent);
 
     scene

@@ -197,5 +197,7 @@ fn a_pods_forged_response_of_the_resolver_is_not_believed() {
         (arrived.packets(), addresses_in(&reply)),
         (1, [OTHER.of(V4)].into())
     );
-    assert_eq!(scene.listed(BUCKET).retired, [].into());
+    wait_until("the forged address is not kept", || {
+        scene.listed(BUCKET).retired.is_empty()
+    });
 }

@@ -5,7 +5,7 @@ use byway_tests::{
     proxies::API,
 };
 
-use crate::scene::{Scene, config, expect, reset_after, rest, send};
+use crate::scene::{Scene, config, expect, finished, reset_after, rest, send};
 
 #[test]
 fn bridged_pods_and_the_node_are_forwarded_with_strict_filters_and_a_route_over_the_proxy() {
@@ -38,6 +38,7 @@ fn an_edit_keeps_open_connections_unless_it_takes_their_route() {
     let (url, login) = (scene.site.http_url(), scene.credentials("user:pass"));
     let exit = format!("corp: {{proxy: '{url}', {login}}}");
     scene.byway.apply(&config(&exit, "corp"));
+    assert_eq!(rest(&puppet.accept()), finished(""), "byway's first check");
     let _next = scene.dial(API, 443);
     let (_, head) = puppet.next_request();
     assert!(head.contains("Basic dXNlcjpwYXNz"), "{head}");

@@ -36,7 +36,9 @@ fn unfinished_requests_take_bounded_memory_which_is_given_back() {
 
     let client = http::connect(&other, to).unwrap();
     send(&client, &format!("{head}\r\n\r\n"));
-    assert!(puppet.next_request().1.len() > 60_000);
+    // A client above that was slow to speak has been given a tunnel.
+    let mut heads = std::iter::repeat_with(|| puppet.next_request().1);
+    assert!(heads.find(|it| !it.starts_with("CONNECT ")).unwrap().len() > 60_000);
 
     drop(clients);
     wait_until("the memory is given back", || {

@@ -112,7 +112,7 @@ fn a_fin_that_waits_behind_the_last_bytes_leaves_with_them() {
             ) == [(0, 0)]
         });
     }
-    drop(proxy);
+    proxy.shutdown(Shutdown::Write).unwrap();
     reset(other_proxy);
     scene.byway.process().thaw();
     assert_eq!(rest(&client), finished(&short));
