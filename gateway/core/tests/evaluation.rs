@@ -69,7 +69,7 @@ fn pod(namespace: &str, app: &str) -> Sender {
 
 fn plan(config: &Config, answers: &Answers, leases: &Leases) -> Plan {
     Plan::compile(&Inputs {
-        index: &NameIndex::new(&config.routes, &[], &scope()),
+        index: &NameIndex::new(&config.routes, &scope()),
         names: &answers.clone().into(),
         leases,
         cluster: &config.cluster,
@@ -298,7 +298,7 @@ proptest! {
         own in vec(route(), 0..6), teams in vec(route(), 0..3), states in vec((answers(), vec(address(), 0..2), 0..=NAMES.len()), 2..5),
     ) {
         let (config, scope) = (config(&own, &teams), scope());
-        let index = NameIndex::new(&config.routes, &[], &scope);
+        let index = NameIndex::new(&config.routes, &scope);
         let (mut plan, mut before, mut known_leases) = (None::<Plan>, Answers::new(), BTreeSet::new());
         for (answers, protected, leased) in states {
             let mut leases = Leases::default().resume(&["198.18.0.0/15".parse().unwrap()]);

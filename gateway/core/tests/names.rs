@@ -43,7 +43,7 @@ fn git() -> Vec<Route> {
 
 fn tracked(routes: &[Route]) -> Names {
     let mut names = Names::default().resume(GRACE);
-    names.track(&NameIndex::new(routes, &[], &scope()), at(0));
+    names.track(&NameIndex::new(routes, &scope()), at(0));
     names
 }
 
@@ -89,7 +89,7 @@ fn scope() -> Scope {
 
 fn plan(routes: &[Route], names: &Names, leases: &Leases) -> Plan {
     Plan::compile(&Inputs {
-        index: &NameIndex::new(routes, &[], &scope()),
+        index: &NameIndex::new(routes, &scope()),
         names,
         leases,
         cluster: &[],
@@ -249,7 +249,7 @@ fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
             "{{match: '*.example.com', to: {}, via: a}}",
             server(to)
         ));
-        names.track(&NameIndex::new(&edited, &[], &scope()), at(1));
+        names.track(&NameIndex::new(&edited, &scope()), at(1));
         names.follow_targets(&edited, at(1));
         assert_eq!(
             claimed(&names, &edited),
@@ -262,7 +262,7 @@ fn an_address_that_pods_were_told_stays_routed_through_an_edit() {
 fn stored_names_open_and_need_no_lookup_to_be_in_force() {
     let stored = r#"{"git.example.com":{"current":["100.64.0.8"],"retired":{"100.64.0.7":3600}}}"#;
     let mut names: Names = serde_json::from_str(stored).unwrap();
-    names.track(&NameIndex::new(&git(), &[], &scope()), at(0));
+    names.track(&NameIndex::new(&git(), &scope()), at(0));
     assert_eq!(names.routed()[NAME], BTreeSet::from([server(7), server(8)]));
     assert_eq!(names.unsettled(), None);
     assert_eq!(names.take_due(at(0)).len(), 1);
@@ -298,7 +298,7 @@ fn the_most_specific_route_gives_the_answer() {
          {name: ssh, match: b.corp.example, ports: 22, via: a}, {name: v, match: b.corp.example, ports: 443, address: virtual, via: a}",
     );
     let scope = scope();
-    let index = NameIndex::new(&routes, &[], &scope);
+    let index = NameIndex::new(&routes, &scope);
     for (name, expected) in [
         ("a.lab.corp.example", Some("one")),
         ("x.y.lab.corp.example", Some("lab")),
@@ -334,7 +334,7 @@ fn a_wildcard_with_to_answers_an_expanded_name_only_if_it_exists() {
         names.demand(name, 16, true, at(0));
         names.record(name, no_such_name(), at(0));
         let directory = Directory {
-            index: NameIndex::new(&routes, &[], &scope),
+            index: NameIndex::new(&routes, &scope),
             names: &names,
             leases: &Leases::default(),
             exits: &Exits::default(),
@@ -412,7 +412,7 @@ fn addresses_from_a_routes_former_resolver_stay_routed() {
         names.demand(NAME, 16, true, at(0));
         names.record(NAME, answer(7, 5), at(0));
         routes[0].resolver = Some("a".into());
-        names.track(&NameIndex::new(&routes, &[], &scope()), at(1));
+        names.track(&NameIndex::new(&routes, &scope()), at(1));
         assert_eq!(claimed(&names, &routes), [server(7)].into());
     }
 }
@@ -421,7 +421,7 @@ fn addresses_from_a_routes_former_resolver_stay_routed() {
 fn a_failing_resolver_does_not_end_a_search_list() {
     let (routes, scope) = (routes("{match: '*.corp.example', via: a}"), scope());
     let directory = Directory {
-        index: NameIndex::new(&routes, &[], &scope),
+        index: NameIndex::new(&routes, &scope),
         names: &tracked(&routes),
         leases: &Leases::default(),
         exits: &Exits::default(),
@@ -554,7 +554,7 @@ fn a_teams_name_serves_the_administrator_only_under_its_wildcard_and_resolver() 
         allow: Vec::new(),
     });
     let scope = scope();
-    let index = NameIndex::new(&routes, &[], &scope);
+    let index = NameIndex::new(&routes, &scope);
     assert_eq!(
         ["a.corp.example", "a.corp.example@a", "a.shop.example"]
             .map(|key| index.serves_administrator(key)),

@@ -143,7 +143,7 @@ struct World {
 impl World {
     fn writes(&self, pods: &[Sender], tables: &mut Tables, now: Duration) -> Vec<Write> {
         let plan = Plan::compile(&Inputs {
-            index: &NameIndex::new(&self.routes, &[], &Default::default()),
+            index: &NameIndex::new(&self.routes, &Default::default()),
             names: &self.answers.clone().into(),
             leases: &Default::default(),
             cluster: &self.cluster,

@@ -83,3 +83,25 @@ fn it_answers_from_files_with_no_node() {
     }
     assert_eq!(ask(command, "host a.example --probe").code, Some(2));
 }
+
+#[test]
+fn it_tells_from_files_who_answers_a_name_and_where_a_ping_goes() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("routes.yaml");
+    let routes = [
+        "match: '*.example.com', via: tunnel",
+        "match: www.example.com, via: direct",
+        "match: 100.64.0.9, to: '100.64.0.7:2222', via: tunnel",
+    ];
+    fs::write(&path, config(&routes)).unwrap();
+    let command = || {
+        let mut command = Command::new(binary());
+        command.args(["explain", "--config"]).arg(&path);
+        command
+    };
+    let json = |destination| ask(command, &format!("web/x {destination}")).json;
+    assert_eq!(json("git.example.com")["dns"]["by_byway"], true);
+    assert_eq!(json("www.example.com")["dns"]["by_byway"], false);
+    assert_eq!(json("100.64.0.9:22")["server"], "100.64.0.7:2222");
+    assert_eq!(json("100.64.0.9/ping")["server"], "100.64.0.7");
+}

@@ -135,9 +135,8 @@ fn covering(name: &str) -> impl Iterator<Item = Destination> {
 }
 
 impl<'a> NameIndex<'a> {
-    pub fn new(routes: &'a [Route], outgoing: &'a [Route], scope: &'a Scope) -> Self {
-        let mentions = Mentions::of(routes.iter().chain(outgoing));
-        Self::with(mentions.into(), routes, outgoing, scope)
+    pub fn new(routes: &'a [Route], scope: &'a Scope) -> Self {
+        Self::with(Mentions::of(routes.iter()).into(), routes, &[], scope)
     }
 
     /// `mentions` are those of `routes` and `outgoing`.

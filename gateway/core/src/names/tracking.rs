@@ -92,7 +92,7 @@ impl Names {
         if !before.iter().any(is_real) || !routes.iter().any(Route::is_virtual) {
             return;
         }
-        let [before, after] = [before, routes].map(|it| NameIndex::new(it, &[], scope));
+        let [before, after] = [before, routes].map(|it| NameIndex::new(it, scope));
         let mut told: BTreeMap<String, Vec<IpAddr>> = BTreeMap::new();
         for (key, entry) in self.iter().filter(|(_, it)| it.address_count() > 0) {
             let name = split_key(key).0;

@@ -167,7 +167,7 @@ impl Plan {
     /// With no node, so that no name has an address.
     pub fn of_configuration(config: &Config) -> Self {
         Self::compile(&Inputs {
-            index: &NameIndex::new(&config.routes, &[], &Scope::default()),
+            index: &NameIndex::new(&config.routes, &Scope::default()),
             names: &Names::default(),
             leases: &Leases::default(),
             cluster: &config.cluster,

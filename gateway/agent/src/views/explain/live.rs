@@ -333,7 +333,7 @@ impl Live<'_> {
     async fn look_up(&self, name: &str, sender: &Sender) -> Result<Lookup> {
         let mut here = self.definitions.routes.clone();
         here.retain(|route| route.nodes.matches(&self.bounds.node_labels));
-        let index = NameIndex::new(&here, &[], &self.bounds.scope);
+        let index = NameIndex::new(&here, &self.bounds.scope);
         let view = index.view_for(name, sender);
         let viewer = view.and_then(|view| index.viewer(name, view)).flatten();
         let tunnel = index

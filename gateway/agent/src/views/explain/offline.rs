@@ -11,8 +11,8 @@ use byway_config::{
     matching::{Answers, Sender},
 };
 use byway_core::{
-    names::Scope,
-    policy::evaluate::{Attempt, Dialled, Loss, Outcome, World},
+    names::{NameIndex, Scope},
+    policy::evaluate::{Attempt, Dialled, Outcome, World},
 };
 
 use super::{Destination, Source, about, conclude, host_and_port, rank};
@@ -73,19 +73,26 @@ pub fn suppose(
         it.exits = route.exits().iter().map(state).collect();
         it.exit = route.exits().first().cloned();
         let server = route.to_server().unwrap_or(&destination.server).clone();
-        it.server = Some(host_and_port(server, route.to_port().or(Some(port))));
+        // A ping has no port to replace.
+        let to_port = route.to_port().filter(|_| port != 0);
+        it.server = Some(host_and_port(server, to_port.or(Some(port))));
     }
     conclude(&mut it, Outcome::of(&rule, true, &evaluation.entries));
 
     if let Some(name) = destination.server.name() {
-        let viewer = evaluation.entries.iter().find(|it| {
-            it.matched.covers(name)
-                && matches!(it.loss, None | Some(Loss::PortNotListed | Loss::Outranked))
-                && !it.route.exits().is_empty()
+        let mut here = config.routes.clone();
+        here.retain(|it| {
+            given
+                .node_labels
+                .iter()
+                .all(|labels| it.nodes.matches(labels))
         });
+        let index = NameIndex::new(&here, &scope);
+        let view = index.view_for(name, &sender);
+        let viewer = view.and_then(|view| index.viewer(name, view)).flatten();
         it.dns = Some(Dns {
             by_byway: viewer.is_some(),
-            virtual_ip: viewer.is_some_and(|it| it.route.is_virtual()),
+            virtual_ip: viewer.is_some_and(|it| it.is_virtual()),
             addresses: given.resolves_to.into_iter().collect(),
             error: None,
         });

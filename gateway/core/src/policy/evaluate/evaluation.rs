@@ -217,7 +217,7 @@ impl<'a> World<'a> {
                 claims.push(Claim { entry, comes_first });
             };
             if let Some(name) = name.filter(|name| matched.covers(name)) {
-                let index = NameIndex::new(slice::from_ref(route), &[], self.scope);
+                let index = NameIndex::new(slice::from_ref(route), self.scope);
                 let loss = if is_name_excepted {
                     Some(Loss::Excepted)
                 } else if index.routes_for(name).is_empty()
