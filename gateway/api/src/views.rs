@@ -199,6 +199,8 @@ pub struct NameRow {
     pub resolver: Option<String>,
     #[serde(rename = "virtual")]
     pub is_virtual: bool,
+    /// Its route's.
+    pub nodes: LabelSelector,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -205,6 +205,7 @@ pub fn names(node: &Node) -> Result<Vec<NameRow>> {
             origin: origin.to_owned(),
             resolver: resolver.map(str::to_owned),
             is_virtual: route.is_some_and(|route| route.address == Addressing::Virtual),
+            nodes: route.map(|route| route.nodes.clone()).unwrap_or_default(),
             name,
         });
     }

@@ -141,7 +141,7 @@ impl Comparable for NameRow {
 
     /// A name under a wildcard is known only where a pod has asked for it.
     fn is_expected_everywhere(&self) -> bool {
-        self.expires_in_seconds.is_none()
+        self.expires_in_seconds.is_none() && self.nodes.is_empty()
     }
 }
 
@@ -169,6 +169,7 @@ mod tests {
         let (rows, lines) = folded::<NameRow>([
             json!([
                 {"name": "learned", "expires_in_seconds": 5},
+                {"name": "on-some", "nodes": "pool=ci"},
                 {"name": "two", "addresses": ["10.0.0.1", "10.0.0.2"]},
                 {"name": "moved", "addresses": ["10.0.0.1"]},
                 virtual_ip("198.18.0.1"),
@@ -179,7 +180,7 @@ mod tests {
                 virtual_ip("198.18.0.2"),
             ]),
         ]);
-        assert_eq!(rows.len(), 5);
+        assert_eq!(rows.len(), 6);
         assert_eq!(
             lines,
             ["name moved: addresses 10.0.0.1 on a; addresses 10.0.0.9 on b"]
