@@ -139,6 +139,9 @@ pub async fn gather(node: &Node, config: Option<&Path>) -> Facts {
     let view: ClusterView = unread.or_default(node.state.read());
     let unused_routes = unread.or_default(unused_routes(&network).await);
     let mut defined: Definitions = unread.or_default(node.state.read());
+    if let Some(node) = &view.node {
+        defined.routes.retain(|it| it.nodes.matches(&node.labels));
+    }
     let mut devices = assign_roles(&network, &defined, &agent);
     let (mut hooks, mut exits, mut config_problems) = (Vec::new(), BTreeMap::new(), None);
     let mut names = Vec::new();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use byway_api::{doctor::Grade, text::some_of};
-use byway_config::{Addressing, Destination, ExitKind, Route, Via, problem::Problem};
+use byway_config::{Destination, ExitKind, Route, Via, problem::Problem};
 use byway_core::{
     codes,
     endpoints::{
@@ -154,7 +154,7 @@ fn exit_node(facts: &Facts, found: &mut Findings) {
 
 fn virtual_ips_against_real_addresses(facts: &Facts, found: &mut Findings) {
     let mut routes = facts.defined.routes.iter();
-    if !routes.any(|route| route.address == Addressing::Virtual) {
+    if !routes.any(Route::is_virtual) {
         return;
     }
     let real = || {
