@@ -205,3 +205,14 @@ fn a_client_that_asks_only_after_a_handover_still_gets_through_a_proxy() {
         site.host.name()
     );
 }
+
+#[test]
+fn a_port_alone_serves_both_families_even_with_bindv6only() {
+    let scene = scene(Routed, Ethernet);
+    scene.lab.node.sysctl("ipv6/bindv6only", "1");
+    let scene = scene.start(&private_route("door: true, via: tunnel"));
+    for family in Family::BOTH {
+        let stream = http::connect(&scene.pod, door(family)).unwrap();
+        socks_on(stream, &PRIVATE.v4.to_string(), PORT).unwrap();
+    }
+}

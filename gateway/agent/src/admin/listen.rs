@@ -6,6 +6,8 @@ use std::{
     str::FromStr,
 };
 
+use socket2::{Domain, Socket, Type};
+
 use derive_more::Display;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
@@ -48,12 +50,7 @@ impl Listen {
     pub fn bind(self) -> io::Result<Option<TcpListener>> {
         let bound = match self {
             Self::At(address) => TcpListener::bind(address),
-            Self::Everywhere { port } => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
-                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-                    TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
-                }
-                bound => bound,
-            },
+            Self::Everywhere { port } => listen_everywhere(port, None),
         };
         match bound {
             Ok(listener) => listener.set_nonblocking(true).map(|()| Some(listener)),
@@ -61,4 +58,25 @@ impl Listen {
             Err(error) => Err(error),
         }
     }
+}
+
+/// In both families, whatever `bindv6only` says, or in IPv4 on a kernel with no IPv6.
+pub(crate) fn listen_everywhere(port: u16, device: Option<&str>) -> io::Result<TcpListener> {
+    let (socket, any) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(socket) => {
+            socket.set_only_v6(false)?;
+            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
+        }
+        Err(_) => (
+            Socket::new(Domain::IPV4, Type::STREAM, None)?,
+            (Ipv4Addr::UNSPECIFIED, port).into(),
+        ),
+    };
+    if let Some(device) = device {
+        socket.bind_device(Some(device.as_bytes()))?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&any.into())?;
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
 }

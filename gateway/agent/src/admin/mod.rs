@@ -33,6 +33,7 @@ use tokio::{
     time::sleep,
 };
 
+pub(crate) use self::listen::listen_everywhere;
 use self::{certificate::Certificate, metrics::Metrics, page::Page, respond::Port};
 pub use self::{health::Health, listen::Listen};
 use crate::{sources::secrets::Secrets, views::Node};

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     sync::Arc,
     time::Duration,
 };
@@ -26,10 +26,12 @@ use byway_ebpf::{
 };
 use byway_io::state::StateDir;
 use byway_proxy::{Acceptor, Input, InputCheck, Relay, door::Door};
-use socket2::{Domain, Socket, Type};
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
-use crate::{admin::Listen, exits::proxy::Sockets};
+use crate::{
+    admin::{Listen, listen_everywhere},
+    exits::proxy::Sockets,
+};
 
 /// A flood of failures must not become a flood of writes.
 const BETWEEN_WRITES: Duration = Duration::from_millis(100);
@@ -248,20 +250,7 @@ fn listen() -> io::Result<TcpListener> {
     let port = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?
         .local_addr()?
         .port();
-    let (socket, any) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
-        Ok(socket) => {
-            socket.set_only_v6(false)?;
-            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
-        }
-        Err(_) => (
-            Socket::new(Domain::IPV4, Type::STREAM, None)?,
-            (Ipv4Addr::UNSPECIFIED, port).into(),
-        ),
-    };
-    socket.bind_device(Some(RELAY.far.as_bytes()))?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&any.into())?;
-    socket.listen(i32::MAX)?;
+    let socket = listen_everywhere(port, Some(RELAY.far))?;
     byway_proxy::tune(&(&socket).into())?;
-    Ok(socket.into())
+    Ok(socket)
 }
