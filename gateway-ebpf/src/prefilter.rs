@@ -46,7 +46,7 @@ pub fn prefix(listing: Listing, [high, low]: [u64; 2], len: u8) -> u32 {
 
 /// At most 256 bits that cover all of `net` that is longer than a /16, or one for each of its blocks.
 pub fn prefixes_of(listing: Listing, net: &Prefix) -> impl Iterator<Item = u32> + use<> {
-    let (lengths, most): (&[u8], u8) = match (net.scope & 1) as u8 {
+    let (lengths, most): (&[u8], u8) = match net.family() {
         family::V4 => (&LENGTHS_V4, 32),
         _ => (&LENGTHS_V6, 128),
     };
@@ -75,7 +75,7 @@ pub fn block_of(family: u8, address: Address) -> u32 {
 
 pub fn blocks_of(prefix: &Prefix) -> Range<u32> {
     let count: u32 = 1 << 16u8.saturating_sub(prefix.prefix_len());
-    let first = block_of((prefix.scope & 1) as u8, prefix.address) & !(count - 1);
+    let first = block_of(prefix.family(), prefix.address) & !(count - 1);
     first..first + count
 }
 

@@ -21,6 +21,11 @@ pub mod host {
     pub const FIRST_SOURCE: u8 = 128;
 }
 
+/// Of the link's subnet, in which only the last byte varies.
+pub fn prefix_len(family: u8) -> u8 {
+    if family == family::V4 { 24 } else { 120 }
+}
+
 /// In 169.254.183.0/24 or fe80::b7:0/120.
 #[inline(always)]
 pub fn address(family: u8, host: u8) -> Address {

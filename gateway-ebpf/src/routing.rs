@@ -71,8 +71,12 @@ impl Prefix {
         self.scope >> 1
     }
 
+    pub fn family(&self) -> u8 {
+        (self.scope & 1) as u8
+    }
+
     pub fn ip(&self) -> IpAddr {
-        self.address.to_ip((self.scope & 1) as u8)
+        self.address.to_ip(self.family())
     }
 
     pub fn prefix_len(&self) -> u8 {

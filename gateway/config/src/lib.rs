@@ -43,7 +43,7 @@ pub use model::*;
 pub use problem::ROUTE_SET_PREFIX;
 pub use read::{
     CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE, check_exit_name, parse_name, parse_namespace,
-    parse_target, wireguard_device,
+    parse_secret_name, parse_target,
 };
 use read::{ParseCache, TeamText, Written};
 use report::Report;

@@ -54,15 +54,7 @@ impl Rank {
             is_administrators: route.team.is_none(),
             by_name,
             prefix_len,
-            has_from: match route.team {
-                // Every route of a team has its namespace.
-                Some(_) => {
-                    !(route.from.labels.is_empty()
-                        && route.from.cidrs.is_empty()
-                        && route.from.service_accounts.is_empty())
-                }
-                None => route.from != Selector::default(),
-            },
+            has_from: route.has_from(),
             is_sound: route.standing != Standing::Broken,
         }
     }

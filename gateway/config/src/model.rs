@@ -250,6 +250,19 @@ impl Route {
         self.address == Addressing::Virtual && self.mode == Mode::Enforce
     }
 
+    /// Every route of a team has its namespace, so that does not count.
+    pub fn has_from(&self) -> bool {
+        let from = &self.from;
+        match self.team {
+            Some(_) => {
+                !(from.labels.is_empty()
+                    && from.cidrs.is_empty()
+                    && from.service_accounts.is_empty())
+            }
+            None => *from != Selector::default(),
+        }
+    }
+
     /// Whether its names need no address here. A team's do, to be held against `allow`.
     pub fn lets_proxy_resolve(&self) -> bool {
         self.proxies != Proxies::None && self.team.is_none() && self.is_virtual()

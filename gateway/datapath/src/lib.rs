@@ -28,7 +28,7 @@ use std::{
     net::IpAddr,
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -467,7 +467,7 @@ impl OwnSockets {
 
     fn note(&self, socket: BorrowedFd<'_>, socket_use: u8) -> Result<()> {
         let cookie = rustix::net::sockopt::socket_cookie(socket)?;
-        let mut map = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut map = byway_io::lock(&self.0);
         map.write(cookie, Some(socket_use))
     }
 }

@@ -37,7 +37,7 @@ pub const KEPT_MAPS: [&str; 22] = [
     "FLOW_EVENTS",
     "FLOW_EVENTS_STATE",
 ];
-/// Each agent fills its own, and pins them for the CLI to read.
+/// Each agent fills its own, and pins them for the CLI, the next agent and tests to read.
 pub const DERIVED_MAPS: [&str; 10] = [
     "HEARTBEAT",
     "DESTINATIONS",
@@ -261,7 +261,7 @@ pub fn entries(directory: &Path) -> io::Result<Vec<PathBuf>> {
     }
 }
 
-pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result,

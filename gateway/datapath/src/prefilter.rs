@@ -42,7 +42,7 @@ impl PrefilterBitmap {
                         self.list(Listing::Identified, prefix);
                     }
                     if !it.true_address.is_unset() {
-                        self.list_host((prefix.scope & 1) as u8, it.true_address);
+                        self.list_host(prefix.family(), it.true_address);
                     }
                 }
                 Write::Pattern(name, Some(it)) if it.group != 0 => {

@@ -10,7 +10,7 @@ pub fn now() -> Duration {
 
 /// For what must keep its meaning through a reboot.
 pub fn unix_seconds() -> u64 {
-    u64::try_from(clock_gettime(ClockId::Realtime).tv_sec).unwrap_or_default()
+    unix_time().as_secs()
 }
 
 pub fn unix_time() -> Duration {

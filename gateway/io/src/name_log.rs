@@ -6,7 +6,7 @@ use std::{
     io,
     os::unix::fs::FileExt,
     path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Result};
@@ -71,7 +71,7 @@ impl NameLog {
             lines.push(b'\n');
             serde_json::to_writer(&mut lines, record)?;
         }
-        let mut failed_at = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut failed_at = crate::lock(&self.writing);
         let mut append = || {
             let file = File::options()
                 .create(true)
@@ -98,7 +98,7 @@ impl NameLog {
 
     /// It takes a while, and others may append meanwhile.
     pub fn compact(&self) -> Result<()> {
-        let lock = || self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = || crate::lock(&self.writing);
         let folded = {
             let _writing = lock();
             self.bytes()?

@@ -1,10 +1,6 @@
 //! The process's threads. Each runs one async runtime, and ARCHITECTURE.md says why they are apart.
 
-use std::{
-    io, panic, process,
-    sync::{Mutex, PoisonError},
-    thread,
-};
+use std::{io, panic, process, sync::Mutex, thread};
 
 use tokio::{
     runtime::{Builder, Handle, Runtime},
@@ -47,14 +43,14 @@ impl Thread {
 
     /// Drops its tasks, and those that it is given later.
     pub fn stop(self) {
-        let mut all = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = crate::lock(&STARTED);
         if let Some((_, jobs)) = &mut all[self as usize] {
             *jobs = mpsc::unbounded_channel().0;
         }
     }
 
     fn start(self) -> io::Result<Started> {
-        let mut all = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = crate::lock(&STARTED);
         if let Some(started) = &all[self as usize] {
             return Ok(started.clone());
         }

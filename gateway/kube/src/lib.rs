@@ -32,6 +32,7 @@ use byway_core::cluster::{
     Announced, ClusterView, Condition, ConfigMaps, Content, Kind, Subject, Update, Verdict,
 };
 use byway_core::reconcile::Report;
+use byway_core::reconcile::update;
 use byway_io::runtime::Thread;
 use k8s_openapi::api::core::v1 as api;
 use tokio::{
@@ -145,8 +146,7 @@ impl Cluster {
             it.degraded_by.clone_from(&report.degraded_by);
         });
         let is_ready = report.blockers.is_empty();
-        self.is_ready
-            .send_if_modified(|was| std::mem::replace(was, is_ready) != is_ready);
+        self.is_ready.send_if_modified(|was| update(was, is_ready));
     }
 
     pub fn follow_dns_endpoints(&self) {

@@ -7,7 +7,6 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::AsRawFd,
 };
 
 use byway_config::problem::Problem;
@@ -47,10 +46,12 @@ impl Input {
 
     fn blockage(&self) -> Option<Problem> {
         let describe = |family: &u8| {
-            let (name, length) = match *family {
-                family::V4 => ("IPv4", 24),
-                _ => ("IPv6", 120),
+            let name = if *family == family::V4 {
+                "IPv4"
+            } else {
+                "IPv6"
             };
+            let length = relay::prefix_len(*family);
             let network = relay::address(*family, 0).to_ip(*family);
             (name, format!("{network}/{length}"))
         };
@@ -138,20 +139,10 @@ impl InputCheck {
 }
 
 fn drops_of(socket: &Socket) -> io::Result<u32> {
-    let mut counters = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let mut len = size_of_val(&counters) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `counters`.
-    let outcome = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            counters.as_mut_ptr().cast(),
-            &mut len,
-        )
-    };
-    match outcome {
-        0 => Ok(counters[libc::SK_MEMINFO_DROPS as usize]),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let mut counters = [0; 4 * (libc::SK_MEMINFO_DROPS as usize + 1)];
+    let read = crate::socket::option(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut counters);
+    let drops = read
+        .and_then(<[u8]>::last_chunk)
+        .ok_or_else(io::Error::last_os_error)?;
+    Ok(u32::from_ne_bytes(*drops))
 }

@@ -28,7 +28,7 @@ mod transfer;
 mod transparent;
 pub mod upstream;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use byway_io::lock;
 
 pub use self::{
     accept::Acceptor,
@@ -47,7 +47,3 @@ use self::{
     pump::pump,
     stream::{Parsed, Stream},
 };
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -13,6 +13,7 @@ use byway_api::{
     text::plain,
 };
 use byway_config::{Config, OnFailure, Proxy, Route};
+use byway_core::reconcile::update;
 use byway_io::{clock, runtime::Thread};
 use tokio::{
     net::UnixStream,
@@ -103,12 +104,12 @@ impl Relay {
             resolvers,
             fallbacks,
         };
-        (self.0.environment).send_if_modified(|old| std::mem::replace(old, new) != *old);
+        (self.0.environment).send_if_modified(|old| update(old, new));
     }
 
     /// Says what the node's firewall lets in, which is part of every proxy exit's health.
     pub fn set_input(&self, new: Input) {
-        (self.0.input).send_if_modified(|old| std::mem::replace(old, new) != *old);
+        (self.0.input).send_if_modified(|old| update(old, new));
     }
 
     pub(crate) fn limits(&self) -> &Limits {

@@ -93,7 +93,7 @@ impl AsyncWrite for Socket {
 
 /// Reads an option that neither socket2 nor rustix knows, and returns its bytes.
 pub fn option<'a>(
-    socket: &TcpStream,
+    socket: &impl AsRawFd,
     level: i32,
     name: i32,
     into: &'a mut [u8],

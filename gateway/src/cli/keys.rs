@@ -28,13 +28,13 @@ pub struct Args {
     #[arg(long = "tag", value_name = "TAG", required = true, value_parser = parse_tag)]
     tags: Vec<String>,
     /// Where the keys' Secret and the tailscaled pods are [default: the pod's or the context's]
-    #[arg(short, long, value_parser = parse_name)]
+    #[arg(short, long, value_parser = byway_config::parse_namespace)]
     namespace: Option<String>,
     /// The Secret that holds each node's key; it must exist
-    #[arg(long, value_name = "NAME", default_value = "byway-tailscale-keys", value_parser = parse_name)]
+    #[arg(long, value_name = "NAME", default_value = "byway-tailscale-keys", value_parser = byway_config::parse_secret_name)]
     secret: String,
     /// Where the nodes' state Secrets are
-    #[arg(long, value_name = "NAME", default_value = "byway-tailscale", value_parser = parse_name)]
+    #[arg(long, value_name = "NAME", default_value = "byway-tailscale", value_parser = byway_config::parse_namespace)]
     state_namespace: String,
     /// The labels of the tailscaled pods; only their nodes get keys
     #[arg(
@@ -104,13 +104,6 @@ fn parse_tag(text: &str) -> Result<String, &'static str> {
     (text.strip_prefix("tag:").filter(is_name))
         .map(|_| text.to_owned())
         .ok_or("give `tag:` and a letter, then letters, digits or dashes, such as tag:k8s")
-}
-
-fn parse_name(text: &str) -> Result<String, &'static str> {
-    let is_plain = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || "-.".contains(it);
-    (text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain))
-        .then(|| text.to_owned())
-        .ok_or("give a Kubernetes name: lower-case letters, digits, dashes and dots")
 }
 
 fn parse_url(text: &str) -> Result<Uri, &'static str> {

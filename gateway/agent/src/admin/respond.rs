@@ -1,4 +1,4 @@
-//! Which request gets which answer. None changes anything.
+//! Which request gets which answer. None changes how traffic is routed.
 
 use std::{net::IpAddr, sync::Arc, time::Instant};
 

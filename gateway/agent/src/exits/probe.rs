@@ -24,7 +24,7 @@ use tokio::{
 use super::Context;
 
 /// The loop forgets an exit that is edited, and this task may not see an edit that is undone at once.
-const REMINDER: Duration = Duration::from_secs(5);
+pub(super) const REMINDER: Duration = Duration::from_secs(5);
 
 enum Failure {
     Unanswered(String),

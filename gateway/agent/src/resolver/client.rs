@@ -33,10 +33,9 @@ const BETWEEN_ATTEMPTS: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 2;
 const MOST_ALIASES: usize = 4;
 
-#[derive(Clone)]
 pub struct Resolver {
-    pub upstream: Upstream,
-    pub own_sockets: OwnSockets,
+    upstream: Upstream,
+    own_sockets: OwnSockets,
 }
 
 fn resolv_conf() -> resolv_conf::Config {

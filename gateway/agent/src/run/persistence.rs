@@ -3,7 +3,7 @@
 use std::{
     env,
     path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -43,7 +43,7 @@ struct Copier {
 
 impl Copier {
     fn save(&self) -> Result<usize> {
-        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut saved = byway_io::lock(&self.saved);
         self.data.save(&self.state, &mut saved)
     }
 

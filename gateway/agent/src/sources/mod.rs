@@ -1,9 +1,9 @@
 //! Where the agent's inputs come from, other than the API server and netlink.
 
-pub mod cloud;
-pub mod cni;
-pub mod file_watch;
+pub(crate) mod cloud;
+pub(crate) mod cni;
+pub(crate) mod file_watch;
 pub mod files;
-pub mod sandboxes;
-pub mod secrets;
+pub(crate) mod sandboxes;
+pub(crate) mod secrets;
 mod watch;

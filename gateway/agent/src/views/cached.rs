@@ -1,7 +1,7 @@
 //! Bounding the processor time that readers can make the agent spend.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -37,7 +37,7 @@ impl<T> Cached<T> {
     }
 
     fn fresh(&self) -> Option<Arc<T>> {
-        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = byway_io::lock(&self.0);
         let (value, until) = kept.as_ref()?;
         (clock::now() < *until).then(|| Arc::clone(value))
     }
@@ -45,8 +45,7 @@ impl<T> Cached<T> {
     fn keep(&self, value: T, started: Duration) -> Arc<T> {
         let value = Arc::new(value);
         let work = clock::thread_time().saturating_sub(started);
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some((Arc::clone(&value), clock::now() + work * REST_PER_WORK));
+        *byway_io::lock(&self.0) = Some((Arc::clone(&value), clock::now() + work * REST_PER_WORK));
         value
     }
 }

@@ -5,7 +5,7 @@ pub mod events;
 pub mod explain;
 pub(crate) mod flows;
 mod name_cache;
-pub mod policy_by_name;
+pub(crate) mod policy_by_name;
 mod tables;
 
 use std::{

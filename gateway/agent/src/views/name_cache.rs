@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    sync::PoisonError,
 };
 
 use anyhow::Result;
@@ -45,7 +44,7 @@ impl NameCache {
         let proxies = proxies.map(|(name, _)| id_of(name)).collect();
         let labels = routes.into_iter().map(|it| it.id).chain(exits.into_keys());
         // The flows of a route that was just removed end after it.
-        let mut known = node.labels.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = byway_io::lock(&node.labels);
         if known.len() > MAX_LABELS {
             known.clear();
         }

@@ -222,7 +222,7 @@ fn read_proxy(reader: &mut Reader, fields: &Fields, exit: &mut Exit) {
 }
 
 /// The device that byway makes for the `wireguard` exit `name`.
-pub fn wireguard_device(name: &str) -> String {
+fn wireguard_device(name: &str) -> String {
     format!("bywg{:08x}", short_id(name))
 }
 

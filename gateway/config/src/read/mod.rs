@@ -19,11 +19,12 @@ use std::collections::BTreeSet;
 
 pub use address::{name as parse_name, target as parse_target};
 pub use cache::ParseCache;
-pub use exit::{ExitEntry, check_name as check_exit_name, wireguard_device};
+pub use exit::{ExitEntry, check_name as check_exit_name};
 use fields::Fields;
 pub use manifest::{CONFIGMAP_LABEL, CONFIGMAP_LABEL_VALUE};
 use reader::{Lines, Reader};
 pub use route::RouteEntry;
+pub use secret::secret_name as parse_secret_name;
 pub use selector::namespace as parse_namespace;
 pub use service::read as service;
 pub use team::{TeamText, read as team};

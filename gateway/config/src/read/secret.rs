@@ -55,7 +55,7 @@ pub fn source(reader: &mut Reader, field: &str, holds: &str, node: &Node) -> Opt
     None
 }
 
-fn secret_name(text: &str) -> Result<String, Diagnostic> {
+pub fn secret_name(text: &str) -> Result<String, Diagnostic> {
     if is_subdomain(text) {
         return Ok(text.to_owned());
     }

@@ -238,7 +238,7 @@ impl Identities {
             warning(codes::POD_INTERFACE_MISSING, message).with_fix("give the pod a veth or netkit interface")
         });
         let unnamed = some_of(unnamed.map(|(address, _)| address.to_string())).map(|addresses| {
-            let message = format!("no pod of this node has the address {addresses}, so what it sends to a route with `namespaces` or `labels` is dropped");
+            let message = format!("no pod of this node has the address {addresses}, so what it sends to a route that selects pods by more than their address is dropped");
             warning(codes::POD_UNIDENTIFIED, message).with_fix("if its interface is not a pod's, give --uplink")
         });
         unseen.into_iter().chain(unnamed).collect()

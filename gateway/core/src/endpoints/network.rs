@@ -191,6 +191,10 @@ impl Network {
         addresses.map(|address| address.net.addr())
     }
 
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.own_addresses().any(|own| own == address)
+    }
+
     /// Those of the main table.
     pub fn default_routes(&self) -> impl Iterator<Item = &KernelRoute> {
         let routes = self.routes.iter();

@@ -268,9 +268,7 @@ pub fn sources(exit: &byway_config::Exit, link: &Link, network: &Network) -> Vec
         addresses.sort_by_key(|address| is_link_local(*address));
         return addresses;
     }
-    let is_held = |it: &IpAddr| {
-        link.tunnel_addresses.contains(it) || network.own_addresses().any(|own| own == *it)
-    };
+    let is_held = |it: &IpAddr| link.tunnel_addresses.contains(it) || network.has_address(*it);
     exit.source.iter().copied().filter(is_held).collect()
 }
 

@@ -8,7 +8,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// With [`INTERVAL`] before it, this stays under three seconds.
 pub const PROBE_TIMEOUT: Duration = Duration::from_millis(1700);
 /// A starved agent must have asked this often before it blames the exit.
-const FEWEST_UNANSWERED: u32 = 3;
+const FEWEST_UNANSWERED: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProbeSchedule {
@@ -40,7 +40,8 @@ impl ProbeSchedule {
     }
 
     pub fn is_dead(&self, now: Duration) -> bool {
-        self.unanswered
-            .is_some_and(|(since, count)| count > FEWEST_UNANSWERED && now >= since + PROBE_TIMEOUT)
+        self.unanswered.is_some_and(|(since, count)| {
+            count >= FEWEST_UNANSWERED && now >= since + PROBE_TIMEOUT
+        })
     }
 }

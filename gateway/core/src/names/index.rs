@@ -33,6 +33,12 @@ pub struct Scope {
     pub resolvers: BTreeMap<String, SocketAddr>,
 }
 
+impl Scope {
+    pub fn is_vital(&self, name: &str) -> bool {
+        self.vital.iter().any(|it| it == name)
+    }
+}
+
 pub const REVERSE_ZONES: [&str; 2] = ["in-addr.arpa", "ip6.arpa"];
 const PRIVATE: [&str; 8] = [
     "10.0.0.0/8",
@@ -200,7 +206,7 @@ impl<'a> NameIndex<'a> {
 
     /// The API server's name, or that of a proxy or a tunnel's endpoint.
     pub fn is_needed_by_node(&self, name: &str) -> bool {
-        self.scope.vital.iter().any(|it| it == name) || self.scope.exit_hosts.contains(name)
+        self.scope.is_vital(name) || self.scope.exit_hosts.contains(name)
     }
 
     /// Orders claims, the strongest first.
@@ -233,7 +239,7 @@ impl<'a> NameIndex<'a> {
 
     /// The routes that match `name`, the strongest first.
     pub fn routes_for(&self, name: &str) -> Vec<usize> {
-        if self.scope.vital.iter().any(|vital| vital == name) {
+        if self.scope.is_vital(name) {
             return Vec::new();
         }
         let is_kept_from = |base: &str| {

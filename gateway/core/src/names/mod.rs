@@ -1,6 +1,6 @@
 //! What is known of names: those that routes mention, and those that pods ask for under a wildcard.
 //!
-//! Nothing that one query or one lookup causes takes a pass over all names.
+//! Nothing that one query or one lookup causes takes a pass over all names, unless it changes a route's `to`.
 
 mod answers;
 mod choice;

@@ -188,7 +188,7 @@ impl Labels {
 
 fn class_of(index: &NameIndex<'_>, key: &str) -> Class {
     let name = split_key(key).0;
-    let is_vital = index.scope.vital.iter().any(|it| it == name);
+    let is_vital = index.scope.is_vital(name);
     let takers = index
         .matching(name)
         .filter(|(route, _)| !is_vital && index.routes[*route].takes_addresses_of(key));

@@ -122,7 +122,7 @@ impl Revalidation {
     pub fn must_not_go_direct(&self, source: IpAddr, destination: SocketAddr) -> bool {
         let is_it = |sender: &&Sender| match sender {
             Sender::Pod { address } | Sender::KnownPod { address, .. } => *address == source,
-            Sender::Host => self.network.own_addresses().any(|own| own == source),
+            Sender::Host => self.network.has_address(source),
         };
         let candidates = self.plan.candidates(destination.ip());
         let mut senders = self

@@ -388,9 +388,7 @@ impl Naming {
         network: &Network,
         exit_hosts: BTreeSet<String>,
     ) -> bool {
-        let is_local = |address: IpAddr| {
-            address.is_loopback() || network.own_addresses().any(|own| own == address)
-        };
+        let is_local = |address: IpAddr| address.is_loopback() || network.has_address(address);
         let servers = self.resolvers.own(cluster);
         let of_kubelets = cluster.discovery.control_plane.keys();
         let is_taken_from_node = |name: &&String| {

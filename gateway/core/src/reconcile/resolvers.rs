@@ -87,7 +87,10 @@ impl Resolvers {
     pub fn follow_split_dns(&mut self, config: &Config, health: &Health, network: &Network) {
         self.split_dns = SplitDns::default();
         for (name, exit) in &config.exits {
-            for (device, result) in exit.device().into_iter().cycle().zip(health.results(name)) {
+            let Some(device) = exit.device() else {
+                continue;
+            };
+            for result in health.results(name) {
                 self.split_dns.add(device, &result.facts.split_dns, network);
             }
         }

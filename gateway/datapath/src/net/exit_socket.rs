@@ -8,7 +8,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     os::fd::{AsRawFd, BorrowedFd},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use byway_core::exits::wireguard::is_device_name;
@@ -20,7 +20,7 @@ use super::Netlink;
 /// lookups wait for a lock that the whole node shares.
 fn known_sources() -> MutexGuard<'static, BTreeMap<String, Vec<IpAddr>>> {
     static KNOWN: Mutex<BTreeMap<String, Vec<IpAddr>>> = Mutex::new(BTreeMap::new());
-    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+    byway_io::lock(&KNOWN)
 }
 
 pub(super) fn remember_sources(interface: &str, addresses: Vec<IpAddr>) {

@@ -71,8 +71,8 @@ impl Netlink {
         let mut has_gained = false;
         for (link, family, host, prefix_len) in [
             (near, family::V4, host::EXIT, 32),
-            (far, family::V6, host::RELAY, 120),
-            (far, family::V4, host::RELAY, 24),
+            (far, family::V6, host::RELAY, relay::prefix_len(family::V6)),
+            (far, family::V4, host::RELAY, relay::prefix_len(family::V4)),
         ] {
             let address = relay::address(family, host).to_ip(family);
             if link.has_address(address) {

@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use byway_core::cluster::{Subject, Update};
+use byway_core::reconcile::update;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -77,7 +78,7 @@ impl Record {
 }
 
 fn replace<T: PartialEq>(sender: &Sender<T>, new: T) -> bool {
-    sender.send_if_modified(|old| std::mem::replace(old, new) != *old)
+    sender.send_if_modified(|old| update(old, new))
 }
 
 fn shard_name(index: usize) -> String {

@@ -29,12 +29,11 @@ use byway_io::{clock, runtime::Thread};
 use tokio::sync::{Notify, watch};
 
 use super::{Tools, frames, questions::Questions, reach};
+use crate::exits::probe::REMINDER;
 use crate::sources::secrets::Reading;
 
 /// For an answer from the same network.
 const ANSWER_TIME: Duration = Duration::from_millis(5);
-/// The loop forgets an exit that is edited, and this task may not see an edit that is undone at once.
-const REMINDER: Duration = Duration::from_secs(5);
 /// After an address has moved. A burst may lose some, so each flow is named three times.
 const REBINDINGS: [u64; 3] = [0, 500, 2000];
 

@@ -77,7 +77,7 @@ pub async fn keep(context: &Context, name: &str, exit: &Exit, proxy: &Proxy) {
         }
     };
     tokio::join!(
-        supply(relay, context, upstream, &warnings),
+        supply(context, upstream, &warnings),
         keep_checking(relay, name, upstream, probe.as_ref(), &verdict),
         report
     );

@@ -7,7 +7,7 @@ use byway_config::{Scheme, Server, problem::Problem};
 use byway_core::codes::{self};
 use byway_io::tls;
 use byway_proxy::{
-    Credentials, Relay,
+    Credentials,
     upstream::{Access, Upstream},
 };
 use tokio::{sync::watch, time::sleep};
@@ -22,7 +22,6 @@ const FIRST_READING: Duration = Duration::from_secs(4);
 type Located = Option<Result<Vec<SocketAddr>, Failure>>;
 
 pub(super) async fn supply(
-    relay: &Relay,
     context: &Context,
     upstream: &Upstream,
     warnings: &watch::Sender<Vec<Problem>>,
@@ -40,7 +39,7 @@ pub(super) async fn supply(
             .map_err(|why| Failure::new(Cause::ProxyTls, why.to_string()))
     });
     let (located, mut addresses) = watch::channel(None);
-    let mut locating = pin!(keep_locating(relay, context, upstream, &located));
+    let mut locating = pin!(keep_locating(context, upstream, &located));
     let (mut deadline, mut is_late) = (pin!(sleep(FIRST_READING)), false);
     loop {
         let mut has_new_secret = false;
@@ -118,12 +117,7 @@ fn outdated<T>(kept: &Option<LastGood<T>>, what: &str) -> Option<Problem> {
 }
 
 /// Never returns. When a lookup fails, the last addresses stay.
-async fn keep_locating(
-    relay: &Relay,
-    context: &Context,
-    upstream: &Upstream,
-    located: &watch::Sender<Located>,
-) {
+async fn keep_locating(context: &Context, upstream: &Upstream, located: &watch::Sender<Located>) {
     let at_port = |address| SocketAddr::new(address, upstream.proxy.port);
     let name = match &upstream.proxy.server {
         Server::Name(name) => name,
@@ -132,7 +126,7 @@ async fn keep_locating(
             return future::pending().await;
         }
     };
-    let mut environment = relay.environment();
+    let mut environment = context.relay.environment();
     let _ = environment.wait_for(|it| !it.resolvers.is_empty()).await;
     loop {
         let resolvers = environment.borrow().resolvers.clone();

@@ -20,6 +20,7 @@ use byway_core::exits::{
     CheckResult, Health, HealthCheck,
     wireguard::{Demands, KeyId},
 };
+use byway_core::reconcile::update;
 use byway_datapath::net::{Netlink, WireGuardLinks};
 use byway_io::runtime::Thread;
 use byway_kube::leases::Home;
@@ -123,7 +124,7 @@ async fn keep_all(context: &Context, tools: &Tools, earlier: &Health) {
                 .iter()
                 .filter_map(|(name, it)| Some((name.clone(), it.demand()?)));
             let new = Demands(demands.collect());
-            (tools.shared.demands).send_if_modified(|old| std::mem::replace(old, new) != *old);
+            (tools.shared.demands).send_if_modified(|old| update(old, new));
         }
         // Only now, when the Lease manager can see which keys the remaining devices have.
         if swept == Some(true) {

@@ -5,7 +5,7 @@ mod last_good;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::Result;
@@ -42,7 +42,7 @@ impl Secrets {
 
     /// Receivers of one source share one reader, which stops when the last of them goes.
     pub fn follow(&self, source: &SecretSource) -> watch::Receiver<Reading> {
-        let mut followed = self.followed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut followed = byway_io::lock(&self.followed);
         if let Some(readings) = followed.get(source) {
             return readings.subscribe();
         }
@@ -84,10 +84,7 @@ async fn serve(secrets: Secrets, source: SecretSource, readings: watch::Sender<R
         loop {
             readings.closed().await;
             // Under the lock, so that nobody subscribes to a reader that is about to stop.
-            let mut followed = secrets
-                .followed
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner);
+            let mut followed = byway_io::lock(&secrets.followed);
             if readings.is_closed() {
                 followed.remove(&source);
                 return;

@@ -265,9 +265,7 @@ impl Live<'_> {
         let report: Report = self.node.state.read()?;
         let mut interfaces = report.interfaces.iter();
         let (pod, addresses) = match source {
-            Source::Address(address)
-                if !self.network.own_addresses().any(|own| own == *address) =>
-            {
+            Source::Address(address) if !self.network.has_address(*address) => {
                 let holder = interfaces.find(|it| it.addresses.contains(address));
                 let holder = holder.ok_or_else(|| {
                     NotHere(format!(

@@ -288,7 +288,7 @@ fn local_address(own: &Peer, network: &Network, family: u8) -> Address {
         .node_addresses
         .iter()
         .copied()
-        .filter(|it| network.own_addresses().any(|own| own == *it));
+        .filter(|it| network.has_address(*it));
     let any = default_uplink(network)
         .into_iter()
         .flat_map(Link::source_addresses);

@@ -241,7 +241,7 @@ impl<'a> World<'a> {
                         let name = split_key(key).0;
                         matched.covers(name)
                             && route.takes_addresses_of(key)
-                            && !self.scope.vital.iter().any(|it| it == name)
+                            && !self.scope.is_vital(name)
                     };
                     let is_target = attempt.names.contains_key(&route.targets_key())
                         || (!route.is_virtual()

@@ -123,9 +123,7 @@ fn why_outranked(loser: &Entry<'_>, winner: &Entry<'_>) -> &'static str {
         (a, b) if Rank::of(winner.route, a) == Rank::of(loser.route, b) => {
             "it ties with the winner, whose id is lower"
         }
-        _ if winner.route.from != Selector::default()
-            && loser.route.from == Selector::default() =>
-        {
+        _ if winner.route.has_from() && !loser.route.has_from() => {
             "a route with `from` beats one without"
         }
         _ => "the winner has the stronger claim on that address",
