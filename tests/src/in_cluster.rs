@@ -129,6 +129,7 @@ pub fn other_node(lab: &Lab, number: u8) -> (Byway, Host) {
     byway.launcher.splice(0..0, enter);
     byway.launcher.push(format!("NODE_NAME={name}"));
     byway.state_dir.set_file_name(format!("state-{name}"));
+    byway.data_dir.set_file_name(format!("data-{name}"));
     byway.pin_dir.set_file_name(&name);
     (byway, host)
 }

@@ -268,9 +268,13 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
     let mut node = Node::new();
     let _server = node.serve(PRIVATE);
     let routes = route("git", PRIVATE);
+    let before = node.byway.status().revision;
     node.cluster
         .apply_routes(NAMESPACE, "team", &[("exits", EXITS), ("git", &routes)]);
     node.wait_for_routes(&["team/git"]);
+    wait_until("the edit is stored", || {
+        node.byway.status().revision > before
+    });
 
     node.byway.kill();
     node.cluster.kill_api_server();
@@ -284,8 +288,12 @@ fn an_agent_that_starts_with_the_api_server_down_leaves_routes_in_force() {
 
     node.cluster.start_api_server();
     node.byway.adopt(agent);
+    let before = node.byway.status().revision;
     node.cluster
         .kubectl(&format!("delete configmap team --namespace {NAMESPACE}"));
     node.wait_for_routes(&[]);
+    wait_until("the edit is in force", || {
+        node.byway.status().revision > before
+    });
     node.assert_left_alone(PRIVATE);
 }

@@ -48,6 +48,9 @@ pub fn the_clusters_ranges_are_never_captured(scene: &mut Scene) {
     wait_until("the Node's ranges are left alone", || routed(scene) == [0]);
 
     // The stored view must protect them too.
+    wait_until("they are stored", || {
+        scene.stored_view().to_string().contains("100.64.5.7")
+    });
     scene.byway.kill();
     let mut cut_off = in_cluster::byway(&scene.lab);
     cut_off

@@ -91,6 +91,15 @@ impl Scene {
         {
             Ok(connection) => connection.seen.from.ip() == self.tunnel.address.v4,
             Err(error) if error.kind() == ErrorKind::NetworkUnreachable => false,
+            // Its route has gone just as it opened.
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => {
+                let again = self
+                    .pod
+                    .connect(Transport::Tcp, server.at(Family::V4, PORT));
+                let again = again.expect_err("reset, though still routed");
+                assert_eq!(again.kind(), ErrorKind::NetworkUnreachable);
+                false
+            }
             Err(error) => panic!("{}: {error}", server.v4),
         }
     }

@@ -31,10 +31,18 @@ fn assert_everything_works(scene: &Scene, pod: &Host) {
             .set_read_timeout(Some(std::time::Duration::from_millis(300)))
             .unwrap();
         for len in [1450, 5000] {
-            wait_until(
-                &format!("{len} bytes come back to {}", connection.local()),
-                || connection.echo(len).is_ok(),
-            );
+            let sent = Vec::from_iter((0..251).cycle().take(len));
+            wait_until(&format!("{len} bytes come back"), || {
+                let (mut socket, mut echo) = (&connection.socket, vec![0; 6000]);
+                let read = socket
+                    .send(&sent)
+                    .and_then(|_| std::io::Read::read(&mut socket, &mut echo));
+                read.is_ok_and(|read| {
+                    // The echo of an earlier try may come late.
+                    assert!([1450, len].contains(&read) && echo[..read] == sent[..read]);
+                    read == len
+                })
+            });
         }
     }
     for family in Family::BOTH {

@@ -158,7 +158,9 @@ fn one_gateway_announces_after_a_partition_even_if_its_rivals_agent_is_dead() {
     });
     scene.wait_until_sound();
     assert_alive(&open);
-    let holder = scene.holder();
+    let holder = wait_for("the first node follows", || {
+        Some(scene.holder()).filter(|it| is_active(&scene, *it))
+    });
     assert_eq!(announcers(&scene), [holder]);
 
     // The kernel goes on forwarding and answering.
@@ -174,7 +176,7 @@ fn one_gateway_announces_after_a_partition_even_if_its_rivals_agent_is_dead() {
         scene.nodes[0]
             .gateways()
             .iter()
-            .any(|it| it.state == "standby")
+            .any(|it| it.node == scene.nodes[holder].name && it.state == "standby")
     });
     assert_eq!(announcers(&scene), [3 - holder]);
     assert_alive(&open);

@@ -20,7 +20,9 @@ fn pods_on_other_nodes_use_the_gateways_interface() {
         wait_until("the exit is up", || {
             node.exit().up && node.exit().mtu == Some(1280)
         });
-        assert!(node.byway.status().problems.is_empty());
+        wait_until("no problem is left", || {
+            node.byway.status().problems.is_empty()
+        });
     }
     for (pod, family) in [&far, &scene.pod]
         .into_iter()

@@ -130,6 +130,12 @@ pub fn damaged_records_and_missing_rights_are_reported(api: &ControlPlane) {
         &format!("DELETE {bindings}/{}-keys", release.name),
         json!({}),
     );
+    let token = release.token_of(&release.deployment);
+    wait_until("the right is gone", || {
+        let mut get = api.cluster.command();
+        get.args(["get", "--token", &token, "--raw", "/api/v1/nodes"]);
+        byway_tests::node::outcome(&mut get).is_err_and(|it| it.contains("Forbidden"))
+    });
     let _controller = release.start();
     release.event("ClusterFailed", "allow it in the key controller's role");
     assert!(

@@ -60,6 +60,11 @@ fn each_flow_gets_one_line_through_restarts_and_rotation_or_is_counted_as_lost()
         );
     }
 
+    // The agent stores its place just after it has written a record.
+    wait_until("the agent has stored its place", || {
+        let stored = format!("byway_flow_log_records_total {}", records(&path).len());
+        metrics(&scene.lab.node).lines().any(|it| it == stored)
+    });
     fs::remove_file(&path).unwrap();
     scene.byway.kill();
     let connect = |scene: &Scene| through(&scene.exit, &pod, Tcp, PRIVATE.at(V4, PORT)).local();
