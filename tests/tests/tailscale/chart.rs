@@ -12,7 +12,7 @@ use byway_tests::{
     scenarios,
     tailscale::{DEVICE, Device, EXIT_NODE, OFFICE, Tailnet, TailscalePod, Tailscaled},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     release::{KEY, NEXT_KEY, Release, STATE_NAMESPACE},
@@ -45,6 +45,8 @@ scenarios! {
         the_pod_takes_the_next_key
             after [the_pod_waits_for_a_key_and_names_one_that_fails],
         a_new_pod_has_the_same_identity
+            after [the_pod_takes_the_next_key],
+        the_exit_node_may_be_given_by_its_address
             after [the_pod_takes_the_next_key],
     }
 
@@ -180,12 +182,22 @@ fn the_node_is_closed_again_after_its_firewall_is_flushed(it: &mut WithKey) {
 }
 
 fn only_selected_pods_use_the_exit_node(it: &mut WithKey) {
-    let WithKey {
-        byway,
-        pod,
-        release,
-        ..
-    } = it;
+    let values = json!({"authKeySecret": "key", "tags": ["tag:k8s"], "exitNode": "git"});
+    assert_exit_node_serves(&it.release, &mut it.pod, &it.byway, values);
+}
+
+fn the_exit_node_may_be_given_by_its_address(it: &mut WithOauth) {
+    let mut values = WithOauth::values();
+    values["exitNode"] = json!(it.release.scene.tailnet.peer_address.v4);
+    assert_exit_node_serves(&it.release, &mut it.pod, &it.byway, values);
+}
+
+fn assert_exit_node_serves(
+    release: &Release,
+    pod: &mut TailscalePod,
+    byway: &Byway,
+    values: Value,
+) {
     let (scene, name) = (&release.scene, "only-there.example");
     let _server = Server::start(&scene.lab.internet, PUBLIC, PORT);
     scene.tailnet.office_dns.set(name, &PUBLIC.both());
@@ -194,10 +206,7 @@ fn only_selected_pods_use_the_exit_node(it: &mut WithKey) {
     routes[0]["match"] = json!(["0.0.0.0/0", "::/0", "*.office.example"]);
     // It stands for cluster DNS.
     routes[0]["except"] = json!(scene.lab.dns.address.ip());
-    release.install_with(
-        json!({"authKeySecret": "key", "tags": ["tag:k8s"], "exitNode": "git"}),
-        routes,
-    );
+    release.install_with(values, routes);
     pod.stop();
     *pod = release.pod();
     scene.wait_for_tunnel(byway);
@@ -351,15 +360,19 @@ struct WithOauth {
 }
 
 impl WithOauth {
-    fn new() -> Self {
-        let release = Release::new();
-        let untouched = release.dns_and_firewall();
-        release.install(json!({
+    fn values() -> Value {
+        json!({
             "oauthSecret": "client",
             "keys": {"apiUrl": Tailnet::login_server()},
             "tags": ["tag:k8s"],
             "acceptRoutes": true,
-        }));
+        })
+    }
+
+    fn new() -> Self {
+        let release = Release::new();
+        let untouched = release.dns_and_firewall();
+        release.install(Self::values());
         let pod = release.pod();
         let byway = release.agent();
         Self {
