@@ -33,7 +33,7 @@ struct Size {
     pods: u32,
 }
 
-const SIZES: [Size; 5] = {
+const SIZES: [Size; 6] = {
     const fn size(routes: u32, per_route: u32, per_file: u32, pods: u32) -> Size {
         Size {
             routes,
@@ -46,6 +46,7 @@ const SIZES: [Size; 5] = {
         size(10, 100, 10_000, 3),
         size(1000, 1, 10_000, 25),
         size(100, 100, 10_000, 25),
+        size(10, 100, 10_000, 250),
         size(1000, 100, 10_000, 250),
         size(1000, 100, 100_000, 250),
     ]
