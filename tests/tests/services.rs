@@ -49,11 +49,7 @@ impl Scene {
             register(&cluster, namespace, pod);
             pod.set_resolv_conf(&format!("search {namespace}.svc.{DOMAIN} svc.{DOMAIN} {DOMAIN}\nnameserver {}\noptions ndots:5\n", lab.dns.address.ip()));
         }
-        let exits = format!(
-            "exits: {{tailnet: {{interface: tail0, delegateTo: {TEAM}, allow: {}}}}}",
-            TEAMS.v4
-        );
-        cluster.apply_routes(OWN, "exits", &[("exits.yaml", &exits)]);
+        delegate(&cluster, TEAM);
 
         let mut byway = cluster.byway(&lab, OWN);
         let flags = ["--cluster-domain", DOMAIN]
@@ -124,6 +120,18 @@ impl Scene {
     }
 }
 
+fn delegate(cluster: &Cluster, namespaces: &str) {
+    let exit = format!(
+        "interface: tail0, delegateTo: [{namespaces}], allow: {}",
+        TEAMS.v4
+    );
+    cluster.apply_routes(
+        OWN,
+        "exits",
+        &[("exits.yaml", &format!("exits: {{tailnet: {{{exit}}}}}"))],
+    );
+}
+
 fn register(cluster: &Cluster, namespace: &str, pod: &Pod) {
     cluster.kubectl(&format!("-n {namespace} create serviceaccount default"));
     cluster.apply(&json!({
@@ -148,6 +156,7 @@ scenarios! {
         are_routes_under_the_teams_rules,
         are_found_by_their_names,
         are_explained_by_their_names,
+        of_the_operator_serve_every_delegated_namespace,
         keep_the_last_good_route_after_an_edit_past_allow,
         lose_their_route_when_deleted,
         are_stored_for_an_outage_unless_switched_off
@@ -209,6 +218,18 @@ fn are_explained_by_their_names(scene: &Scene) {
             "{said}"
         );
     }
+}
+
+fn of_the_operator_serve_every_delegated_namespace(scene: &Scene) {
+    delegate(&scene.cluster, &format!("{TEAM}, default"));
+    wait_until("the other namespace's pod finds and reaches it", || {
+        Client::Glibc.lookup(&scene.stranger, "db.team") == [TEAMS.of(Family::V4)].into()
+            && scene.reaches(&scene.stranger, TEAMS)
+    });
+    delegate(&scene.cluster, TEAM);
+    wait_until("it is left alone again", || {
+        scene.is_left_alone(&scene.stranger, TEAMS)
+    });
 }
 
 fn keep_the_last_good_route_after_an_edit_past_allow(scene: &Scene) {

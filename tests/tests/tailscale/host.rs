@@ -118,14 +118,16 @@ fn a_restart_refuses_connections_and_then_carries_them(it: &mut Joined) {
 
 fn explain_says_what_the_tailnet_has_no_route_to(it: &mut Joined) {
     let Joined { byway, scene, .. } = it;
-    byway.apply(&config(scene, false).replace(OFFICE_NET, "172.30.0.0/16"));
+    byway.apply(&config(scene, false).replace(OFFICE_NET, r#"172.30.0.0/16","fd00:172::/32"#));
     for (server, cause) in [
         (OFFICE.v4.to_string(), "routed"),
         ("172.30.1.7".into(), "not_in_tailnet"),
+        (OFFICE.v6.to_string(), "not_in_tailnet"),
     ] {
+        let family = Family::of(server.parse().unwrap());
         let mut explain = byway.command("explain");
         explain.args([
-            &scene.selected.address.v4.to_string(),
+            &scene.selected.address.of(family).to_string(),
             &server,
             "-o",
             "json",
