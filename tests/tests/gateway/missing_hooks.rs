@@ -1,5 +1,7 @@
 //! A hook that something else removes opens no leak, while another of byway's remains.
 
+use std::io::Write;
+
 use crate::support::{load::Load, packet::Capture, *};
 
 fn classic(network: PodNetwork, fields: &str) -> Scene {
@@ -108,5 +110,51 @@ fn an_older_connection_through_a_service_is_not_taken_for_a_flow_with_no_hook() 
     for (family, connection) in Family::BOTH.into_iter().zip(older) {
         through(&scene.exit, &scene.pod, Tcp, PUBLIC.at(family, PORT));
         connection.echo(100_000).unwrap();
+    }
+}
+
+#[test]
+fn without_the_uplinks_filter_a_late_packet_is_refused_through_the_exit() {
+    for (family, transport) in families_and_transports() {
+        let mut scene = classic(Routed, "via: tunnel");
+        let to = PRIVATE.at(family, 81);
+        let server = bind(&scene.exit.servers, transport.socket_type(), to);
+        let _ = server.listen(1);
+        let _client = knock(&scene.pod, transport, to);
+        let mut server = match transport {
+            Tcp => server.accept().unwrap().0,
+            Udp => {
+                server.connect(&server.peek_sender().unwrap()).unwrap();
+                server
+            }
+        };
+        // The server misses the reset that ends its flow.
+        firewall(
+            &scene.exit.servers,
+            "input",
+            PRIVATE,
+            "tcp flags & rst != 0 counter drop",
+        );
+        scene
+            .byway
+            .apply(&config(&["match: 100.64.9.9, via: tunnel"]));
+        wait_until("the flow has ended", || scene.byway.flows().is_empty());
+        wait_until("the reset is lost", || {
+            transport == Udp
+                || scene
+                    .exit
+                    .servers
+                    .run("nft list table inet firewall")
+                    .contains("packets 1 ")
+        });
+        scene.exit.servers.nft("delete table inet firewall");
+        scene.byway.kill();
+        delete_filters(&scene, "eth0", "egress");
+
+        server.write_all(b"late").unwrap();
+        wait_until("the server is refused, or the answer leaks", || {
+            server.take_error().unwrap().is_some() || scene.lab.leaked() > 0
+        });
+        scene.assert_no_leak();
     }
 }

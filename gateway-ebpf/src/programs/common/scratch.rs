@@ -45,6 +45,8 @@ pub struct Scratch {
     pub is_readdressed: bool,
     /// `ticket` is the one that the packet came with.
     pub has_ticket: bool,
+    /// The packet came in by an exit, and its refusal goes back the same way.
+    pub may_answer: bool,
     /// For a too-big error.
     pub mtu: u32,
     /// When the packet came.
@@ -73,7 +75,8 @@ impl Scratch {
             scratch.is_forwarded,
             scratch.is_readdressed,
             scratch.has_ticket,
-        ) = (false, false, false);
+            scratch.may_answer,
+        ) = (false, false, false, false);
         scratch.packet.forget();
         Some(scratch)
     }

@@ -11,7 +11,7 @@ use byway_ebpf::{
     routing::Prefix,
 };
 
-use super::{flows, inbound, inbound::Reply, stamp};
+use super::{flows, inbound, inbound::Reply, ports, stamp};
 use crate::{
     common::{
         maps::{LATE_REPLIES, MASQUERADE_ADDRESSES, OWN_SOCKETS, entry},
@@ -36,6 +36,28 @@ pub fn expect_if_the_agents(skb: Skb, scratch: &mut Scratch) {
         scratch.key = scratch.packet.tuple.reversed(side::REPLY);
         expect(&scratch.key, &skb.ifindex());
     }
+}
+
+/// Refuses a packet of a flow that is known to have ended. The node's own answer would go direct while
+/// an uplink has no hook.
+#[inline(never)]
+pub fn refuse(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let (packet, device) = (&scratch.packet, &scratch.device);
+    let draws_an_answer = matches!(packet.kind, Kind::Tcp | Kind::Udp)
+        && !packet.is_syn()
+        && !packet.has_flag(tcp::RST);
+    if device.is_exit == 0 || !draws_an_answer || !ports::is_shared(packet.tuple.destination_port) {
+        return Ok(());
+    }
+    scratch::copy(&scratch.packet.tuple, &mut scratch.key);
+    scratch.key.side = side::REPLY;
+    if noted_exit(&scratch.key) == 0 || ports::is_the_nodes(skb, scratch) {
+        return Ok(());
+    }
+    // An answer cannot simply be sent back into these.
+    let device = &scratch.device;
+    scratch.may_answer = u32::from(device.is_xfrm) | device.gateway_exit == 0;
+    Err(Reason::FlowGone)
 }
 
 /// For a packet that has no flow. The node answers it at once, so this note cannot be evicted first.

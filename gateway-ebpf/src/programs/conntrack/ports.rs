@@ -70,8 +70,7 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
         }
         flows::release(holder, slot);
     }
-    let is_taken = entry(NODE_PORTS.get_ptr_mut(&scratch.key))
-        .is_some_and(|port| now() < port.expires)
+    let is_taken = node_has_sent(&scratch.key)
         || (scratch.ports.len == 0 && node_has_socket(search.skb, scratch))
         || FLOW_INDEX
             .insert(&scratch.key, &scratch.slot, BPF_NOEXIST.into())
@@ -125,6 +124,17 @@ fn share_of(holder: u32, choice: u32) -> u32 {
     let mixed = (u64::from(holder) << 16 | u64::from(group)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let left_out = ((mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 61) as u32;
     group * 8 + (left_out + 1 + place) % 8
+}
+
+/// Whether a packet with the tuple `scratch.key` is for the node, or for a connection that it forwards.
+#[inline(always)]
+pub fn is_the_nodes(skb: Skb, scratch: &mut Scratch) -> bool {
+    node_has_sent(&scratch.key) || node_has_socket(skb, scratch)
+}
+
+#[inline(always)]
+fn node_has_sent(reply_key: &Tuple) -> bool {
+    entry(NODE_PORTS.get_ptr_mut(reply_key)).is_some_and(|port| now() < port.expires)
 }
 
 /// Whether a packet with the tuple `scratch.key` would reach one of the node's sockets.

@@ -21,7 +21,7 @@ use crate::{
 pub enum Hook {
     Pod,
     Uplink,
-    /// Packets on their way in. Only the relay's are refused with an answer.
+    /// Packets on their way in. Most are refused with no answer.
     Reply,
     ToPod,
     Gateway,
@@ -104,7 +104,9 @@ pub fn conclude(skb: Skb, scratch: &mut Scratch, hook: Hook, outcome: Outcome) -
     let dropped = discard(reason);
     let is_answered = match hook {
         Hook::Pod | Hook::Uplink => true,
-        Hook::Reply => scratch.device.is_relay != 0 || reason == Reason::TooBig,
+        Hook::Reply => {
+            scratch.may_answer || scratch.device.is_relay != 0 || reason == Reason::TooBig
+        }
         Hook::ToPod | Hook::Gateway => false,
     };
     if !is_answered || answer::turn_into(skb, scratch, answer).is_err() {

@@ -89,6 +89,7 @@ pub fn from_net(skb: Skb, scratch: &mut Scratch) -> Outcome {
             Err(Reason::FlowGone.into())
         }
         _ => {
+            late_replies::refuse(skb, scratch)?;
             late_replies::note_arrival(skb, scratch);
             other_ports::count(scratch);
             inbound::record(scratch, side::STACK);

@@ -295,6 +295,13 @@ impl Run {
                 pod.run("ss -Htn").is_empty()
             });
         }
+        // After a reboot, only the uplink's hook keeps the answer to a retransmission in.
+        wait_until("the server has nothing left to send", || {
+            let sockets = self.scene.exit.servers.run("ss -Htn");
+            sockets
+                .lines()
+                .all(|it| it.split_whitespace().nth(2) == Some("0"))
+        });
         // Pods send nothing until the routes are in force. `tests/node` has the plugin that sees to that.
         let (node, data) = (self.scene.lab.node.clone(), &self.scene.byway.data_dir);
         wait_until("the routes are on the disk", || {
