@@ -19,10 +19,13 @@ fn memory_kib(process: u32, kind: &str) -> u64 {
     kib.expect(kind)
 }
 
-pub fn descriptors(process: u32) -> usize {
-    fs::read_dir(format!("/proc/{process}/fd"))
-        .expect("a process")
-        .count()
+/// How many are sockets, and how many are not.
+pub fn descriptors(process: u32) -> [usize; 2] {
+    let open = fs::read_dir(format!("/proc/{process}/fd")).expect("a process");
+    let targets = open.filter_map(|it| fs::read_link(it.ok()?.path()).ok());
+    let (sockets, others): (Vec<_>, Vec<_>) =
+        targets.partition(|it| it.to_string_lossy().starts_with("socket:"));
+    [sockets.len(), others.len()]
 }
 
 /// Of the threads that it has now, with their time in the kernel.

@@ -22,6 +22,8 @@ use crate::support::{
 
 /// What the allocator may keep of memory that was freed.
 const SLACK_KIB: u64 = 2048;
+/// After a restart of the API server, this many may still be waiting to connect again.
+const WATCHES: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -91,7 +93,9 @@ fn a_seeded_run_corrupts_nothing_leaks_nothing_and_leaves_nothing() {
         &[Fault::Edit, Fault::RecreateTunnel, Fault::RecreatePod],
         Duration::ZERO,
     );
-    before.insert("descriptors", run.come_to_rest()["descriptors"]);
+    let at_rest = run.come_to_rest();
+    before.insert("other descriptors", at_rest["other descriptors"]);
+    before.insert("sockets", at_rest["sockets"] + WATCHES);
     let memory = private_kib(run.scene.byway.process().id());
     run.repeat(&FAULTS, half);
     run.come_to_rest();

@@ -11,14 +11,15 @@ const MAPS: &str = "flows/FLOW_INDEX kept-1/ROUTE_COUNTERS tables/DESTINATIONS t
 pub type Counts = BTreeMap<&'static str, usize>;
 
 pub fn counts(scene: &mut Scene) -> Counts {
-    let descriptors = usage::descriptors(scene.byway.process().id());
+    let [sockets, descriptors] = usage::descriptors(scene.byway.process().id());
     let (node, pins) = (&scene.lab.node, &scene.byway.pin_dir);
     let open = |name: &str| PinnedMap::open(node, &pins.join(name));
     let holdings = open("kept-1/HOLDINGS");
     let keys = holdings.keys();
     let holders = keys.iter().filter(|key| holdings.get(key) != [0; 8]);
     let mut counts = Counts::from([
-        ("descriptors", descriptors),
+        ("sockets", sockets),
+        ("other descriptors", descriptors),
         (
             "links",
             node.enter(|| fs::read_dir(pins.join("links")).unwrap().count()),
