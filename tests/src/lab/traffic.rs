@@ -59,6 +59,8 @@ impl Listener {
         let socket = host.socket(Family::of(address.ip()), Type::STREAM, None);
         // An earlier server may have left connections on the port.
         socket.set_reuse_address(true).expect("a socket option");
+        // It takes effect only in a test that shortens the host's two hours.
+        socket.set_keepalive(true).expect("a socket option");
         bind_when_free(&socket, address);
         socket.listen(i32::MAX).expect("listening");
         Self(socket.into())

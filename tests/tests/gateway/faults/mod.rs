@@ -136,6 +136,13 @@ impl Run {
         let mut scene = Scene::new(Routed, WireGuard);
         let (cluster, fickle) = (Cluster::start(&scene.lab), scene.lab.pod());
         scene.exit.servers.disable_offloads("eth0");
+        // The server soon sends late packets on a connection whose reset it has missed.
+        for (key, value) in [("time", "1"), ("intvl", "1"), ("probes", "5")] {
+            scene
+                .exit
+                .servers
+                .sysctl(&format!("ipv4/tcp_keepalive_{key}"), value);
+        }
         // Lost fragments draw errors. The pod's then come after the flow's end, and the node's before
         // a reboot, which would empty its queues.
         for (host, seconds) in [(&*scene.pod, "6"), (&scene.lab.node, "1")] {
@@ -299,12 +306,10 @@ impl Run {
                 pod.run("ss -Htn").is_empty()
             });
         }
-        // After a reboot, only the uplink's hook keeps the answer to a retransmission in.
-        wait_until("the server has nothing left to send", || {
-            let sockets = self.scene.exit.servers.run("ss -Htn");
-            sockets
-                .lines()
-                .all(|it| it.split_whitespace().nth(2) == Some("0"))
+        // byway would not remember them, so only the uplink's hook could keep the node's resets in.
+        wait_until("the server's connections have ended", || {
+            let listing = "ss -Htn exclude listening exclude time-wait";
+            self.scene.exit.servers.run(listing).is_empty()
         });
         // Pods send nothing until the routes are in force. `tests/node` has the plugin that sees to that.
         let (node, data) = (self.scene.lab.node.clone(), &self.scene.byway.data_dir);
