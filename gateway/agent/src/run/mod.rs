@@ -196,7 +196,7 @@ async fn serve(
         .iter_mut()
         .find_map(|it| it.door_listener.take());
     let proxies = Proxies::start(options.proxy_listen, door_listener, &datapath)?;
-    let _persistence = Persistence::start(options, state, namespace.clone(), events.clone());
+    let persistence = Persistence::start(options, state, namespace.clone(), events.clone());
     let mut effects = Effects::start(
         options,
         state,
@@ -248,6 +248,7 @@ async fn serve(
         );
         reconciler.handle_time(now());
         while let Some(effect) = reconciler.poll_effect(now()) {
+            persistence.follow(&effect);
             let result = effects.perform(effect).await;
             reconciler.complete(result.map_err(|error| format!("{error:#}")), now());
         }

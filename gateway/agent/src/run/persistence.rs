@@ -11,23 +11,26 @@ use anyhow::Result;
 use byway_api::stored::Standby;
 use byway_core::{
     codes::{self, warning},
-    reconcile::{Event, update},
+    reconcile::{Document, Effect, Event, update},
 };
 use byway_io::{
     data::{DataDir, Saved},
     state::StateDir,
 };
 use tokio::{
+    sync::Notify,
     task::{JoinHandle, spawn_blocking},
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use super::{Events, Options};
 use crate::nri;
 
+/// For a copy that has failed, and for the plugin's problems.
 const INTERVAL: Duration = Duration::from_secs(2);
-/// Many names that keep changing are copied less often.
-const BYTES_PER_SECOND: usize = 100_000;
+/// Between two copies. Many names that keep changing are copied less often.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const BYTES_PER_MILLISECOND: u64 = 100;
 
 /// Dropping it copies the last changes.
 pub struct Persistence {
@@ -39,6 +42,7 @@ struct Copier {
     state: StateDir,
     data: DataDir,
     saved: Mutex<Saved>,
+    has_news: Notify,
 }
 
 impl Copier {
@@ -83,6 +87,7 @@ impl Persistence {
             state: state.clone(),
             data: options.data.clone(),
             saved: Mutex::default(),
+            has_news: Notify::new(),
         });
         let (own, directory, is_standby) =
             (copier.clone(), options.nri_dir.clone(), options.is_standby);
@@ -113,11 +118,24 @@ impl Persistence {
                 if update(&mut reported, problems.clone()) {
                     let _ = events.send(Event::Persistence(problems));
                 }
-                let pace = saved.unwrap_or(0) / BYTES_PER_SECOND;
-                sleep(INTERVAL.max(Duration::from_secs(pace as u64))).await;
+                let pace = Duration::from_millis(saved.unwrap_or(0) as u64 / BYTES_PER_MILLISECOND);
+                if !pace.is_zero() {
+                    sleep(pace.max(SHORTEST_PAUSE)).await;
+                }
+                let _ = timeout(INTERVAL, own.has_news.notified()).await;
             }
         });
         Self { copier, task }
+    }
+
+    /// Call it before the loop performs `effect`. The copy starts once the loop lets other tasks run.
+    pub fn follow(&self, effect: &Effect) {
+        if let Effect::Store(
+            Document::Configuration { .. } | Document::Cluster { .. } | Document::Names { .. },
+        ) = effect
+        {
+            self.copier.has_news.notify_one();
+        }
     }
 }
 
