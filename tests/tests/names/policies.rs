@@ -63,6 +63,36 @@ fn a_pod_is_told_just_what_its_server_gave_it_though_the_name_rotates() {
 }
 
 #[test]
+fn ciliums_dns_proxy_gets_the_response_that_it_has_asked_for() {
+    let mut scene = Scene::new();
+    let (node, server) = (scene.lab.node.clone(), scene.lab.dns.address);
+    node.ip("link add cilium_host type veth peer cilium_net");
+    // The proxy takes the pod's query.
+    node.nft("table ip proxy { chain forward { type filter hook forward priority 0; udp dport 53 drop; }; }");
+    scene.byway.flags = vec!["--resolver".into(), server.to_string()];
+    // byway replaces a response with so long a TTL, if it is on its way to the pod.
+    scene.lab.dns.set_ttl(300);
+    let scene = scene.start(&[&corp_route()]);
+    for is_connected in [true, false] {
+        let (pod, query) = (
+            Stub::new(&scene.pod, server),
+            Question::new(GIT, A).encode(),
+        );
+        let proxy = node.socket(V4, socket2::Type::DGRAM, None);
+        proxy.set_mark(0x1234_0b00).unwrap();
+        if is_connected {
+            proxy.connect(&server.into()).unwrap();
+        }
+        pod.send(&query);
+        proxy.send_to(&query, &server.into()).unwrap();
+        let mut response = [0; 512];
+        let len = UdpSocket::from(proxy).recv(&mut response).unwrap();
+        let response = Message::from_vec(&response[..len]).unwrap();
+        assert_eq!(addresses_in(&response), [PRIVATE.of(V4)].into());
+    }
+}
+
+#[test]
 fn a_silent_server_does_not_take_a_known_name_away() {
     let (scene, stub) = asking_the_server_itself();
     scene.lab.dns.silence("example.com");

@@ -25,7 +25,7 @@ use crate::{
         skb::{Skb, tag},
         verdict::{Outcome, Stop, discard},
     },
-    policy::sender::verified_source,
+    policy::{cilium, sender::verified_source},
 };
 
 const RCODE: u16 = 0xf;
@@ -222,8 +222,9 @@ fn is_for_proxy(skb: Skb, scratch: &mut Scratch) -> bool {
             return false;
         }
         let is_connected = (*socket).state == aya_ebpf::bindings::BPF_TCP_ESTABLISHED;
+        let mark = (&raw const (*socket).mark).read_volatile();
         helpers::bpf_sk_release(socket.cast());
-        is_connected
+        is_connected || cilium::is_proxys_mark(mark)
     }
 }
 

@@ -26,7 +26,12 @@ const TRANSLATED_REPLY: u32 = 0x0300;
 
 #[inline(always)]
 pub fn is_from_proxy(skb: Skb) -> bool {
-    matches!(skb.socket_mark() & KIND, FROM_PROXY | FROM_LOAD_BALANCER)
+    is_proxys_mark(skb.socket_mark())
+}
+
+#[inline(always)]
+pub fn is_proxys_mark(mark: u32) -> bool {
+    matches!(mark & KIND, FROM_PROXY | FROM_LOAD_BALANCER)
 }
 
 /// The security identity of the pod for which the proxy sends the packet, or zero.
