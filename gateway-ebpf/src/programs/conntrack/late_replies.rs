@@ -4,23 +4,18 @@
 //! So does one for an open flow whose exit has no hook. The stack answers with a reset or an ICMP
 //! error, and may have no route back into the exit.
 
-use byway_ebpf::{
-    address::{Address, Tuple},
-    flow::side,
-    reason::Reason,
-    routing::Prefix,
-};
+use byway_ebpf::{address::Tuple, flow::side, reason::Reason};
 
 use super::{flows, inbound, inbound::Reply, ports, stamp};
 use crate::{
     common::{
-        maps::{LATE_REPLIES, MASQUERADE_ADDRESSES, OWN_SOCKETS, entry},
+        maps::{LATE_REPLIES, OWN_SOCKETS, entry},
         packet::{Kind, tcp},
         scratch,
         scratch::Scratch,
         skb::{Skb, tag},
     },
-    policy::route,
+    policy::{cilium, route},
 };
 
 /// `reply` is the tuple of what may still come in by that exit.
@@ -140,7 +135,8 @@ pub fn guard_pods_error(skb: Skb, scratch: &mut Scratch, class: u32) -> Result<(
                 || (is_at_pod && scratch.packet.is_reassembly_timeout())
         }
         Kind::Udp => match inbound::is_reply(scratch) {
-            Reply::Perhaps => is_at_pod || !is_masqueraded_later(skb, scratch),
+            // Before a masquerade, the error lacks the addresses with which its datagram came.
+            Reply::Perhaps => is_at_pod || cilium::masquerade_address(skb, scratch).is_none(),
             reply => reply == Reply::No,
         },
         // A stamp means that the pod's own hook has judged it, which knows the pod.
@@ -151,15 +147,4 @@ pub fn guard_pods_error(skb: Skb, scratch: &mut Scratch, class: u32) -> Result<(
     } else {
         Ok(())
     }
-}
-
-/// The error then does not have the addresses yet with which its datagram came.
-#[inline(always)]
-fn is_masqueraded_later(skb: Skb, scratch: &mut Scratch) -> bool {
-    scratch.prefix = Prefix::host(
-        skb.ifindex(),
-        scratch.packet.tuple.family,
-        Address::default(),
-    );
-    MASQUERADE_ADDRESSES.get_ptr(&scratch.prefix).is_some()
 }

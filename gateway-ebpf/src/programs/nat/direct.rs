@@ -8,21 +8,20 @@ use byway_ebpf::{
     address::Address,
     flow::{delivery, side},
     reason::Reason,
-    routing::Prefix,
 };
 
 use super::rewrite;
 use crate::{
     common::{
         atomic,
-        maps::{MASQUERADE_ADDRESSES, READDRESSED, SECOND, entry, true_address},
+        maps::{READDRESSED, SECOND, entry, true_address},
         packet::{Kind, tcp},
         scratch,
         scratch::Scratch,
         skb::Skb,
         verdict::{Outcome, Stop},
     },
-    policy::route,
+    policy::{cilium, route},
 };
 
 /// The prefilter lists true addresses, but the node may lead one elsewhere, as it does a Service's. So
@@ -117,19 +116,14 @@ pub fn draft_flow(skb: Skb, scratch: &mut Scratch) -> Outcome {
         delivery::ETHERNET
     };
     route::start_draft(scratch, skb.ifindex(), delivery);
-    scratch.prefix = Prefix::host(
-        skb.ifindex(),
-        scratch.packet.tuple.family,
-        Address::default(),
-    );
+    // A masquerade after this hook would hide the replies from it.
+    if scratch.draft.translated.source == scratch.ticket.tuple.source
+        && let Some(address) = cilium::masquerade_address(skb, scratch)
+    {
+        scratch.draft.translated.source = *address;
+    }
     let (draft, ticket) = (&mut scratch.draft, &scratch.ticket);
     (draft.original, draft.origin) = (ticket.tuple, ticket.origin);
-    // A masquerade after this hook would hide the replies from it.
-    if draft.translated.source == ticket.tuple.source
-        && let Some(address) = entry(MASQUERADE_ADDRESSES.get_ptr_mut(&scratch.prefix))
-    {
-        draft.translated.source = *address;
-    }
     draft.next_hop = Address::default();
     scratch::copy(&ticket.tuple, &mut scratch.key);
     scratch.key.destination = scratch.packet.tuple.destination;

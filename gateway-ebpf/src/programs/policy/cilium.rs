@@ -4,9 +4,17 @@ use aya_ebpf::{
     btf_maps::{ArrayOfMaps, LruHashMap},
     macros::btf_map,
 };
-use byway_ebpf::address::{Tuple, family, protocol};
+use byway_ebpf::{
+    address::{Address, Tuple, family, protocol},
+    routing::Prefix,
+};
 
-use crate::common::{records::Buffer, skb::Skb};
+use crate::common::{
+    maps::{MASQUERADE_ADDRESSES, entry},
+    records::Buffer,
+    scratch::Scratch,
+    skb::Skb,
+};
 
 /// Cilium's tables for all but TCP, once the agent has found them.
 #[btf_map]
@@ -48,6 +56,17 @@ pub fn proxied_identity(skb: Skb) -> u32 {
 #[inline(always)]
 pub fn is_node_port_reply(skb: Skb) -> bool {
     skb.mark() & KIND == TRANSLATED_REPLY
+}
+
+/// The source that Cilium may give the packet after this uplink's hook.
+#[inline(always)]
+pub fn masquerade_address(skb: Skb, scratch: &mut Scratch) -> Option<&'static mut Address> {
+    scratch.prefix = Prefix::host(
+        skb.ifindex(),
+        scratch.packet.tuple.family,
+        Address::default(),
+    );
+    entry(MASQUERADE_ADDRESSES.get_ptr_mut(&scratch.prefix))
 }
 
 /// Whether Cilium has delivered a datagram to which a pod's, with this tuple, is the reply.
