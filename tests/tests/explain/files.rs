@@ -4,23 +4,27 @@ use std::{fs, process::Command};
 
 use crate::asking::*;
 
+/// Makes the command, for a file that lasts as long as the result.
+fn explaining(routes: &[&str]) -> impl Fn() -> Command + use<> {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("routes.yaml"), config(routes)).unwrap();
+    move || {
+        let mut command = Command::new(binary());
+        command
+            .args(["explain", "--pin-dir=/nonexistent", "--config"])
+            .arg(dir.path().join("routes.yaml"));
+        command
+    }
+}
+
 #[test]
 fn it_answers_from_files_with_no_node() {
-    let dir = tempfile::tempdir().unwrap();
-    let path = dir.path().join("routes.yaml");
     let routes = [
         "name: \"git\", match: git.example.com, ports: 22, from: {namespaces: argocd, labels: app=repo}, via: tunnel",
         "name: canary, match: 100.64.0.0/24, nodes: pool=ci, from: {cidrs: 10.244.1.0/24}, via: spare",
         "name: typo, match: typo.example.com, via: tunel",
     ];
-    fs::write(&path, config(&routes)).unwrap();
-    let command = || {
-        let mut command = Command::new(binary());
-        command
-            .args(["explain", "--pin-dir=/nonexistent", "--config"])
-            .arg(&path);
-        command
-    };
+    let command = &explaining(&routes);
     let canary = "web/x git.example.com:22 --resolves-to 100.64.0.7";
     for (arguments, verdict, cause, words) in [
         (
@@ -86,19 +90,12 @@ fn it_answers_from_files_with_no_node() {
 
 #[test]
 fn it_tells_from_files_who_answers_a_name_and_where_a_ping_goes() {
-    let dir = tempfile::tempdir().unwrap();
-    let path = dir.path().join("routes.yaml");
     let routes = [
         "match: '*.example.com', via: tunnel",
         "match: www.example.com, via: direct",
         "match: 100.64.0.9, to: '100.64.0.7:2222', via: tunnel",
     ];
-    fs::write(&path, config(&routes)).unwrap();
-    let command = || {
-        let mut command = Command::new(binary());
-        command.args(["explain", "--config"]).arg(&path);
-        command
-    };
+    let command = &explaining(&routes);
     let json = |destination| ask(command, &format!("web/x {destination}")).json;
     assert_eq!(json("git.example.com")["dns"]["by_byway"], true);
     assert_eq!(json("www.example.com")["dns"]["by_byway"], false);
