@@ -37,18 +37,22 @@ impl Sum {
             .plus(u32::from(tuple.protocol).to_be())
     }
 
+    /// Folded into 16 bits. For a sum below 2^48, this product has the sum modulo 0xffff in its top bits.
     #[inline(always)]
     pub fn word(self) -> u32 {
-        let once = (self.0 & 0xffff_ffff) + (self.0 >> 32);
-        (once + (once >> 32)) as u32
+        (self.0.wrapping_mul(0x0001_0001_0001_0001) >> 48) as u32
+    }
+
+    /// Modulo 0xffff, so that it is exact for an odd sum too.
+    #[inline(always)]
+    pub fn half(self) -> u32 {
+        self.word() << 15
     }
 
     /// The value of a checksum field over what was summed.
     #[inline(always)]
     pub fn field(self) -> u16 {
-        let word = self.word();
-        let once = (word & 0xffff) + (word >> 16);
-        !((once + (once >> 16)) as u16)
+        !(self.word() as u16)
     }
 
     /// The field `old`, after its data has changed by this sum.
