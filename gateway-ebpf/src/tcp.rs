@@ -12,6 +12,12 @@ pub const ACK: u8 = 0x10;
 /// More than any real connection has in flight.
 const WINDOW: u32 = 1 << 27;
 
+/// A SYN and a FIN each take one sequence number.
+#[inline(always)]
+pub fn numbers_taken_by(flags: u8) -> u32 {
+    u32::from((flags & FIN) + (flags & SYN) / SYN)
+}
+
 pub struct Segment {
     pub flags: u8,
     pub sequence: u32,

@@ -137,6 +137,12 @@ fn some_packet(
             3 => tcp.psh(),
             4 => tcp.ece().cwr(),
             5 | 6 => tcp.options(&[TcpOptionElement::Timestamp(1, 2)]).unwrap(),
+            7 if way == 1 => {
+                let mss = TcpOptionElement::MaximumSegmentSize(random.u16(1438..1463));
+                let options = [TcpOptionElement::Noop, mss];
+                let options = &options[[0, 1, 1, 2][random.usize(..4)]..];
+                tcp.syn().ack(ack).options(options).unwrap()
+            }
             _ => tcp,
         };
         tcp.write(&mut frame, &data).unwrap();

@@ -129,6 +129,10 @@ pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entrie
 #[map]
 pub static NEW_UDP_FLOWS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(2048, 0);
 
+/// Enough that 19 in 20 of 100,000 busy flows find their entry.
+pub const FLOW_CACHE_SETS: u32 = 1 << 18;
+#[map]
+pub static FLOW_CACHE: Array<[u32; 2]> = Array::with_max_entries(FLOW_CACHE_SETS, 0);
 #[map]
 pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
 /// The packet's bytes, while it serves as a probe.

@@ -160,11 +160,9 @@ impl Packet {
         let data = skb
             .len()
             .wrapping_sub(self.l4 + self.transport_header_len());
-        let flags =
-            (self.transport.flags & tcp::FIN) + (self.transport.flags & tcp::SYN) / tcp::SYN;
         u32::from_be(self.transport.sequence)
             .wrapping_add(data)
-            .wrapping_add(flags.into())
+            .wrapping_add(tcp::numbers_taken_by(self.transport.flags))
     }
 }
 

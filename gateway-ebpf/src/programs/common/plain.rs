@@ -1,4 +1,4 @@
-//! A plain segment or datagram: no IP option, no fragment, no DNS, and neither a SYN nor a reset.
+//! A plain segment or datagram: no IP option, no fragment, no DNS, and neither a first SYN nor a reset.
 //!
 //! Its headers are words in registers, and each shape gets code of its own, with no loop and few jumps.
 
@@ -14,7 +14,6 @@ use byway_ebpf::{
 use super::{
     checksum::Sum,
     likely::{at_most, equal, unequal},
-    packet::DONT_FRAGMENT,
     skb::{ETHERTYPE_V4, ETHERTYPE_V6, Skb, Window, tag},
 };
 
@@ -27,33 +26,55 @@ pub struct Plain<const LEN: usize> {
 
 /// What a hook does with a packet of any of the four shapes. It gives a verdict, or `None` for the full path.
 pub trait Handler {
+    /// The TCP flags that need the full path.
+    const REFUSED_FLAGS: u8 = tcp::SYN | tcp::RST;
+
     fn handle<const LEN: usize>(skb: Skb, packet: Plain<LEN>) -> Option<i32>;
 }
 
 #[inline(always)]
 pub fn dispatch<H: Handler>(skb: Skb, l3: u32) -> Option<i32> {
     let ethertype = skb.ethertype().into();
-    if !equal((skb.tag() & !0xff).into(), tag::NONE.into()) {
+    if !at_most(skb.tag().into(), (tag::NONE | 0xff).into()) {
         return None;
     }
     if equal(ethertype, ETHERTYPE_V4.to_be().into()) {
-        if equal(
-            skb.window::<10>(l3)?.byte::<9>().into(),
-            protocol::TCP.into(),
-        ) {
-            H::handle(skb, Plain::<40>::read(skb, l3)?)
-        } else {
-            H::handle(skb, Plain::<28>::read(skb, l3)?)
+        let headers = skb.window::<28>(l3)?;
+        let [version, fragment] = [[0xff, 0, 0, 0], [0, 0, 0x3f, 0xff]].map(u32::from_ne_bytes);
+        let oddities = (headers.word(0) & version ^ u32::from_ne_bytes([0x45, 0, 0, 0]))
+            | headers.word(1) & fragment;
+        if !equal(oddities.into(), 0) {
+            return None;
         }
-    } else if !equal(ethertype, ETHERTYPE_V6.to_be().into()) {
-        None
-    } else if equal(
-        skb.window::<7>(l3)?.byte::<6>().into(),
-        protocol::TCP.into(),
-    ) {
-        H::handle(skb, Plain::<60>::read(skb, l3)?)
+        by_protocol::<H, 28, 40>(skb, Plain { headers, l3 }, headers.byte::<9>())
+    } else if equal(ethertype, ETHERTYPE_V6.to_be().into()) {
+        let headers = skb.window::<48>(l3)?;
+        by_protocol::<H, 48, 60>(skb, Plain { headers, l3 }, headers.byte::<6>())
     } else {
-        H::handle(skb, Plain::<48>::read(skb, l3)?)
+        None
+    }
+}
+
+#[inline(always)]
+fn by_protocol<H: Handler, const UDP: usize, const TCP: usize>(
+    skb: Skb,
+    start: Plain<UDP>,
+    protocol: u8,
+) -> Option<i32> {
+    let ports = start.headers.word(Plain::<UDP>::PORTS);
+    let dns = u64::from(dns::PORT.to_be());
+    if !(unequal((ports & 0xffff).into(), dns)
+        && unequal((ports >> 16).into(), dns)
+        && at_most(2, start.ttl().into()))
+    {
+        None
+    } else if equal(protocol.into(), protocol::TCP.into()) {
+        let (headers, l3) = (skb.window::<TCP>(start.l3)?, start.l3);
+        let segment = Plain { headers, l3 };
+        let flags = segment.flags() & (H::REFUSED_FLAGS | tcp::ACK);
+        equal(flags.into(), tcp::ACK.into()).then(|| H::handle(skb, segment))?
+    } else {
+        equal(protocol.into(), protocol::UDP.into()).then(|| H::handle(skb, start))?
     }
 }
 
@@ -69,31 +90,12 @@ impl<const LEN: usize> Plain<LEN> {
     const TTL: usize = if Self::IS_V4 { 2 } else { 1 };
     const PORTS: usize = if Self::IS_V4 { 5 } else { 10 };
     const CHECKSUM: usize = LEN / 4 - 1;
-
-    #[inline(always)]
-    fn read(skb: Skb, l3: u32) -> Option<Self> {
-        let it = Self {
-            headers: skb.window(l3)?,
-            l3,
-        };
-        let mut oddities = if Self::IS_V4 {
-            let fragment = it.number(1) as u16 & (DONT_FRAGMENT - 1);
-            u32::from(fragment)
-                | it.number(0) >> 24 ^ 0x45
-                | (it.number(2) >> 16 & 0xff) ^ u32::from(Self::PROTOCOL)
-        } else {
-            (it.number(1) >> 8 & 0xff) ^ u32::from(Self::PROTOCOL)
-        };
-        if Self::IS_TCP {
-            oddities |= u32::from(it.flags() & (tcp::SYN | tcp::RST | tcp::ACK) ^ tcp::ACK);
-        }
-        let ports = u64::from(it.number(Self::PORTS));
-        let is_plain = equal(oddities.into(), 0)
-            && unequal(ports >> 16, dns::PORT.into())
-            && unequal(ports & 0xffff, dns::PORT.into())
-            && at_most(2, it.ttl().into());
-        is_plain.then_some(it)
-    }
+    /// One, at the TTL's place in its word.
+    const HOP: u32 = u32::from_ne_bytes(if Self::IS_V4 {
+        [1, 0, 0, 0]
+    } else {
+        [0, 0, 0, 1]
+    });
 
     #[inline(always)]
     fn number(self, index: usize) -> u32 {
@@ -106,13 +108,20 @@ impl<const LEN: usize> Plain<LEN> {
     }
 
     #[inline(always)]
-    fn flags(self) -> u8 {
+    pub fn flags(self) -> u8 {
         self.headers.word(Self::PORTS + 3).to_ne_bytes()[1]
     }
 
     #[inline(always)]
-    pub fn is_fin(self) -> bool {
-        Self::IS_TCP && self.flags() & tcp::FIN != 0
+    pub fn has_flag(self, flag: u8) -> bool {
+        Self::IS_TCP && self.flags() & flag != 0
+    }
+
+    /// The segment size that a SYN announces, if that is its first option, as it nearly always is.
+    #[inline(always)]
+    pub fn announced_mss(self, skb: Skb) -> Option<u32> {
+        let option = u32::from_be(skb.window::<4>(self.l3 + LEN as u32)?.word(0));
+        (self.headers_len() > LEN as u32 && option >> 16 == 0x0204).then_some(option & 0xffff)
     }
 
     /// Of the IP and the transport header together.
@@ -149,17 +158,17 @@ impl<const LEN: usize> Plain<LEN> {
         }
     }
 
-    /// `len` counts from the IP header. A known `fin` lets the compiler drop what depends on it.
+    /// `len` counts from the IP header. Known `flags` let the compiler drop what depends on them.
     #[inline(always)]
-    pub fn segment(self, len: u32, fin: bool) -> Segment {
+    pub fn segment(self, len: u32, flags: u8) -> Segment {
         let sequence = self.number(Self::PORTS + 1);
         Segment {
-            flags: tcp::ACK | (u8::from(fin) * tcp::FIN),
+            flags,
             sequence,
             end: sequence
                 .wrapping_add(len)
                 .wrapping_sub(self.headers_len())
-                .wrapping_add(fin.into()),
+                .wrapping_add(tcp::numbers_taken_by(flags)),
             ack: self.number(Self::PORTS + 2),
         }
     }
@@ -175,61 +184,41 @@ impl<const LEN: usize> Plain<LEN> {
         addresses: [&Address; 2],
         ports: [u16; 2],
     ) -> Result<(), Reason> {
-        let mut words = [0u32; 15];
-        let mut change = Sum::default();
-        let mut put = |index: usize, word: u32| {
-            change = change.minus(self.headers.word(index)).plus(word);
-            words[index] = word;
-        };
-        if Self::IS_V4 {
-            put(3, addresses[0].v4());
-            put(4, addresses[1].v4());
+        let old = |index| self.headers.word(index);
+        let new: [u32; 8] = must_cast([*addresses[0], *addresses[1]]);
+        let replace = |sum: Sum, index, word| sum.minus(old(index)).plus(word);
+        let change = if Self::IS_V4 {
+            replace(replace(Sum::default(), 3, new[0]), 4, new[4])
         } else {
-            let [[a, b, c, d], [e, f, g, h]]: [[u32; 4]; 2] =
-                must_cast([*addresses[0], *addresses[1]]);
-            put(2, a);
-            put(3, b);
-            put(4, c);
-            put(5, d);
-            put(6, e);
-            put(7, f);
-            put(8, g);
-            put(9, h);
-        }
-        let mut ttl: [u8; 4] = self.headers.word(Self::TTL).to_ne_bytes();
-        ttl[if Self::IS_V4 { 0 } else { 3 }] = self.ttl().wrapping_sub(1);
-        let mut ttl: [u16; 2] = must_cast(ttl);
+            (0..8).fold(Sum::default(), |sum, it| replace(sum, 2 + it, new[it]))
+        };
+        let mut ttl = old(Self::TTL) - Self::HOP;
         if Self::IS_V4 {
-            ttl[1] = change
-                .minus(u16::from_ne_bytes([1, 0]).into())
-                .applied_to(ttl[1]);
+            let [rest, checksum]: [u16; 2] = must_cast(ttl);
+            ttl = must_cast([rest, change.minus(Self::HOP).applied_to(checksum)]);
         }
-        words[Self::TTL] = must_cast(ttl);
-        words[Self::PORTS] = (u32::from(ports[0]) << 16 | u32::from(ports[1])).to_be();
-        if Self::IS_TCP {
-            words[Self::PORTS + 1] = self.headers.word(Self::PORTS + 1);
-            words[Self::PORTS + 2] = self.headers.word(Self::PORTS + 2);
-            words[Self::PORTS + 3] = self.headers.word(Self::PORTS + 3);
-        }
+        let ports = (u32::from(ports[0]) << 16 | u32::from(ports[1])).to_be();
 
         // A finished checksum must lose the changes of the addresses and the ports, and one that is left
         // to the network card must gain only the first. The helper subtracts from the one and adds to the
         // other. So half of the ports' change is taken off here, and the other half is given to it.
-        let of_ports = Sum::default()
-            .minus(self.headers.word(Self::PORTS))
-            .plus(words[Self::PORTS]);
-        let half = of_ports.word().rotate_right(1);
-        let mut last: [u16; 2] = must_cast(self.headers.word(Self::CHECKSUM));
+        let half = replace(Sum::default(), Self::PORTS, ports).half();
+        let mut last: [u16; 2] = must_cast(old(Self::CHECKSUM));
         let field = &mut last[usize::from(!Self::IS_TCP)];
         // In UDP, zero means that there is none.
-        if Self::IS_TCP || *field != 0 {
-            *field = !Sum::default().minus(half).plus((*field).into()).field();
+        if Self::IS_TCP || unequal((*field).into(), 0) {
+            *field = Sum::default().minus(half).plus((*field).into()).word() as u16;
         }
-        words[Self::CHECKSUM] = must_cast(last);
-        skb.store_words(
-            self.l3 + 4 * Self::TTL as u32,
-            &words[Self::TTL..=Self::CHECKSUM],
-        )?;
+        let last = must_cast(last);
+        let store = |words: &[u32]| skb.store_words(self.l3 + 4 * Self::TTL as u32, words);
+        let ([a, b, c, d, e, f, g, h], tcp) = (new, |index| old(Self::PORTS + index));
+        match (Self::IS_V4, Self::IS_TCP) {
+            (true, false) => store(&[ttl, a, e, ports, last]),
+            (true, true) => store(&[ttl, a, e, ports, tcp(1), tcp(2), tcp(3), last]),
+            (false, false) => store(&[ttl, a, b, c, d, e, f, g, h, ports, last]),
+            #[rustfmt::skip]
+            (false, true) => store(&[ttl, a, b, c, d, e, f, g, h, ports, tcp(1), tcp(2), tcp(3), last]),
+        }?;
         let (at, flags) = if Self::IS_TCP {
             (LEN - 4, 0)
         } else {

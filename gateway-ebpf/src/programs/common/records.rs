@@ -56,10 +56,6 @@ pub struct Ports {
     pub len: u32,
 }
 
-/// By a byte of a tuple's hash: more of that hash, and the slot.
-#[repr(C)]
-pub struct FlowCache(pub [[u32; 2]; 256]);
-
 /// An entry of the [pass cache](crate::conntrack::pass_cache).
 #[repr(C)]
 pub struct Pass {

@@ -105,6 +105,8 @@ impl<const LEN: usize> Window<LEN> {
             };
         }
         load!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
+        // SAFETY: a load clears the rest of its register.
+        unsafe { core::hint::assert_unchecked(word <= u32::MAX.into()) };
         word as u32
     }
 
@@ -433,11 +435,13 @@ impl Skb {
     /// Writes an Ethernet header, first making room if the packet has none.
     #[inline(always)]
     pub fn set_ethernet_header(self, present_len: u32, macs: &[u32; 3]) -> Result<(), Reason> {
-        if present_len == 0 {
-            changed(call!(bpf_skb_change_head(self, ETHERNET_LEN, 0)))?;
-            self.store(12, &(self.ethertype() as u16))?;
+        if present_len != 0 {
+            return self.store(0, macs);
         }
-        self.store(0, macs)
+        changed(call!(bpf_skb_change_head(self, ETHERNET_LEN, 0)))?;
+        let ethertype = bytemuck::must_cast([self.ethertype() as u16, 0]);
+        let header = [macs[0], macs[1], macs[2], ethertype];
+        self.store_with(0, &bytemuck::bytes_of(&header)[..ETHERNET_LEN as usize], 0)
     }
 
     /// The Ethernet addresses for a packet that goes the other way.

@@ -1,4 +1,7 @@
-//! The slots of the flows that this CPU has lately seen, which spares their packets the flow index.
+//! The slots of flows that have lately had a packet, which spares the next ones the flow index.
+//!
+//! The index costs a helper call and two cache misses in a row, and this one word of an array. An entry
+//! is only a guess, which the flow itself must confirm, so none is ever removed and CPUs need no lock.
 
 use byway_ebpf::{
     address::Tuple,
@@ -6,24 +9,41 @@ use byway_ebpf::{
 };
 
 use super::flows;
-use crate::common::{records::FlowCache, scratch};
+use crate::common::{
+    likely::{at_most, equal},
+    maps::{FLOW_CACHE, FLOW_CACHE_SETS, entry},
+};
 
-impl FlowCache {
-    /// The live flow of `tuple`, and its slot. An entry is only a guess, which the flow itself must confirm.
-    #[inline(always)]
-    pub fn recall(&self, tuple: &Tuple, now: u64) -> Option<(&'static mut Flow, u32)> {
-        let hash = hash_of(tuple);
-        let [noted, slot] = self.0[scratch::byte_index(hash >> 24)];
-        if noted != hash {
-            return None;
-        }
-        Some((confirmed(slot, tuple, now)?, slot))
+/// An entry has the slot below this bit, and a byte of the tuple's hash from it on.
+const SLOT_BITS: u32 = 24;
+
+/// The two entries that `tuple` may have, the newer one first, and its part of an entry.
+#[inline(always)]
+fn set_of(tuple: &Tuple) -> Option<(&'static mut [u32; 2], u32)> {
+    let hash = hash_of(tuple);
+    let set = entry(FLOW_CACHE.get_ptr_mut(hash >> (32 - FLOW_CACHE_SETS.ilog2())))?;
+    Some((set, hash << SLOT_BITS))
+}
+
+/// The live flow of `tuple`, and its slot.
+#[inline(always)]
+pub fn recall(tuple: &Tuple, now: u64) -> Option<(&'static mut Flow, u32)> {
+    let (&mut [newer, older], tag) = set_of(tuple)?;
+    // Another tuple's entry gives a number that is too high for a slot.
+    let mut slot = newer ^ tag;
+    if !at_most(slot.into(), (older ^ tag).into()) {
+        slot = older ^ tag;
     }
+    Some((confirmed(slot, tuple, now)?, slot))
+}
 
-    #[inline(always)]
-    pub fn record(&mut self, tuple: &Tuple, slot: u32) {
-        let hash = hash_of(tuple);
-        self.0[scratch::byte_index(hash >> 24)] = [hash, slot];
+#[inline(always)]
+pub fn record(tuple: &Tuple, slot: u32) {
+    if let Some(([newer, older], tag)) = set_of(tuple) {
+        if (*newer ^ tag) >> SLOT_BITS != 0 {
+            *older = *newer;
+        }
+        *newer = tag | slot;
     }
 }
 
@@ -32,11 +52,13 @@ impl FlowCache {
 pub fn confirmed(slot: u32, tuple: &Tuple, now: u64) -> Option<&'static mut Flow> {
     let flow = flows::at(slot)?;
     let differences = if side::is_reply(tuple.side) {
-        differences(tuple, &flow.translated.reversed(flow.reply_side()))
+        let sent = tuple.reversed(flow.translated.side);
+        differences(&sent, &flow.translated) | u64::from(tuple.side ^ flow.reply_side())
     } else {
         differences(tuple, &flow.original)
     };
-    (differences | (flow.state ^ slot::LIVE) == 0 && now < flow.expires).then_some(flow)
+    (equal(differences | (flow.state ^ slot::LIVE), 0) && at_most(now + 1, flow.expires))
+        .then_some(flow)
 }
 
 #[inline(always)]

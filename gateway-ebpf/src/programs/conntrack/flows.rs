@@ -7,7 +7,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use super::{late_replies, other_ports, pass_cache, ports};
+use super::{flow_cache, late_replies, other_ports, pass_cache, ports};
 use crate::common::{
     atomic, flow_events,
     maps::{
@@ -48,17 +48,12 @@ pub fn of_packet(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
         scratch.key = scratch.quoted.tuple.reversed(side);
         return find(&scratch.key, &mut scratch.slot);
     }
-    if let Some((flow, slot)) = scratch
-        .flow_cache
-        .recall(&scratch.packet.tuple, scratch.now)
-    {
+    if let Some((flow, slot)) = flow_cache::recall(&scratch.packet.tuple, scratch.now) {
         scratch.slot = slot;
         return Some(flow);
     }
     let flow = find(&scratch.packet.tuple, &mut scratch.slot)?;
-    scratch
-        .flow_cache
-        .record(&scratch.packet.tuple, scratch.slot);
+    flow_cache::record(&scratch.packet.tuple, scratch.slot);
     Some(flow)
 }
 
@@ -227,6 +222,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         };
     }
     pass_cache::invalidate();
+    flow_cache::record(&flow.original, scratch.slot);
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.flows, 1);
     }

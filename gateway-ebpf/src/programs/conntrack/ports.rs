@@ -11,7 +11,7 @@ use byway_ebpf::{
     settings::{ALL_PORTS, FIRST_PORT},
 };
 
-use super::flows;
+use super::{flow_cache, flows};
 use crate::common::{
     maps::{FLOW_INDEX, NODE_PORTS, SECOND, entry, now, setting},
     packet::{Packet, tcp},
@@ -79,6 +79,7 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
         return 0;
     }
     scratch.draft.translated.source_port = scratch.key.destination_port;
+    flow_cache::record(&scratch.key, scratch.slot);
     1
 }
 

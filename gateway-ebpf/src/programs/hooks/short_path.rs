@@ -10,6 +10,7 @@ use byway_ebpf::{
     gateway::{self, kind},
     prefilter::{self, Device},
     reason::Reason,
+    tcp::{self, Segment},
 };
 
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
         likely::equal,
         maps::{SECOND, prefilter_bit, setting},
         plain::{self, Handler, Plain},
-        scratch::{self, Scratch},
+        scratch::Scratch,
         skb::{ETHERNET_LEN, Skb, tag},
         verdict::{NEXT, discard},
     },
@@ -82,7 +83,7 @@ fn find<const LEN: usize>(
     side: u8,
     now: u64,
 ) -> Option<Found> {
-    if let Some((flow, slot)) = scratch.flow_cache.recall(&packet.tuple(side), now) {
+    if let Some((flow, slot)) = flow_cache::recall(&packet.tuple(side), now) {
         return Some(Found::Flow(flow, slot));
     }
     if pass_cache::repeat(skb, scratch, &packet.tuple(side)) {
@@ -93,14 +94,9 @@ fn find<const LEN: usize>(
     let Some(slot) = flows::slot_of(&packet.tuple(side)) else {
         return Some(Found::Nothing);
     };
-    // These lie in the flow's last two cache lines, which then arrive along with the first two.
-    if let Some(flow) = flows::at(slot) {
-        scratch::fresh(&flow.origin.ifindex);
-        scratch::fresh(&flow.server_end);
-    }
     let tuple = packet.tuple(side);
     let flow = flow_cache::confirmed(slot, &tuple, now)?;
-    scratch.flow_cache.record(&tuple, slot);
+    flow_cache::record(&tuple, slot);
     Some(Found::Flow(flow, slot))
 }
 
@@ -172,6 +168,8 @@ fn pass_with_a_stamp(skb: Skb, scratch: &mut Scratch, tuple: &Tuple) -> bool {
 struct FromNet;
 
 impl Handler for FromNet {
+    const REFUSED_FLAGS: u8 = tcp::RST;
+
     #[inline(always)]
     fn handle<const LEN: usize>(skb: Skb, packet: Plain<LEN>) -> Option<i32> {
         let scratch = Scratch::of_last_hook()?;
@@ -193,6 +191,11 @@ impl Handler for FromNet {
             | u32::from(flow.original.side ^ side::POD)
             | u32::from(is_layer3 != (packet.l3 == 0));
         if !equal(oddities.into(), 0) {
+            return None;
+        }
+        if !equal(packet.has_flag(tcp::SYN).into(), 0)
+            && packet.announced_mss(skb)? + LEN as u32 > skb.mtu_of(flow.exit_ifindex)?
+        {
             return None;
         }
         let len = skb.len() - packet.l3;
@@ -219,7 +222,9 @@ impl Handler for ToNet {
         let scratch = Scratch::of_last_hook()?;
         scratch.tick.now();
         // A FIN shortens the time for which flows keep off the connection's port.
-        if !packet.is_fin() && pass_cache::repeat(skb, scratch, &packet.tuple(side::STACK)) {
+        if !packet.has_flag(tcp::FIN)
+            && pass_cache::repeat(skb, scratch, &packet.tuple(side::STACK))
+        {
             return Some(NEXT);
         }
         (Plain::<LEN>::IS_TCP && pass_by_its_stamp(skb, scratch, &packet.tuple(side::STACK)))
@@ -269,16 +274,10 @@ fn track<const LEN: usize, const IS_SENT: bool>(
         } else {
             Flow::track_steady_received
         };
-        track(flow, &packet.segment(len, false));
+        track(flow, &packet.segment(len, tcp::ACK));
         keep_for(flow, now, setting!(tcp_idle_seconds));
     } else {
-        let track = if IS_SENT {
-            Flow::track_sent
-        } else {
-            Flow::track_received
-        };
-        track(flow, &packet.segment(len, packet.is_fin()));
-        refresh(flow, now);
+        track_change::<IS_SENT>(flow, &packet.segment(len, packet.flags()), now);
     }
     let traffic = if IS_SENT {
         &mut flow.out
@@ -293,10 +292,21 @@ fn track<const LEN: usize, const IS_SENT: bool>(
 #[inline(always)]
 fn is_steady<const LEN: usize>(flow: &Flow, packet: Plain<LEN>) -> bool {
     const OPEN: u8 = seen::PACKET | seen::ACK;
+    let changes = packet.flags() & (tcp::SYN | tcp::FIN);
     equal(
-        ((flow.sent ^ OPEN) | (flow.received ^ OPEN) | u8::from(packet.is_fin())).into(),
+        ((flow.sent ^ OPEN) | (flow.received ^ OPEN) | changes).into(),
         0,
     )
+}
+
+#[inline(never)]
+fn track_change<const IS_SENT: bool>(flow: &mut Flow, segment: &Segment, now: u64) {
+    if IS_SENT {
+        flow.track_sent(segment);
+    } else {
+        flow.track_received(segment);
+    }
+    refresh(flow, now);
 }
 
 #[inline(always)]
