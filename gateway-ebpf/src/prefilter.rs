@@ -6,7 +6,7 @@
 use core::ops::Range;
 
 use crate::{
-    address::{Address, family},
+    address::{Address, Tuple, family},
     dns::NameKey,
     routing::Prefix,
 };
@@ -16,7 +16,7 @@ const LABELS: u32 = 4096;
 const FIRST_DEVICE: u32 = FIRST_LABEL + LABELS;
 const DEVICES: u32 = 4096;
 /// Set once virtual IPs may go direct, so that an uplink's TCP may belong to a flow.
-pub const HAS_VIRTUAL_IPS: u32 = FIRST_DEVICE + 3 * DEVICES;
+pub const HAS_VIRTUAL_IPS: u32 = FIRST_DEVICE + 4 * DEVICES;
 const PREFIXES: u32 = 1 << 18;
 pub const WORDS: usize = 2 * PREFIXES as usize / 64;
 
@@ -60,6 +60,21 @@ pub fn prefixes_of(listing: Listing, net: &Prefix) -> impl Iterator<Item = u32> 
         let address = bits << (128 - len);
         prefix(listing, [(address >> 64) as u64, address as u64], len)
     })
+}
+
+/// Of a key's two addresses and its side.
+#[inline(always)]
+pub fn hash_of_pair(key: &Tuple) -> u32 {
+    let mix = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let fold = |address: Address| address.0 ^ address.1.rotate_left(29);
+    let source = mix(fold(key.source) ^ u64::from(key.side) << 40);
+    (mix(source.rotate_left(32) ^ fold(key.destination)) >> 44) as u32
+}
+
+/// The Bloom filter's bit for a pair of addresses that had a flow before these programs ran.
+#[inline(always)]
+pub fn earlier_pair(hash: u32) -> u32 {
+    PREFIXES + hash % PREFIXES
 }
 
 /// Set for a /16 that has a prefix in `DESTINATIONS`, or an address of a flow's server, open or ended.
@@ -109,6 +124,8 @@ pub enum Device {
     Layer3,
     /// Its replies need the full path: an xfrm interface, or a gateway exit's own device.
     Special,
+    /// It is more than an Ethernet device by which flows may leave, as they do by an exit.
+    NotPlainExit,
 }
 
 #[inline(always)]

@@ -7,6 +7,8 @@ use bytemuck::{Pod, Zeroable};
 pub struct Settings {
     /// Keys the tickets, so that no sender can work out another's.
     pub secret: u64,
+    /// Tells these programs from any other agent's. It is never zero.
+    pub id: u64,
     pub tcp_idle_seconds: u32,
     pub udp_idle_seconds: u32,
     pub slots: u32,

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The first tick may come at once, so two make at least a second.
-const CNI_TICKS: u8 = 2;
+const TICKS_IN_A_SECOND: u8 = 2;
 
 pub struct Hooks {
     links: tcx::Links,
@@ -33,11 +33,13 @@ pub struct Hooks {
     known_programs: Option<BTreeSet<u32>>,
     pub attach: Attach,
     has_failures: bool,
+    /// The ticks since a pass left no program of another agent on any hook.
+    alone_for: Option<u8>,
     /// What the last pass found or put there, if it used tcx.
     by_tcx: Vec<(Point, &'static str)>,
     /// `None` until the first pass, which may find hooks of an earlier agent anywhere.
     hooked: Option<BTreeSet<u32>>,
-    /// In ticks, up to [`CNI_TICKS`].
+    /// In ticks, up to [`TICKS_IN_A_SECOND`].
     pod_ages: BTreeMap<u32, u8>,
 }
 
@@ -58,6 +60,7 @@ impl Hooks {
             known_programs: None,
             attach,
             has_failures: false,
+            alone_for: None,
             by_tcx: Vec::new(),
             hooked: None,
             pod_ages: BTreeMap::new(),
@@ -66,15 +69,24 @@ impl Hooks {
 
     /// Returns whether the hooks need a look: the kernel announces changes to classic filters, but not to tcx programs.
     pub fn tick(&mut self, programs: &Programs) -> bool {
-        let has_young_pods = self.pod_ages.values().any(|ticks| *ticks < CNI_TICKS);
+        let has_young_pods = self
+            .pod_ages
+            .values()
+            .any(|ticks| *ticks < TICKS_IN_A_SECOND);
         self.pod_ages
             .values_mut()
-            .for_each(|ticks| *ticks = CNI_TICKS.min(*ticks + 1));
+            .for_each(|ticks| *ticks = TICKS_IN_A_SECOND.min(*ticks + 1));
+        self.alone_for = self.alone_for.map(|ticks| ticks.saturating_add(1));
         let is_in_place = |&(point, name): &(Point, &str)| tcx::is_first(programs, point, name);
         self.has_failures
             || has_young_pods
             || !self.by_tcx.iter().all(is_in_place)
             || !self.links.are_all_pinned()
+    }
+
+    /// A replaced program may still be at work on a packet, so this waits for a second.
+    pub fn have_replaced_all_others(&self) -> bool {
+        self.alone_for >= Some(TICKS_IN_A_SECOND)
     }
 
     /// The CNI's bandwidth plugin fails if our qdisc is there before its own. So with classic tc a
@@ -88,10 +100,14 @@ impl Hooks {
         if self.attach == Attach::Tc {
             self.pod_ages
                 .retain(|ifindex, _| roles.contains_key(ifindex));
-            let first_age = if self.hooked.is_none() { CNI_TICKS } else { 0 };
+            let first_age = if self.hooked.is_none() {
+                TICKS_IN_A_SECOND
+            } else {
+                0
+            };
             roles.retain(|ifindex, role| {
                 *role != Role::Pod
-                    || *self.pod_ages.entry(*ifindex).or_insert(first_age) >= CNI_TICKS
+                    || *self.pod_ages.entry(*ifindex).or_insert(first_age) >= TICKS_IN_A_SECOND
                     || recorded.contains(ifindex)
             });
         }
@@ -144,6 +160,8 @@ impl Hooks {
             self.by_tcx = wanted;
             found.remnants = self.find_remnants(programs, state);
         }
+        let is_alone = !self.has_failures && found.remnants.is_empty();
+        self.alone_for = is_alone.then(|| self.alone_for.unwrap_or(0));
 
         let hooked: BTreeSet<u32> = roles.keys().copied().collect();
         if self.hooked.as_ref() == Some(&hooked) {

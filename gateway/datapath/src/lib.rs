@@ -17,6 +17,7 @@ mod pins;
 mod prefilter;
 mod programs;
 mod recovery;
+mod sole_programs;
 mod syn_records;
 mod sys;
 mod tcx;
@@ -71,6 +72,7 @@ use self::{
     handoffs::LivenessSocket,
     pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
     prefilter::PrefilterBitmap,
+    sole_programs::SolePrograms,
     typed::{Hash, Plain, Trie},
 };
 
@@ -102,6 +104,8 @@ pub struct Datapath {
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
     pub pins: Pins,
+    /// Before the lock, so that it is dropped while this agent still has the node.
+    sole_programs: SolePrograms,
     lock: PinLock,
     pin_changes: pins::Changes,
     pub is_published: bool,
@@ -142,6 +146,7 @@ impl Datapath {
         let (skipped, liveness_socket) = (skipped_ports(), LivenessSocket::light()?);
         let settings = Plain(Settings {
             secret: rand::random(),
+            id: rand::random_range(1..=u64::MAX),
             tcp_idle_seconds: options.tcp_idle_seconds,
             udp_idle_seconds: options.udp_idle_seconds,
             slots: slots_for(max_flows),
@@ -203,6 +208,10 @@ impl Datapath {
         let syn_records = SynRecords::new(map("SYN_RECORDS")?)?;
         let tcp_invitations = Hash::new(map("TCP_INVITATIONS")?)?;
         let heartbeat = map("HEARTBEAT")?.try_into()?;
+        let mut sole_programs = SolePrograms::new(map("SOLE_PROGRAMS")?, settings.0.id)?;
+        if stored_size.is_none() {
+            sole_programs.claim()?;
+        }
         let cilium = Cilium::new(pins, [map("CILIUM_CT4")?, map("CILIUM_CT6")?])?;
         let mut programs = Programs::load(ebpf)?;
         sys::page_out(OBJECT);
@@ -219,6 +228,7 @@ impl Datapath {
             tcp_invitations,
             max_flows,
             pins: pins.clone(),
+            sole_programs,
             lock,
             pin_changes: pins::Changes::default(),
             is_published: false,
@@ -319,12 +329,14 @@ impl Datapath {
 
     /// Leaves queries to the kernel's own answers, and the pins to the next agent.
     pub fn step_down(&mut self) -> Result<()> {
+        self.sole_programs.clear()?;
         self.lock.release();
         Ok(self.heartbeat.set(duty::LOOP, 0, 0)?)
     }
 
     /// Has the next segment with each of these tuples reset, unless it belongs to a flow.
-    pub fn refuse_connections(&self, tuples: &[Tuple]) -> Result<()> {
+    pub fn refuse_connections(&mut self, tuples: &[Tuple]) -> Result<()> {
+        self.tables.prefilter.list_pairs(tuples)?;
         let mut ended = Hash::new(self.pins.open("ENDED")?)?;
         tuples
             .iter()
@@ -363,7 +375,19 @@ impl Datapath {
 
     /// Call it just before these programs take the place of others.
     pub fn take_over_flows(&mut self) -> Result<()> {
+        if !self.sole_programs.is_claimed {
+            self.sole_programs.clear()?;
+        }
         self.tables.prefilter.take_in_flows(&self.pins)
+    }
+
+    /// Call it once no other agent's program can be running. The programs then skip lookups that cannot succeed.
+    pub fn note_sole_programs(&mut self) -> Result<()> {
+        if !self.sole_programs.is_claimed {
+            self.tables.prefilter.take_in_flows(&self.pins)?;
+            self.sole_programs.claim()?;
+        }
+        Ok(())
     }
 
     /// Makes these tables the ones that the CLI reads.

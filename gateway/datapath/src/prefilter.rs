@@ -60,9 +60,15 @@ impl PrefilterBitmap {
             has_flows: 0,
             ..*uplink
         } == Uplink::PLAIN;
+        let is_plain_exit = Uplink {
+            has_flows: 0,
+            is_exit: 0,
+            ..*uplink
+        } == Uplink::PLAIN;
         let device = |kind| prefilter::device(ifindex, kind);
         for (bit, applies) in [
             (device(Device::NotPlain), !is_plain),
+            (device(Device::NotPlainExit), !is_plain_exit),
             (device(Device::Layer3), uplink.link_header_len == 0),
             (
                 device(Device::Special),
@@ -90,6 +96,17 @@ impl PrefilterBitmap {
         self.list(Listing::Routed, &Prefix::host(0, family, address));
     }
 
+    fn list_pair(&mut self, key: &Tuple) {
+        let bit = prefilter::earlier_pair(prefilter::hash_of_pair(key));
+        self.set(bit..bit + 1);
+    }
+
+    /// For keys that the agent is about to put into `ENDED`.
+    pub fn list_pairs(&mut self, keys: &[Tuple]) -> Result<()> {
+        keys.iter().for_each(|key| self.list_pair(key));
+        self.write()
+    }
+
     /// An earlier agent's flows may have no route any more, and must not go direct for that.
     pub fn take_in_flows(&mut self, pins: &Pins) -> Result<()> {
         // In this order, since a flow moves from the first to the second.
@@ -100,10 +117,13 @@ impl PrefilterBitmap {
 
     fn take_in_keys<V: Pod>(&mut self, pins: &Pins, name: &str) -> Result<()> {
         let map = open_sized::<Tuple, V>(pins, name)?;
-        let take_in = |key: &Tuple, _: &V| match key.side {
-            side::POD | side::STACK => self.list_host(key.family, key.destination),
-            side::REPLY => self.list_host(key.family, key.source),
-            _ => {}
+        let take_in = |key: &Tuple, _: &V| {
+            self.list_pair(key);
+            match key.side {
+                side::POD | side::STACK => self.list_host(key.family, key.destination),
+                side::REPLY => self.list_host(key.family, key.source),
+                _ => {}
+            }
         };
         // SAFETY: `open_sized` has checked the sizes of the key and the value.
         Ok(unsafe { sys::for_each_entry(map.fd().as_fd(), take_in) }?)

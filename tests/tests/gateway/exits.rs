@@ -156,3 +156,26 @@ fn a_relay_device_that_cannot_be_made_holds_up_nothing_else() {
     scene.lab.node.ip("link del byway-proxy");
     wait_until("the relay has its device", || !is_reported());
 }
+
+#[test]
+fn an_exit_on_the_uplink_leaves_other_traffic_alone() {
+    // No route lists the target, so only its flows' ports tell their replies from the node's.
+    let (dialled, scene) = (PRIVATE.sibling(20), Scene::new(Routed, Ethernet));
+    let routes = Family::BOTH.map(|family| {
+        let (from, to) = (dialled.of(family), PUBLIC.of(family));
+        format!(r#"match: "{from}", to: "{to}", via: tunnel"#)
+    });
+    let scene = scene.start(&config(&[&routes[0], &routes[1]]).replace("exit0", "eth0"));
+    for (family, transport) in families_and_transports() {
+        // The masquerade picks ports at random, both among the flows' and among the node's own.
+        for _ in 0..16 {
+            let routed = direct(&scene.pod, transport, dialled.at(family, PORT));
+            let unrouted = [&*scene.pod, &scene.lab.node]
+                .map(|sender| direct(sender, transport, PUBLIC.at(family, PORT)));
+            for connection in unrouted.iter().chain([&routed]) {
+                connection.echo(1000).unwrap();
+            }
+            assert_eq!(scene.flow_of(&routed).path, "fast");
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod support;
 
+mod address_pairs;
 mod carrying;
 mod cleanup;
 mod coexistence;

@@ -30,6 +30,15 @@ pub fn next(counter: &mut u64) -> u64 {
     number
 }
 
+/// Unlike a plain addition, it is a barrier.
+#[inline(always)]
+pub fn set_bits(word: &mut u64, mask: u64) {
+    // SAFETY: the instruction touches only the aligned word that `word` refers to, and one register.
+    unsafe {
+        asm!("{0} = atomic_fetch_or((u64 *)({1} + 0), {0})", inout(reg) mask => _, in(reg) word)
+    }
+}
+
 /// Keeps later loads from overtaking earlier ones, which only arm64 would let them do.
 #[inline(always)]
 pub fn order_loads() {

@@ -34,6 +34,7 @@ use super::{
 #[unsafe(no_mangle)]
 static SETTINGS: Global<Settings> = Global::new(Settings {
     secret: 0,
+    id: 0,
     tcp_idle_seconds: 0,
     udp_idle_seconds: 0,
     slots: 0,
@@ -129,10 +130,6 @@ pub static READDRESSED: LruHashMap<Tuple, Address> = LruHashMap::with_max_entrie
 #[map]
 pub static NEW_UDP_FLOWS: LruHashMap<Tuple, u32> = LruHashMap::with_max_entries(2048, 0);
 
-/// Enough that 19 in 20 of 100,000 busy flows find their entry.
-pub const FLOW_CACHE_SETS: u32 = 1 << 18;
-#[map]
-pub static FLOW_CACHE: Array<[u32; 2]> = Array::with_max_entries(FLOW_CACHE_SETS, 0);
 #[map]
 pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
 /// The packet's bytes, while it serves as a probe.
@@ -151,6 +148,9 @@ pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 
 /// Shared, since one agent's programs probe another's while it takes over.
 #[map]
 pub static PROBES_SEEN: PerCpuArray<u32> = PerCpuArray::with_max_entries(1, 0);
+/// The `id` of the programs that are on every hook, or zero while one agent's give way to another's.
+#[map]
+pub static SOLE_PROGRAMS: Array<u64> = Array::with_max_entries(1, 0);
 /// A byte for each destination port, which says how flows to it have gone.
 #[map]
 pub static FLOW_PORTS: Array<[u8; 256]> = Array::with_max_entries(256, 0);

@@ -56,6 +56,10 @@ pub struct Ports {
     pub len: u32,
 }
 
+/// A CPU's own part of the [flow cache](crate::conntrack::flow_cache).
+#[repr(C)]
+pub struct FlowCache(pub [u32; 256]);
+
 /// An entry of the [pass cache](crate::conntrack::pass_cache).
 #[repr(C)]
 pub struct Pass {

@@ -13,7 +13,7 @@ use byway_ebpf::{
 use super::{
     maps::{SCRATCH, entry},
     packet::{Kind, Packet},
-    records::{Arrival, Buffer, Dns, PASSES, Pass, Ports, Query, Ticket, Wrapping},
+    records::{Arrival, Buffer, Dns, FlowCache, PASSES, Pass, Ports, Query, Ticket, Wrapping},
     tick::Tick,
 };
 
@@ -52,9 +52,10 @@ pub struct Scratch {
     /// When the packet came.
     pub now: u64,
     pub arrival: Arrival,
-    /// These three outlast the packet.
+    /// These four outlast the packet.
     pub tick: Tick,
     pub last_new_slot: u32,
+    pub flow_cache: FlowCache,
     pub passes: [Pass; PASSES],
     pub buffer: Buffer,
     pub ports: Ports,

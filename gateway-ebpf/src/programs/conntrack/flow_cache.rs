@@ -1,49 +1,89 @@
 //! The slots of flows that have lately had a packet, which spares the next ones the flow index.
 //!
-//! The index costs a helper call and two cache misses in a row, and this one word of an array. An entry
-//! is only a guess, which the flow itself must confirm, so none is ever removed and CPUs need no lock.
+//! Each CPU has a few, which stay in the processor's cache. Behind them is a large array for all CPUs,
+//! which costs one cache miss where the index costs two and a helper call. An entry is only a guess,
+//! which the flow itself must confirm, so none is ever removed and CPUs need no lock.
 
 use byway_ebpf::{
     address::Tuple,
     flow::{Flow, side, slot},
 };
 
-use super::flows;
+use super::{address_pairs, flows};
 use crate::common::{
     likely::{at_most, equal},
-    maps::{FLOW_CACHE, FLOW_CACHE_SETS, entry},
+    records::FlowCache,
+    scratch::{self, NO_SLOT},
 };
 
 /// An entry has the slot below this bit, and a byte of the tuple's hash from it on.
 const SLOT_BITS: u32 = 24;
+/// Enough that 99 in 100 of 100,000 busy flows find their entry.
+const SETS: usize = 1 << 17;
 
-/// The two entries that `tuple` may have, the newer one first, and its part of an entry.
+/// Each set has its newest entry first.
+#[unsafe(link_section = ".bss.flows")]
+#[unsafe(no_mangle)]
+static mut SHARED_FLOW_CACHE: [[u32; 4]; SETS] = [[0; 4]; SETS];
+
+/// Turns a slot into an entry, and back. Another tuple's entry gives a number that is too high for a slot.
 #[inline(always)]
-fn set_of(tuple: &Tuple) -> Option<(&'static mut [u32; 2], u32)> {
-    let hash = hash_of(tuple);
-    let set = entry(FLOW_CACHE.get_ptr_mut(hash >> (32 - FLOW_CACHE_SETS.ilog2())))?;
-    Some((set, hash << SLOT_BITS))
+fn flip(number: u32, hash: u32) -> u32 {
+    number ^ hash << SLOT_BITS
 }
 
-/// The live flow of `tuple`, and its slot.
-#[inline(always)]
-pub fn recall(tuple: &Tuple, now: u64) -> Option<(&'static mut Flow, u32)> {
-    let (&mut [newer, older], tag) = set_of(tuple)?;
-    // Another tuple's entry gives a number that is too high for a slot.
-    let mut slot = newer ^ tag;
-    if !at_most(slot.into(), (older ^ tag).into()) {
-        slot = older ^ tag;
+impl FlowCache {
+    /// The live flow of `tuple` and its slot, if this CPU has lately seen it.
+    #[inline(always)]
+    pub fn recall(&self, tuple: &Tuple, now: u64) -> Option<(&'static mut Flow, u32)> {
+        let hash = hash_of(tuple);
+        let slot = flip(self.0[scratch::byte_index(hash >> 24)], hash);
+        Some((confirmed(slot, tuple, now)?, slot))
     }
-    Some((confirmed(slot, tuple, now)?, slot))
-}
 
-#[inline(always)]
-pub fn record(tuple: &Tuple, slot: u32) {
-    if let Some(([newer, older], tag)) = set_of(tuple) {
-        if (*newer ^ tag) >> SLOT_BITS != 0 {
-            *older = *newer;
+    #[inline(always)]
+    pub fn record(&mut self, tuple: &Tuple, slot: u32) {
+        let hash = hash_of(tuple);
+        self.0[scratch::byte_index(hash >> 24)] = flip(slot, hash);
+    }
+
+    /// The slot that the flow index has for `tuple`, or [`NO_SLOT`].
+    #[inline(always)]
+    pub fn look_up(&mut self, tuple: &Tuple, now: u64) -> u32 {
+        if address_pairs::may_have_flow(tuple) {
+            self.look_further(tuple, now)
+        } else {
+            NO_SLOT
         }
-        *newer = tag | slot;
+    }
+
+    #[inline(never)]
+    fn look_further(&mut self, tuple: &Tuple, now: u64) -> u32 {
+        let hash = hash_of(tuple);
+        let set = scratch::index_below::<SETS>(hash >> (32 - SETS.ilog2()));
+        // SAFETY: any value that another CPU writes is valid.
+        let set = unsafe { &mut SHARED_FLOW_CACHE[set] };
+        let mut slot = (set.iter()).fold(NO_SLOT, |slot, it| slot.min(flip(*it, hash)));
+        // These lie in the flow's last two cache lines, which then arrive along with the first two.
+        if let Some(flow) = flows::at(slot) {
+            scratch::fresh(&flow.origin.ifindex);
+            scratch::fresh(&flow.server_end);
+        }
+        if confirmed(slot, tuple, now).is_none() {
+            let Some(indexed) = flows::slot_of(tuple) else {
+                return NO_SLOT;
+            };
+            slot = indexed;
+            let mut moving = flip(slot, hash);
+            for entry in set {
+                moving = core::mem::replace(entry, moving);
+                if flip(moving, hash) >> SLOT_BITS == 0 {
+                    break;
+                }
+            }
+        }
+        self.record(tuple, slot);
+        slot
     }
 }
 

@@ -7,7 +7,7 @@ use byway_ebpf::{
     reason::Reason,
 };
 
-use super::{flow_cache, late_replies, other_ports, pass_cache, ports};
+use super::{address_pairs, late_replies, other_ports, pass_cache, ports};
 use crate::common::{
     atomic, flow_events,
     maps::{
@@ -48,19 +48,22 @@ pub fn of_packet(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
         scratch.key = scratch.quoted.tuple.reversed(side);
         return find(&scratch.key, &mut scratch.slot);
     }
-    if let Some((flow, slot)) = flow_cache::recall(&scratch.packet.tuple, scratch.now) {
+    let (cache, tuple) = (&mut scratch.flow_cache, &scratch.packet.tuple);
+    if let Some((flow, slot)) = cache.recall(tuple, scratch.now) {
         scratch.slot = slot;
         return Some(flow);
     }
-    let flow = find(&scratch.packet.tuple, &mut scratch.slot)?;
-    flow_cache::record(&scratch.packet.tuple, scratch.slot);
-    Some(flow)
+    unexpired(cache.look_up(tuple, scratch.now), tuple, &mut scratch.slot)
 }
 
 /// The flow under `key`, unless it has expired. Its place goes into `found_at`.
 #[inline(always)]
 pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
-    let slot = slot_of(key)?;
+    unexpired(slot_of(key)?, key, found_at)
+}
+
+#[inline(always)]
+fn unexpired(slot: u32, key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
     let flow = at(slot)?;
     // Another CPU may have given the slot to a new flow since the lookup. One that is only being
     // freed still serves: its segments would otherwise pass for those of an older connection.
@@ -117,12 +120,12 @@ pub fn refuse_if_ended(packet: &Packet) -> Result<(), Reason> {
 pub fn has_ended(tuple: &Tuple) -> bool {
     // `release` notes the end before it removes the key.
     atomic::order_loads();
-    ENDED.get_ptr(tuple).is_some()
+    address_pairs::may_have_flow(tuple) && ENDED.get_ptr(tuple).is_some()
 }
 
 #[inline(always)]
 pub fn forget_ended(packet: &Packet) {
-    if packet.kind == Kind::Tcp && ENDED.get_ptr(&packet.tuple).is_some() {
+    if packet.kind == Kind::Tcp && has_ended(&packet.tuple) {
         let _ = ENDED.remove(&packet.tuple);
     }
 }
@@ -202,6 +205,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     scratch.draft.opened = now();
     scratch.draft.first_sequence = scratch.packet.transport.sequence;
     scratch.draft.expires = scratch.draft.opened + SECOND;
+    address_pairs::add(&scratch.draft.original);
     let has_port = ports::allocate(skb, scratch);
     scratch::copy(&scratch.draft, flow);
     atomic::exchange(&mut flow.state, slot::BUSY, slot::LIVE);
@@ -222,7 +226,7 @@ pub fn open(skb: Skb, scratch: &mut Scratch) -> Result<(), Reason> {
         };
     }
     pass_cache::invalidate();
-    flow_cache::record(&flow.original, scratch.slot);
+    scratch.flow_cache.record(&flow.original, scratch.slot);
     if let Some(counters) = entry(ROUTE_COUNTERS.get_ptr_mut(&flow.route)) {
         atomic::add(&mut counters.flows, 1);
     }

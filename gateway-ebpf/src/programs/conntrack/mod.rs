@@ -1,5 +1,6 @@
 //! Connection tracking: the flow table, and what is remembered of connections that are not flows.
 
+pub mod address_pairs;
 pub mod flow_cache;
 pub mod flows;
 pub mod inbound;

@@ -16,14 +16,20 @@ use crate::common::{
     skb::{Skb, tag},
 };
 
+/// Only the middle word counts. The rest keep its cache line from what the prefilter reads.
 #[unsafe(link_section = ".data.state")]
 #[unsafe(no_mangle)]
-static mut FLOWS_OPENED: u64 = 0;
+static mut FLOWS_OPENED: [u64; 15] = [0; 15];
+
+#[inline(always)]
+fn flows_opened() -> *mut u64 {
+    (&raw mut FLOWS_OPENED).cast::<u64>().wrapping_add(7)
+}
 
 /// Call it once a new flow is in the index.
 #[inline(always)]
 pub fn invalidate() {
-    if let Some(count) = entry(Some(&raw mut FLOWS_OPENED)) {
+    if let Some(count) = entry(Some(flows_opened())) {
         // Unlike a plain addition, this is a barrier.
         atomic::next(count);
     }
@@ -33,7 +39,7 @@ pub fn invalidate() {
 #[inline(always)]
 fn epoch(scratch: &Scratch) -> u64 {
     // SAFETY: the word is aligned, and any value that another CPU writes is valid.
-    let opened = unsafe { (&raw const FLOWS_OPENED).read_volatile() };
+    let opened = unsafe { flows_opened().read_volatile() };
     opened.wrapping_add(scratch.tick.number())
 }
 

@@ -11,7 +11,7 @@ use byway_ebpf::{
     settings::{ALL_PORTS, FIRST_PORT},
 };
 
-use super::{flow_cache, flows};
+use super::{address_pairs, flows};
 use crate::common::{
     maps::{FLOW_INDEX, NODE_PORTS, SECOND, entry, now, setting},
     packet::{Packet, tcp},
@@ -38,6 +38,7 @@ pub fn allocate(skb: Skb, scratch: &mut Scratch) -> bool {
         .draft
         .translated
         .reversed(scratch.draft.reply_side());
+    address_pairs::add(&scratch.key);
     if !scratch.draft.is_remote() {
         // Only a gateway sees these ports, so the node's sockets are no concern.
         let len = ALL_PORTS * u32::from(scratch.draft.delivery == delivery::GATEWAY);
@@ -79,7 +80,7 @@ extern "C" fn probe(attempt: u64, search: &mut Search) -> u64 {
         return 0;
     }
     scratch.draft.translated.source_port = scratch.key.destination_port;
-    flow_cache::record(&scratch.key, scratch.slot);
+    scratch.flow_cache.record(&scratch.key, scratch.slot);
     1
 }
 

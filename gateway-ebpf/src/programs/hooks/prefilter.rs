@@ -172,7 +172,9 @@ pub fn passes_to_net(skb: Skb) -> bool {
                 is_special | readdressing | may_take_a_port | prefilter_bit(it.destination_block),
                 0,
             ) || ((may_take_a_port == 0 || !ports::is_shared(it.source_port as u16))
-                && is_special | direct::has_unlisted_server() == 0
+                && direct::has_unlisted_server() == 0
+                && (is_special == 0
+                    || (skb.ingress_ifindex() != 0 && has_no_flows_at(skb, it.source_port)))
                 && (readdressing == 0 || !it.may_open())
                 && !it.lists(skb, End::Destination, Listing::Routed)))
                 && (equal(it.is_reset(), 0) || skb.ingress_ifindex() != 0)
@@ -191,13 +193,20 @@ pub fn passes_from_net(skb: Skb) -> bool {
             let is_special = prefilter_bit(prefilter::device(skb.ifindex(), Device::NotPlain))
                 | direct::has_unlisted_server();
             (equal(is_special | prefilter_bit(it.source_block), 0)
-                || (is_special == 0
-                    && (it.is_udp | prefilter_bit(prefilter::HAS_VIRTUAL_IPS) == 0
+                || ((is_special == 0 || has_no_flows_at(skb, it.destination_port))
+                    && (is_special | it.is_udp | prefilter_bit(prefilter::HAS_VIRTUAL_IPS) == 0
                         || !it.lists(skb, End::Source, Listing::Routed))))
                 && unequal(it.destination_port, gateway::PORT.into())
                 && (unequal(it.source_port, DNS) || leads_to_no_routed_name(skb, &it))
         },
     )
+}
+
+/// Whether the device is at most an exit, whose flows keep off this `port` of the node.
+#[inline(always)]
+fn has_no_flows_at(skb: Skb, port: u64) -> bool {
+    !ports::is_shared(port as u16)
+        && prefilter_bit(prefilter::device(skb.ifindex(), Device::NotPlainExit)) == 0
 }
 
 #[inline(always)]

@@ -19,11 +19,11 @@ use crate::{
         likely::equal,
         maps::{SECOND, prefilter_bit, setting},
         plain::{self, Handler, Plain},
-        scratch::Scratch,
+        scratch::{NO_SLOT, Scratch},
         skb::{ETHERNET_LEN, Skb, tag},
         verdict::{NEXT, discard},
     },
-    conntrack::{flow_cache, flows, pass_cache, ports, stamp},
+    conntrack::{address_pairs, flow_cache, flows, pass_cache, ports, stamp},
     nat::forward::{self, RELAY_MACS},
 };
 
@@ -83,7 +83,7 @@ fn find<const LEN: usize>(
     side: u8,
     now: u64,
 ) -> Option<Found> {
-    if let Some((flow, slot)) = flow_cache::recall(&packet.tuple(side), now) {
+    if let Some((flow, slot)) = scratch.flow_cache.recall(&packet.tuple(side), now) {
         return Some(Found::Flow(flow, slot));
     }
     if pass_cache::repeat(skb, scratch, &packet.tuple(side)) {
@@ -91,12 +91,11 @@ fn find<const LEN: usize>(
     }
     pass_cache::note_arrival(skb, scratch);
     // Read anew, so that only this path puts it on the stack.
-    let Some(slot) = flows::slot_of(&packet.tuple(side)) else {
+    let slot = scratch.flow_cache.look_up(&packet.tuple(side), now);
+    if slot == NO_SLOT {
         return Some(Found::Nothing);
-    };
-    let tuple = packet.tuple(side);
-    let flow = flow_cache::confirmed(slot, &tuple, now)?;
-    flow_cache::record(&tuple, slot);
+    }
+    let flow = flow_cache::confirmed(slot, &packet.tuple(side), now)?;
     Some(Found::Flow(flow, slot))
 }
 
@@ -238,7 +237,7 @@ fn pass_by_its_stamp(skb: Skb, scratch: &mut Scratch, tuple: &Tuple) -> bool {
     let passes = stamp::is_on(skb)
         && device_bit(skb, Device::NotPlain) | stamp::all_until() == 0
         && (prefilter_bit(prefilter::HAS_VIRTUAL_IPS) == 0 || !ports::is_shared(tuple.source_port))
-        && flows::slot_of(tuple).is_none()
+        && !(address_pairs::may_have_flow(tuple) && flows::slot_of(tuple).is_some())
         && !flows::has_ended(tuple);
     if passes {
         pass_cache::record(skb, scratch, tuple);

@@ -18,7 +18,7 @@ use crate::{
         verdict,
         verdict::{NEXT, Outcome, Stop},
     },
-    conntrack::{flows, inbound, late_replies, ports, stale_entries, stamp},
+    conntrack::{address_pairs, flows, inbound, late_replies, ports, stale_entries, stamp},
     dns,
     nat::{direct, forward, fragment, later_fragments},
     policy::{cilium, route, sender, sender::Sender, ticket},
@@ -211,7 +211,7 @@ fn admit(skb: Skb, scratch: &mut Scratch, sender: Sender) -> Outcome {
             || cilium::is_node_port_reply(skb)
             || node().is_some_and(|node| node.lacks_pod_egress_hooks != 0));
     if (may_be_reply && inbound::keeps_its_path(&scratch.packet.tuple))
-        || is_below_exit(skb, scratch)
+        || (sender != Sender::Pod && is_below_exit(skb, scratch))
     {
         return Err(Stop::Pass);
     }
@@ -264,7 +264,7 @@ fn leave_the_stack(scratch: &Scratch) {
 #[inline(always)]
 fn lookalike(scratch: &mut Scratch) -> Option<&'static mut Flow> {
     scratch.key = scratch.packet.tuple.reversed(side::REPLY);
-    flows::find(&scratch.key, &mut 0)
+    address_pairs::may_have_flow(&scratch.key).then(|| flows::find(&scratch.key, &mut 0))?
 }
 
 /// Whether this is a forwarded packet at the device below its exit, after another program wiped our tag.

@@ -165,7 +165,13 @@ impl Effects {
                 datapath.cilium.share_conntrack()?;
                 return Ok(Output::SecurityIdentities(identities));
             }
-            Effect::CheckHooks => return Ok(Output::Answer(self.hooks.tick(&datapath.programs))),
+            Effect::CheckHooks => {
+                let needs_repair = self.hooks.tick(&datapath.programs);
+                if !needs_repair && self.hooks.have_replaced_all_others() {
+                    datapath.note_sole_programs()?;
+                }
+                return Ok(Output::Answer(needs_repair));
+            }
             Effect::Hook {
                 roles,
                 recorded,

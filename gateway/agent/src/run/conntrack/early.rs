@@ -14,7 +14,7 @@ use super::{
     stack_flows,
 };
 
-pub async fn end(routes: &Revalidation, datapath: &Datapath) -> Result<()> {
+pub async fn end(routes: &Revalidation, datapath: &mut Datapath) -> Result<()> {
     if !ctnetlink::has_entries() {
         return Ok(());
     }
@@ -26,7 +26,7 @@ pub async fn end(routes: &Revalidation, datapath: &Datapath) -> Result<()> {
     let mut entries =
         listed.context("cannot list the connections that went direct since the boot")?;
     let is_stack_flow = stack_flows(&datapath.flows)?;
-    entries.retain(|entry| !is_stack_flow(entry));
+    entries.retain(move |entry| !is_stack_flow(entry));
     if let count @ 1.. = entries.len() {
         tracing::warn!("ending {count} connections that went direct since the boot");
     }
