@@ -7,7 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use crate::address::Address;
 
 pub mod operation {
-    /// Frees the expired flows among `count` slots, and fails if one is left that needs a reset.
+    /// Frees the expired flows among `count` slots. The result is twice the number of slots that were
+    /// in use, plus one if a flow is left that needs a reset.
     pub const SWEEP: u32 = 0;
     /// Ends one flow, and resets both of its ends.
     pub const END: u32 = 1;

@@ -131,7 +131,7 @@ fn byway_to_gateway(context: TcContext) -> i32 {
 /// Never attached: the agent runs it.
 #[classifier]
 fn byway_control(context: TcContext) -> i32 {
-    control::obey(Skb::from(&context)).is_err().into()
+    control::obey(Skb::from(&context)).map_or(1, u32::cast_signed)
 }
 
 #[inline(always)]

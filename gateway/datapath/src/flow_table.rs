@@ -18,8 +18,9 @@ use byway_io::clock;
 
 use crate::{pins::Pins, sys, typed::Plain};
 
-/// Few enough that one run of the control program holds its CPU for well under a millisecond.
-const SLOTS_PER_SWEEP: usize = 8192;
+/// For one run of the control program. It holds its CPU only briefly, and most runs can be left out
+/// while there are few flows.
+const SLOTS_PER_BLOCK: u32 = 1024;
 const IDLE_CALLS_PER_SWEEP: u64 = 4;
 
 pub struct FlowTable {
@@ -31,6 +32,8 @@ pub struct FlowTable {
     taken_at_last_sweep: u64,
     /// How many calls of `sweep` in a row have found that same number of flows.
     idle_calls: u64,
+    /// The first slot of each block, with those first that had flows at the last sweep.
+    blocks: Vec<u32>,
 }
 
 impl FlowTable {
@@ -71,11 +74,14 @@ impl FlowTable {
                 flow::FORMAT
             );
         }
+        let raw_flows = open_sized::<u32, Flow>(pins, "FLOWS")?;
+        let flows: Array<_, _> = pins.open("FLOWS")?.try_into()?;
         Ok(Self {
             header: pins.open("FLOW_TABLE")?.try_into()?,
-            raw_flows: open_sized::<u32, Flow>(pins, "FLOWS")?,
+            raw_flows,
             index: open_sized::<Tuple, u32>(pins, "FLOW_INDEX")?,
-            flows: pins.open("FLOWS")?.try_into()?,
+            blocks: (0..flows.len()).step_by(SLOTS_PER_BLOCK as usize).collect(),
+            flows,
             slots: pins.open("FLOW_INDEX")?.try_into()?,
             taken_at_last_sweep: 0,
             idle_calls: 0,
@@ -157,11 +163,21 @@ impl FlowTable {
         if taken == 0 || !is_due {
             return Ok(());
         }
-        let mut has_resets_due = false;
-        for slot in (0..self.flows.len()).step_by(SLOTS_PER_SWEEP) {
-            let mut command = command(operation::SWEEP, slot);
-            command.count = SLOTS_PER_SWEEP as u64;
-            has_resets_due |= !control.run(command, family::V4)?;
+        let (mut has_resets_due, mut found, mut blocks_in_use) = (false, 0, 0);
+        for index in 0..self.blocks.len() {
+            let mut command = command(operation::SWEEP, self.blocks[index]);
+            command.count = SLOTS_PER_BLOCK.into();
+            let result = control.run(command, family::V4)?;
+            has_resets_due |= result % 2 != 0;
+            if result >= 2 {
+                self.blocks.swap(blocks_in_use, index);
+                blocks_in_use += 1;
+            }
+            found += u64::from(result / 2);
+            // A flow that opens meanwhile may stand in for another, which then waits for the next sweep.
+            if found >= taken {
+                break;
+            }
         }
         if !has_resets_due {
             return Ok(());
@@ -262,20 +278,20 @@ impl Control {
     }
 
     /// On an empty packet, which the program may make into a reset.
-    fn run(&self, command: Command, family: u8) -> Result<bool> {
+    fn run(&self, command: Command, family: u8) -> Result<u32> {
         let ethertype: u16 = if family == family::V4 { 0x0800 } else { 0x86dd };
         let mut frame = [0u8; 64];
         frame[12..14].copy_from_slice(&ethertype.to_be_bytes());
         self.run_on(&frame, command)
     }
 
-    /// Returns whether the program succeeded.
-    fn run_on(&self, frame: &[u8], command: Command) -> Result<bool> {
+    /// Returns the program's result.
+    fn run_on(&self, frame: &[u8], command: Command) -> Result<u32> {
         let packet = [frame, bytemuck::bytes_of(&command)].concat();
         let run = self.0.test_run(TestRunOptions {
             data_in: Some(&packet),
             ..TestRunOptions::new()
         })?;
-        Ok(run.return_value == 0)
+        Ok(run.return_value)
     }
 }

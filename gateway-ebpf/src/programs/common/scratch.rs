@@ -49,6 +49,8 @@ pub struct Scratch {
     pub may_answer: bool,
     /// For a too-big error.
     pub mtu: u32,
+    /// The result of a sweep, so far.
+    pub swept: u32,
     /// When the packet came.
     pub now: u64,
     pub arrival: Arrival,

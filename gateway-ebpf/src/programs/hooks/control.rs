@@ -23,10 +23,22 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn obey(skb: Skb) -> Result<(), Reason> {
+pub fn obey(skb: Skb) -> Result<u32, Reason> {
     let mut command = Command::default();
     let packet_len = skb.len().wrapping_sub(size_of::<Command>() as u32);
     skb.load(packet_len, &mut command)?;
+    if command.operation == operation::SWEEP {
+        // In a map, since the verifier would follow each value of a counter on the stack.
+        let scratch = Scratch::for_control().ok_or(Reason::KernelRefused)?;
+        (scratch.slot, scratch.swept) = (command.slot, 0);
+        repeat(command.count as u32, &mut &mut *scratch, sweep);
+        return Ok(scratch.swept);
+    }
+    carry_out(skb, &command, packet_len).map(|()| 0)
+}
+
+#[inline(always)]
+fn carry_out(skb: Skb, command: &Command, packet_len: u32) -> Result<(), Reason> {
     if matches!(command.operation, operation::RESPOND | operation::RECEIVE) {
         skb.resize(packet_len)?;
         let (tag, direction) = match command.count as u8 {
@@ -43,11 +55,6 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
         skb.set_notes([kind::BIND.into(), command.slot, command.opened as u32]);
         skb.set_tag(tag::JUDGED);
         return skb.send_copy(command.count as u32, 0);
-    }
-    if command.operation == operation::SWEEP {
-        let mut progress = [command.slot, 0];
-        repeat(command.count as u32, &mut progress, sweep);
-        return (progress[1] == 0).then_some(()).ok_or(Reason::FlowGone);
     }
     let flow = flows::at(command.slot)
         .filter(|flow| flow.state == slot::LIVE && flow.opened == command.opened)
@@ -67,14 +74,15 @@ pub fn obey(skb: Skb) -> Result<(), Reason> {
     }
 }
 
-extern "C" fn sweep(index: u64, [first, needs_agent]: &mut [u32; 2]) -> u64 {
-    let slot = first.wrapping_add(index as u32);
+extern "C" fn sweep(index: u64, scratch: &mut &mut Scratch) -> u64 {
+    let slot = scratch.slot.wrapping_add(index as u32);
     let Some(flow) = flows::at(slot) else {
         return 1;
     };
+    scratch.swept += 2 * u32::from(flow.state != slot::FREE);
     flows::release_if_expired(flow, slot);
     if flow.state == slot::LIVE && now() >= flow.expires {
-        *needs_agent = 1;
+        scratch.swept |= 1;
     }
     // The flows may be older than the map of ports.
     if flow.state == slot::LIVE && flow.original.side == side::POD {
