@@ -64,17 +64,32 @@ fn raw(fd: impl AsFd) -> u32 {
 
 /// The ids of the tcx or netkit programs on a hook, in the order in which they run.
 pub fn tcx_programs(point: Point) -> io::Result<Vec<u32>> {
-    let (mut attr, mut ids) = (zeroed(), [0u32; MAX_TCX_PROGRAMS]);
+    let mut ids = [0; MAX_TCX_PROGRAMS];
+    let count = query(point, &mut ids)?;
+    Ok(ids.into_iter().take(count).collect())
+}
+
+/// The first of those, or zero. The agent asks this of every hook each second.
+pub fn first_tcx_program(point: Point) -> io::Result<u32> {
+    let mut id = [0];
+    match query(point, &mut id) {
+        // There are more.
+        Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => Ok(id[0]),
+        outcome => outcome.map(|_| id[0]),
+    }
+}
+
+fn query(point: Point, ids: &mut [u32]) -> io::Result<usize> {
+    let mut attr = zeroed();
     attr.query.__bindgen_anon_1.target_ifindex = point.ifindex();
     attr.query.attach_type = point.attach_type();
     attr.query.prog_ids = ids.as_mut_ptr() as u64;
     attr.query.__bindgen_anon_2.count = ids.len() as u32;
     // SAFETY: the kernel writes at most `count` ids, and then their number to `count`.
-    let count = unsafe {
+    unsafe {
         bpf(bpf_cmd::BPF_PROG_QUERY, &mut attr)?;
-        attr.query.__bindgen_anon_2.count
-    };
-    Ok(ids.into_iter().take(count as usize).collect())
+        Ok(attr.query.__bindgen_anon_2.count as usize)
+    }
 }
 
 /// A tcx or netkit link. Unless it is pinned, its program is detached when it is dropped.

@@ -49,8 +49,7 @@ pub fn pin_path(pins: &Pins, point: Point) -> PathBuf {
 }
 
 pub fn is_first(programs: &Programs, point: Point, name: &str) -> bool {
-    let attached = sys::tcx_programs(point);
-    attached.is_ok_and(|ids| ids.first().is_some_and(|id| programs.is_copy_of(name, *id)))
+    sys::first_tcx_program(point).is_ok_and(|id| programs.is_copy_of(name, id))
 }
 
 /// The agent holds its links too, so that removing their pins detaches nothing.
