@@ -1,6 +1,10 @@
 //! Performing the loop's effects. Nothing here decides when, or in which order.
 
-use std::{collections::BTreeMap, mem::take, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    mem::{replace, take},
+    sync::Arc,
+};
 
 use anyhow::{Context as _, Result};
 use byway_api::text::plain;
@@ -23,7 +27,7 @@ use tokio::{
 };
 
 use super::{
-    Events, Options, conntrack, heap, lookups::Lookups, queries::Queries, relay::Proxies, store,
+    Events, Options, conntrack, lookups::Lookups, memory, queries::Queries, relay::Proxies, store,
 };
 use crate::{
     exits::{self, Context, gateway, wireguard},
@@ -48,6 +52,7 @@ pub struct Effects {
     logged: Report,
     /// A plan has been compiled since the heap was last trimmed.
     has_garbage: bool,
+    has_released_code: bool,
 }
 
 /// While it exists, an agent that has stepped down still takes proxied connections.
@@ -97,6 +102,7 @@ impl Effects {
             name_log: NameLog::new(state),
             compaction: None,
             has_garbage: false,
+            has_released_code: false,
             datapath,
             network,
             cluster,
@@ -274,7 +280,10 @@ impl Effects {
             Effect::RemoveFallback(network) => Fallback(netlink).remove(&network).await?,
             Effect::Sweep => {
                 if take(&mut self.has_garbage) | proxies.relay.has_freed_memory() {
-                    heap::trim();
+                    memory::trim();
+                }
+                if self.logged.blockers.is_empty() && !replace(&mut self.has_released_code, true) {
+                    memory::release_code();
                 }
                 self.lookups.tidy();
                 datapath.flows.sweep(&datapath.control)?;
@@ -308,7 +317,7 @@ impl Effects {
                 if let Err(error) = log.compact() {
                     tracing::debug!("{error:#}");
                 }
-                heap::trim();
+                memory::trim();
             }));
         }
     }

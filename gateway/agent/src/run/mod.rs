@@ -4,8 +4,8 @@ mod cleanup;
 mod conntrack;
 mod effects;
 mod handover;
-mod heap;
 mod lookups;
+mod memory;
 mod persistence;
 mod queries;
 mod relay;
@@ -188,7 +188,7 @@ async fn serve(
     admin.take_namespace(namespace.clone())?;
     let datapath = Datapath::load(pins, pin_lock, &options.datapath)?;
     // Linking the programs takes four times the memory that the agent runs in.
-    heap::trim();
+    memory::trim();
     inherited.owners = datapath.inherited_owners()?;
     let max_flows = [options.datapath.max_flows, datapath.max_flows];
     let known = &inherited.health;

@@ -23,6 +23,8 @@ use crate::{
 pub fn apply(entries: Vec<RouteEntry>, previous: &[Route], incomplete: &SourceSet) -> Vec<Route> {
     let (broken, valid): (Vec<_>, Vec<_>) = entries.into_iter().partition(|it| it.is_broken);
     let mut routes: Vec<Route> = valid.into_iter().map(|entry| entry.route).collect();
+    // It has taken over the entries' memory, which is twice as much.
+    routes.shrink_to_fit();
     let places = broken.iter().map(|entry| &entry.route.place);
     let failing: HashSet<_> = places.chain(incomplete.keys()).map(object).collect();
     let (was_rejecting, was_working): (Vec<&Route>, Vec<&Route>) = previous
