@@ -190,7 +190,7 @@ impl Datapath {
         }
         let map = |name| duplicate(&ebpf, name);
         let tables = Tables {
-            prefilter: PrefilterBitmap::new(map(".data.prefilter")?)?,
+            prefilter: PrefilterBitmap::new(map(".data.prefilter")?, stored_size.is_some())?,
             destinations: Trie::new(map("DESTINATIONS")?)?,
             rules: Trie::new(map("RULES")?)?,
             next_hops: Trie::new(map("NEXT_HOPS")?)?,
@@ -384,7 +384,7 @@ impl Datapath {
     /// Call it once no other agent's program can be running. The programs then skip lookups that cannot succeed.
     pub fn note_sole_programs(&mut self) -> Result<()> {
         if !self.sole_programs.is_claimed {
-            self.tables.prefilter.take_in_flows(&self.pins)?;
+            self.tables.prefilter.take_in_last_flows(&self.pins)?;
             self.sole_programs.claim()?;
         }
         Ok(())

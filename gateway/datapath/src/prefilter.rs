@@ -1,6 +1,6 @@
 //! The agent's side of [`byway_ebpf::prefilter`].
 
-use std::{ops::Range, os::fd::AsFd};
+use std::{collections::BTreeSet, ops::Range, os::fd::AsFd};
 
 use anyhow::Result;
 use aya::maps::{Array, Map, MapData};
@@ -15,18 +15,21 @@ use byway_ebpf::{
 
 use crate::{flow_table::open_sized, pins::Pins, sys};
 
-/// Bits are never cleared: a stale one only costs the full path, until the next agent starts.
+/// Bits are not cleared: a stale one only costs the full path, until the next agent starts.
 pub struct PrefilterBitmap {
     map: Array<MapData, [u64; prefilter::WORDS]>,
     words: Box<[u64; prefilter::WORDS]>,
+    /// Set besides those while an earlier agent's programs may be making flows to servers that are not listed.
+    provisional: Option<BTreeSet<u32>>,
     needs_writing: bool,
 }
 
 impl PrefilterBitmap {
-    pub fn new(map: Map) -> Result<Self> {
+    pub fn new(map: Map, has_predecessor: bool) -> Result<Self> {
         Ok(Self {
             map: map.try_into()?,
             words: Box::new([0; prefilter::WORDS]),
+            provisional: has_predecessor.then(BTreeSet::new),
             needs_writing: false,
         })
     }
@@ -66,6 +69,9 @@ impl PrefilterBitmap {
             ..*uplink
         } == Uplink::PLAIN;
         let device = |kind| prefilter::device(ifindex, kind);
+        if let Some(bits) = self.provisional.as_mut().filter(|_| uplink.has_flows != 0) {
+            self.needs_writing |= bits.insert(device(Device::NotPlain));
+        }
         for (bit, applies) in [
             (device(Device::NotPlain), !is_plain),
             (device(Device::NotPlainExit), !is_plain_exit),
@@ -115,6 +121,13 @@ impl PrefilterBitmap {
         self.write()
     }
 
+    /// Call it once no other programs can make flows.
+    pub fn take_in_last_flows(&mut self, pins: &Pins) -> Result<()> {
+        self.take_in_flows(pins)?;
+        self.needs_writing = self.provisional.take().is_some();
+        self.write()
+    }
+
     fn take_in_keys<V: Pod>(&mut self, pins: &Pins, name: &str) -> Result<()> {
         let map = open_sized::<Tuple, V>(pins, name)?;
         let take_in = |key: &Tuple, _: &V| {
@@ -141,7 +154,11 @@ impl PrefilterBitmap {
     /// The kernel copies over the old value, so no packet misses a bit that was set before.
     fn write(&mut self) -> Result<()> {
         if self.needs_writing {
-            self.map.set(0, *self.words, 0)?;
+            let mut words = *self.words;
+            for bit in self.provisional.iter().flatten() {
+                words[*bit as usize / 64] |= 1 << (bit % 64);
+            }
+            self.map.set(0, words, 0)?;
             self.needs_writing = false;
         }
         Ok(())

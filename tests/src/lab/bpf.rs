@@ -17,6 +17,7 @@ use super::Host;
 const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
+const MAP_DELETE_ELEM: u32 = 3;
 const MAP_GET_NEXT_KEY: u32 = 4;
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
@@ -106,6 +107,13 @@ impl PinnedMap {
         // SAFETY: the kernel only reads the two, which have their sizes.
         unsafe { self.call(MAP_UPDATE_ELEM, key.as_ptr(), value.as_ptr().cast_mut()) }
             .expect("a write");
+    }
+
+    pub fn remove(&self, key: &[u8]) {
+        assert_eq!(key.len(), self.key_size);
+        // SAFETY: the kernel only reads `key`, which has its size.
+        unsafe { self.call(MAP_DELETE_ELEM, key.as_ptr(), std::ptr::null_mut()) }
+            .expect("an entry");
     }
 
     /// # Safety

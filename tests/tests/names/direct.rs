@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use byway_tests::lab::bpf::PinnedMap;
+
 use crate::scene::*;
 
 const UNLISTED_PORT: u16 = 81;
@@ -38,12 +40,11 @@ fn it_may_start_with_a_fragment_and_outlasts_an_edit() {
     }
 }
 
-/// As kube-proxy does with a load balancer's address.
-#[test]
-fn it_follows_the_node_to_another_server_and_outlasts_the_agent() {
-    let (mut scene, addresses, _server) = with_virtual_ips();
+/// Leads the true address to another server, as kube-proxy does a load balancer's, and connects.
+fn through_a_balancer() -> (Scene, Vec<Connection>, Server) {
+    let (scene, addresses, _) = with_virtual_ips();
     let backend = PUBLIC.sibling(77);
-    let _backend = Server::start(&scene.lab.internet, backend, UNLISTED_PORT + 1);
+    let server = Server::start(&scene.lab.internet, backend, UNLISTED_PORT + 1);
     for (kind, old, new) in [
         ("ip", PUBLIC.of(V4), backend.at(V4, UNLISTED_PORT + 1)),
         ("ip6", PUBLIC.of(V6), backend.at(V6, UNLISTED_PORT + 1)),
@@ -53,20 +54,45 @@ fn it_follows_the_node_to_another_server_and_outlasts_the_agent() {
              {kind} daddr {old} tcp dport {UNLISTED_PORT} dnat to {new}; }}; }}"
         ));
     }
-    let connect = |address: &IpAddr| {
-        scene
-            .pod
-            .connect(Tcp, SocketAddr::new(*address, UNLISTED_PORT))
-            .unwrap()
+    let connect = |&address: &IpAddr| {
+        let to = SocketAddr::new(address, UNLISTED_PORT);
+        let connection = scene.pod.connect(Tcp, to).unwrap();
+        assert_eq!(connection.seen.to.ip(), backend.of(Family::of(address)));
+        connection
     };
-    let open = Vec::from_iter(addresses.iter().map(connect));
+    let open = addresses.iter().map(connect).collect();
+    (scene, open, server)
+}
+
+#[test]
+fn it_follows_the_node_to_another_server_and_outlasts_the_agent() {
+    let (mut scene, open, _server) = through_a_balancer();
     scene.byway.stop();
     scene.byway.start();
     for connection in open {
-        assert_eq!(
-            connection.seen.to.ip(),
-            backend.of(Family::of(connection.local().ip()))
-        );
+        connection.echo(100_000).unwrap();
+    }
+}
+
+/// Flows that are hidden from the new agent stand for ones that the old programs make as it takes over.
+#[test]
+fn it_may_open_in_the_instant_when_agents_swap() {
+    let (mut scene, open, _server) = through_a_balancer();
+    let [index, sole_programs] = ["flows/FLOW_INDEX", "kept-1/SOLE_PROGRAMS"]
+        .map(|pin| PinnedMap::open(&scene.lab.node, &scene.byway.pin_dir.join(pin)));
+    let hidden = Vec::from_iter(index.keys().into_iter().map(|key| (index.get(&key), key)));
+    hidden.iter().for_each(|(_, key)| index.remove(key));
+    scene.byway.kill();
+    wait_until(
+        "an agent dies before it has seen the last old flows",
+        || {
+            scene.byway.start();
+            scene.byway.kill();
+            sole_programs.get(&[0; 4]) == [0; 8]
+        },
+    );
+    hidden.iter().for_each(|(slot, key)| index.set(key, slot));
+    for connection in open {
         connection.echo(100_000).unwrap();
     }
 }
