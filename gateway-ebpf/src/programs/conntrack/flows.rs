@@ -49,6 +49,10 @@ pub fn of_packet(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
         return find(&scratch.key, &mut scratch.slot);
     }
     let (cache, tuple) = (&mut scratch.flow_cache, &scratch.packet.tuple);
+    // It seldom has a flow, so the shared cache would only add a cache miss.
+    if scratch.packet.is_syn() {
+        return find_if_paired(tuple, &mut scratch.slot);
+    }
     if let Some((flow, slot)) = cache.recall(tuple, scratch.now) {
         scratch.slot = slot;
         return Some(flow);
@@ -60,6 +64,12 @@ pub fn of_packet(scratch: &mut Scratch, side: u8) -> Option<&'static mut Flow> {
 #[inline(always)]
 pub fn find(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
     unexpired(slot_of(key)?, key, found_at)
+}
+
+/// As [`find`], for a key whose addresses may well never have had a flow.
+#[inline(always)]
+pub fn find_if_paired(key: &Tuple, found_at: &mut u32) -> Option<&'static mut Flow> {
+    address_pairs::may_have_flow(key).then(|| find(key, found_at))?
 }
 
 #[inline(always)]

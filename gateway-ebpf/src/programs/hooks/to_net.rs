@@ -18,7 +18,7 @@ use crate::{
         verdict,
         verdict::{NEXT, Outcome, Stop},
     },
-    conntrack::{address_pairs, flows, inbound, late_replies, ports, stale_entries, stamp},
+    conntrack::{flows, inbound, late_replies, ports, stale_entries, stamp},
     dns,
     nat::{direct, forward, fragment, later_fragments},
     policy::{cilium, route, sender, sender::Sender, ticket},
@@ -264,7 +264,7 @@ fn leave_the_stack(scratch: &Scratch) {
 #[inline(always)]
 fn lookalike(scratch: &mut Scratch) -> Option<&'static mut Flow> {
     scratch.key = scratch.packet.tuple.reversed(side::REPLY);
-    address_pairs::may_have_flow(&scratch.key).then(|| flows::find(&scratch.key, &mut 0))?
+    flows::find_if_paired(&scratch.key, &mut 0)
 }
 
 /// Whether this is a forwarded packet at the device below its exit, after another program wiped our tag.
