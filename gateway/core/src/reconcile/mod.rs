@@ -457,7 +457,10 @@ impl Reconciler {
             }
             RemoveFallback => routing.remove_fallback(network, &planning.plan)?,
             TidyRules => Effect::Write(kernel.tables.tidy(time)),
-            CheckRelayInput => Effect::CheckRelayInput(network, endpoints.families()),
+            CheckRelayInput => {
+                let families = has_proxies.then(|| endpoints.families());
+                Effect::CheckRelayInput(network, families.unwrap_or_default())
+            }
             Sweep => Effect::Sweep,
             ExpireNames => Effect::ReadUsage(naming.begin_review(time)?),
             StoreNames => Effect::Store(Document::Names(
