@@ -185,8 +185,8 @@ impl Proxies {
         control: &Control,
     ) -> Vec<u8> {
         self.relay.ask_for_stats();
-        let pair = network
-            .own_pair(RELAY)
+        let pair = (self.listener.as_ref())
+            .and_then(|_| network.own_pair(RELAY))
             .filter(|ends| ends.iter().all(|end| end.is_up));
         let (Some([_, far]), Some(listener)) = (pair, &mut self.listener) else {
             self.relay.set_input(Input::default());

@@ -211,8 +211,12 @@ impl Identities {
     /// Pods that byway cannot see, and, if `are_needed`, interfaces whose pod it cannot name.
     pub fn problems(&self, evidence: &Evidence<'_>, are_needed: bool) -> Vec<Problem> {
         let is_overdue = |since: i64| since + PATIENCE_SECONDS <= evidence.now;
+        let is_unknown = |address: &IpAddr| !self.current.contains_key(address);
+        // There are seldom any, so each pod need not go through every record.
+        let records = evidence.attachments.iter();
+        let with_unknown = Vec::from_iter(records.filter(|it| it.addresses.iter().any(is_unknown)));
         let is_unseen = |pod: &&Pod| {
-            let recorded = evidence.attachments.iter().filter(|it| it.uid == pod.uid);
+            let recorded = with_unknown.iter().filter(|it| it.uid == pod.uid);
             let recorded = recorded.flat_map(|attachment| &attachment.addresses);
             let mut addresses = pod.addresses.iter().chain(recorded);
             // A finished pod loses its interface a moment before the API server hears of it.
@@ -222,8 +226,7 @@ impl Identities {
             };
             !pod.is_terminating
                 && pod.network_ready_at.is_some_and(is_overdue)
-                && addresses
-                    .any(|address| !self.current.contains_key(address) && !was_seen(address))
+                && addresses.any(|address| is_unknown(address) && !was_seen(address))
         };
         let unseen = evidence.pods.iter().filter(is_unseen).map(Pod::full_name);
         let unnamed = evidence.owners.iter().filter(|(address, owner)| {

@@ -30,6 +30,8 @@ pub struct Configuration {
     pub config: Arc<Config>,
     /// Those of `config` whose `nodes` takes this node.
     pub routes: Arc<[Route]>,
+    /// Whether any of those selects only some pods.
+    pub tells_pods_apart: bool,
     /// The administrator's routes before the last edit, until that edit's names are resolved.
     pub outgoing: Vec<Route>,
     /// Of `routes` and `outgoing`.
@@ -126,6 +128,7 @@ impl Configuration {
         let routes = self.config.routes.iter();
         let here = routes.filter(|route| route.nodes.matches(labels));
         let before = replace(&mut self.routes, here.cloned().collect());
+        self.tells_pods_apart = self.routes.iter().any(|it| it.from.tells_pods_apart());
         let has_changed = has_new_text || before != self.routes;
         // Through several quick edits, the routes to fall back on are those from before the first.
         if has_changed && self.outgoing.is_empty() {
@@ -138,7 +141,7 @@ impl Configuration {
 
     /// Lets go of the outgoing routes.
     pub fn settle(&mut self) {
-        self.outgoing.clear();
+        self.outgoing = Vec::new();
         self.mentions = Mentions::of(&*self.routes).into();
     }
 

@@ -21,6 +21,7 @@ mod schedule;
 mod status;
 
 use std::{
+    collections::BTreeSet,
     mem::{replace, take},
     net::{IpAddr, SocketAddr},
     sync::Arc,
@@ -413,7 +414,7 @@ impl Reconciler {
             WatchClusterDns => (endpoints.has_cilium() && planning.answers_names)
                 .then_some(Effect::WatchClusterDns)?,
             ReadCilium => {
-                let is_needed = routes.iter().any(|it| it.from.tells_pods_apart());
+                let is_needed = configuration.tells_pods_apart;
                 let pods = endpoints.owners.iter().filter(|_| is_needed);
                 Effect::ReadCilium(pods.map(|(address, _)| address).collect())
             }
@@ -598,6 +599,11 @@ impl Reconciler {
         let prefixes = self
             .planning
             .follow(&self.configuration, naming, &changed, has_new_bounds);
+        // Most refreshes of a name only move its deadline.
+        let is_unchanged = changed.names.is_empty()
+            && changed.leases.is_empty()
+            && prefixes.as_ref().is_some_and(BTreeSet::is_empty);
+        schedule.mark_if(!is_unchanged, &[WriteTables]);
         schedule.mark(self.routing.follow_plan(prefixes, &self.endpoints.network));
         schedule.mark(&[StoreNames]);
         // Once the agent is ready, news of names can wait for the next tick.
@@ -646,6 +652,7 @@ impl Reconciler {
         );
         self.exits = exits;
         endpoints.identify(self.cluster.pods(), now.unix_seconds);
+        self.status.may_have_other_interfaces = true;
 
         let view = &self.cluster.view;
         let bounds = Bounds {

@@ -50,7 +50,7 @@ steps! {
     /// Its effect tells the relay of each route before the kernel can hand it a connection.
     Compile: needs [CatchUp] then [Judge, ReadFirewall, RouteFallback, StoreNames, WatchClusterDns],
     /// Puts names' changed addresses into the plan, at a cost that follows the change.
-    UpdateNames: needs [CatchUp, Compile] then [WriteTables],
+    UpdateNames: needs [CatchUp, Compile] then [WriteAnswers],
     CountRoutes: needs [CatchUp] then [],
     WatchClusterDns: needs [CatchUp] then [],
     ReadCilium: needs [CatchUp] then [],

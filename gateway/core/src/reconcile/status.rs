@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    mem::take,
     net::{IpAddr, SocketAddr},
 };
 
@@ -79,6 +80,8 @@ pub struct Status {
     pub persistence_problems: Vec<Problem>,
     /// Those that take a pass over every destination. Kept while only time passes.
     pub destination_problems: Option<Vec<Problem>>,
+    /// Since the report's list of them was made.
+    pub may_have_other_interfaces: bool,
 }
 
 impl Status {
@@ -141,14 +144,18 @@ pub fn renew(state: &mut Reconciler, now: Now) -> Option<Report> {
         degraded_by: degradation::causes(state),
         problems,
         attach: Some(state.settings.attach),
-        interfaces: interfaces(state),
         revision: state.status.revision,
         last_sync_at: state.cluster.contact.last_sync(),
         virtual_ip_refusals: state.naming.virtual_ip_refusals,
         ..Report::default()
     }
     .blocked_by(blockers);
-    update(&mut state.status.report, report).then(|| state.status.report.clone())
+    let mut listed = take(&mut state.status.report.interfaces);
+    let has_other_interfaces =
+        take(&mut state.status.may_have_other_interfaces) && update(&mut listed, interfaces(state));
+    let has_changed = update(&mut state.status.report, report) || has_other_interfaces;
+    state.status.report.interfaces = listed;
+    has_changed.then(|| state.status.report.clone())
 }
 
 /// And whether it keeps the agent from being ready.
