@@ -129,24 +129,7 @@ fn wait_for_event(byway: &Byway, before: &str) {
 
 /// Makes a pod, and changes its status three times, as a kubelet would.
 fn start_pod(api: &Api, node: &str, number: u16) {
-    let name = format!("pod{number}");
-    let containers = json!([{"name": "app", "image": "registry.example.com/app:1"}]);
-    let pod = json!({
-        "metadata": {"name": name, "labels": {"app": "example"}},
-        "spec": {"nodeName": node, "serviceAccountName": "byway", "containers": containers},
-    });
-    api.write("POST pods", &pod);
-    let address = format!("10.244.1.{}", number + 2);
-    for status in [
-        json!({"conditions": [{"type": "PodReadyToStartContainers", "status": "False"}]}),
-        json!({"podIP": address, "podIPs": [{"ip": address}]}),
-        json!({"phase": "Running"}),
-    ] {
-        api.write(
-            &format!("PATCH pods/{name}/status"),
-            &json!({"status": status}),
-        );
-    }
+    api.start_pod(node, number, Ipv4Addr::new(10, 244, 1, number as u8 + 2));
 }
 
 /// Addresses that do not aggregate, and pod ranges that do so only in the whole list.

@@ -52,6 +52,27 @@ impl<'a> Api<'a> {
         );
     }
 
+    /// Writes a Pod, and its status in the steps in which a kubelet would.
+    pub fn start_pod(&self, node: &str, number: u16, address: Ipv4Addr) {
+        let name = format!("pod{number}");
+        let containers = json!([{"name": "app", "image": "registry.example.com/app:1"}]);
+        let pod = json!({
+            "metadata": {"name": name, "labels": {"app": "example"}},
+            "spec": {"nodeName": node, "serviceAccountName": "byway", "containers": containers},
+        });
+        self.write("POST pods", &pod);
+        for status in [
+            json!({"conditions": [{"type": "PodReadyToStartContainers", "status": "False"}]}),
+            json!({"podIP": address, "podIPs": [{"ip": address}]}),
+            json!({"phase": "Running"}),
+        ] {
+            self.write(
+                &format!("PATCH pods/{name}/status"),
+                &json!({"status": status}),
+            );
+        }
+    }
+
     fn connect(&self) -> TcpStream {
         http::connect(&self.lab.node, KUBECTL_PROXY).expect("kubectl proxy")
     }

@@ -4,10 +4,15 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use byway_tests::lab::usage::{processor_time, resident_kib};
-use byway_tests::lab::{Byway, Exit, ExitKind, Family, Lab, PATIENCE, Pod, bind, bpf};
+use byway_tests::lab::addresses::{PRIVATE, PUBLIC};
+use byway_tests::lab::usage::{private_kib, processor_time, resident_kib};
+use byway_tests::lab::{
+    Byway, Exit, ExitKind, Family, Lab, PATIENCE, Pod, Server, Transport, bind, bpf,
+};
+use byway_tests::{in_cluster, kube::NODE_NAME};
 use socket2::Type;
 
+use crate::cluster::{self, Api};
 use crate::edits::{cell, first_arrival};
 use crate::paths::EXITS;
 use crate::scale::routes;
@@ -16,11 +21,10 @@ use crate::table::{head_of, line, with_commas};
 const STARTS: usize = 3;
 /// Several of the agent's rounds of chores.
 const IDLE: Duration = Duration::from_secs(20);
-const HEADINGS: [&str; 7] = [
-    "Start, ms",
-    "Edit, ms",
-    "Edit, ms of CPU",
+const OF_CHANGES: [&str; 3] = ["Start, ms", "Edit, ms", "Edit, ms of CPU"];
+const AT_REST: [&str; 5] = [
     "Resident, MiB",
+    "Of that private",
     "Maps, MiB",
     "Idle, % of a core",
     "Pods",
@@ -57,7 +61,10 @@ pub fn measure(rounds: u16, shrink: u32) -> String {
     let exit = lab.exit(ExitKind::Ethernet, "tunnel");
     let (mut pods, mut table) = (
         Vec::new(),
-        head_of("Routes × destinations, files", &HEADINGS),
+        head_of(
+            "Routes × destinations, files",
+            &[&OF_CHANGES[..], &AT_REST].concat(),
+        ),
     );
     for size in SIZES {
         pods.resize_with(size.pods.div_ceil(shrink) as usize, || lab.pod());
@@ -72,9 +79,35 @@ pub fn measure(rounds: u16, shrink: u32) -> String {
             files.len()
         );
         let cells = measure_size(&lab, (&pods[0], &exit), &files, rounds, IDLE / shrink);
-        table += &line(&label, cells.into_iter().chain([pods.len().to_string()]));
+        table += &line(&label, cells.chain([pods.len().to_string()]));
     }
-    table
+    table + "\n" + &measure_in_a_cluster(&lab, &pods, IDLE / shrink)
+}
+
+/// As the chart runs it: it knows its pods from the API server, and has routes by name and by label.
+fn measure_in_a_cluster(lab: &Lab, pods: &[Pod], idle: Duration) -> String {
+    let exit = lab.exit(ExitKind::Ethernet, cluster::EXIT);
+    let _server = Server::start(&exit.servers, PRIVATE, 80);
+    let api = Api::start(lab, Vec::new());
+    for (number, pod) in (0..).zip(pods) {
+        api.start_pod(NODE_NAME, number, pod.address.v4);
+    }
+    lab.dns.set_ttl(30);
+    lab.dns.set("git.example.com", &PUBLIC.both());
+    api.set_routes(&format!(
+        "{}  - {{match: git.example.com, address: virtual, via: tunnel}}
+  - {{match: 100.65.0.0/24, from: {{labels: app=other}}, via: tunnel}}\n",
+        cluster::routes(998, PRIVATE.v4)
+    ));
+    let mut byway = in_cluster::byway(lab);
+    byway.start();
+    byway.wait_for_pod(&pods[0]);
+    let to = PRIVATE.at(Family::V4, 80);
+    let _open = pods[0].connect(Transport::Tcp, to).expect("a flow");
+    let problems = byway.status().problems;
+    assert!(problems.is_empty(), "{problems:?}");
+    let cells = at_rest(&mut byway, idle).into_iter();
+    head_of("In a cluster", &AT_REST) + &line("1,000 routes", cells.chain([pods.len().to_string()]))
 }
 
 fn measure_size(
@@ -83,7 +116,7 @@ fn measure_size(
     files: &[String],
     rounds: u16,
     idle: Duration,
-) -> [String; 6] {
+) -> impl Iterator<Item = String> + use<> {
     let mut byway = lab.byway(&[]);
     let folder = tempfile::tempdir_in(lab.dir()).expect("a folder");
     byway.config_file = folder.path().to_owned();
@@ -124,6 +157,15 @@ fn measure_size(
         costs.push(processor_time(agent).saturating_sub(used));
     }
 
+    [starts, edits, costs]
+        .map(cell)
+        .into_iter()
+        .chain(at_rest(&mut byway, idle))
+}
+
+/// It then stops the agent.
+fn at_rest(byway: &mut Byway, idle: Duration) -> [String; 4] {
+    let agent = byway.process().id();
     // An edit's last chores come some seconds after it.
     thread::sleep(idle / 3);
     let used = processor_time(agent);
@@ -131,17 +173,15 @@ fn measure_size(
     let share = processor_time(agent)
         .saturating_sub(used)
         .div_duration_f64(idle);
-    let (resident, maps) = (resident_kib(agent), bpf::map_bytes(agent));
+    let kib = [
+        resident_kib(agent),
+        private_kib(agent),
+        bpf::map_bytes(agent) / 1024,
+    ];
+    let [resident, private, maps] = kib.map(|it| format!("{:.1}", it as f64 / 1024.0));
     byway.stop();
     byway.cleanup();
-    [
-        cell(starts),
-        cell(edits),
-        cell(costs),
-        format!("{:.1}", resident as f64 / 1024.0),
-        format!("{:.1}", maps as f64 / f64::from(1 << 20)),
-        format!("{:.3}", share * 100.0),
-    ]
+    [resident, private, maps, format!("{:.3}", share * 100.0)]
 }
 
 fn start(byway: &mut Byway) -> Duration {
