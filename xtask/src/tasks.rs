@@ -77,7 +77,7 @@ pub fn bench(tools: &Tools, arguments: &[&str]) -> Result<()> {
             Need::Tailscale,
         ],
     )?;
-    if arguments.contains(&"--netkit") {
+    if arguments.contains(&"--netkit") || arguments.contains(&"--all") {
         provide(tools, &[Need::Vm])?;
     }
     announce("Building for release");

@@ -43,6 +43,9 @@ use turns::Pace;
 struct Options {
     #[command(flatten, next_help_heading = "Parts [default: all but the last seven]")]
     parts: Parts,
+    /// Run every part but --api-load
+    #[arg(long, help_heading = None)]
+    all: bool,
     /// How often each path is measured
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = None)]
     rounds: u16,
@@ -125,12 +128,13 @@ fn main() {
     let pace = Pace { rounds, span };
     let usual = *parts == Parts::default();
     let part = |is_wanted: bool, title: &str, measure: &dyn Fn() -> String| {
-        if is_wanted {
+        if is_wanted || options.all {
             eprintln!("==> {title}");
             println!("{}", measure());
         }
     };
     scratch::keep_in_memory();
+    // redsocks inherits it too, and takes its own limit on connections from it.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).expect("the limit of open files");
     setrlimit(Resource::RLIMIT_NOFILE, most, most).expect("a higher limit");
     part(usual || parts.edits, "Editing a ConfigMap", &|| {

@@ -3,13 +3,12 @@
 use std::time::{Duration, Instant};
 
 use byway_tests::lab::usage::processor_time;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::idle;
 use crate::load::Measure;
 use crate::relays::{Contender, Proxy, Relay};
 use crate::table::{median, ratio, with_commas};
-use crate::turns::{Pace, fresh_port};
+use crate::turns::{Pace, TURNS, fresh_port};
 
 const RELAYS: [Relay; 2] = [Relay::Byway, Relay::Redsocks];
 const HEADINGS: &str = "New connections/s | TCP Gb/s | Relay's CPU, ms/GB |\n|---|---|--:|--:|--:|";
@@ -18,9 +17,6 @@ const HEADINGS: &str = "New connections/s | TCP Gb/s | Relay's CPU, ms/GB |\n|--
 type Samples = [Vec<f64>; 3];
 
 pub fn measure(Pace { rounds, span }: Pace, idle_connections: u16) -> String {
-    // redsocks inherits it, and takes its own limit on connections from it.
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).expect("the limit on open files");
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).expect("a higher limit on open files");
     eprintln!("==> Building a lab for each relay and proxy");
     let groups =
         [Proxy::Squid, Proxy::Dante].map(|proxy| RELAYS.map(|it| Contender::new(it, proxy)));
@@ -40,7 +36,8 @@ pub fn measure(Pace { rounds, span }: Pace, idle_connections: u16) -> String {
     let mut ratios = format!("| Proxy | byway against | {HEADINGS}\n");
     for group in &groups {
         eprintln!("==> {rounds} rounds through {}", group[0].proxy.name());
-        let samples = take_turns(group, rounds, span);
+        // A proxy opens so few connections that a turn must be longer than usual.
+        let samples = take_turns(group, u32::from(rounds) * TURNS, span / 3);
         for (index, (contender, own)) in group.iter().zip(&samples).enumerate() {
             let [rate, speed, cost] = own.each_ref().map(|it| median(it));
             let (label, rate) = (contender.label(), with_commas(rate.round() as u64));
@@ -55,13 +52,13 @@ pub fn measure(Pace { rounds, span }: Pace, idle_connections: u16) -> String {
 }
 
 /// Round 0 warms up.
-fn take_turns(group: &[Contender; 2], rounds: u16, span: Duration) -> [Samples; 2] {
+fn take_turns(group: &[Contender; 2], rounds: u32, span: Duration) -> [Samples; 2] {
     let mut samples: [Samples; 2] = Default::default();
     for round in 0..=rounds {
         for measure in [Measure::Connections, Measure::Throughput] {
             let port = fresh_port();
             for turn in 0..group.len() {
-                let index = (turn + usize::from(round)) % group.len();
+                let index = (turn + round as usize) % group.len();
                 let (contender, [rates, speeds, costs]) = (&group[index], &mut samples[index]);
                 let (start, used) = (Instant::now(), processor_time(contender.process));
                 let rate = measure.rate(&contender.path, port, span);

@@ -2,7 +2,7 @@
 
 use byway_tests::lab::addresses::{PUBLIC, PUBLIC_NET};
 use byway_tests::lab::tcx::{Direction, Hook, Verdict};
-use byway_tests::lab::{ExitKind, Lab, Pod};
+use byway_tests::lab::{ExitKind, Family, Lab, Pod};
 
 use crate::load::Measure;
 use crate::paths::{EXITS, Path, kubernetes_node, one_route};
@@ -60,6 +60,12 @@ pub fn measure(pace: Pace) -> String {
             "a virtual IP for the server's neighbour",
             &with("match: git.example.com, address: virtual".into()),
         )
+        + &row("a proxy route", &|lab, pod| {
+            let address = PUBLIC.sibling(8).at(Family::V4, 3128);
+            let exits = format!("exits: {{corp: {{proxy: 'http://{address}'}}}}");
+            let routes = "routes: [{match: git.example.com, via: corp}]";
+            byway(lab, pod, &format!("{exits}\n{routes}"))
+        })
         + &row(
             "other pods' route to the server",
             &with(format!(
