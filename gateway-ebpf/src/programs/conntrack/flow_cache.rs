@@ -16,7 +16,7 @@ use crate::common::{
     scratch::{self, NO_SLOT},
 };
 
-/// An entry has the slot below this bit, and a byte of the tuple's hash from it on.
+/// An entry has the slot below this bit, and seven bits of the tuple's hash from it on.
 const SLOT_BITS: u32 = 24;
 /// Enough that 99 in 100 of 100,000 busy flows find their entry.
 const SETS: usize = 1 << 17;
@@ -29,7 +29,8 @@ static mut SHARED_FLOW_CACHE: [[u32; 4]; SETS] = [[0; 4]; SETS];
 /// Turns a slot into an entry, and back. Another tuple's entry gives a number that is too high for a slot.
 #[inline(always)]
 fn flip(number: u32, hash: u32) -> u32 {
-    number ^ hash << SLOT_BITS
+    // The set bit keeps an empty entry from passing for slot zero's.
+    number ^ (hash | 1) << SLOT_BITS
 }
 
 impl FlowCache {
