@@ -1,7 +1,7 @@
 //! `PREFILTER_BITMAP`: a bitmap by which a hook tells, with no lookup, that a packet is none of its business.
 //!
-//! A set bit only means "perhaps". It has parts for addresses, names and devices. An address is looked up
-//! by its /16, and only if that bit is set, in a Bloom filter of longer prefixes.
+//! A set bit only means "perhaps". It has parts for addresses, names, devices and earlier flows. An address
+//! is looked up by its /16, and only if that bit is set, in a Bloom filter of longer prefixes.
 
 use core::ops::Range;
 
@@ -17,6 +17,8 @@ const FIRST_DEVICE: u32 = FIRST_LABEL + LABELS;
 const DEVICES: u32 = 4096;
 /// Set once virtual IPs may go direct, so that an uplink's TCP may belong to a flow.
 pub const HAS_VIRTUAL_IPS: u32 = FIRST_DEVICE + 4 * DEVICES;
+const FIRST_PAIR: u32 = 3 << 16;
+const PAIRS: u32 = 1 << 16;
 const PREFIXES: u32 = 1 << 18;
 pub const WORDS: usize = 2 * PREFIXES as usize / 64;
 
@@ -71,10 +73,10 @@ pub fn hash_of_pair(key: &Tuple) -> u32 {
     (mix(source.rotate_left(32) ^ fold(key.destination)) >> 44) as u32
 }
 
-/// The Bloom filter's bit for a pair of addresses that had a flow before these programs ran.
+/// Set for a pair of addresses that had a flow before these programs ran.
 #[inline(always)]
 pub fn earlier_pair(hash: u32) -> u32 {
-    PREFIXES + hash % PREFIXES
+    FIRST_PAIR + hash % PAIRS
 }
 
 /// Set for a /16 that has a prefix in `DESTINATIONS`, or an address of a flow's server, open or ended.

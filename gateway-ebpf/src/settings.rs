@@ -7,8 +7,6 @@ use bytemuck::{Pod, Zeroable};
 pub struct Settings {
     /// Keys the tickets, so that no sender can work out another's.
     pub secret: u64,
-    /// Tells these programs from any other agent's. It is never zero.
-    pub id: u64,
     pub tcp_idle_seconds: u32,
     pub udp_idle_seconds: u32,
     pub slots: u32,
@@ -34,4 +32,6 @@ pub const FROZEN_AFTER_SECONDS: u64 = 10;
 pub mod duty {
     pub const LOOP: u32 = 0;
     pub const RELAY: u32 = 1;
+    /// It owns the node, and its programs know of every flow, since no others make any.
+    pub const SOLE_OWNER: u32 = 2;
 }

@@ -122,6 +122,7 @@ impl Hooks {
         netlink: &Netlink,
         state: &StateDir,
     ) -> Result<HookState> {
+        let alone_for = self.alone_for.take();
         let mut classic = match self.attach {
             Attach::Tc => Some(ClassicTc::read(netlink, state).await?),
             _ => None,
@@ -160,20 +161,29 @@ impl Hooks {
             self.by_tcx = wanted;
             found.remnants = self.find_remnants(programs, state);
         }
+        self.remove_unwanted(roles, network, netlink, state).await?;
         let is_alone = !self.has_failures && found.remnants.is_empty();
-        self.alone_for = is_alone.then(|| self.alone_for.unwrap_or(0));
+        self.alone_for = is_alone.then(|| alone_for.unwrap_or(0));
+        Ok(found)
+    }
 
+    async fn remove_unwanted(
+        &mut self,
+        roles: &BTreeMap<u32, Role>,
+        network: &Network,
+        netlink: &Netlink,
+        state: &StateDir,
+    ) -> Result<()> {
+        let is_classic = self.attach == Attach::Tc;
         let hooked: BTreeSet<u32> = roles.keys().copied().collect();
         if self.hooked.as_ref() == Some(&hooked) {
-            return Ok(found);
+            return Ok(());
         }
         self.links
             .remove_except(self.by_tcx.iter().map(|(point, _)| *point))?;
         let may_have_filters = |ifindex: &u32| match &self.hooked {
-            None => classic.is_none() || !hooked.contains(ifindex),
-            Some(before) => {
-                classic.is_some() && before.contains(ifindex) && !hooked.contains(ifindex)
-            }
+            None => !is_classic || !hooked.contains(ifindex),
+            Some(before) => is_classic && before.contains(ifindex) && !hooked.contains(ifindex),
         };
         let stale = Vec::from_iter(network.links.keys().copied().filter(may_have_filters));
         if !stale.is_empty() {
@@ -181,7 +191,7 @@ impl Hooks {
             classic.remove(&stale).await?;
         }
         self.hooked = Some(hooked);
-        Ok(found)
+        Ok(())
     }
 
     /// Without `CAP_SYS_ADMIN`, an earlier agent's program can be told only by its stored id.

@@ -17,7 +17,6 @@ mod pins;
 mod prefilter;
 mod programs;
 mod recovery;
-mod sole_programs;
 mod syn_records;
 mod sys;
 mod tcx;
@@ -72,7 +71,6 @@ use self::{
     handoffs::LivenessSocket,
     pins::{CONTROL_PROGRAM, DERIVED_MAPS, KEPT_MAPS, STORED_MAPS},
     prefilter::PrefilterBitmap,
-    sole_programs::SolePrograms,
     typed::{Hash, Plain, Trie},
 };
 
@@ -104,8 +102,8 @@ pub struct Datapath {
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
     pub pins: Pins,
-    /// Before the lock, so that it is dropped while this agent still has the node.
-    sole_programs: SolePrograms,
+    /// No other agent's programs have made a flow that these do not know of.
+    is_sole_owner: bool,
     lock: PinLock,
     pin_changes: pins::Changes,
     pub is_published: bool,
@@ -146,7 +144,6 @@ impl Datapath {
         let (skipped, liveness_socket) = (skipped_ports(), LivenessSocket::light()?);
         let settings = Plain(Settings {
             secret: rand::random(),
-            id: rand::random_range(1..=u64::MAX),
             tcp_idle_seconds: options.tcp_idle_seconds,
             udp_idle_seconds: options.udp_idle_seconds,
             slots: slots_for(max_flows),
@@ -208,10 +205,6 @@ impl Datapath {
         let syn_records = SynRecords::new(map("SYN_RECORDS")?)?;
         let tcp_invitations = Hash::new(map("TCP_INVITATIONS")?)?;
         let heartbeat = map("HEARTBEAT")?.try_into()?;
-        let mut sole_programs = SolePrograms::new(map("SOLE_PROGRAMS")?, settings.0.id)?;
-        if stored_size.is_none() {
-            sole_programs.claim()?;
-        }
         let cilium = Cilium::new(pins, [map("CILIUM_CT4")?, map("CILIUM_CT6")?])?;
         let mut programs = Programs::load(ebpf)?;
         sys::page_out(OBJECT);
@@ -228,7 +221,7 @@ impl Datapath {
             tcp_invitations,
             max_flows,
             pins: pins.clone(),
-            sole_programs,
+            is_sole_owner: stored_size.is_none(),
             lock,
             pin_changes: pins::Changes::default(),
             is_published: false,
@@ -320,6 +313,10 @@ impl Datapath {
     /// Tells the programs that queries handed to the agent will be seen to.
     pub fn beat(&mut self, now: Duration) -> Result<()> {
         self.heartbeat.set(duty::LOOP, now.as_nanos() as u64, 0)?;
+        if self.is_sole_owner {
+            self.heartbeat
+                .set(duty::SOLE_OWNER, now.as_nanos() as u64, 0)?;
+        }
         self.beat_for_relay(now)
     }
 
@@ -329,7 +326,7 @@ impl Datapath {
 
     /// Leaves queries to the kernel's own answers, and the pins to the next agent.
     pub fn step_down(&mut self) -> Result<()> {
-        self.sole_programs.clear()?;
+        self.heartbeat.set(duty::SOLE_OWNER, 0, 0)?;
         self.lock.release();
         Ok(self.heartbeat.set(duty::LOOP, 0, 0)?)
     }
@@ -375,17 +372,14 @@ impl Datapath {
 
     /// Call it just before these programs take the place of others.
     pub fn take_over_flows(&mut self) -> Result<()> {
-        if !self.sole_programs.is_claimed {
-            self.sole_programs.clear()?;
-        }
         self.tables.prefilter.take_in_flows(&self.pins)
     }
 
     /// Call it once no other agent's program can be running. The programs then skip lookups that cannot succeed.
-    pub fn note_sole_programs(&mut self) -> Result<()> {
-        if !self.sole_programs.is_claimed {
+    pub fn become_sole_owner(&mut self) -> Result<()> {
+        if !self.is_sole_owner {
             self.tables.prefilter.take_in_last_flows(&self.pins)?;
-            self.sole_programs.claim()?;
+            self.is_sole_owner = true;
         }
         Ok(())
     }

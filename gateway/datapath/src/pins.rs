@@ -13,7 +13,7 @@ use aya::maps::{Map, MapData};
 /// A stored format: see [`byway_ebpf::flow`].
 pub const STORED_MAPS: [&str; 3] = ["FLOW_TABLE", "FLOWS", "FLOW_INDEX"];
 /// Worth handing on to the next agent, but safe to lose.
-pub const KEPT_MAPS: [&str; 23] = [
+pub const KEPT_MAPS: [&str; 22] = [
     "GATEWAY_EXITS",
     "GATEWAY_PATHS",
     "GATEWAY_SERVICES",
@@ -23,7 +23,6 @@ pub const KEPT_MAPS: [&str; 23] = [
     "HOLDINGS",
     "DROPS",
     "PROBES_SEEN",
-    "SOLE_PROGRAMS",
     "FLOW_PORTS",
     "TICKETS",
     "ADMISSIONS",

@@ -7,8 +7,10 @@ use std::{
     thread,
 };
 
+use byway_ebpf::settings::duty;
 use serde::de::DeserializeOwned;
 
+use super::bpf::PinnedMap;
 use super::{Exit, Host, Lab, Pod, Process, report, run, show_tail, wait_for, wait_until};
 
 const LOG_LINES_SHOWN: usize = 80;
@@ -126,6 +128,17 @@ impl Byway {
     #[track_caller]
     pub fn process(&mut self) -> &mut Process {
         self.agent.as_mut().expect("a running agent")
+    }
+
+    /// `pin` is relative to the pin directory.
+    pub fn kernel_map(&self, pin: &str) -> PinnedMap {
+        PinnedMap::open(&self.node, &self.pin_dir.join(pin))
+    }
+
+    /// Whether the latest agent has told its programs that they know of every flow.
+    pub fn was_sole_owner(&self) -> bool {
+        let key = duty::SOLE_OWNER.to_ne_bytes();
+        self.kernel_map("tables/HEARTBEAT").get(&key) != [0; 8]
     }
 
     /// SIGKILL.

@@ -109,7 +109,17 @@ impl PinnedMap {
             .expect("a write");
     }
 
-    pub fn remove(&self, key: &[u8]) {
+    /// Empties a hash map, and gives its keys and values.
+    pub fn take_all(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let take = |key: Vec<u8>| {
+            let value = self.get(&key);
+            self.remove(&key);
+            (key, value)
+        };
+        self.keys().into_iter().map(take).collect()
+    }
+
+    fn remove(&self, key: &[u8]) {
         assert_eq!(key.len(), self.key_size);
         // SAFETY: the kernel only reads `key`, which has its size.
         unsafe { self.call(MAP_DELETE_ELEM, key.as_ptr(), std::ptr::null_mut()) }

@@ -2,22 +2,20 @@
 
 use crate::support::*;
 
-/// Which programs skip such lookups, or zero.
-fn sole_programs(scene: &Scene) -> u64 {
-    let map = scene.kernel_map("kept-1/SOLE_PROGRAMS");
-    bytemuck::pod_read_unaligned(&map.get(&[0; 4]))
-}
-
 /// With no traffic meanwhile, so that no cache knows the flows.
 fn replace_agent(scene: &mut Scene) {
-    let earlier = sole_programs(scene);
-    assert_ne!(earlier, 0);
     scene.byway.kill();
     scene.byway.start();
-    assert_ne!(sole_programs(scene), earlier);
     wait_until("the new programs skip lookups", || {
-        sole_programs(scene) != 0
+        scene.byway.was_sole_owner()
     });
+}
+
+fn assert_carried(scene: &Scene, connections: [Connection; 4]) {
+    for connection in connections {
+        connection.echo(1000).unwrap();
+    }
+    scene.assert_no_leak();
 }
 
 #[test]
@@ -25,17 +23,19 @@ fn an_earlier_agents_idle_flows_are_found() {
     let mut scene = Scene::running(Ethernet);
     let connections = scene.connect_all();
     replace_agent(&mut scene);
-    for connection in &connections {
-        connection.echo(1000).unwrap();
-    }
-    scene.assert_no_leak();
+    assert_carried(&scene, connections);
 }
 
+/// Flows that were hidden from an agent stand for ones that its successor's programs make.
 #[test]
-fn an_agent_that_stops_leaves_programs_that_skip_no_lookup() {
+fn a_dead_agents_programs_find_a_later_agents_flows() {
     let mut scene = Scene::running(Ethernet);
-    assert_ne!(sole_programs(&scene), 0);
-    scene.byway.stop();
-    assert_eq!(sole_programs(&scene), 0);
-    scene.assert_carries(&scene.pod);
+    let connections = scene.connect_all();
+    let index = scene.byway.kernel_map("flows/FLOW_INDEX");
+    let hidden = index.take_all();
+    replace_agent(&mut scene);
+    scene.byway.kill();
+    assert!(!scene.byway.status().running);
+    hidden.iter().for_each(|(key, slot)| index.set(key, slot));
+    assert_carried(&scene, connections);
 }

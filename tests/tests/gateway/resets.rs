@@ -12,7 +12,7 @@ fn route_elsewhere(scene: &Scene) {
 
 /// As the ends of so many other flows would.
 fn overflow(scene: &Scene, pin: &str, value: &[u8]) {
-    let map = scene.kernel_map(pin);
+    let map = scene.byway.kernel_map(pin);
     for number in 0..60_000u64 {
         map.set(&number.to_ne_bytes().repeat(5), value);
     }
@@ -45,7 +45,7 @@ fn both_ends_of_an_expired_flow_get_one() {
         let ends = Family::BOTH.map(|family| scene.both_ends(family));
         ends.iter().flatten().for_each(assert_reset);
         wait_until("the flows are freed", || {
-            scene.kernel_map("flows/FLOW_INDEX").keys().is_empty()
+            scene.byway.kernel_map("flows/FLOW_INDEX").keys().is_empty()
         });
         assert_eq!(scene.byway.drops("flow_gone"), 0);
         scene.assert_no_leak();

@@ -42,8 +42,8 @@ fn compare(kind: ExitKind) {
     assert_ne!(short[0].size(), full[0].size());
 
     let (flows, index) = (
-        scene.kernel_map("flows/FLOWS"),
-        scene.kernel_map("flows/FLOW_INDEX"),
+        scene.byway.kernel_map("flows/FLOWS"),
+        scene.byway.kernel_map("flows/FLOW_INDEX"),
     );
     let read = |slot: &[u8]| bytemuck::pod_read_unaligned::<Flow>(&flows.get(slot));
     let (mut random, mut forwarded) = (Rng::with_seed(19), 0);

@@ -2,8 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use byway_tests::lab::bpf::PinnedMap;
-
 use crate::scene::*;
 
 const UNLISTED_PORT: u16 = 81;
@@ -78,20 +76,18 @@ fn it_follows_the_node_to_another_server_and_outlasts_the_agent() {
 #[test]
 fn it_may_open_in_the_instant_when_agents_swap() {
     let (mut scene, open, _server) = through_a_balancer();
-    let [index, sole_programs] = ["flows/FLOW_INDEX", "kept-1/SOLE_PROGRAMS"]
-        .map(|pin| PinnedMap::open(&scene.lab.node, &scene.byway.pin_dir.join(pin)));
-    let hidden = Vec::from_iter(index.keys().into_iter().map(|key| (index.get(&key), key)));
-    hidden.iter().for_each(|(_, key)| index.remove(key));
+    let index = scene.byway.kernel_map("flows/FLOW_INDEX");
+    let hidden = index.take_all();
     scene.byway.kill();
     wait_until(
         "an agent dies before it has seen the last old flows",
         || {
             scene.byway.start();
             scene.byway.kill();
-            sole_programs.get(&[0; 4]) == [0; 8]
+            !scene.byway.was_sole_owner()
         },
     );
-    hidden.iter().for_each(|(slot, key)| index.set(key, slot));
+    hidden.iter().for_each(|(key, slot)| index.set(key, slot));
     for connection in open {
         connection.echo(100_000).unwrap();
     }

@@ -11,7 +11,7 @@ use super::{
 /// The agent's socket goes the moment that it dies, and its heartbeat stops if it hangs.
 #[inline(never)]
 pub fn is_agent_alive(skb: Skb, duty: u32, patience_seconds: u64) -> bool {
-    let is_recent = |beat: &mut u64| now() <= *beat + patience_seconds * SECOND;
+    let is_recent = |beat: &mut u64| *beat != 0 && now() <= *beat + patience_seconds * SECOND;
     entry(HEARTBEAT.get_ptr_mut(duty)).is_some_and(is_recent) && is_lit(skb)
 }
 

@@ -34,7 +34,6 @@ use super::{
 #[unsafe(no_mangle)]
 static SETTINGS: Global<Settings> = Global::new(Settings {
     secret: 0,
-    id: 0,
     tcp_idle_seconds: 0,
     udp_idle_seconds: 0,
     slots: 0,
@@ -102,7 +101,7 @@ pub static ANSWERS: HashMap<AnswerKey, Answer> =
 pub static HANDOFFS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 /// When the agent last said that it serves each of its [duties](byway_ebpf::settings::duty).
 #[map]
-pub static HEARTBEAT: Array<u64> = Array::with_max_entries(2, 0);
+pub static HEARTBEAT: Array<u64> = Array::with_max_entries(3, 0);
 #[map]
 pub static HANDOFF_BUDGETS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(2048, 0);
 /// Until when the agent takes a pod's TCP connections to a server, after it sent a truncated answer.
@@ -148,9 +147,6 @@ pub static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(MAX_REASONS, 
 /// Shared, since one agent's programs probe another's while it takes over.
 #[map]
 pub static PROBES_SEEN: PerCpuArray<u32> = PerCpuArray::with_max_entries(1, 0);
-/// The `id` of the programs that are on every hook, or zero while one agent's give way to another's.
-#[map]
-pub static SOLE_PROGRAMS: Array<u64> = Array::with_max_entries(1, 0);
 /// A byte for each destination port, which says how flows to it have gone.
 #[map]
 pub static FLOW_PORTS: Array<[u8; 256]> = Array::with_max_entries(256, 0);

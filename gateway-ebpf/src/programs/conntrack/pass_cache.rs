@@ -5,7 +5,10 @@
 
 use byway_ebpf::address::Tuple;
 
-use super::flow_cache::{differences, hash_of};
+use super::{
+    address_pairs,
+    flow_cache::{differences, hash_of},
+};
 use crate::common::{
     atomic,
     maps::entry,
@@ -56,6 +59,7 @@ fn place(tuple: &Tuple) -> usize {
 /// Call it before a hook looks for the packet's flow, or changes its hash.
 #[inline(always)]
 pub fn note_arrival(skb: Skb, scratch: &mut Scratch) {
+    address_pairs::review(skb, scratch.tick.number());
     scratch.arrival = Arrival {
         epoch: epoch(scratch),
         hash: skb.hash(),

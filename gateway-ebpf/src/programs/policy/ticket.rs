@@ -14,7 +14,6 @@ use crate::common::{
     scratch::Scratch,
     skb::Skb,
 };
-use crate::conntrack::address_pairs;
 
 /// Long enough for a firewall that decides in user space, and short of a second.
 const LIFETIME: u64 = SECOND * 9 / 10;
@@ -27,8 +26,6 @@ pub fn issue(skb: Skb, scratch: &mut Scratch, purpose: u64) {
     let is_logged = scratch.route != 0 || purpose == purpose::READDRESSED;
     if is_logged {
         scratch.never_repeat();
-        // An earlier release's hook on the uplink may make the flow, during a rollback.
-        address_pairs::add(&scratch.packet.tuple);
     }
     let is_reusable = !is_logged && scratch.packet.kind == Kind::Udp;
     let ticket = &mut scratch.ticket;

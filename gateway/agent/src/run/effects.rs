@@ -174,7 +174,7 @@ impl Effects {
             Effect::CheckHooks => {
                 let needs_repair = self.hooks.tick(&datapath.programs);
                 if !needs_repair && self.hooks.have_replaced_all_others() {
-                    datapath.note_sole_programs()?;
+                    datapath.become_sole_owner()?;
                 }
                 return Ok(Output::Answer(needs_repair));
             }

@@ -81,10 +81,6 @@ impl Scene {
         [client, listener.accept().unwrap().0]
     }
 
-    pub fn kernel_map(&self, pin: &str) -> bpf::PinnedMap {
-        bpf::PinnedMap::open(&self.lab.node, &self.byway.pin_dir.join(pin))
-    }
-
     #[track_caller]
     pub fn wait_until_down(&self) {
         wait_until("the exit is down", || {
