@@ -128,7 +128,8 @@ pub(crate) fn boot(
     ];
     let (program, machine, processor, console) = match kernel {
         Kernel::Arm64 => ("qemu-system-aarch64", "virt", "neoverse-n1", "ttyAMA0"),
-        _ => ("qemu-system-x86_64", "q35", "qemu64,+rdrand", "ttyS0"),
+        // qemu 7.2 has left garbage in the flags after a `cmpxchg16b`, which crashed the guest's kernel.
+        _ => ("qemu-system-x86_64", "q35", "qemu64,+rdrand,-cx16", "ttyS0"),
     };
     let mut qemu = tap
         .map_or_else(|| Command::new("timeout"), |tap| tap.0.command("timeout"))
