@@ -3,6 +3,8 @@
 use std::fmt::Write;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::ops::Range;
+use std::thread;
+use std::time::Duration;
 
 use byway_tests::lab::{Byway, Lab, Pod, bind};
 use socket2::Type;
@@ -17,6 +19,9 @@ struct Size {
     pods: u32,
     flows: u32,
 }
+
+/// `--udp-idle` applies only to a flow that has a datagram this long after its first.
+const UNTIL_A_STREAM: Duration = Duration::from_millis(2100);
 
 struct Node {
     byway: Byway,
@@ -77,10 +82,13 @@ impl Node {
         // The default size, on top of the flows that stay open.
         let room = format!("--max-flows={}", size.flows + 100_000);
         let byway = lab.agent_with(&config, &[&room, "--udp-idle=3600"]);
-        let mut flows = 0;
-        for (port, pod) in (2000..).zip(&pods) {
-            flows += open_flows(pod, &path, port, size.flows / size.pods);
-        }
+        let exchange_on_all = || -> u32 {
+            let exchange = |(port, pod)| open_flows(pod, &path, port, size.flows / size.pods);
+            (2000..).zip(&pods).map(exchange).sum()
+        };
+        exchange_on_all();
+        thread::sleep(UNTIL_A_STREAM);
+        let flows = exchange_on_all();
         assert_eq!(byway.status().flows, u64::from(flows));
         Self {
             byway,
@@ -92,7 +100,7 @@ impl Node {
     }
 }
 
-/// UDP flows that have had an answer, and so stay open.
+/// UDP flows that have had an answer. A second call uses the same ones.
 fn open_flows(pod: &Pod, path: &Path, port: u16, count: u32) -> u32 {
     let server = UdpSocket::from(bind(&path.server, Type::DGRAM, (SERVER, port).into()));
     let exchange = |own_port: u16| {
