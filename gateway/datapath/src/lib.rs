@@ -102,8 +102,6 @@ pub struct Datapath {
     /// It differs from the option if an earlier agent made the table.
     pub max_flows: u32,
     pub pins: Pins,
-    /// No other agent's programs have made a flow that these do not know of.
-    is_sole_owner: bool,
     lock: PinLock,
     pin_changes: pins::Changes,
     pub is_published: bool,
@@ -221,7 +219,6 @@ impl Datapath {
             tcp_invitations,
             max_flows,
             pins: pins.clone(),
-            is_sole_owner: stored_size.is_none(),
             lock,
             pin_changes: pins::Changes::default(),
             is_published: false,
@@ -313,7 +310,7 @@ impl Datapath {
     /// Tells the programs that queries handed to the agent will be seen to.
     pub fn beat(&mut self, now: Duration) -> Result<()> {
         self.heartbeat.set(duty::LOOP, now.as_nanos() as u64, 0)?;
-        if self.is_sole_owner {
+        if self.tables.prefilter.knows_all_flows() {
             self.heartbeat
                 .set(duty::SOLE_OWNER, now.as_nanos() as u64, 0)?;
         }
@@ -377,11 +374,7 @@ impl Datapath {
 
     /// Call it once no other agent's program can be running. The programs then skip lookups that cannot succeed.
     pub fn become_sole_owner(&mut self) -> Result<()> {
-        if !self.is_sole_owner {
-            self.tables.prefilter.take_in_last_flows(&self.pins)?;
-            self.is_sole_owner = true;
-        }
-        Ok(())
+        self.tables.prefilter.take_in_last_flows(&self.pins)
     }
 
     /// Makes these tables the ones that the CLI reads.

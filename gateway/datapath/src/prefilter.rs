@@ -121,10 +121,17 @@ impl PrefilterBitmap {
         self.write()
     }
 
+    /// Whether no other agent's programs have made a flow that it does not list.
+    pub fn knows_all_flows(&self) -> bool {
+        self.provisional.is_none()
+    }
+
     /// Call it once no other programs can make flows.
     pub fn take_in_last_flows(&mut self, pins: &Pins) -> Result<()> {
-        self.take_in_flows(pins)?;
-        self.needs_writing = self.provisional.take().is_some();
+        if !self.knows_all_flows() {
+            self.take_in_flows(pins)?;
+            (self.provisional, self.needs_writing) = (None, true);
+        }
         self.write()
     }
 
